@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint wheel-check
+.PHONY: install demo test test-long lint wheel-check
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses=2
+
+test-long: install
+	$(BIN)/pytest --numprocesses=2 -m long
+	$(BIN)/python scripts/check_kernels.py
+	$(BIN)/python scripts/check_oldest.py
 
 lint: install
 	$(BIN)/ruff check .
