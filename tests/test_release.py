@@ -26,7 +26,7 @@ def assert_holds(recorded, today, place="the record"):
     if isinstance(recorded, dict):
         for name, value in recorded.items():
             assert name in today, f"{place} has lost {name}"
-            if name == "means":
+            if name == "means" and "shape" in recorded:
                 np.testing.assert_allclose(today[name], value, rtol=1e-4, atol=1e-3, err_msg=place)
             else:
                 assert_holds(value, today[name], f"{place}/{name}")
