@@ -135,12 +135,27 @@ static int read_subframe(Reader *reader, int32_t *samples, int64_t size, int16_t
     } else if (!read_predicted(reader, samples, size, kind, bits)) {
         return 0;
     }
-    for (int64_t n = 0; n < size; n++) out[n] = (uint32_t)samples[n] << wasted_bits;
-    return 1;
+    /* A prediction may not fit in `bits`. Raised by half their range, samples that fit have no higher bit set. */
+    uint32_t raised = 0;
+    for (int64_t n = 0; n < size; n++) {
+        raised |= samples[n] + (1u << (bits - 1));
+        out[n] = (uint32_t)samples[n] << wasted_bits;
+    }
+    return raised >> bits == 0;
+}
+
+static uint8_t header_crc_of(const uint8_t *bytes, const uint8_t *end) {
+    uint8_t crc = 0;
+    for (; bytes < end; bytes++) {
+        crc ^= *bytes;
+        for (int bit = 0; bit < 8; bit++) crc = crc << 1 ^ (crc >> 7) * 7;
+    }
+    return crc;
 }
 
 /* The frame's number of samples, or 0 unless it is mono, 16 bits, and the one that comes next. */
 static int64_t read_frame_header(Reader *reader, uint64_t frame_index, uint64_t sample_index) {
+    const uint8_t *start = reader->bytes + reader->at / 8;
     if (take(reader, 15) != 0x7ffc) return 0;
     const int counts_samples = take(reader, 1), size_code = take(reader, 4), rate_code = take(reader, 4);
     const int channel_code = take(reader, 4), depth_code = take(reader, 4);
@@ -150,14 +165,17 @@ static int64_t read_frame_header(Reader *reader, uint64_t frame_index, uint64_t 
     const int leading_ones = __builtin_clzll(~peek(reader) | 1);
     if (leading_ones == 1 || leading_ones > 7) return 0;
     uint64_t place = take(reader, 8) & (0x7f >> leading_ones);
-    for (int byte = 1; byte < leading_ones; byte++) place = place << 6 | (take(reader, 8) & 0x3f);
+    for (int byte = 1; byte < leading_ones; byte++) {
+        if (take(reader, 2) != 2) return 0;
+        place = place << 6 | take(reader, 6);
+    }
     if (place != (counts_samples ? sample_index : frame_index)) return 0;
 
     int64_t size = size_code == 1 ? 192 : size_code < 6 ? 144 << size_code : 1 << size_code;
     if (size_code == 6 || size_code == 7) size = take(reader, size_code == 6 ? 8 : 16) + 1;
-    /* The rate, which the stream's header gave already, and a checksum that the frame's own covers. */
+    /* The rate, which the stream's header gave already, and the checksum. */
     reader->at += (rate_code == 12 ? 8 : rate_code > 12 ? 16 : 0) + 8;
-    return size;
+    return reader->at > reader->end || header_crc_of(start, reader->bytes + reader->at / 8) ? 0 : size;
 }
 
 static uint16_t crc_tables[8][256];
@@ -196,8 +214,9 @@ int decode_flac(const uint8_t *frames, int64_t size, int16_t *out, int64_t count
         const int64_t block = read_frame_header(&reader, frame, done);
         if (block == 0 || block > count - done) break;
         if (!read_subframe(&reader, history + LARGEST_ORDER, block, out + done)) break;
-        /* With its own checksum at the end, a whole frame sums to zero. */
-        reader.at = (reader.at + 7) / 8 * 8 + 16;
+        /* Zeros fill the last byte. With its own checksum after them, a whole frame sums to zero. */
+        if (take(&reader, -reader.at % 8)) break;
+        reader.at += 16;
         if (reader.at > reader.end || crc_of(start, frames + reader.at / 8)) break;
         done += block;
     }
