@@ -9,6 +9,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vectors.h"
@@ -16,6 +17,7 @@
 #define PAGE_BYTES 4096
 #define HEADER_BYTES 22
 #define NPY_HEADER_BYTES 128
+#define KNOWN_SIZES 64
 
 int all_finite(const int32_t *float_bits, int64_t count);
 void normalize(const float *in, float *out, int64_t rows, int64_t width, double least_variance);
@@ -29,6 +31,24 @@ typedef struct {
     float least, spread;
     int32_t rows, columns;
 } CompressedHeader;
+
+typedef struct {
+    int64_t descriptor, bytes;
+} FileSize;
+
+/* Reading a part of a matrix does not show that the file is cut short after it, so the file's size must.
+ * Sizes are remembered, as asking for one takes a tenth as long as reading a chunk. */
+static int holds_all_rows(const Chunk *chunk, int64_t header_bytes, int64_t row_bytes, FileSize *sizes) {
+    if (chunk->count == chunk->rows) return 1;
+    FileSize *size = sizes + chunk->descriptor % KNOWN_SIZES;
+    if (size->bytes == 0 || size->descriptor != chunk->descriptor) {
+        struct stat file;
+        if (fstat(chunk->descriptor, &file)) return 0;
+        *size = (FileSize){chunk->descriptor, file.st_size};
+    }
+    /* A product could overflow. */
+    return (size->bytes - chunk->offset - header_bytes) / row_bytes >= chunk->rows;
+}
 
 static int read_fully(const Chunk *chunk, int64_t offset, void *to, int64_t size) {
     return pread(chunk->descriptor, to, size, chunk->offset + offset) == size;
@@ -102,8 +122,9 @@ static int read_scaled(const Chunk *chunk, const CompressedHeader *header, int v
     return 1;
 }
 
-static int read_floats(const Chunk *chunk, int64_t header_bytes, int64_t width, float *out) {
-    return read_fully(chunk, header_bytes + chunk->start * width * 4, out, chunk->count * width * 4);
+static int read_floats(const Chunk *chunk, int64_t header_bytes, int64_t width, FileSize *sizes, float *out) {
+    return holds_all_rows(chunk, header_bytes, width * 4, sizes) &&
+           read_fully(chunk, header_bytes + chunk->start * width * 4, out, chunk->count * width * 4);
 }
 
 /* Exactly the header that NumPy writes for a float32 matrix of this shape. */
@@ -114,28 +135,32 @@ static int is_usual_npy(const uint8_t *head, int64_t rows, int64_t width) {
     return !memcmp(head, "\x93NUMPY\1\0\x76\0", 10) && !memcmp(head + 10, expected, size);
 }
 
-static int read_chunk(const Chunk *chunk, int64_t width, uint8_t *scratch, float *out) {
+static int read_chunk(const Chunk *chunk, int64_t width, FileSize *sizes, uint8_t *scratch, float *out) {
     uint8_t head[NPY_HEADER_BYTES] = {0};
     if (pread(chunk->descriptor, head, sizeof head, chunk->offset) < HEADER_BYTES) return 0;
-    if (head[0]) return is_usual_npy(head, chunk->rows, width) && read_floats(chunk, NPY_HEADER_BYTES, width, out);
+    if (head[0])
+        return is_usual_npy(head, chunk->rows, width) && read_floats(chunk, NPY_HEADER_BYTES, width, sizes, out);
     if (!memcmp(head, "\0BFM \4", 6))
         return int_at(head + 6) == chunk->rows && head[10] == 4 && int_at(head + 11) == width &&
-               read_floats(chunk, 15, width, out);
+               read_floats(chunk, 15, width, sizes, out);
     const int by_percentiles = !memcmp(head, "\0BCM ", 5);
     if (!by_percentiles && memcmp(head, "\0BCM2 ", 6) && memcmp(head, "\0BCM3 ", 6)) return 0;
     CompressedHeader header;
     memcpy(&header, head + (by_percentiles ? 5 : 6), sizeof header);
     if (header.rows != chunk->rows || header.columns != width) return 0;
+    const int value_bytes = head[4] == '2' ? 2 : 1;
+    const int64_t header_bytes = by_percentiles ? HEADER_BYTES - 1 + 8 * width : HEADER_BYTES;
+    if (!holds_all_rows(chunk, header_bytes, width * value_bytes, sizes)) return 0;
     return by_percentiles ? read_by_percentiles(chunk, &header, scratch, out)
-                          : read_scaled(chunk, &header, head[4] == '2' ? 2 : 1, scratch, out);
+                          : read_scaled(chunk, &header, value_bytes, scratch, out);
 }
 
-/* A span that leaves the matrix is passed over, so that no argument can write outside it. */
+/* A span that is backwards or leaves the matrix is passed over, so that no argument can write outside it. */
 static void mask(float *values, int64_t rows, int64_t width, const int64_t *spans, int64_t count, int64_t of_bins,
                  double value) {
     for (int64_t which = 0; which < count; which++) {
         const int64_t start = spans[2 * which], stop = spans[2 * which + 1];
-        if (start < 0 || stop > (which < of_bins ? width : rows)) continue;
+        if (start < 0 || start > stop || stop > (which < of_bins ? width : rows)) continue;
         if (which < of_bins) fill_columns(values, rows, width, start, stop, value);
         else fill_columns(values + start * width, stop - start, width, 0, width, value);
     }
@@ -145,9 +170,10 @@ static void mask(float *values, int64_t rows, int64_t width, const int64_t *span
 int read_stored(const Chunk *chunks, int64_t chunk_count, int64_t steps, int64_t width, double least_variance,
                 const int64_t *spans, int64_t masks, int64_t masks_of_bins, double mask_value, float *out) {
     uint8_t *scratch = malloc(width * (8 + 2 * steps + PAGE_BYTES) + 4);
+    FileSize sizes[KNOWN_SIZES] = {{0}};
     int is_read = scratch != NULL;
     for (const Chunk *chunk = chunks; is_read && chunk < chunks + chunk_count; chunk++, out += steps * width) {
-        is_read = read_chunk(chunk, width, scratch, out);
+        is_read = read_chunk(chunk, width, sizes, scratch, out);
         if (is_read && least_variance > 0) normalize(out, out, chunk->count, width, least_variance);
         /* Normalising spreads a NaN or an infinity over its whole column, so then one row tells. */
         is_read = is_read && all_finite((const int32_t *)out, (least_variance > 0 ? 1 : chunk->count) * width);
