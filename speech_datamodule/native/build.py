@@ -20,16 +20,22 @@ def library_path() -> Path:
     return _FOLDER / f"kernels-{platform.machine()}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
 
 
-def compile_library() -> Path:
-    for stale in _FOLDER.glob("kernels-*.so"):
-        stale.unlink()
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "cc"))
+
+
+def compile_to(library: Path, *more_flags: str) -> Path:
     flags = ["-O3", "-funroll-loops", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-fno-strict-aliasing"]
     flags += ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mlzcnt"] if IS_X86 else []
     sources = sorted(map(str, _FOLDER.glob("*.c")))
-    subprocess.run(
-        [*shlex.split(os.environ.get("CC", "cc")), *flags, *sources, "-o", library_path(), "-lm"], check=True
-    )
-    return library_path()
+    subprocess.run([*compiler(), *flags, *more_flags, *sources, "-o", library, "-lm"], check=True)
+    return library
+
+
+def compile_library() -> Path:
+    for stale in _FOLDER.glob("kernels-*.so"):
+        stale.unlink()
+    return compile_to(library_path())
 
 
 if __name__ == "__main__":
