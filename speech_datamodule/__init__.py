@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from speech_datamodule.datamodules.batches import ChunkBatch, SpeechToTextBatch, TextBatch, TextToSpeechBatch
     from speech_datamodule.datamodules.binarizing import binarize
     from speech_datamodule.datamodules.kaldi_chunks import KaldiChunkDataModule
-    from speech_datamodule.datamodules.loader import Loader
     from speech_datamodule.datamodules.monitor import DataMonitor
     from speech_datamodule.datamodules.skips import BadRows
     from speech_datamodule.datamodules.speech_to_text import SpeechToTextDataModule
     from speech_datamodule.datamodules.text import TextDataModule
     from speech_datamodule.datamodules.text_to_speech import TextToSpeechDataModule
     from speech_datamodule.datamodules.tokenizer_training import train_tokenizer
+    from speech_datamodule.datamodules.workers import Loader
     from speech_datamodule.errors import DataError
     from speech_datamodule.features.deltas import Deltas
     from speech_datamodule.features.fbank import Fbank
@@ -49,7 +49,7 @@ _MODULES = {
     "Filter": "sampling.filtering",
     "Gain": "features.waveform_augment",
     "KaldiChunkDataModule": "datamodules.kaldi_chunks",
-    "Loader": "datamodules.loader",
+    "Loader": "datamodules.workers",
     "Manifest": "manifests.splits",
     "Mixing": "sampling.mixing",
     "Noise": "features.waveform_augment",

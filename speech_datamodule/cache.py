@@ -11,18 +11,19 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import platformdirs
 from filelock import FileLock
 
 from speech_datamodule.errors import CacheError, DataError
+from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 
 # Part of every name. Raise it when entries are sealed another way, or older ones would be taken for damaged.
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _HASH_WHOLE_BELOW_BYTES = 1 << 22
 # Of a larger entry, such as a corpus's embedded audio, only the size and this much of the start are checked.
 _MOST_CHECKED_BYTES = 1 << 32
+_BLOCK_BYTES, _PIECE_BYTES, _THREADS = 1 << 24, 1 << 18, 4
 
 
 def digest(value: Any) -> str:
@@ -61,15 +62,26 @@ def write_whole(path: Path, content: bytes) -> None:
         raise DataError(f"Cannot write {path}: {error}. Check the folder and its free space.") from error
 
 
+def put_back(path: Path, content: Any) -> None:
+    """Writes a cached file again from our mapping of it, if it has been deleted and a new process is to open it."""
+    if not path.exists():
+        write_whole(path, content)
+
+
 def _checksum(path: Path) -> bytes:
-    """The CRC of the sums of its pages, which is several times quicker than that of its bytes."""
-    pages, value = np.empty((64, 512), np.uint64), 0
-    content = pages.reshape(-1).view(np.uint8)
-    with path.open("rb") as file:
-        while file.tell() < _MOST_CHECKED_BYTES and (count := file.readinto(content.data)):
-            is_whole = count == len(content)
-            value = zlib.crc32(pages.sum(axis=1).data if is_whole else content[:count].data, value)
-        return f"{file.seek(0, 2)} {value:08x}".encode()
+    """The size, and the CRC-32 of each block. Blocks are summed side by side, since zlib lets go of Python's lock."""
+    size = path.stat().st_size
+
+    def of_block(start: int) -> str:
+        value, piece = 0, memoryview(bytearray(min(_PIECE_BYTES, size)))
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while file.tell() < start + _BLOCK_BYTES and (count := file.readinto(piece)):
+                value = zlib.crc32(piece[:count], value)
+        return f"{value:08x}"
+
+    starts = range(0, min(size, _MOST_CHECKED_BYTES), _BLOCK_BYTES)
+    return " ".join([str(size), *map_in_order(of_block, starts, _THREADS if len(starts) > 1 else 1)]).encode()
 
 
 class Cache:
@@ -93,7 +105,7 @@ class Cache:
             with FileLock(self.folder / f"{name}.lock"):
                 if self._are_whole(paths, seal):
                     return paths
-                if paths[0].exists():
+                if paths[0].exists() and seal.exists():
                     log.warning("The cached file %s is damaged, and is made again.", paths[0])
                 # What a killed writer left.
                 shutil.rmtree(workshop := self.folder / f".{name}.partial", ignore_errors=True)

@@ -31,3 +31,19 @@ class CacheError(DataError):
 
 class CheckpointError(DataError):
     """A checkpoint does not fit this DataModule."""
+
+
+class RanksDifferError(DataError):
+    """The ranks of one job have different data or settings."""
+
+
+class FixedSettingError(SettingsError, AttributeError):
+    """A setting was assigned after its DataModule had been made."""
+
+
+class WorkerError(DataError, RuntimeError):
+    """A worker process died, or could not be started."""
+
+
+class VersionError(DataError):
+    """An installed library lacks something that we rely on."""

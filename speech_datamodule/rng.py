@@ -10,6 +10,11 @@ def _key(*parts: object) -> bytes:
     return hashlib.blake2b(":".join(map(str, parts)).encode()).digest()
 
 
+def keyed_integer(*parts: object) -> int:
+    """64 random bits that follow from the parts."""
+    return int.from_bytes(_key(*parts)[:8], "little")
+
+
 class _Seed(np.random.bit_generator.ISeedSequence):
     """A key is well mixed already, and NumPy's own mixing would cost more than masking a whole utterance."""
 
@@ -38,7 +43,7 @@ def hashed(counters: np.ndarray, *, seed: int, epoch: int, purpose: str) -> np.n
     """
     mixed = counters.astype(np.uint64)
     mixed *= np.uint64(0x9E3779B97F4A7C15)
-    mixed += np.uint64(int.from_bytes(_key(seed, epoch, purpose)[:8], "little"))
+    mixed += np.uint64(keyed_integer(seed, epoch, purpose))
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(multiplier)

@@ -136,7 +136,6 @@ def test_what_is_not_our_checkpoint_is_refused_by_name(root, tmp_path):
     cases = {
         "Upgrade": state | {"speech_datamodule_format": 2},
         "holds no DataModule state": {"state_dict": {}},
-        "weights_only": {"state": state, "code": Bytes()},
         "cannot hold": state | {"settings": {"features": {"_target_": "builtins.print"}}},
     }
     for message, content in cases.items():

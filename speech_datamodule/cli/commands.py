@@ -42,6 +42,8 @@ def train(overrides: list[str]) -> None:
     config = _config("speech_datamodule", overrides)
     if "targets" in config["data"] and "data.targets" not in _keys(overrides):
         config["data"]["targets"] = "ctc"
+    if "data.seed_model" not in _keys(overrides):
+        config["data"]["seed_model"] = True
 
     from speech_datamodule.recipes import training
 

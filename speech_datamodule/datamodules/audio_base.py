@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.datamodules.base import CommonOptions, Group, PlannedDataModule
+from speech_datamodule.datamodules.fingerprint import checksum
 from speech_datamodule.datamodules.planning import Evaluation, Measured, duration_rules
 from speech_datamodule.datamodules.row_lengths import FramesUnit, Lengths, declared_lengths
 from speech_datamodule.datamodules.speech_rows import SpeechRows
@@ -80,6 +81,24 @@ class AudioDataModule(PlannedDataModule):
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {name: getattr(self, name) for name in AudioDataModule._asset_settings}
+
+    def _further_columns(self, table: Table) -> dict[str, str | None]:
+        # Paths are left out, so that a corpus can be moved.
+        columns = {name: table.column_for(name) for name in self._columns_read()}
+        return {
+            name: table.column_digest(column, self._cache) if column else None
+            for name, column in columns.items()
+            if column != "audio" and column not in table.content_digests()
+        }
+
+    def _columns_read(self) -> list[str]:
+        """Beyond those that every DataModule reads."""
+        return ["channel", *self.extras]
+
+    def _plan_facts(self, corpus: Corpus) -> dict[str, Any]:
+        excluded = self._excluded(corpus)
+        rows = np.zeros(0) if excluded is None else np.flatnonzero(excluded)
+        return {"excluded": checksum(rows), "n_frames_unit": self.n_frames_unit}
 
     def _tables(self, role: str) -> list[Table]:
         return list(map(self._table, self._splits[role]))

@@ -7,38 +7,37 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict, TypeVar
 
 import numpy as np
-import torch
-from lightning.pytorch import LightningDataModule
 
 from speech_datamodule.cache import Cache
 from speech_datamodule.datamodules import checkpoint
 from speech_datamodule.datamodules.builder import BatchBuilder, Serving
-from speech_datamodule.datamodules.cursors import Cursor, TrainerCursor
-from speech_datamodule.datamodules.feeds import Feed, TrainingFeed
-from speech_datamodule.datamodules.fingerprint import changes_between, fingerprint
-from speech_datamodule.datamodules.lightning_internals import Progress, ranks_of, running_stage
-from speech_datamodule.datamodules.loader import Loader, PlannedLoader, loader_arguments
+from speech_datamodule.datamodules.feeds import EvaluationFeed, TrainingFeed
+from speech_datamodule.datamodules.fingerprint import checksum, differences, setting_differences, table_fingerprint
+from speech_datamodule.datamodules.lightning_internals import running_stage
+from speech_datamodule.datamodules.loader import PlannedLoader, make_loader
 from speech_datamodule.datamodules.planning import Evaluation, Training
-from speech_datamodule.datamodules.preemption import Preemption, shield_worker
-from speech_datamodule.datamodules.ranks import Ranks, ranks_without_trainer
-from speech_datamodule.datamodules.skips import BadRows, SkipLedger
+from speech_datamodule.datamodules.settings import ConfiguredDataModule
+from speech_datamodule.datamodules.skips import BadRows
+from speech_datamodule.datamodules.tracker import Tracker
+from speech_datamodule.datamodules.workers import Loader
 from speech_datamodule.errors import CheckpointError, SettingsError
 from speech_datamodule.manifests.splits import Splits, split_names
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import PathLike, absolute, checked, local_path
 from speech_datamodule.reporting import format_table, log
 from speech_datamodule.sampling.batching import Batching
-from speech_datamodule.sampling.dealing import deal_evaluation
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.orders import Lazy
 from speech_datamodule.sampling.schedule import Place, Schedule
+from speech_datamodule.sampling.training import PLAN_VERSION
 from speech_datamodule.urls import is_url
 
-Module = TypeVar("Module", bound="PlannedDataModule")
 Value = TypeVar("Value")
 Group = Mapping[str, Any] | None
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+# The settings that decide what a model is given in evaluation.
+_INPUT_SETTINGS = ("features", "normalize", "transforms", "n_frames_per_step", "spectrogram", "sample_rate")
 
 
 class CommonOptions(TypedDict, total=False):
@@ -57,15 +56,15 @@ class CommonOptions(TypedDict, total=False):
     bad_rows: BadRows | Group
     on_change: Literal["raise", "new_epoch"]
     handle_signals: bool
+    seed_model: bool
 
 
-class PlannedDataModule(LightningDataModule, ABC):
+class PlannedDataModule(ConfiguredDataModule, ABC):
     """Everything is made when it is first needed, on any rank, so the order of Lightning's calls does not matter.
 
     Assets are what a model depends on and a checkpoint holds: tokenizer, statistics and label maps.
     """
 
-    _kind: ClassVar[str]
     # Settings that name an asset's source. The checkpoint's own copy is used, so they may change on a resume.
     _asset_settings: ClassVar[tuple[str, ...]] = ()
 
@@ -87,6 +86,7 @@ class PlannedDataModule(LightningDataModule, ABC):
         bad_rows: BadRows | Group = None,
         on_change: Literal["raise", "new_epoch"] = "raise",
         handle_signals: bool = True,
+        seed_model: bool = False,
     ) -> None:
         super().__init__()
         self._launch_folder = absolute(".")
@@ -105,13 +105,15 @@ class PlannedDataModule(LightningDataModule, ABC):
         self.on_error: str = checked("data.on_error", on_error, Literal["raise", "skip"])
         self.on_change: str = checked("data.on_change", on_change, Literal["raise", "new_epoch"])
         self.handle_signals: bool = checked("data.handle_signals", handle_signals, bool)
+        self.seed_model: bool = checked("data.seed_model", seed_model, bool)
 
         self._assets: dict[str, Any] = {}
         self._are_assets_restored = False
         self._derived: dict[Any, Any] = {}
-        self._ledger = SkipLedger()
-        self._plain_cursor = Cursor()
-        self._trainer_cursor: TrainerCursor | None = None
+        self._plan_version = PLAN_VERSION
+        # A state whose place was taken before the corpus was read, and is yet to be checked against it.
+        self._unchecked_state: dict[str, Any] | None = None
+        self._tracker = Tracker(self)
 
     @abstractmethod
     def _tables(self, role: str) -> list[Table]: ...
@@ -132,6 +134,18 @@ class PlannedDataModule(LightningDataModule, ABC):
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments that shape the batches."""
         return {"batching": self.batching, "filter": self.filter}
+
+    def _fingerprint_parts(self) -> dict[str, Any]:
+        """What else shapes the training batches: `components` as plain values, and `sounds` as manifests."""
+        return {"components": {key: value for found in self._own_settings.values() for key, value in found.items()}}
+
+    def _further_columns(self, table: Table) -> dict[str, str | None]:
+        """The digests of the columns that these settings read, beyond those that are always read."""
+        return {}
+
+    def _plan_facts(self, corpus: Corpus) -> dict[str, Any]:
+        """What can explain a difference between two plans."""
+        return {}
 
     def _row_multiple(self) -> int:
         return self.batching.row_multiple or 1
@@ -156,13 +170,16 @@ class PlannedDataModule(LightningDataModule, ABC):
         if stage:
             self._require(roles[0])
         self._prepare(roles)
-        if self.trainer and self.handle_signals and self._is_fitting():
-            Preemption.attach_to(self.trainer)
+        if self.trainer and running_stage(self.trainer):
+            self._tracker.attach_to(self.trainer)
         if "train" in roles and self._splits["train"]:
             self._tell(self._training().report, is_warning=False)
 
     def train_dataloader(self) -> PlannedLoader:
-        return self._loader(self._training_builder, TrainingFeed(self._schedule, self._cursor, self._ranks()))
+        if running_stage(self.trainer):
+            # The loader may be wrapped in something that never asks for its length.
+            self._tracker.notice_trainer("train")
+        return make_loader(TrainingFeed(self._tracker, self._training_builder), self.loader)
 
     def val_dataloader(self) -> PlannedLoader | list[PlannedLoader]:
         return self._evaluation_loaders("val")
@@ -177,59 +194,30 @@ class PlannedDataModule(LightningDataModule, ABC):
         has_trained = "training" in self._derived
         if has_trained:
             self._make_assets()
-        common = {"root": self._root_url or self._given_root, **self._splits, "seed": self.seed, "extras": self.extras}
         return {
             checkpoint.FORMAT_KEY: checkpoint.FORMAT_VERSION,
             "kind": self._kind,
-            "settings": checkpoint.describe(
-                common | {"on_error": self.on_error, "bad_rows": self.bad_rows} | self._settings()
-            ),
+            "settings": checkpoint.describe(self._saved_settings()),
             "assets": dict(self._assets),
-            "fingerprint": self._fingerprint() if has_trained else None,
-            "place": self._latest_cursor().place().to_state(),
-            "skipped": self.skipped,
+            "fingerprint": self._fingerprint("train") if has_trained else None,
+            **self._tracker.to_state(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.require_format(state_dict, self._kind)
         self._restore_assets(state_dict["assets"])
+        self._unchecked_state = None
         # Evaluating a checkpoint needs its assets, and neither its training data nor its place in them.
-        if running_stage(self.trainer) not in (None, "fit") or not self._splits["train"]:
-            return
-        place, saved = Place.from_state(state_dict["place"]), state_dict["fingerprint"]
-        changes = saved and changes_between(saved, self._fingerprint())
-        if changes:
-            if self.on_change == "raise":
-                raise CheckpointError(
-                    f"Training cannot resume exactly, because {changes}. Undo that, or set data.on_change=new_epoch "
-                    "to go on from the start of a new epoch."
-                )
-            self._tell(f"Starting a new epoch, because {changes}.")
-            place = Place(place.epoch + bool(place.legs))
-        self._ledger = SkipLedger(state_dict["skipped"])
-        if self.trainer is not None and self._is_fitting():
-            self._trainer_cursor = TrainerCursor(Progress(self.trainer), place)
-            self._trainer_cursor.resume(self._schedule(), self._ranks().world_size, restart_epoch=bool(changes))
+        if running_stage(self._tracker.running_trainer()) not in (None, "fit") or not self._splits["train"]:
+            self._warn_of_other_inputs(state_dict)
         else:
-            self._plain_cursor, self._trainer_cursor = Cursor(place), None
+            self._tracker.restore(state_dict, self._changes_since(state_dict["fingerprint"]))
 
     def __getstate__(self) -> dict[str, Any]:
         # For ddp_spawn. What is derived is quicker to make again from the cache than to send.
         return vars(self) | {"_derived": {}}
 
     # The rest of the public interface
-
-    @classmethod
-    def from_checkpoint(cls: type[Module], path: PathLike, **overrides: Any) -> Module:
-        """The DataModule that made the checkpoint, with its assets. It reads no corpus until batches are asked for."""
-        state = checkpoint.read_state(path, overrides.get("remote"))
-        checkpoint.require_format(state, cls._kind)
-        saved = {
-            name: checkpoint.rebuild(value, name) for name, value in state["settings"].items() if name not in overrides
-        }
-        module = cls(**saved, **overrides)
-        module._restore_assets(state["assets"])
-        return module
 
     def plan(self, epoch: int = 0, world_size: int = 1) -> Sequence[np.ndarray]:
         """The row numbers of each training batch. Batch k goes to rank k % world_size."""
@@ -241,12 +229,12 @@ class PlannedDataModule(LightningDataModule, ABC):
     @property
     def epoch(self) -> int:
         """The epoch that training is in, or was last in."""
-        return self._latest_cursor().place().epoch
+        return self._tracker.place().epoch
 
     @property
     def skipped(self) -> dict[str, int]:
         """Totals over all ranks and resumes: rows skipped in `training` and `evaluation`, and `substitutes` taken."""
-        return self._ledger.totals()
+        return self._tracker.ledger.totals()
 
     def summary(self) -> str:
         """Prepares everything, and describes it."""
@@ -314,7 +302,7 @@ class PlannedDataModule(LightningDataModule, ABC):
 
     def _tell(self, message: str | None, *, is_warning: bool = True) -> None:
         """Logs once, on the first rank."""
-        if message and self._ranks().rank == 0:
+        if message and self._tracker.ranks().rank == 0:
             self._once(("told", message), lambda: (log.warning if is_warning else log.info)("%s", message))
 
     # Internals
@@ -328,6 +316,8 @@ class PlannedDataModule(LightningDataModule, ABC):
             if role == "train" and self._splits[role]:
                 self._make_assets()
                 self._training_builder()
+                # Now, so that saving a checkpoint needs nothing from the cache.
+                self._fingerprint("train")
             else:
                 for table in self._tables(role):
                     self._evaluation(table)
@@ -355,40 +345,34 @@ class PlannedDataModule(LightningDataModule, ABC):
         )
 
     def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
-        ranks, loaders = self._ranks(), []
+        loaders = []
         for table in self._tables(role):
-            orders = deal_evaluation(self._evaluation(table).orders, ranks.world_size, table.name)
-            loaders.append(self._loader(functools.partial(self._evaluation_builder, table), Feed(orders, ranks)))
+            builder = functools.partial(self._evaluation_builder, table)
+            feed = EvaluationFeed(self._tracker, builder, role, table.name, self._evaluation(table).orders)
+            loaders.append(make_loader(feed, self.loader))
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def _loader(self, builder: Callable[[], BatchBuilder], feed: Feed) -> PlannedLoader:
-        feeds_gpu = self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
-        arguments = loader_arguments(
-            self.loader,
-            feed,
-            self._ranks().local_size,
-            feeds_gpu=feeds_gpu,
-            is_remote=builder().serving.concurrent_reads > 1,
-        )
-        if self.handle_signals and self._is_fitting():
-            arguments["worker_init_fn"] = shield_worker
-        return PlannedLoader(builder(), builder=builder, feed=feed, owner=self, **arguments)
+    def _saved_settings(self) -> dict[str, Any]:
+        common = {"root": self._root_url or self._given_root, **self._splits, "seed": self.seed, "extras": self.extras}
+        handling = {"on_error": self.on_error, "bad_rows": self.bad_rows, "seed_model": self.seed_model}
+        return common | handling | self._settings()
 
-    def _ranks(self) -> Ranks:
-        return ranks_of(self.trainer) if self.trainer and running_stage(self.trainer) else ranks_without_trainer()
+    def _adopt(self, state: dict[str, Any], *, with_place: bool) -> None:
+        self._restore_assets(state["assets"])
+        self._warn_of_other_inputs(state)
+        if with_place:
+            self._tracker.restore(state, changes="")
+            self._unchecked_state = state
 
-    def _is_fitting(self) -> bool:
-        return running_stage(self.trainer) == "fit"
+    def _check_adopted_state(self) -> None:
+        if self._unchecked_state:
+            self.load_state_dict(self._unchecked_state)
 
-    def _cursor(self) -> Cursor:
-        if self.trainer is None or not self._is_fitting():
-            return self._plain_cursor
-        if self._trainer_cursor is None or self._trainer_cursor.progress.trainer is not self.trainer:
-            self._trainer_cursor = TrainerCursor(Progress(self.trainer), Place(self.trainer.current_epoch))
-        return self._trainer_cursor
-
-    def _latest_cursor(self) -> Cursor:
-        return self._cursor() if self._is_fitting() else self._trainer_cursor or self._plain_cursor
+    def _warn_of_other_inputs(self, state: dict[str, Any]) -> None:
+        trained_with = (state["fingerprint"] or {}).get("settings", {})
+        saved = {name: value for name, value in trained_with.items() if name in _INPUT_SETTINGS}
+        if found := setting_differences(saved, checkpoint.describe(self._settings(), with_files=False)):
+            self._tell(f"The model will get other inputs than it was trained on: {'; '.join(found)}.")
 
     def _restore_assets(self, assets: Mapping[str, Any]) -> None:
         if replaced := [name for name, asset in assets.items() if self._assets.get(name, asset) != asset]:
@@ -398,6 +382,53 @@ class PlannedDataModule(LightningDataModule, ABC):
         self._assets |= assets
         self._are_assets_restored = True
 
-    def _fingerprint(self) -> dict[str, Any]:
-        settings = {name: value for name, value in self._settings().items() if name not in self._asset_settings}
-        return fingerprint({"seed": self.seed, **settings}, self._training_corpus(), self._training())
+    def _fingerprint(self, role: str) -> dict[str, Any]:
+        def make() -> dict[str, Any]:
+            tables = self._tables(role)
+            data = [table_fingerprint(table, self._further_columns(table)) for table in tables]
+            if role != "train":
+                rows = [order.rows for table in tables for order in self._evaluation(table).orders]
+                plan = {"draws": sum(map(len, rows)), "batches": len(rows), "lengths": checksum(np.concatenate(rows))}
+                settings = checkpoint.describe({"batching": self.batching})
+                return {"settings": settings, "data": data, "plan": plan | self._plan_facts(Corpus(tables))}
+            training = self._training()
+            named = {name: value for name, value in self._settings().items() if name not in self._asset_settings}
+            plan = {
+                "version": training.version,
+                "draws": training.plan.draw_count,
+                "batches": training.plan.batch_count,
+                # Lengths may come from the audio's headers, which the manifests' digests do not cover.
+                "lengths": checksum(training.lengths),
+                "kept": checksum(training.rows),
+            }
+            return {
+                "settings": checkpoint.describe({"seed": self.seed, **named}, with_files=False),
+                "data": data,
+                "plan": plan | self._plan_facts(self._training_corpus()),
+                **self._fingerprint_parts(),
+            }
+
+        return self._once(("fingerprint", role), make)
+
+    def _changes_since(self, saved: dict[str, Any] | None) -> str:
+        """In words, and empty if there are none. A run that has not changed keeps the plan that it began with."""
+        if saved is None:
+            return ""
+        version = saved["plan"].get("version", 1)
+        if version > PLAN_VERSION:
+            raise CheckpointError("A later release planned this checkpoint's epochs. Upgrade speech_datamodule.")
+        if version != self._training().version:
+            self._use_plan_version(version)
+        current = self._fingerprint("train")
+        # Under NumPy 1, the first release summed the lengths of text as 32-bit numbers.
+        if "kept" not in saved["plan"] and saved["plan"]["lengths"] == checksum(self._training().lengths, "<i4"):
+            saved = saved | {"plan": saved["plan"] | {"lengths": current["plan"]["lengths"]}}
+        if changes := "; ".join(differences(saved, current)):
+            self._use_plan_version(PLAN_VERSION)
+        return changes
+
+    def _use_plan_version(self, version: int) -> None:
+        if version != self._plan_version:
+            self._plan_version = version
+            for name in ("training", ("fingerprint", "train")):
+                self._derived.pop(name, None)

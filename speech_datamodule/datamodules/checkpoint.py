@@ -1,31 +1,25 @@
 """The DataModule's part of a checkpoint: plain values only, so that it loads with `weights_only=True`."""
 
 import dataclasses
-import io
 import os
-import pickle
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from speech_datamodule.errors import CheckpointError
-from speech_datamodule.options import Options, PathLike
-from speech_datamodule.storage.remote import Remote, RemoteFiles
+from speech_datamodule.options import Options
 from speech_datamodule.urls import is_url, without_secrets
 
 FORMAT_KEY = "speech_datamodule_format"
 FORMAT_VERSION = 1
 
 
-def _is_ours(cls: type) -> bool:
+def is_ours(cls: type) -> bool:
     return issubclass(cls, Options) and cls.__module__.startswith("speech_datamodule.")
 
 
 def describe(value: Any, *, with_files: bool = True) -> Any:
     """A setting as plain values. Of a user's own object, only its name is kept."""
-    if _is_ours(type(value)):
+    if is_ours(type(value)):
         names = [field.name for field in dataclasses.fields(value) if with_files or field.name not in value.files]
         fields = {name: describe(getattr(value, name), with_files=with_files) for name in names}
         return {"_group": type(value).__name__, **fields}
@@ -42,6 +36,19 @@ def describe(value: Any, *, with_files: bool = True) -> Any:
     return {"_object": getattr(value, "__qualname__", type(value).__qualname__)}
 
 
+def as_config(described: Any, argument: str) -> Any:
+    """A described setting in the form that a Hydra config gives it."""
+    if isinstance(described, list):
+        return [as_config(item, argument) for item in described]
+    if not isinstance(described, dict):
+        return described
+    if "_object" in described:
+        return described["_object"]
+    fields = {name: as_config(item, argument) for name, item in described.items() if name != "_group"}
+    is_component = "_group" in described and argument in ("features", "transforms", "split_transforms", "augment")
+    return ({"_target_": f"speech_datamodule.{described['_group']}"} if is_component else {}) | fields
+
+
 def rebuild(described: Any, argument: str) -> Any:
     """The reverse of `describe`. It makes our own option groups and nothing else: a checkpoint names no code to run."""
     if isinstance(described, list):
@@ -56,7 +63,7 @@ def rebuild(described: Any, argument: str) -> Any:
     fields = {name: rebuild(item, argument) for name, item in described.items() if name != "_group"}
     if "_group" not in described:
         return fields
-    return {cls.__name__: cls for cls in Options.__subclasses__() if _is_ours(cls)}[described["_group"]].of(fields)
+    return {cls.__name__: cls for cls in Options.__subclasses__() if is_ours(cls)}[described["_group"]].of(fields)
 
 
 def require_format(state: Mapping[str, Any], kind: str) -> None:
@@ -71,21 +78,3 @@ def require_format(state: Mapping[str, Any], kind: str) -> None:
         raise CheckpointError(
             f"This checkpoint was made with a {state['kind']}, not a {kind}. Load it with that class."
         )
-
-
-def read_state(path: PathLike, remote: Remote | Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """From a Lightning checkpoint, or any saved dict that is the state or holds it."""
-    try:
-        source: Any = path
-        if is_url(path):
-            files = RemoteFiles(Remote.of(remote), Path()).afresh()
-            source = io.BytesIO(files.read(path := files.hide(str(path)), 0, None))
-        content = torch.load(source, map_location="cpu", weights_only=True, mmap=not is_url(path))
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise CheckpointError(
-            f"Cannot read the checkpoint {path}: {error}. It must be whole, and load with weights_only=True."
-        ) from error
-    for candidate in (content, *content.values()) if isinstance(content, dict) else ():
-        if isinstance(candidate, dict) and FORMAT_KEY in candidate:
-            return candidate
-    raise CheckpointError(f"{path} holds no DataModule state. Save it from a Trainer that was given datamodule=.")

@@ -1,82 +1,126 @@
-"""How far training has come. Batches are counted as they are handed over, never as workers prefetch them."""
+"""How far training has come. Batches are counted as they are used, never as workers prefetch them."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from speech_datamodule.datamodules.lightning_internals import Progress
+from speech_datamodule.datamodules.lightning_internals import FitLoop
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.schedule import Place, Schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """The batches of one pass over a loader, for all ranks. `reached` is told the position after each step."""
+
+    orders: Sequence[WorkOrder]
+    epoch: int = 0
+    first_position: int = 0
+    reached: Callable[[int], None] = lambda position: None
+    finished: Callable[[], None] = lambda: None
+    # A callback's look at the training loader, which uses up nothing.
+    is_peek: bool = False
 
 
 class Cursor:
     """For a loop with no Trainer: each pass is the next epoch, or the rest of a restored one."""
 
     def __init__(self, start: Place | None = None) -> None:
-        self._start, self._served, self._world_size = start or Place(), 0, 1
+        self.origin = self._start = start or Place()
+        self._served, self._world_size = 0, 1
 
     def place(self) -> Place:
         return self._start.after(self._served, self._world_size)
 
-    def begin(self, schedule: Schedule, world_size: int) -> tuple[Sequence[WorkOrder], int | None]:
-        """The batches of a pass, for all ranks, and the step to count on from. None means not to count."""
+    def begin(self, schedule: Schedule, world_size: int) -> Pass:
         if self._served or (self._start.legs and not schedule.rest(self._start, world_size).orders):
-            self._next_epoch(schedule, world_size)
+            self._start, self._served = schedule.next_epoch(self.place(), world_size), 0
         self._world_size = world_size
-        return schedule.rest(self._start, world_size).orders, 0
+        return Pass(schedule.rest(self._start, world_size).orders, self._start.epoch, reached=self._reached)
 
-    def reached(self, step: int) -> None:
-        self._served = max(self._served, step)
-
-    def _next_epoch(self, schedule: Schedule, world_size: int) -> None:
-        self._start, self._served = schedule.next_epoch(self.place(), world_size), 0
+    def _reached(self, position: int) -> None:
+        self._served = max(self._served, position)
 
 
-class TrainerCursor(Cursor):
-    """Follows Lightning's count of batches, and keeps its own count of epochs."""
+class TrainerCursor:
+    """Moves when the Trainer finishes a step or starts an epoch. A position counts batches from `_start`.
 
-    def __init__(self, progress: Progress, start: Place) -> None:
-        super().__init__(start)
-        self.progress = progress
-        # Lightning's batch index at `_start`.
-        self._first_index = 0
-        self._began_at: int | None = None
+    Each of Lightning's epochs starts a new epoch of data. Where it cycles our loader beside a longer one, every
+    further pass does too.
+    """
 
-    def resume(self, schedule: Schedule, world_size: int, *, restart_epoch: bool) -> None:
-        """Moves Lightning's place in the epoch so that it ends when our batches do.
+    def __init__(
+        self,
+        loop: FitLoop,
+        schedule: Callable[[], Schedule],
+        world_size: int,
+        start: Place,
+        saved: dict[str, Any] | None = None,
+    ) -> None:
+        self.loop, self._schedule, self.world_size, self._start = loop, schedule, world_size, start
+        self.saved = saved or {}
+        # The batches that Lightning's epoch had taken at `_start`.
+        self.offset: int = self.saved.get("batches", 0)
+        self._trained = self._handed_over = self._end_of_last_pass = 0
 
-        The epoch keeps its whole length. Lightning reads that length once, and a shorter one would cut
-        every later epoch short or skip its validation.
-        """
-        saved = self.progress.being_restored()
-        if saved is None:
-            return
-        self.progress.forbid_saving_the_restored_step()
-        steps = schedule.steps(world_size)
-        length, legs = self.progress.epoch_length(steps), self._start.legs
-        index, is_over = saved.trained, saved.is_epoch_over
-        if restart_epoch:
-            index = 0
-        elif legs and legs[-1].world_size != world_size and not is_over:
-            left = len(schedule.rest(self._start, world_size).orders) // world_size
-            index, is_over = min(steps - left, length - 1), not left
-        if is_over and (restart_epoch or saved.will_start_an_epoch):
-            saved.move_between_epochs()
-            self._start = self._start if restart_epoch else schedule.next_epoch(self._start, world_size)
-        else:
-            saved.move_to(length if is_over else index, is_epoch_over=is_over)
-        self._first_index = saved.trained
+    @property
+    def batches_taken(self) -> int:
+        return self.offset + self._trained
+
+    @property
+    def untrained_positions(self) -> range:
+        """Those that have been handed over, to a step that is not finished."""
+        return range(self._trained, self._handed_over)
+
+    @functools.cached_property
+    def steps_left(self) -> int:
+        """From `_start` to the end of its epoch of data."""
+        if not self._start.legs:
+            return self._schedule().steps(self.world_size)
+        return len(self._schedule().rest(self._start, self.world_size).orders) // self.world_size
 
     def place(self) -> Place:
-        trained = max(0, self.progress.trained - self._first_index)
-        return self._start.after(min(self._served, trained), self._world_size)
+        return self._place_at(self._trained)
 
-    def begin(self, schedule: Schedule, world_size: int) -> tuple[Sequence[WorkOrder], int | None]:
-        if self.progress.is_between_epochs:
-            return schedule.rest(Place(self._start.epoch + 1), world_size).orders, None
-        fetched = self.progress.fetched
-        # A callback may look at the loader before the loop does; that must not use up an epoch.
-        if fetched == 0 and self._first_index + self._served > 0 and self.progress.fetched_ever != self._began_at:
-            finished = self._start.after(self._served, self._world_size)
-            self._start, self._served, self._first_index = schedule.next_epoch(finished, world_size), 0, 0
-        self._world_size, self._began_at = world_size, self.progress.fetched_ever
-        step = max(0, fetched - self._first_index)
-        return schedule.rest(self._start, world_size).orders[step * world_size :], step
+    def to_state(self) -> dict[str, Any]:
+        """How the Trainer's own epoch stood, which the place alone does not say."""
+        ahead = len(self.untrained_positions)
+        return {"world_size": self.world_size, "batches": self.batches_taken, "fetched_ahead": ahead}
+
+    def step_finished(self) -> None:
+        self._trained = self.loop.batches_taken - self.offset
+
+    def start_epoch(self) -> None:
+        if (place := self.place()).legs:
+            self._start = self._schedule().next_epoch(place, self.world_size)
+            vars(self).pop("steps_left", None)
+        self.offset = self._trained = self._handed_over = self._end_of_last_pass = 0
+
+    def begin(self, *, is_peek: bool) -> Pass:
+        schedule, position = self._schedule(), max(self._trained, 0 if is_peek else self._end_of_last_pass)
+        place = self._place_at(position)
+        orders = schedule.rest(place, self.world_size).orders
+        is_used_up = not orders or (is_peek and position > 0 and self.loop.is_epoch_over)
+        if is_used_up and (is_peek or self.loop.cycles_loaders):
+            place = schedule.next_epoch(place, self.world_size)
+            orders = schedule.rest(place, self.world_size).orders
+        if is_peek:
+            return Pass(orders, place.epoch, is_peek=True)
+
+        def reached(position: int) -> None:
+            self._handed_over = position
+
+        def finished() -> None:
+            self._end_of_last_pass = position + len(orders) // self.world_size
+
+        return Pass(orders, place.epoch, position, reached, finished)
+
+    def _place_at(self, position: int) -> Place:
+        if position == 0:
+            return self._start
+        place, room = self._start, self.steps_left
+        while position > room and self.loop.cycles_loaders:
+            place = self._schedule().next_epoch(place.after(room, self.world_size), self.world_size)
+            position, room = position - room, self._schedule().steps(self.world_size)
+        return place.after(min(position, room), self.world_size)

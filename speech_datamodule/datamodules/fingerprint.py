@@ -1,50 +1,90 @@
-"""What a training plan was made from, so that a resume can name what has changed."""
+"""What a set's batches are made from, so that a difference from a checkpoint or from another rank can be named.
+
+A key that one side lacks is no difference: a later release added it.
+"""
 
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from speech_datamodule.datamodules.checkpoint import describe
-from speech_datamodule.datamodules.planning import Training
-from speech_datamodule.manifests.table import Corpus
+import numpy as np
 
-
-def fingerprint(settings: Mapping[str, Any], corpus: Corpus, training: Training) -> dict[str, Any]:
-    return {
-        "settings": describe(settings, with_files=False),
-        "data": [
-            {"name": table.name, "rows": len(table), "columns": table.content_digests()} for table in corpus.tables
-        ],
-        "plan": {
-            "draws": training.plan.draw_count,
-            "batches": training.plan.batch_count,
-            # Lengths may come from the audio's headers, which the manifests' digests do not cover.
-            "lengths": f"{zlib.crc32(training.lengths.data):08x}",
-        },
-    }
+from speech_datamodule.manifests.table import Table
 
 
-def changes_between(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
-    """In words, and empty if there are none."""
-    changes = list(_data_differences(saved["data"], current["data"]))
-    for name, value in saved["settings"].items():
-        changes += _differences(value, current["settings"].get(name), f"data.{name}")
-    return "; ".join(changes or _differences(saved["plan"], current["plan"], "plan"))
+class Wording(NamedTuple):
+    value: str
+    rows: str
 
 
-def _differences(saved: Any, current: Any, key: str) -> Iterator[str]:
-    """What changed. An option that a later release added, and the checkpoint so lacks, is no change."""
-    both = (saved, current)
+SINCE_CHECKPOINT = Wording("{key} was {before} and is {now}", "{key} had {before} rows and has {now}")
+BETWEEN_RANKS = Wording("{key} is {now} and not {before}", "{key} has {now} rows and not {before}")
+
+
+def checksum(numbers: np.ndarray, dtype: str = "<i8") -> str:
+    return f"{zlib.crc32(np.ascontiguousarray(numbers, dtype).data):08x}"
+
+
+def table_fingerprint(table: Table, further_columns: Mapping[str, str | None]) -> dict[str, Any]:
+    return {"name": table.name, "rows": len(table), "columns": table.content_digests() | dict(further_columns)}
+
+
+def differences(
+    first: Mapping[str, Any], second: Mapping[str, Any], *, wording: Wording = SINCE_CHECKPOINT, role: str = "train"
+) -> list[str]:
+    """In words. The plan follows from all the rest, so it is only mentioned when nothing else explains it."""
+    found = list(_of_manifests(first["data"], second["data"], f"data.{role}", wording))
+    plans = first["plan"], second["plan"]
+    if not found and _differ(*plans, "excluded"):
+        found.append("the file in data.filter.exclude names other rows")
+    found += setting_differences(first["settings"], second["settings"], wording)
+    if not found:
+        for key in sorted(first.get("sounds", {}).keys() & second.get("sounds", {}).keys()):
+            found += _of_manifests(first["sounds"][key], second["sounds"][key], key, wording)
+        for key, value in first.get("components", {}).items():
+            found += _of_values(value, second["components"].get(key, value), key, wording)
+    return found or list(_of_plans(first, second, wording))
+
+
+def setting_differences(
+    first: Mapping[str, Any], second: Mapping[str, Any], wording: Wording = SINCE_CHECKPOINT
+) -> list[str]:
+    return [text for name in first for text in _of_values(first[name], second.get(name), f"data.{name}", wording)]
+
+
+def _differ(first: Mapping[str, Any], second: Mapping[str, Any], name: str) -> bool:
+    return name in first and name in second and first[name] != second[name]
+
+
+def _of_plans(first: Mapping[str, Any], second: Mapping[str, Any], wording: Wording) -> Iterator[str]:
+    before, now = first["plan"], second["plan"]
+    if _differ(before, now, "n_frames_unit") and _differ(before, now, "lengths"):
+        yield from _of_values(before["n_frames_unit"], now["n_frames_unit"], "data.n_frames_unit", wording)
+    elif _differ(before, now, "lengths"):
+        yield (
+            "the rows' lengths differ: an audio file is missing, unreadable or changed, or data.n_frames_unit reads "
+            "them another way"
+        )
+    elif _differ(before, now, "kept"):
+        yield "data.filter keeps other rows, which happens when the tokenizer gives other numbers of tokens"
+    elif _differ(before, now, "draws") or _differ(before, now, "batches"):
+        sizes = [f"{plan['draws']} rows in {plan['batches']} batches" for plan in (before, now)]
+        changed = wording.value.format(key="an epoch", before=sizes[0], now=sizes[1])
+        yield f"{changed}; look at the file in data.filter.exclude, and at the names in data.mixing.weights"
+
+
+def _of_values(before: Any, now: Any, key: str, wording: Wording) -> Iterator[str]:
+    both = (before, now)
     if all(isinstance(side, dict) for side in both) and (
-        saved.get("_group") == current.get("_group") if "_group" in saved else saved.keys() == current.keys()
+        before.get("_group") == now.get("_group") if "_group" in before else before.keys() == now.keys()
     ):
-        for name in saved:
-            yield from _differences(saved[name], current.get(name), f"{key}.{name}")
-    elif all(isinstance(side, list) for side in both) and len(saved) == len(current):
-        for place, (before, now) in enumerate(zip(saved, current, strict=True)):
-            yield from _differences(before, now, f"{key}[{place}]")
-    elif saved != current:
-        yield f"{key} was {_brief(saved)} and is {_brief(current)}"
+        for name in before:
+            yield from _of_values(before[name], now.get(name), key if name == "_object" else f"{key}.{name}", wording)
+    elif all(isinstance(side, list) for side in both) and len(before) == len(now):
+        for place, pair in enumerate(zip(before, now, strict=True)):
+            yield from _of_values(pair[0], pair[1], f"{key}[{place}]", wording)
+    elif before != now:
+        yield wording.value.format(key=key, before=_brief(before), now=_brief(now))
 
 
 def _brief(described: Any) -> str:
@@ -55,13 +95,17 @@ def _brief(described: Any) -> str:
     return repr(described)
 
 
-def _data_differences(saved: list[dict[str, Any]], current: list[dict[str, Any]]) -> Iterator[str]:
-    """What changed in the training manifests. Their names and places may change freely."""
-    if len(saved) != len(current):
-        yield f"data.train was {[table['name'] for table in saved]} and is {[table['name'] for table in current]}"
+def _of_manifests(
+    first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, Any]], key: str, wording: Wording
+) -> Iterator[str]:
+    """Their names and places may change freely."""
+    if len(first) != len(second):
+        names = [[table["name"] for table in tables] for tables in (first, second)]
+        yield wording.value.format(key=key, before=names[0], now=names[1])
         return
-    for before, now in zip(saved, current, strict=True):
+    for before, now in zip(first, second, strict=True):
+        manifest = f"the manifest {now['name']}" + ("" if key.count(".") == 1 else f" in {key}")
         if before["rows"] != now["rows"]:
-            yield f"the manifest {now['name']} had {before['rows']} rows and has {now['rows']}"
-        elif changed := [name for name, digest in before["columns"].items() if now["columns"].get(name) != digest]:
-            yield f"the manifest {now['name']} differs in its {', '.join(changed)} column(s)"
+            yield wording.rows.format(key=manifest, before=before["rows"], now=now["rows"])
+        elif changed := [name for name in before["columns"] if _differ(before["columns"], now["columns"], name)]:
+            yield f"{manifest} differs in its {', '.join(changed)} column(s)"

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speech_datamodule.datamodules.audio_base import AudioDataModule
 from speech_datamodule.datamodules.base import PlannedDataModule
+from speech_datamodule.datamodules.loader import PlannedLoader
 from speech_datamodule.datamodules.speech_base import SpeechDataModule
 from speech_datamodule.reporting import log
 
@@ -60,7 +61,9 @@ class DataMonitor(Callback):
         self._hours = dict(state_dict["hours"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._module = getattr(trainer.train_dataloader, "_owner", None)
+        self._module = (
+            loader.feed.tracker.module if isinstance(loader := trainer.train_dataloader, PlannedLoader) else None
+        )
         self._steps, self._start, self._previous_end = [], None, None
         if self._module is None:
             log.warning("DataMonitor logs nothing, since the training loader is not one of speech_datamodule's.")

@@ -1,6 +1,7 @@
 """One pass over some rows, in order, on the loader's workers."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,9 +9,7 @@ import numpy as np
 import torch
 
 from speech_datamodule.datamodules.builder import BatchBuilder, Built
-from speech_datamodule.datamodules.feeds import Feed
-from speech_datamodule.datamodules.loader import Loader, loader_arguments, unchanged, usable_cores
-from speech_datamodule.datamodules.ranks import Ranks
+from speech_datamodule.datamodules.workers import Loader, fetched, loader_arguments, usable_cores
 from speech_datamodule.reporting import progress
 from speech_datamodule.sampling.buckets import Bucket
 from speech_datamodule.sampling.orders import WorkOrder, cut
@@ -25,15 +24,14 @@ def each_row(
 
 
 def each_order(builder: BatchBuilder, orders: Sequence[WorkOrder], loader: Loader, description: str) -> Iterator[Built]:
-    feed = Feed(orders, Ranks())
     if loader.num_workers is None:
         # No model is running, so every core may read.
         loader = dataclasses.replace(loader, num_workers=min(usable_cores(), len(orders)) if len(orders) > 1 else 0)
-    arguments: dict[str, Any] = loader_arguments(loader, feed, 1, feeds_gpu=False) | {"pin_memory": False}
+    arguments: dict[str, Any] = loader_arguments(loader, len(orders), 1, feeds_gpu=False) | {"pin_memory": False}
     answers = torch.utils.data.DataLoader(
-        builder, batch_size=None, sampler=feed, collate_fn=unchanged, generator=torch.Generator(), **arguments
+        builder, sampler=orders, collate_fn=operator.itemgetter(0), generator=torch.Generator(), **arguments
     )
-    for built in progress(answers, description):
+    for built in progress(fetched(answers.__iter__), description, total=len(orders)):
         if built.error:
             raise built.error
         yield built

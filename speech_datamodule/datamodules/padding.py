@@ -7,13 +7,13 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import get_worker_info
 
-from speech_datamodule.datamodules.transport import shared
+from speech_datamodule.datamodules.transport import shared, tensor_over
 from speech_datamodule.memory import recycled
 
 
 def allocate(shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> torch.Tensor:
     """Unset memory. In a worker it is shared from the start, so that the batch is never copied on its way out."""
-    return torch.from_numpy(recycled(shape, dtype) if get_worker_info() is None else shared(shape, dtype))
+    return tensor_over(recycled(shape, dtype)) if get_worker_info() is None else torch.from_numpy(shared(shape, dtype))
 
 
 def long_tensor(values: Iterable[int]) -> torch.Tensor:

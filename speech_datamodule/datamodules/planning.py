@@ -23,6 +23,7 @@ from speech_datamodule.sampling.mixing import (
     total_lengths,
 )
 from speech_datamodule.sampling.orders import Plan, WorkOrder
+from speech_datamodule.sampling.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.sampling.training import LengthPlan
 
 _OVERHANG_SECONDS = 0.025
@@ -38,6 +39,8 @@ class Training:
     report: str
     warning: str | None = None
     shares: Mapping[str, Mapping[str, Share]] = dataclasses.field(default_factory=dict)
+    # The earliest PLAN_VERSION that gives this plan.
+    version: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Measured:
         mixing: Mixing,
         batching: Batching,
         seed: int,
+        version: int,
         tokens: np.ndarray | None = None,
     ) -> Training:
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
@@ -104,20 +108,31 @@ class Measured:
                 strata.append(Stratum(group, start + rows, (table.name, short_name(Path(table.name)), target)))
         sizes = total_lengths(strata, self.lengths)
         ratios = draw_ratios(strata, sizes, mixing)
-        draws = [
-            (stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in zip(strata, ratios, strict=True) if ratio
-        ]
+        drawn = [(stratum, float(ratio)) for stratum, ratio in zip(strata, ratios, strict=True) if ratio]
+        own = StratumSlots(self.costs, [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn])
+        slots: Slots = own
+        warnings = [dropped_warning(dropped, len(kept))]
+        if mixing.epoch_hours and not own.keeps_to(mixing.epoch_hours * self.unit_length, self.lengths):
+            if version >= 2:
+                slots = PooledSlots(self.lengths, self.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], seed)
+            else:
+                warnings.append(
+                    "This run keeps the plan that an earlier release gave it, whose epochs stray from "
+                    "data.mixing.epoch_hours. For the corrected one, change that setting a little and set "
+                    "data.on_change=new_epoch."
+                )
         shares = {
             "group": shares_by([stratum.group for stratum in strata], strata, sizes, ratios),
             "source": shares_by([stratum.aliases[0] for stratum in strata], strata, sizes, ratios),
         }
         return Training(
-            LengthPlan(self.costs, draws, self.caps, batching, seed, tokens),
+            LengthPlan(self.costs, slots, self.caps, batching, seed, tokens),
             np.flatnonzero(kept),
             self.lengths,
             f"Training mix, with alpha={mixing.alpha:g}:\n{share_table(shares['group'], self.unit, self.unit_length)}",
-            dropped_warning(dropped, len(kept)),
+            " ".join(filter(None, warnings)) or None,
             shares,
+            version=1 if slots is own else 2,
         )
 
     def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:

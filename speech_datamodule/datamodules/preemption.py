@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule.datamodules import lightning_internals
@@ -24,10 +23,9 @@ class Preemption(Callback):
 
     @classmethod
     def attach_to(cls, trainer: Trainer) -> None:
-        callbacks = lightning_internals.callbacks_of(trainer)
-        if not any(isinstance(callback, cls) for callback in callbacks):
+        if not any(isinstance(callback, cls) for callback in lightning_internals.callbacks_of(trainer)):
             # First, so that the other callbacks never see the start of a step that is not taken.
-            callbacks.insert(0, cls())
+            lightning_internals.put_first(trainer, cls())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received, self._requeue_signal = set(), lightning_internals.requeue_signal(trainer)
@@ -41,7 +39,9 @@ class Preemption(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Here the previous step is wholly done, with its validation, and no gradients are half accumulated.
-        if batch_idx % trainer.accumulate_grad_batches or not self._on_any_rank(trainer, bool(self._received)):
+        # `batch_idx` is the previous step's when `training_step` takes the iterator.
+        is_accumulating = lightning_internals.FitLoop(trainer).steps_in_epoch % trainer.accumulate_grad_batches
+        if is_accumulating or not self._on_any_rank(trainer, bool(self._received)):
             return
         must_stop = self._on_any_rank(trainer, signal.SIGTERM in self._received)
         must_requeue = self._on_any_rank(trainer, self._requeue_signal in self._received)
@@ -59,15 +59,15 @@ class Preemption(Callback):
 
     @staticmethod
     def _save(trainer: Trainer) -> None:
-        saver = trainer.checkpoint_callback
-        if isinstance(saver, ModelCheckpoint) and saver.dirpath:
+        saver = next(iter(lightning_internals.model_checkpoints(trainer)), None)
+        if saver and saver.dirpath:
             path = os.path.join(saver.dirpath, saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
             trainer.save_checkpoint(path)
             if trainer.is_global_zero:
                 log.info("Pre-empted after step %d. Saved %s.", trainer.global_step, path)
 
 
-def shield_worker(worker_id: int) -> None:
+def shield_worker() -> None:
     """Schedulers signal every process of a job, and a dead worker would end the step before it could be saved."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

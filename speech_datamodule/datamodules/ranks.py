@@ -1,7 +1,7 @@
 """Where this process stands in its job."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed
 
@@ -14,6 +14,15 @@ class Ranks(NamedTuple):
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def job_store() -> Any:
+    """The process group's key-value store, in which ranks can meet without waiting for each other. Or None."""
+    if not is_distributed():
+        return None
+    # torchrun may keep one store for all its restarts.
+    prefix = f"speech_datamodule/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return torch.distributed.PrefixStore(prefix, torch.distributed.distributed_c10d._get_default_store())
 
 
 def ranks_without_trainer() -> Ranks:

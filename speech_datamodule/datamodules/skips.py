@@ -3,15 +3,15 @@
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch.distributed
-
 from speech_datamodule.datamodules.builder import Built
-from speech_datamodule.datamodules.ranks import is_distributed
+from speech_datamodule.datamodules.ranks import job_store
 from speech_datamodule.errors import DataError
 from speech_datamodule.options import Options
 from speech_datamodule.reporting import log
+from speech_datamodule.sampling.orders import WorkOrder
 
 _TOTALS = ("training", "evaluation", "substitutes")
 _ledger_numbers = itertools.count()
@@ -19,7 +19,7 @@ _ledger_numbers = itertools.count()
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BadRows(Options):
-    """A pass fails once a rank has met over `always_allowed` bad rows and skipped over `max_share` of its draws."""
+    """A run stops once a set has over `always_allowed` bad rows, and over `max_share` of an epoch has been skipped."""
 
     key = "data.bad_rows"
 
@@ -33,22 +33,72 @@ class BadRows(Options):
         self.require("retries", 0 <= self.retries <= 6, "a number from 0 to 6")
 
 
+@dataclasses.dataclass(frozen=True)
+class SetPass:
+    """A training epoch, whose `name` is None, or a pass over an evaluation set. `draws` is for all ranks."""
+
+    name: str | None
+    number: int
+    draws: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.name!r}/{self.number}"
+
+
 class SkipLedger:
-    """Totals over all ranks. They meet in the process group's store, so no rank ever waits for another."""
+    """Counts over all ranks. They meet in the process group's store, so no rank ever waits for another."""
 
-    def __init__(self, restored: dict[str, int] | None = None) -> None:
-        self._prefix = f"speech_datamodule/{next(_ledger_numbers)}/"
-        self._restored, self._counts = Counter(restored), Counter[str]()
+    def __init__(self, state: Mapping[str, Any] | None = None, epoch: int = 0) -> None:
+        self.name, self._counts, self._passes = next(_ledger_numbers), Counter[str](), Counter[str]()
+        self._restored = Counter[str](state["skipped"] if state else {})
+        self._restored[SetPass(None, epoch, 0).key] = state.get("skipped_in_epoch", 0) if state else 0
 
-    def record(self, built: Built, *, is_training: bool) -> None:
-        self._add("training" if is_training else "evaluation", len(built.problems))
-        self._add("substitutes", int(built.substituted))
-        for _, problem in built.problems:
+    def next_pass(self, name: str, draws: int) -> SetPass:
+        self._passes[name] += 1
+        return SetPass(name, self._passes[name], draws)
+
+    def record(self, built: Built, order: WorkOrder, during: SetPass, position: int, limit: BadRows) -> None:
+        """Counts a batch's bad rows, logs each the first time, and raises past the limit.
+
+        Rows of like length share a batch, and so do bad ones. That is why the share is of the whole epoch, and not
+        of the part that has been served or of one rank's.
+        """
+        for row, problem in built.problems:
             if self._add(f"seen/{problem}", 1) == 1:
                 log.warning("Skipping %s", problem)
+            if self._add(f"{during.name!r}/row {row}", 1) == 1:
+                self._add(f"{during.name!r}/rows", 1)
+        # Under tensor parallelism, several ranks meet the same batch.
+        if self._add(f"{during.key}/batch {order.epoch} {order.first_draw}", 1) > 1:
+            return
+        counts = {
+            "evaluation" if during.name else "training": len(built.problems),
+            "substitutes": int(built.substituted),
+        }
+        for name, count in counts.items():
+            self._add(name, count)
+            self._add(f"{during.key}/{name} at {position}", count)
+        skipped = self._restored[during.key] + self._add(during.key, len(built.problems))
+        if skipped > limit.max_share * during.draws and self._add(f"{during.name!r}/rows", 0) > limit.always_allowed:
+            whole = f"the {during.draws} rows of {during.name or 'this epoch'}"
+            raise DataError(
+                f"{skipped} of {whole} have been skipped, more than data.bad_rows.max_share={limit.max_share:g}. "
+                f"Fix the data or raise that limit. The latest: {built.problems[-1][1]}"
+            )
 
     def totals(self) -> dict[str, int]:
         return {name: self._restored[name] + self._add(name, 0) for name in _TOTALS}
+
+    def to_state(self, epoch: int, untrained_positions: Iterable[int]) -> dict[str, Any]:
+        """Leaves out the batches that were fetched and not trained on, since a resume meets them again."""
+        key, totals = SetPass(None, epoch, 0).key, self.totals()
+        in_epoch = self._restored[key] + self._add(key, 0)
+        for position in untrained_positions:
+            in_epoch -= (rows := self._add(f"{key}/training at {position}", 0))
+            totals["training"] -= rows
+            totals["substitutes"] -= self._add(f"{key}/substitutes at {position}", 0)
+        return {"skipped": totals, "skipped_in_epoch": in_epoch}
 
     def log_totals(self) -> None:
         log.warning(
@@ -58,27 +108,6 @@ class SkipLedger:
         )
 
     def _add(self, name: str, count: int) -> int:
-        if is_distributed():
-            store: Any = torch.distributed.distributed_c10d._get_default_store()
-            self._counts[name] = store.add(self._prefix + name, count)
-        else:
-            self._counts[name] += count
+        store = job_store()
+        self._counts[name] = store.add(f"skips {self.name}/{name}", count) if store else self._counts[name] + count
         return self._counts[name]
-
-
-class SkipLimit:
-    """Watches one pass over one loader."""
-
-    def __init__(self, options: BadRows) -> None:
-        self._options, self._drawn, self._skipped, self._bad_rows = options, 0, 0, set[int]()
-
-    def check(self, built: Built) -> None:
-        self._drawn += built.drawn
-        self._skipped += len(built.problems)
-        self._bad_rows.update(row for row, _ in built.problems)
-        is_past_allowance = len(self._bad_rows) > self._options.always_allowed
-        if built.problems and is_past_allowance and self._skipped > self._options.max_share * self._drawn:
-            raise DataError(
-                f"{self._skipped} of {self._drawn} rows were skipped, more than data.bad_rows.max_share="
-                f"{self._options.max_share:g}. Mend the data or raise that limit. The latest: {built.problems[-1][1]}"
-            )

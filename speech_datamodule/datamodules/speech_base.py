@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from speech_datamodule.datamodules.components import (
     transforms_from,
 )
 from speech_datamodule.datamodules.device_inputs import DeviceInputs
+from speech_datamodule.datamodules.fingerprint import table_fingerprint
 from speech_datamodule.datamodules.row_lengths import probe_rows, step_seconds
 from speech_datamodule.datamodules.speaker_statistics import SpeakerStatistics
 from speech_datamodule.datamodules.speech_inputs import SpeechInputs
@@ -28,10 +30,10 @@ from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.normalize import Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.features.waveform_augment import Speed, WaveformAugment
+from speech_datamodule.features.waveform_augment import Noise, Reverb, Speed, WaveformAugment
 from speech_datamodule.manifests.splits import short_name
-from speech_datamodule.manifests.table import Corpus
-from speech_datamodule.options import checked
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.options import PathLike, checked
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.storage.clips import resampled
@@ -125,6 +127,16 @@ class SpeechDataModule(AudioDataModule):
         names = ("features", "normalize", "transforms", "split_transforms", "augment")
         return super()._settings() | {name: getattr(self, name) for name in names}
 
+    def _fingerprint_parts(self) -> dict[str, Any]:
+        sounds = {
+            f"data.augment[{place}].manifest": [table_fingerprint(self._sounds(step.manifest), {})]
+            if step.manifest
+            else []
+            for place, step in enumerate(self.augment)
+            if isinstance(step, Noise | Reverb)
+        }
+        return super()._fingerprint_parts() | {"sounds": sounds}
+
     def _make_assets(self) -> None:
         self._extracted_width()
         self._global_statistics(self._all_steps())
@@ -153,14 +165,8 @@ class SpeechDataModule(AudioDataModule):
         return step_seconds(self.features) * self.n_frames_per_step
 
     def _augmenter(self) -> Augmenter | None:
-        def other_sounds(manifest: Any) -> OtherSounds | None:
-            if manifest is None:
-                return None
-            if is_url(manifest):
-                manifest = self._remote.hide(manifest)
-            elif not self._root_url and self._file(manifest).exists():
-                manifest = str(self._file(manifest))
-            return OtherSounds(self._rows(Corpus([self._table(manifest)])))
+        def other_sounds(manifest: PathLike | None) -> OtherSounds | None:
+            return None if manifest is None else OtherSounds(self._rows(Corpus([self._sounds(manifest)])))
 
         steps = [
             (step, other_sounds(getattr(step, "manifest", None)))
@@ -168,6 +174,15 @@ class SpeechDataModule(AudioDataModule):
             if isinstance(step, WaveformAugment)
         ]
         return Augmenter(steps, self.features.sample_rate) if steps else None
+
+    def _sounds(self, manifest: PathLike) -> Table:
+        """The table of noises or impulse responses."""
+        name = os.fspath(manifest)
+        if is_url(name):
+            name = self._remote.hide(name)
+        elif not self._root_url and self._file(name).exists():
+            name = str(self._file(name))
+        return self._table(name)
 
     def _stretches(self) -> tuple[float, float]:
         """The least and the most that speed perturbation multiplies a training row's length by."""

@@ -106,6 +106,14 @@ class SpeechToTextDataModule(SpeechDataModule):
             "speakers": self._speaker_source,
         }
 
+    def _columns_read(self) -> list[str]:
+        return [*super()._columns_read(), self.mixing.by]
+
+    def _fingerprint_parts(self) -> dict[str, Any]:
+        parts = super()._fingerprint_parts()
+        parts["components"] |= tokenizing.unsaved_behaviour(self.tokenizer, self._tokenizer_source, "data.tokenizer")
+        return parts
+
     def _plan_training(self, corpus: Corpus) -> Training:
         for table in corpus.tables:
             require_text(table)
@@ -120,7 +128,7 @@ class SpeechToTextDataModule(SpeechDataModule):
             if subsampling := self.filter.ctc_subsampling:
                 outputs = measured.lengths // ticks(self._step_seconds() * subsampling / least)
                 rules[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
-        return measured.training(rules, self.mixing, self.batching, self.seed, tokens)
+        return measured.training(rules, self.mixing, self.batching, self.seed, self._plan_version, tokens)
 
     def _builder(self, serving: Serving, *, is_training: bool) -> SpeechToTextBuilder:
         corpus = serving.corpus

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from speech_datamodule.datamodules.builder import BatchBuilder, Serving
-from speech_datamodule.datamodules.loader import Loader
 from speech_datamodule.datamodules.one_pass import each_row
+from speech_datamodule.datamodules.workers import Loader
 from speech_datamodule.errors import DataError, ManifestError, RowError
 from speech_datamodule.features.normalize import Moments, Statistics
 from speech_datamodule.rng import Draw

@@ -13,13 +13,13 @@ from speech_datamodule.datamodules import tokenizing
 from speech_datamodule.datamodules.base import CommonOptions, Group, PlannedDataModule
 from speech_datamodule.datamodules.binarizing import binarize
 from speech_datamodule.datamodules.builder import Serving
-from speech_datamodule.datamodules.loader import usable_cores
 from speech_datamodule.datamodules.planning import Evaluation, Measured, Training, token_rules
 from speech_datamodule.datamodules.text_builder import TextBuilder
 from speech_datamodule.datamodules.text_files import Side, TextSplit, find_dictionary, find_text_splits
 from speech_datamodule.datamodules.text_table import TextTable
 from speech_datamodule.datamodules.tokenizer_training import Texts
 from speech_datamodule.datamodules.tokenizing import TokenizerArgument
+from speech_datamodule.datamodules.workers import usable_cores
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.splits import Splits, split_names
 from speech_datamodule.manifests.table import Corpus, Table
@@ -147,7 +147,7 @@ class TextDataModule(PlannedDataModule):
             (".idx", ".bin"),
             lambda stem: binarize(side.path, stem, workers=min(usable_cores(), 8), **options),
         )
-        return IndexedSequences(index, data)
+        return IndexedSequences(index, data, is_cached=True)
 
     def _tokenizer(self, name: str) -> TokenizerLike:
         source = self._sources.get(name, self._sources["tokenizer"])
@@ -192,7 +192,9 @@ class TextDataModule(PlannedDataModule):
             assert isinstance(table, TextTable)
             sides = table.sides
             parts.append(
-                np.maximum(sides["target"].lengths + np.int64(len(tag)), sides.get("source", sides["target"]).lengths)
+                np.maximum(
+                    sides["target"].lengths.astype(np.int64) + len(tag), sides.get("source", sides["target"]).lengths
+                )
             )
         lengths, cap = np.concatenate(parts), self.batching.max_tokens
         costs = self.batching.padded_lengths(lengths, 1)
@@ -208,7 +210,8 @@ class TextDataModule(PlannedDataModule):
 
     def _plan_training(self, corpus: Corpus) -> Training:
         measured = self._measured(corpus)
-        return measured.training(token_rules(measured.lengths, self.filter), self.mixing, self.batching, self.seed)
+        rules = token_rules(measured.lengths, self.filter)
+        return measured.training(rules, self.mixing, self.batching, self.seed, self._plan_version)
 
     def _plan_evaluation(self, corpus: Corpus) -> Evaluation:
         return self._measured(corpus).evaluation()

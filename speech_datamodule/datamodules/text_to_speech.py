@@ -1,5 +1,7 @@
 """The DataModule for speech synthesis."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -28,7 +30,7 @@ from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.manifests.labels import read_id_map
-from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
+from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS, FILES_BESIDE
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import PathLike, checked
 from speech_datamodule.reporting import progress
@@ -146,6 +148,23 @@ class TextToSpeechDataModule(AudioDataModule):
             | {"hop_length": self._given_hop}
         )
 
+    def _columns_read(self) -> list[str]:
+        tokens = [] if callable(self.tokens) else ["phones" if self.tokens == "auto" else self.tokens]
+        return [*super()._columns_read(), self.mixing.by, *tokens]
+
+    def _further_columns(self, table: Table) -> dict[str, str | None]:
+        def of_records() -> str:
+            # Of the arrays, only which ones a record has: their paths may change.
+            total = hashlib.sha256()
+            for record in map(json.loads, table.values("extra:record")):
+                total.update(repr([record.get("durations"), [name in record for name in ARRAY_FIELDS]]).encode())
+            return total.hexdigest()[:24]
+
+        columns = super()._further_columns(table)
+        if "metadata" in table.notes:
+            columns["durations or arrays"] = self._cache.value("digest", [table.cached.name, "records"], of_records)
+        return columns
+
     def _make_assets(self) -> None:
         _ = self._layout(), self._symbols(), self.speakers, self._statistics()
 
@@ -249,7 +268,7 @@ class TextToSpeechDataModule(AudioDataModule):
         if self.filter.max_tokens or self.batching.token_groups:
             tokens = np.array([len(record.get("phones") or record.get("text", ())) for record in self._records(corpus)])
             rules |= token_rules(tokens, self.filter)
-        return measured.training(rules, self.mixing, self.batching, self.seed, tokens)
+        return measured.training(rules, self.mixing, self.batching, self.seed, self._plan_version, tokens)
 
     def _synthesis(self, corpus: Corpus, scalers: Mapping[str, Scaler]) -> Synthesis:
         makers: Sequence[UtteranceMaker] = [

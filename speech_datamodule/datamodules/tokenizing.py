@@ -92,6 +92,16 @@ def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLik
     )
 
 
+def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: str) -> dict[str, Any]:
+    """What shapes the tokens and is not in the checkpoint's copy of the tokenizer."""
+    found: dict[str, Any] = {
+        f"{key}.sampling": getattr(source, "sampling", None) if type(tokenizer) is Tokenizer else None
+    }
+    if type(tokenizer) is Tokenizer and tokenizer._steps.has_functions:
+        found[f"the digest of what {key}.normalizer and .pre_tokenizer do"] = fingerprint(tokenizer)[:8]
+    return found
+
+
 def first_lines(lines: Iterable[str]) -> Iterator[str]:
     return itertools.islice(lines, _MOST_LINES_FOR_COVERAGE)
 

@@ -5,6 +5,7 @@ Fresh shared pages cost the worker as much as computing the features that go in 
 
 import math
 import os
+import shutil
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +23,24 @@ _FREE, _LENT, _WRITTEN_OFF = range(3)
 _SPARE_SHARE = 0.125
 # A trainer may keep its batches for good, so the oldest loans are written off.
 _MOST_SEGMENTS = 32
+# Left free in /dev/shm, for what other workers take at the same moment.
+_SPARE_SHM_BYTES = 1 << 30
+
+
+def _shared_storage(size: int) -> torch.UntypedStorage:
+    """torch's own is in /dev/shm, which has 64 MB in a Docker container. A memory file has no such limit."""
+    if not hasattr(os, "memfd_create") or (
+        os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > size + _SPARE_SHM_BYTES
+    ):
+        return torch.UntypedStorage._new_shared(size)
+    with open(os.memfd_create("speech_datamodule"), "rb+") as file:
+        file.truncate(size)
+        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
 
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        self.size, self.storage = size, torch.UntypedStorage._new_shared(_HEADER_BYTES + size)
+        self.size, self.storage = size, _shared_storage(_HEADER_BYTES + size)
         self.content = _bytes_of(self.storage)
         self._values: weakref.ref[np.ndarray] | None = None
 
@@ -85,14 +99,22 @@ class _Parcel:
 
 
 def sendable(tensor: torch.Tensor) -> Any:
-    """What to pickle in the tensor's place. A large one that `shared` did not make is left to torch."""
-    if tensor.nbytes < _SMALLEST_SHARED_BYTES:
-        return _Parcel(torch.from_numpy, tensor.numpy())
+    """What to pickle in the tensor's place. One that `shared` did not make goes through the pipe."""
     # A copy of the list, since the queue pickles on a thread of its own.
-    for segment in list(_segments):
+    for segment in list(_segments) if tensor.nbytes >= _SMALLEST_SHARED_BYTES else ():
         if tensor.data_ptr() == segment.storage.data_ptr() + _HEADER_BYTES and tensor.is_contiguous():
             segment.content[0] = _LENT
             return _Parcel(_borrowed, segment.storage, tuple(tensor.shape), tensor.numpy().dtype.str)
+    return _Parcel(tensor_over, tensor.numpy())
+
+
+def tensor_over(values: np.ndarray) -> torch.Tensor:
+    """As `torch.from_numpy`, but the memory lasts as long as any view of the tensor.
+
+    Sending a tensor to another process moves it to new memory and lets go of the old, under its `.numpy()` views.
+    """
+    tensor = torch.from_numpy(values)
+    tensor.untyped_storage().first_memory = values  # type: ignore[attr-defined]
     return tensor
 
 
@@ -100,7 +122,7 @@ def _borrowed(storage: torch.UntypedStorage, shape: tuple[int, ...], dtype: str)
     content = _bytes_of(storage)
     values = _values_in(content, math.prod(shape), dtype)
     weakref.finalize(values, _give_back, content, _forks).atexit = False
-    return torch.from_numpy(values.reshape(shape))
+    return tensor_over(values.reshape(shape))
 
 
 def _give_back(content: np.ndarray, forks_before: int) -> None:

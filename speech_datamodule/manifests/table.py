@@ -13,10 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import Cache, file_version
+from speech_datamodule.cache import Cache, file_version, put_back
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.strings import edges_and_bytes
 from speech_datamodule.parallel import map_in_order
+from speech_datamodule.storage.embedded import EmbeddedAudio, mapped
 from speech_datamodule.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
@@ -45,13 +46,17 @@ class Table:
 
     def __init__(self, name: str, manifest: Path | str, cached: Path) -> None:
         self.name, self.manifest, self.cached = name, manifest, cached
-        batch = pa.ipc.open_file(pa.memory_map(str(cached))).get_batch(0)
+        # Both files stay mapped, so that deleting the cache does not end a run.
+        self._content, self.embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
+        batch = pa.ipc.open_file(self._content).get_batch(0)
         self._length = batch.num_rows
         self.columns: dict[str, pa.Array] = dict(zip(batch.schema.names, batch.columns, strict=True))
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.notes: dict[str, Any] = json.loads(batch.schema.metadata[b"notes"])
 
     def __reduce__(self) -> tuple[Any, ...]:
+        put_back(self.cached, self._content)
+        self.embedded.put_back()
         return Table, (self.name, self.manifest, self.cached)
 
     def __len__(self) -> int:
@@ -69,11 +74,6 @@ class Table:
         if isinstance(self.manifest, str):
             return posixpath.dirname(self.manifest)
         return self.manifest if self.manifest.is_dir() else self.manifest.parent
-
-    @property
-    def embedded(self) -> Path:
-        """Audio that was inside the manifest."""
-        return self.cached.with_suffix(".audio")
 
     def has(self, column: str) -> bool:
         return column in self.columns
@@ -126,6 +126,15 @@ class Table:
     def digest(self, column: str) -> str | None:
         """Names a column's content, however the manifest was saved and wherever it is."""
         return self.notes["digests"].get(column)
+
+    def column_digest(self, column: str, cache: Cache) -> str:
+        """As `digest`, for any column. It is computed when it is first asked for."""
+        array = self.columns[column]
+        return cache.value(
+            "digest",
+            [self.cached.name, column],
+            lambda: _digest(array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array),
+        )
 
     def content_digests(self) -> dict[str, str | None]:
         """Of the columns that decide what is trained on. Paths are left out, so that a corpus can be moved."""

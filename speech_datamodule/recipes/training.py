@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule.datamodules.base import PlannedDataModule
-from speech_datamodule.datamodules.checkpoint import read_state
+from speech_datamodule.datamodules.checkpoint_files import read_plain, state_in
 from speech_datamodule.datamodules.kaldi_chunks import KaldiChunkDataModule
 from speech_datamodule.datamodules.monitor import DataMonitor
 from speech_datamodule.datamodules.speech_base import SpeechDataModule
@@ -85,7 +85,7 @@ def train(
     if ckpt_path not in (None, "last") and "://" not in str(ckpt_path):
         ckpt_path = str(absolute(str(ckpt_path)))
         # So that the model is built with the checkpoint's sizes, and a wrong file is named before any rank starts.
-        module.load_state_dict(read_state(ckpt_path))
+        module.load_state_dict(state_in(read_plain(ckpt_path), ckpt_path, module._kind))
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")
     try:
         runner.fit(network := reference_model(module, model), datamodule=module, ckpt_path=ckpt_path, weights_only=True)

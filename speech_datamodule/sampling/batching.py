@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from speech_datamodule.options import Options
 
 # Durations are whole nanoseconds, so that "rows times the longest" is compared with a cap exactly.
 TICKS_PER_SECOND = 10**9
-# Told from a stated 200 by identity, since chunks and text have other defaults.
+# This very object marks max_seconds as unset, since chunks and text have other defaults.
 _DEFAULT_SECONDS = float("200")
 
 
@@ -43,6 +43,10 @@ class Batching(Options):
         self.require_positive("quadratic_seconds", "token_groups")
         if self.max_seconds and self.pad_to_seconds:
             self.require("pad_to_seconds", self.pad_to_seconds <= self.max_seconds, "max_seconds or less")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickling would make the mark an ordinary 200. Left out, it is found on the class.
+        return {name: value for name, value in vars(self).items() if value is not _DEFAULT_SECONDS}
 
     def capped_by_rows(self, rows: int) -> "Batching":
         """With a cap on rows as the default, in place of the one in seconds."""

@@ -1,9 +1,28 @@
-"""Slots: a fixed number of draws per stratum, each with a bound on its length that holds in every epoch."""
+"""Slots: a fixed number of draws, each with a bound on its length that holds in every epoch."""
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
+
+from speech_datamodule.rng import permutation
+
+# How far an epoch's total length may be from the one asked for, and from another epoch's.
+_MOST_ERROR, _MOST_SWING = 0.1, 0.02
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+# Weights are whole numbers, so that no CPU's rounding moves a row to another slot.
+_HEAVIEST = 1 << 24
+
+
+class Slots(Protocol):
+    """`bounds` is sorted downward. No row is drawn more than about `most_copies` times in an epoch."""
+
+    bounds: np.ndarray
+    most_copies: int
+
+    def rows(self, epoch: int) -> np.ndarray:
+        """The row in each slot, in the order of `bounds`."""
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:
@@ -16,8 +35,9 @@ def longest_first(lengths: np.ndarray) -> np.ndarray:
     return order
 
 
-class Slots:
-    """With n rows sorted by length and m slots, slot j takes row (j·n + (epoch·m mod n)) // m.
+class StratumSlots:
+    """Each stratum has slots of its own. With n rows sorted by length and m slots, slot j takes row
+    (j·n + (epoch·m mod n)) // m.
 
     That is whole passes plus a remainder without replacement. A stratum that is drawn down is walked
     through across epochs, and a slot only ever takes a few neighbouring rows.
@@ -33,8 +53,25 @@ class Slots:
         self.most_copies = max(math.ceil(count / len(rows)) for rows, count in strata)
 
     def rows(self, epoch: int) -> np.ndarray:
-        """The row in each slot, in the order of `bounds`."""
         return self._by_stratum(epoch)[self._order]
+
+    def keeps_to(self, wanted: float, lengths: np.ndarray) -> bool:
+        """Whether every epoch's total length is near `wanted`, and about the same.
+
+        Each stratum is rounded up to whole slots and goes from its long rows to its short ones, which adds up over
+        many small strata.
+        """
+        least = most = longest = 0.0
+        for rows, count in self._strata:
+            own, starts = lengths[rows].astype(np.float64), np.arange(count) * len(rows)
+            firsts, lasts = starts // count, (starts + len(rows) - math.gcd(count, len(rows))) // count
+            # A slot takes the rows from its first to its last. The odd results are for the gaps between slots.
+            edges, padded = np.column_stack([firsts, lasts + 1]).ravel(), np.append(own, 0)
+            least += np.minimum.reduceat(padded, edges)[::2].sum()
+            most += np.maximum.reduceat(padded, edges)[::2].sum()
+            longest = max(longest, own.max())
+        is_near = max(most - wanted, wanted - least) <= _MOST_ERROR * wanted
+        return is_near and most - least <= max(_MOST_SWING * wanted, longest)
 
     def _by_stratum(self, epoch: int) -> np.ndarray:
         return np.concatenate(
@@ -45,3 +82,34 @@ class Slots:
                 for rows, count in self._strata
             ]
         )
+
+
+class PooledSlots:
+    """All strata share the slots, so that a stratum can have a fraction of one.
+
+    The rows lie on a line, longest first, each as wide as its draws per epoch. An epoch takes the rows under evenly
+    spaced points. Whatever their offset, the total length changes by less than the longest row. A sweep of epochs
+    tries evenly spread offsets in a random order, and so goes through the most drawn rows once.
+    """
+
+    def __init__(
+        self, lengths: np.ndarray, costs: np.ndarray, strata: Sequence[tuple[np.ndarray, float]], seed: int
+    ) -> None:
+        rows, highest = np.concatenate([rows for rows, _ in strata]), max(ratio for _, ratio in strata)
+        order, sizes = longest_first(lengths[rows]), [len(rows) for rows, _ in strata]
+        weights = np.repeat([max(1, round(ratio / highest * _HEAVIEST)) for _, ratio in strata], sizes)
+        self._rows, self._ends, self._seed = rows[order], np.cumsum(weights[order], dtype=np.int64), seed
+        self._count = max(1, round(math.fsum(len(rows) * ratio for rows, ratio in strata)))
+        self._spacing = int(self._ends[-1]) / self._count
+        self._sweep = math.ceil(self._spacing / _HEAVIEST)
+        self.bounds, self.most_copies = costs[self._under_points(0)], math.ceil(highest)
+
+    def rows(self, epoch: int) -> np.ndarray:
+        sweep, within = divmod(epoch, self._sweep)
+        part = permutation(self._sweep, seed=self._seed, epoch=sweep, purpose="offsets")[within]
+        # Each sweep is shifted, or rows that are seldom drawn could lie between the points for ever.
+        return self._under_points((part + (sweep + 1) * _GOLDEN_RATIO % 1) / self._sweep)
+
+    def _under_points(self, offset: float) -> np.ndarray:
+        points = np.minimum(((np.arange(self._count) + offset) * self._spacing).astype(np.int64), self._ends[-1] - 1)
+        return self._rows[np.searchsorted(self._ends, points, side="right")]

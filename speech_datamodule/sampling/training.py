@@ -11,8 +11,11 @@ from speech_datamodule.rng import hashed, permutation
 from speech_datamodule.sampling.batching import Batching, Caps
 from speech_datamodule.sampling.buckets import Bucket, cut_buckets, sorted_sizes
 from speech_datamodule.sampling.orders import Lazy, WorkOrder, cut
-from speech_datamodule.sampling.slots import Slots
+from speech_datamodule.sampling.slots import Slots, StratumSlots
 
+# Raised when a correction changes what some settings plan. A resumed run keeps the version that it began with.
+# 2: `PooledSlots`, where `StratumSlots` would stray from data.mixing.epoch_hours.
+PLAN_VERSION = 2
 # Copies of a row need a batch each, but that is not worth any amount of padding.
 _MOST_BATCHES_FOR_COPIES = 8
 
@@ -23,7 +26,7 @@ class LengthPlan:
     def __init__(
         self,
         lengths: np.ndarray,
-        strata: Sequence[tuple[np.ndarray, int]],
+        slots: Slots | Sequence[tuple[np.ndarray, int]],
         caps: Caps,
         options: Batching,
         seed: int,
@@ -31,7 +34,7 @@ class LengthPlan:
     ) -> None:
         self._lengths, self._tokens = lengths, tokens
         self._options, self._order, self._seed = options, options.order, seed
-        self._slots = Slots(lengths, strata)
+        self._slots = StratumSlots(lengths, slots) if isinstance(slots, Sequence) else slots
         bounds = self._slots.bounds
         if self._order == "sorted":
             self._sizes = sorted_sizes(bounds, caps)

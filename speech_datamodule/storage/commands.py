@@ -13,18 +13,27 @@ def is_command(location: str) -> bool:
 
 
 def command_output(location: str, folder: str) -> MemoryBlob:
+    result = _run(location[:-1], folder)
+    if not 0 <= result.returncode < 128:
+        # A signal ended it: some programs, such as ffmpeg, take back the ones that the shell ignores.
+        result = _run(location[:-1], folder)
+    if result.returncode or not result.stdout:
+        complaint = " ".join(result.stderr.decode(errors="replace").split())[-500:]
+        raise RowError(f"the command failed with status {result.returncode}: {complaint!r}. Try it in {folder}")
+    return MemoryBlob(result.stdout)
+
+
+def _run(command: str, folder: str) -> "subprocess.CompletedProcess[bytes]":
+    """A scheduler signals every process of a job. The step must still finish, so that it can be saved."""
     try:
-        result = subprocess.run(
-            location[:-1],
+        return subprocess.run(
+            f"trap '' TERM USR1 USR2; {command}",
             shell=True,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_TIMEOUT_SECONDS,
+            start_new_session=True,
         )
     except subprocess.TimeoutExpired:
         raise RowError(f"the command did not finish in {_TIMEOUT_SECONDS} s. Try it in {folder}") from None
-    if result.returncode or not result.stdout:
-        complaint = " ".join(result.stderr.decode(errors="replace").split())[-500:]
-        raise RowError(f"the command failed with status {result.returncode}: {complaint!r}. Try it in {folder}")
-    return MemoryBlob(result.stdout)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.cache import atomic
+from speech_datamodule.cache import atomic, put_back
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.textfile import reading
 
@@ -22,8 +22,8 @@ _REMEDY = "Copy the .bin and .idx again, or binarize the text again."
 class IndexedSequences:
     """It is pickled as its paths, so every process maps the same pages."""
 
-    def __init__(self, index: Path, data: Path, is_checked: bool = False) -> None:
-        self.index, self.data = index, data
+    def __init__(self, index: Path, data: Path, is_checked: bool = False, is_cached: bool = False) -> None:
+        self.index, self.data, self._is_cached = index, data, is_cached
         with reading(index), index.open("rb") as file:
             header, size = file.read(_HEADER.size), index.stat().st_size
         magic, version, type_code, count = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
@@ -34,7 +34,7 @@ class IndexedSequences:
                 f"{index} ends at byte {size:,}, but its {count:,} sequences need {expected:,}. {_REMEDY}"
             )
         self._dtype = np.dtype(TYPES[type_code])
-        mapped = _mapped(index)
+        self._index_bytes = mapped = _mapped(index)
         self.lengths = mapped[_HEADER.size :][: 4 * count].view("<i4")
         self._offsets = mapped[_HEADER.size + 4 * count :].view("<i8")
         self._bytes = _mapped(data)
@@ -42,7 +42,10 @@ class IndexedSequences:
             self._check()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndexedSequences, (self.index, self.data, True)
+        if self._is_cached:
+            put_back(self.index, self._index_bytes.data)
+            put_back(self.data, self._bytes.data)
+        return IndexedSequences, (self.index, self.data, True, self._is_cached)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -12,6 +12,7 @@ from speech_datamodule.errors import DeniedError, RowError, SettingsError
 from speech_datamodule.storage.blob import Blob, FileBlob
 from speech_datamodule.storage.commands import command_output, is_command
 from speech_datamodule.storage.decoded import DecodedSound
+from speech_datamodule.storage.embedded import EmbeddedAudio
 from speech_datamodule.storage.flac import FlacSound, is_plain_flac
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.npy import NpyMatrix, is_npy
@@ -72,7 +73,7 @@ class Locator:
         *,
         retries: int = 0,
         allow_commands: bool = False,
-        embedded: os.PathLike | None = None,
+        embedded: EmbeddedAudio | None = None,
         remote: RemoteFiles | None = None,
     ) -> None:
         self.folders = list(dict.fromkeys(map(str, folders)))
@@ -106,7 +107,7 @@ class Locator:
         if "\0" in path:
             raise RowError("a path cannot hold a NUL character. Mend the manifest")
         if path == EMBEDDED and self._embedded:
-            return FileBlob(os.fspath(self._embedded), offset, size)
+            return self._embedded.blob(offset, size)
         for folder in self.folders[:-1]:
             with contextlib.suppress(FileNotFoundError):
                 return self._open(folder, path, offset, size, partly)

@@ -8,6 +8,7 @@ val: null
 test: null
 predict: null
 seed: 0
+seed_model: false
 cache_dir: null
 extras: []
 on_error: raise

@@ -1,0 +1,108 @@
+"""The settings of a user's own extractor, transform or function, as far as they can be seen from outside."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+import torch
+
+from speech_datamodule.cache import digest
+from speech_datamodule.datamodules.checkpoint import is_ours
+from speech_datamodule.urls import is_url
+
+_MOST_LEVELS, _MOST_ITEMS, _LONGEST_TEXT_KEPT = 5, 64, 24
+_SECRET_NAME = re.compile("key|token|secret|pass|credential|auth", re.IGNORECASE)
+
+
+def own_settings(setting: Any, key: str) -> dict[str, Any]:
+    """For each of the user's objects in a setting, by config key: plain values that change when its settings do."""
+    if is_ours(type(setting)):
+        inner = {f"{key}.{field.name}": getattr(setting, field.name) for field in dataclasses.fields(setting)}
+    elif isinstance(setting, Mapping):
+        inner = {f"{key}.{name}": item for name, item in setting.items()}
+    elif isinstance(setting, list | tuple):
+        inner = {f"{key}[{place}]": item for place, item in enumerate(setting)}
+    else:
+        is_plain = setting is None or isinstance(setting, numbers.Number | str | os.PathLike)
+        return {} if is_plain else _flattened(setting, key, _MOST_LEVELS)
+    return {name: value for inner_key, item in inner.items() for name, value in own_settings(item, inner_key).items()}
+
+
+def _flattened(value: Any, key: str, levels: int) -> dict[str, Any]:
+    if isinstance(value, np.generic | enum.Enum):
+        value = value.item() if isinstance(value, np.generic) else value.name
+    if value is None or isinstance(value, bool | int):
+        return {key: value}
+    if isinstance(value, float):
+        return {key: float(f"{value:.12g}") if math.isfinite(value) else str(value)}
+    if isinstance(value, str | os.PathLike):
+        return _of_text(value, key)
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return {key: _of_array(value)}
+    if levels == 0 or inspect.ismodule(value):
+        return {}
+    if isinstance(value, list | tuple | Set | Mapping):
+        if len(value) > _MOST_ITEMS:
+            return {key: f"{len(value)} items"}
+        items = sorted(value, key=str) if isinstance(value, Set) else value
+        named = items.items() if isinstance(items, Mapping) else enumerate(items)
+        inner = {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)}
+        found: dict[str, Any] = {key: f"{len(value)} items"}
+    else:
+        inner = {f"{key}.{name}": item for name, item in _attributes(value).items()}
+        found = {key: getattr(value, "__name__", type(value).__name__)}
+    for inner_key, item in inner.items():
+        found |= _flattened(item, inner_key, levels - 1)
+    return found
+
+
+def _of_text(value: str | os.PathLike, key: str) -> dict[str, Any]:
+    # Files may move between a checkpoint and its resume.
+    if not isinstance(value, str) or os.path.isabs(value) or is_url(value):
+        return {key: "a path"}
+    is_safe_to_store = len(value) <= _LONGEST_TEXT_KEPT and not _SECRET_NAME.search(key.removeprefix("data.tokens"))
+    return {key: str(value) if is_safe_to_store else f"text with the digest {digest(value)[:8]}"}
+
+
+def _of_array(value: np.ndarray | torch.Tensor) -> str:
+    """Rounded, since it may have been computed on another kind of CPU."""
+    values = value.detach().cpu().to(torch.complex128).numpy() if isinstance(value, torch.Tensor) else value
+    if values.dtype.kind not in "biufc":
+        return f"an array of shape {values.shape}"
+    weighted = np.abs(values.ravel() + 0.5) @ np.linspace(1, 2, values.size)
+    return f"an array of shape {values.shape} with the check sum {weighted:.4g}"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, **value.keywords}
+    if inspect.ismethod(value):
+        return _attributes(value.__self__)
+    if inspect.isfunction(value):
+        parameters = inspect.signature(value).parameters.values()
+        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+        # Only numbers and text: a list or an object that a function has captured is mostly where it keeps notes.
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        captured = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+        return defaults | {
+            name: item for name, item in captured.items() if isinstance(item, numbers.Number | str | tuple)
+        }
+    if inspect.isclass(value) or inspect.isbuiltin(value):
+        return {}
+    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if hasattr(value, name)]
+    stored = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
+    # A private attribute counts if it is named after an argument. Others are mostly caches.
+    arguments = getattr(getattr(type(value).__init__, "__code__", None), "co_varnames", ())
+    found = {name.lstrip("_"): item for name, item in stored.items() if name[0] != "_" or name[1:] in arguments}
+    if isinstance(value, torch.nn.Module):
+        found.pop("training", None)
+        found |= dict(value.named_children())
+    return found

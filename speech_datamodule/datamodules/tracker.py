@@ -1,0 +1,189 @@
+"""A DataModule's state during a run: who uses its loaders, on which ranks, and how far training has come."""
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+
+from speech_datamodule.datamodules import agreement, lightning_internals
+from speech_datamodule.datamodules.cursors import Cursor, Pass, TrainerCursor
+from speech_datamodule.datamodules.follower import Follower
+from speech_datamodule.datamodules.lightning_internals import FitLoop, Next, current_request, ranks_of, running_stage
+from speech_datamodule.datamodules.preemption import Preemption
+from speech_datamodule.datamodules.ranks import Ranks, ranks_without_trainer
+from speech_datamodule.datamodules.seeding import seed_model
+from speech_datamodule.datamodules.skips import SkipLedger
+from speech_datamodule.errors import CheckpointError
+from speech_datamodule.sampling.schedule import Place
+
+if TYPE_CHECKING:
+    from speech_datamodule.datamodules.base import PlannedDataModule
+
+
+class Tracker:
+    """A Trainer is known if it was given the DataModule, or once one of its loops has asked a loader for anything."""
+
+    def __init__(self, module: "PlannedDataModule") -> None:
+        self.module, self.ledger = module, SkipLedger()
+        # Why the latest resume could not go on in the saved epoch.
+        self.changes = ""
+        self._plain_cursor = Cursor()
+        self._trainer_cursor: TrainerCursor | None = None
+        self._asking_trainer: Trainer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is not being trained, and must not take the Trainer along.
+        cursor = Cursor(self._trainer_cursor.place()) if self._trainer_cursor else self._plain_cursor
+        return vars(self) | {"_plain_cursor": cursor, "_trainer_cursor": None, "_asking_trainer": None}
+
+    # Who is running
+
+    def running_trainer(self) -> Trainer | None:
+        return next(filter(running_stage, (self.module.trainer, self._asking_trainer)), None)
+
+    def ranks(self) -> Ranks:
+        trainer = self.running_trainer()
+        return ranks_of(trainer) if trainer else ranks_without_trainer()
+
+    def steps(self) -> int:
+        return self.module._schedule().steps(self.ranks().world_size)
+
+    @property
+    def is_fitting(self) -> bool:
+        """Whether the place in training follows a Trainer just now."""
+        followed = self._trainer_cursor.loop.trainer if self._trainer_cursor else None
+        return "fit" in (running_stage(self.module.trainer), running_stage(followed))
+
+    @property
+    def handles_signals(self) -> bool:
+        return self.module.handle_signals and running_stage(self.running_trainer()) == "fit"
+
+    def attach_to(self, trainer: Trainer) -> Follower:
+        self._asking_trainer, follower = trainer, Follower.of(trainer)
+        if self.handles_signals:
+            Preemption.attach_to(trainer)
+        return follower
+
+    def notice_trainer(self, role: str) -> bool:
+        """Called whenever the loader for `role` is used. Returns whether the user is a Trainer's own loop."""
+        request = current_request()
+        if request is None or (role == "train" and not request.trainer.training):
+            return False
+        if lightning_internals.is_finding_learning_rate(trainer := request.trainer):
+            return True
+        follower = self.attach_to(trainer)
+        if role == "train":
+            loop = self._cursor_for(trainer).loop
+            follower.follow_training(self, loop, is_setting_up=request.is_setting_up)
+        else:
+            follower.follow_evaluation(self, role)
+        return True
+
+    def compare_ranks(self, trainer: Trainer, role: str, *, is_early: bool = False) -> None:
+        """Every rank must call this. An early call comes before a checkpoint has had its say."""
+        if trainer.world_size > 1 and self.module._splits[role]:
+            summary = self._summary(role, is_early=is_early) | {"ledger": self.ledger.name}
+            self.ledger.name = agreement.require_same_on_all_ranks(summary, trainer.strategy)["ledger"]
+
+    # The place in training
+
+    @property
+    def trainer_cursor(self) -> TrainerCursor:
+        trainer = self.module.trainer
+        if trainer is not None and running_stage(trainer) == "fit":
+            return self._cursor_for(trainer)
+        assert self._trainer_cursor
+        return self._trainer_cursor
+
+    def place(self) -> Place:
+        return (self.trainer_cursor if self.is_fitting else self._trainer_cursor or self._plain_cursor).place()
+
+    def begin_training_pass(self) -> Pass:
+        # A pass on another thread is a wrapper's that prefetches for the Trainer.
+        is_for_the_loop = self.notice_trainer("train") or threading.current_thread() is not threading.main_thread()
+        if self.is_fitting:
+            return self.trainer_cursor.begin(is_peek=not is_for_the_loop)
+        self.module._check_adopted_state()
+        return self._plain_cursor.begin(self.module._schedule(), self.ranks().world_size)
+
+    def compare_ranks_without_trainer(self) -> None:
+        if not self.is_fitting and self.ranks().world_size > 1:
+            agreement.require_same_as_first_rank_here(self._summary("train", is_early=False))
+
+    def seed_model(self, *key: object) -> None:
+        if self.module.seed_model and threading.current_thread() is threading.main_thread():
+            steps = self.trainer_cursor.loop.steps_ever if self.is_fitting else None
+            seed_model(self.module.seed, self.ranks().rank, steps, *key)
+
+    def to_state(self) -> dict[str, Any]:
+        place, cursor = self.place(), self._trainer_cursor
+        untrained = cursor.untrained_positions if cursor else range(0)
+        state = {"place": place.to_state(), **self.ledger.to_state(place.epoch, untrained)}
+        return state | ({"trainer": cursor.to_state()} if cursor else {})
+
+    def restore(self, state: dict[str, Any], changes: str) -> None:
+        place = Place.from_state(state["place"])
+        saved = state.get("trainer") or ({"world_size": place.legs[-1].world_size} if place.legs else {})
+        self.ledger, self.changes = SkipLedger(state, place.epoch), changes
+        if changes:
+            self.allow_new_epoch(changes)
+            place = Place(place.epoch + bool(place.legs))
+        if self.is_fitting:
+            self._resume(place, saved)
+        else:
+            self._plain_cursor, self._trainer_cursor = Cursor(place), None
+
+    def resume_without_state(self) -> None:
+        """From a checkpoint that was made with other loaders, so that only Lightning's counters are known."""
+        self.changes = ""
+        if self._resume(None, {}):
+            self.module._tell(
+                "The checkpoint holds no place in this data. Training goes on from the Trainer's own epoch and step."
+            )
+
+    def allow_new_epoch(self, reason: str) -> None:
+        if self.module.on_change == "raise":
+            raise CheckpointError(
+                f"Training cannot resume exactly, because {reason}. Undo that, or set data.on_change=new_epoch "
+                "to go on from the start of a new epoch."
+            )
+        self.module._tell(f"Starting a new epoch, because {reason}.")
+
+    # Internals
+
+    def _resume(self, place: Place | None, saved: dict[str, Any]) -> bool:
+        """Returns whether any training had been done."""
+        loop, world_size = self.trainer_cursor.loop, self.ranks().world_size
+        is_restoring = loop.checkpoint_in_memory or loop.has_restored_checkpoint
+        restart = self.attach_to(loop.trainer).resuming(self, loop) if is_restoring else None
+        epoch, steps = (restart.epoch, restart.steps) if restart else (0, 0)
+        place = place or Place(epoch).after(min(steps, self.steps()), world_size)
+        cursor = TrainerCursor(loop, self.module._schedule, world_size, place, {"batches": steps} | saved)
+        if restart and restart.next == Next.EPOCH_START:
+            # Now, since Lightning may fetch before it announces the epoch.
+            cursor.start_epoch()
+        self._trainer_cursor = cursor
+        return bool(epoch or steps)
+
+    def _cursor_for(self, trainer: Trainer) -> TrainerCursor:
+        earlier = self._trainer_cursor
+        if earlier and earlier.loop.trainer is trainer:
+            return earlier
+        if trainer is self.module.trainer:
+            start = Place(trainer.current_epoch)
+        else:
+            # A loader that is given to one Trainer after another goes on to further epochs, as in a plain loop.
+            place = earlier.place() if earlier else self._plain_cursor.origin
+            start = Place(place.epoch + bool(place.legs))
+        self.ledger = SkipLedger({"skipped": self.ledger.totals()})
+        self._trainer_cursor = TrainerCursor(
+            FitLoop(trainer), self.module._schedule, ranks_of(trainer).world_size, start
+        )
+        return self._trainer_cursor
+
+    def _summary(self, role: str, *, is_early: bool) -> dict[str, Any]:
+        summary: dict[str, Any] = {"role": role, "fingerprint": self.module._fingerprint(role)}
+        if not is_early:
+            summary["assets"] = agreement.summarize_assets(self.module._assets)
+            summary["place"] = self.place().to_state() if role == "train" else None
+        return summary

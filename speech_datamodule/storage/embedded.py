@@ -1,0 +1,35 @@
+"""Audio that was inside a manifest, and has been copied to the cache."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from speech_datamodule.cache import put_back
+from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob
+
+
+def mapped(path: Path) -> pa.Buffer:
+    """The file's bytes. Unlike Python's own mappings, it holds no descriptor."""
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
+
+
+class EmbeddedAudio:
+    """It is read from the file, which leaves no pages in the process. The mapping serves if the cache is deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._content = path, mapped(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.put_back()
+        return EmbeddedAudio, (self._path,)
+
+    def put_back(self) -> None:
+        put_back(self._path, self._content)
+
+    def blob(self, offset: int, size: int | None) -> Blob:
+        try:
+            return FileBlob(str(self._path), offset, size)
+        except FileNotFoundError:
+            return MemoryBlob(self._content.slice(offset, size).to_pybytes())
