@@ -30,10 +30,11 @@ RANKS = 2
 TIMEOUT_SECONDS = 600
 MOST_BATCHES_BETWEEN_KILLS = 9
 OVERRIDES = ["data=demo", "data/augment=specaugment", "data.batching.max_seconds=12", "data.loader.num_workers=1"]
+OVERRIDES += ["data.seed_model=true"]
 
 
 class Model(LightningModule):
-    """Draws no random numbers. Every input value and every target reaches the weights."""
+    """Every input value, every target and every dropout mask reaches the weights."""
 
     def __init__(self, batches_seen):
         super().__init__()
@@ -42,9 +43,8 @@ class Model(LightningModule):
     def training_step(self, batch, batch_index):
         if self.global_rank == 0:
             self.batches_seen.value += 1
-        return (
-            ((batch.inputs @ self.weight).tanh().mean(dim=1) - batch.targets.float().mean(dim=1).sin()).square().mean()
-        )
+        inputs = torch.nn.functional.dropout(batch.inputs, 0.1)
+        return ((inputs @ self.weight).tanh().mean(dim=1) - batch.targets.float().mean(dim=1).sin()).square().mean()
 
     def validation_step(self, batch, batch_index):
         self.log("loss", (batch.inputs @ self.weight).mean(), batch_size=len(batch), sync_dist=True)

@@ -1,5 +1,7 @@
 import errno
 import functools
+import io
+import logging
 import os
 
 import pytest
@@ -7,11 +9,12 @@ import torch
 
 from speech_datamodule import DataError
 from tests.corpora import assert_same_batches, module, only_batch, varied, write_split, write_tsv
-from tests.jobs import fit, ids_of, run_ranks
+from tests.jobs import Recorder, fit, ids_of, run_ranks, trainer
+from tests.kaldi_data import write_table
 from tests.resuming import SaveAt, assert_resumes_from_every_step
 
 CAUSES = {
-    "truncated.flac": "cut short",
+    "truncated.flac": "(cut short|ends after)",
     "not_audio.wav": "not a sound",
     "missing.wav": "no such file",
     "nan.npy": "NaN",
@@ -87,6 +90,82 @@ def test_too_many_skips_stop_the_run(root):
     with pytest.raises(DataError, match=r"data.bad_rows.max_share=0.05.*no such file"):
         list(module(root, on_error="skip").train_dataloader())
     assert sum(map(len, module(root, on_error="skip", bad_rows={"max_share": 0.4}).train_dataloader())) == 66
+
+
+def clustered(root, **options):
+    """With lengths from the headers, the missing rows all have length 0 and share a few batches."""
+    write_split(root, "train", varied(20))
+    missing = 24 * options.pop("times", 1)
+    audio = {f"u{n:04}": "missing.wav" if n < missing else f"train_{n % 20}.wav" for n in range(600)}
+    write_table(root / "kaldi/wav.scp", audio)
+    write_table(root / "kaldi/text", dict.fromkeys(audio, "a"))
+    return {"train": "kaldi", "on_error": "skip", "features": "waveform", "batching": {"max_rows": 24}} | options
+
+
+def skipped_in_three_epochs(root, options):
+    data = module(root, **options)
+    fit(data, max_epochs=3)
+    torch.distributed.barrier()
+    return data.skipped["training"]
+
+
+def test_bad_rows_under_the_limit_never_stop_a_run_however_they_cluster(root):
+    assert run_ranks(3, skipped_in_three_epochs, root, options := clustered(root)) == [72] * 3
+    data = module(root, **options)
+    for state in [data.state_dict() for _ in data.train_dataloader()][:-1:3]:
+        (resumed := module(root, **options)).load_state_dict(state)
+        list(resumed.train_dataloader())
+        assert resumed.skipped["training"] == 24
+
+
+def test_the_limit_counts_over_all_ranks(root):
+    errors = run_ranks(3, skipped_in_three_epochs, root, clustered(root, times=2), may_fail=True)
+    assert any(isinstance(error, DataError) and "of the 600 rows of this epoch" in str(error) for error in errors)
+
+
+def test_the_limit_counts_across_resumes(root):
+    options, state = clustered(root, times=2, bad_rows={"always_allowed": 0}), None
+    with pytest.raises(DataError, match="of the 600 rows of this epoch"):
+        for _ in range(25):
+            data = module(root, **options)
+            data.load_state_dict(state or data.state_dict())
+            next(iter(data.train_dataloader()))
+            state = data.state_dict()
+
+
+class Syncing(Recorder):
+    def validation_step(self, batch, batch_index):
+        self.seen["val"].append((0, batch))
+        self.log("rows", float(len(batch)), batch_size=1, on_step=True, sync_dist=True)
+
+
+def validate_skipping(root, model):
+    data = module(root, val="train", on_error="skip", batching={"max_rows": 3}, loader={"num_workers": 1})
+    trainer().validate(model, data, verbose=False)
+    torch.distributed.barrier()
+    return model.batches("val"), data.skipped["evaluation"]
+
+
+@pytest.mark.parametrize("missing", [[0, 1, 2], [21, 22, 23], [3, 4, 5, 15, 16, 17, 21, 22, 23, 9]], ids=str)
+def test_evaluation_keeps_equal_steps_and_serves_each_good_row_once(root, missing):
+    write_split(root, "train", [0.5 - row / 100 for row in range(36 if len(missing) > 3 else 24)])
+    good = len(list(root.glob("*.wav"))) - len(missing)
+    for row in missing:
+        (root / f"train_{row}.wav").unlink()
+    (first, skipped), (second, _) = run_ranks(2, validate_skipping, root, Syncing())
+    assert len(first) == len(second) and len(set(ids_of(first + second))) == len(ids_of(first + second)) == good
+    assert skipped == len(missing) == sum(len(batch.skipped) for batch in first + second) + len(missing) // 3 * 3
+
+
+def warnings_of_validation(root):
+    logging.getLogger("speech_datamodule").addHandler(logging.StreamHandler(text := io.StringIO()))
+    trainer().validate(Recorder(), module(root, val="train", on_error="skip", batching={"max_rows": 1}), verbose=False)
+    return text.getvalue()
+
+
+def test_a_rank_that_cannot_make_up_its_evaluation_steps_says_so(root):
+    with_missing(root, 4, [1])
+    assert sum("1 evaluation step(s) fewer" in text for text in run_ranks(2, warnings_of_validation, root)) == 1
 
 
 @pytest.mark.parametrize("role", ["train", "val"])

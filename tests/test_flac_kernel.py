@@ -24,7 +24,8 @@ SIGNALS = {
 
 def encoded(samples, level=1.0, rate=16000):
     file = io.BytesIO()
-    soundfile.write(file, samples.astype(np.int16), rate, format="FLAC", compression_level=level)
+    options = {} if soundfile.__version__.startswith("0.12.") else {"compression_level": level}
+    soundfile.write(file, samples.astype(np.int16), rate, format="FLAC", **options)
     return file.getvalue()
 
 

@@ -190,6 +190,45 @@ def test_weights_combine_with_the_temperature_and_an_epoch_has_its_hours(root):
         drawn(weights={"c": 1})
 
 
+def many_speakers(root, speakers, rows=20_000, batching=None, **mixing):
+    """The DataModule, and each row's hours and speaker. The first tenth of the speakers have half of the rows."""
+    rng = np.random.default_rng(0)
+    frames = (100 * LENGTH_SHAPES["long-tailed"](rng, rows)).astype(int)
+    owners = np.where(np.arange(rows) % 2, rng.integers(speakers, size=rows), rng.integers(speakers // 10, size=rows))
+    cells = zip(range(rows), frames, owners, strict=True)
+    write_tsv(
+        root / "train.tsv",
+        [{"id": n, "audio": "a.wav", "n_frames": f, "tgt_text": "a", "speaker": s} for n, f, s in cells],
+    )
+    data = module(root, n_frames_unit="frames", batching=batching, mixing={"by": "speaker"} | mixing)
+    return data, frames / 360_000, owners
+
+
+@pytest.mark.parametrize(
+    ("speakers", "alpha", "hours", "batching"),
+    [(1000, 0.5, 2, None), (5000, 0, 0.5, None), (100, 1, 1, {"pad_to_seconds": 60}), (4000, 0.5, 40, None)],
+)
+def test_epochs_of_many_groups_have_their_hours_and_no_trend(root, speakers, alpha, hours, batching):
+    data, lengths, owners = many_speakers(root, speakers, batching=batching, alpha=alpha, epoch_hours=hours)
+    plans = [list(data.plan(epoch)) for epoch in range(40)]
+    drawn = [np.concatenate(plan) for plan in plans]
+    totals, draws = np.array([lengths[rows].sum() for rows in drawn]), np.concatenate(drawn)
+    assert np.abs(totals / hours - 1).max() < 0.03 and abs(np.corrcoef(totals, np.arange(40))[0, 1]) < 0.5
+    assert (
+        len(set(map(len, plans))) == 1 and max(len(rows) * lengths[rows].max() for rows in plans[7]) <= 200.001 / 3600
+    )
+    wanted = np.bincount(owners, lengths) ** alpha * (np.bincount(owners) > 0)
+    share = lengths[draws[owners[draws] < speakers // 10]].sum() / totals.sum()
+    assert share == pytest.approx(wanted[: speakers // 10].sum() / wanted.sum(), rel=0.05)
+
+
+def test_short_epochs_of_many_groups_go_through_every_row(root):
+    data, lengths, _ = many_speakers(root, 1000, epoch_hours=2)
+    epochs = math.ceil(lengths.sum() / 2)
+    counts = np.bincount(np.concatenate([rows for epoch in range(epochs) for rows in data.plan(epoch)]))
+    assert len(counts) == len(lengths) and counts.min() == 1 and counts.mean() < 1 + 1 / (epochs - 1)
+
+
 def test_any_column_can_group(root):
     write_tsv(
         root / "train.tsv",

@@ -25,17 +25,19 @@ def loader(tmp_path):
 
 
 def memory_of(tensor):
-    """The name of the shared file that holds the tensor."""
+    """The inode of the shared file that holds the tensor."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, stop = (int(edge, 16) for edge in line.split()[0].split("-"))
         if start <= tensor.data_ptr() < stop:
             assert line.split()[1].endswith("s"), "it was copied"
-            return line.split()[5]
+            return line.split()[4]
     raise AssertionError("it is not mapped")
 
 
 def shared_files(process):
-    return set(re.findall(r"/dev/shm/torch_\S+", Path(f"/proc/{process}/maps").read_text()))
+    return set(
+        re.findall(r"\d+ +(?:/dev/shm/torch_|/memfd:speech_datamodule)", Path(f"/proc/{process}/maps").read_text())
+    )
 
 
 def test_a_worker_fills_the_same_few_pieces_of_shared_memory(loader):
@@ -80,3 +82,13 @@ def test_forks_for_validation_leave_no_memory_behind_in_the_worker(loader):
         (child := multiprocessing.get_context("fork").Process(target=int)).start()
         child.join(TIMEOUT_SECONDS)
     assert 0 < len(shared_files(ours._iterator._workers[0].pid) - inherited) <= 8
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_numpy_view_and_a_shared_copy_outlive_the_batch(loader, workers):
+    batches = iter(loader(workers))
+    first = next(batches).inputs
+    expected, view = first.clone(), first.numpy()
+    # What putting it on a multiprocessing queue does.
+    first.share_memory_()
+    assert all(torch.equal(torch.from_numpy(view), expected) and torch.equal(first, expected) for _ in batches)

@@ -28,6 +28,8 @@ _USED_NAMES = (
     f"fit_loop.{_BATCHES}.is_last_batch",
     *(f"fit_loop.{name}" for name in ("_combined_loader", "_data_fetcher", "is_resuming", "restarting", "setup_data")),
     "fit_loop.epoch_loop.update_lr_schedulers",
+    "fit_loop.epoch_loop._restart_stage",
+    "fit_loop.epoch_loop.restarted_on_last",
     "fit_loop.epoch_loop.val_loop._has_run",
     "fit_loop.epoch_loop.val_loop._restart_stage",
     "fit_loop.epoch_loop.val_loop.restarted_mid_evaluation",
@@ -212,7 +214,8 @@ class FitLoop:
 
     @property
     def has_restored_checkpoint(self) -> bool:
-        return bool(self._loop.is_resuming and self.trainer.ckpt_path)
+        """Not counting the one that a search for the learning rate makes before training, and deletes."""
+        return bool(self._loop.is_resuming and self.trainer.ckpt_path and self._loop.epoch_progress.total.started)
 
     def settle_counters(self) -> Restart | None:
         """Tidies the checkpoint's counters, in the checkpoint or, once they have been restored, in the loop."""
@@ -248,6 +251,10 @@ class FitLoop:
 
     def move_to_epoch_end(self, steps: int) -> None:
         self.move_to(steps=steps, batches=steps)
+        if self._progress.current.completed < steps:
+            # Lightning would complete the saved step itself, and then start the epoch again.
+            self._progress.increment_completed()
+            self._loop.epoch_loop._restart_stage = "restarted_on_last"
         self._progress.is_last_batch = self._loop._data_fetcher.done = True
         getattr(self._loop._data_fetcher, "batches", []).clear()
 

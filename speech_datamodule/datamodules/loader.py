@@ -73,8 +73,11 @@ class PlannedLoader(DataLoader):
             self.feed.tracker.module.load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        # For ddp_spawn: running workers cannot be sent to another process.
-        return vars(self) | {"_iterator": None}
+        # For ddp_spawn, which can send neither running workers nor a generator.
+        return vars(self) | {"_iterator": None, "generator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, generator=torch.Generator())
 
     def _update_workers(self) -> None:
         """A checkpoint with other assets may have been loaded since this loader was made, or a fit may have begun."""

@@ -13,8 +13,8 @@ import numpy as np
 
 from speech_datamodule.cache import atomic, write_whole
 from speech_datamodule.datamodules.builder import BatchBuilder, Built, Serving
-from speech_datamodule.datamodules.loader import Loader
 from speech_datamodule.datamodules.one_pass import each_order
+from speech_datamodule.datamodules.workers import Loader
 from speech_datamodule.errors import DataError
 from speech_datamodule.reporting import log
 from speech_datamodule.rng import Draw
