@@ -126,7 +126,7 @@ class ExpectedRun:
         self.data_epoch = 0 if "overfit_batches" in self.options else self.data_epoch + 1
         plan, carried = self.plans[self.data_epoch], self.rows_left
         if {"limit_train_batches", "overfit_batches"} & self.options.keys() or "longer" in self.setup.way:
-            first = [row for row in itertools.chain(*(rows for rows, _ in batches))]
+            first = [row for rows, _ in batches for row in rows]
             starts = [carried[len(carried) - count :] for count in range(len(carried) * self.have_ranks_changed + 1)]
             fitting = (some for some in starts if self._good(some + plan)[: len(first)] == first)
             carried = next(fitting, [])

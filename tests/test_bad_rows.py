@@ -110,7 +110,8 @@ def skipped_in_three_epochs(root, options):
 
 
 def test_bad_rows_under_the_limit_never_stop_a_run_however_they_cluster(root):
-    assert run_ranks(3, skipped_in_three_epochs, root, options := clustered(root)) == [72] * 3
+    options = clustered(root)
+    assert run_ranks(3, skipped_in_three_epochs, root, options) == [72] * 3
     data = module(root, **options)
     for state in [data.state_dict() for _ in data.train_dataloader()][:-1:3]:
         (resumed := module(root, **options)).load_state_dict(state)
@@ -131,6 +132,14 @@ def test_the_limit_counts_across_resumes(root):
             data.load_state_dict(state or data.state_dict())
             next(iter(data.train_dataloader()))
             state = data.state_dict()
+
+
+def test_the_count_of_an_epoch_survives_a_trainers_resume(root, tmp_path):
+    options, path = clustered(root, times=2, bad_rows={"always_allowed": 0}), None
+    with pytest.raises(DataError, match="of the 600 rows of this epoch"):
+        for steps in range(1, 26):
+            (runner := trainer(max_steps=steps)).fit(Recorder(), module(root, **options), ckpt_path=path)
+            runner.save_checkpoint(path := tmp_path / "a.ckpt")
 
 
 class Syncing(Recorder):

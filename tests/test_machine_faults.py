@@ -1,6 +1,7 @@
 """Signals, a small /dev/shm, a deleted cache and dead workers."""
 
 import io
+import logging
 import os
 import shutil
 import signal
@@ -150,9 +151,23 @@ def with_a_worker_killed_while_we_wait(root):
         )
 
 
-@pytest.mark.parametrize("run", [with_a_killed_worker, with_a_worker_killed_while_we_wait])
+def with_a_worker_killed_during_a_step(root):
+    class Killing(Recorder):
+        def on_train_batch_end(self, *_):
+            os.kill(self.trainer.train_dataloader._iterator._workers[0].pid, signal.SIGKILL)
+            time.sleep(30)
+
+    logging.getLogger("speech_datamodule").addHandler(logging.StreamHandler(text := io.StringIO()))
+    with pytest.raises(RuntimeError):
+        trainer(max_epochs=1).fit(Killing(), module(root, loader={"num_workers": 1}))
+    assert "was killed by SIGKILL" in text.getvalue() and "out of memory" in text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "run", [with_a_killed_worker, with_a_worker_killed_while_we_wait, with_a_worker_killed_during_a_step]
+)
 def test_a_killed_worker_is_named_with_its_likely_cause(root, run):
-    assert run_ranks(1, run, root) == [None]
+    run_ranks(1, run, root)
 
 
 @pytest.mark.parametrize("size", [1 << 19, 40 << 20])

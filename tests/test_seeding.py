@@ -1,5 +1,6 @@
 """data.seed_model: the model's own random draws follow from the seed, the place in training and the rank."""
 
+import concurrent.futures
 import random
 
 import numpy as np
@@ -63,6 +64,11 @@ def test_a_model_with_dropout_resumes_to_the_same_weights(root, tmp_path):
 def test_the_draws_follow_the_seed_and_are_left_alone_by_default(root):
     assert run(root).draws == run(root).draws != run(root, seed=1).draws
     assert run(root, seed_model=False).draws != run(root, seed_model=False).draws
+
+
+def test_a_trainer_on_another_thread_is_seeded_too(root):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(run, root).result().draws == run(root).draws
 
 
 def test_a_plain_loop_is_seeded_at_each_batch(root):

@@ -83,13 +83,13 @@ class AudioDataModule(PlannedDataModule):
         return super()._settings() | {name: getattr(self, name) for name in AudioDataModule._asset_settings}
 
     def _further_columns(self, table: Table) -> dict[str, str | None]:
-        # Paths are left out, so that a corpus can be moved.
-        columns = {name: table.column_for(name) for name in self._columns_read()}
-        return {
-            name: table.column_digest(column, self._cache) if column else None
-            for name, column in columns.items()
-            if column != "audio" and column not in table.content_digests()
-        }
+        always_read, digests = table.content_digests(), {}
+        for name in self._columns_read():
+            # Paths are left out, so that a corpus can be moved.
+            if (column := table.column_for(name)) != "audio" and column not in always_read:
+                key = f"original {name}" if name in always_read else name
+                digests[key] = table.column_digest(column, self._cache) if column else None
+        return digests
 
     def _columns_read(self) -> list[str]:
         """Beyond those that every DataModule reads."""

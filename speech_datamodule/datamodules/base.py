@@ -171,7 +171,7 @@ class PlannedDataModule(ConfiguredDataModule, ABC):
             self._require(roles[0])
         self._prepare(roles)
         if self.trainer and running_stage(self.trainer):
-            self._tracker.attach_to(self.trainer)
+            self._tracker.set_up_by(self.trainer)
         if "train" in roles and self._splits["train"]:
             self._tell(self._training().report, is_warning=False)
 

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from speech_datamodule.datamodules import lightning_internals
 from speech_datamodule.datamodules.checkpoint_files import STATES_KEY, read_plain, states_in
 from speech_datamodule.datamodules.lightning_internals import FitLoop, Next, Restart
+from speech_datamodule.datamodules.workers import explain_torchs_error
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.reporting import log
 
@@ -22,6 +23,7 @@ class Follower(Callback):
     def __init__(self) -> None:
         # Those whose training loaders the latest fit asked for, in that order.
         self._training: list[Tracker] = []
+        self._of_datamodule: Tracker | None = None
         self._resumed: list[Tracker] = []
         self._restart: Restart | None = None
         self._are_ranks_compared: dict[tuple[Tracker, str], bool] = {}
@@ -34,6 +36,9 @@ class Follower(Callback):
         lightning_internals.require_internals(trainer)
         lightning_internals.put_first(trainer, follower := cls())
         return follower
+
+    def follow_datamodule(self, tracker: "Tracker") -> None:
+        self._of_datamodule = tracker
 
     def follow_evaluation(self, tracker: "Tracker", role: str) -> None:
         self._are_ranks_compared.setdefault((tracker, role), False)
@@ -67,8 +72,8 @@ class Follower(Callback):
         if stage == "fit":
             self._training = []
             # Early, since a model that was sized from other data fails in DDP's set-up with a puzzling message.
-            if tracker := getattr(getattr(trainer, "datamodule", None), "_tracker", None):
-                tracker.compare_ranks(trainer, "train", is_early=True)
+            if self._of_datamodule and self._of_datamodule.module is getattr(trainer, "datamodule", None):
+                self._of_datamodule.compare_ranks(trainer, "train", is_early=True)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._training and lightning_internals.running_stage(trainer) == "fit":
@@ -119,6 +124,11 @@ class Follower(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._compare_ranks(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # When a worker dies during a step, torch raises there and then, out of our reach.
+        if cause := explain_torchs_error(exception):
+            log.error("%s", cause)
 
     # Internals
 

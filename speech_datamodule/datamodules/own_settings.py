@@ -4,11 +4,14 @@ import dataclasses
 import enum
 import functools
 import inspect
+import itertools
 import math
 import numbers
 import os
 import re
-from collections.abc import Mapping, Set
+from argparse import Namespace
+from collections.abc import Mapping, Sequence, Set
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,8 @@ from speech_datamodule.cache import digest
 from speech_datamodule.datamodules.checkpoint import is_ours
 from speech_datamodule.urls import is_url
 
-_MOST_LEVELS, _MOST_ITEMS, _LONGEST_TEXT_KEPT = 5, 64, 24
+_MOST_LEVELS, _MOST_VALUES_READ = 5, 10_000
+_MOST_ITEMS_KEPT, _LONGEST_TEXT_KEPT = 200, 24
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth", re.IGNORECASE)
 
 
@@ -32,7 +36,10 @@ def own_settings(setting: Any, key: str) -> dict[str, Any]:
         inner = {f"{key}[{place}]": item for place, item in enumerate(setting)}
     else:
         is_plain = setting is None or isinstance(setting, numbers.Number | str | os.PathLike)
-        return {} if is_plain else _flattened(setting, key, _MOST_LEVELS)
+        try:
+            return {} if is_plain else _flattened(setting, key, _MOST_LEVELS)
+        except Exception:  # Looking at an unknown object can run any code of its own. It is then known by its name.
+            return {}
     return {name: value for inner_key, item in inner.items() for name, value in own_settings(item, inner_key).items()}
 
 
@@ -49,19 +56,21 @@ def _flattened(value: Any, key: str, levels: int) -> dict[str, Any]:
         return {key: _of_array(value)}
     if levels == 0 or inspect.ismodule(value):
         return {}
-    if isinstance(value, list | tuple | Set | Mapping):
-        if len(value) > _MOST_ITEMS:
-            return {key: f"{len(value)} items"}
+    if isinstance(value, Sequence | Set | Mapping):
         items = sorted(value, key=str) if isinstance(value, Set) else value
-        named = items.items() if isinstance(items, Mapping) else enumerate(items)
-        inner = {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)}
-        found: dict[str, Any] = {key: f"{len(value)} items"}
+        named = itertools.islice(items.items() if isinstance(items, Mapping) else enumerate(items), _MOST_VALUES_READ)
+        found, inner = (
+            f"{len(value)} items",
+            {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)},
+        )
     else:
-        inner = {f"{key}.{name}": item for name, item in _attributes(value).items()}
-        found = {key: getattr(value, "__name__", type(value).__name__)}
-    for inner_key, item in inner.items():
-        found |= _flattened(item, inner_key, levels - 1)
-    return found
+        # Of the objects inside a component, those such as a logger or a connection hold no settings.
+        has_settings = levels == _MOST_LEVELS or callable(value) or dataclasses.is_dataclass(value)
+        attributes = _attributes(value) if has_settings or isinstance(value, SimpleNamespace | Namespace) else {}
+        found = getattr(value, "__name__", type(value).__name__)
+        inner = {f"{key}.{name}": item for name, item in attributes.items()}
+    flat = {name: plain for at, item in inner.items() for name, plain in _flattened(item, at, levels - 1).items()}
+    return {key: f"{found} with the digest {digest(flat)[:8]}"} if len(flat) > _MOST_ITEMS_KEPT else {key: found} | flat
 
 
 def _of_text(value: str | os.PathLike, key: str) -> dict[str, Any]:
@@ -74,11 +83,12 @@ def _of_text(value: str | os.PathLike, key: str) -> dict[str, Any]:
 
 def _of_array(value: np.ndarray | torch.Tensor) -> str:
     """Rounded, since it may have been computed on another kind of CPU."""
-    values = value.detach().cpu().to(torch.complex128).numpy() if isinstance(value, torch.Tensor) else value
+    some: Any = value.reshape(-1)[:: max(1, math.prod(value.shape) // _MOST_VALUES_READ)]
+    values = some.detach().cpu().to(torch.complex128).numpy() if isinstance(some, torch.Tensor) else some
     if values.dtype.kind not in "biufc":
-        return f"an array of shape {values.shape}"
-    weighted = np.abs(values.ravel() + 0.5) @ np.linspace(1, 2, values.size)
-    return f"an array of shape {values.shape} with the check sum {weighted:.4g}"
+        return f"an array of shape {tuple(value.shape)}"
+    weighted = np.abs(values + 0.5) @ np.linspace(1, 2, values.size)
+    return f"an array of shape {tuple(value.shape)} with the checksum {weighted:.4g}"
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -91,7 +101,7 @@ def _attributes(value: Any) -> dict[str, Any]:
         defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
         # Only numbers and text: a list or an object that a function has captured is mostly where it keeps notes.
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        captured = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+        captured = {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith(": empty>")}
         return defaults | {
             name: item for name, item in captured.items() if isinstance(item, numbers.Number | str | tuple)
         }

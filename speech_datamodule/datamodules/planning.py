@@ -97,7 +97,7 @@ class Measured:
     ) -> Training:
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
         tables = self.corpus.tables
-        if mixing.by not in ("language", "split") and not any(table.column_for(mixing.by) for table in tables):
+        if mixing.columns and not any(table.column_for(mixing.by) for table in tables):
             raise SettingsError(
                 f"data.mixing.by is {mixing.by!r}, which no manifest has. Name a column, language or split."
             )

@@ -41,18 +41,18 @@ class SetPass:
     number: int
     draws: int
 
-    @property
-    def key(self) -> str:
-        return f"{self.name!r}/{self.number}"
-
 
 class SkipLedger:
     """Counts over all ranks. They meet in the process group's store, so no rank ever waits for another."""
 
     def __init__(self, state: Mapping[str, Any] | None = None, epoch: int = 0) -> None:
         self.name, self._counts, self._passes = next(_ledger_numbers), Counter[str](), Counter[str]()
-        self._restored = Counter[str](state["skipped"] if state else {})
-        self._restored[SetPass(None, epoch, 0).key] = state.get("skipped_in_epoch", 0) if state else 0
+        self._restored, self._run = Counter[str](state["skipped"] if state else {}), 0
+        self._restored_in_epoch = {epoch: state.get("skipped_in_epoch", 0)} if state else {}
+
+    def start_run(self) -> None:
+        """Another Trainer may go through the same epochs again."""
+        self._run += 1
 
     def next_pass(self, name: str, draws: int) -> SetPass:
         self._passes[name] += 1
@@ -64,13 +64,14 @@ class SkipLedger:
         Rows of like length share a batch, and so do bad ones. That is why the share is of the whole epoch, and not
         of the part that has been served or of one rank's.
         """
+        key = self._key(during.name, during.number)
         for row, problem in built.problems:
             if self._add(f"seen/{problem}", 1) == 1:
                 log.warning("Skipping %s", problem)
             if self._add(f"{during.name!r}/row {row}", 1) == 1:
                 self._add(f"{during.name!r}/rows", 1)
         # Under tensor parallelism, several ranks meet the same batch.
-        if self._add(f"{during.key}/batch {order.epoch} {order.first_draw}", 1) > 1:
+        if self._add(f"{key}/batch {order.epoch} {order.first_draw}", 1) > 1:
             return
         counts = {
             "evaluation" if during.name else "training": len(built.problems),
@@ -78,8 +79,9 @@ class SkipLedger:
         }
         for name, count in counts.items():
             self._add(name, count)
-            self._add(f"{during.key}/{name} at {position}", count)
-        skipped = self._restored[during.key] + self._add(during.key, len(built.problems))
+            self._add(f"{key}/{name} at {position}", count)
+        before_resume = 0 if during.name else self._restored_in_epoch.get(during.number, 0)
+        skipped = before_resume + self._add(key, len(built.problems))
         if skipped > limit.max_share * during.draws and self._add(f"{during.name!r}/rows", 0) > limit.always_allowed:
             whole = f"the {during.draws} rows of {during.name or 'this epoch'}"
             raise DataError(
@@ -92,8 +94,8 @@ class SkipLedger:
 
     def to_state(self, epoch: int, untrained_positions: Iterable[int]) -> dict[str, Any]:
         """Leaves out the batches that were fetched and not trained on, since a resume meets them again."""
-        key, totals = SetPass(None, epoch, 0).key, self.totals()
-        in_epoch = self._restored[key] + self._add(key, 0)
+        key, totals = self._key(None, epoch), self.totals()
+        in_epoch = self._restored_in_epoch.get(epoch, 0) + self._add(key, 0)
         for position in untrained_positions:
             in_epoch -= (rows := self._add(f"{key}/training at {position}", 0))
             totals["training"] -= rows
@@ -106,6 +108,9 @@ class SkipLedger:
             "%(substitutes)d batch(es) took a substitute row.",
             self.totals(),
         )
+
+    def _key(self, name: str | None, number: int) -> str:
+        return f"run {self._run}/{name!r}/{number}"
 
     def _add(self, name: str, count: int) -> int:
         store = job_store()

@@ -107,7 +107,7 @@ class SpeechToTextDataModule(SpeechDataModule):
         }
 
     def _columns_read(self) -> list[str]:
-        return [*super()._columns_read(), self.mixing.by]
+        return [*super()._columns_read(), *self.mixing.columns]
 
     def _fingerprint_parts(self) -> dict[str, Any]:
         parts = super()._fingerprint_parts()

@@ -150,7 +150,7 @@ class TextToSpeechDataModule(AudioDataModule):
 
     def _columns_read(self) -> list[str]:
         tokens = [] if callable(self.tokens) else ["phones" if self.tokens == "auto" else self.tokens]
-        return [*super()._columns_read(), self.mixing.by, *tokens]
+        return [*super()._columns_read(), *self.mixing.columns, *tokens]
 
     def _further_columns(self, table: Table) -> dict[str, str | None]:
         def of_records() -> str:

@@ -30,6 +30,7 @@ class Tracker:
         self._plain_cursor = Cursor()
         self._trainer_cursor: TrainerCursor | None = None
         self._asking_trainer: Trainer | None = None
+        self._trainers_thread: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is not being trained, and must not take the Trainer along.
@@ -58,11 +59,9 @@ class Tracker:
     def handles_signals(self) -> bool:
         return self.module.handle_signals and running_stage(self.running_trainer()) == "fit"
 
-    def attach_to(self, trainer: Trainer) -> Follower:
-        self._asking_trainer, follower = trainer, Follower.of(trainer)
-        if self.handles_signals:
-            Preemption.attach_to(trainer)
-        return follower
+    def set_up_by(self, trainer: Trainer) -> None:
+        """The Trainer was given the DataModule itself."""
+        self._follower(trainer, is_for_training=True).follow_datamodule(self)
 
     def notice_trainer(self, role: str) -> bool:
         """Called whenever the loader for `role` is used. Returns whether the user is a Trainer's own loop."""
@@ -71,7 +70,7 @@ class Tracker:
             return False
         if lightning_internals.is_finding_learning_rate(trainer := request.trainer):
             return True
-        follower = self.attach_to(trainer)
+        follower = self._follower(trainer, is_for_training=role == "train")
         if role == "train":
             loop = self._cursor_for(trainer).loop
             follower.follow_training(self, loop, is_setting_up=request.is_setting_up)
@@ -99,8 +98,7 @@ class Tracker:
         return (self.trainer_cursor if self.is_fitting else self._trainer_cursor or self._plain_cursor).place()
 
     def begin_training_pass(self) -> Pass:
-        # A pass on another thread is a wrapper's that prefetches for the Trainer.
-        is_for_the_loop = self.notice_trainer("train") or threading.current_thread() is not threading.main_thread()
+        is_for_the_loop = self.notice_trainer("train") or self._is_beside_trainer
         if self.is_fitting:
             return self.trainer_cursor.begin(is_peek=not is_for_the_loop)
         self.module._check_adopted_state()
@@ -111,7 +109,7 @@ class Tracker:
             agreement.require_same_as_first_rank_here(self._summary("train", is_early=False))
 
     def seed_model(self, *key: object) -> None:
-        if self.module.seed_model and threading.current_thread() is threading.main_thread():
+        if self.module.seed_model and not self._is_beside_trainer:
             steps = self.trainer_cursor.loop.steps_ever if self.is_fitting else None
             seed_model(self.module.seed, self.ranks().rank, steps, *key)
 
@@ -151,11 +149,22 @@ class Tracker:
 
     # Internals
 
+    def _follower(self, trainer: Trainer, *, is_for_training: bool) -> Follower:
+        self._asking_trainer, self._trainers_thread, follower = trainer, threading.get_ident(), Follower.of(trainer)
+        if is_for_training and self.handles_signals:
+            Preemption.attach_to(trainer)
+        return follower
+
+    @property
+    def _is_beside_trainer(self) -> bool:
+        """Whether this is another thread than a fitting Trainer's: that of a wrapper that prefetches for it."""
+        return self.is_fitting and threading.get_ident() != self._trainers_thread
+
     def _resume(self, place: Place | None, saved: dict[str, Any]) -> bool:
         """Returns whether any training had been done."""
         loop, world_size = self.trainer_cursor.loop, self.ranks().world_size
         is_restoring = loop.checkpoint_in_memory or loop.has_restored_checkpoint
-        restart = self.attach_to(loop.trainer).resuming(self, loop) if is_restoring else None
+        restart = Follower.of(loop.trainer).resuming(self, loop) if is_restoring else None
         epoch, steps = (restart.epoch, restart.steps) if restart else (0, 0)
         place = place or Place(epoch).after(min(steps, self.steps()), world_size)
         cursor = TrainerCursor(loop, self.module._schedule, world_size, place, {"batches": steps} | saved)
@@ -175,7 +184,7 @@ class Tracker:
             # A loader that is given to one Trainer after another goes on to further epochs, as in a plain loop.
             place = earlier.place() if earlier else self._plain_cursor.origin
             start = Place(place.epoch + bool(place.legs))
-        self.ledger = SkipLedger({"skipped": self.ledger.totals()})
+        self.ledger.start_run()
         self._trainer_cursor = TrainerCursor(
             FitLoop(trainer), self.module._schedule, ranks_of(trainer).world_size, start
         )

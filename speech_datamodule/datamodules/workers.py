@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import errno
 import multiprocessing
-import multiprocessing.connection
 import os
+import re
 import signal
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from speech_datamodule.options import Options
 
 _MOST_DEFAULT_WORKERS = 8
 _LEAST_REMOTE_WORKERS = 4
+_SECONDS_TO_END = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,16 +81,27 @@ def fetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     try:
         yield from results
     except (OSError, EOFError, RuntimeError) as error:
-        # The connection to a worker breaks a moment before its process has ended.
-        workers = getattr(results, "_workers", [])
-        ended = multiprocessing.connection.wait([worker.sentinel for worker in workers], 2) if workers else []
-        for worker in workers:
-            if worker.sentinel in ended:
-                # torch raises from its SIGCHLD handler, and would do so again while we clean up.
-                with contextlib.suppress(RuntimeError):
-                    worker.join(2)
-                raise WorkerError(_cause_of_death(worker.pid, worker.exitcode or 0)) from error
+        if dead := _dead_worker(getattr(results, "_workers", [])):
+            raise WorkerError(_cause_of_death(dead.pid, dead.exitcode)) from error
         raise
+
+
+def _dead_worker(workers: list[Any]) -> Any:
+    """The connection to a worker breaks a moment before its process ends."""
+    deadline = time.monotonic() + _SECONDS_TO_END
+    while workers and time.monotonic() < deadline:
+        # torch raises from its SIGCHLD handler when the process has ended.
+        with contextlib.suppress(RuntimeError):
+            if dead := [worker for worker in workers if worker.exitcode]:
+                return dead[0]
+            time.sleep(0.01)
+    return None
+
+
+def explain_torchs_error(error: BaseException) -> str | None:
+    found = re.match(r"DataLoader worker \(pid (\d+)\) is killed by signal: ([^.]+)", str(error))
+    numbers = [number for number in signal.Signals if found and signal.strsignal(number) == found[2]]
+    return _cause_of_death(int(found[1]), -numbers[0]) if found and numbers else None
 
 
 def _cause_of_death(process: int, exit_code: int) -> str:

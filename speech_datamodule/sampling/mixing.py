@@ -32,6 +32,11 @@ class Mixing(Options):
         self.require_positive("epoch_hours")
         self.require("weights", all(weight >= 0 for weight in self.weights.values()), "numbers from 0 up")
 
+    @property
+    def columns(self) -> list[str]:
+        """The manifest column that `by` names, if it names one."""
+        return [] if self.by in ("language", "split") else [self.by]
+
 
 class Stratum(NamedTuple):
     """The rows of one split that belong to one group. A weight may name it by its group or by one of its `aliases`."""
