@@ -9,6 +9,8 @@ import pytest
 
 from speech_datamodule import native
 
+pytest.register_assert_rewrite("tests.expected_runs")
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

@@ -12,18 +12,19 @@ class ExpectedRun:
     def __init__(self, setup, plans):
         self.setup, self.plans, self.options = setup, plans, setup.options
         self.epoch = self.index = self.batches_ever = self.optimizer_steps = self.skipped = 0
-        self.next, self.ranks, self.have_ranks_changed = "start", None, False
-        self.data_epoch, self.rows_left, self.batches_left, self.has_carried_rows = -1, [], 0, False
+        self.next, self.ranks, self.have_ranks_changed, self.is_over = "start", None, False, False
+        # `steps_left` is of the data's epoch, and None until its first step.
+        self.data_epoch, self.steps_left, self.has_carried_rows = -1, None, False
+        # The rows that should come next. A substitute can look like one of them, so for a moment there may be two ways.
+        self.queues = {()}
 
     def check(self, launch, events_by_rank, hook):
-        assert len({tuple(event[:2] for event in events) for events in events_by_rank}) == 1, (
-            "the ranks took other steps"
-        )
+        assert len({tuple(event[:2] for event in events) for events in events_by_rank}) == 1, "the ranks' steps differ"
         observed = [(*events[0][:2], [event[2] for event in events]) for events in zip(*events_by_rank, strict=True)]
         max_steps = self.options.get("max_steps", math.inf)
         if hook == "max_steps":
             max_steps = min(max_steps, self.optimizer_steps + launch.count)
-        self._take_ranks(launch.ranks, steps_seen=sum(event[:2] == ("step", self.epoch) for event in observed))
+        self._resume_on(launch.ranks, steps_seen=sum(event[:2] == ("step", self.epoch) for event in observed))
         expected = self._events(max_steps)
         for number, (kind, epoch, rows) in enumerate(observed):
             assert (kind, epoch) == next(expected, None), f"event {number} of {[event[:2] for event in observed]}"
@@ -46,35 +47,30 @@ class ExpectedRun:
         limit = self.options.get("overfit_batches") or self.options.get("limit_train_batches", 1.0)
         return min(limit, self.whole_steps) if isinstance(limit, int) else int(limit * self.whole_steps)
 
-    def _take_ranks(self, ranks, steps_seen):
+    def _resume_on(self, ranks, steps_seen):
         before, self.ranks = self.ranks, ranks
         self.have_ranks_changed |= before not in (None, ranks)
-        if self.next == "start":
+        if self.next == "start" or self.steps_left is None or self.setup.way == "beside a longer loader":
             return
         if self.is_over:
             self.index = self.length
-        elif self.batches_left is None or self.data_epoch_index == 0:
-            self.batches_left = None
-        elif before != ranks:
-            steps = min(math.ceil(self.batches_left / ranks), self.whole_steps)
-            # Rows that an earlier epoch handed on may have pushed as many of these into the next.
-            is_short = len(self.rows_left) < steps * ranks or (self.has_carried_rows and steps_seen == steps - 1 == 0)
-            self.pending_steps = steps - is_short
-            self.index = (
-                min(self.whole_steps - self.pending_steps, self.length - 1) if self.pending_steps else self.length
+            return
+        if before != ranks:
+            steps = min(math.ceil(self.steps_left * before / ranks), self.whole_steps)
+            # Rows that an earlier epoch handed on may have pushed some of this epoch's into the next.
+            is_short = max(map(len, self.queues)) < steps * ranks or (
+                self.has_carried_rows and (steps, steps_seen) == (1, 0)
             )
-            self.next = self.next if self.pending_steps else "validation"
-        elif self.setup.way != "beside a longer loader":
-            self.pending_steps = self.batches_left // ranks
-            self.index = min(self.whole_steps - self.pending_steps, self.length - 1)
+            self.steps_left = steps - is_short
+        self.index = min(self.whole_steps - self.steps_left, self.length - 1)
+        if not self.steps_left:
+            self.index, self.next, self.is_over = self.length, "validation", True
 
     def _events(self, max_steps):
-        """Each event's changes to the state are made before it is yielded."""
         while self.optimizer_steps < max_steps and self.epoch < self.options.get("max_epochs", math.inf):
             if self.next == "start":
                 yield "start", self.epoch
-                self.index, self.data_epoch_index, self.is_over, self.next = 0, 0, False, "step"
-                self.batches_left = None
+                self._start_epoch()
             elif self.next == "validation" and self._is_validation_due():
                 yield "validation", self.epoch
             while self.index < self.length and self.optimizer_steps < max_steps:
@@ -85,12 +81,15 @@ class ExpectedRun:
                 if self._is_validation_due():
                     yield "validation", self.epoch
             epoch = self.epoch
-            self.epoch, self.next = (epoch + 1, "start") if self.index == self.length else (epoch, "step")
+            self.epoch, self.next = (epoch + 1, "start") if self.is_over else (epoch, "step")
             yield "end", epoch
+
+    def _start_epoch(self):
+        self.index, self.is_over, self.next, self.steps_left = 0, False, "step", None
 
     def _stop_at(self, hook):
         if hook == "on_train_batch_start" and self.next == "start":
-            self.index, self.data_epoch_index, self.is_over, self.next, self.batches_left = 0, 0, False, "step", None
+            self._start_epoch()
         elif hook == "on_train_batch_end" and self.is_over:
             self.epoch, self.next = self.epoch + 1, "start"
         elif hook == "on_validation_batch_end":
@@ -103,38 +102,37 @@ class ExpectedRun:
         if every and (self.epoch + 1) % every:
             return False
         interval = interval if isinstance(interval, int) else max(1, int(interval * self.length))
-        is_last_with_iterator = self.setup.step_takes_iterator and self.index == self.length
+        is_last_with_iterator = self.setup.step_takes_iterator and self.is_over
         return is_last_with_iterator or (self.index if every else self.batches_ever) % interval == 0
 
     def _check_step(self, batches):
-        if self.batches_left is None or self.pending_steps == 0:
-            self._begin_data_epoch(batches)
+        if not self.steps_left:
+            self._begin_data_epoch()
         for rows, skipped in batches:
-            is_substitute = (
-                set(self.rows_left[: len(skipped)]) == set(skipped) and rows != self.rows_left[len(skipped) :][:1]
-            )
-            count = len(skipped) + (0 if skipped and is_substitute and len(rows) == 1 else len(rows))
-            drawn, self.rows_left = self.rows_left[:count], self.rows_left[count:]
-            assert sorted(row for row in drawn if row in self.setup.bad_rows) == skipped
-            assert [row for row in drawn if row not in skipped] in (rows, []) and 0 < count <= self.setup.max_rows
-            self.skipped += len(skipped)
-        self.pending_steps, self.data_epoch_index = self.pending_steps - 1, self.data_epoch_index + 1
-        self.batches_left = self.pending_steps * self.ranks
+            fitting = {rest for queue in self.queues for rest in self._after(queue, rows, skipped)}
+            assert fitting, f"{rows} and the bad rows {skipped} are not the start of {self.queues}"
+            self.queues, self.skipped = fitting, self.skipped + len(skipped)
+        self.steps_left -= 1
 
-    def _begin_data_epoch(self, batches):
-        """Rows that were left over follow at once. Under a limit they are dropped, but for a few after a change."""
+    def _after(self, queue, rows, skipped):
+        """What is left of the queue, if the batch is its start. A batch of only bad rows has one substitute."""
+        for good in [rows, []] if skipped and len(rows) == 1 else [rows]:
+            drawn = queue[: (count := len(good) + len(skipped))]
+            is_bad = self.setup.bad_rows.__contains__
+            found = list(itertools.filterfalse(is_bad, drawn)), sorted(filter(is_bad, drawn))
+            if found == (good, skipped) and 0 < count <= self.setup.max_rows:
+                yield queue[count:]
+
+    def _begin_data_epoch(self):
+        """Rows are left over only after a change of ranks, and come first. A limit drops all but a last few."""
         self.data_epoch = 0 if "overfit_batches" in self.options else self.data_epoch + 1
-        plan, carried = self.plans[self.data_epoch], self.rows_left
         if {"limit_train_batches", "overfit_batches"} & self.options.keys() or "longer" in self.setup.way:
-            first = [row for rows, _ in batches for row in rows]
-            starts = [carried[len(carried) - count :] for count in range(len(carried) * self.have_ranks_changed + 1)]
-            fitting = (some for some in starts if self._good(some + plan)[: len(first)] == first)
-            carried = next(fitting, [])
-        assert self.have_ranks_changed or not carried, f"rows {carried} were lost"
-        self.rows_left, self.pending_steps, self.has_carried_rows = carried + plan, self.whole_steps, bool(carried)
-
-    def _good(self, rows):
-        return [row for row in rows if row not in self.setup.bad_rows]
+            self.queues = {queue[start:] for queue in self.queues for start in range(len(queue) + 1)}
+        if not self.have_ranks_changed:
+            assert () in self.queues, f"the rows {self.queues} were lost"
+            self.queues = {()}
+        self.has_carried_rows, self.steps_left = self.queues != {()}, self.whole_steps
+        self.queues = {(*queue, *self.plans[self.data_epoch]) for queue in self.queues}
 
     def _check_validation(self, rows_by_rank):
         rows = sorted(itertools.chain(*rows_by_rank))

@@ -94,12 +94,13 @@ class SkipLedger:
 
     def to_state(self, epoch: int, untrained_positions: Iterable[int]) -> dict[str, Any]:
         """Leaves out the batches that were fetched and not trained on, since a resume meets them again."""
-        key, totals = self._key(None, epoch), self.totals()
-        in_epoch = self._restored_in_epoch.get(epoch, 0) + self._add(key, 0)
-        for position in untrained_positions:
-            in_epoch -= (rows := self._add(f"{key}/training at {position}", 0))
-            totals["training"] -= rows
-            totals["substitutes"] -= self._add(f"{key}/substitutes at {position}", 0)
+        totals = self.totals()
+        in_epoch = self._restored_in_epoch.get(epoch, 0) + self._add(self._key(None, epoch), 0)
+        # A loader that is cycled may have begun its next epoch.
+        for number, position in itertools.product((epoch, epoch + 1), untrained_positions):
+            for name in ("training", "substitutes"):
+                totals[name] -= (count := self._add(f"{self._key(None, number)}/{name} at {position}", 0))
+                in_epoch -= count if (name, number) == ("training", epoch) else 0
         return {"skipped": totals, "skipped_in_epoch": in_epoch}
 
     def log_totals(self) -> None:
