@@ -1,5 +1,6 @@
 """The place in training, however Lightning is driven. tests/test_setups.py tries these ways in combination."""
 
+import functools
 import itertools
 import os
 
@@ -114,6 +115,45 @@ def test_the_trainer_of_lightnings_other_package_is_followed(root, unbroken):
         runner.fit(Model(), module(root, **OPTIONS).train_dataloader(), ckpt_path=path)
         runner.save_checkpoint(path := "a.ckpt")
     assert_same_batches(seen, unbroken)
+
+
+class Reloading(Recorder):
+    """`choose` gives the DataModule for an epoch."""
+
+    def __init__(self, choose, reads_estimated_steps):
+        super().__init__()
+        self.choose, self.reads_estimated_steps = choose, reads_estimated_steps
+
+    def train_dataloader(self):
+        return self.choose(self.current_epoch).train_dataloader()
+
+    def configure_optimizers(self):
+        assert not self.reads_estimated_steps or self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize("reads_estimated_steps", [False, True])
+@pytest.mark.parametrize(("seeds", "are_kept"), [((0, 0, 0), False), ((0, 1, 0), True), ((0, 1, 1), False)], ids=str)
+def test_datamodules_that_are_swapped_or_made_anew_each_epoch_go_on_and_resume(
+    root, tmp_path, seeds, are_kept, reads_estimated_steps
+):
+    def make(seed):
+        return module(root, train="dev", batching={"max_rows": 2}, augment="specaugment", seed=seed)
+
+    def run(path, callbacks, **limit):
+        of_seed = functools.cache(make) if are_kept else make
+        model = Reloading(lambda epoch: of_seed(seeds[epoch]), reads_estimated_steps)
+        runner = trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1, callbacks=callbacks, **limit)
+        runner.fit(model, ckpt_path=path)
+        return model.batches()
+
+    own = {seed: make(seed).train_dataloader() for seed in seeds}
+    expected = [batch for seed in seeds for batch in own[seed]]
+    saver = SaveAt(tmp_path, ["on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end"], most=7)
+    assert_same_batches(run(None, [saver]), expected)
+    run(None, [cut := SaveAt(tmp_path / "cut", ["on_train_epoch_end"])], max_steps=2)
+    for path, done in (saver.saved | cut.saved).items():
+        assert_same_batches(run(path, []), expected[done:])
 
 
 class TwoToAStep(Recorder):
@@ -231,6 +271,29 @@ def test_a_wrapper_that_takes_two_batches_for_a_step_cannot_resume_in_an_epoch(r
     fit_loaders(every_second(), callbacks=[SaveAt(tmp_path)])
     with pytest.raises(DataError, match="more than one batch for a step"):
         fit_loaders(every_second(), tmp_path / "2-on_train_batch_end.ckpt")
+
+
+def test_a_wrapper_with_no_length_is_warned_of_or_refused(root, tmp_path, caplog):
+    def run(path, model):
+        wrapped = itertools.islice(endless(module(root, **OPTIONS).train_dataloader()), 1, None, 2)
+        fit_loaders(wrapped, path, model, callbacks=[SaveAt(tmp_path)], max_steps=4)
+
+    run(None, Recorder)
+    run(tmp_path / "2-on_train_batch_end.ckpt", Recorder)
+    assert "4 batches more than there were steps" in caplog.text
+    with pytest.raises(DataError, match="wrapped in something that has no length"):
+        run(tmp_path / "1-on_train_batch_end.ckpt", TwoToAStep)
+
+
+def test_a_loaded_place_that_fit_does_not_use_is_reported(root, tmp_path, unbroken, caplog):
+    fit(module(root, **OPTIONS), max_epochs=1, callbacks=[SaveAt(tmp_path)])
+    path = tmp_path / "2-on_train_batch_end.ckpt"
+    assert_same_batches(
+        fit(SpeechToTextDataModule.load_from_checkpoint(path), path, max_epochs=3).batches(), unbroken[2:]
+    )
+    assert "give fit the ckpt_path" not in caplog.text
+    assert_same_batches(fit(SpeechToTextDataModule.load_from_checkpoint(path), max_epochs=3).batches(), unbroken)
+    assert "beginning of epoch 0 of the data" in caplog.text
 
 
 class Leaking(Recorder):

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import json
+import logging
 import shutil
 import zlib
 
 import numpy as np
+import omegaconf
 import pytest
 import torch
 
@@ -183,6 +185,34 @@ def test_a_users_component_is_known_by_its_settings(root, component, key):
     state = state_of(module(root, augment=component(0.2)))
     module(root, augment=component(0.2)).load_state_dict(state)
     assert f"data.augment[0].{key}" in refusal(module(root, augment=component(0.3)), state)
+
+
+class Drawing:
+    def __init__(self, most):
+        self.gains, self.log = torch.distributions.Uniform(0, most), logging.getLogger(__name__)
+
+    def __call__(self, values):
+        return values * self.gains.sample()
+
+
+@pytest.mark.parametrize("kind", [dict, omegaconf.OmegaConf.create])
+def test_of_a_captured_config_the_keys_that_the_code_names_count(root, kind):
+    def make(gain, ckpt_path):
+        config = kind({"augment": {"gain": gain}, "ckpt_path": ckpt_path})
+        return module(root, augment=[lambda values: values * config["augment"]["gain"], Drawing(gain)])
+
+    write_rows(root)
+    state = state_of(make(2, None))
+    make(2, "last").load_state_dict(state)
+    message = refusal(make(3, None), state)
+    assert "data.augment[0].config[augment][gain] was 2 and is 3" in message and "data.augment[1].gains.high" in message
+
+
+def test_a_counter_inside_a_component_is_no_setting(root):
+    write_rows(root)
+    state = state_of(module(root, transforms=(used := Scale(2))))
+    (resumed := module(root, transforms=used)).load_state_dict(state)
+    assert used.calls and resumed.state_dict()["place"] == state["place"]
 
 
 def test_a_components_paths_may_change_and_its_secrets_are_not_stored(root):

@@ -112,11 +112,16 @@ def test_the_settings_reach_a_logger_beside_the_models(root, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_setting_cannot_be_assigned(kind):
     data = getattr(speech_datamodule, kind)()
-    for name in {*data.hparams, "loader", "cache_dir", "on_change"}:
+    for name in {*data.hparams, "cache_dir", "on_change"}:
         with pytest.raises(DataError, match=f"data.{name} cannot be changed"):
             setattr(data, name, None)
     data.note = "a user's own attribute"
     assert pickle.loads(pickle.dumps(data)).note == data.note
+
+
+def test_the_loaders_options_can_be_assigned_since_they_take_effect(root):
+    (data := module(root)).loader = {"num_workers": 1}
+    assert data.train_dataloader().num_workers == 1
 
 
 def test_a_subclass_may_assign_in_its_constructor_and_keep_its_own_attributes(root):

@@ -12,7 +12,14 @@ from speech_datamodule.cache import Cache
 from speech_datamodule.datamodules import checkpoint
 from speech_datamodule.datamodules.builder import BatchBuilder, Serving
 from speech_datamodule.datamodules.feeds import EvaluationFeed, TrainingFeed
-from speech_datamodule.datamodules.fingerprint import checksum, differences, setting_differences, table_fingerprint
+from speech_datamodule.datamodules.fingerprint import (
+    differences,
+    of_evaluation,
+    of_training,
+    setting_differences,
+    table_fingerprint,
+    upgraded,
+)
 from speech_datamodule.datamodules.lightning_internals import running_stage
 from speech_datamodule.datamodules.loader import PlannedLoader, make_loader
 from speech_datamodule.datamodules.planning import Evaluation, Training
@@ -20,7 +27,7 @@ from speech_datamodule.datamodules.settings import ConfiguredDataModule
 from speech_datamodule.datamodules.skips import BadRows
 from speech_datamodule.datamodules.tracker import Tracker
 from speech_datamodule.datamodules.workers import Loader
-from speech_datamodule.errors import CheckpointError, SettingsError
+from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.splits import Splits, split_names
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import PathLike, absolute, checked, local_path
@@ -176,9 +183,6 @@ class PlannedDataModule(ConfiguredDataModule, ABC):
             self._tell(self._training().report, is_warning=False)
 
     def train_dataloader(self) -> PlannedLoader:
-        if running_stage(self.trainer):
-            # The loader may be wrapped in something that never asks for its length.
-            self._tracker.notice_trainer("train")
         return make_loader(TrainingFeed(self._tracker, self._training_builder), self.loader)
 
     def val_dataloader(self) -> PlannedLoader | list[PlannedLoader]:
@@ -199,7 +203,7 @@ class PlannedDataModule(ConfiguredDataModule, ABC):
             "kind": self._kind,
             "settings": checkpoint.describe(self._saved_settings()),
             "assets": dict(self._assets),
-            "fingerprint": self._fingerprint("train") if has_trained else None,
+            "fingerprint": self._without_moving_parts(self._fingerprint("train")) if has_trained else None,
             **self._tracker.to_state(),
         }
 
@@ -385,27 +389,20 @@ class PlannedDataModule(ConfiguredDataModule, ABC):
     def _fingerprint(self, role: str) -> dict[str, Any]:
         def make() -> dict[str, Any]:
             tables = self._tables(role)
-            data = [table_fingerprint(table, self._further_columns(table)) for table in tables]
-            if role != "train":
-                rows = [order.rows for table in tables for order in self._evaluation(table).orders]
-                plan = {"draws": sum(map(len, rows)), "batches": len(rows), "lengths": checksum(np.concatenate(rows))}
-                settings = checkpoint.describe({"batching": self.batching})
-                return {"settings": settings, "data": data, "plan": plan | self._plan_facts(Corpus(tables))}
-            training = self._training()
-            named = {name: value for name, value in self._settings().items() if name not in self._asset_settings}
-            plan = {
-                "version": training.version,
-                "draws": training.plan.draw_count,
-                "batches": training.plan.batch_count,
-                # Lengths may come from the audio's headers, which the manifests' digests do not cover.
-                "lengths": checksum(training.lengths),
-                "kept": checksum(training.rows),
-            }
+            if role == "train":
+                named = {name: value for name, value in self._settings().items() if name not in self._asset_settings}
+                settings, plan, parts = (
+                    {"seed": self.seed, **named},
+                    of_training(self._training()),
+                    self._fingerprint_parts(),
+                )
+            else:
+                settings, plan, parts = {"batching": self.batching}, of_evaluation(map(self._evaluation, tables)), {}
             return {
-                "settings": checkpoint.describe({"seed": self.seed, **named}, with_files=False),
-                "data": data,
-                "plan": plan | self._plan_facts(self._training_corpus()),
-                **self._fingerprint_parts(),
+                "settings": checkpoint.describe(settings, with_files=False),
+                "data": [table_fingerprint(table, self._further_columns(table)) for table in tables],
+                "plan": plan | self._plan_facts(Corpus(tables)),
+                **parts,
             }
 
         return self._once(("fingerprint", role), make)
@@ -414,16 +411,10 @@ class PlannedDataModule(ConfiguredDataModule, ABC):
         """In words, and empty if there are none. A run that has not changed keeps the plan that it began with."""
         if saved is None:
             return ""
-        version = saved["plan"].get("version", 1)
-        if version > PLAN_VERSION:
-            raise CheckpointError("A later release planned this checkpoint's epochs. Upgrade speech_datamodule.")
-        if version != self._training().version:
-            self._use_plan_version(version)
-        current = self._fingerprint("train")
-        # Under NumPy 1, the first release summed the lengths of text as 32-bit numbers.
-        if "kept" not in saved["plan"] and saved["plan"]["lengths"] == checksum(self._training().lengths, "<i4"):
-            saved = saved | {"plan": saved["plan"] | {"lengths": current["plan"]["lengths"]}}
-        if changes := "; ".join(differences(saved, current)):
+        saved = upgraded(saved, self._training())
+        if saved["plan"]["version"] != self._training().version:
+            self._use_plan_version(saved["plan"]["version"])
+        if changes := "; ".join(differences(saved, self._fingerprint("train"))):
             self._use_plan_version(PLAN_VERSION)
         return changes
 

@@ -4,12 +4,16 @@ A key that one side lacks is no difference: a later release added it.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from speech_datamodule.cache import digest
+from speech_datamodule.datamodules.planning import Evaluation, Training
+from speech_datamodule.errors import CheckpointError
 from speech_datamodule.manifests.table import Table
+from speech_datamodule.sampling.training import PLAN_VERSION
 
 
 class Wording(NamedTuple):
@@ -27,6 +31,40 @@ def checksum(numbers: np.ndarray, dtype: str = "<i8") -> str:
 
 def table_fingerprint(table: Table, further_columns: Mapping[str, str | None]) -> dict[str, Any]:
     return {"name": table.name, "rows": len(table), "columns": table.content_digests() | dict(further_columns)}
+
+
+def of_training(training: Training) -> dict[str, Any]:
+    return {
+        "version": training.version,
+        "draws": training.plan.draw_count,
+        "batches": training.plan.batch_count,
+        # Lengths may come from the audio's headers, which the manifests' digests do not cover.
+        "lengths": checksum(training.lengths),
+        "kept": checksum(training.rows),
+    }
+
+
+def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:
+    """The rows are sorted by length, so their order stands for their lengths."""
+    rows = [order.rows for evaluation in sets for order in evaluation.orders]
+    return {"draws": sum(map(len, rows)), "batches": len(rows), "lengths": checksum(np.concatenate(rows))}
+
+
+def identity(fingerprint: Mapping[str, Any]) -> str:
+    """The same for two DataModules with the same settings and manifests."""
+    tables = [[table["rows"], *map(table["columns"].get, ("id", "text", "target"))] for table in fingerprint["data"]]
+    return digest([fingerprint["settings"], tables])
+
+
+def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
+    """A checkpoint's fingerprint as this release would have written it."""
+    plan = {"version": 1} | saved["plan"]
+    if plan["version"] > PLAN_VERSION:
+        raise CheckpointError("A later release planned this checkpoint's epochs. Upgrade speech_datamodule.")
+    # Under NumPy 1, the first release took the lengths of text as 32-bit numbers.
+    if "kept" not in plan and plan["lengths"] == checksum(training.lengths, "<i4"):
+        plan["lengths"] = checksum(training.lengths)
+    return saved | {"plan": plan}
 
 
 def differences(
@@ -105,7 +143,8 @@ def _of_manifests(
         return
     for before, now in zip(first, second, strict=True):
         manifest = f"the manifest {now['name']}" + ("" if key.count(".") == 1 else f" in {key}")
+        renamed = "" if before["name"] == now["name"] else f" (it stands in place of {before['name']})"
         if before["rows"] != now["rows"]:
-            yield wording.rows.format(key=manifest, before=before["rows"], now=now["rows"])
+            yield wording.rows.format(key=manifest, before=before["rows"], now=now["rows"]) + renamed
         elif changed := [name for name in before["columns"] if _differ(before["columns"], now["columns"], name)]:
-            yield f"{manifest} differs in its {', '.join(changed)} column(s)"
+            yield f"{manifest} differs in its {', '.join(changed)} column(s){renamed}"

@@ -1,14 +1,16 @@
 """The callback that keeps our DataModules in step with the Trainer that uses their loaders."""
 
-import math
-from collections.abc import Sized
+import dataclasses
+import uuid
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speech_datamodule.datamodules import lightning_internals
 from speech_datamodule.datamodules.checkpoint_files import STATES_KEY, read_plain, states_in
+from speech_datamodule.datamodules.fingerprint import identity
 from speech_datamodule.datamodules.lightning_internals import FitLoop, Next, Restart
+from speech_datamodule.datamodules.resumed_epoch import go_on
 from speech_datamodule.datamodules.workers import explain_torchs_error
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.reporting import log
@@ -16,17 +18,34 @@ from speech_datamodule.reporting import log
 if TYPE_CHECKING:
     from speech_datamodule.datamodules.tracker import Tracker
 
+_NEXT_EPOCHS_KEY = "speech_datamodule_next_epochs"
+
+
+@dataclasses.dataclass
+class _Resume:
+    """What we know of a checkpoint until training starts. `states` is None if there is none, or it is unread."""
+
+    states: list[dict[str, Any]] | None = None
+    trackers: list["Tracker"] = dataclasses.field(default_factory=list)
+    restart: Restart | None = None
+    # The user's hook chose the loaders while Lightning was at another epoch than the one that it goes on in.
+    must_reload: bool = False
+
 
 class Follower(Callback):
     """There is one for each Trainer, however its loaders were given. It runs before the user's callbacks."""
 
     def __init__(self) -> None:
-        # Those whose training loaders the latest fit asked for, in that order.
+        # Those among the latest fit's present training loaders, in their order, and Lightning's holder of them.
         self._training: list[Tracker] = []
+        self._loaders: object = None
+        # Where each that it has put aside for other loaders would go on, by `Tracker.identity`.
+        self._next_epochs: dict[str, int] = {}
         self._of_datamodule: Tracker | None = None
-        self._resumed: list[Tracker] = []
-        self._restart: Restart | None = None
-        self._are_ranks_compared: dict[tuple[Tracker, str], bool] = {}
+        self._resume = _Resume()
+        # The sets that the ranks are yet to compare, and a name for this call of fit, validate, test or predict.
+        self._uncompared: list[tuple[Tracker, str]] = []
+        self._call = uuid.uuid4().hex
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Follower":
@@ -41,62 +60,67 @@ class Follower(Callback):
         self._of_datamodule = tracker
 
     def follow_evaluation(self, tracker: "Tracker", role: str) -> None:
-        self._are_ranks_compared.setdefault((tracker, role), False)
+        self._compare_later(tracker, role)
 
     def follow_training(self, tracker: "Tracker", loop: FitLoop, *, is_setting_up: bool) -> None:
+        self._notice_reload(loop)
         if tracker in self._training:
             return
         self._training.append(tracker)
-        self._are_ranks_compared[tracker, "train"] = False
-        if tracker in self._resumed or not (loop.checkpoint_in_memory or loop.has_restored_checkpoint):
+        self._compare_later(tracker, "train")
+        if tracker in self._resume.trackers:
             return
-        if not is_setting_up:
-            raise CheckpointError(
-                "Training cannot resume, because the training loader is wrapped in something that has no length and "
-                "hides it until the first step. Give the wrapper a __len__, or pass datamodule= to fit."
-            )
-        # Lightning lets go of the checkpoint before it first touches a loader, so our part is read again.
-        self._resume_from(loop.checkpoint_in_memory or read_plain(str(loop.trainer.ckpt_path)), tracker)
+        if loop.checkpoint_in_memory or loop.has_restored_checkpoint:
+            self._resume_late(tracker, loop, is_setting_up)
+        if self._next_epochs and tracker not in self._resume.trackers and not self._resume.must_reload:
+            tracker.skip_to(self._next_epochs.get(tracker.identity(), 0))
 
     def resuming(self, tracker: "Tracker", loop: FitLoop) -> Restart | None:
         """To be called by each tracker that takes its place from the checkpoint."""
-        if tracker in self._resumed or not self._resumed:
-            self._resumed, self._restart = [], loop.settle_counters()
-        self._resumed.append(tracker)
-        return self._restart
+        if tracker in self._resume.trackers:
+            self._resume = _Resume()
+        self._resume.trackers.append(tracker)
+        self._resume.restart = self._resume.restart or loop.settle_counters()
+        return self._resume.restart
 
     # Lightning's hooks
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._resumed, self._restart, self._are_ranks_compared = [], None, {}
+        self._resume, self._uncompared, self._call = _Resume(), [], uuid.uuid4().hex
         if stage == "fit":
-            self._training = []
+            self._training, self._loaders, self._next_epochs = [], None, {}
             # Early, since a model that was sized from other data fails in DDP's set-up with a puzzling message.
-            if self._of_datamodule and self._of_datamodule.module is getattr(trainer, "datamodule", None):
-                self._of_datamodule.compare_ranks(trainer, "train", is_early=True)
+            if tracker := self._given_datamodule(trainer):
+                tracker.compare_ranks(trainer, "train", is_early=True)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._training and lightning_internals.running_stage(trainer) == "fit":
-            FitLoop(trainer).forget_loaders()
-            for tracker in self._training:
-                if tracker not in self._resumed:
-                    self._resume_from(checkpoint, tracker)
+        if lightning_internals.running_stage(trainer) == "fit":
+            self._read(checkpoint)
+            if self._training:
+                FitLoop(trainer).forget_loaders()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Lightning itself saves only the DataModule that was passed to fit.
         if any(tracker.module is not getattr(trainer, "datamodule", None) for tracker in self._training):
             checkpoint[STATES_KEY] = [tracker.module.state_dict() for tracker in self._training]
+        if self._next_epochs:
+            checkpoint[_NEXT_EPOCHS_KEY] = dict(self._next_epochs)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         lightning_internals.require_internals(trainer)
-        self._compare_ranks(trainer)
-        if self._restart and self._training:
-            self._go_on(FitLoop(trainer), self._restart)
-        self._restart = None
+        loop = FitLoop(trainer)
+        if self._resume.must_reload:
+            loop.reload_loaders()
+        self._follow_present_loaders(loop)
+        if self._resume.restart and self._training:
+            go_on(loop, self._resume.restart, self._training)
+        self._resume = _Resume(trackers=self._resume.trackers)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow_present_loaders(FitLoop(trainer))
         for tracker in self._training:
             tracker.trainer_cursor.start_epoch()
+            tracker.warn_of_unused_place()
         self._seed_model(trainer, "epoch")
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -132,88 +156,63 @@ class Follower(Callback):
 
     # Internals
 
+    def _compare_later(self, tracker: "Tracker", role: str) -> None:
+        """In the next hook, which every rank reaches."""
+        if tracker.compared_in.get(role) != self._call:
+            tracker.compared_in[role] = self._call
+            self._uncompared.append((tracker, role))
+
     def _compare_ranks(self, trainer: Trainer) -> None:
-        for (tracker, role), is_done in self._are_ranks_compared.items():
-            if not is_done:
-                tracker.compare_ranks(trainer, role)
-        self._are_ranks_compared = dict.fromkeys(self._are_ranks_compared, True)
+        while self._uncompared:
+            tracker, role = self._uncompared.pop(0)
+            tracker.compare_ranks(trainer, role)
 
     def _seed_model(self, trainer: Trainer, purpose: str) -> None:
         for tracker in self._training:
             tracker.seed_model(purpose)
 
-    def _resume_from(self, checkpoint: dict[str, Any], tracker: "Tracker") -> None:
-        states, number = states_in(checkpoint), self._training.index(tracker)
-        if number < len(states):
-            tracker.module.load_state_dict(states[number])
-        else:
+    def _given_datamodule(self, trainer: Trainer) -> "Tracker | None":
+        tracker = self._of_datamodule
+        return tracker if tracker and tracker.module is getattr(trainer, "datamodule", None) else None
+
+    def _notice_reload(self, loop: FitLoop) -> None:
+        if loop.holder_of_loaders is not self._loaders:
+            for tracker in self._training:
+                if (place := tracker.place()).legs and tracker is not self._given_datamodule(loop.trainer):
+                    self._next_epochs[tracker.identity()] = place.epoch + 1
+            self._training, self._loaders = [], loop.holder_of_loaders
+
+    def _follow_present_loaders(self, loop: FitLoop) -> None:
+        self._notice_reload(loop)
+        # Its loader may be wrapped in something that has not touched it yet.
+        if not self._training and (tracker := self._given_datamodule(loop.trainer)):
+            self.follow_training(tracker, loop, is_setting_up=True)
+        self._compare_ranks(loop.trainer)
+
+    def _read(self, checkpoint: dict[str, Any]) -> None:
+        self._resume.states, self._next_epochs = states_in(checkpoint), dict(checkpoint.get(_NEXT_EPOCHS_KEY, {}))
+
+    def _resume_late(self, tracker: "Tracker", loop: FitLoop, is_setting_up: bool) -> None:
+        """For a DataModule that Lightning did not restore, when it first touches the training loader."""
+        if not is_setting_up:
+            raise CheckpointError(
+                "Training cannot resume, because the training loader is wrapped in something that has no length and "
+                "hides it until the first step. Give the wrapper a __len__, or pass datamodule= to fit."
+            )
+        resume, trainer = self._resume, loop.trainer
+        if resume.states is None:
+            # Lightning has mostly let go of the checkpoint by now, so our part is read again.
+            self._read(loop.checkpoint_in_memory or read_plain(str(trainer.ckpt_path)))
+        epoch_of_hook, resume.restart = trainer.current_epoch, resume.restart or loop.settle_counters()
+        reloads = loop.reloads_loaders
+        if resume.restart and len(self._training) == 1:
+            resume.must_reload = reloads and epoch_of_hook != resume.restart.epoch
+        if resume.must_reload:
+            return
+        state = next(iter((resume.states or [])[len(self._training) - 1 :]), None)
+        if state is None:
             tracker.resume_without_state()
-
-    def _go_on(self, loop: FitLoop, restart: Restart) -> None:
-        """Moves Lightning's place in the resumed epoch, so that the epoch ends when our batches do.
-
-        The epoch keeps its whole length. Lightning reads that length once, and a shorter one would cut
-        every later epoch short or skip its validation.
-        """
-        loop.forbid_saving_the_restored_step()
-        if restart.next == Next.EPOCH_START:
-            return
-        cursors = [tracker.trainer_cursor for tracker in self._training]
-        if restart.next == Next.EPOCH_END:
-            loop.move_to_epoch_end(restart.steps if loop.length == math.inf else int(loop.length))
-        elif reason := self._reason_to_start_again(loop):
-            self._training[0].allow_new_epoch(reason)
-            for cursor in cursors:
-                cursor.start_epoch()
-            loop.move_to(steps=0, batches=0)
-            return
-        elif self._sets_the_length(loop) and not cursors[0].steps_left:
-            # The draws that are left are too few for these ranks, and open the next epoch.
-            loop.move_to_epoch_end(int(loop.length))
-            loop.step_epoch_schedulers()
-            loop.validate_first_if_due()
+        elif reloads and resume.restart and resume.restart.next == Next.EPOCH_START and tracker.replaces(state):
+            self._next_epochs[identity(state["fingerprint"])] = state["place"]["epoch"] + bool(state["place"]["legs"])
         else:
-            batches = cursors[0].offset
-            if self._sets_the_length(loop):
-                batches = self._training[0].steps() - cursors[0].steps_left
-            batches = int(min(batches, loop.length - 1))
-            keeps_its_steps = loop.step_takes_iterator and batches == cursors[0].offset
-            loop.move_to(steps=restart.steps if keeps_its_steps else batches, batches=batches)
-            for cursor in cursors:
-                cursor.offset = batches
-        if restart.was_validating:
-            loop.validate_first_if_due()
-
-    def _sets_the_length(self, loop: FitLoop) -> bool:
-        """Whether Lightning's epoch is one pass over one loader of ours."""
-        return len(self._training) == 1 and loop.length == loop.limited(self._training[0].steps())
-
-    def _reason_to_start_again(self, loop: FitLoop) -> str | None:
-        """Why the rest of the saved epoch cannot be served."""
-        for tracker in self._training:
-            cursor = tracker.trainer_cursor
-            if tracker.changes:
-                return tracker.changes
-            before = cursor.saved.get("world_size", cursor.world_size)
-            if (
-                before != cursor.world_size
-                and cursor.offset
-                and loop.length < math.inf
-                and not self._sets_the_length(loop)
-            ):
-                return (
-                    f"the number of ranks was {before} and is {cursor.world_size}, in the middle of an epoch whose "
-                    "length depends on several combined loaders"
-                )
-            lengths = [len(loader) if isinstance(loader, Sized) else None for loader in loop.loaders]
-            if (ahead := cursor.saved.get("fetched_ahead", 0)) > 1 + (
-                None in lengths
-            ) and tracker.steps() not in lengths:
-                if None not in lengths:
-                    return "the training loader is wrapped in something that takes more than one batch for a step"
-                log.warning(
-                    "The training loader's wrapper had taken %d batches more than there were steps. They are served "
-                    "again, which is right if it only prefetches.",
-                    ahead,
-                )
-        return None
+            tracker.module.load_state_dict(state)

@@ -183,6 +183,15 @@ class FitLoop:
         return self._loop._combined_loader.flattened
 
     @property
+    def holder_of_loaders(self) -> object:
+        """Another object each time that Lightning asks for its training loaders."""
+        return self._loop._combined_loader
+
+    @property
+    def reloads_loaders(self) -> bool:
+        return bool(self._loop.trainer.reload_dataloaders_every_n_epochs)
+
+    @property
     def cycles_loaders(self) -> bool:
         """Whether a loader that runs out before the epoch ends is started again."""
         return getattr(self._loop._combined_loader, "_mode", "max_size_cycle") == "max_size_cycle"
@@ -233,6 +242,10 @@ class FitLoop:
     def forget_loaders(self) -> None:
         """Makes Lightning ask for them again. Reading `estimated_stepping_batches` sets them up before the resume."""
         self._loop._combined_loader = None
+
+    def reload_loaders(self) -> None:
+        self.forget_loaders()
+        self._loop.setup_data()
 
     def forbid_saving_the_restored_step(self) -> None:
         """ModelCheckpoint forgets what it saved, and would save that step again with gradients half accumulated."""

@@ -9,6 +9,7 @@ import math
 import numbers
 import os
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence, Set
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from speech_datamodule.cache import digest
 from speech_datamodule.datamodules.checkpoint import is_ours
@@ -23,6 +25,8 @@ from speech_datamodule.urls import is_url
 
 _MOST_LEVELS, _MOST_VALUES_READ = 5, 10_000
 _MOST_ITEMS_KEPT, _LONGEST_TEXT_KEPT = 200, 24
+# A component may hold these to look at the run, and they are no settings of its own.
+_PARTS_OF_A_RUN = (Trainer, LightningModule, LightningDataModule)
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth", re.IGNORECASE)
 
 
@@ -43,7 +47,8 @@ def own_settings(setting: Any, key: str) -> dict[str, Any]:
     return {name: value for inner_key, item in inner.items() for name, value in own_settings(item, inner_key).items()}
 
 
-def _flattened(value: Any, key: str, levels: int) -> dict[str, Any]:
+def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozenset()) -> dict[str, Any]:
+    """`mentioned` are the names in the code that holds the value."""
     if isinstance(value, np.generic | enum.Enum):
         value = value.item() if isinstance(value, np.generic) else value.name
     if value is None or isinstance(value, bool | int):
@@ -56,20 +61,24 @@ def _flattened(value: Any, key: str, levels: int) -> dict[str, Any]:
         return {key: _of_array(value)}
     if levels == 0 or inspect.ismodule(value):
         return {}
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, Mapping) and (used := [name for name in value if name in mentioned]):
+        # A whole program's config also holds what differs on every resume, such as the checkpoint's path.
+        value = {name: value[name] for name in used}
     if isinstance(value, Sequence | Set | Mapping):
         items = sorted(value, key=str) if isinstance(value, Set) else value
         named = itertools.islice(items.items() if isinstance(items, Mapping) else enumerate(items), _MOST_VALUES_READ)
-        found, inner = (
-            f"{len(value)} items",
-            {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)},
-        )
+        found = f"{len(value)} items"
+        inner = {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)}
     else:
-        # Of the objects inside a component, those such as a logger or a connection hold no settings.
-        has_settings = levels == _MOST_LEVELS or callable(value) or dataclasses.is_dataclass(value)
-        attributes = _attributes(value) if has_settings or isinstance(value, SimpleNamespace | Namespace) else {}
-        found = getattr(value, "__name__", type(value).__name__)
-        inner = {f"{key}.{name}": item for name, item in attributes.items()}
-    flat = {name: plain for at, item in inner.items() for name, plain in _flattened(item, at, levels - 1).items()}
+        # Python's own objects, such as a logger, a file or a lock, hold no settings.
+        is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not callable(value)
+        found, mentioned = getattr(value, "__name__", type(value).__name__), _names_in_code(value)
+        inner = {} if is_pythons else {f"{key}.{name}": item for name, item in _attributes(value).items()}
+    flat: dict[str, Any] = {}
+    for inner_key, item in inner.items():
+        flat |= _flattened(item, inner_key, levels - 1, mentioned)
     return {key: f"{found} with the digest {digest(flat)[:8]}"} if len(flat) > _MOST_ITEMS_KEPT else {key: found} | flat
 
 
@@ -91,6 +100,15 @@ def _of_array(value: np.ndarray | torch.Tensor) -> str:
     return f"an array of shape {tuple(value.shape)} with the checksum {weighted:.4g}"
 
 
+def _names_in_code(value: Any) -> set[str]:
+    owner = getattr(value, "__self__", value)
+    functions = (
+        [value] if inspect.isfunction(value) else [one for cls in type(owner).__mro__ for one in vars(cls).values()]
+    )
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, **value.keywords}
@@ -99,13 +117,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     if inspect.isfunction(value):
         parameters = inspect.signature(value).parameters.values()
         defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
-        # Only numbers and text: a list or an object that a function has captured is mostly where it keeps notes.
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        captured = {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith(": empty>")}
-        return defaults | {
-            name: item for name, item in captured.items() if isinstance(item, numbers.Number | str | tuple)
-        }
-    if inspect.isclass(value) or inspect.isbuiltin(value):
+        return defaults | {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith(": empty>")}
+    if inspect.isclass(value) or inspect.isbuiltin(value) or isinstance(value, _PARTS_OF_A_RUN):
         return {}
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if hasattr(value, name)]
     stored = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from speech_datamodule.datamodules import checkpoint
 from speech_datamodule.datamodules.checkpoint_files import read_plain, state_in
 from speech_datamodule.datamodules.own_settings import own_settings
+from speech_datamodule.datamodules.workers import Loader
 from speech_datamodule.errors import FixedSettingError
 from speech_datamodule.options import PathLike
 
@@ -42,16 +43,28 @@ class ConfiguredDataModule(LightningDataModule):
             fixed = vars(self).setdefault("_fixed_names", set())
             if _is_being_made(self):
                 fixed.add(name)
+            elif name == "loader":
+                # It shapes no batch, and is read each time that a loader is made.
+                value = Loader.of(value)
             # A subclass may keep something of its own under a name such as `train`.
             elif name in fixed or _is_ours(type(self)):
                 raise FixedSettingError(
-                    f"data.{name} cannot be changed, since plans and loaders follow from it. Make a new "
-                    f"{type(self).__name__}({name}=...). To change it when resuming, also set data.on_change=new_epoch."
+                    f"data.{name} cannot be changed once the DataModule is made, since plans and loaders follow from "
+                    f"it. Make a new {type(self).__name__}({name}=...)."
                 )
         if name in _COMPONENT_SETTINGS and "_own_settings" in vars(self):
             # Now, before it is first called, so that counters and caches inside it are as they will be on a resume.
             self._own_settings[name] = own_settings(value, f"data.{name}")
         super().__setattr__(name, value)
+
+    def _without_moving_parts(self, fingerprint: dict[str, Any]) -> dict[str, Any]:
+        """What has changed inside a user's component since we were made, such as a counter, is no setting."""
+        moved = set()
+        for name, at_first in self._own_settings.items():
+            now = own_settings(getattr(self, name), f"data.{name}") if at_first else {}
+            moved |= {key for key, value in at_first.items() if now.get(key) != value}
+        kept = {key: value for key, value in fingerprint["components"].items() if key not in moved}
+        return fingerprint | {"components": kept}
 
     @classmethod
     def from_checkpoint(cls: type[Module], path: PathLike, **overrides: Any) -> Module:
@@ -139,6 +152,10 @@ def _is_being_made(module: object) -> bool:
     """A subclass's constructor may go on after ours has returned."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
+        if (
+            frame.f_code.co_name == "__init__"
+            and frame.f_code.co_argcount
+            and frame.f_locals.get(frame.f_code.co_varnames[0]) is module
+        ):
             return True
     return False

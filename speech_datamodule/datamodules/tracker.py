@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 
 from speech_datamodule.datamodules import agreement, lightning_internals
 from speech_datamodule.datamodules.cursors import Cursor, Pass, TrainerCursor
+from speech_datamodule.datamodules.fingerprint import differences, identity
 from speech_datamodule.datamodules.follower import Follower
 from speech_datamodule.datamodules.lightning_internals import FitLoop, Next, current_request, ranks_of, running_stage
 from speech_datamodule.datamodules.preemption import Preemption
@@ -27,6 +28,9 @@ class Tracker:
         self.module, self.ledger = module, SkipLedger()
         # Why the latest resume could not go on in the saved epoch.
         self.changes = ""
+        # For each role, the Trainer's call in which the ranks last compared it.
+        self.compared_in: dict[str, str] = {}
+        self._has_unused_place = False
         self._plain_cursor = Cursor()
         self._trainer_cursor: TrainerCursor | None = None
         self._asking_trainer: Trainer | None = None
@@ -102,6 +106,7 @@ class Tracker:
         if self.is_fitting:
             return self.trainer_cursor.begin(is_peek=not is_for_the_loop)
         self.module._check_adopted_state()
+        self._has_unused_place = False
         return self._plain_cursor.begin(self.module._schedule(), self.ranks().world_size)
 
     def compare_ranks_without_trainer(self) -> None:
@@ -126,10 +131,31 @@ class Tracker:
         if changes:
             self.allow_new_epoch(changes)
             place = Place(place.epoch + bool(place.legs))
+        self._has_unused_place = bool(place.epoch or place.legs)
         if self.is_fitting:
             self._resume(place, saved)
         else:
             self._plain_cursor, self._trainer_cursor = Cursor(place), None
+
+    def identity(self) -> str:
+        return identity(self.module._fingerprint("train"))
+
+    def replaces(self, state: dict[str, Any]) -> bool:
+        """Whether a Trainer that reloads its loaders has been given another DataModule than the one in the state."""
+        if not state["fingerprint"] or identity(state["fingerprint"]) == self.identity():
+            return False
+        changes = "; ".join(differences(state["fingerprint"], self.module._fingerprint("train")))
+        self.module._tell(
+            f"The training loader is not the checkpoint's, since {changes or 'its settings differ'}. The Trainer "
+            "reloads its loaders, so this is taken as intended, and nothing is restored from the checkpoint."
+        )
+        return True
+
+    def skip_to(self, epoch: int) -> None:
+        """The Trainer has had the earlier epochs, from a DataModule like this one or before a resume."""
+        cursor, place = self.trainer_cursor, self.place()
+        if epoch > place.epoch + bool(place.legs):
+            self._trainer_cursor = TrainerCursor(cursor.loop, self.module._schedule, cursor.world_size, Place(epoch))
 
     def resume_without_state(self) -> None:
         """From a checkpoint that was made with other loaders, so that only Lightning's counters are known."""
@@ -137,6 +163,14 @@ class Tracker:
         if self._resume(None, {}):
             self.module._tell(
                 "The checkpoint holds no place in this data. Training goes on from the Trainer's own epoch and step."
+            )
+
+    def warn_of_unused_place(self) -> None:
+        if self._has_unused_place:
+            self._has_unused_place = False
+            self.module._tell(
+                f"This fit starts at the beginning of epoch {self.place().epoch} of the data, and not at the place in "
+                "the state that was loaded. To resume, give fit the ckpt_path."
             )
 
     def allow_new_epoch(self, reason: str) -> None:
@@ -171,7 +205,7 @@ class Tracker:
         if restart and restart.next == Next.EPOCH_START:
             # Now, since Lightning may fetch before it announces the epoch.
             cursor.start_epoch()
-        self._trainer_cursor = cursor
+        self._trainer_cursor, self._has_unused_place = cursor, self._has_unused_place and not restart
         return bool(epoch or steps)
 
     def _cursor_for(self, trainer: Trainer) -> TrainerCursor:
