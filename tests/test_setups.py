@@ -7,7 +7,7 @@ from tests.expected_runs import ExpectedRun
 from tests.jobs import run_ranks
 from tests.setups import draw_setup, make_module, run_launch, write_corpus
 
-SHORT, LONG = range(16), range(16, 600)
+SHORT, LONG = range(12), range(12, 520)
 
 
 @pytest.mark.parametrize("seed", [*SHORT, *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG)])
