@@ -14,7 +14,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SANITIZERS = ("-g", "-fno-omit-frame-pointer", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-TESTS = ("kernel_mutations", "flac_kernel", "features", "kaldi_reader", "chunks", "audio")
+TESTS = ("native", "features", "storage/test_kaldi_reader.py", "storage/test_audio.py", "tasks/test_chunks.py")
 
 
 def run_tests(library, for_pytest):
@@ -35,7 +35,7 @@ def run_tests(library, for_pytest):
     if not ctypes.CDLL(None)["__asan_address_is_poisoned"](ctypes.c_void_p(array.ctypes.data + array.nbytes)):
         sys.exit("The byte after a large array is not watched. Turn off recycling here as memory.py now needs.")
     # pytest's usual capture would swallow the sanitizer's report.
-    return pytest.main(["--capture=sys", *(f"tests/test_{name}.py" for name in TESTS), *for_pytest])
+    return pytest.main(["--capture=sys", *(f"tests/{name}" for name in TESTS), *for_pytest])
 
 
 def runtime(compiler, name):

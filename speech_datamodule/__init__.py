@@ -5,17 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from speech_datamodule.compose import compose_datamodule
-    from speech_datamodule.datamodules.batches import ChunkBatch, SpeechToTextBatch, TextBatch, TextToSpeechBatch
-    from speech_datamodule.datamodules.binarizing import binarize
-    from speech_datamodule.datamodules.kaldi_chunks import KaldiChunkDataModule
-    from speech_datamodule.datamodules.monitor import DataMonitor
-    from speech_datamodule.datamodules.skips import BadRows
-    from speech_datamodule.datamodules.speech_to_text import SpeechToTextDataModule
-    from speech_datamodule.datamodules.text import TextDataModule
-    from speech_datamodule.datamodules.text_to_speech import TextToSpeechDataModule
-    from speech_datamodule.datamodules.tokenizer_training import train_tokenizer
-    from speech_datamodule.datamodules.workers import Loader
-    from speech_datamodule.errors import DataError
+    from speech_datamodule.engine.row import Row
+    from speech_datamodule.engine.split import Split
+    from speech_datamodule.engine.task import Task
+    from speech_datamodule.errors import DataError, RowError
     from speech_datamodule.features.deltas import Deltas
     from speech_datamodule.features.fbank import Fbank
     from speech_datamodule.features.normalize import Normalize
@@ -23,69 +16,106 @@ if TYPE_CHECKING:
     from speech_datamodule.features.spectrogram import Spectrogram
     from speech_datamodule.features.waveform import Waveform
     from speech_datamodule.features.waveform_augment import Gain, Noise, Reverb, Speed
+    from speech_datamodule.lightning.monitor import DataMonitor
+    from speech_datamodule.loading.padding import pad
     from speech_datamodule.manifests.splits import Manifest
+    from speech_datamodule.rng import Draw
+    from speech_datamodule.run_settings import BadRows, Loader
     from speech_datamodule.sampling.batching import Batching
     from speech_datamodule.sampling.chunks import Chunks
     from speech_datamodule.sampling.filtering import Filter
     from speech_datamodule.sampling.mixing import Mixing
     from speech_datamodule.storage.kaldi_files import read_kaldi_matrix
     from speech_datamodule.storage.remote import Remote
+    from speech_datamodule.tasks.audio.batch import AudioBatch
+    from speech_datamodule.tasks.audio.crops import Crop
+    from speech_datamodule.tasks.audio.datamodule import AudioDataModule
+    from speech_datamodule.tasks.audio.frame_labels import FrameLabels
+    from speech_datamodule.tasks.chunks.batch import ChunkBatch
+    from speech_datamodule.tasks.chunks.datamodule import KaldiChunkDataModule
+    from speech_datamodule.tasks.custom.datamodule import TaskDataModule
+    from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
+    from speech_datamodule.tasks.speech_to_text.datamodule import SpeechToTextDataModule
+    from speech_datamodule.tasks.text.batch import TextBatch
+    from speech_datamodule.tasks.text.datamodule import TextDataModule
+    from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
+    from speech_datamodule.tasks.text_to_speech.datamodule import TextToSpeechDataModule
+    from speech_datamodule.text.binarizing import binarize
+    from speech_datamodule.text.cached_training import train_tokenizer
     from speech_datamodule.text.dictionary import Dictionary
     from speech_datamodule.text.options import TokenizerOptions
     from speech_datamodule.text.tokenizer import Tokenizer
+    from speech_datamodule.tools.exactness import assert_exact
     from speech_datamodule.tools.normalizing import normalize
 
 # Imported on first use, so that tools which only handle text start without torch.
 _MODULES = {
-    "BadRows": "datamodules.skips",
+    "AudioBatch": "tasks.audio.batch",
+    "AudioDataModule": "tasks.audio.datamodule",
+    "BadRows": "run_settings",
     "Batching": "sampling.batching",
-    "ChunkBatch": "datamodules.batches",
+    "ChunkBatch": "tasks.chunks.batch",
     "Chunks": "sampling.chunks",
+    "Crop": "tasks.audio.crops",
     "DataError": "errors",
-    "DataMonitor": "datamodules.monitor",
+    "DataMonitor": "lightning.monitor",
     "Deltas": "features.deltas",
     "Dictionary": "text.dictionary",
+    "Draw": "rng",
     "Fbank": "features.fbank",
     "Filter": "sampling.filtering",
+    "FrameLabels": "tasks.audio.frame_labels",
     "Gain": "features.waveform_augment",
-    "KaldiChunkDataModule": "datamodules.kaldi_chunks",
-    "Loader": "datamodules.workers",
+    "KaldiChunkDataModule": "tasks.chunks.datamodule",
+    "Loader": "run_settings",
     "Manifest": "manifests.splits",
     "Mixing": "sampling.mixing",
     "Noise": "features.waveform_augment",
     "Normalize": "features.normalize",
     "Remote": "storage.remote",
     "Reverb": "features.waveform_augment",
+    "Row": "engine.row",
+    "RowError": "errors",
     "SpecAugment": "features.specaugment",
     "Spectrogram": "features.spectrogram",
-    "SpeechToTextBatch": "datamodules.batches",
-    "SpeechToTextDataModule": "datamodules.speech_to_text",
+    "SpeechToTextBatch": "tasks.speech_to_text.batch",
+    "SpeechToTextDataModule": "tasks.speech_to_text.datamodule",
     "Speed": "features.waveform_augment",
-    "TextBatch": "datamodules.batches",
-    "TextDataModule": "datamodules.text",
-    "TextToSpeechBatch": "datamodules.batches",
-    "TextToSpeechDataModule": "datamodules.text_to_speech",
+    "Split": "engine.split",
+    "Task": "engine.task",
+    "TaskDataModule": "tasks.custom.datamodule",
+    "TextBatch": "tasks.text.batch",
+    "TextDataModule": "tasks.text.datamodule",
+    "TextToSpeechBatch": "tasks.text_to_speech.batch",
+    "TextToSpeechDataModule": "tasks.text_to_speech.datamodule",
     "Tokenizer": "text.tokenizer",
     "TokenizerOptions": "text.options",
     "Waveform": "features.waveform",
-    "binarize": "datamodules.binarizing",
+    "assert_exact": "tools.exactness",
+    "binarize": "text.binarizing",
     "compose_datamodule": "compose",
     "normalize": "tools.normalizing",
+    "pad": "loading.padding",
     "read_kaldi_matrix": "storage.kaldi_files",
-    "train_tokenizer": "datamodules.tokenizer_training",
+    "train_tokenizer": "text.cached_training",
 }
 
 __all__ = [
+    "AudioBatch",
+    "AudioDataModule",
     "BadRows",
     "Batching",
     "ChunkBatch",
     "Chunks",
+    "Crop",
     "DataError",
     "DataMonitor",
     "Deltas",
     "Dictionary",
+    "Draw",
     "Fbank",
     "Filter",
+    "FrameLabels",
     "Gain",
     "KaldiChunkDataModule",
     "Loader",
@@ -95,11 +125,16 @@ __all__ = [
     "Normalize",
     "Remote",
     "Reverb",
+    "Row",
+    "RowError",
     "SpecAugment",
     "Spectrogram",
     "SpeechToTextBatch",
     "SpeechToTextDataModule",
     "Speed",
+    "Split",
+    "Task",
+    "TaskDataModule",
     "TextBatch",
     "TextDataModule",
     "TextToSpeechBatch",
@@ -107,9 +142,11 @@ __all__ = [
     "Tokenizer",
     "TokenizerOptions",
     "Waveform",
+    "assert_exact",
     "binarize",
     "compose_datamodule",
     "normalize",
+    "pad",
     "read_kaldi_matrix",
     "train_tokenizer",
 ]

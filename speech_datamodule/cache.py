@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 from filelock import FileLock
 
@@ -29,6 +30,10 @@ _BLOCK_BYTES, _PIECE_BYTES, _THREADS = 1 << 24, 1 << 18, 4
 def digest(value: Any) -> str:
     """A short name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def checksum(numbers: np.ndarray, dtype: str = "<i8") -> str:
+    return f"{zlib.crc32(np.ascontiguousarray(numbers, dtype).data):08x}"
 
 
 def file_version(path: Path) -> str:

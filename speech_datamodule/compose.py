@@ -15,10 +15,10 @@ from speech_datamodule.errors import SettingsError
 from speech_datamodule.urls import without_secrets
 
 if TYPE_CHECKING:
-    from speech_datamodule.datamodules.base import PlannedDataModule
+    from speech_datamodule.lightning.datamodule import BaseDataModule
 
 # What Hydra's grammar takes without quotes, or a value whose writer knows that grammar.
-_NEEDS_NO_QUOTES = re.compile(r"""[\w\-+./:@$%*?|\\ ]*|["'\[{].*|.*\$\{.*""", re.ASCII | re.DOTALL)
+_NEEDS_NO_QUOTES = re.compile(r"""[\w\-+./:@$%*?|\\ ]*|["'\[].*|\{(?!split\}).*|.*\$\{.*""", re.ASCII | re.DOTALL)
 
 
 def compose_datamodule(*overrides: str) -> Any:
@@ -40,24 +40,17 @@ def compose_config(name: str, overrides: Sequence[str], *, allow_missing: bool =
         raise SettingsError(f"Cannot use these overrides: {message}\ndocs/configuration.md lists the keys.") from None
 
 
-def make_datamodule(config: dict[str, Any]) -> "PlannedDataModule":
+def make_datamodule(config: dict[str, Any]) -> "BaseDataModule":
     arguments = {name: value for name, value in config.items() if not name.startswith("_")}
-    try:
-        return hydra.utils.get_object(config["_target_"])(**arguments)
-    except TypeError as error:
-        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            raise SettingsError(
-                f"There is no option data.{unknown[1]}. docs/configuration.md lists the keys."
-            ) from error
-        raise
+    return hydra.utils.get_object(config["_target_"])(**arguments)
 
 
 def _lenient(override: str) -> str:
-    """Quotes what Hydra would trip over, such as `epoch=3.ckpt` or `en,fr`, and lets any Trainer argument be set."""
+    """Quotes what Hydra would trip over, such as `epoch=3.ckpt`, and lets any Trainer or task key be set."""
     key, equals, value = override.partition("=")
     if equals and not _NEEDS_NO_QUOTES.fullmatch(value):
         value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
-    return f"{'++' if key.startswith('trainer.') else ''}{key}{equals}{value}"
+    return f"{'++' if key.startswith(('trainer.', 'data.task.')) else ''}{key}{equals}{value}"
 
 
 @contextlib.contextmanager

@@ -14,7 +14,10 @@ class ManifestError(DataError):
 
 
 class RowError(DataError):
-    """One row's data cannot be used. This is the only kind that `on_error=skip` passes over."""
+    """One row's data cannot be used. This is the only kind of error that `on_error=skip` skips.
+
+    Raise it in a task's `load`. The manifest and the row's id are added to the message.
+    """
 
 
 class LengthError(RowError):
@@ -39,6 +42,10 @@ class RanksDifferError(DataError):
 
 class FixedSettingError(SettingsError, AttributeError):
     """A setting was assigned after its DataModule had been made."""
+
+
+class UnknownArgumentError(SettingsError, TypeError):
+    """A constructor was given an argument that it does not have."""
 
 
 class WorkerError(DataError, RuntimeError):

@@ -1,6 +1,7 @@
 """The base of the option groups: frozen dataclasses that check their values and name the config key."""
 
 import dataclasses
+import difflib
 import functools
 import math
 import numbers
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import SettingsError, UnknownArgumentError
 from speech_datamodule.urls import is_url, without_secrets
 
 PathLike = str | os.PathLike
@@ -77,6 +78,12 @@ class Options:
     # Options that name a file. Files may move between a checkpoint and its resume.
     files: ClassVar[tuple[str, ...]] = ()
 
+    def __new__(cls: type[Group], *_: Any, **given: Any) -> Group:
+        # Python's own error for an unknown argument suggests nothing.
+        if cls.__module__.startswith("speech_datamodule."):
+            refuse_unknown(cls.key, given, [field.name for field in dataclasses.fields(cls)])
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = checked(f"{self.key}.{field.name}", getattr(self, field.name), _hints(type(self))[field.name])
@@ -119,7 +126,15 @@ class Options:
 def refuse_unknown(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
     for name in given:
         if name not in known:
-            raise SettingsError(f"{owner} has no option {name!r}. Its options are: {', '.join(known)}.")
+            raise UnknownArgumentError(
+                f"{owner} has no option {name!r}. {suggestion(name, known)}Its options are: {', '.join(known)}."
+            )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or nothing if none is close."""
+    closest = difflib.get_close_matches(str(name), list(known), n=1)
+    return f"Did you mean {closest[0]!r}? " if closest else ""
 
 
 def local_path(key: str, value: Any) -> Path:

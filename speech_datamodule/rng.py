@@ -26,14 +26,20 @@ class _Seed(np.random.bit_generator.ISeedSequence):
 
 
 class Draw(NamedTuple):
-    """One serving of one row. Two servings of a row have different numbers."""
+    """One use of one row in a batch. A row that is used twice in an epoch has two draws, with different numbers."""
 
     seed: int
     epoch: int
     number: int
+    is_training: bool = False
 
     def generator(self, purpose: str) -> np.random.Generator:
-        return np.random.Generator(np.random.PCG64(_Seed(_key(*self, purpose))))  # type: ignore[arg-type]
+        """A random generator that depends only on this draw and on `purpose`, which is any name, such as "crop".
+
+        Asking twice with one name gives the same numbers twice. In evaluation, every pass gets the same numbers.
+        """
+        key = _key(self.seed, self.epoch, self.number, purpose)
+        return np.random.Generator(np.random.PCG64(_Seed(key)))  # type: ignore[arg-type]
 
 
 def hashed(counters: np.ndarray, *, seed: int, epoch: int, purpose: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The sub-commands. Each imports its own tools, so that none pays for another's."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ def _config(name: str, arguments: list[str]) -> dict[str, Any]:
     if overrides != arguments:
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
         sys.exit()
+    if any(key.endswith("._target_") for key in _keys(overrides)):
+        # So that a user's class is found in the working folder, as it is under `python -m`.
+        sys.path.append(os.getcwd())
     return config
 
 
@@ -90,7 +94,7 @@ def pack(overrides: list[str]) -> None:
 
 def binarize(overrides: list[str]) -> None:
     """Turn a text file into fairseq's .bin and .idx."""
-    from speech_datamodule.datamodules import binarizing
+    from speech_datamodule.text import binarizing
 
     print(binarizing.binarize(**_config("binarize", overrides)))
 

@@ -1,14 +1,11 @@
 """The filterbank's arithmetic through native/fbank.c."""
 
 import ctypes
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from speech_datamodule.features.fbank_options import FbankOptions
 from speech_datamodule.features.mel import touched_span
-
-if TYPE_CHECKING:
-    from speech_datamodule.features.fbank import Fbank
 
 
 class _Filterbank(ctypes.Structure):
@@ -19,13 +16,13 @@ class _Filterbank(ctypes.Structure):
     )
 
 
-def is_supported(options: "Fbank") -> bool:
+def is_supported(options: FbankOptions) -> bool:
     is_usual = options.use_power and options.use_log_fbank and not (options.dither or options.use_energy)
     return is_usual and options.fft_size >= 8 and options.fft_size.bit_count() == 1
 
 
 class NativeFbank:
-    def __init__(self, options: "Fbank", library: ctypes.CDLL) -> None:
+    def __init__(self, options: FbankOptions, library: ctypes.CDLL) -> None:
         size, filters = options.fft_size, options.filters().T
         spans = [touched_span(weights) for weights in filters]
         bits = size.bit_length() - 2

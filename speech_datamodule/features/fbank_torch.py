@@ -2,16 +2,13 @@
 
 import functools
 import threading
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from speech_datamodule.features.fbank_options import FbankOptions
 from speech_datamodule.features.mel import touched_span
 from speech_datamodule.memory import recycled
-
-if TYPE_CHECKING:
-    from speech_datamodule.features.fbank import Fbank
 
 EPSILON = float(np.finfo(np.float32).eps)
 INT16_SCALE = 32768.0
@@ -22,7 +19,7 @@ _FILTERS_PER_BAND = 16
 
 
 class TorchFbank:
-    def __init__(self, options: "Fbank") -> None:
+    def __init__(self, options: FbankOptions) -> None:
         self._options, self._size, self._shift = options, options.window_samples, options.shift_samples
         self._window = torch.from_numpy(options.window())
         self._block_rows = max(1, _BLOCK_VALUES // options.fft_size)

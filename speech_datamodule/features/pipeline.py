@@ -104,7 +104,7 @@ class Pipeline:
 
     def numbers(self, place: int, draws: Sequence[Draw]) -> np.ndarray:
         """For the SpecAugment at this place, wherever it is then applied: a row for each of one epoch's draws."""
-        count, (seed, epoch, _) = self.steps[place].numbers_needed, draws[0]
+        count, seed, epoch = self.steps[place].numbers_needed, draws[0].seed, draws[0].epoch
         counters = np.array([draw.number for draw in draws])[:, None] * count + np.arange(count)
         return uniform(counters, seed=seed, epoch=epoch, purpose=_purpose(place))
 

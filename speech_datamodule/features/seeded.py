@@ -1,9 +1,10 @@
-"""Keyed randomness for a user's callable that draws from the global generators."""
+"""Keyed randomness for a user's code that draws from the global generators."""
 
 import contextlib
 import random
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +15,32 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @contextlib.contextmanager
 def seeded_globals(generator: np.random.Generator) -> Iterator[None]:
-    """Seeds Python, NumPy and torch for the block, then puts them back so that the model's draws are untouched."""
-    with _ONE_AT_A_TIME, _seeded(generator):
+    """Seeds Python, NumPy and torch for the block."""
+    with _ONE_AT_A_TIME, globals_put_back():
+        seed_globals(generator)
         yield
 
 
-@contextlib.contextmanager
-def _seeded(generator: np.random.Generator) -> Iterator[None]:
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def seed_globals(generator: np.random.Generator) -> None:
     python_seed, numpy_seed, torch_seed = generator.integers(2**32, size=3).tolist()
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     torch.default_generator.manual_seed(torch_seed)
+
+
+@contextlib.contextmanager
+def globals_put_back() -> Iterator[None]:
+    """So that the model's own draws are untouched by the block."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
+
+
+def globals_state() -> Any:
+    """A value that changes whenever one of the three is drawn from."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch.get_rng_state().numpy().tobytes()

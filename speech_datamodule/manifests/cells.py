@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.delimited import first_true
-from speech_datamodule.manifests.strings import are_surely_distinct, trimmed
+from speech_datamodule.manifests.strings import count_repeats, trimmed
 
 RowErrorMaker = Callable[[int, str], ManifestError]
 
@@ -55,8 +55,7 @@ def repeated_ids(ids: pa.Array | pa.ChunkedArray, error: RowErrorMaker) -> str |
 
 
 def require_unique_ids(ids: pa.Array | pa.ChunkedArray, error: RowErrorMaker) -> None:
-    repeats = 0 if are_surely_distinct(ids) else len(ids) - len(pc.unique(ids))
-    if repeats:
+    if repeats := count_repeats(ids):
         codes = pc.dictionary_encode(pa.chunked_array(ids).combine_chunks()).indices.to_numpy()
         row = int(np.argmax(codes != np.arange(len(codes))))
         raise error(

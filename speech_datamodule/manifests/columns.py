@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.cells import counts, filled, numbers, repeated_ids
 from speech_datamodule.manifests.delimited import DelimitedFile, first_true, plain_name
+from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.json_records import is_json, json_records
-from speech_datamodule.manifests.records import COUNTS, LABELS, SECONDS, TEXTS, Reading, from_records, renamed
+from speech_datamodule.manifests.records import COUNTS, LABELS, SECONDS, TEXTS, from_records, renamed
 from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.manifests.strings import trimmed
 from speech_datamodule.manifests.table import Table
@@ -36,9 +37,9 @@ def with_users(names: Names, options: Manifest) -> Names:
 
 def report_unmapped(table: Table, options: Manifest) -> str | None:
     """One map serves every source, so a column that this one lacks may be meant for another, or be mistyped."""
-    if table.notes.get("is_pack"):
+    if table.facts.is_pack:
         return None
-    present = set(map(plain_name, table.notes.get("headers", ())))
+    present = set(map(plain_name, table.facts.headers))
     # The audio is also a tar's extension, and is never guessed where there is a choice.
     absent = [
         column for name, column in options.columns.items() if name != "audio" and plain_name(column) not in present
@@ -47,7 +48,7 @@ def report_unmapped(table: Table, options: Manifest) -> str | None:
         return None
     return (
         f"{table.manifest} has no column {name_some(absent)}, so it is read by its format's own columns. "
-        "If that is not meant, mend data.manifest.columns."
+        "If that is not meant, fix data.manifest.columns."
     )
 
 
@@ -63,7 +64,7 @@ def from_cells(file: DelimitedFile, names: Names) -> Reading:
             columns[name] = _converted(name, header, file)
     if "id" not in columns:
         columns["id"] = pa.array([f"{file.path.stem}-{row + 1}" for row in range(len(columns["audio"]))])
-    return columns, {"headers": headers, "repeated_ids": repeated_ids(columns["id"], file.error)}
+    return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
 
 
 def _has_spaces_after_separators(file: DelimitedFile) -> bool:
@@ -99,12 +100,12 @@ def read_columns(path: Path, options: Manifest) -> Reading:
         return _read_json(path, names, end, options)
     required = [plain_name(column) for column in {"audio": "audio", **options.columns}.values()]
     file = DelimitedFile(path, required, options.quoting)
-    columns, notes = from_cells(file, names)
+    columns, facts = from_cells(file, names)
     if "start" in columns and "duration" not in columns and end in file.columns:
         columns["duration"] = _seconds(end, file) - np.nan_to_num(columns["start"])
         if (row := first_true(pa.array(columns["duration"] < 0))) is not None:
             raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
-    return columns, notes
+    return columns, facts
 
 
 def _read_json(path: Path, names: Names, end: str, options: Manifest) -> Reading:
@@ -128,6 +129,6 @@ def _read_json(path: Path, names: Names, end: str, options: Manifest) -> Reading
     if missing := [column for column in options.columns.values() if plain_name(column) not in present]:
         raise ManifestError(
             f"{path}: no row has {name_some(missing)}; the fields are {name_some(sorted(fields), most=12)}. "
-            "Mend data.manifest.columns."
+            "Fix data.manifest.columns."
         )
     return read

@@ -101,7 +101,7 @@ class DelimitedFile:
             # Arrow does not say which line, so find it.
             if self._count_sound_records() == 0:
                 return pa.table({name: pa.array([], pa.large_string()) for name in names})
-            raise ManifestError(f"{self.path} cannot be parsed: {error}. Mend that row.") from error
+            raise ManifestError(f"{self.path} cannot be parsed: {error}. Fix that row.") from error
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         lines = itertools.islice(numbered_lines(self.path, keep_ends=self._is_quoted), self._header.line, None)

@@ -13,6 +13,7 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import read_columns
 from speech_datamodule.manifests.common_voice import read_common_voice
 from speech_datamodule.manifests.delimited import find_header, first_true, plain_name
+from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.fairseq_tsv import REQUIRED, read_fairseq_tsv
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.kaldi_folder import KaldiData, is_kaldi_data
@@ -23,7 +24,7 @@ from speech_datamodule.manifests.ljspeech import is_ljspeech, ljspeech_files, re
 from speech_datamodule.manifests.nemo import nemo_files, read_nemo
 from speech_datamodule.manifests.paddle_tts import read_paddle_tts
 from speech_datamodule.manifests.parquet import parquet_files, read_parquet
-from speech_datamodule.manifests.records import Reading, from_records
+from speech_datamodule.manifests.records import from_records
 from speech_datamodule.manifests.speechbrain import read_speechbrain
 from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.manifests.table import Table, cached_table
@@ -134,17 +135,19 @@ def read_speech_manifest(
     if callable(options.format):
         # Nothing says which files a user's reader opens, or whether it changed, so it is run at every start.
         records = [(f"row {number}", dict(row)) for number, row in enumerate(options.format(path), start=1)]
-        return cached_table(cache, name, path, lambda _: noted(from_records(path, records)), digest(repr(records)), [])
+        return cached_table(
+            cache, name, path, lambda _: completed(from_records(path, records)), digest(repr(records)), []
+        )
     kind = recognise(path, options) if options.format == "auto" else options.format
     key = [kind, options.quoting, dict(options.columns)]
     if kind == "kaldi":
         kaldi = KaldiData.at(path, source=options.kaldi_source, wants_audio=wants_audio, labels=labels)
-        return cached_table(cache, name, path, lambda _: noted(kaldi.read()), key, kaldi.files())
+        return cached_table(cache, name, path, lambda _: completed(kaldi.read()), key, kaldi.files())
 
     def read(embedded: BinaryIO) -> Reading:
         if kind == "parquet":
-            return noted(read_parquet(path, options, embedded))
-        return noted(_READERS[kind](path, options))
+            return completed(read_parquet(path, options, embedded))
+        return completed(_READERS[kind](path, options))
 
     files = _FILES[kind](path) if kind in _FILES else [path]
     if not files:
@@ -152,8 +155,10 @@ def read_speech_manifest(
     return cached_table(cache, name, path, read, key, files)
 
 
-def noted(read: Reading) -> Reading:
-    columns, notes = read
+def completed(read: Reading) -> Reading:
+    """Adds what is found the same way for every format."""
+    columns, facts = read
     if "label" not in columns and "speaker" in columns:
         columns["label"] = columns["speaker"]
-    return columns, notes | {"first_command": first_true(pc.ends_with(columns["audio"], "|"))}
+    facts.first_command = first_true(pc.ends_with(columns["audio"], "|"))
+    return columns, facts

@@ -49,7 +49,7 @@ def _parse(text: str, path: Path, line: int) -> Any:
         return _decode(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
-        raise ManifestError(f"{path}, line {line}: {getattr(error, 'msg', error)}. Mend the JSON there.") from error
+        raise ManifestError(f"{path}, line {line}: {getattr(error, 'msg', error)}. Fix the JSON there.") from error
 
 
 def _is_one_record_a_line(path: Path) -> bool:

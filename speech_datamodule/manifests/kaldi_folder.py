@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.cells import counts, numbers, require_unique_ids
 from speech_datamodule.manifests.delimited import first_true
+from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.keyed_file import KeyedFile, looked_up
 
 _LABEL_FILES = ("utt2spk", "spk2utt", "label2utt", "utt2lang")
@@ -25,7 +26,7 @@ def scp_names(source: str, wants_audio: bool) -> list[str]:
     """In the order in which a folder's are tried."""
     if source != "auto":
         return [f"{source}.scp"]
-    return ["wav.scp"] if wants_audio else ["feats.scp", "wav.scp"]
+    return ["wav.scp", "feats.scp"] if wants_audio else ["feats.scp", "wav.scp"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class KaldiData:
         beside = (self.scp.parent / name for name in FILES_BESIDE_SCP)
         return [self.scp, *filter(Path.is_file, beside), *filter(None, [self.labels])]
 
-    def read(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def read(self) -> Reading:
         entries = KeyedFile(self.scp)
         is_audio = self.scp.name.startswith("wav") or not entries.values[0].as_py().rstrip("]")[-1:].isdigit()
         columns = self._audio_columns(entries) if is_audio else self._feature_columns(entries)
@@ -74,11 +75,8 @@ class KaldiData:
                 columns["cmvn"] = statistics.for_keys(columns["speaker"], required=False).fill_null("")
             elif by_utterance is not None:
                 columns["cmvn"] = by_utterance.fill_null("")
-        return columns, {
-            "has_numbered_labels": has_numbered_labels,
-            "counts_frames": True,
-            "label_file": label_file and label_file.name,
-        }
+        name = label_file.name if label_file else None
+        return columns, Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels)
 
     def _first_of(self, names: tuple[str, ...]) -> Path | None:
         return next(filter(Path.is_file, (self.scp.parent / name for name in names)), None)
@@ -116,7 +114,7 @@ class KaldiData:
         start = numbers(pc.list_element(fields, 1), "the start", segments.error)
         end = numbers(pc.list_element(fields, 2), "the end", segments.error, least=-1)
         if (row := first_true(pa.array((end <= start) & (end != -1)))) is not None:
-            raise segments.error(row, "the end is not after the start. Mend it; -1 is the recording's end.")
+            raise segments.error(row, "the end is not after the start. Fix it; -1 is the recording's end.")
         columns = {
             "id": segments.unique_keys(),
             "audio": looked_up(pc.list_element(fields, 0), recordings.unique_keys(), recordings.values, self.scp),

@@ -40,7 +40,7 @@ class KeyedFile:
         fields = pc.ascii_split_whitespace(self.values)
         is_allowed = pc.is_in(pc.list_value_length(fields), pa.array(counts, pa.int32()))
         if (row := first_true(pc.invert(is_allowed))) is not None:
-            raise self.error(row, f"{len(fields[row])} field(s) follow the key, not {counts[0]}. Mend that line.")
+            raise self.error(row, f"{len(fields[row])} field(s) follow the key, not {counts[0]}. Fix that line.")
         return fields
 
     def only_field(self) -> pa.Array:

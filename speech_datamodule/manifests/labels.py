@@ -33,7 +33,7 @@ def read_id_map(path: Path) -> dict[str, int]:
         entry = re.fullmatch(r"\s*(\S.*?)\s+(\d{1,9})\s*|(\s) (\d{1,9})\s*", line)
         name = entry and (entry[1] or entry[3])
         if line.strip() and (not entry or name in ids):
-            raise ManifestError(f"{path}, line {number}: {line[:60]!r} is not a new `name id`. Mend that line.")
+            raise ManifestError(f"{path}, line {number}: {line[:60]!r} is not a new `name id`. Fix that line.")
         if entry and name:
             ids[name] = int(entry[2] or entry[4])
     if not ids:

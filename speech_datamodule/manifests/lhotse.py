@@ -6,9 +6,10 @@ from typing import Any
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import Names, with_users
+from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import json_records
 from speech_datamodule.manifests.lhotse_shar import cut_files, shar_audio, shar_members
-from speech_datamodule.manifests.records import Reading, from_records, renamed
+from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.manifests.splits import Manifest
 
 Record = dict[str, Any]

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.records import Reading, from_records
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.records import from_records
 from speech_datamodule.manifests.splits import Manifest, mixed_splits
 from speech_datamodule.reporting import name_some
 from speech_datamodule.textfile import filled_lines

@@ -9,7 +9,8 @@ from typing import Any
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import with_users
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.records import Reading, from_records, renamed
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.textfile import filled_lines
 
@@ -59,7 +60,7 @@ def _cells(file: Path) -> Iterator[tuple[int, list[str]]]:
             continue
         cells = [cell.strip(" \t") for cell in line.split("|")]
         if len(cells) < 2 or any(cells[3:]) or not cells[0]:
-            raise ManifestError(f"{file}, line {number}: it is not id|text or id|text|normalised text. Mend that line.")
+            raise ManifestError(f"{file}, line {number}: it is not id|text or id|text|normalised text. Fix that line.")
         yield number, cells[:3]
 
 

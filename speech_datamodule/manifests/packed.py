@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.manifests.delimited import DelimitedFile, first_true
-from speech_datamodule.manifests.records import Reading
+from speech_datamodule.manifests.facts import Reading
 
 VERSION_COLUMN, VERSION = "pack_version", "1"
 SECONDS_COLUMN, NUMBERED_LABEL_COLUMN, STATISTICS_COLUMN = "declared_seconds", "numbered_label", "cmvn_stats"
@@ -28,20 +28,20 @@ def require_version(file: DelimitedFile) -> None:
 
 
 def with_packs_columns(file: DelimitedFile, read: Reading) -> Reading:
-    columns, notes = read
-    del columns[notes["headers"].pop(VERSION_COLUMN)]
+    columns, facts = read
+    del columns[facts.headers.pop(VERSION_COLUMN)]
     for header in file.columns:
         if header.startswith(JSON_PREFIX):
             _require_json(file, header)
-            columns[header] = columns.pop(notes["headers"].pop(header))
-            notes["headers"][header.removeprefix(JSON_PREFIX)] = header
+            columns[header] = columns.pop(facts.headers.pop(header))
+            facts.headers[header.removeprefix(JSON_PREFIX)] = header
     is_numbered = NUMBERED_LABEL_COLUMN in file.columns
     if is_numbered and (row := first_true(pc.match_substring_regex(columns["label"], r"\D"))) is not None:
         raise file.error(row, f"{NUMBERED_LABEL_COLUMN} is not a whole number. Pack the corpus again.")
-    label_file = ""
     if LABEL_FILE_COLUMN in file.columns:
-        label_file = columns.pop(notes["headers"].pop(LABEL_FILE_COLUMN))[0].as_py()
-    return columns, notes | {"is_pack": True, "has_numbered_labels": is_numbered, "label_file": label_file}
+        facts.label_file = columns.pop(facts.headers.pop(LABEL_FILE_COLUMN))[0].as_py()
+    facts.is_pack, facts.has_numbered_labels = True, is_numbered
+    return columns, facts
 
 
 def _require_json(file: DelimitedFile, header: str) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import json_records
-from speech_datamodule.manifests.records import Reading, from_records
+from speech_datamodule.manifests.records import from_records
 
 # What PaddleSpeech, and `normalize`, call the files that they leave beside normalised metadata.
 FILES_BESIDE = {"stats": "feats_stats.npy", "phones": "phone_id_map.txt", "speakers": "speaker_id_map.txt"}
@@ -34,25 +35,26 @@ def paddle_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             "wave must be a path": isinstance(record.get("wave", ""), str),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise ManifestError(f"{path}, {place}: {broken[0]}. Mend that record.")
+            raise ManifestError(f"{path}, {place}: {broken[0]}. Fix that record.")
         yield place, record
 
 
 def read_paddle_tts(path: Path) -> Reading:
     """Each record is kept whole, for the worker to parse."""
-    kinds, largest = set(), {"token": 0, "speaker": -1}
+    kinds, largest = set(), 0
 
     def rows() -> Iterator[tuple[str, dict[str, Any]]]:
+        nonlocal largest
         for place, record in paddle_records(path):
             kinds.add(is_raw := "phones" in record)
-            largest["token"] = max([largest["token"], *([] if is_raw else record["text"])])
-            largest["speaker"] = max(largest["speaker"], record.get("spk_id", -1))
+            largest = max([largest, *([] if is_raw else record["text"])])
             ours = {"id": record["utt_id"], "audio": record["feats"], "n_frames": record["feats_lengths"]}
             ours |= {"text": " ".join(map(str, record["phones" if is_raw else "text"]))}
             ours |= {"speaker": record.get("speaker", record.get("spk_id")), "target_language": record.get("language")}
             yield place, record | ours | {"record": json.dumps(record), "phones": None, "durations": None}
 
-    columns, notes = from_records(path, rows())
+    columns, facts = from_records(path, rows())
     if len(kinds) > 1:
         raise ManifestError(f"{path} mixes raw records with normalised ones. Keep them in separate files.")
-    return columns, notes | {"metadata": "raw" if kinds.pop() else "normalised", "largest": largest}
+    facts.synthesis_stage, facts.largest_token = "raw" if kinds.pop() else "normalised", largest
+    return columns, facts

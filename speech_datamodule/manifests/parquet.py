@@ -14,7 +14,8 @@ import soundfile
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.records import Reading, from_records, renamed
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.manifests.splits import Manifest, shard_files
 from speech_datamodule.reporting import name_some, progress
 from speech_datamodule.storage.locations import EMBEDDED
@@ -52,13 +53,17 @@ def _rows(file: Path, options: Manifest, embedded: BinaryIO) -> Iterator[tuple[s
     is_clip = pa.types.is_struct(schema.field(audio).type) or _holds_bytes(schema.field(audio))
     if is_clip and "start" not in options.columns:
         names = {name: fields for name, fields in names.items() if name != "start"}
-    columns = [field.name for field in schema if field.name == audio or not _holds_bytes(field)]
+    further = [field.name for field in schema if field.name != audio and _is_sound(parquet, field, features)]
+    columns = [field.name for field in schema if field.name in (audio, *further) or not _holds_bytes(field)]
     records = (record for batch in parquet.iter_batches(batch_size=64, columns=columns) for record in batch.to_pylist())
     for number, record in enumerate(progress(records, f"Reading {file.name}"), start=1):
         location = _location(record.pop(audio), embedded)
+        record |= {name: _location(record[name], embedded) for name in further}
         # A row with no class has -1.
         record |= {name: class_names.get(record[name]) for name, class_names in classes.items() if name in record}
         row = renamed(record, names) | {"audio": location, "extra:id": record.get("id")}
+        # So that a task can ask for this column by the file's own name for it.
+        row |= {f"extra:{audio.lower()}": location} if further else {}
         if row["id"] is None:
             row["id"] = f"{file.stem}-{number}"
         yield f"row {number} of {file.name}", row
@@ -73,6 +78,21 @@ def _holds_bytes(field: pa.Field) -> bool:
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return True
     return any(_holds_bytes(kind.field(place)) for place in range(kind.num_fields))
+
+
+def _is_sound(parquet: pyarrow.parquet.ParquetFile, field: pa.Field, features: dict[str, Any]) -> bool:
+    """As the dataset declares, or else by the column's first file. Images and the like are not worth copying."""
+    if field.name in _of_type(features, "Audio"):
+        return True
+    if not _holds_bytes(field):
+        return False
+    cells = (cell for batch in parquet.iter_batches(64, columns=[field.name]) for cell in batch[0].to_pylist())
+    first = next(filter(None, cells), None)
+    content = first.get("bytes") if isinstance(first, dict) else first
+    try:
+        return isinstance(content, bytes) and bool(soundfile.info(io.BytesIO(content)))
+    except soundfile.SoundFileError:
+        return False
 
 
 def _audio_column(file: Path, columns: list[str], sounds: list[str], options: Manifest) -> str:

@@ -13,8 +13,7 @@ import pyarrow as pa
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.cells import repeated_ids
 from speech_datamodule.manifests.delimited import plain_name
-
-Reading = tuple[dict[str, Any], dict[str, Any]]
+from speech_datamodule.manifests.facts import Facts, Reading
 
 TEXTS = ("text", "source_text")
 LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language")
@@ -62,7 +61,7 @@ def from_records(
             if not row.get("audio"):
                 raise ValueError("it names no audio")
         except ValueError as error:
-            raise ManifestError(f"{path}, {place}: {error}. Mend that row, or set data.manifest.columns.") from None
+            raise ManifestError(f"{path}, {place}: {error}. Fix that row, or set data.manifest.columns.") from None
         if ids_may_repeat or not row.get("id"):
             name = row.get("id") or _name_of_span(row)
             uses[name] += 1
@@ -82,7 +81,7 @@ def from_records(
         if None in cells.get(name, ()):
             raise error_at(cells[name].index(None), f"it has no {name}, though other rows do. Fill it in.")
     columns, headers = _columns(cells)
-    return columns, {"headers": headers, "repeated_ids": repeated_ids(columns["id"], error_at)}
+    return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], error_at))
 
 
 def _name_of_span(row: Mapping[str, Any]) -> str:

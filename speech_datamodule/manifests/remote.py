@@ -10,7 +10,7 @@ from typing import Any
 
 from speech_datamodule.cache import Cache, digest, file_version
 from speech_datamodule.errors import DeniedError, ManifestError, RowError
-from speech_datamodule.manifests.formats import SUFFIXES, noted, read_speech_manifest, recognise
+from speech_datamodule.manifests.formats import SUFFIXES, completed, read_speech_manifest, recognise
 from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, scp_names
 from speech_datamodule.manifests.lhotse import name_of_other_half
 from speech_datamodule.manifests.nemo import nemo_shards, read_nemo
@@ -47,7 +47,7 @@ class RemoteManifests:
             shards = expand_braces(url)
             key = self._shard_versions(shards), dict(options.columns)
             return cached_table(
-                self._cache, name, url, lambda _: noted(read_webdataset(shards, options, self._open)), key, []
+                self._cache, name, url, lambda _: completed(read_webdataset(shards, options, self._open)), key, []
             )
         url = self._find(url, scp_names(options.kaldi_source, wants_audio))
         folder, file_name = posixpath.split(url)
@@ -60,7 +60,7 @@ class RemoteManifests:
                 shards = self._cache.value("shards", version, lambda: nemo_shards(path))
                 urls = [posixpath.join(folder, shard) for shard in shards]
                 versions = [url, version, self._shard_versions(urls), dict(options.columns)]
-                return cached_table(self._cache, name, url, lambda _: noted(read()), versions, [])
+                return cached_table(self._cache, name, url, lambda _: completed(read()), versions, [])
             table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error

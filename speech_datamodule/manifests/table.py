@@ -1,11 +1,12 @@
 """The table that every manifest becomes: Arrow, cached and memory-mapped."""
 
 import bisect
+import dataclasses
 import hashlib
 import itertools
 import json
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,14 +15,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import Cache, file_version, put_back
+from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.strings import edges_and_bytes
+from speech_datamodule.options import suggestion
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.storage.embedded import EmbeddedAudio, mapped
 from speech_datamodule.textfile import reading
+from speech_datamodule.urls import is_url
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 4
+_TABLE_VERSION = 5
 _THREADS = 8
 # Few distinct values, so each is stored once.
 _CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
@@ -41,10 +46,10 @@ _CONTENT_COLUMNS = (
 class Table:
     """One manifest's rows. It is pickled as its path, so every process maps the same pages.
 
-    `manifest` is a path, or a URL as text.
+    `manifest` is a path, or a URL as text. `joined` has further columns for the same rows, from another file.
     """
 
-    def __init__(self, name: str, manifest: Path | str, cached: Path) -> None:
+    def __init__(self, name: str, manifest: Path | str, cached: Path, joined: "Table | None" = None) -> None:
         self.name, self.manifest, self.cached = name, manifest, cached
         # Both files stay mapped, so that deleting the cache does not end a run.
         self._content, self.embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
@@ -52,12 +57,15 @@ class Table:
         self._length = batch.num_rows
         self.columns: dict[str, pa.Array] = dict(zip(batch.schema.names, batch.columns, strict=True))
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self.notes: dict[str, Any] = json.loads(batch.schema.metadata[b"notes"])
+        self.facts = Facts(**json.loads(batch.schema.metadata[b"facts"]))
+        self._joined = joined
+        if joined:
+            self.columns |= joined.columns
 
     def __reduce__(self) -> tuple[Any, ...]:
         put_back(self.cached, self._content)
         self.embedded.put_back()
-        return Table, (self.name, self.manifest, self.cached)
+        return Table, (self.name, self.manifest, self.cached, self._joined)
 
     def __len__(self) -> int:
         return self._length
@@ -119,16 +127,40 @@ class Table:
 
     def column_for(self, header: str) -> str | None:
         """Our name for the column that the manifest, or we, call `header`."""
-        headers = self.notes.get("headers", {})
+        headers = self.facts.headers
         name = headers.get(header.strip().lower()) or headers.get(plain_name(header), header)
         return name if name in self.columns else None
 
+    def require_column(self, header: str) -> str:
+        if column := self.column_for(header):
+            return column
+        raise ManifestError(
+            f"{self.manifest} has no column {header!r}. {suggestion(header, self.headers())}"
+            f"Its columns are: {', '.join(self.headers())}."
+        )
+
+    def headers(self) -> list[str]:
+        """The names that `column_for` knows."""
+        return sorted({*self.facts.headers, *(name for name in self.columns if ":" not in name)})
+
+    def movable_columns(self) -> list[str]:
+        """The manifest's own columns that stay the same if the corpus is moved: all but those of absolute paths."""
+
+        def is_fixed_path(value: Any) -> bool:
+            return isinstance(value, str) and (is_url(value) or (value.startswith("/") and "." in value))
+
+        headers = {column: header for header, column in self.facts.headers.items()}
+        extras = [column for column in self.columns if ":" in column and not is_fixed_path(self.value(column, 0))]
+        return [headers.get(column, column) for column in extras]
+
     def digest(self, column: str) -> str | None:
         """Names a column's content, however the manifest was saved and wherever it is."""
-        return self.notes["digests"].get(column)
+        return self.facts.digests.get(column)
 
     def column_digest(self, column: str, cache: Cache) -> str:
         """As `digest`, for any column. It is computed when it is first asked for."""
+        if self._joined and self._joined.has(column):
+            return self._joined.column_digest(column, cache)
         array = self.columns[column]
         return cache.value(
             "digest",
@@ -148,23 +180,23 @@ def cached_table(
     cache: Cache,
     name: str,
     manifest: Path | str,
-    read: Callable[[BinaryIO], tuple[Mapping[str, Any], dict[str, Any]]],
+    read: Callable[[BinaryIO], Reading],
     options: Any,
     files: Iterable[Path],
 ) -> Table:
-    """The table of `read`'s columns and notes. It is read again only when `files` or `options` change."""
+    """The table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
 
     def write(stem: Path) -> None:
         with stem.with_suffix(".audio").open("wb") as embedded:
-            columns, notes = read(embedded)
+            columns, facts = read(embedded)
         _release_memory()
         # Arrow and hashlib let go of Python's lock.
         stored = dict(zip(columns, map_in_order(_stored, columns.items(), _THREADS), strict=True))
         del columns
         _release_memory()
         arrays = {key: array for key, (array, _) in stored.items()}
-        digests = {key: digest for key, (_, digest) in stored.items()}
-        batch = pa.record_batch(arrays, metadata={"notes": json.dumps(notes | {"digests": digests})})
+        facts.digests = {key: digest for key, (_, digest) in stored.items()}
+        batch = pa.record_batch(arrays, metadata={"facts": json.dumps(dataclasses.asdict(facts))})
         with pa.ipc.new_file(f"{stem}.arrow", batch.schema) as writer:
             writer.write_batch(batch)
 

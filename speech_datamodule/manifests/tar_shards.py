@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
-from speech_datamodule.manifests.records import Reading, from_records, renamed
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.manifests.splits import Manifest, shard_files
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import name_some, progress
@@ -84,7 +85,7 @@ def read_webdataset(shards: list[str], options: Manifest, opener: Opener = open_
         for shard, samples in each_shard(lambda shard: _samples(shard, opener), shards):
             for sample in samples:
                 row = renamed(_record(sample), names)
-                row["audio"] = _audio(shard, sample, wanted)
+                row = _named_sounds(sample) | row | {"audio": _audio(shard, sample, wanted)}
                 if row.get("id") is None:
                     row["id"] = sample.key
                 texts = [value for kind, value in sample.values.items() if kind.endswith(".txt")]
@@ -130,6 +131,15 @@ def _record(sample: _Sample) -> dict[str, Any]:
         if isinstance(sample.values[extension], dict):
             record |= sample.values[extension]
     return record | {extension: value for extension, value in sample.values.items() if not isinstance(value, dict)}
+
+
+def _named_sounds(sample: _Sample) -> dict[str, str]:
+    """Where a sample has several sounds, each is a column: `a.clean.wav` is both `clean.wav` and `clean`."""
+    sounds = {extension: place for extension, place in sample.locations.items() if is_named_as_sound(f".{extension}")}
+    if len(sounds) < 2:
+        return {}
+    stems = {extension.rpartition(".")[0]: place for extension, place in sounds.items() if "." in extension}
+    return {f"extra:{name}": place for name, place in (stems | sounds).items()}
 
 
 def _audio(shard: str, sample: _Sample, wanted: str) -> str:

@@ -34,7 +34,7 @@ def read_yaml_mapping(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error
-        raise ManifestError(f"{place}: {problem}. Mend the YAML; indent with spaces, not tabs.") from error
+        raise ManifestError(f"{place}: {problem}. Fix the YAML; indent with spaces, not tabs.") from error
     if not isinstance(content, dict):
         raise ManifestError(f"{path} is not a YAML mapping. Write one `key: value` on each line.")
     return content

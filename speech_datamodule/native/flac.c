@@ -153,8 +153,14 @@ static uint8_t header_crc_of(const uint8_t *bytes, const uint8_t *end) {
     return crc;
 }
 
-/* The frame's number of samples, or 0 unless it is mono, 16 bits, and the one that comes next. */
-static int64_t read_frame_header(Reader *reader, uint64_t frame_index, uint64_t sample_index) {
+/* Where a frame says that it is: at a number of frames, or of samples. */
+typedef struct {
+    int64_t number;
+    int counts_samples;
+} Place;
+
+/* The frame's number of samples, or 0 unless it is mono and 16 bits. */
+static int64_t read_frame_header(Reader *reader, Place *where) {
     const uint8_t *start = reader->bytes + reader->at / 8;
     if (take(reader, 15) != 0x7ffc) return 0;
     const int counts_samples = take(reader, 1), size_code = take(reader, 4), rate_code = take(reader, 4);
@@ -169,7 +175,7 @@ static int64_t read_frame_header(Reader *reader, uint64_t frame_index, uint64_t 
         if (take(reader, 2) != 2) return 0;
         place = place << 6 | take(reader, 6);
     }
-    if (place != (counts_samples ? sample_index : frame_index)) return 0;
+    *where = (Place){place, counts_samples};
 
     int64_t size = size_code == 1 ? 192 : size_code < 6 ? 144 << size_code : 1 << size_code;
     if (size_code == 6 || size_code == 7) size = take(reader, size_code == 6 ? 8 : 16) + 1;
@@ -201,18 +207,48 @@ static uint16_t crc_of(const uint8_t *bytes, const uint8_t *end) {
     return crc;
 }
 
-/* `frames` starts at the first frame, and has 8 readable bytes after its `size`. Returns 1 if `out` was filled. */
-int decode_flac(const uint8_t *frames, int64_t size, int16_t *out, int64_t count) {
+/* Looks in some bytes of a stream for the frame that holds the sample `wanted`. They have 8 readable bytes after them.
+ *
+ * Gives its offset, its first sample and its size in `found`. Failing that, it gives the nearest frame that it saw.
+ * Sound may look like a header by chance, so this is only a hint until the frame is decoded. `block` is the size of
+ * every frame but the last, or 0 if that varies. Returns 0 if it saw no frame. */
+int find_flac_frame(const uint8_t *bytes, int64_t size, int64_t block, int64_t wanted, int64_t *found) {
+    int has_seen = 0;
+    for (const uint8_t *at = bytes; (at = memchr(at, 0xff, bytes + size - at)); at++) {
+        if (at[1] >> 1 != 0x7c) continue;
+        Reader reader = {at, 0, 8 * (bytes + size - at)};
+        Place place;
+        const int64_t samples = read_frame_header(&reader, &place);
+        if (samples == 0 || !(place.counts_samples || block)) continue;
+        found[0] = at - bytes;
+        found[1] = place.counts_samples ? place.number : place.number * block;
+        found[2] = samples;
+        has_seen = 1;
+        if (found[1] + samples > wanted) break;
+    }
+    return has_seen;
+}
+
+/* Decodes whole frames until `out` has `count` samples or more, and at most `room`. Returns 1 if it did.
+ *
+ * `frames` starts at the frame `first_frame`, which must start at `first_sample`. It has 8 readable bytes after its
+ * `size`. */
+int decode_flac(
+    const uint8_t *frames, int64_t size, int64_t first_frame, int64_t first_sample, int16_t *out, int64_t count,
+    int64_t room
+) {
     /* The predictor's unused taps reach back before the first sample. */
     int32_t *history = malloc((LARGEST_ORDER + LARGEST_BLOCK) * sizeof(int32_t));
     if (!history) return 0;
     memset(history, 0, LARGEST_ORDER * sizeof(int32_t));
     Reader reader = {frames, 0, 8 * size};
     int64_t done = 0;
-    for (uint64_t frame = 0; done < count; frame++) {
+    for (int64_t frame = first_frame; done < count; frame++) {
         const uint8_t *start = frames + reader.at / 8;
-        const int64_t block = read_frame_header(&reader, frame, done);
-        if (block == 0 || block > count - done) break;
+        Place place;
+        const int64_t block = read_frame_header(&reader, &place);
+        if (block == 0 || block > room - done) break;
+        if (place.number != (place.counts_samples ? first_sample + done : frame)) break;
         if (!read_subframe(&reader, history + LARGEST_ORDER, block, out + done)) break;
         /* Zeros fill the last byte. With its own checksum after them, a whole frame sums to zero. */
         if (take(&reader, -reader.at % 8)) break;
@@ -221,5 +257,5 @@ int decode_flac(const uint8_t *frames, int64_t size, int16_t *out, int64_t count
         done += block;
     }
     free(history);
-    return done == count;
+    return done >= count;
 }

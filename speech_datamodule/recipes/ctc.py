@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.text import CharErrorRate, WordErrorRate
 
-from speech_datamodule.datamodules.batches import SpeechToTextBatch
 from speech_datamodule.recipes.base import ConvolutionStack, ReferenceModel, framed
+from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
 from speech_datamodule.text.protocol import TokenizerLike
 
 _OUTPUT_STEP_SECONDS = 0.04

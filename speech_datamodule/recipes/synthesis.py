@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from speech_datamodule.datamodules.batches import TextToSpeechBatch
 from speech_datamodule.recipes.base import ConvolutionStack, ReferenceModel, length_mask
+from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
 
 
 class SynthesisModel(ReferenceModel):

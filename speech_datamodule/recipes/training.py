@@ -4,7 +4,7 @@ import functools
 import signal
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,19 +13,16 @@ from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speech_datamodule.datamodules.base import PlannedDataModule
-from speech_datamodule.datamodules.checkpoint_files import read_plain, state_in
-from speech_datamodule.datamodules.kaldi_chunks import KaldiChunkDataModule
-from speech_datamodule.datamodules.monitor import DataMonitor
-from speech_datamodule.datamodules.speech_base import SpeechDataModule
-from speech_datamodule.datamodules.text import TextDataModule
-from speech_datamodule.datamodules.text_to_speech import TextToSpeechDataModule
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.lightning.monitor import DataMonitor
+from speech_datamodule.lightning.settings import engine_of, kind_of
 from speech_datamodule.options import absolute
 from speech_datamodule.recipes.ctc import CtcModel
 from speech_datamodule.recipes.synthesis import SynthesisModel
 from speech_datamodule.recipes.transformer import TextModel
 from speech_datamodule.recipes.xvector import XVectorModel
+from speech_datamodule.resume.checkpoint_files import read_plain, state_in
 
 _DEFAULT_EPOCHS = 15
 
@@ -40,25 +37,40 @@ class _EpochReport(Callback):
         pl_module.print(f"epoch {trainer.current_epoch}  step {trainer.global_step}  {figures}")
 
 
-def reference_model(module: PlannedDataModule, options: Mapping[str, Any]) -> LightningModule:
-    options = {**options, "sets": {role: [table.name for table in module._tables(role)] for role in ("val", "test")}}
-    if isinstance(module, TextDataModule):
-        return TextModel(source_size=module.source_vocab_size, target_size=module.vocab_size, **options)
-    if isinstance(module, TextToSpeechDataModule):
-        return SynthesisModel(
-            vocab_size=module.vocab_size, speakers=module.num_speakers, feature_size=module.feature_size, **options
-        )
-    assert isinstance(module, SpeechDataModule)
-    options |= {"feature_size": module.feature_size, "step_seconds": module._step_seconds()}
-    if isinstance(module, KaldiChunkDataModule):
-        return XVectorModel(classes=module.num_classes, **options)
-    return CtcModel(tokenizer=functools.partial(getattr, module, "tokenizer"), **options)
+def _speech_sizes(module: Any) -> dict[str, Any]:
+    return {"feature_size": module.feature_size, "step_seconds": engine_of(module).step_seconds()}
+
+
+# For each kind of DataModule: its model, and what that model must be told about the data.
+_MODELS: dict[str, tuple[Callable[..., LightningModule], Callable[[Any], dict[str, Any]]]] = {
+    "SpeechToTextDataModule": (
+        CtcModel,
+        lambda data: _speech_sizes(data) | {"tokenizer": functools.partial(getattr, data, "tokenizer")},
+    ),
+    "KaldiChunkDataModule": (XVectorModel, lambda data: _speech_sizes(data) | {"classes": data.num_classes}),
+    "TextDataModule": (TextModel, lambda data: {"source_size": data.source_vocab_size, "target_size": data.vocab_size}),
+    "TextToSpeechDataModule": (
+        SynthesisModel,
+        lambda data: {"vocab_size": data.vocab_size, "speakers": data.num_speakers, "feature_size": data.feature_size},
+    ),
+}
+
+
+def reference_model(module: BaseDataModule, options: Mapping[str, Any]) -> LightningModule:
+    make, sizes = _MODELS[kind_of(module)]
+    sets = {role: [table.name for table in engine_of(module).reader.tables(role)] for role in ("val", "test")}
+    return make(**sizes(module), sets=sets, **options)
 
 
 def train(
-    module: PlannedDataModule, *, model: Mapping[str, Any], trainer: Mapping[str, Any], ckpt_path: str | None
+    module: BaseDataModule, *, model: Mapping[str, Any], trainer: Mapping[str, Any], ckpt_path: str | None
 ) -> None:
-    module._require("train")
+    if kind_of(module) not in _MODELS:
+        raise SettingsError(
+            f"train has no model for a {kind_of(module)}, since it cannot know what is to be learnt. "
+            "Write a LightningModule, as those in examples/ are written."
+        )
+    (engine := engine_of(module)).reader.require("train")
     folder = absolute(str(trainer["default_root_dir"]))
     callbacks: list[Callback] = [_EpochReport(), DataMonitor()]
     if trainer.get("enable_checkpointing", True):
@@ -80,16 +92,16 @@ def train(
     except Exception as error:
         raise SettingsError(f"The Trainer refuses its settings: {error} Check the trainer.* overrides.") from error
     # Before the other ranks are launched, so that a mistake is reported once.
-    module._prepare(("train", "val"))
-    torch.manual_seed(module.seed)
+    engine.prepare(("train", "val"))
+    torch.manual_seed(engine.run.seed)
     if ckpt_path not in (None, "last") and "://" not in str(ckpt_path):
         ckpt_path = str(absolute(str(ckpt_path)))
         # So that the model is built with the checkpoint's sizes, and a wrong file is named before any rank starts.
-        module.load_state_dict(state_in(read_plain(ckpt_path), ckpt_path, module._kind))
+        module.load_state_dict(state_in(read_plain(ckpt_path), ckpt_path, kind_of(module)))
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")
     try:
         runner.fit(network := reference_model(module, model), datamodule=module, ckpt_path=ckpt_path, weights_only=True)
-        if module._splits["test"]:
+        if engine.reader.splits["test"]:
             runner.test(network, datamodule=module)
     except SIGTERMException:
         # Lightning would exit with 0, which tells a scheduler that the job is finished.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from speech_datamodule.datamodules.batches import TextBatch
 from speech_datamodule.recipes.base import ReferenceModel, length_mask
+from speech_datamodule.tasks.text.batch import TextBatch
 
 
 class TextModel(ReferenceModel):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from speech_datamodule.datamodules.batches import ChunkBatch
 from speech_datamodule.recipes.base import ConvolutionStack, ReferenceModel, framed, length_mask
+from speech_datamodule.tasks.chunks.batch import ChunkBatch
 
 _STEP_SECONDS = 0.03
 

@@ -10,7 +10,7 @@ from speech_datamodule.options import Options
 
 # Durations are whole nanoseconds, so that "rows times the longest" is compared with a cap exactly.
 TICKS_PER_SECOND = 10**9
-# This very object marks max_seconds as unset, since chunks and text have other defaults.
+# Marks max_seconds as unset. Chunks and text have other defaults, so they must tell it from a stated 200.
 _DEFAULT_SECONDS = float("200")
 
 

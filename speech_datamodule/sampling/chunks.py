@@ -77,8 +77,8 @@ class ChunkPlan:
         self.stride, self.item_chunks = self._batch_items * self._most, self._most if self._least == self._most else 1
         if self.stride > capacity:
             raise SettingsError(
-                f"{self._batch_items} item(s) of up to {self._most} chunks pass the cap of {capacity} chunks a batch. "
-                "Raise data.batching.max_rows, or lower data.chunks.max_per_item or speakers_per_batch."
+                f"{self._batch_items} item(s) of up to {self._most} chunks exceed the cap of {capacity} chunks a "
+                "batch. Raise data.batching.max_rows, or lower data.chunks.max_per_item or speakers_per_batch."
             )
         if self._batch_items > items and self._speakers_per_batch:
             raise SettingsError(f"data.chunks.speakers_per_batch is {self._batch_items}. Set it to at most {items}.")

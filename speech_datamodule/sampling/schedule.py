@@ -1,4 +1,4 @@
-"""A place in training, and the batches that follow from it on any number of ranks."""
+"""A position in training, and the batches that follow from it on any number of ranks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from speech_datamodule.sampling.dealing import deal_epoch, split_to, steps_per_e
 from speech_datamodule.sampling.orders import Plan, WorkOrder, joined
 
 
-class Leg(NamedTuple):
+class EpochSegment(NamedTuple):
     """A stretch of one epoch that ran on one number of ranks."""
 
     world_size: int
@@ -18,31 +18,33 @@ class Leg(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
-    """`legs` is what the epoch has served. `carried` is what an earlier epoch could not share among the ranks."""
+class Position:
+    """`segments` is what the epoch has served. `carried` is what an earlier epoch could not share among the ranks."""
 
     epoch: int = 0
-    legs: tuple[Leg, ...] = ()
+    segments: tuple[EpochSegment, ...] = ()
     carried: tuple[WorkOrder, ...] = ()
 
-    def after(self, steps: int, world_size: int) -> "Place":
+    def after(self, steps: int, world_size: int) -> "Position":
         if steps == 0:
             return self
-        if self.legs and self.legs[-1].world_size == world_size:
-            return dataclasses.replace(self, legs=(*self.legs[:-1], Leg(world_size, self.legs[-1].steps + steps)))
-        return dataclasses.replace(self, legs=(*self.legs, Leg(world_size, steps)))
+        if self.segments and self.segments[-1].world_size == world_size:
+            return dataclasses.replace(
+                self, segments=(*self.segments[:-1], EpochSegment(world_size, self.segments[-1].steps + steps))
+            )
+        return dataclasses.replace(self, segments=(*self.segments, EpochSegment(world_size, steps)))
 
     def to_state(self) -> dict[str, Any]:
         return {
             "epoch": self.epoch,
-            "legs": [list(leg) for leg in self.legs],
+            "legs": [list(segment) for segment in self.segments],
             "carried": [[order.rows.tolist(), order.epoch, order.first_draw] for order in self.carried],
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Place":
+    def from_state(cls, state: dict[str, Any]) -> "Position":
         carried = tuple(WorkOrder(np.array(rows, dtype=np.int64), *rest) for rows, *rest in state["carried"])
-        return cls(state["epoch"], tuple(Leg(*leg) for leg in state["legs"]), carried)
+        return cls(state["epoch"], tuple(EpochSegment(*segment) for segment in state["legs"]), carried)
 
 
 class Rest(NamedTuple):
@@ -60,22 +62,22 @@ class Schedule:
         """The length of every whole epoch."""
         return steps_per_epoch(self.plan, world_size)
 
-    def rest(self, place: Place, world_size: int) -> Rest:
-        first_world_size = place.legs[0].world_size if place.legs else world_size
-        if place.carried and self.steps(first_world_size) * first_world_size >= self.plan.batch_count:
-            orders = self.plan.epoch(place.epoch)
+    def rest(self, position: Position, world_size: int) -> Rest:
+        first_world_size = position.segments[0].world_size if position.segments else world_size
+        if position.carried and self.steps(first_world_size) * first_world_size >= self.plan.batch_count:
+            orders = self.plan.epoch(position.epoch)
         else:
-            orders = deal_epoch(self.plan, place.epoch, first_world_size, self._row_multiple)
-        rest = Rest(joined(place.carried, orders), ())
-        for leg in place.legs:
-            dealt = self._deal(rest, leg.world_size)
-            rest = Rest(dealt.orders[leg.steps * leg.world_size :], dealt.overflow)
+            orders = deal_epoch(self.plan, position.epoch, first_world_size, self._row_multiple)
+        rest = Rest(joined(position.carried, orders), ())
+        for segment in position.segments:
+            dealt = self._deal(rest, segment.world_size)
+            rest = Rest(dealt.orders[segment.steps * segment.world_size :], dealt.overflow)
         return self._deal(rest, world_size)
 
-    def next_epoch(self, place: Place, world_size: int) -> Place:
-        changed_ranks = any(leg.world_size != world_size for leg in place.legs)
-        overflow = self.rest(place, world_size).overflow if place.carried or changed_ranks else ()
-        return Place(place.epoch + 1, carried=tuple(overflow))
+    def next_epoch(self, position: Position, world_size: int) -> Position:
+        changed_ranks = any(segment.world_size != world_size for segment in position.segments)
+        overflow = self.rest(position, world_size).overflow if position.carried or changed_ranks else ()
+        return Position(position.epoch + 1, carried=tuple(overflow))
 
     def _deal(self, rest: Rest, world_size: int) -> Rest:
         count = min(len(rest.orders) + -len(rest.orders) % world_size, self.steps(world_size) * world_size)

@@ -103,4 +103,4 @@ def slice_size(file_size: int, offset: int, size: int | None) -> int:
 
 def require_array_size(size: int) -> None:
     if size > MAX_ARRAY_BYTES:
-        raise RowError(f"it needs {size:,} bytes, past the limit of {MAX_ARRAY_BYTES:,}. Cut it into shorter rows")
+        raise RowError(f"it needs {size:,} bytes, over the limit of {MAX_ARRAY_BYTES:,}. Cut it into shorter rows")

@@ -25,11 +25,11 @@ def are_as_declared(actual: Any, declared: Any) -> Any:
 def require_length(actual: float, declared: float) -> None:
     if actual > MAX_CLIP_SECONDS:
         raise RowError(
-            f"it is {actual:,.0f} s long, past the limit of {MAX_CLIP_SECONDS:,} s. Cut it into shorter rows"
+            f"it is {actual:,.0f} s long, over the limit of {MAX_CLIP_SECONDS:,} s. Cut it into shorter rows"
         )
     if not are_as_declared(actual, declared):
         raise LengthError(
-            f"it is {actual:.2f} s long, but the manifest declares {declared:.2f} s. Mend the length in the manifest, "
+            f"it is {actual:.2f} s long, but the manifest declares {declared:.2f} s. Fix the length in the manifest, "
             "or the unit that it is read in (data.n_frames_unit)"
         )
 
@@ -39,7 +39,7 @@ def resampled(samples: np.ndarray, source_rate: float, target_rate: float) -> np
 
 
 class SoundClip:
-    """A sound, or its span from `start` seconds, as mono samples at `sample_rate`: int16, or float32 from -1 to 1."""
+    """A sound, or its span from `start` seconds, as samples at `sample_rate`: int16, or float32 from -1 to 1."""
 
     def __init__(self, sound: Sound, seconds: float, start: float | None, sample_rate: int) -> None:
         self.sound, self._seconds, self._rate = sound, seconds, sample_rate
@@ -49,7 +49,7 @@ class SoundClip:
             if self._first >= sound.sample_count:
                 raise RowError(
                     f"the span starts at {start:g} s, but the audio ends at "
-                    f"{sound.sample_count / sound.sample_rate:g} s. Mend the start in the manifest"
+                    f"{sound.sample_count / sound.sample_rate:g} s. Fix the start in the manifest"
                 )
             self._count = min(round(seconds * sound.sample_rate), sound.sample_count - self._first)
         if self._count == 0:
@@ -57,11 +57,23 @@ class SoundClip:
         self.length = self._count * sample_rate // sound.sample_rate
         self.seconds = self._count / sound.sample_rate
 
+    @property
+    def whole_length(self) -> int:
+        """The number of samples that `whole` gives. Resampling rounds it, so it may be one more than `length`."""
+        return int(self._count * self._rate / self.sound.sample_rate + 0.5)
+
+    def declare(self, seconds: float) -> None:
+        """Replaces the length that the manifest declares."""
+        self._seconds = seconds
+
+    def require_declared_length(self) -> None:
+        require_length(self.seconds, self._seconds)
+
     def whole(self) -> np.ndarray:
         rate = self.sound.sample_rate
         # Twice: before decoding so that a wrong header allocates nothing, and after since a header may be an estimate.
         if self._count / rate > min(2 * self._seconds + 1, MAX_CLIP_SECONDS):
-            require_length(self._count / rate, self._seconds)
+            self.require_declared_length()
         samples = self.sound.read(self._first, self._first + self._count)
         require_length(len(samples) / rate, self._seconds)
         return resampled(samples, rate, self._rate)
@@ -69,7 +81,7 @@ class SoundClip:
     def part(self, start: int, count: int) -> np.ndarray:
         """Decodes only these samples, counted at the wanted rate."""
         rate = self.sound.sample_rate
-        require_length(self._count / rate, self._seconds)
+        self.require_declared_length()
         if rate == self._rate:
             return self.sound.read(self._first + start, self._first + start + count)
         # From an instant where both rates have a sample, so that the part equals that slice of the whole.

@@ -10,7 +10,7 @@ from speech_datamodule.errors import RowError
 from speech_datamodule.limits import MAX_CLIP_SECONDS
 from speech_datamodule.memory import recycled
 from speech_datamodule.storage.blob import require_array_size
-from speech_datamodule.storage.sources import Sound, mono, require_finite
+from speech_datamodule.storage.sources import Sound, require_finite, select_channels
 
 _SYSTEM_ERROR = 2
 _UNKNOWN_LENGTH = 2**62
@@ -35,19 +35,20 @@ class DecodedSound(Sound):
                 "inside a zip, members must be stored and not compressed (zip -0)"
             ) from error
         self.sample_rate, self.sample_count = self._decoder.samplerate, self._decoder.frames
+        self.channel_count = self._decoder.channels
         self._position, self._dtype = 0, np.int16 if self._decoder.subtype == "PCM_16" else np.float32
         self._whole = self._read_to_end() if self.sample_count >= _UNKNOWN_LENGTH else None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._whole is not None:
-            return mono(self._whole[start:stop], self.channel)
+            return select_channels(self._whole[start:stop], self.channels)
         values = (stop - start) * self._decoder.channels
         require_array_size(4 * values)
         # An MP3's length is an estimate.
         is_length_exact = self._decoder.format != "MP3"
         if values > TRUSTED_VALUES:
             self._decode(stop - 1 if is_length_exact else (start + stop) // 2, 1)
-        samples = mono(self._decode(start, stop - start), self.channel)
+        samples = select_channels(self._decode(start, stop - start), self.channels)
         if len(samples) < stop - start and is_length_exact:
             raise RowError(f"it ends after {start + len(samples):,} of {self.sample_count:,} samples. Copy it again")
         return require_finite(samples) if self._decoder.subtype in ("FLOAT", "DOUBLE") else samples

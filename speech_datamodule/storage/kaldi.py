@@ -107,7 +107,7 @@ class KaldiMatrix(Matrix):
             fits &= left <= right < self._columns
             self._first_column, self.width = left, right + 1 - left
         if not fits:
-            raise RowError(f"[{ranges}] does not fit its {self._rows} rows of {self._columns} columns. Mend the range")
+            raise RowError(f"[{ranges}] does not fit its {self._rows} rows of {self._columns} columns. Fix the range")
 
     def _read_row_by_row(self, first: int, columns: slice, out: np.ndarray) -> None:
         offset = self._data + first * self._columns * self._dtype.itemsize

@@ -81,7 +81,7 @@ class Locator:
         self._embedded, self._remote = embedded, remote
 
     def read(self, location: str, use: Callable[[Sound | Matrix], Result], *, partly: bool = False) -> Result:
-        """Calls `use` on the open source. A read error that may pass is retried; any other names the location.
+        """Calls `use` on the open source. A transient read error is retried. Every error names the location.
 
         With `partly`, a remote file is fetched as it is read, and not all at once.
         """
@@ -105,7 +105,7 @@ class Locator:
 
     def blob(self, path: str, offset: int = 0, size: int | None = None, partly: bool = False) -> Blob:
         if "\0" in path:
-            raise RowError("a path cannot hold a NUL character. Mend the manifest")
+            raise RowError("a path cannot hold a NUL character. Fix the manifest")
         if path == EMBEDDED and self._embedded:
             return self._embedded.blob(offset, size)
         for folder in self.folders[:-1]:

@@ -161,7 +161,7 @@ def _plain_error(error: BaseException) -> Exception:
     if isinstance(error, PermissionError) or status in (401, 403):
         return PermissionError(errno.EACCES, "access is denied")
     if isinstance(error, TypeError) and "keyword argument" in said:
-        return SettingsError(f"{said}. Mend data.remote.storage_options; for several protocols, key them by protocol.")
+        return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")
     return OSError(errno.EIO, said)
 
 

@@ -10,6 +10,8 @@ from speech_datamodule.errors import RowError
 from speech_datamodule.memory import recycled
 from speech_datamodule.storage.blob import require_array_size
 
+Channels = int | list[int] | None
+
 
 class Source:
     def close(self) -> None:
@@ -19,15 +21,13 @@ class Source:
 class Sound(Source, ABC):
     sample_rate: int
     sample_count: int
-    channel: int | None = None
-
-    def choose_channel(self, channel: int | None) -> None:
-        """With none, or a negative one, all channels are averaged."""
-        self.channel = None if channel is None or channel < 0 else channel
+    channel_count: int
+    # None is the mean of all channels. A list gives (samples, channels), and anything else gives (samples,).
+    channels: Channels = None
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Mono samples: int16, or float32 from -1 to 1. A lossy format may give a few less than were asked for."""
+        """int16, or float32 from -1 to 1. A lossy format may give a few samples less than were asked for."""
 
 
 class Matrix(Source, ABC):
@@ -49,16 +49,18 @@ def as_float(samples: np.ndarray) -> np.ndarray:
     return samples * np.float32(1 / 32768) if samples.dtype == np.int16 else samples
 
 
-def mono(samples: np.ndarray, channel: int | None) -> np.ndarray:
-    """(samples, channels) to (samples,): one channel, or the mean."""
-    channels = samples.shape[1]
-    if (channel or 0) >= channels:
+def select_channels(samples: np.ndarray, channels: Channels) -> np.ndarray:
+    """From (samples, channels): the listed channels, one channel, or the mean."""
+    count = samples.shape[1]
+    if (last := max(channels) if isinstance(channels, list) else channels or 0) >= count:
         raise RowError(
-            f"it has {channels} channel(s), so there is no channel {channel}, counting from 0. Mend the manifest"
+            f"it has {count} channel(s), so there is no channel {last}, counting from 0. Ask for one that it has"
         )
-    if channels == 1 or channel is not None:
-        return np.ascontiguousarray(samples[:, channel or 0])
-    return functools.reduce(np.add, map(as_float, samples.T)) / np.float32(channels)
+    if isinstance(channels, list):
+        return np.ascontiguousarray(samples[:, channels])
+    if count == 1 or channels is not None:
+        return np.ascontiguousarray(samples[:, channels or 0])
+    return functools.reduce(np.add, map(as_float, samples.T)) / np.float32(count)
 
 
 def require_finite(values: np.ndarray) -> np.ndarray:

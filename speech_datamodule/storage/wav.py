@@ -8,7 +8,7 @@ import numpy as np
 from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
 from speech_datamodule.storage.decoded import DecodedSound
-from speech_datamodule.storage.sources import Sound, mono
+from speech_datamodule.storage.sources import Sound, select_channels
 
 _PCM, _EXTENSIBLE = 1, 0xFFFE
 _MOST_CHUNKS = 1000
@@ -22,13 +22,13 @@ def is_wav(blob: Blob) -> bool:
 
 class Pcm16Sound(Sound):
     def __init__(self, blob: Blob, offset: int, size: int, channels: int, sample_rate: int) -> None:
-        self._blob, self._offset, self._channels = blob, offset, channels
+        self._blob, self._offset, self.channel_count = blob, offset, channels
         self.sample_rate, self.sample_count = sample_rate, size // (2 * channels)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        offset = self._offset + 2 * self._channels * start
-        samples = self._blob.array(offset, (stop - start) * self._channels, np.dtype("<i2"))
-        return mono(samples.reshape(-1, self._channels), self.channel)
+        offset = self._offset + 2 * self.channel_count * start
+        samples = self._blob.array(offset, (stop - start) * self.channel_count, np.dtype("<i2"))
+        return select_channels(samples.reshape(-1, self.channel_count), self.channels)
 
 
 def open_wav(blob: Blob) -> Sound:
@@ -47,8 +47,8 @@ def open_wav(blob: Blob) -> Sound:
     if (encoding, bits) == (_PCM, 16):
         return Pcm16Sound(blob, offset, present if is_streamed else min(claimed, present), channels, sample_rate)
     if claimed == 0:
-        mended = blob.bytes_at(0, offset - 4) + b"\xff\xff\xff\xff" + blob.bytes_at(offset, present)
-        return DecodedSound(io.BytesIO(mended))
+        fixed = blob.bytes_at(0, offset - 4) + b"\xff\xff\xff\xff" + blob.bytes_at(offset, present)
+        return DecodedSound(io.BytesIO(fixed))
     return DecodedSound(blob.for_decoder())
 
 

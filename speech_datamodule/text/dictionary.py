@@ -41,7 +41,7 @@ class Dictionary:
         for number, line in filled_lines(Path(path)):
             entry = _ENTRY.fullmatch(line)
             if not entry:
-                raise ManifestError(f"{path}, line {number}: {line[:60]!r} is not `symbol count`. Mend that line.")
+                raise ManifestError(f"{path}, line {number}: {line[:60]!r} is not `symbol count`. Fix that line.")
             symbol, count, overwrites = entry.groups()
             if symbol in seen and not overwrites:
                 raise ManifestError(

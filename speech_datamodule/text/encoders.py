@@ -85,4 +85,4 @@ def _require(block: Block, words: pa.Array, lengths: np.ndarray, pattern: str, w
     place = pc.index(pc.match_substring_regex(words, pattern), False).as_py()
     if place >= 0:
         line = Encoded(lengths, lengths, Counter()).line_of(place)
-        raise block.error(line, f"{words[place].as_py()[:40]!r} is not {wanted}. Mend it, or choose another kind.")
+        raise block.error(line, f"{words[place].as_py()[:40]!r} is not {wanted}. Fix it, or choose another kind.")

@@ -25,7 +25,7 @@ def with_blanks(phones: Sequence[str | int], blank: Blank) -> list[int]:
 
 def look_up(name: str, ids: Mapping[str, int], kind: str) -> int:
     if name not in ids:
-        raise RowError(f"the {kind} {name!r} is not in the {kind} map. Add it there, or mend this row.")
+        raise RowError(f"the {kind} {name!r} is not in the {kind} map. Add it there, or fix this row.")
     return ids[name]
 
 

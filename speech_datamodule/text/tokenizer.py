@@ -220,6 +220,11 @@ def load_tokenizer(
     return Tokenizer(model, dictionary=dictionary, **vars(steps))
 
 
+def text_steps(tokenizer: Tokenizer) -> TextSteps:
+    """What is done to text before it is split."""
+    return tokenizer._steps
+
+
 def tokenizer_state(tokenizer: Tokenizer) -> dict[str, Any]:
     """The whole tokenizer as plain values."""
     processor, dictionary = tokenizer._processor, tokenizer._dictionary

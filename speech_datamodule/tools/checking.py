@@ -5,29 +5,29 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from speech_datamodule.cache import write_whole
-from speech_datamodule.datamodules.audio_base import AudioDataModule
-from speech_datamodule.datamodules.base import PlannedDataModule
-from speech_datamodule.datamodules.builder import BatchBuilder, Serving
-from speech_datamodule.datamodules.one_pass import each_row
-from speech_datamodule.datamodules.speech_rows import SpeechRows
-from speech_datamodule.datamodules.speech_to_text import SpeechToTextDataModule
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.task_builder import TaskBuilder
+from speech_datamodule.engine.tool_support import Problem
 from speech_datamodule.errors import DataError, LengthError, RowError
+from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.lightning.settings import engine_of
+from speech_datamodule.loading.builder import BatchBuilder, BuildContext
+from speech_datamodule.loading.one_pass import each_row
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.filtering import ctc_steps_needed
 from speech_datamodule.storage.clips import Clip, SoundClip
 from speech_datamodule.storage.sources import as_float
 
 _SILENT_PEAK = 10 ** (-60 / 20)
 _CLIPPED_LEVEL, _CLIPPED_SHARE = 0.999, 0.01
 _CHARACTERS_PER_SECOND = (0.5, 40)
-_USUAL_CTC_SUBSAMPLING = 4
 
 
 class Finding(NamedTuple):
@@ -39,83 +39,83 @@ class Finding(NamedTuple):
 
 
 class _Row(NamedTuple):
-    problems: list[tuple[str, str, str]]
+    problems: list[Problem]
     seconds: float = 0
     content: bytes | None = None
 
 
 class _Examiner(BatchBuilder[tuple[int, _Row]]):
-    """Looks at the audio itself where there is any, and otherwise loads the row as training would."""
+    """Looks at the row's audio if there are `rows`, and loads it as the task would if there is a `builder`."""
 
-    def __init__(self, serving: Serving, source: SpeechRows | BatchBuilder) -> None:
-        super().__init__(serving)
-        self._source = source
+    def __init__(self, context: BuildContext, rows: SpeechRows | None, builder: TaskBuilder | None) -> None:
+        super().__init__(context)
+        self._rows, self._builder = rows, builder
 
     def load(self, row: int, draw: Draw) -> tuple[int, _Row]:
         try:
-            if isinstance(self._source, SpeechRows):
-                return row, self._source.use(row, self._examine)
-            self._source.load(row, draw)
-            return row, _Row([])
+            found = self._rows.use(row, self._examine) if self._rows else _Row([])
+            if self._builder:
+                self._builder.load(row, draw)
+            return row, found
         except RowError as error:
-            return row, _Row(
-                [("error", "wrong length" if isinstance(error, LengthError) else "unreadable", str(error))]
-            )
+            kind = "wrong length" if isinstance(error, LengthError) else "unreadable"
+            return row, _Row([Problem("error", kind, str(error))])
 
     def _examine(self, clip: Clip) -> _Row:
-        assert isinstance(self._source, SpeechRows)
-        values, problems, rate = clip.whole(), [], self._source.extractor.sample_rate
+        assert self._rows
+        values, problems, rate = clip.whole(), [], self._rows.extractor.sample_rate
         if isinstance(clip, SoundClip):
             levels = np.abs(values := as_float(values))
             if clip.sound.sample_rate != rate:
                 problems.append(
-                    ("warning", "wrong rate", f"It is at {clip.sound.sample_rate} Hz, and is resampled to {rate}.")
+                    Problem(
+                        "warning", "wrong rate", f"It is at {clip.sound.sample_rate} Hz, and is resampled to {rate}."
+                    )
                 )
             if levels.max(initial=0) < _SILENT_PEAK:
-                return _Row([*problems, ("error", "silent", "Its peak is below -60 dB.")], clip.seconds)
+                return _Row([*problems, Problem("error", "silent", "Its peak is below -60 dB.")], clip.seconds)
             if (share := np.mean(levels >= _CLIPPED_LEVEL)) > _CLIPPED_SHARE:
-                problems.append(("warning", "clipped", f"{share:.0%} of its samples are at full scale."))
+                problems.append(Problem("warning", "clipped", f"{share:.0%} of its samples are at full scale."))
         return _Row(problems, clip.seconds, hashlib.blake2b(values.tobytes(), digest_size=12).digest())
 
 
 class _Check:
-    def __init__(self, module: PlannedDataModule) -> None:
-        self._module, self.rows = module, 0
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.rows = engine, 0
         self._training_audio: dict[bytes, str] = {}
         self._training_speakers: set[str] = set()
         self._split_of_id: dict[str, str] = {}
 
     def findings(self) -> Iterator[Finding]:
-        module = self._module
-        for role, names in module._splits.items():
-            for name in names if isinstance(module, AudioDataModule) else [role] * bool(names):
+        reader = self._engine.reader
+        for role, names in reader.splits.items():
+            for name in names:
                 try:
-                    for table in [module._table(name)] if isinstance(module, AudioDataModule) else module._tables(role):
+                    for table in reader.tables_of(name):
                         yield from self._of_table(table, role == "train")
                 except DataError as error:
                     yield Finding("error", "manifest", name, None, str(error))
 
     def _of_table(self, table: Table, is_training: bool) -> Iterator[Finding]:
-        module, corpus, seen = self._module, Corpus([table]), set[str]()
-        reads = module._concurrent_reads(corpus)
-        serving = Serving(corpus=corpus, seed=module.seed, skips_bad_rows=False, concurrent_reads=reads)
-        if isinstance(module, AudioDataModule) and "metadata" not in table.notes:
-            examiner = _Examiner(serving, module._rows(corpus))
-        else:
-            examiner = _Examiner(serving, module._builder(serving, is_training=False))
-        for built in each_row(examiner, np.arange(len(table)), module.loader, f"Checking {table.name}"):
+        engine, corpus, seen = self._engine, Corpus([table]), set[str]()
+        examiner = _Examiner(
+            BuildContext.of(engine.reader, corpus),
+            engine.speech.rows(corpus) if engine.is_speech and not table.facts.synthesis_stage else None,
+            None if engine.task.reads_only_mono_audio(table) else engine.evaluation_builder(table),
+        )
+        for built in each_row(examiner, np.arange(len(table)), engine.run.loader, f"Checking {table.name}"):
             for index, (problems, seconds, content) in built.batch:
                 name, self.rows = table.value("id", index), self.rows + 1
                 if name in seen:
-                    problems.append(("error", "repeated id", "An earlier row has this id."))
+                    problems.append(Problem("error", "repeated id", "An earlier row has this id."))
                 elif self._split_of_id.setdefault(name, table.name) != table.name:
-                    problems.append(("warning", "repeated id", f"{self._split_of_id[name]} has this id too."))
+                    problems.append(Problem("warning", "repeated id", f"{self._split_of_id[name]} has this id too."))
                 seen.add(name)
                 if content and is_training:
                     self._training_audio[content] = name
                 elif content in self._training_audio:
                     problems.append(
-                        ("error", "shared audio", f"It is the training row {self._training_audio[content]!r}.")
+                        Problem("error", "shared audio", f"It is the training row {self._training_audio[content]!r}.")
                     )
                 problems += self._text_problems(table.value("text", index), seconds)
                 yield from (Finding(severity, kind, table.name, name, message) for severity, kind, message in problems)
@@ -126,44 +126,24 @@ class _Check:
         elif shared := sorted(speakers & self._training_speakers):
             yield Finding("warning", "shared speakers", table.name, None, f"Training has {name_some(shared)} too.")
 
-    def _text_problems(self, text: str | None, seconds: float) -> Iterator[tuple[str, str, str]]:
-        module = self._module
+    def _text_problems(self, text: str | None, seconds: float) -> Iterator[Problem]:
         if text is not None and not text.strip():
-            yield "error", "empty text", "Its transcript is empty."
+            yield Problem("error", "empty text", "Its transcript is empty.")
         if not (text and text.strip() and seconds):
             return
         if not _CHARACTERS_PER_SECOND[0] <= (pace := len(text) / seconds) <= _CHARACTERS_PER_SECOND[1]:
-            yield "warning", "characters per second", f"It has {pace:.1f} characters a second."
-        if isinstance(module, SpeechToTextDataModule) and (tokenizer := self._tokenizer(module)):
-            subsampling = module.filter.ctc_subsampling or _USUAL_CTC_SUBSAMPLING
-            steps = int(seconds / module._step_seconds() / subsampling + 1e-6)
-            needed = ctc_steps_needed(tokenizer.encode(text))
-            if steps < needed:
-                is_fatal = module.targets == "ctc" and not module.filter.ctc_subsampling
-                yield (
-                    "error" if is_fatal else "warning",
-                    "too short for CTC",
-                    f"It needs {needed} outputs, and gives {steps} at a subsampling of {subsampling}.",
-                )
-
-    def _tokenizer(self, module: SpeechToTextDataModule) -> Any:
-        def make() -> Any:
-            try:
-                return module.tokenizer
-            except DataError as error:
-                module._tell(f"Rows are not checked for CTC, as there is no tokenizer: {error}")
-                return None
-
-        return module._once("tokenizer for check", make)
+            yield Problem("warning", "characters per second", f"It has {pace:.1f} characters a second.")
+        if problem := self._engine.task.check_transcript(self._engine.first_split(), text, seconds):
+            yield problem
 
 
-def check(module: PlannedDataModule, output: Path) -> tuple[str, int]:
+def check(module: BaseDataModule, output: Path) -> tuple[str, int]:
     """Writes report.json and exclude.txt in `output`. Returns a summary, and the number of errors."""
-    if not any(module._splits.values()):
-        module._require("train")
-    if isinstance(module, AudioDataModule):
-        module._is_lenient = True
-    findings = list((run := _Check(module)).findings())
+    engine = engine_of(module)
+    if not any(engine.reader.splits.values()):
+        engine.reader.require("train")
+    engine.reader.is_lenient = True
+    findings = list((run := _Check(engine)).findings())
     errors = [finding for finding in findings if finding.severity == "error"]
     report = {"rows": run.rows, "errors": len(errors), "findings": [finding._asdict() for finding in findings]}
     write_whole(output / "report.json", json.dumps(report, ensure_ascii=False, indent=1).encode())

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from speech_datamodule.cache import atomic, write_whole
-from speech_datamodule.datamodules.utterances import Scaler, UtteranceMaker, read_scaler
 from speech_datamodule.errors import DataError, ManifestError, RowError, SettingsError
 from speech_datamodule.features.normalize import Moments
 from speech_datamodule.manifests.labels import read_id_map, write_id_map
@@ -22,6 +21,7 @@ from speech_datamodule.options import PathLike, checked, local_path
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import progress
 from speech_datamodule.storage.locations import Locator
+from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
 from speech_datamodule.text.phones import Blank, number_phones
 
 Result = TypeVar("Result")

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import atomic
-from speech_datamodule.datamodules.row_lengths import frame_seconds
-from speech_datamodule.datamodules.speech_rows import SpeechRows
+from speech_datamodule.corpus.lengths import frame_seconds
+from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.manifests import packed
 from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
 from speech_datamodule.manifests.fairseq_tsv import OPTIONAL, REQUIRED
@@ -45,7 +45,7 @@ def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for:
     if table.has("cmvn"):
         moved = _write_statistics(path.with_suffix(".cmvn.ark"), rows)
         columns[packed.STATISTICS_COLUMN] = lambda row: moved[table.value("cmvn", row)]
-    if label_file := table.notes.get("label_file"):
+    if label_file := table.facts.label_file:
         columns[packed.LABEL_FILE_COLUMN] = lambda row: label_file
     columns[packed.VERSION_COLUMN] = lambda row: packed.VERSION
 
@@ -96,7 +96,7 @@ def _as_json(table: Table, column: str) -> Column:
 
 def _fairseq_columns(table: Table) -> dict[str, Column]:
     headers = {name: header for name, header in OPTIONAL.items() if table.has(name)}
-    if table.notes.get("has_numbered_labels"):
+    if table.facts.has_numbered_labels:
         headers["label"] = packed.NUMBERED_LABEL_COLUMN
     elif table.digest("label") == table.digest("speaker"):
         headers.pop("label", None)

@@ -13,22 +13,22 @@ import numpy as np
 import soundfile
 
 from speech_datamodule.cache import atomic, digest, write_whole
-from speech_datamodule.datamodules.audio_base import AudioDataModule
-from speech_datamodule.datamodules.base import PlannedDataModule
-from speech_datamodule.datamodules.checkpoint import describe
-from speech_datamodule.datamodules.speech_rows import SpeechRows
-from speech_datamodule.datamodules.text_to_speech import TextToSpeechDataModule
-from speech_datamodule.datamodules.text_to_speech_builder import record_of
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.features.pipeline import Pipeline
+from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.lightning.settings import engine_of
 from speech_datamodule.manifests import packed
-from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS, FILES_BESIDE
+from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import checked
+from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.locations import Locator, parse_location
+from speech_datamodule.tasks.text_to_speech.records import record_of
 from speech_datamodule.tools.pack_tsv import write_tsv
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
 
@@ -36,30 +36,33 @@ Content = Literal["audio", "features"]
 
 
 def pack(
-    module: PlannedDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10
+    module: BaseDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10
 ) -> dict[str, Path]:
     """Returns the new manifest of each split. Run again after an interruption, it keeps the shards that are done."""
     content = checked("pack.content", content, Content)
     if checked("pack.shard_hours", shard_hours, float) <= 0:
         raise SettingsError(f"pack.shard_hours is {shard_hours}. Set it to more than 0.")
-    if not isinstance(module, AudioDataModule):
+    if not (engine := engine_of(module)).is_speech:
         raise SettingsError("pack is for speech. To turn text into a few large files, use binarize.")
-    module._first_corpus()
-    tables = {table.name: table for role in module._splits for table in module._tables(role)}
+    engine.reader.first_corpus()
+    tables = {table.name: table for role in engine.reader.splits for table in engine.reader.tables(role)}
+    if not all(table.facts.synthesis_stage or engine.task.reads_only_mono_audio(table) for table in tables.values()):
+        raise SettingsError(
+            "A pack holds one channel of each row's main audio, and this DataModule may read more than that. "
+            "If it does not, pack the corpus with data=audio and no further columns, channels or frame labels."
+        )
     manifests = {
-        name: output / f"{stem}.{'jsonl' if 'metadata' in tables[name].notes else 'tsv'}"
+        name: output / f"{stem}.{'jsonl' if tables[name].facts.synthesis_stage else 'tsv'}"
         for name, stem in zip(tables, _distinct_stems(list(tables)), strict=True)
     }
-    if any(_would_overwrite(module, table, path) for table in tables.values() for path in manifests.values()):
+    if any(_would_overwrite(engine, table, path) for table in tables.values() for path in manifests.values()):
         raise SettingsError(f"A pack in {output} would overwrite its sources. Choose another output.")
     try:
         output.mkdir(parents=True, exist_ok=True)
         for name, table in tables.items():
-            _pack_table(module, table, manifests[name], content, shard_hours)
-        if isinstance(module, TextToSpeechDataModule) and module._kind_of_data() == "normalised":
-            for name, file_name in FILES_BESIDE.items():
-                if source := module._asset_file(name):
-                    write_whole(output / file_name, source.read_bytes())
+            _pack_table(engine, table, manifests[name], content, shard_hours)
+        for file_name, source in engine.task.files_beside_pack(engine.first_split()).items():
+            write_whole(output / file_name, source.read_bytes())
         for manifest in manifests.values():
             remove_receipts(manifest.with_suffix(""))
     except OSError as error:
@@ -67,10 +70,11 @@ def pack(
     return manifests
 
 
-def _would_overwrite(module: AudioDataModule, table: Table, manifest: Path) -> bool:
+def _would_overwrite(engine: Engine, table: Table, manifest: Path) -> bool:
     """The table's own manifest, or the shards of an earlier pack that it reads from."""
     audio, shards = parse_location(table.value("audio", 0))[0], re.escape(str(manifest.resolve().with_suffix("")))
-    read = [Path(folder, audio).resolve() for folder in module._folders(table) if os.path.exists(Path(folder, audio))]
+    paths = [Path(folder, audio) for folder in engine.speech.locator(table).folders]
+    read = [path.resolve() for path in paths if os.path.exists(path)]
     return manifest.resolve() == Path(table.manifest).resolve() or any(
         re.fullmatch(rf"{shards}-\d{{9}}\.zip", str(path)) for path in read
     )
@@ -87,17 +91,17 @@ def _distinct_stems(splits: Sequence[str]) -> list[str]:
     raise SettingsError(f"Two of the splits {splits} differ only in their suffix. Pack them into separate outputs.")
 
 
-def _pack_table(module: AudioDataModule, table: Table, manifest: Path, content: Content, shard_hours: float) -> None:
-    rows, is_metadata = module._rows(corpus := Corpus([table])), "metadata" in table.notes
-    if isinstance(module, TextToSpeechDataModule) and content == "features" and not is_metadata:
+def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, shard_hours: float) -> None:
+    rows, is_metadata = engine.speech.rows(corpus := Corpus([table])), table.facts.synthesis_stage
+    if not engine.front_end and content == "features" and not is_metadata:
         raise SettingsError(
             "Synthesis computes its spectrograms from the waveform that it serves. Set pack.content=audio."
         )
-    excluded = module._excluded(corpus)
+    excluded = engine.speech.excluded(corpus)
     kept = np.arange(len(table)) if excluded is None else np.flatnonzero(~excluded)
     lengths = rows.lengths()[kept]
     sizes = np.unique((np.cumsum(lengths) - lengths) // (shard_hours * 3600 * TICKS_PER_SECOND), return_counts=True)[1]
-    key = digest([packed.VERSION, table.cached.name, rows.locators[0].folders, content, describe(module.features)])
+    key = digest([packed.VERSION, table.cached.name, rows.locators[0].folders, content, describe(rows.extractor)])
     files = (
         functools.partial(_record_files, table, rows.locators[0])
         if is_metadata
@@ -105,15 +109,13 @@ def _pack_table(module: AudioDataModule, table: Table, manifest: Path, content: 
     )
     # Until the end, no manifest may point into shards that are being replaced.
     manifest.unlink(missing_ok=True)
-    placed = ShardWriter(module._serving(corpus), files, manifest.with_suffix(""), key).write_all(
-        kept, sizes, module.loader
-    )
+    placed = ShardWriter(
+        engine.context(engine.evaluation_split(table)), files, manifest.with_suffix(""), key
+    ).write_all(kept, sizes, engine.run.loader)
     if is_metadata:
         _write_metadata(manifest, table, placed)
     else:
-        named = [getattr(getattr(module, "mixing", None), "by", None), getattr(module, "tokens", None)]
-        columns = [name for name in named if isinstance(name, str) and name not in ("language", "split")]
-        write_tsv(manifest, rows, placed, [*module.extras, *columns])
+        write_tsv(manifest, rows, placed, engine.columns_read(table))
 
 
 def _signal_file(rows: SpeechRows, content: Content, row: int, draw: Draw) -> Packed:

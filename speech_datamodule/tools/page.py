@@ -3,12 +3,11 @@
 import base64
 import html
 import io
-import struct
-import zlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import soundfile
+from PIL import Image
 
 _STYLE = """
 body{font:14px/1.45 system-ui,sans-serif;color:#1c2430;max-width:1100px;margin:24px auto;padding:0 16px}
@@ -62,12 +61,8 @@ def picture(features: np.ndarray) -> Html:
     pixels = np.stack([np.interp(levels, range(len(_COLOURS)), channel) for channel in _COLOURS.T], axis=-1).astype(
         np.uint8
     )
-    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 8, 2, 0, 0, 0)
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels)), b"IEND")
-    content = b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
-    )
-    return Html(f'<img alt="spectrogram" src="data:image/png;base64,{base64.b64encode(content).decode()}">')
+    Image.fromarray(pixels).save(content := io.BytesIO(), "PNG")
+    return Html(f'<img alt="spectrogram" src="data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}">')
 
 
 def player(samples: np.ndarray, sample_rate: int) -> Html:

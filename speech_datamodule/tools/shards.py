@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from speech_datamodule.cache import atomic, write_whole
-from speech_datamodule.datamodules.builder import BatchBuilder, Built, Serving
-from speech_datamodule.datamodules.one_pass import each_order
-from speech_datamodule.datamodules.workers import Loader
 from speech_datamodule.errors import DataError
+from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
+from speech_datamodule.loading.one_pass import each_order
 from speech_datamodule.reporting import log
 from speech_datamodule.rng import Draw
+from speech_datamodule.run_settings import Loader
 from speech_datamodule.sampling.orders import WorkOrder, cut
 
 
@@ -45,8 +45,8 @@ def remove_receipts(stem: Path) -> None:
 class ShardWriter(BatchBuilder[tuple[int, Packed]]):
     """A work order is a shard. Its receipt is written last, and marks it as done for whatever `key` stands for."""
 
-    def __init__(self, serving: Serving, packed: Callable[[int, Draw], Packed], stem: Path, key: str) -> None:
-        super().__init__(serving)
+    def __init__(self, context: BuildContext, packed: Callable[[int, Draw], Packed], stem: Path, key: str) -> None:
+        super().__init__(context)
         self._packed, self._stem, self._key = packed, stem, key
 
     def write_all(self, rows: np.ndarray, sizes: np.ndarray, loader: Loader) -> Iterator[Placed]:
@@ -64,15 +64,15 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
     def load(self, row: int, draw: Draw) -> tuple[int, Packed]:
         return row, self._packed(row, draw)
 
-    def __getitem__(self, order: WorkOrder) -> Built:
-        shard, built = self._shard(order), Built(len(order.rows))
+    def __getitem__(self, order: WorkOrder) -> BatchResult:
+        shard, built = self._shard(order), BatchResult(len(order.rows))
         receipt, key = shard.with_name(f".{shard.name}.json"), [self._key, zlib.crc32(order.rows.tobytes())]
         try:
             done = json.loads(receipt.read_text()) if receipt.exists() and shard.exists() else {}
             if done.get("key") != key or done["size"] != shard.stat().st_size:
                 receipt.unlink(missing_ok=True)
                 done = {"key": key, "rows": self._write(order, shard, built), "size": shard.stat().st_size}
-                # A row that was left out may have been mended by the next run.
+                # A row that was left out may have been fixed by the next run.
                 if not built.problems:
                     write_whole(receipt, json.dumps(done).encode())
             built.batch = done["rows"]
@@ -93,11 +93,11 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
             if ours.fullmatch(path.name) and path.name not in wanted:
                 path.unlink()
 
-    def _write(self, order: WorkOrder, shard: Path, built: Built) -> list[Placed]:
-        placed, at_once = [], self.serving.concurrent_reads
+    def _write(self, order: WorkOrder, shard: Path, built: BatchResult) -> list[Placed]:
+        placed, at_once = [], self.context.concurrent_reads
         with atomic(shard) as partial, partial.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
             for first in range(0, len(order.rows), at_once):
-                for row, (files, length) in self._load_all(order.part(first, first + at_once), built):
+                for row, (files, length) in self.load_all(order.part(first, first + at_once), built):
                     placed.append(Placed(row, {}, length))
                     for ending, content in files.items():
                         archive.writestr(zipfile.ZipInfo(f"{row}.{ending}"), content)

@@ -1,0 +1,33 @@
+defaults:
+  - shared/common@_here_
+  - shared/by_seconds@_here_
+  - shared/mixing@_here_
+  - shared/speech@_here_
+  - _self_
+  - features: waveform
+  - normalize: auto
+  - augment: none
+
+_target_: speech_datamodule.AudioDataModule
+
+features_on_device: false
+transforms: null
+split_transforms: {}
+
+columns: []
+channels: null
+label: auto
+
+crop:
+  samples: null
+  seconds: null
+  to_shortest: false
+  grid: 1
+  short: whole
+  evaluation: whole
+  overlap: 0.0
+
+frame_labels:
+  column: null
+  file: null
+  rate: null

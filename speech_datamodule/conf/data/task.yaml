@@ -1,0 +1,18 @@
+defaults:
+  - shared/common@_here_
+  - shared/by_seconds@_here_
+  - shared/mixing@_here_
+  - shared/speech@_here_
+  - _self_
+  - features: fbank
+  - normalize: auto
+  - augment: none
+
+_target_: speech_datamodule.TaskDataModule
+
+# Your class, and beside it any of its fields.
+task:
+  _target_: null
+
+transforms: null
+split_transforms: {}

@@ -1,0 +1,1 @@
+"""Finding manifests and files, and reading a row's audio."""

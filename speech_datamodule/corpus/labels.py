@@ -1,0 +1,25 @@
+"""Numbers for speakers, and for other labels."""
+
+from collections.abc import Mapping
+
+from speech_datamodule.manifests.table import Corpus
+from speech_datamodule.reporting import name_some
+
+# What torch's losses ignore, so an unknown label is never trained or scored as another one.
+UNKNOWN_LABEL = -100
+
+
+def number_labels(corpus: Corpus, column: str, *, are_numbers: bool = False) -> dict[str, int]:
+    return {name: int(name) if are_numbers else index for index, name in enumerate(corpus.distinct(column))}
+
+
+def count_classes(numbers: Mapping[str, int]) -> int:
+    """A file of labels may leave gaps in the numbers."""
+    return max(numbers.values(), default=-1) + 1
+
+
+def unknown_labels(corpus: Corpus, column: str, numbers: Mapping[str, int]) -> str | None:
+    """The start of a message, where the corpus has labels with no number."""
+    unknown = [name for name in corpus.distinct(column) if name not in numbers]
+    where = ", ".join(str(table.manifest) for table in corpus.tables)
+    return f"{where} has {len(unknown)} {column}(s) with no number: {name_some(unknown)}." if unknown else None

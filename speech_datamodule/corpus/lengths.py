@@ -1,0 +1,160 @@
+"""How long each row is declared to be: by its manifest or, where that is silent, by its header."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from speech_datamodule.cache import Cache
+from speech_datamodule.errors import RowError
+from speech_datamodule.features.contracts import Extractor
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.parallel import map_in_order
+from speech_datamodule.reporting import progress
+from speech_datamodule.storage.locations import Locator, is_named_as_sound
+from speech_datamodule.storage.sources import Matrix, Sound
+
+FramesUnit = Literal["auto", "frames", "samples"]
+
+FRAME_SECONDS = 0.01
+_ROWS_PROBED, _MOST_ROWS_TRIED = 5, 64
+# Headers are mostly a wait for storage, so more threads than cores pay.
+HEADER_THREADS, HEADERS_PER_TASK = 16, 64
+
+
+class Lengths(NamedTuple):
+    """Row k lasts `counts[k] * unit` seconds."""
+
+    counts: np.ndarray
+    unit: float
+
+
+class Header(NamedTuple):
+    """Stored features have a width, and sound has a rate; the other is 0."""
+
+    length: int
+    width: int
+    sample_rate: int
+
+
+def step_seconds(extractor: Extractor | Waveform) -> float:
+    return 1 / extractor.sample_rate if isinstance(extractor, Waveform) else extractor.frame_shift_ms / 1000
+
+
+def frame_seconds(extractor: Extractor | Waveform) -> float:
+    return FRAME_SECONDS if isinstance(extractor, Waveform) else step_seconds(extractor)
+
+
+def read_header(table: Table, locator: Locator, index: int) -> Header:
+    def header(source: Sound | Matrix) -> Header:
+        if isinstance(source, Matrix):
+            return Header(source.row_count, source.width, 0)
+        return Header(source.sample_count, 0, source.sample_rate)
+
+    try:
+        return locator.read(table.value("audio", index), header, partly=True)
+    except RowError as error:
+        raise RowError(f"{table.describe(index)}: {error}") from error
+
+
+def probe_rows(table: Table, locator: Locator, cache: Cache) -> dict[int, Header]:
+    """The headers of a few rows, spread over the table."""
+
+    def probe() -> list[list[int]]:
+        spread = np.unique(np.linspace(0, len(table) - 1, _MOST_ROWS_TRIED).astype(int)).tolist()
+        found, failures = [], []
+        for index in sorted(spread, key=lambda index: (spread.index(index) * 13) % len(spread)):
+            try:
+                found.append([index, *read_header(table, locator, index)])
+            except RowError as error:
+                failures.append(error)
+            if len(found) == _ROWS_PROBED:
+                break
+        if not found:
+            raise RowError(f"{failures[0]} None of the {len(failures)} row(s) tried could be opened.")
+        return found
+
+    probed = cache.value("probe", [table.cached.name, locator.folders], probe)
+    return {index: Header(*fields) for index, *fields in probed}
+
+
+def declared_lengths(
+    table: Table, locator: Locator, cache: Cache, extractor: Extractor | Waveform, unit: FramesUnit, *, skips: bool
+) -> Lengths:
+    if table.has("n_frames") and not table.has("duration"):
+        unit = "frames" if table.facts.counts_frames else unit
+        return Lengths(table.columns["n_frames"].to_numpy(), _seconds_per_count(table, locator, cache, extractor, unit))
+    seconds = table.columns["duration"].to_numpy() if "duration" in table.columns else np.full(len(table), np.nan)
+    firsts, lasts = (
+        table.columns[name].to_numpy().clip(0) if table.has(name) else np.zeros(len(table), dtype=np.int64)
+        for name in ("first_sample", "last_sample")
+    )
+    # A span in samples has no length in seconds until its file's rate is known.
+    if firsts.any() or lasts.any():
+        seconds = np.where((firsts > 0) | (lasts > 0), np.nan, seconds)
+    unknown = np.flatnonzero(np.isnan(seconds))
+    if len(unknown) == 0:
+        return Lengths(seconds, 1.0)
+    counts, _, rates = _headers(table, locator, cache, unknown, skips=skips).T
+    # A span that has no end runs to the end of its file.
+    counts = (np.where((lasts > firsts)[unknown] & (rates > 0), lasts[unknown], counts) - firsts[unknown]).clip(0)
+    if len(unknown) == len(table) and not rates.any():
+        return Lengths(counts, frame_seconds(extractor))
+    seconds = seconds.copy()
+    seconds[unknown] = np.where(rates > 0, counts / np.maximum(rates, 1), counts * frame_seconds(extractor))
+    if "start" in table.columns:
+        seconds[unknown] = np.maximum(seconds[unknown] - np.nan_to_num(table.columns["start"].to_numpy()[unknown]), 0)
+    return Lengths(seconds, 1.0)
+
+
+def _seconds_per_count(
+    table: Table, locator: Locator, cache: Cache, extractor: Extractor | Waveform, unit: str
+) -> float:
+    """Frames and samples are so far apart that the nearest reading of a few rows is safe."""
+    if unit == "samples":
+        return 1 / extractor.sample_rate
+    if unit == "frames":
+        return FRAME_SECONDS if is_named_as_sound(table.value("audio", 0)) else frame_seconds(extractor)
+
+    def reading(index: int, header: Header) -> float:
+        if header.width:
+            return frame_seconds(extractor)
+        measured = max(header.length, 1) / max(header.sample_rate, 1) / max(table.value("n_frames", index), 1)
+        readings = (FRAME_SECONDS, 1 / extractor.sample_rate, 1 / max(header.sample_rate, 1))
+        return min(readings, key=lambda seconds: abs(math.log(seconds / measured)))
+
+    return Counter(reading(*probe) for probe in probe_rows(table, locator, cache).items()).most_common(1)[0][0]
+
+
+def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, *, skips: bool) -> np.ndarray:
+    """Read once and cached. A row that could not be read is all zeros, and is tried again at every start."""
+
+    def read_some(some: np.ndarray) -> list[Header]:
+        headers = []
+        for index in some.tolist():
+            try:
+                headers.append(read_header(table, locator, index))
+            except RowError as error:
+                if not skips:
+                    raise RowError(f"{error} To pass over bad rows, set data.on_error=skip.") from error
+                headers.append(Header(0, 0, 0))
+        return headers
+
+    def read_all(wanted: np.ndarray) -> np.ndarray:
+        tasks = np.array_split(wanted, -(-len(wanted) // HEADERS_PER_TASK))
+        parts = progress(
+            map_in_order(read_some, tasks, HEADER_THREADS), f"Reading the lengths of {table.name}", total=len(tasks)
+        )
+        return np.concatenate([np.array(part, dtype=np.int64) for part in parts])
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, read_all(indices))
+
+    headers = np.load(cache.file("headers", [table.cached.name, locator.folders], ".npy", write))
+    if (failed := ~headers.any(axis=1)).any():
+        headers[failed] = read_all(indices[failed])
+    return headers

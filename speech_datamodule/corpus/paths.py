@@ -1,0 +1,95 @@
+"""Where each path in the settings and in a manifest is looked for. No other file decides this."""
+
+import os
+import posixpath
+from pathlib import Path
+
+from speech_datamodule.cache import Cache
+from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.formats import SUFFIXES
+from speech_datamodule.manifests.remote import RemoteManifests
+from speech_datamodule.manifests.splits import find_manifest
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.options import PathLike, absolute, checked
+from speech_datamodule.storage.remote import Remote, RemoteFiles
+from speech_datamodule.urls import is_url
+
+
+class Paths:
+    """A relative path starts at `data.root`, which may be a URL, or else where the job was launched."""
+
+    def __init__(self, root: PathLike | None, cache: Cache, remote: Remote, retries: int) -> None:
+        self._cache, self._retries = cache, retries
+        self.remote = RemoteFiles(remote, cache.folder)
+        self._launch_folder = absolute(".")
+        self.root_url = self.without_credentials(str(root)) if is_url(root) else None
+        is_local = root is not None and not self.root_url
+        self._given_root = absolute(str(checked("data.root", root, PathLike | int))) if is_local else None
+        # Always a local folder.
+        self.root = self._given_root or self._launch_folder
+
+    @property
+    def given_root(self) -> Path | str | None:
+        """`data.root` as a checkpoint holds it."""
+        return self.root_url or self._given_root
+
+    def without_credentials(self, name: str) -> str:
+        """A name that is safe to log and to save. Requests get the credentials back."""
+        return self.remote.hide(name) if is_url(name) else name
+
+    def url(self, name: str) -> str | None:
+        """Returns the URL of a split or a file, or None if it is local."""
+        if is_url(name):
+            return name
+        return posixpath.join(self.root_url, name) if self.root_url and not os.path.isabs(name) else None
+
+    def remote_manifests(self) -> RemoteManifests:
+        return RemoteManifests(self.remote, self._cache, self._retries)
+
+    def manifest(self, split: str) -> Path:
+        """The file or folder that a local split's name means."""
+        return find_manifest(split, self.root, SUFFIXES)
+
+    def under_root(self, name: PathLike) -> str:
+        return os.path.join(self.root_url or self.root, name)
+
+    def file(self, path: PathLike) -> Path:
+        """A file that an option names. If it is remote, this is a local copy."""
+        name = self.without_credentials(os.fspath(path))
+        if (url := self.url(name)) and (copy := self.remote_manifests().file(url)):
+            return copy
+        if url and not self._local(name).exists():
+            raise ManifestError(f"There is no file at {url}. Check the URL.")
+        return self._local(name)
+
+    def file_in(self, folder: Path | str, name: str) -> Path | None:
+        """A local copy if the folder is remote, and None if there is no such file."""
+        if is_url(path := os.path.join(folder, name)):
+            return self.remote_manifests().file(path)
+        return Path(path) if os.path.exists(path) else None
+
+    def file_beside(self, folder: Path | str, name: str) -> Path:
+        """A file that belongs to one manifest, whose folder is tried first. The file need not exist."""
+        if is_url(name):
+            return self.file(name)
+        name = os.path.expanduser(name)
+        return self.file_in(folder, name) or self.file_in("", self.under_root(name)) or self._launch_folder / name
+
+    def other_split(self, manifest: PathLike) -> str:
+        """The split name for a manifest that an option names, such as a list of noises."""
+        name = self.without_credentials(os.fspath(manifest))
+        is_local_file = not is_url(name) and not self.root_url and self._local(name).exists()
+        return str(self._local(name)) if is_local_file else name
+
+    def audio_folders(self, table: Table, audio_root: str | None) -> list[Path | str]:
+        """Where the relative paths inside a manifest start, in the order in which they are tried."""
+        folders: list[Path | str] = [self.url(audio_root) or self._local(audio_root)] if audio_root else []
+        if self.root_url:
+            folders.append(self.root_url)
+        if is_url(table.manifest):
+            return [*folders, table.folder]
+        return folders + ([self._given_root, table.folder] if self._given_root else [table.folder, self._launch_folder])
+
+    def _local(self, name: str) -> Path:
+        path = Path(name).expanduser()
+        return self.root / path if (self.root / path).exists() else self._launch_folder / path

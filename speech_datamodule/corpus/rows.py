@@ -1,0 +1,132 @@
+"""Reading the rows of a speech corpus."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from speech_datamodule.corpus.lengths import Lengths, step_seconds
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.features.contracts import Extractor
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.limits import MAX_CLIP_SECONDS
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.storage.clips import Clip, FrameClip, SoundClip, are_as_declared
+from speech_datamodule.storage.locations import Locator, is_named_as_sound, parse_location
+from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.storage.stored_batch import NPY_HEADER_BYTES
+from speech_datamodule.urls import without_secrets
+
+Result = TypeVar("Result")
+
+# A row this long is mostly read for a chunk of it, and otherwise a few more requests do not count.
+_LONG_SECONDS = 60
+
+
+class SpeechRows:
+    def __init__(
+        self, corpus: Corpus, locators: Sequence[Locator], declared: Sequence[Lengths], extractor: Extractor | Waveform
+    ) -> None:
+        self.corpus, self.locators, self.declared, self.extractor = corpus, locators, declared, extractor
+        self._stored_frames = list(map(self._frames_if_stored, corpus.tables, declared))
+        self._have_spans = [
+            any(table.has(name) and (table.columns[name].to_numpy() > 0).any() for name in ("start", "first_sample"))
+            for table in corpus.tables
+        ]
+
+    def lengths(self) -> np.ndarray:
+        """Declared, in ticks."""
+        lengths = np.empty(len(self.corpus), dtype=np.int64)
+        for start, (counts, unit) in zip(self.corpus.starts, self.declared, strict=False):
+            part = counts * (unit * TICKS_PER_SECOND)
+            # Clipped only so that an absurd length cannot overflow. Such a row is refused when it is read.
+            np.minimum(part, 1000 * MAX_CLIP_SECONDS * TICKS_PER_SECOND, out=part)
+            lengths[start : start + len(part)] = np.rint(part, out=part)
+        return lengths
+
+    def declared_seconds(self, number: int, index: int) -> float:
+        """Of the row at `index` in table `number`."""
+        counts, unit = self.declared[number]
+        return float(counts[index]) * unit
+
+    def is_read_in_part(self, number: int, index: int) -> bool:
+        """Whether a remote file should be fetched piece by piece."""
+        return self._have_spans[number] or self.declared_seconds(number, index) > _LONG_SECONDS
+
+    def channel(self, number: int, index: int) -> int | None:
+        """The channel that the manifest names, or None for the mean of all."""
+        channel = self.corpus.tables[number].value("channel", index)
+        return None if channel is None or channel < 0 else channel
+
+    def sound_clip(self, sound: Sound, number: int, index: int, sample_rate: int) -> SoundClip:
+        """The row's span of an open file."""
+        table, seconds = self.corpus.tables[number], self.declared_seconds(number, index)
+        first, start = table.value("first_sample", index), table.value("start", index)
+        if first is not None and (first > 0 or (table.value("last_sample", index) or 0) > 0):
+            start = max(first, 0) / sound.sample_rate
+        return SoundClip(sound, seconds, None if start is None or math.isnan(start) else start, sample_rate)
+
+    def use(self, row: int, use: Callable[[Clip], Result]) -> Result:
+        """Calls `use` while the row is open."""
+        number, index = self.corpus.locate(row)
+        table = self.corpus.tables[number]
+
+        def clip(source: Sound | Matrix) -> Clip:
+            if isinstance(source, Sound):
+                source.channels = self.channel(number, index)
+                return self.sound_clip(source, number, index, self.extractor.sample_rate)
+            if isinstance(self.extractor, Waveform):
+                raise SettingsError(
+                    f"{table.describe(index)} is stored features, but the input is to be the waveform. "
+                    "Choose data/features=fbank, or a manifest of audio."
+                )
+            return FrameClip(source, self.declared_seconds(number, index), step_seconds(self.extractor))
+
+        location, partly = table.value("audio", index), self.is_read_in_part(number, index)
+        return self.locators[number].read(location, lambda source: use(clip(source)), partly=partly)
+
+    def read(self, row: int) -> np.ndarray:
+        """Samples at the extractor's rate (1-D), or stored frames (2-D)."""
+        return self.use(row, lambda clip: clip.whole())
+
+    def stored_places(self, rows: np.ndarray, width: int) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:
+        """If the rows look like stored features: their files, and for each row (file, offset, declared frames)."""
+        places = np.empty((len(rows), 3), dtype=np.int64)
+        files: list[tuple[Locator, str]] = []
+        for number, which, indices in self.corpus.by_table(rows):
+            if (all_frames := self._stored_frames[number]) is None:
+                return None
+            table, frames, (counts, unit) = self.corpus.tables[number], all_frames[indices], self.declared[number]
+            if (
+                all_frames is not counts
+                and not are_as_declared(frames * step_seconds(self.extractor), counts[indices] * unit).all()
+            ):
+                return None
+            if table.has("archive"):
+                codes, names = table.coded("archive")
+                paths, offsets = names[codes[indices]].tolist(), table.columns["offset"].to_numpy()[indices]
+            else:
+                paths, offsets, sizes, ranges = zip(*map(parse_location, table.texts("audio", indices)), strict=True)
+                usual = (NPY_HEADER_BYTES + 4 * width * frames).tolist()
+                if (
+                    any(ranges)
+                    or max(offsets) > 2**62
+                    or any(size not in (None, n) for size, n in zip(sizes, usual, strict=True))
+                ):
+                    return None
+            numbers = {path: len(files) + place for place, path in enumerate(dict.fromkeys(paths))}
+            files += [(self.locators[number], path) for path in numbers]
+            places[which] = np.array([[numbers[path] for path in paths], offsets, frames]).T
+        return (files, places) if places[:, 2].min() > 0 else None
+
+    def location(self, row: int) -> str:
+        return without_secrets(self.corpus.value("audio", row))
+
+    def _frames_if_stored(self, table: Table, declared: Lengths) -> np.ndarray | None:
+        if is_named_as_sound(table.value("audio", 0)):
+            return None
+        if declared.unit == step_seconds(self.extractor):
+            return declared.counts
+        return table.columns["n_frames"].to_numpy() if table.has("n_frames") and table.has("duration") else None

@@ -1,0 +1,155 @@
+"""Reads parts of a row's audio columns, so that they all line up with the main one."""
+
+import re
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from speech_datamodule.cache import Cache, checksum
+from speech_datamodule.corpus.lengths import HEADER_THREADS, HEADERS_PER_TASK
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.errors import LengthError, RowError
+from speech_datamodule.parallel import map_in_order
+from speech_datamodule.reporting import progress
+from speech_datamodule.storage.clips import SoundClip
+from speech_datamodule.storage.sources import Matrix, Sound
+
+Result = TypeVar("Result")
+# None is the mean of the channels, or the one that the manifest names. A list or "all" keeps a channel axis.
+ChannelChoice = int | list[int] | Literal["all"] | None
+
+# Two codecs pad the same recording differently, by less than this.
+_MOST_SECONDS_APART = 0.1
+_SPEECHBRAIN_ROOT = re.compile(r"^(\$data_root|\$?\{data_root\})/*")
+
+
+class Span(NamedTuple):
+    """In samples at the wanted rate."""
+
+    start: int
+    size: int
+
+
+class Part(NamedTuple):
+    """The span that was chosen of the main column, and the whole row's true length."""
+
+    span: Span
+    seconds: float
+
+
+class RowSounds:
+    """One row's audio at one rate. Samples are int16 or float32, as (samples,) or (samples, channels)."""
+
+    def __init__(self, rows: SpeechRows, row: int, sample_rate: int) -> None:
+        self._rows, self._row, self._rate = rows, row, sample_rate
+        self._number, self._index = rows.corpus.locate(row)
+        self._table = rows.corpus.tables[self._number]
+
+    def main(self, choose: Callable[[int], Span | None], channels: ChannelChoice = None) -> tuple[np.ndarray, Part]:
+        """`choose` is given the row's true number of samples. It returns the span to decode, or None for all."""
+
+        def read(sound: Sound) -> tuple[np.ndarray, Part]:
+            clip = self._clip(sound)
+            span = choose(clip.length)
+            samples = clip.whole() if span is None else fitted(clip.part(*span), span.size)
+            return samples, Part(span or Span(0, len(samples)), clip.seconds)
+
+        return self._open("audio", channels, read)
+
+    def locate(self, choose: Callable[[int], Span | None]) -> Part:
+        """The part that `main` would read, from the header alone."""
+
+        def find(sound: Sound) -> Part:
+            clip = self._clip(sound)
+            clip.require_declared_length()
+            return Part(choose(clip.length) or Span(0, clip.whole_length), clip.seconds)
+
+        return self._open("audio", None, find)
+
+    def aligned(self, column: str, main: Part, channels: ChannelChoice, *, mono_will_do: bool = False) -> np.ndarray:
+        """The same part of another column, with the same number of samples."""
+
+        def read(sound: Sound) -> np.ndarray:
+            clip = self._clip(sound)
+            if abs(clip.seconds - main.seconds) > _MOST_SECONDS_APART + 1e-9:
+                raise LengthError(
+                    f"the column {column!r} lasts {clip.seconds:.2f} s, but the row's audio lasts {main.seconds:.2f} "
+                    "s. Give both one length. If they are not meant to line up, use row.audio(..., aligned=False)"
+                )
+            # The main column has been checked against the manifest, and this one against the main column.
+            clip.declare(clip.seconds)
+            start, count = min(main.span.start, max(clip.length - 1, 0)), main.span.size
+            is_whole = start == 0 and count >= clip.length
+            samples = clip.whole() if is_whole else clip.part(start, min(count, clip.length - start))
+            return fitted(samples[main.span.start - start :], count)
+
+        return self._open(column, channels, read, mono_will_do=mono_will_do or channels is None)
+
+    def separate(self, column: str, choose: Callable[[int], Span | None], channels: ChannelChoice) -> np.ndarray:
+        """A file that has nothing to do with the row's span or length, such as an enrolment utterance."""
+
+        def read(sound: Sound) -> np.ndarray:
+            clip = SoundClip(sound, sound.sample_count / sound.sample_rate, None, self._rate)
+            span = choose(clip.length)
+            return clip.whole() if span is None else clip.part(*span)
+
+        return self._open(column, channels, read, is_of_the_row=False)
+
+    def _clip(self, sound: Sound) -> SoundClip:
+        return self._rows.sound_clip(sound, self._number, self._index, self._rate)
+
+    def _open(
+        self,
+        column: str,
+        channels: ChannelChoice,
+        use: Callable[[Sound], Result],
+        *,
+        mono_will_do: bool = False,
+        is_of_the_row: bool = True,
+    ) -> Result:
+        def with_channels(source: Sound | Matrix) -> Result:
+            if not isinstance(source, Sound):
+                raise RowError("it is stored features, but audio was asked for. Use a manifest of audio")
+            if channels == "all" or (mono_will_do and source.channel_count == 1):
+                source.channels = list(range(source.channel_count)) if isinstance(channels, list | str) else None
+            elif channels is not None:
+                source.channels = channels
+            elif is_of_the_row:
+                source.channels = self._rows.channel(self._number, self._index)
+            return use(source)
+
+        partly = is_of_the_row and self._rows.is_read_in_part(self._number, self._index)
+        return self._rows.locators[self._number].read(self._location(column), with_channels, partly=partly)
+
+    def _location(self, column: str) -> str:
+        location = self._table.value(column if column == "audio" else self._table.require_column(column), self._index)
+        if not isinstance(location, str) or not location.strip():
+            raise RowError(f"its column {column!r} holds {location!r}. Put the path of an audio file there.")
+        return location if column == "audio" else _SPEECHBRAIN_ROOT.sub("", location.strip())
+
+
+def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarray:
+    """These rows' numbers of samples at the extractor's rate, by their headers. A bad row has its declared number."""
+    rate = rows.extractor.sample_rate
+
+    def length(row: int) -> int:
+        try:
+            return rows.use(row, lambda clip: clip.length)
+        except RowError:
+            return round(rows.declared_seconds(*rows.corpus.locate(row)) * rate)
+
+    def measure() -> list[int]:
+        lengths = map_in_order(length, wanted.tolist(), HEADER_THREADS, batch=HEADERS_PER_TASK)
+        return list(progress(lengths, "Reading exact lengths", total=len(wanted)))
+
+    tables = [
+        [table.cached.name, locator.folders] for table, locator in zip(rows.corpus.tables, rows.locators, strict=True)
+    ]
+    return np.array(cache.value("lengths", [tables, rate, checksum(wanted)], measure), dtype=np.int64)
+
+
+def fitted(samples: np.ndarray, count: int) -> np.ndarray:
+    """Cut to `count` samples, or filled up with silence. A lossy file may end a little before its header says."""
+    missing = count - len(samples)
+    return samples[:count] if missing <= 0 else np.pad(samples, [(0, missing)] + [(0, 0)] * (samples.ndim - 1))

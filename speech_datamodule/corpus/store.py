@@ -1,0 +1,66 @@
+"""What a DataModule has made so far: its assets, and the values that follow from them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from speech_datamodule.cache import Cache
+from speech_datamodule.options import absolute, local_path
+from speech_datamodule.reporting import log
+from speech_datamodule.settings import Settings
+
+Value = TypeVar("Value")
+
+
+def _first_rank() -> int:
+    return 0
+
+
+class Store:
+    """Everything is made when it is first needed, on any rank, so the order of Lightning's calls does not matter.
+
+    Assets are what a model depends on and a checkpoint holds: the tokenizer, statistics and label maps.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        folder = settings["cache_dir"]
+        self.cache = Cache(None if folder is None else absolute(local_path("data.cache_dir", folder)))
+        self.assets: dict[str, Any] = {}
+        self.are_assets_restored = False
+        self.rank: Callable[[], int] = _first_rank
+        self._derived: dict[Any, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # For ddp_spawn. What is derived is quicker to make again from the cache than to send.
+        return vars(self) | {"_derived": {}}
+
+    def asset(self, name: str, make: Callable[[], Value]) -> Value:
+        if name not in self.assets:
+            self.assets[name] = make()
+        return self.assets[name]
+
+    def once(self, name: Any, make: Callable[[], Value]) -> Value:
+        """A value that follows from the settings and the assets. It is dropped if a checkpoint brings other assets."""
+        if name not in self._derived:
+            self._derived[name] = make()
+        return self._derived[name]
+
+    def has_made(self, name: Any) -> bool:
+        return name in self._derived
+
+    def forget(self, *names: Any) -> None:
+        for name in names:
+            self._derived.pop(name, None)
+
+    def restore(self, assets: Mapping[str, Any]) -> None:
+        """Takes a checkpoint's assets in place of our own."""
+        if replaced := [name for name, asset in assets.items() if self.assets.get(name, asset) != asset]:
+            self.tell(f"Using the checkpoint's {' and '.join(replaced)} in place of what the data and settings give.")
+        if any(self.assets.get(name) != asset for name, asset in assets.items()):
+            self._derived.clear()
+        self.assets |= assets
+        self.are_assets_restored = True
+
+    def tell(self, message: str | None, *, is_warning: bool = True) -> None:
+        """Logs a message once, on the first rank."""
+        if message and self.rank() == 0:
+            self.once(("told", message), lambda: (log.warning if is_warning else log.info)("%s", message))

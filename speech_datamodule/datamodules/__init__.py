@@ -1,1 +1,0 @@
-"""The DataModules, their batch builders and what they share."""

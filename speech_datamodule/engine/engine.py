@@ -1,0 +1,174 @@
+"""Puts a reader, a front end and a task together, and gives the plans and the builders."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.engine.row import RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.task import Task
+from speech_datamodule.engine.task_builder import GuardedBuilder, TaskBuilder
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.frontend.front_end import FrontEnd
+from speech_datamodule.loading.builder import BuildContext
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.reporting import format_table
+from speech_datamodule.resume.checkpoint import plain_assets
+from speech_datamodule.sampling.mixing import Mixing
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.sampling.schedule import Schedule
+from speech_datamodule.sampling.training import PLAN_VERSION
+from speech_datamodule.settings import Settings
+
+_TASK_ASSETS = "task assets"
+
+
+class Engine:
+    """Everything is made when it is first asked for, and kept in the reader's store."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        reader: Reader,
+        task: Task,
+        front_end: FrontEnd | None = None,
+        *,
+        asset_sources: Sequence[str] = (),
+    ) -> None:
+        """`asset_sources` are the settings that only say where an asset comes from, so they may change at a resume."""
+        self.settings, self.reader, self.task, self.front_end = settings, reader, task, front_end
+        self.run, self.store, self.asset_sources = reader.run, reader.store, asset_sources
+        self.mixing = settings.convert("mixing", Mixing.of) if "mixing" in settings else Mixing()
+        self.plan_version = PLAN_VERSION
+        if front_end:
+            front_end.training_rows = self.training_rows
+
+    @property
+    def is_speech(self) -> bool:
+        return isinstance(self.reader, SpeechReader)
+
+    @property
+    def speech(self) -> SpeechReader:
+        assert isinstance(self.reader, SpeechReader)
+        return self.reader
+
+    def step_seconds(self) -> float:
+        """One step of the model's input."""
+        return self.front_end.step_seconds if self.front_end else self.speech.step_seconds()
+
+    # Splits and assets
+
+    def first_split(self) -> Split:
+        """The training data, or else the first evaluation set."""
+        return Split(self, self.reader.first_corpus, is_training=bool(self.reader.splits["train"]))
+
+    def evaluation_split(self, table: Table) -> Split:
+        return Split(self, functools.partial(Corpus, [table]), is_training=False)
+
+    def task_assets(self) -> Mapping[str, Any]:
+        assets = self.store.assets
+        if _TASK_ASSETS not in assets and (made := self._made_assets()):
+            assets[_TASK_ASSETS] = made
+        return assets.get(_TASK_ASSETS, {})
+
+    def make_assets(self) -> None:
+        """All those that the training data determines."""
+        self.task_assets()
+        if self.front_end:
+            self.front_end.make_assets()
+
+    def columns_read(self, table: Table) -> list[str]:
+        return [*self.run.extras, *self.mixing.columns, *self.task.columns_read(table)]
+
+    # Plans
+
+    def training(self) -> Training:
+        self.reader.require("train")
+        training = self.store.once("training", lambda: self.task.plan_training(self.first_split()))
+        self.store.tell(training.warning)
+        return training
+
+    def training_rows(self) -> np.ndarray:
+        return self.training().rows
+
+    def schedule(self) -> Schedule:
+        training = self.training()
+        return Schedule(training.plan, training.row_multiple)
+
+    def evaluation(self, table: Table) -> Evaluation:
+        split = self.evaluation_split(table)
+        evaluation = self.store.once(("evaluation", table.name), lambda: self.task.plan_evaluation(split))
+        self.store.tell(evaluation.warning)
+        return evaluation
+
+    # Builders
+
+    def training_builder(self) -> TaskBuilder:
+        self.reader.require("train")
+        return self.store.once("builder", lambda: self._builder(self.first_split()))
+
+    def evaluation_builder(self, table: Table) -> TaskBuilder:
+        return self.store.once(("builder", table.name), lambda: self._builder(self.evaluation_split(table)))
+
+    def context(self, split: Split) -> BuildContext:
+        for name in self.run.extras:
+            if not any(table.column_for(name) for table in split.corpus.tables):
+                raise SettingsError(
+                    f"data.extras asks for {name!r}, but {split.corpus.tables[0].manifest} has no such column. "
+                    "Add it, or remove it from data.extras."
+                )
+        context = BuildContext.of(self.reader, split.corpus)
+        substitutes = self.training_rows() if split.is_training and context.skips_bad_rows else None
+        return dataclasses.replace(context, is_training=split.is_training, substitutes=substitutes)
+
+    def prepare(self, roles: Sequence[str]) -> None:
+        """Fills the cache, and raises any error that the settings or the manifests hold."""
+        has_training = "train" in roles and bool(self.reader.splits["train"])
+        for role in roles:
+            if role == "train" and has_training:
+                self.make_assets()
+                self.training()
+                self.training_builder()
+                continue
+            for table in self.reader.tables(role):
+                self.evaluation(table)
+                # With no training data, a checkpoint may yet bring the assets that a builder needs.
+                if has_training:
+                    self.evaluation_builder(table)
+
+    def summary(self) -> str:
+        splits = self.reader.splits
+        rows = [[f"{role} {table.name}", len(table)] for role in splits for table in self.reader.tables(role)]
+        sections = [format_table(["split", "rows"], rows)]
+        if splits["train"]:
+            training = self.training()
+            batches = f"An epoch has {training.plan.draw_count} draws in {training.plan.batch_count} batches."
+            sections += [training.report, "\n".join(filter(None, [training.warning, batches]))]
+        sections += self.task.summary_sections(self.first_split())
+        return "\n\n".join([*sections, f"Cache: {self.store.cache.folder}"])
+
+    def _made_assets(self) -> dict[str, Any]:
+        def make() -> dict[str, Any]:
+            return plain_assets(self.task.make_assets(self.first_split()), f"{type(self.task).__name__}.make_assets")
+
+        return self.store.once(_TASK_ASSETS, make)
+
+    def _builder(self, split: Split) -> TaskBuilder:
+        context, front_end, corpus = self.context(split), self.front_end, split.corpus
+        source = RowSource(
+            corpus=corpus,
+            # Ours ask for each asset as they need it. Prediction, for one, needs no tokenizer.
+            assets={} if self.task.is_built_in else self.task_assets(),
+            rows=self.speech.rows(corpus) if self.is_speech else None,
+            inputs=front_end.inputs(corpus, is_training=split.is_training) if front_end else None,
+        )
+        task = self.task.for_split(split, source)
+        if task.is_built_in:
+            return TaskBuilder(context, task, source)
+        expects_front_end = bool(front_end and front_end.has_transforms and split.is_training)
+        return GuardedBuilder(context, task, source, expects_front_end=expects_front_end)

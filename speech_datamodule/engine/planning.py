@@ -1,0 +1,179 @@
+"""Plans for corpora whose rows each have a length: filters, then mixing, then batches."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.manifests.splits import short_name
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.sampling.batching import TICKS_PER_SECOND, Batching, Caps, ticks
+from speech_datamodule.sampling.buckets import Bucket
+from speech_datamodule.sampling.dealing import evaluation_batches
+from speech_datamodule.sampling.filtering import Filter, apply_rules, list_dropped
+from speech_datamodule.sampling.mixing import (
+    Mixing,
+    Stratum,
+    draw_count,
+    draw_ratios,
+    share_table,
+    shares_by,
+    total_lengths,
+)
+from speech_datamodule.sampling.orders import WorkOrder, cut
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.sampling.slots import PooledSlots, Slots, StratumSlots
+from speech_datamodule.sampling.training import LengthPlan
+
+_OVERHANG_SECONDS = 0.025
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Measured:
+    """A corpus's lengths, what each row costs once padded, and the caps, all in one unit."""
+
+    corpus: Corpus
+    lengths: np.ndarray
+    costs: np.ndarray
+    caps: Caps
+    too_long: Mapping[str, np.ndarray]
+    unit: str
+    unit_length: float
+
+    @classmethod
+    def in_seconds(
+        cls, corpus: Corpus, lengths: np.ndarray, batching: Batching, step_seconds: float, stretch: float
+    ) -> "Measured":
+        longest = lengths
+        if stretch != 1:
+            # A declared number of frames leaves out the last window's overhang, which is stretched too.
+            longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
+        costs = batching.padded_lengths(longest, step_seconds * TICKS_PER_SECOND)
+        cap = ticks(batching.max_seconds) if batching.max_seconds else None
+        too_long = {f"longer than data.batching.max_seconds={batching.max_seconds:g}": costs > cap} if cap else {}
+        if fixed := batching.pad_to_seconds:
+            too_long[f"longer than data.batching.pad_to_seconds={fixed:g}"] = longest > ticks(fixed)
+        caps = Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1)
+        hour = 3600 * TICKS_PER_SECOND
+        return cls(
+            corpus=corpus,
+            lengths=lengths,
+            costs=costs,
+            caps=caps,
+            too_long=too_long,
+            unit="hours",
+            unit_length=hour,
+        )
+
+    def training(
+        self,
+        rules: Mapping[str, np.ndarray],
+        mixing: Mixing,
+        batching: Batching,
+        seed: int,
+        version: int,
+        tokens: np.ndarray | None = None,
+    ) -> Training:
+        """`rules` marks the rows to drop, under each reason. `tokens` is for data.batching.token_groups."""
+        kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
+        tables = self.corpus.tables
+        if mixing.columns and not any(table.column_for(mixing.by) for table in tables):
+            raise SettingsError(
+                f"data.mixing.by is {mixing.by!r}, which no manifest has. Name a column, language or split."
+            )
+        strata = []
+        for table, start in zip(tables, self.corpus.starts, strict=False):
+            for group, rows in _groups(table, np.flatnonzero(kept[start : start + len(table)]), mixing.by):
+                target = group.rpartition("-")[2] if mixing.by == "language" else group
+                strata.append(Stratum(group, start + rows, (table.name, short_name(Path(table.name)), target)))
+        sizes = total_lengths(strata, self.lengths)
+        ratios = draw_ratios(strata, sizes, mixing)
+        drawn = [(stratum, float(ratio)) for stratum, ratio in zip(strata, ratios, strict=True) if ratio]
+        own = StratumSlots(self.costs, [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn])
+        slots: Slots = own
+        warnings = [dropped_warning(dropped, len(kept))]
+        if mixing.epoch_hours and not own.keeps_to(mixing.epoch_hours * self.unit_length, self.lengths):
+            if version >= 2:
+                slots = PooledSlots(self.lengths, self.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], seed)
+            else:
+                warnings.append(
+                    "This run keeps the plan that an earlier release gave it, whose epochs stray from "
+                    "data.mixing.epoch_hours. For the corrected one, change that setting a little and set "
+                    "data.on_change=new_epoch."
+                )
+        shares = {
+            "group": shares_by([stratum.group for stratum in strata], strata, sizes, ratios),
+            "source": shares_by([stratum.aliases[0] for stratum in strata], strata, sizes, ratios),
+        }
+        return Training(
+            LengthPlan(self.costs, slots, self.caps, batching, seed, tokens),
+            np.flatnonzero(kept),
+            self.lengths,
+            f"Training mix, with alpha={mixing.alpha:g}:\n{share_table(shares['group'], self.unit, self.unit_length)}",
+            " ".join(filter(None, warnings)) or None,
+            shares,
+            version=1 if slots is own else 2,
+            row_multiple=self.caps.row_multiple,
+        )
+
+    def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:
+        name, warnings = self.corpus.tables[0].name, []
+        rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
+        if left_out := len(self.costs) - len(rows):
+            warnings.append(f"{name} leaves out {left_out} row(s) of data.filter.exclude.")
+        if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
+            warnings.append(f"{name} has rows that are served whole though too long: {list_dropped(counts)}.")
+        return Evaluation(evaluation_batches(self.costs, rows, self.caps), " ".join(warnings))
+
+
+def rows_per_batch(batching: Batching, seconds: float, step_seconds: float, subject: str) -> int:
+    """How many rows of one length a batch may hold. `subject` names such a row, for the error."""
+    cost = int(batching.padded_lengths(np.array([ticks(seconds)]), step_seconds * TICKS_PER_SECOND)[0])
+    cap = ticks(batching.max_seconds) if batching.max_seconds else None
+    if cost > (cap or cost) or seconds > (batching.pad_to_seconds or seconds):
+        raise SettingsError(f"{subject} exceeds data.batching.max_seconds or pad_to_seconds. Raise it.")
+    return Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1).rows_within(cost)
+
+
+def window_batches(counts: np.ndarray, batch_rows: int) -> Sequence[WorkOrder]:
+    """Each row once for each of its windows, in order. So a draw's number is its window's place among all of them."""
+    rows = np.arange(len(counts)).repeat(counts)
+    return cut(rows, np.array(Bucket(len(rows), batch_rows).batch_sizes()), epoch=0)
+
+
+def dropped_warning(dropped: Mapping[str, int], total: int) -> str | None:
+    return f"Dropped {sum(dropped.values())} of {total} training rows: {list_dropped(dropped)}." if dropped else None
+
+
+def duration_rules(lengths: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
+    rules = {}
+    if limits.min_seconds is not None:
+        rules[f"shorter than data.filter.min_seconds={limits.min_seconds:g}"] = lengths < ticks(limits.min_seconds)
+    if limits.max_seconds is not None:
+        rules[f"longer than data.filter.max_seconds={limits.max_seconds:g}"] = lengths > ticks(limits.max_seconds)
+    return rules
+
+
+def token_rules(tokens: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
+    most = limits.max_tokens
+    return {f"with more tokens than data.filter.max_tokens={most}": tokens > most} if most else {}
+
+
+def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[str, np.ndarray]]:
+    """The rows of each group in the table. Rows with no language are a group of their own split."""
+    if by != "language":
+        codes, names = table.categories((by != "split" and table.column_for(by)) or "")
+    else:
+        (sources, source_names), (targets, target_names) = map(table.categories, ("source_language", "target_language"))
+        codes = sources * len(target_names) + targets
+        names = [f"{source}-{target}" if source else target for source in source_names for target in target_names]
+    if len(names) == 1:
+        parts = [rows]
+    else:
+        codes = codes.astype(np.min_scalar_type(len(names)))[rows]
+        parts = np.split(
+            rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes, minlength=len(names)))[:-1]
+        )
+    return ((name or f"split {table.name}", part) for name, part in zip(names, parts, strict=True) if len(part))

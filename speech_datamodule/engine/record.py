@@ -1,0 +1,104 @@
+"""What a checkpoint records of an engine, and how it differs from the engine that is to resume it."""
+
+from typing import Any
+
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.manifests.table import Corpus
+from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.resume.fingerprint import (
+    differences,
+    of_evaluation,
+    of_training,
+    setting_differences,
+    table_fingerprint,
+    upgraded,
+)
+from speech_datamodule.resume.own_settings import own_settings
+from speech_datamodule.sampling.training import PLAN_VERSION
+
+# These change where and how the work is done, and not its result. A checkpoint must never turn on allow_commands.
+_UNSAVED = ("cache_dir", "loader", "on_change", "handle_signals", "allow_commands", "remote", "features_on_device")
+# These are saved, and may change at a resume: the data that they lead to is compared instead.
+_FREE_TO_CHANGE = (
+    *("root", "train", "val", "test", "predict", "audio_root", "n_frames_unit", "manifest"),
+    *("extras", "on_error", "bad_rows", "seed_model"),
+)
+# These can hold a user's own object. A tokenizer is known by its behaviour instead.
+_COMPONENTS = ("task", "features", "transforms", "split_transforms", "augment", "tokens")
+# These decide what a model is given in evaluation.
+_INPUTS = ("task", "features", "normalize", "transforms", "n_frames_per_step", "spectrogram", "sample_rate", "channels")
+
+
+class Record:
+    """Any setting that is not listed above is saved and compared, so a new one is safe by default."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._store = engine, engine.store
+        # Now, before any is called, so that the counters and caches inside them are as they will be at a resume.
+        self._components_at_first = self._components()
+
+    def saved_settings(self) -> dict[str, Any]:
+        return describe({name: value for name, value in self._engine.settings.items() if name not in _UNSAVED})
+
+    def to_state(self) -> dict[str, Any]:
+        fingerprint = None
+        if self._store.has_made("training"):
+            self._engine.make_assets()
+            fingerprint, at_first, now = self.fingerprint("train"), self._components_at_first, self._components()
+            # What has changed inside a user's component since it was given to us, such as a counter, is no setting.
+            moved = {key for key, value in at_first.items() if now.get(key) != value}
+            kept = {key: value for key, value in fingerprint["components"].items() if key not in moved}
+            fingerprint = fingerprint | {"components": kept}
+        return {"settings": self.saved_settings(), "assets": dict(self._store.assets), "fingerprint": fingerprint}
+
+    def fingerprint(self, role: str) -> dict[str, Any]:
+        """All that the batches of this role are made from."""
+        return self._store.once(("fingerprint", role), lambda: self._fingerprint(role))
+
+    def changes_since(self, saved: dict[str, Any] | None) -> str:
+        """In words, and empty if there are none. A run that has not changed keeps the plan that it began with."""
+        if saved is None:
+            return ""
+        saved = upgraded(saved, self._engine.training())
+        if saved["plan"]["version"] != self._engine.training().version:
+            self._use_plan_version(saved["plan"]["version"])
+        if changes := "; ".join(differences(saved, self.fingerprint("train"))):
+            self._use_plan_version(PLAN_VERSION)
+        return changes
+
+    def warn_of_other_inputs(self, state: dict[str, Any]) -> None:
+        trained_with = (state["fingerprint"] or {}).get("settings", {})
+        saved = {name: value for name, value in trained_with.items() if name in _INPUTS}
+        if found := setting_differences(saved, self._compared_settings()):
+            self._store.tell(f"The model will get other inputs than it was trained on: {'; '.join(found)}.")
+
+    def _compared_settings(self) -> dict[str, Any]:
+        left_out = (*_UNSAVED, *_FREE_TO_CHANGE, *self._engine.asset_sources)
+        kept = {name: value for name, value in self._engine.settings.items() if name not in left_out}
+        return describe(kept, with_files=False)
+
+    def _components(self) -> dict[str, Any]:
+        settings = self._engine.settings
+        found = (own_settings(settings[name], f"data.{name}") for name in _COMPONENTS if name in settings)
+        return {key: value for values in found for key, value in values.items()}
+
+    def _fingerprint(self, role: str) -> dict[str, Any]:
+        engine, reader = self._engine, self._engine.reader
+        tables = reader.tables(role)
+        data = [table_fingerprint(table, reader.column_digests(table, engine.columns_read(table))) for table in tables]
+        if role != "train":
+            plan = of_evaluation(map(engine.evaluation, tables)) | reader.plan_facts(Corpus(tables))
+            return {"settings": describe({"batching": engine.run.batching}), "data": data, "plan": plan}
+        sounds = engine.front_end.other_sounds() if engine.front_end else {}
+        return {
+            "settings": self._compared_settings(),
+            "data": data,
+            "plan": of_training(engine.training()) | reader.plan_facts(Corpus(tables)),
+            "components": self._components_at_first | engine.task.unsaved_settings(engine.first_split()),
+            "sounds": {key: [table_fingerprint(table, {}) for table in found] for key, found in sounds.items()},
+        }
+
+    def _use_plan_version(self, version: int) -> None:
+        if version != self._engine.plan_version:
+            self._engine.plan_version = version
+            self._store.forget("training", ("fingerprint", "train"))

@@ -1,0 +1,88 @@
+"""The rows of the training data or of one evaluation set, as a task sees them."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from speech_datamodule.engine.planning import Measured, duration_rules
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.manifests.table import Corpus
+from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.sampling.plans import Evaluation, Training
+
+if TYPE_CHECKING:
+    from speech_datamodule.engine.engine import Engine
+
+_LONGEST_PLANNED_SECONDS = 1e9
+
+
+class Split:
+    """`Task.lengths` and `Task.make_assets` are given one. `len(split)` is its number of rows, before any filter."""
+
+    def __init__(self, engine: "Engine", corpus: Callable[[], Corpus], *, is_training: bool) -> None:
+        # The manifests are read only when they are needed, since a checkpoint may bring all that is asked for.
+        self.engine, self._read, self.is_training = engine, corpus, is_training
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    @property
+    def seconds(self) -> np.ndarray:
+        """Each row's length, as its manifest or else its header gives it."""
+        return self.ticks / TICKS_PER_SECOND
+
+    @property
+    def assets(self) -> Mapping[str, Any]:
+        """What the task's `make_assets` gave."""
+        return self.engine.task_assets()
+
+    def column(self, name: str) -> list[Any]:
+        """Each row's value in that column."""
+        values: list[Any] = []
+        for table in self.corpus.tables:
+            cells = table.values(column := table.require_column(name))
+            values += map(json.loads, cells) if column.startswith("json:") else cells
+        return values
+
+    # For the built-in tasks
+
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        return self._read()
+
+    @property
+    def ticks(self) -> np.ndarray:
+        return self.engine.speech.rows(self.corpus).lengths()
+
+    def measure(self, seconds: Any = None) -> Measured:
+        """What each row costs in a batch, if it lasts these seconds or else its declared length."""
+        engine, lengths = self.engine, self.ticks if seconds is None else self._as_ticks(seconds)
+        stretch = engine.front_end.stretches()[1] if engine.front_end and self.is_training else 1.0
+        return Measured.in_seconds(self.corpus, lengths, engine.run.batching, engine.step_seconds(), stretch)
+
+    def filter_rules(self) -> dict[str, np.ndarray]:
+        """The rows that data.filter drops for their id or their whole length, under each reason."""
+        excluded = self.engine.speech.excluded(self.corpus)
+        rules = {} if excluded is None else {"listed in data.filter.exclude": excluded}
+        return rules | duration_rules(self.ticks, self.engine.run.filter)
+
+    def plan_training(
+        self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None, tokens: np.ndarray | None = None
+    ) -> Training:
+        engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
+        return measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, tokens)
+
+    def plan_evaluation(self, measured: Measured) -> Evaluation:
+        return measured.evaluation(self.engine.speech.excluded(self.corpus))
+
+    def _as_ticks(self, given: Any) -> np.ndarray:
+        seconds = np.asarray(given, dtype=np.float64)
+        if seconds.shape != (len(self),) or not ((seconds >= 0) & (seconds <= _LONGEST_PLANNED_SECONDS)).all():
+            raise SettingsError(
+                f"{type(self.engine.task).__name__}.lengths gave an array of shape {seconds.shape} for "
+                f"{len(self)} rows, or a value that is negative or not finite. Give each row its number of seconds."
+            )
+        return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)

@@ -1,0 +1,93 @@
+"""Runs a task on a work order."""
+
+import contextlib
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.task import Task
+from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.features.seeded import globals_put_back, globals_state, seed_globals
+from speech_datamodule.loading.batch import Batch, Usage
+from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
+from speech_datamodule.loading.containers import map_tensors
+from speech_datamodule.loading.transport import in_shared_memory
+from speech_datamodule.reporting import log
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.orders import WorkOrder
+
+Loaded = tuple[Row, Any]
+
+
+class TaskBuilder(BatchBuilder[Loaded]):
+    def __init__(self, context: BuildContext, task: Task, source: RowSource) -> None:
+        super().__init__(context)
+        self.task, self.source = task, source
+
+    def load(self, row: int, draw: Draw) -> Loaded:
+        return (given := Row(self.source, row)), self.task.load(given, draw)
+
+    def build(self, order: WorkOrder, result: BatchResult) -> None:
+        # Where reads wait for a network, it is quicker to load the rows side by side.
+        if self.context.concurrent_reads == 1:
+            with contextlib.suppress(RowError):
+                result.batch = self.task.build_batch(order, self.context.draws(order))
+        rows: list[Row] = []
+        if result.batch is None:
+            if not (loaded := self.load_all(order, result)):
+                return
+            rows, result.batch = [row for row, _ in loaded], self.collate(order, loaded)
+        if isinstance(result.batch, Batch):
+            result.batch.skipped = [self.corpus.value("id", row) for row, _ in result.problems]
+        result.usage = self.task.measure_batch(result.batch) or _usage_of(rows)
+
+    def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
+        return self.task.collate([item for _, item in loaded])
+
+
+class GuardedBuilder(TaskBuilder):
+    """For a user's task, which may draw from the global generators, and may return a batch of any shape."""
+
+    def __init__(self, context: BuildContext, task: Task, source: RowSource, *, expects_front_end: bool) -> None:
+        super().__init__(context, task, source)
+        self._expects_front_end = expects_front_end
+        self._loads_on_threads = context.concurrent_reads > 1
+
+    def load(self, row: int, draw: Draw) -> Loaded:
+        if not self._loads_on_threads:
+            seed_globals(draw.generator("global generators"))
+        return super().load(row, draw)
+
+    def build(self, order: WorkOrder, result: BatchResult) -> None:
+        with globals_put_back():
+            super().build(order, result)
+
+    def load_all(self, order: WorkOrder, result: BatchResult, threads: int | None = None) -> list[Loaded]:
+        if self._loads_on_threads:
+            before, loaded = globals_state(), super().load_all(order, result)
+            if globals_state() == before:
+                return loaded
+            # Threads share those generators, so their numbers would depend on which row was quickest.
+            log.warning(
+                "%s.load draws from a global random generator, so remote rows are now read one at a time. "
+                "Use draw.generator to read them side by side.",
+                type(self.task).__name__,
+            )
+            self._loads_on_threads, result.problems, result.substituted = False, [], False
+        return super().load_all(order, result, threads=1)
+
+    def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
+        name = type(self.task).__name__
+        if self._expects_front_end and not any(row.has_used_front_end for row, _ in loaded):
+            log.warning("data.augment and data.transforms do nothing unless %s.load calls row.features.", name)
+        self._expects_front_end = False
+        seed_globals(next(self.context.draws(order))[1].generator("global generators of the batch"))
+        if (batch := super().collate(order, loaded)) is None:
+            raise SettingsError(f"{name}.collate returned None. Return the batch.")
+        return map_tensors(batch, in_shared_memory) if get_worker_info() else batch
+
+
+def _usage_of(rows: list[Row]) -> Usage:
+    seconds = [row.seconds_read for row in rows]
+    return Usage([row.number for row in rows], seconds, max(seconds, default=0), 1.0)

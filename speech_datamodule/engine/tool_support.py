@@ -1,0 +1,51 @@
+"""The optional methods through which a task tells the commands what only it knows."""
+
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from speech_datamodule.engine.split import Split
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.text.coverage import Coverage
+
+
+class Problem(NamedTuple):
+    severity: Literal["error", "warning"]
+    kind: str
+    message: str
+
+
+class Preview(NamedTuple):
+    """The first row of a batch: its input as (frames, bins) or as samples, and its tokens in words."""
+
+    inputs: torch.Tensor | None = None
+    tokens: str = ""
+
+
+class ToolSupport:
+    """`split` is the training data, or the first evaluation set where there is none."""
+
+    def summary_sections(self, split: Split) -> list[str]:
+        """For `prepare`."""
+        return []
+
+    def tokenizer_coverage(self, split: Split) -> dict[str, Coverage]:
+        """For `inspect`."""
+        return {}
+
+    def preview_batch(self, batch: Any) -> Preview:
+        """For `inspect`. By default it shows the row's own audio."""
+        return Preview()
+
+    def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
+        """For `check`."""
+        return None
+
+    def reads_only_mono_audio(self, table: Table) -> bool:
+        """If not, `check` also calls `load` on each row, and `pack` refuses to leave the rest behind."""
+        return False
+
+    def files_beside_pack(self, split: Split) -> dict[str, Path]:
+        """For `pack`: the files to copy, by their new names."""
+        return {}

@@ -1,0 +1,62 @@
+"""Extractors and transforms from the forms that a user or a Hydra config gives them in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from speech_datamodule.components import component, stated
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.features.contracts import Extractor, RandomTransform
+from speech_datamodule.features.deltas import Deltas
+from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.normalize import Normalize
+from speech_datamodule.features.specaugment import SpecAugment
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.features.waveform_augment import Gain, Noise, Reverb, Speed, WaveformAugment
+from speech_datamodule.options import Options
+
+_EXTRACTORS = {"fbank": Fbank, "waveform": Waveform}
+_TRANSFORMS: dict[str, type[Options]] = {"deltas": Deltas, "delta_deltas": Deltas, "specaugment": SpecAugment}
+_TRANSFORMS |= {"speed": Speed, "gain": Gain, "noise": Noise, "reverb": Reverb}
+
+
+def extractor_from(given: Any) -> Extractor | Waveform:
+    if isinstance(given, Mapping) and "_target_" not in given:
+        return Fbank.of(stated(given))
+    extractor = component("fbank" if given is None else given, "data.features", _EXTRACTORS)
+    if not isinstance(extractor, Waveform | Extractor):
+        raise SettingsError(
+            f"data.features is {extractor!r}. An extractor must be callable on a waveform, and have sample_rate, "
+            "frame_shift_ms and feature_size."
+        )
+    return extractor
+
+
+def normalize_from(given: Any, extractor: Extractor | Waveform) -> Normalize:
+    options = Normalize(mode=given) if isinstance(given, str) else Normalize.of(given)  # type: ignore[arg-type]
+    if options.mode != "auto":
+        return options
+    mode = "none" if isinstance(extractor, Waveform) else "utterance"
+    return Normalize.of({"mode": mode, "means": options.means, "variances": options.variances})
+
+
+def transforms_from(given: Any, key: str) -> list[Any]:
+    """From one transform, a list, or the mapping by name that a list of Hydra options composes to."""
+    if given is None or (isinstance(given, str) and given == "none"):
+        return []
+    if isinstance(given, Mapping) and "_target_" not in given:
+        given = list(stated(given).values())
+    listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    steps = [component(step, key, _TRANSFORMS) for step in listed]
+    for step in steps:
+        if not (callable(step) or isinstance(step, Normalize | WaveformAugment | RandomTransform)):
+            raise SettingsError(f"{key} holds {step!r}. A transform must be callable, or have draw and apply.")
+    return steps
+
+
+def refuse_feature_transforms(steps: Sequence[Any], key: str, *, allow_own: bool = False) -> None:
+    for step in steps:
+        if isinstance(step, SpecAugment | Deltas) or not (allow_own or isinstance(step, Normalize)):
+            raise SettingsError(
+                f"{key} holds {type(step).__name__}, which transforms features, but the input is the waveform. "
+                "Remove it, or choose data/features=fbank."
+            )

@@ -1,0 +1,72 @@
+"""Inputs whose features are made on the model's device. The worker only decodes and draws."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.features.batched import DeviceWork, runs_on_device
+from speech_datamodule.features.deltas import Deltas
+from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.normalize import Statistics
+from speech_datamodule.features.specaugment import SpecAugment
+from speech_datamodule.frontend.inputs import SpeechInputs, SpeechItem
+from speech_datamodule.loading.padding import long_tensor, pad_rows
+from speech_datamodule.rng import Draw
+from speech_datamodule.storage.sources import as_float
+
+
+def _refuse(reason: str) -> SettingsError:
+    return SettingsError(f"data.features_on_device cannot be used with {reason}. Set it to false.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceInputs(SpeechInputs):
+    def __post_init__(self) -> None:
+        first = self.pipelines[0]
+        if type(first.extractor) is not Fbank or first.extractor.dither:
+            raise _refuse("anything but fbank with no dither")
+        if not all(map(runs_on_device, first.steps)):
+            raise _refuse("time warping or your own transforms")
+        if any(pipeline.steps != first.steps for pipeline in self.pipelines):
+            raise _refuse("transforms that differ between training splits")
+
+    @property
+    def reads_into_batch(self) -> bool:
+        return False
+
+    def _item(self, row: int, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> SpeechItem:
+        if signal.ndim != 1:
+            raise _refuse(f"stored features, as in {self.rows.corpus.describe(row)}")
+        pipeline = self.pipelines[0]
+        pipeline.require_steps(frames := pipeline.extracted_shape(signal)[0])
+        return SpeechItem(row, (frames // pipeline.stack,), signal, None, draw, speaker)
+
+    def fields(self, items: Sequence[SpeechItem]) -> dict[str, Any]:
+        pipeline = self.pipelines[0]
+        fbank = pipeline.extractor
+        assert isinstance(fbank, Fbank)
+        frames, width = [fbank.frame_count(len(item.values)) for item in items], fbank.feature_size
+        signals = [fbank.covered(item.values) for item in items]
+        if any(signal.dtype != np.int16 for signal in signals):
+            signals = list(map(as_float, signals))
+
+        tensors = {"samples": pad_rows(signals), "frames": long_tensor(frames)}
+        for place, step in enumerate(pipeline.steps):
+            if isinstance(step, Deltas):
+                width *= 3
+            elif isinstance(step, SpecAugment):
+                spans = step.spans(pipeline.numbers(place, [item.draw for item in items]), np.array(frames), width)
+                for axis, part in zip(("bins", "frames"), np.split(spans, step.mask_counts[:1], axis=1), strict=True):
+                    tensors[f"{axis} {place}"] = torch.from_numpy(part.copy())
+            elif step.mode != "utterance":
+                statistics = [pipeline.statistics_for(step, item.speaker, width) for item in items]
+                for name in ("mean", "std"):
+                    tensors[f"{name} {place}"] = torch.from_numpy(np.stack([getattr(one, name) for one in statistics]))
+        steps = self.padded_steps(max(item.shape[0] for item in items))
+        # Empty until the batch is moved. Lightning casts it, which tells us the precision that the model wants.
+        waiting = torch.empty(len(items), 0, width * pipeline.stack, dtype=torch.float32)
+        return {"inputs": waiting, "_pending": DeviceWork(fbank, pipeline.steps, pipeline.stack, steps, tensors)}

@@ -1,0 +1,147 @@
+"""A batch's `inputs`, allocated once and filled in place."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from speech_datamodule import native
+from speech_datamodule.corpus.lengths import step_seconds
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.errors import RowError
+from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
+from speech_datamodule.features.pipeline import Pipeline
+from speech_datamodule.features.specaugment import SpecAugment
+from speech_datamodule.loading.padding import allocate
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.stored_batch import Finishing, read_chunks
+
+# A longer claim is checked against its file before a batch is allocated for it.
+_MOST_TRUSTED_FRAMES = 20_000
+_BY_UTTERANCE = Normalize(mode="utterance")
+
+
+class SpeechItem(NamedTuple):
+    """A row that is known to be good. `pipeline` is still to be run on `values`, unless it is None."""
+
+    row: int
+    shape: tuple[int, ...]
+    values: np.ndarray
+    pipeline: Pipeline | None
+    draw: Draw
+    speaker: Statistics | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpeechInputs:
+    """There is a pipeline for each table. `width` is that of the extracted features, which all rows must share."""
+
+    rows: SpeechRows
+    pipelines: Sequence[Pipeline]
+    width: int | None
+    batching: Batching
+    speaker_statistics: Callable[[int], Statistics] | None = None
+    augmenter: Callable[[np.ndarray, Draw], np.ndarray] | None = None
+
+    @property
+    def reads_into_batch(self) -> bool:
+        """Whether stored features may be read straight into the batch."""
+        return (
+            bool(self.width and native.kernels())
+            and not self.augmenter
+            and all(pipeline.works_in_place for pipeline in self.pipelines)
+        )
+
+    def pipeline(self, row: int) -> Pipeline:
+        return self.pipelines[self.rows.corpus.locate(row)[0]]
+
+    def speaker(self, row: int) -> Statistics | None:
+        return self.speaker_statistics(row) if self.speaker_statistics else None
+
+    def item(self, row: int, signal: np.ndarray, draw: Draw) -> SpeechItem:
+        speaker = self.speaker(row)
+        signal = self.augmenter(signal, draw) if self.augmenter else signal
+        try:
+            return self._item(row, signal, draw, speaker)
+        except RowError as error:
+            raise RowError(f"{self.rows.location(row)}: {error}") from error
+
+    def _item(self, row: int, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> SpeechItem:
+        pipeline = self.pipeline(row)
+        width = signal.shape[1] if signal.ndim == 2 else getattr(pipeline.extractor, "feature_size", None)
+        if width != self.width:
+            raise RowError(f"it gives {width} bins, but the corpus has {self.width}. Use one kind of features.")
+        if pipeline.works_in_place:
+            shape = pipeline.extracted_shape(signal)
+            pipeline.require_steps(shape[0])
+            return SpeechItem(row, shape, signal, pipeline, draw, speaker)
+        values = pipeline.compute(signal, draw, speaker)
+        return SpeechItem(row, values.shape, values, None, draw, speaker)
+
+    def finished(self, row: int, signal: np.ndarray, draw: Draw) -> np.ndarray:
+        """One row's input, outside any batch. The signal may be overwritten."""
+        item = self.item(row, signal, draw)
+        return item.pipeline.compute(item.values, draw, item.speaker) if item.pipeline else item.values
+
+    @property
+    def step_seconds(self) -> float:
+        return step_seconds(self.rows.extractor) * self.pipelines[0].stack
+
+    def padded_steps(self, longest: int) -> int:
+        return self.batching.padded_steps(longest, self.step_seconds)
+
+    def fields(self, items: Sequence[SpeechItem]) -> dict[str, Any]:
+        steps = self.padded_steps(max(item.shape[0] for item in items))
+        inputs = allocate((len(items), steps, *items[0].shape[1:]))
+        for out, item in zip(inputs.numpy(), items, strict=True):
+            out[item.shape[0] :] = 0
+            filled, values = out[: item.shape[0]], item.values
+            if item.pipeline is None:
+                filled[:] = values
+            else:
+                item.pipeline.fill(filled, values, item.draw, item.speaker)
+        return {"inputs": inputs}
+
+    def stored_places(self, rows: np.ndarray) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:
+        return self.rows.stored_places(rows, self.width) if self.width and self.reads_into_batch else None
+
+    def read_directly(
+        self,
+        files: Sequence[tuple[Locator, str]],
+        chunks: np.ndarray,
+        lengths: list[int],
+        draws: Iterable[tuple[int, Draw]],
+    ) -> torch.Tensor | None:
+        """Stored features read into the batch, or None if any is not as declared. Short ones repeat to `lengths`."""
+        if not self.width or max(lengths) > _MOST_TRUSTED_FRAMES:
+            return None
+        inputs, read = allocate((len(chunks), self.padded_steps(max(lengths)), self.width)), chunks[:, 4].tolist()
+        values, drawn = inputs.numpy(), list(draws)
+        done, finishing = self._done_by_reader(drawn, chunks[:, 4]) if read == lengths else (0, Finishing())
+        if not read_chunks(files, chunks, values, finishing):
+            return None
+        if read != lengths or any(pipeline.steps[done:] for pipeline in self.pipelines):
+            for out, count, length, (row, draw) in zip(values, read, lengths, drawn, strict=True):
+                if count < length:
+                    out[:length] = out[np.arange(length) % count]
+                self.pipeline(row).transform(out[:length], None, draw, self.speaker(row), done)
+        return inputs
+
+    def _done_by_reader(self, drawn: Sequence[tuple[int, Draw]], frames: np.ndarray) -> tuple[int, Finishing]:
+        """The usual first steps are done while each row is still in the CPU's cache. Returns how many, and which."""
+        first = self.pipelines[0]
+        if any(pipeline.steps[:1] != [_BY_UTTERANCE] for pipeline in self.pipelines):
+            return 0, Finishing()
+        step = first.steps[1] if len(first.steps) > 1 else None
+        if (
+            not isinstance(step, SpecAugment)
+            or step.time_warp
+            or any(other.steps[1:2] != [step] for other in self.pipelines)
+        ):
+            return 1, Finishing(FEATURE_VARIANCE_FLOOR)
+        spans = step.spans(first.numbers(1, [draw for _, draw in drawn]), frames, self.width or 0)
+        return 2, Finishing(FEATURE_VARIANCE_FLOOR, spans, step.mask_counts[0], step.mask_value or 0.0)

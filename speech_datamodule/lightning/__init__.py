@@ -1,0 +1,1 @@
+"""The DataModule base class, and all that follows a Trainer."""

@@ -1,0 +1,220 @@
+"""The callback that keeps our DataModules in step with the Trainer that uses their loaders."""
+
+import dataclasses
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from speech_datamodule.errors import CheckpointError, DataError
+from speech_datamodule.lightning import internals
+from speech_datamodule.lightning.internals import FitLoop, Next, Restart
+from speech_datamodule.lightning.resumed_epoch import go_on
+from speech_datamodule.loading.workers import explain_torchs_error
+from speech_datamodule.reporting import log
+from speech_datamodule.resume.checkpoint_files import STATES_KEY, read_plain, states_in
+from speech_datamodule.resume.fingerprint import identity
+
+if TYPE_CHECKING:
+    from speech_datamodule.lightning.tracker import Tracker
+
+_NEXT_EPOCHS_KEY = "speech_datamodule_next_epochs"
+
+
+@dataclasses.dataclass
+class _Resume:
+    """What we know of a checkpoint until training starts. `states` is None if there is none, or it is unread."""
+
+    states: list[dict[str, Any]] | None = None
+    trackers: list["Tracker"] = dataclasses.field(default_factory=list)
+    restart: Restart | None = None
+    # The user's hook chose the loaders while Lightning was at another epoch than the one that it goes on in.
+    must_reload: bool = False
+
+
+class Follower(Callback):
+    """There is one for each Trainer, however its loaders were given. It runs before the user's callbacks."""
+
+    def __init__(self) -> None:
+        # Those among the latest fit's present training loaders, in their order, and Lightning's holder of them.
+        self._training: list[Tracker] = []
+        self._loaders: object = None
+        # Where each that it has put aside for other loaders would go on, by `Tracker.identity`.
+        self._next_epochs: dict[str, int] = {}
+        self._of_datamodule: Tracker | None = None
+        self._resume = _Resume()
+        # The sets that the ranks are yet to compare, and a name for this call of fit, validate, test or predict.
+        self._uncompared: list[tuple[Tracker, str]] = []
+        self._call = uuid.uuid4().hex
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Follower":
+        for callback in internals.callbacks_of(trainer):
+            if isinstance(callback, cls):
+                return callback
+        internals.require_internals(trainer)
+        internals.put_first(trainer, follower := cls())
+        return follower
+
+    def follow_datamodule(self, tracker: "Tracker") -> None:
+        self._of_datamodule = tracker
+
+    def follow_evaluation(self, tracker: "Tracker", role: str) -> None:
+        self._compare_later(tracker, role)
+
+    def follow_training(self, tracker: "Tracker", loop: FitLoop, *, is_setting_up: bool) -> None:
+        self._notice_reload(loop)
+        if tracker in self._training:
+            return
+        self._training.append(tracker)
+        self._compare_later(tracker, "train")
+        if tracker in self._resume.trackers:
+            return
+        if loop.checkpoint_in_memory or loop.has_restored_checkpoint:
+            self._resume_late(tracker, loop, is_setting_up)
+        if self._next_epochs and tracker not in self._resume.trackers and not self._resume.must_reload:
+            tracker.skip_to(self._next_epochs.get(tracker.identity(), 0))
+
+    def resuming(self, tracker: "Tracker", loop: FitLoop) -> Restart | None:
+        """To be called by each tracker that takes its position from the checkpoint."""
+        if tracker in self._resume.trackers:
+            self._resume = _Resume()
+        self._resume.trackers.append(tracker)
+        self._resume.restart = self._resume.restart or loop.settle_counters()
+        return self._resume.restart
+
+    # Lightning's hooks
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._resume, self._uncompared, self._call = _Resume(), [], uuid.uuid4().hex
+        if stage == "fit":
+            self._training, self._loaders, self._next_epochs = [], None, {}
+            # Early, since a model that was sized from other data fails in DDP's set-up with a puzzling message.
+            if tracker := self._given_datamodule(trainer):
+                tracker.compare_ranks(trainer, "train", is_early=True)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if internals.running_stage(trainer) == "fit":
+            self._read(checkpoint)
+            if self._training:
+                FitLoop(trainer).forget_loaders()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Lightning itself saves only the DataModule that was passed to fit.
+        if any(tracker.module is not getattr(trainer, "datamodule", None) for tracker in self._training):
+            checkpoint[STATES_KEY] = [tracker.module.state_dict() for tracker in self._training]
+        if self._next_epochs:
+            checkpoint[_NEXT_EPOCHS_KEY] = dict(self._next_epochs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        internals.require_internals(trainer)
+        loop = FitLoop(trainer)
+        if self._resume.must_reload:
+            loop.reload_loaders()
+        self._follow_present_loaders(loop)
+        if self._resume.restart and self._training:
+            go_on(loop, self._resume.restart, self._training)
+        self._resume = _Resume(trackers=self._resume.trackers)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow_present_loaders(FitLoop(trainer))
+        for tracker in self._training:
+            tracker.trainer_cursor.start_epoch()
+            tracker.warn_of_unused_position()
+        self._seed_model(trainer, "epoch")
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._seed_model(trainer, "step")
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        for tracker in self._training:
+            tracker.trainer_cursor.step_finished()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._training and (loop := FitLoop(trainer)).ended_early:
+            raise DataError(
+                f"Epoch {trainer.current_epoch} ended after {loop.batches_taken} of its {loop.length} batches, though "
+                "nothing asked the Trainer to stop. Either a loader or its wrapper gave fewer batches than its len(), "
+                "or a step or hook raised StopIteration. To end an epoch early, return -1 from on_train_batch_start."
+            )
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._compare_ranks(trainer)
+        if internals.running_stage(trainer) == "fit":
+            self._seed_model(trainer, "validation")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._compare_ranks(trainer)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._compare_ranks(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # When a worker dies during a step, torch raises there and then, out of our reach.
+        if cause := explain_torchs_error(exception):
+            log.error("%s", cause)
+
+    # Internals
+
+    def _compare_later(self, tracker: "Tracker", role: str) -> None:
+        """In the next hook, which every rank reaches."""
+        if tracker.compared_in.get(role) != self._call:
+            tracker.compared_in[role] = self._call
+            self._uncompared.append((tracker, role))
+
+    def _compare_ranks(self, trainer: Trainer) -> None:
+        while self._uncompared:
+            tracker, role = self._uncompared.pop(0)
+            tracker.compare_ranks(trainer, role)
+
+    def _seed_model(self, trainer: Trainer, purpose: str) -> None:
+        for tracker in self._training:
+            tracker.seed_model(purpose)
+
+    def _given_datamodule(self, trainer: Trainer) -> "Tracker | None":
+        tracker = self._of_datamodule
+        return tracker if tracker and tracker.module is getattr(trainer, "datamodule", None) else None
+
+    def _notice_reload(self, loop: FitLoop) -> None:
+        if loop.holder_of_loaders is not self._loaders:
+            for tracker in self._training:
+                if (position := tracker.position()).segments and tracker is not self._given_datamodule(loop.trainer):
+                    self._next_epochs[tracker.identity()] = position.epoch + 1
+            self._training, self._loaders = [], loop.holder_of_loaders
+
+    def _follow_present_loaders(self, loop: FitLoop) -> None:
+        self._notice_reload(loop)
+        # Its loader may be wrapped in something that has not touched it yet.
+        if not self._training and (tracker := self._given_datamodule(loop.trainer)):
+            self.follow_training(tracker, loop, is_setting_up=True)
+        self._compare_ranks(loop.trainer)
+
+    def _read(self, checkpoint: dict[str, Any]) -> None:
+        self._resume.states, self._next_epochs = states_in(checkpoint), dict(checkpoint.get(_NEXT_EPOCHS_KEY, {}))
+
+    def _resume_late(self, tracker: "Tracker", loop: FitLoop, is_setting_up: bool) -> None:
+        """For a DataModule that Lightning did not restore, when it first touches the training loader."""
+        if not is_setting_up:
+            raise CheckpointError(
+                "Training cannot resume, because the training loader is wrapped in something that has no length and "
+                "hides it until the first step. Give the wrapper a __len__, or pass datamodule= to fit."
+            )
+        resume, trainer = self._resume, loop.trainer
+        if resume.states is None:
+            # Lightning has mostly let go of the checkpoint by now, so our part is read again.
+            self._read(loop.checkpoint_in_memory or read_plain(str(trainer.ckpt_path)))
+        epoch_of_hook, resume.restart = trainer.current_epoch, resume.restart or loop.settle_counters()
+        reloads = loop.reloads_loaders
+        if resume.restart and len(self._training) == 1:
+            # A run that has nothing left to do never comes to the reload, and must be restored now.
+            is_finished = resume.restart.next == Next.EPOCH_START and loop.stops_before(resume.restart.epoch)
+            resume.must_reload = reloads and epoch_of_hook != resume.restart.epoch and not is_finished
+        if resume.must_reload:
+            return
+        state = next(iter((resume.states or [])[len(self._training) - 1 :]), None)
+        if state is None:
+            tracker.resume_without_state()
+        elif reloads and resume.restart and resume.restart.next == Next.EPOCH_START and tracker.replaces(state):
+            self._next_epochs[identity(state["fingerprint"])] = state["place"]["epoch"] + bool(state["place"]["legs"])
+        else:
+            tracker.module.load_state_dict(state)

@@ -1,0 +1,317 @@
+"""The one module that knows Lightning's insides. `require_internals` notices when an upgrade renames them."""
+
+import enum
+import inspect
+import math
+import operator
+import signal
+import sys
+from typing import Any, NamedTuple
+
+import lightning
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+from speech_datamodule.errors import VersionError
+from speech_datamodule.loading.ranks import Ranks
+
+# Lightning is published under two names, and our loaders may be given to the Trainer of either.
+_LOOP_MODULES = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+_BATCHES, _VALIDATION = "epoch_loop.batch_progress", "epoch_loop.val_loop.batch_progress"
+_COUNTERS = ("ready", "started", "processed", "completed")
+_USED_NAMES = (
+    *(
+        f"fit_loop.{progress}.total.{name}"
+        for progress in (_BATCHES, _VALIDATION, "epoch_progress")
+        for name in _COUNTERS
+    ),
+    f"fit_loop.{_BATCHES}.is_last_batch",
+    *(f"fit_loop.{name}" for name in ("_combined_loader", "_data_fetcher", "is_resuming", "restarting", "setup_data")),
+    "fit_loop.epoch_loop.update_lr_schedulers",
+    "fit_loop.epoch_loop._restart_stage",
+    "fit_loop.epoch_loop.restarted_on_last",
+    "fit_loop.epoch_loop.val_loop._has_run",
+    "fit_loop.epoch_loop.val_loop._restart_stage",
+    "fit_loop.epoch_loop.val_loop.restarted_mid_evaluation",
+    "_accelerator_connector.cluster_environment",
+    "_checkpoint_connector._loaded_checkpoint",
+    "_signal_connector._original_handlers",
+    "_signal_connector._slurm_sigusr_handler_fn",
+)
+_USED_SAVER_NAMES = ("_every_n_train_steps", "_last_global_step_saved")
+_USED_FETCHER_NAMES = ("_data_fetcher.fetched", "_data_fetcher.done", "_combined_loader._mode")
+
+
+def require_internals(trainer: Trainer) -> None:
+    wanted: list[tuple[Any, str]] = [(trainer, name) for name in _USED_NAMES]
+    wanted += [(saver, name) for saver in model_checkpoints(trainer) for name in _USED_SAVER_NAMES]
+    if getattr(trainer.fit_loop, "_data_fetcher", None) is not None and trainer.train_dataloader is not None:
+        wanted += [(trainer.fit_loop, name) for name in _USED_FETCHER_NAMES]
+    for owner, name in wanted:
+        try:
+            operator.attrgetter(name)(owner)
+        except AttributeError:
+            raise VersionError(
+                f"Lightning {lightning.__version__} has no {type(owner).__name__}.{name}, which speech_datamodule "
+                "needs to keep its position in training. Install a version that it allows; `pip check` names them."
+            ) from None
+
+
+class Request(NamedTuple):
+    """One of a Trainer's loops is setting up a loader, or fetching from it."""
+
+    trainer: Trainer
+    is_setting_up: bool
+
+
+def current_request() -> Request | None:
+    """None when the caller is anything else, such as a callback or a plain loop.
+
+    A loader that was handed to `fit` is told nothing about the Trainer, so we look for it in the call stack.
+    """
+    frame, is_fetching = inspect.currentframe(), False
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(_LOOP_MODULES):
+            continue
+        is_fetching |= module.endswith(".fetchers")
+        is_setting_up = frame.f_code.co_name == "setup_data"
+        if not (is_fetching or is_setting_up):
+            return None
+        if trainer := getattr(frame.f_locals.get("self"), "trainer", None):
+            return Request(trainer, is_setting_up)
+    return None
+
+
+def ranks_of(trainer: Trainer) -> Ranks:
+    # Under tensor parallelism, the ranks that share a replica of the model take the same batches.
+    replicas = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    return Ranks(replicas["rank"], replicas["num_replicas"], trainer.num_devices)
+
+
+def running_stage(trainer: Trainer | None) -> str | None:
+    """fit, validate, test or predict, while the Trainer is inside that call."""
+    if trainer is None or trainer.state.status != TrainerStatus.RUNNING or trainer.state.fn is None:
+        return None
+    return TrainerFn(trainer.state.fn.value).value
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def put_first(trainer: Trainer, callback: Callback) -> None:
+    # A new list, since Lightning may be going through the old one.
+    trainer.callbacks = [callback, *callbacks_of(trainer)]  # type: ignore[attr-defined]
+
+
+def model_checkpoints(trainer: Trainer) -> list[Any]:
+    return [callback for callback in callbacks_of(trainer) if hasattr(callback, "CHECKPOINT_NAME_LAST")]
+
+
+def is_finding_learning_rate(trainer: Trainer) -> bool:
+    """The search takes away all callbacks for a few trial steps, and then undoes those steps."""
+    return any(type(callback).__name__ == "_LRCallback" for callback in callbacks_of(trainer))
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """The signal on which Lightning would requeue this SLURM job, unless the program handles it itself."""
+    cluster: Any = trainer._accelerator_connector.cluster_environment
+    if not (getattr(cluster, "auto_requeue", False) and cluster.requeue_signal):
+        return None
+    programs = trainer._signal_connector._original_handlers.get(cluster.requeue_signal)
+    return cluster.requeue_signal if programs in (None, signal.SIG_DFL) else None
+
+
+def requeue(trainer: Trainer) -> None:
+    """Saves Lightning's own SLURM checkpoint, and calls `scontrol requeue`."""
+    trainer._signal_connector._slurm_sigusr_handler_fn(requeue_signal(trainer) or 0, sys._getframe())
+
+
+def call_programs_sigterm_handler(trainer: Trainer) -> None:
+    if callable(handler := trainer._signal_connector._original_handlers.get(signal.SIGTERM)):
+        handler(signal.SIGTERM, sys._getframe())
+
+
+class Next(enum.Enum):
+    """What a resumed Trainer does first."""
+
+    EPOCH_START = enum.auto()
+    BATCH = enum.auto()
+    EPOCH_END = enum.auto()
+
+
+class Restart(NamedTuple):
+    next: Next
+    epoch: int
+    steps: int
+    was_validating: bool
+
+
+class FitLoop:
+    """A Trainer's training loop. A step takes one batch, unless `training_step` takes the iterator."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self._loop: Any = trainer.fit_loop
+        self._progress: Any = self._loop.epoch_loop.batch_progress
+
+    @property
+    def step_takes_iterator(self) -> bool:
+        return hasattr(self._loop._data_fetcher, "iterator_wrapper")
+
+    @property
+    def steps_in_epoch(self) -> int:
+        return self._progress.current.processed
+
+    @property
+    def batches_taken(self) -> int:
+        """In this epoch, when asked between two steps."""
+        return self._loop._data_fetcher.fetched if self.step_takes_iterator else self.steps_in_epoch
+
+    @property
+    def steps_ever(self) -> int:
+        return self._progress.total.processed
+
+    @property
+    def length(self) -> float:
+        """Infinite if one of the loaders has no length."""
+        return self.trainer.num_training_batches
+
+    @property
+    def loaders(self) -> list[Any]:
+        return self._loop._combined_loader.flattened
+
+    @property
+    def holder_of_loaders(self) -> object:
+        """Another object each time that Lightning asks for its training loaders."""
+        return self._loop._combined_loader
+
+    @property
+    def reloads_loaders(self) -> bool:
+        return bool(self._loop.trainer.reload_dataloaders_every_n_epochs)
+
+    @property
+    def cycles_loaders(self) -> bool:
+        """Whether a loader that runs out before the epoch ends is started again."""
+        return getattr(self._loop._combined_loader, "_mode", "max_size_cycle") == "max_size_cycle"
+
+    @property
+    def is_epoch_over(self) -> bool:
+        return self._progress.is_last_batch and self._progress.current.ready == self._progress.current.processed
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        trainer = self.trainer
+        return 0 <= trainer.max_steps <= trainer.global_step or trainer.should_stop or trainer.received_sigterm
+
+    def stops_before(self, epoch: int) -> bool:
+        most = self.trainer.max_epochs
+        return (most is not None and 0 <= most <= epoch) or self.was_told_to_stop
+
+    @property
+    def ended_early(self) -> bool:
+        """`is_last_batch` is also set when `on_train_batch_start` returns -1 to skip the rest."""
+        is_short = self._loop._data_fetcher.fetched < self.length < math.inf
+        return is_short and not (self._progress.is_last_batch or self.was_told_to_stop)
+
+    def limited(self, steps: int) -> int:
+        """The length of an epoch over one loader of that many batches."""
+        limit = self.trainer.limit_train_batches
+        return min(steps, limit) if isinstance(limit, int) else int(steps * limit)
+
+    @property
+    def checkpoint_in_memory(self) -> dict[str, Any]:
+        """Empty, except while Lightning is restoring one."""
+        return self.trainer._checkpoint_connector._loaded_checkpoint
+
+    @property
+    def has_restored_checkpoint(self) -> bool:
+        """Not counting the one that a search for the learning rate makes before training, and deletes."""
+        return bool(self._loop.is_resuming and self.trainer.ckpt_path and self._loop.epoch_progress.total.started)
+
+    def settle_counters(self) -> Restart | None:
+        """Tidies the checkpoint's counters, in the checkpoint or, once they have been restored, in the loop."""
+        if self.checkpoint_in_memory:
+            loops = self.checkpoint_in_memory.get("loops")
+            return _settle(loops["fit_loop"]) if loops else None
+        live = {name: operator.attrgetter(name)(self._loop) for name in (_BATCHES, _VALIDATION, "epoch_progress")}
+        counters = {name: progress.state_dict() for name, progress in live.items()}
+        restart = _settle(counters)
+        for name, progress in live.items():
+            progress.load_state_dict(counters[name])
+        self._loop.restarting = True
+        return restart
+
+    def forget_loaders(self) -> None:
+        """Makes Lightning ask for them again. Reading `estimated_stepping_batches` sets them up before the resume."""
+        self._loop._combined_loader = None
+
+    def reload_loaders(self) -> None:
+        self.forget_loaders()
+        self._loop.setup_data()
+
+    def forbid_saving_the_restored_step(self) -> None:
+        """ModelCheckpoint forgets what it saved, and would save that step again with gradients half accumulated."""
+        for saver in model_checkpoints(self.trainer):
+            if saver._every_n_train_steps:
+                saver._last_global_step_saved = self.trainer.global_step
+
+    def move_to(self, *, steps: int, batches: int) -> None:
+        """For `on_train_start`. The epoch goes on as if it had taken that many steps and batches."""
+        current = self._progress.current
+        current.increment_by(steps - current.processed)
+        # Lightning adds the steps to this when the epoch begins.
+        self._loop._data_fetcher.fetched += batches - steps
+        # Left set by an earlier fit, this would make Lightning skip every epoch.
+        self._loop.epoch_loop.val_loop._has_run = False
+
+    def move_to_epoch_end(self, steps: int) -> None:
+        self.move_to(steps=steps, batches=steps)
+        if self._progress.current.completed < steps:
+            # Lightning would complete the saved step itself, and then start the epoch again.
+            self._progress.increment_completed()
+            self._loop.epoch_loop._restart_stage = "restarted_on_last"
+        self._progress.is_last_batch = self._loop._data_fetcher.done = True
+        getattr(self._loop._data_fetcher, "batches", []).clear()
+
+    def step_epoch_schedulers(self) -> None:
+        """Lightning does this in an epoch's last step."""
+        self._loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    def validate_first_if_due(self) -> None:
+        self._loop.epoch_loop.val_loop._restart_stage = "restarted_mid_evaluation"
+
+
+def _settle(fit_loop: dict[str, Any]) -> Restart:
+    """Whatever hook saved the checkpoint, leaves the counters in one of the three states of `Next`.
+
+    Left alone, Lightning would count an empty epoch, lose one, or let its counts of started and finished ones drift.
+    """
+    batches, epochs, validation = fit_loop[_BATCHES], fit_loop["epoch_progress"], fit_loop[_VALIDATION]
+    current, epoch = batches["current"], epochs["current"]
+    steps, is_in_batch_end_hook = current["processed"], current["completed"] < current["processed"]
+    is_over = batches["is_last_batch"] and current["ready"] == steps
+    is_counted = epoch["processed"] >= epoch["started"]
+    # An epoch that max_steps cut short is counted as finished too, but we go back to it.
+    if (
+        epoch["ready"] > epoch["started"]
+        or (is_over and is_in_batch_end_hook)
+        or (is_counted and (is_over or not steps))
+    ):
+        next_, steps = Next.EPOCH_START, 0
+    else:
+        next_ = Next.EPOCH_END if is_over else Next.BATCH
+    for counters in (epochs["current"], epochs["total"]):
+        finished = counters["started"] - (next_ != Next.EPOCH_START)
+        counters.update(ready=counters["started"], processed=finished, completed=finished)
+    # A step that was begun and not finished is taken again.
+    lag = int(next_ == Next.BATCH and steps > 0 and is_in_batch_end_hook)
+    for counters, count in ((current, steps), (batches["total"], batches["total"]["processed"])):
+        counters.update(ready=count, started=count, processed=count, completed=count - lag)
+    batches["is_last_batch"] = next_ == Next.EPOCH_END
+    # Lightning would go on with a validation's count of batches, but from its first batch.
+    was_validating = validation["current"]["ready"] > validation["current"]["completed"]
+    validation["current"].update(dict.fromkeys(_COUNTERS, 0))
+    validation["total"].update(dict.fromkeys(_COUNTERS, validation["total"]["completed"]))
+    return Restart(next_, epoch["processed"], steps, was_validating)

@@ -1,0 +1,135 @@
+"""The DataLoader that every DataModule returns."""
+
+import functools
+import operator
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from speech_datamodule.errors import DataError
+from speech_datamodule.lightning.preemption import shield_worker
+from speech_datamodule.lightning.samplers import RankSampler
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.loading.builder import BatchBuilder, BatchResult
+from speech_datamodule.loading.equal_steps import with_equal_steps
+from speech_datamodule.loading.skips import SetPass
+from speech_datamodule.loading.workers import fetched, loader_arguments
+from speech_datamodule.resume.cursors import Pass
+
+
+class PlannedLoader(DataLoader):
+    """Lightning builds a loader again for `predict` and `overfit_batches`, from our attributes and its own sampler."""
+
+    def __init__(
+        self, dataset: BatchBuilder, *, rank_sampler: RankSampler, sampler: Any = None, **arguments: Any
+    ) -> None:
+        # Only overfit_batches brings another sampler, and what it wants is the same batches every time.
+        self.rank_sampler = rank_sampler if sampler is None or sampler is rank_sampler else rank_sampler.unchanging()
+        # How long the latest batch kept its caller waiting, and how much data it held.
+        self.fetch_seconds = 0.0
+        self.usage: Usage | None = None
+        self._are_workers_shielded = False
+        arguments |= {
+            # One work order to a batch. With None there is no batch sampler, and DeepSpeed's set-up needs one.
+            "batch_size": 1,
+            "batch_sampler": None,
+            "collate_fn": operator.itemgetter(0),
+            # With no generator of its own, each pass would draw a number from the model's.
+            "generator": torch.Generator(),
+        }
+        super().__init__(dataset, sampler=self.rank_sampler, **arguments)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, so that nothing starts until Lightning has restored its position and asks for a batch.
+        rank_sampler, tracker = self.rank_sampler, self.rank_sampler.tracker
+        current, counted_as = rank_sampler.begin()
+        self._update_workers()
+        # A look at the loader must not disturb the workers that persist for the training loop.
+        results = self._checked(
+            fetched(self._get_iterator if current.is_peek else super().__iter__), current, counted_as
+        )
+        if not rank_sampler.is_training and tracker.engine.run.on_error == "skip" and rank_sampler.num_replicas > 1:
+            results = with_equal_steps(results, current.orders, rank_sampler.builder())
+        is_trained_on, seeds_model = rank_sampler.is_training and not current.is_peek, tracker.engine.run.seed_model
+        asked_at = time.perf_counter()
+        for step, built in enumerate(built for built in results if built.batch is not None):
+            # Not at the first batch, which one rank may look at alone.
+            if is_trained_on and step == 1:
+                tracker.compare_ranks_without_trainer()
+            if is_trained_on and seeds_model:
+                tracker.seed_model("batch", current.orders[step].epoch, current.orders[step].first_draw)
+            current.reached(current.first_batch + step + 1)
+            self.fetch_seconds, self.usage = time.perf_counter() - asked_at, built.usage
+            yield built.batch
+            asked_at = time.perf_counter()
+        current.finished()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The DataModule's state. Empty under a Trainer, where it is saved elsewhere in the checkpoint."""
+        tracker = self.rank_sampler.tracker
+        return {} if tracker.is_fitting else tracker.module.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and not self.rank_sampler.tracker.is_fitting:
+            self.rank_sampler.tracker.module.load_state_dict(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # For ddp_spawn, which can send neither running workers nor a generator.
+        return vars(self) | {"_iterator": None, "generator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, generator=torch.Generator())
+
+    def _update_workers(self) -> None:
+        """A checkpoint with other assets may have been loaded since this loader was made, or a fit may have begun."""
+        if self.rank_sampler.builder() is not self.dataset:
+            vars(self).update(dataset=self.rank_sampler.builder(), _iterator=None)
+        if self.rank_sampler.tracker.handles_signals and not self._are_workers_shielded:
+            start = functools.partial(_start_shielded, self.worker_init_fn)
+            vars(self).update(worker_init_fn=start, _are_workers_shielded=True, _iterator=None)
+
+    def _checked(self, results: Iterator[BatchResult], current: Pass, counted_as: SetPass) -> Iterator[BatchResult]:
+        """Raises a worker's error, and counts the rows that it skipped."""
+        tracker, has_batch, last_problem = self.rank_sampler.tracker, False, ""
+        for index, built in enumerate(results):
+            if built.error:
+                raise built.error
+            if built.problems and not current.is_peek:
+                last_problem, batch_number = built.problems[-1][1], current.first_batch + index
+                tracker.ledger.record(
+                    built, current.orders[index], counted_as, batch_number, tracker.engine.run.bad_rows
+                )
+            has_batch |= built.batch is not None
+            # Before the last batch rather than after it, since Lightning never asks for one more.
+            if last_problem and index + 1 == len(current.orders):
+                tracker.ledger.log_totals()
+                if not has_batch:
+                    raise DataError(
+                        f"No evaluation row could be read on rank {self.rank_sampler.rank}. Leave the bad rows out "
+                        "with data.filter.exclude, so that the good ones are shared out again. "
+                        f"The latest: {last_problem}"
+                    )
+            yield built
+
+
+def make_loader(rank_sampler: RankSampler) -> PlannedLoader:
+    tracker, builder = rank_sampler.tracker, rank_sampler.builder()
+    trainer = tracker.module.trainer or tracker.running_trainer()
+    arguments = loader_arguments(
+        tracker.engine.run.loader,
+        rank_sampler.steps(),
+        rank_sampler.ranks.local_size,
+        feeds_gpu=trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available(),
+        is_training=rank_sampler.is_training,
+        is_remote=builder.context.concurrent_reads > 1,
+    )
+    return PlannedLoader(builder, rank_sampler=rank_sampler, **arguments)
+
+
+def _start_shielded(start: Callable[[int], None] | None, worker_id: int) -> None:
+    shield_worker()
+    if start:
+        start(worker_id)

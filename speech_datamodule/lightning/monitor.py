@@ -1,0 +1,150 @@
+"""A callback that tells whether the model is waiting for its data."""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from speech_datamodule.lightning.loader import PlannedLoader
+from speech_datamodule.lightning.tracker import Tracker
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.reporting import log
+
+# Fewer steps than this say more about starting the workers than about their speed.
+_LEAST_STEPS_TO_WARN = 10
+
+
+class _Moment:
+    """On a GPU, when it reaches this point of its queue: a late batch costs nothing while it has work left."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._seconds, self._event = time.perf_counter(), None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def __sub__(self, earlier: "_Moment") -> float:
+        if self._event is None or earlier._event is None:
+            return self._seconds - earlier._seconds
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+class _Step(NamedTuple):
+    usage: Usage
+    fetch_seconds: float
+    previous_end: _Moment
+    start: _Moment
+    end: _Moment
+
+
+class DataMonitor(Callback):
+    """Logs this rank's figures under `data/`, every so many batches."""
+
+    def __init__(self, *, every_n_batches: int = 50, most_wait: float = 0.2) -> None:
+        self._every, self._most_wait = every_n_batches, most_wait
+        self._hours: dict[str, float] = {}
+        self._has_warned = False
+        self._tracker: Tracker | None = None
+        self._steps: list[_Step] = []
+        self._start: _Moment | None = None
+        self._previous_end: _Moment | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"hours": self._hours_so_far()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._hours = dict(state_dict["hours"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader = trainer.train_dataloader
+        self._tracker = loader.rank_sampler.tracker if isinstance(loader, PlannedLoader) else None
+        self._steps, self._start, self._previous_end = [], None, None
+        if self._tracker is None:
+            log.warning("DataMonitor logs nothing, since the training loader is not one of speech_datamodule's.")
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restart_clock(pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restart_clock(pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._start = _Moment(pl_module.device)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loader = trainer.train_dataloader
+        if self._start is None or not isinstance(loader, PlannedLoader) or loader.usage is None:
+            return
+        end = _Moment(pl_module.device)
+        moments = self._previous_end or self._start, self._start, end
+        self._steps.append(_Step(loader.usage, loader.fetch_seconds, *moments))
+        self._previous_end = end
+        if len(self._steps) >= self._every:
+            self._report(trainer)
+            self._restart_clock(pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tracker = self._start = self._previous_end = None
+
+    def _restart_clock(self, pl_module: LightningModule) -> None:
+        """The very first batch is not waited for in this sense: the workers are still starting."""
+        self._previous_end = self._previous_end and _Moment(pl_module.device)
+
+    def _report(self, trainer: Trainer) -> None:
+        if self._tracker is None or not self._steps:
+            return
+        figures = {f"data/{name}": float(value) for name, value in self._figures(self._tracker).items()}
+        # `self.log` would reach the loggers only on the steps that log_every_n_steps picks.
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, step=trainer.global_step)
+        if figures["data/wait_share"] > self._most_wait and len(self._steps) >= min(self._every, _LEAST_STEPS_TO_WARN):
+            self._warn_once(trainer, self._tracker, figures["data/wait_share"])
+        self._hours, self._steps = self._hours_so_far(), []
+
+    def _figures(self, tracker: Tracker) -> dict[str, float]:
+        usages = [step.usage for step in self._steps]
+        served = sum(sum(usage.lengths) for usage in usages)
+        padded = sum(len(usage.lengths) * usage.padded_length for usage in usages)
+        # Moments are read only now, so that no other step waits for the device on our account. The gap between steps
+        # also holds other callbacks' work, such as saving a checkpoint.
+        waited = sum(min(step.start - step.previous_end, step.fetch_seconds) for step in self._steps)
+        elapsed = max(sum(step.end - step.previous_end for step in self._steps), 1e-9)
+        figures = {
+            "wait_share": waited / elapsed,
+            "padding": 1 - served / padded if padded else 0.0,
+            "skipped": tracker.ledger.totals()["training"],
+        }
+        if step_seconds := usages[0].step_seconds:
+            figures["audio_seconds_per_second"] = served * step_seconds / elapsed
+        return figures | {f"hours/{name}": hours for name, hours in self._hours_so_far().items()}
+
+    def _hours_so_far(self) -> dict[str, float]:
+        hours, usages = dict(self._hours), [step.usage for step in self._steps]
+        if self._tracker and usages and (step_seconds := usages[0].step_seconds):
+            rows = np.concatenate([usage.rows for usage in usages])
+            seconds = np.concatenate([usage.lengths for usage in usages]) * step_seconds
+            corpus = self._tracker.engine.reader.training_corpus()
+            for number, places, _ in corpus.by_table(rows):
+                name = corpus.tables[number].name
+                hours[name] = hours.get(name, 0.0) + float(seconds[places].sum()) / 3600
+        return hours
+
+    def _warn_once(self, trainer: Trainer, tracker: Tracker, share: float) -> None:
+        if self._has_warned:
+            return
+        self._has_warned, engine = True, tracker.engine
+        remedy = f"Raise data.loader.num_workers (now {getattr(trainer.train_dataloader, 'num_workers', 0)})."
+        if engine.reader.concurrent_reads(engine.reader.training_corpus()) > 1:
+            remedy += " For remote data, also raise data.remote.concurrency or set data.remote.cache_gigabytes."
+        elif engine.settings.get("features_on_device") is False:
+            remedy += " With no cores to spare, set data.features_on_device=true or pack the corpus as features."
+        log.warning("Rank %d spent %.0f%% of its time waiting for data. %s", trainer.global_rank, 100 * share, remedy)

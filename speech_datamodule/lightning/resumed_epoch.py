@@ -1,0 +1,81 @@
+"""Where Lightning goes on in the epoch that a checkpoint was saved in."""
+
+import math
+from collections.abc import Sequence, Sized
+from typing import TYPE_CHECKING
+
+from speech_datamodule.lightning.internals import FitLoop, Next, Restart
+from speech_datamodule.reporting import log
+
+if TYPE_CHECKING:
+    from speech_datamodule.lightning.tracker import Tracker
+
+
+def go_on(loop: FitLoop, restart: Restart, trackers: Sequence["Tracker"]) -> None:
+    """Moves Lightning's position in the resumed epoch, so that the epoch ends when our batches do.
+
+    The epoch keeps its whole length. Lightning reads that length once, and a shorter one would cut
+    every later epoch short or skip its validation.
+    """
+    loop.forbid_saving_the_restored_step()
+    if restart.next == Next.EPOCH_START:
+        return
+    cursors = [tracker.trainer_cursor for tracker in trackers]
+    if restart.next == Next.EPOCH_END:
+        loop.move_to_epoch_end(restart.steps if loop.length == math.inf else int(loop.length))
+    elif reason := _reason_to_start_again(loop, trackers):
+        trackers[0].allow_new_epoch(reason)
+        for cursor in cursors:
+            cursor.start_epoch()
+        loop.move_to(steps=0, batches=0)
+        return
+    elif _sets_the_length(loop, trackers) and not cursors[0].steps_left:
+        # The draws that are left are too few for these ranks, and open the next epoch.
+        loop.move_to_epoch_end(int(loop.length))
+        loop.step_epoch_schedulers()
+        loop.validate_first_if_due()
+    else:
+        batches = cursors[0].offset
+        if _sets_the_length(loop, trackers):
+            batches = trackers[0].steps() - cursors[0].steps_left
+        batches = int(min(batches, loop.length - 1))
+        keeps_its_steps = loop.step_takes_iterator and batches == cursors[0].offset
+        loop.move_to(steps=restart.steps if keeps_its_steps else batches, batches=batches)
+        for cursor in cursors:
+            cursor.offset = batches
+    if restart.was_validating:
+        loop.validate_first_if_due()
+
+
+def _sets_the_length(loop: FitLoop, trackers: Sequence["Tracker"]) -> bool:
+    """Whether Lightning's epoch is one pass over one loader of ours."""
+    return len(trackers) == 1 and loop.length == loop.limited(trackers[0].steps())
+
+
+def _reason_to_start_again(loop: FitLoop, trackers: Sequence["Tracker"]) -> str | None:
+    """Why the rest of the saved epoch cannot be served."""
+    for tracker in trackers:
+        cursor = tracker.trainer_cursor
+        if tracker.changes:
+            return tracker.changes
+        before = cursor.saved.get("world_size", cursor.world_size)
+        if (
+            before != cursor.world_size
+            and cursor.offset
+            and loop.length < math.inf
+            and not _sets_the_length(loop, trackers)
+        ):
+            return (
+                f"the number of ranks was {before} and is {cursor.world_size}, in the middle of an epoch whose "
+                "length depends on several combined loaders"
+            )
+        lengths = [len(loader) if isinstance(loader, Sized) else None for loader in loop.loaders]
+        if (ahead := cursor.saved.get("fetched_ahead", 0)) > 1 + (None in lengths) and tracker.steps() not in lengths:
+            if None not in lengths:
+                return "the training loader is wrapped in something that takes more than one batch for a step"
+            log.warning(
+                "The training loader's wrapper had taken %d batches more than there were steps. They are served "
+                "again, which is right if it only prefetches.",
+                ahead,
+            )
+    return None

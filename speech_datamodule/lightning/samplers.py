@@ -1,0 +1,130 @@
+"""Samplers that hand one rank its work orders."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DistributedSampler
+
+from speech_datamodule.loading.builder import BatchBuilder
+from speech_datamodule.loading.ranks import Ranks
+from speech_datamodule.loading.skips import SetPass
+from speech_datamodule.resume.cursors import Pass
+from speech_datamodule.sampling.dealing import deal_evaluation
+from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.sampling.schedule import Position
+
+if TYPE_CHECKING:
+    from speech_datamodule.lightning.tracker import Tracker
+
+
+class RankSampler(DistributedSampler):
+    """The orders and the ranks are asked for afresh, since a loader may be made before its Trainer or its checkpoint.
+
+    It is a DistributedSampler in name only: Lightning and Fabric shard every other sampler a second time.
+    """
+
+    is_training = False
+
+    def __init__(self, tracker: "Tracker", builder: Callable[[], BatchBuilder]) -> None:
+        self.tracker, self.builder = tracker, builder
+        self.shuffle = self.drop_last = False
+        self._orders: Sequence[WorkOrder] = ()
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.tracker.ranks()
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self.ranks.rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self.ranks.world_size
+
+    def __len__(self) -> int:
+        self._notice_trainer()
+        return self.steps()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._orders)
+
+    def steps(self) -> int:
+        """Of a whole pass on this rank."""
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        """Ignored: Lightning calls it only after workers have begun to fetch."""
+
+    def begin(self) -> tuple[Pass, SetPass]:
+        """Starts a pass. Its orders are this rank's."""
+        whole, counted_as = self._next_pass()
+        self._orders = whole.orders[self.rank :: self.num_replicas]
+        return dataclasses.replace(whole, orders=self._orders), counted_as
+
+    def unchanging(self) -> "RankSampler":
+        return self
+
+    def _notice_trainer(self) -> None:
+        raise NotImplementedError
+
+    def _next_pass(self) -> tuple[Pass, SetPass]:
+        raise NotImplementedError
+
+
+class EvaluationSampler(RankSampler):
+    """The same orders in every pass."""
+
+    def __init__(
+        self, tracker: "Tracker", builder: Callable[[], BatchBuilder], role: str, name: str, orders: Sequence[WorkOrder]
+    ) -> None:
+        super().__init__(tracker, builder)
+        self._role, self._name, self._all_orders = role, name, orders
+        self._ranks_when_made, self._is_used_by_trainer = tracker.ranks(), False
+
+    @property
+    def ranks(self) -> Ranks:
+        """A loader that was made before there were ranks stays whole, unless it is handed to the Trainer."""
+        is_sharded_now = self._is_used_by_trainer and self.tracker.running_trainer()
+        return self.tracker.ranks() if is_sharded_now else self._ranks_when_made
+
+    def steps(self) -> int:
+        return len(self._dealt()[self.rank :: self.num_replicas])
+
+    def _dealt(self) -> Sequence[WorkOrder]:
+        return deal_evaluation(self._all_orders, self.num_replicas, self._name)
+
+    def _notice_trainer(self) -> None:
+        self._is_used_by_trainer |= self.tracker.notice_trainer(self._role)
+
+    def _next_pass(self) -> tuple[Pass, SetPass]:
+        self._notice_trainer()
+        orders, last = self._dealt(), self._all_orders[-1]
+        return Pass(orders), self.tracker.ledger.next_pass(self._name, last.first_draw + len(last.rows))
+
+
+class TrainingSampler(RankSampler):
+    is_training = True
+
+    def steps(self) -> int:
+        return self.tracker.steps()
+
+    def _notice_trainer(self) -> None:
+        self.tracker.notice_trainer("train")
+
+    def unchanging(self) -> RankSampler:
+        return _OverfittingSampler(self.tracker, self.builder)
+
+    def _next_pass(self) -> tuple[Pass, SetPass]:
+        whole = self.tracker.begin_training_pass()
+        return whole, SetPass(None, whole.epoch, self.tracker.engine.schedule().plan.draw_count)
+
+
+class _OverfittingSampler(TrainingSampler):
+    """The first epoch's batches in every epoch."""
+
+    def _next_pass(self) -> tuple[Pass, SetPass]:
+        whole, counted_as = super()._next_pass()
+        orders = self.tracker.engine.schedule().rest(Position(), self.num_replicas).orders
+        return dataclasses.replace(whole, orders=orders[max(0, len(orders) - len(whole.orders)) :]), counted_as

@@ -1,0 +1,181 @@
+"""A DataModule's settings as Lightning and its users meet them: fixed once made, logged, and read from checkpoints."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import LightningDataModule
+
+from speech_datamodule.corpus.reader import ROLES
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.record import Record
+from speech_datamodule.errors import FixedSettingError, UnknownArgumentError
+from speech_datamodule.options import PathLike, suggestion
+from speech_datamodule.resume import checkpoint
+from speech_datamodule.resume.checkpoint_files import read_plain, state_in
+from speech_datamodule.run_settings import Loader
+from speech_datamodule.settings import Settings
+
+Module = TypeVar("Module", bound="ConfiguredDataModule")
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+# These are not read from their attributes, so a subclass may keep something of its own under such a name.
+_HIDDEN = ("root", *ROLES, "cache_dir", "remote")
+
+
+def suggests_arguments(constructor: Constructor) -> Constructor:
+    """Python's own error for an unknown argument suggests nothing."""
+    known = list(inspect.signature(constructor).parameters)[1:]
+
+    @functools.wraps(constructor)
+    def checking(self: Any, /, *arguments: Any, **named: Any) -> None:
+        for name in named:
+            if name not in known:
+                raise UnknownArgumentError(
+                    f"{constructor.__qualname__.partition('.')[0]} has no argument {name!r} (data.{name} in a config). "
+                    f"{suggestion(name, known)}docs/configuration.md lists the keys."
+                )
+        constructor(self, *arguments, **named)
+
+    return cast(Constructor, checking)
+
+
+def engine_of(module: "ConfiguredDataModule") -> Engine:
+    """For the tools and the recipes. It is no member, so that it stays out of the public interface."""
+    return module._engine
+
+
+def kind_of(module: "ConfiguredDataModule") -> str:
+    return module._kind
+
+
+class ConfiguredDataModule(LightningDataModule):
+    """A DataModule's constructor lists its arguments, and hands them to `_configure` with what makes its engine."""
+
+    # The class's name in a checkpoint, which a user's subclass keeps.
+    _kind: ClassVar[str]
+    _saves_own_hparams = False
+
+    def _configure(self, make_engine: Callable[[Settings], Engine], arguments: Mapping[str, Any]) -> None:
+        self._log_hyperparams = self._log_hyperparams or not self._saves_own_hparams
+        self._make_engine = make_engine
+        self._arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+        self._connect(make_engine(Settings(self._arguments)))
+
+    def _connect(self, engine: Engine) -> None:
+        self._engine, self._record = engine, Record(engine)
+        vars(self).update({name: engine.settings[name] for name in self._arguments if self._is_attribute(name)})
+        vars(self).setdefault("root", engine.reader.paths.root)
+
+    def _adopt(self, state: dict[str, Any], *, with_position: bool) -> None:
+        """Takes a checkpoint's assets, and perhaps its position in training, without reading the corpus."""
+        raise NotImplementedError
+
+    def _is_attribute(self, name: str) -> bool:
+        is_asset = name in self._engine.asset_sources or isinstance(getattr(type(self), name, None), property)
+        return name not in _HIDDEN and not is_asset
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self).get("_arguments", ()) or not (self._is_attribute(name) or _is_ours(type(self))):
+            super().__setattr__(name, value)
+        elif name == "loader":
+            # It shapes no batch, and is read each time that a loader is made.
+            self._arguments[name] = self._engine.run.loader = vars(self)[name] = Loader.of(value)
+        elif _is_being_made(self):
+            self._configure(self._make_engine, self._arguments | {name: value})
+        else:
+            raise FixedSettingError(
+                f"data.{name} cannot be changed once the DataModule is made, since plans and loaders follow from "
+                f"it. Make a new {type(self).__name__}({name}=...)."
+            )
+
+    if TYPE_CHECKING:
+        # The settings can be read as attributes.
+        def __getattr__(self, name: str) -> Any: ...
+
+    @classmethod
+    def from_checkpoint(cls: type[Module], path: PathLike, **overrides: Any) -> Module:
+        """The DataModule that made the checkpoint, with its assets. It reads no corpus until batches are asked for."""
+        state = state_in(read_plain(path, overrides.get("remote")), path, cls._kind)
+        module = cls._from_settings(state, overrides)
+        module._adopt(state, with_position=False)
+        return module
+
+    @classmethod
+    def load_from_checkpoint(
+        cls: type[Module],
+        checkpoint_path: PathLike | IO[bytes],
+        map_location: Any = None,
+        hparams_file: PathLike | None = None,
+        weights_only: bool | None = None,
+        **overrides: Any,
+    ) -> Module:
+        """As `from_checkpoint`. A plain loop over the training loader also goes on from the checkpoint's position."""
+        content = read_plain(checkpoint_path, overrides.get("remote"))
+        has_own_constructor = not _is_ours(next(parent for parent in cls.__mro__ if "__init__" in vars(parent)))
+        if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
+            if hasattr(checkpoint_path, "seek"):
+                checkpoint_path.seek(0)
+            load: Any = super().load_from_checkpoint
+            return load(checkpoint_path, map_location, hparams_file, weights_only, **overrides)
+        state = state_in(content, checkpoint_path, cls._kind)
+        try:
+            module = cls._from_settings(state, overrides)
+        except TypeError:
+            if not has_own_constructor:
+                raise
+            # This subclass chooses its own settings.
+            module = cls(**overrides)
+        module._adopt(state, with_position=True)
+        return module
+
+    @classmethod
+    def _from_settings(cls: type[Module], state: dict[str, Any], overrides: dict[str, Any]) -> Module:
+        checkpoint.require_format(state, cls._kind)
+        saved = {name: value for name, value in state["settings"].items() if name not in overrides}
+        return cls(**{name: checkpoint.rebuild(value, name) for name, value in saved.items()}, **overrides)
+
+    @property
+    def hparams(self) -> MutableMapping[str, Any]:
+        """The settings as plain values, unless a subclass has called `save_hyperparameters`."""
+        if "_hparams" not in vars(self):
+            self._hparams = AttributeDict({} if self._saves_own_hparams else self._logged_settings())
+        return self._hparams
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers get. Lightning refuses a key that the model has too, so ours then becomes `data.<key>`."""
+        own = super().hparams_initial
+        model = self.trainer and self.trainer.lightning_module
+        taken = {*own, *(model.hparams_initial if model else ())}
+        ours = {f"data.{name}" if name in taken else name: value for name, value in self._logged_settings().items()}
+        return AttributeDict({name: value for name, value in ours.items() if name not in taken} | dict(own))
+
+    def save_hyperparameters(self, *names: Any, frame: Any = None, **options: Any) -> None:
+        """Lightning gives these back to the subclass's constructor, so ours must not be among them."""
+        if not self._saves_own_hparams:
+            vars(self).pop("_hparams", None)
+        self._saves_own_hparams, here = True, inspect.currentframe()
+        super().save_hyperparameters(*names, frame=frame or (here and here.f_back), **options)
+
+    def _logged_settings(self) -> dict[str, Any]:
+        return {name: checkpoint.as_config(value, name) for name, value in self._record.saved_settings().items()}
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("speech_datamodule.")
+
+
+def _is_being_made(module: object) -> bool:
+    """A subclass's constructor may go on after ours has returned."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if (
+            frame.f_code.co_name == "__init__"
+            and frame.f_code.co_argcount
+            and frame.f_locals.get(frame.f_code.co_varnames[0]) is module
+        ):
+            return True
+    return False

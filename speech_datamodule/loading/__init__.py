@@ -1,0 +1,1 @@
+"""From a work order to a batch in the trainer's process."""

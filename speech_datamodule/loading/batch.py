@@ -1,0 +1,57 @@
+"""What the batches of our own tasks share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from speech_datamodule.loading.containers import map_tensors
+from speech_datamodule.loading.copying import copying_to
+
+AnyBatch = TypeVar("AnyBatch", bound="Batch")
+
+
+class Usage(NamedTuple):
+    """How much of a batch is data, for `DataMonitor`. Lengths count steps of `step_seconds`, or else tokens."""
+
+    rows: list[int]
+    lengths: list[float]
+    padded_length: float
+    step_seconds: float | None
+
+
+# Not frozen, since Lightning sets fields when it casts a batch to another precision.
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Batch:
+    ids: list[str]
+    rows: Tensor
+    extras: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    skipped: list[str] = dataclasses.field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def pin_memory(self: AnyBatch) -> AnyBatch:
+        return self.with_tensors(lambda tensor: tensor.pin_memory())
+
+    def to(self: AnyBatch, device: torch.device | str | int, non_blocking: bool | None = None) -> AnyBatch:
+        """Lightning passes no `non_blocking`, so it defaults to true for CUDA, where that is safe."""
+        device = torch.device(device)
+        with copying_to(device, device.type == "cuda" if non_blocking is None else non_blocking) as copy:
+            moved = self.with_tensors(copy)
+        moved.finish_on_device()
+        return moved
+
+    def with_tensors(self: AnyBatch, change: Callable[[Tensor], Any]) -> AnyBatch:
+        # Our lists hold text, and searching them for tensors would only take time.
+        changed = {
+            name: map_tensors(value, change)
+            for name, value in vars(self).items()
+            if value is not None and not isinstance(value, list) and name != "extras"
+        }
+        return dataclasses.replace(self, **changed)
+
+    def finish_on_device(self) -> None:
+        """Does the work that the worker left to the device."""

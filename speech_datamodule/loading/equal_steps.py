@@ -1,0 +1,58 @@
+"""Keeps a rank's number of evaluation steps when all the rows of a batch turn out to be bad.
+
+A model that syncs at each step would otherwise hang. Repeating a row would change the metrics, so we split a batch.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from speech_datamodule.loading.builder import BatchBuilder, BatchResult
+from speech_datamodule.reporting import log
+from speech_datamodule.sampling.orders import WorkOrder
+
+_MOST_BATCHES_HELD = 8
+
+
+def with_equal_steps(
+    results: Iterable[BatchResult], orders: Sequence[WorkOrder], builder: BatchBuilder
+) -> Iterator[BatchResult]:
+    """The last batches may be the bad ones, so enough good ones are held back to make up for all that are to come."""
+    held: deque[tuple[BatchResult, WorkOrder]] = deque()
+    owed = 0
+    for number, (built, order) in enumerate(zip(results, orders, strict=True), start=1):
+        if built.batch is None:
+            owed += 1
+        else:
+            held.append((built, order))
+        to_come = len(orders) - number
+        while held and (
+            len(held) > _MOST_BATCHES_HELD or sum(_spare_rows(later) for later, _ in list(held)[1:]) >= to_come
+        ):
+            oldest, its_order = held.popleft()
+            extra = min(owed, _spare_rows(oldest))
+            owed -= extra
+            yield from _split(oldest, its_order, extra + 1, builder) if extra else [oldest]
+    if owed:
+        log.warning(
+            "This rank takes %d evaluation step(s) fewer than planned, because it has too few good rows to make up for "
+            "the bad ones. A model that syncs at each step will hang or abort. Leave the bad rows out with "
+            "data.filter.exclude; `speech-datamodule check` lists them.",
+            owed,
+        )
+
+
+def _spare_rows(built: BatchResult) -> int:
+    return built.drawn - len(built.problems) - 1
+
+
+def _split(built: BatchResult, order: WorkOrder, parts: int, builder: BatchBuilder) -> Iterator[BatchResult]:
+    """Each part has a good row. They are built here and not in a worker, since this is rare."""
+    good = np.flatnonzero(~np.isin(order.rows, [row for row, _ in built.problems]))
+    edges = [0, *(int(good[len(good) * part // parts]) for part in range(1, parts)), len(order.rows)]
+    for start, stop in itertools.pairwise(edges):
+        if (piece := builder[order.part(start, stop)]).error:
+            raise piece.error
+        yield piece

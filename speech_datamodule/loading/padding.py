@@ -1,0 +1,103 @@
+"""The padded tensors of a batch."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.utils.data import get_worker_info
+
+from speech_datamodule.errors import DataError
+from speech_datamodule.loading.transport import shared, storage_type, tensor_over
+from speech_datamodule.memory import recycled
+from speech_datamodule.reporting import name_some
+
+_MOST_CHANNELS = 8
+_LEAST_SAMPLES_PER_CHANNEL = 100
+
+
+def allocate(shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> torch.Tensor:
+    """Unset memory. In a worker it is shared from the start, so that the batch is never copied on its way out."""
+    return tensor_over(recycled(shape, dtype)) if get_worker_info() is None else torch.from_numpy(shared(shape, dtype))
+
+
+def pad(
+    tensors: Iterable[Any], *, dim: int | None = None, value: float = 0, multiple: int = 1
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stacks tensors of different lengths. Returns the padded batch, and the length of each.
+
+    In a worker, the batch is made in shared memory, so it reaches the trainer without being copied.
+
+    Args:
+        tensors: Tensors, arrays or lists of numbers. They may differ in length along one axis.
+        dim: That axis. By default it is the first, as in (frames, bins), but the last for (channels, samples).
+        value: What fills the padding, such as -100 for labels.
+        multiple: The padded length is rounded up to a multiple of this.
+    """
+    rows = [torch.as_tensor(tensor).detach() for tensor in tensors]
+    if not rows or any(row.ndim == 0 or row.ndim != rows[0].ndim for row in rows) or multiple < 1:
+        raise DataError(
+            f"pad was given the shapes {_shapes(rows)} and multiple={multiple}. Give one or more tensors with the same "
+            "number of axes, and a multiple of 1 or more. For single numbers, use torch.tensor."
+        )
+    axis = _time_axis(rows) if dim is None else range(rows[0].ndim)[dim]
+    if len({row.shape[:axis] + row.shape[axis + 1 :] for row in rows}) > 1:
+        raise DataError(
+            f"pad can make up for differences along axis {axis} only, but the shapes are {_shapes(rows)}. "
+            "If another axis is time, name it in dim=."
+        )
+    lengths, shape = [row.shape[axis] for row in rows], list(rows[0].shape)
+    shape[axis] = max(lengths) + -max(lengths) % multiple
+    # An empty list has no type of its own, and must not turn a batch of ids into floats.
+    dtype = functools.reduce(torch.promote_types, {row.dtype for row in rows if row.numel()} or {rows[0].dtype})
+    padded = allocate((len(rows), *shape), storage_type(dtype)).view(dtype)
+    for out, row, length in zip(padded, rows, lengths, strict=True):
+        if length < shape[axis]:
+            out.narrow(axis, length, shape[axis] - length).fill_(value)
+            out = out.narrow(axis, 0, length)
+        out.copy_(row)
+    return padded, long_tensor(lengths)
+
+
+def _time_axis(rows: Sequence[torch.Tensor]) -> int:
+    """It must not depend on whether this batch's rows happen to be of one length."""
+    if rows[0].ndim != 2:
+        return 0
+    firsts, lasts = zip(*(row.shape for row in rows), strict=True)
+    is_long = max(lasts) >= _LEAST_SAMPLES_PER_CHANNEL * max(firsts)
+    return int(is_long or (max(firsts) <= _MOST_CHANNELS and len(set(lasts)) > 1))
+
+
+def _shapes(rows: Sequence[torch.Tensor]) -> str:
+    return name_some(dict.fromkeys(tuple(row.shape) for row in rows)) or "[]"
+
+
+def long_tensor(values: Iterable[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array(list(values), dtype=np.int64))
+
+
+def pad_ids(sequences: Sequence[Sequence[int] | np.ndarray], pad_id: int, multiple: int = 1) -> torch.Tensor:
+    longest = max(map(len, sequences))
+    padded = np.full((len(sequences), longest + -longest % multiple), pad_id, dtype=np.int64)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return torch.from_numpy(padded)
+
+
+def decoder_inputs(
+    targets: torch.Tensor, lengths: torch.Tensor, first: int | Sequence[int], pad_id: int
+) -> torch.Tensor:
+    """Padded targets moved one step to the right, after `first`."""
+    moved = np.empty_like(targets.numpy())
+    moved[:, 1:], moved[:, :1] = targets.numpy()[:, :-1], np.reshape(first, (-1, 1))
+    moved[np.arange(moved.shape[1]) >= lengths.numpy()[:, None]] = pad_id
+    return torch.from_numpy(moved)
+
+
+def pad_rows(rows: Sequence[np.ndarray], least_steps: int = 0) -> torch.Tensor:
+    padded = allocate((len(rows), max(least_steps, *map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+    for out, row in zip(padded.numpy(), rows, strict=True):
+        out[: len(row)], out[len(row) :] = row, 0
+    return padded

@@ -1,0 +1,93 @@
+"""The worker processes: how many there are, and what to say when one dies."""
+
+import contextlib
+import errno
+import multiprocessing
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from speech_datamodule.errors import WorkerError
+from speech_datamodule.parallel import usable_cores
+from speech_datamodule.run_settings import Loader
+
+_MOST_DEFAULT_WORKERS = 8
+_LEAST_REMOTE_WORKERS = 4
+_SECONDS_TO_END = 2
+
+
+def loader_arguments(
+    options: Loader,
+    steps: int,
+    local_ranks: int,
+    *,
+    feeds_gpu: bool,
+    is_training: bool = False,
+    is_remote: bool = False,
+) -> dict[str, Any]:
+    workers = options.num_workers
+    if workers is None:
+        workers = min(max(usable_cores() // local_ranks - 1, 0), _MOST_DEFAULT_WORKERS)
+        # A remote worker mostly waits, so several share a core.
+        workers = min(max(workers, _LEAST_REMOTE_WORKERS * is_remote), steps)
+    arguments: dict[str, Any] = {"pin_memory": feeds_gpu if options.pin_memory is None else options.pin_memory}
+    if workers:
+        # Forking is quick, so evaluation sets, which may be dozens, do not each keep their workers alive.
+        forks = (options.multiprocessing_context or multiprocessing.get_start_method()) == "fork"
+        arguments |= {
+            "num_workers": workers,
+            "prefetch_factor": options.prefetch_factor,
+            "persistent_workers": options.persistent_workers and (is_training or not forks),
+            "multiprocessing_context": options.multiprocessing_context,
+        }
+    return arguments
+
+
+def fetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """What a DataLoader's iterator gives, with the machine's faults put in words."""
+    try:
+        results = start()
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise WorkerError(
+            "The workers cannot start, because /dev/shm is full. Free some of it, give the container more "
+            "(docker run --shm-size=1g), or set data.loader.num_workers=0."
+        ) from error
+    try:
+        yield from results
+    except (OSError, EOFError, RuntimeError) as error:
+        if dead := _dead_worker(getattr(results, "_workers", [])):
+            raise WorkerError(_cause_of_death(dead.pid, dead.exitcode)) from error
+        raise
+
+
+def _dead_worker(workers: list[Any]) -> Any:
+    """The connection to a worker breaks a moment before its process ends."""
+    deadline = time.monotonic() + _SECONDS_TO_END
+    while workers and time.monotonic() < deadline:
+        # torch raises from its SIGCHLD handler when the process has ended.
+        with contextlib.suppress(RuntimeError):
+            if dead := [worker for worker in workers if worker.exitcode]:
+                return dead[0]
+            time.sleep(0.01)
+    return None
+
+
+def explain_torchs_error(error: BaseException) -> str | None:
+    found = re.match(r"DataLoader worker \(pid (\d+)\) is killed by signal: ([^.]+)", str(error))
+    numbers = [number for number in signal.Signals if found and signal.strsignal(number) == found[2]]
+    return _cause_of_death(int(found[1]), -numbers[0]) if found and numbers else None
+
+
+def _cause_of_death(process: int, exit_code: int) -> str:
+    how = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with status {exit_code}"
+    remedies: dict[int, str] = {
+        signal.SIGKILL: "Most often the machine or the job ran out of memory. Lower data.loader.num_workers, "
+        "data.loader.prefetch_factor or the batch's caps, or ask for more memory.",
+        signal.SIGBUS: "Either /dev/shm is full (docker run --shm-size=1g), or a mapped file was cut short.",
+    }
+    remedy = remedies.get(-exit_code, "If it happens again, set data.loader.num_workers=0 to see the cause.")
+    return f"A data loading worker (process {process}) {how}. {remedy} A resume from the last checkpoint loses no row."

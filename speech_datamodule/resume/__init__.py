@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how a resume is checked against it."""

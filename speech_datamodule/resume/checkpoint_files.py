@@ -1,0 +1,85 @@
+"""Finds our state in a checkpoint, without loading its tensors or running anything that it names."""
+
+import collections
+import io
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from speech_datamodule.errors import CheckpointError
+from speech_datamodule.options import PathLike
+from speech_datamodule.resume.checkpoint import FORMAT_KEY
+from speech_datamodule.storage.remote import Remote, RemoteFiles
+from speech_datamodule.urls import is_url
+
+# Holds the states of the DataModules whose loaders were given to the Trainer in some other way than as datamodule=.
+STATES_KEY = "speech_datamodule_states"
+# Where a checkpoint that is a folder keeps all but the weights: FSDP's, and DeepSpeed's.
+_FILES_IN_FOLDERS = ("meta.pt", "checkpoint/*_model_states.pt")
+_MOST_LEVELS_SEARCHED = 5
+
+
+class _Unread:
+    """Stands for any tensor, class or function. It accepts all that unpickling does to an object, and keeps nothing."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __call__(self, *_: Any, **__: Any) -> "_Unread":
+        return self
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        # A class of its own, since a pickle may set attributes on it.
+        return type("_Unread", (_Unread,), {})
+
+    def persistent_load(self, _: Any) -> _Unread:
+        return _Unread()
+
+
+def read_plain(path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None) -> Any:
+    """The dicts, lists, numbers and text of a file that `torch.save` wrote."""
+    try:
+        source: Any = path
+        if is_url(path):
+            files = RemoteFiles(Remote.of(remote), Path()).afresh()
+            source = io.BytesIO(files.read(path := files.hide(str(path)), 0, None))
+        elif isinstance(path, PathLike):
+            inside = (file for pattern in _FILES_IN_FOLDERS for file in sorted(Path(path).glob(pattern)))
+            source = next(inside, path)
+        with zipfile.ZipFile(source) as archive:
+            member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return _PlainUnpickler(io.BytesIO(archive.read(member))).load()
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise CheckpointError(
+            f"Cannot read the checkpoint {path}: {str(error) or 'it has no data.pkl'}. "
+            "Give a whole file that a Trainer or torch.save wrote."
+        ) from error
+
+
+def states_in(content: Any) -> list[dict[str, Any]]:
+    """Wherever they are: a user's own DataModule may have wrapped them, or a loader may have saved them."""
+
+    def search(value: Any, levels: int) -> Iterator[dict[str, Any]]:
+        if isinstance(value, dict) and FORMAT_KEY in value:
+            yield value
+        elif levels and isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from search(item, levels - 1)
+
+    listed = content.get(STATES_KEY) if isinstance(content, dict) else None
+    return list(search(listed or content, _MOST_LEVELS_SEARCHED))
+
+
+def state_in(content: Any, path: object, kind: str) -> dict[str, Any]:
+    """The first state of that kind of DataModule, or else the first."""
+    if not (states := states_in(content)):
+        raise CheckpointError(f"{path} holds no DataModule state. Save it from a Trainer that trained on our loaders.")
+    return next((state for state in states if state.get("kind") == kind), states[0])

@@ -1,0 +1,31 @@
+"""What planning gives: the batches of training and of an evaluation set, and what to tell the user."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from speech_datamodule.sampling.mixing import Share
+from speech_datamodule.sampling.orders import Plan, WorkOrder
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """A training plan, the rows that it draws from, and what the user should be told about it."""
+
+    plan: Plan
+    rows: np.ndarray
+    lengths: np.ndarray
+    report: str
+    warning: str | None = None
+    shares: Mapping[str, Mapping[str, Share]] = dataclasses.field(default_factory=dict)
+    # The earliest PLAN_VERSION that gives this plan.
+    version: int = 1
+    # Where a batch is split among ranks, its parts keep a multiple of this many rows.
+    row_multiple: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    orders: Sequence[WorkOrder]
+    warning: str | None = None

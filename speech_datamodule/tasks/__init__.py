@@ -1,0 +1,1 @@
+"""One folder for each DataModule, with its task and its batch."""

@@ -1,0 +1,1 @@
+"""Audio that needs no text."""

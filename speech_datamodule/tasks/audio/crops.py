@@ -1,0 +1,83 @@
+"""Which samples of a row a draw takes."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import numpy as np
+
+from speech_datamodule.corpus.sounds import Span
+from speech_datamodule.options import Options
+from speech_datamodule.rng import Draw, keyed_integer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Crop(Options):
+    """A random crop in training, and whole rows or windows of the same size in evaluation.
+
+    Args:
+        samples: The crop's size, at the rate of `features`. Give this or `seconds`.
+        seconds: The crop's size in seconds.
+        to_shortest: Crops each training batch to its shortest row, so that it has no padding.
+        grid: Crops start at a multiple of this many samples.
+        short: What becomes of a row that is shorter than the crop: it stays `whole`, is repeated, or is dropped.
+        evaluation: `whole` rows, or `windows` that cover each row.
+        overlap: The share of a window that the next one repeats.
+    """
+
+    key = "data.crop"
+
+    samples: int | None = None
+    seconds: float | None = None
+    to_shortest: bool = False
+    grid: int = 1
+    short: Literal["whole", "repeat", "drop"] = "whole"
+    evaluation: Literal["whole", "windows"] = "whole"
+    overlap: float = 0.0
+
+    def check(self) -> None:
+        self.require_positive("samples", "seconds", "grid")
+        self.require("seconds", not (self.samples and self.seconds), "null, or leave out data.crop.samples")
+        if not (self.samples or self.seconds):
+            for name in ("short", "evaluation"):
+                self.require(name, getattr(self, name) == "whole", "whole, or set data.crop.samples or seconds")
+        self.require("overlap", 0 <= self.overlap < 1, "a number from 0 up to, but not including, 1")
+        self.require("overlap", self.evaluation == "windows" or not self.overlap, "0, or set evaluation=windows")
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.samples or self.seconds or self.to_shortest)
+
+
+class Cropper:
+    """A `Crop` in samples. `label_period` is the fewest samples that hold a whole number of frame labels."""
+
+    def __init__(self, crop: Crop, sample_rate: int, label_period: int) -> None:
+        self.size = crop.samples or (max(1, round(crop.seconds * sample_rate)) if crop.seconds else None)
+        self.grid, self._overlap = math.lcm(crop.grid, label_period), crop.overlap
+        if self.size and crop.evaluation == "windows":
+            crop.require("grid", self.grid <= self.size, "the crop's size or less, so that windows cover each row")
+
+    def random_span(self, length: int, size: int, draw: Draw, purpose: str) -> Span | None:
+        """None for a row that needs no crop."""
+        if length <= size:
+            return None
+        choices = (length - size) // self.grid + 1
+        return Span(keyed_integer(draw.seed, draw.epoch, draw.number, purpose) % choices * self.grid, size)
+
+    def window_counts(self, lengths: np.ndarray) -> np.ndarray:
+        assert self.size
+        return 1 + -(-np.maximum(lengths - self.size, 0) // self._hop)
+
+    def window(self, length: int, place: int) -> Span | None:
+        """The last one is moved back, so that it ends with the row and is as full as the grid allows."""
+        assert self.size
+        if length <= self.size:
+            return None
+        start = min(place * self._hop, length - self.size + -(length - self.size) % self.grid)
+        return Span(start, min(self.size, length - start))
+
+    @property
+    def _hop(self) -> int:
+        assert self.size
+        return max(1, round(self.size * (1 - self._overlap)) // self.grid) * self.grid

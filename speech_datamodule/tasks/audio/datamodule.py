@@ -1,0 +1,112 @@
+"""The DataModule for audio that needs no text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from speech_datamodule.corpus.lengths import FramesUnit
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.row import checked_channels
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.features.normalize import Normalize
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.frontend.components import extractor_from
+from speech_datamodule.frontend.front_end import FrontEnd
+from speech_datamodule.lightning.datamodule import FrontEndDataModule
+from speech_datamodule.lightning.settings import suggests_arguments
+from speech_datamodule.manifests.splits import Manifest, Splits
+from speech_datamodule.options import PathLike
+from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
+from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.sampling.filtering import Filter
+from speech_datamodule.sampling.mixing import Mixing
+from speech_datamodule.settings import Group, Settings
+from speech_datamodule.storage.remote import Remote
+from speech_datamodule.tasks.audio.crops import Crop
+from speech_datamodule.tasks.audio.frame_labels import FrameLabels
+from speech_datamodule.tasks.audio.reader import AudioReader
+from speech_datamodule.tasks.audio.task import AudioTask
+
+
+class AudioDataModule(FrontEndDataModule):
+    """Serves `AudioBatch`: for self-supervised models, vocoders, codecs, enhancement, separation and classification.
+
+    Its input is the waveform unless `features` says otherwise. docs/audio.md describes `crop`, `columns`, `channels`,
+    `label` and `frame_labels`, and docs/configuration.md the other arguments.
+    """
+
+    _kind = "AudioDataModule"
+
+    @suggests_arguments
+    def __init__(
+        self,
+        *,
+        root: PathLike | None = None,
+        train: Splits = None,
+        val: Splits = None,
+        test: Splits = None,
+        predict: Splits = None,
+        crop: Crop | Group = None,
+        columns: Sequence[str] = (),
+        channels: int | Sequence[int] | Literal["all"] | None = None,
+        label: str | None = "auto",
+        frame_labels: FrameLabels | Group = None,
+        batching: Batching | Group = None,
+        filter: Filter | Group = None,
+        mixing: Mixing | Group = None,
+        features: Any = None,
+        normalize: Normalize | Group | str = None,
+        transforms: Any = None,
+        split_transforms: Group = None,
+        augment: Any = None,
+        features_on_device: bool = False,
+        manifest: Manifest | Group = None,
+        n_frames_unit: FramesUnit = "auto",
+        audio_root: PathLike | None = None,
+        allow_commands: bool = False,
+        remote: Remote | Group = None,
+        seed: int = 0,
+        seed_model: bool = False,
+        extras: Sequence[str] = (),
+        on_error: OnError = "raise",
+        bad_rows: BadRows | Group = None,
+        on_change: OnChange = "raise",
+        handle_signals: bool = True,
+        loader: Loader | Group = None,
+        cache_dir: PathLike | None = None,
+    ) -> None:
+        super().__init__()
+        self._configure(_make_engine, locals())
+
+    @property
+    def labels(self) -> Mapping[str, int]:
+        """The number of each label. It is empty if the training rows have none."""
+        return self._engine.task_assets()["labels"]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.labels)
+
+
+def _make_engine(settings: Settings) -> Engine:
+    features = settings.convert("features", lambda given: extractor_from("waveform" if given is None else given))
+    crop, frame_labels = settings.convert("crop", Crop.of), settings.convert("frame_labels", FrameLabels.of)
+    if isinstance(settings["columns"], str):
+        settings["columns"] = [name.strip() for name in settings["columns"].split(",")]
+    columns, channels = settings.check("columns", Sequence[str]), settings.convert("channels", checked_channels)
+    reader = AudioReader(settings, features, frame_labels)
+    front_end = FrontEnd(settings, reader)
+    reader.run.filter.require_unset("these rows have no text", "max_tokens", "ctc_subsampling")
+    reader.run.batching.require_unset("these rows have no text", "token_groups")
+    is_plain = isinstance(features, Waveform) and front_end.normalize.mode == "none" and not front_end.has_transforms
+    if isinstance(channels, list | str) and not is_plain:
+        raise SettingsError(
+            "Features, normalising and augmentation take one channel, but data.channels asks for several. "
+            "Choose one channel, or serve the plain waveform."
+        )
+    if front_end.stretches() != (1, 1) and (crop.is_set or columns or frame_labels.is_set):
+        raise SettingsError(
+            "Speed perturbation would change a crop's length, and shift it against other columns and frame labels. "
+            "Remove it from data/augment."
+        )
+    task = AudioTask(crop, features.sample_rate, columns, channels, settings.check("label", str | None), frame_labels)
+    return Engine(settings, reader, task, front_end)

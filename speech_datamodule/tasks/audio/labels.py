@@ -1,0 +1,53 @@
+"""One label for each row, from any column."""
+
+import json
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL
+from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.table import Corpus, Table
+
+
+def number_labels(corpus: Corpus, header: str) -> dict[str, int]:
+    """In sorted order. Whole numbers are sorted by value, so the labels 0 to 11 keep their numbers."""
+    for table in corpus.tables if header != "auto" else ():
+        table.require_column(header)
+    names = {name for table in corpus.tables for name in labels_in(table, header)[1] if name}
+    are_numbers = all(re.fullmatch(r"-?[0-9]+", name) for name in names)
+    ordered = sorted(names, key=lambda name: (int(name) if are_numbers else 0, name))
+    return {name: number for number, name in enumerate(ordered)}
+
+
+def labels_in(table: Table, header: str) -> tuple[np.ndarray, list[str]]:
+    """A code for each row, and each code's label as text. A row with no label has empty text."""
+    column = "label" if header == "auto" else table.column_for(header) or ""
+    codes, cells = table.categories(column)
+    values = [json.loads(cell) if column.startswith("json:") else cell for cell in cells]
+    if wrong := [code for code, value in enumerate(values) if isinstance(value, list | dict | float)]:
+        raise ManifestError(
+            f"{table.describe(int(np.argmax(codes == wrong[0])))}: its {header} is {str(values[wrong[0]])[:40]}, "
+            "which is not one class. Take it from data.extras instead, and set data.label to another column or null."
+        )
+    return codes, ["" if value is None else str(value).strip() for value in values]
+
+
+class RowLabels:
+    """Looks up the numbers of rows' labels. `unknown` are the labels that have none."""
+
+    def __init__(self, corpus: Corpus, header: str, numbers: Mapping[str, int]) -> None:
+        self._corpus, self._header = corpus, header
+        names = [labels_in(table, header)[1] for table in corpus.tables]
+        self._numbers = [np.array([numbers.get(name, UNKNOWN_LABEL) for name in some]) for some in names]
+        self.unknown = sorted({name for some in names for name in some if name and name not in numbers})
+        self.has_any = any(any(some) for some in names)
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        labels = np.empty(len(rows), dtype=np.int64)
+        for number, places, indices in self._corpus.by_table(rows):
+            table = self._corpus.tables[number]
+            codes, _ = table.coded("label" if self._header == "auto" else table.column_for(self._header) or "")
+            labels[places] = self._numbers[number][codes[indices]]
+        return labels

@@ -1,0 +1,231 @@
+"""Crops of audio, with whatever lines up with them: other columns, a label and frame labels."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL
+from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span, true_lengths
+from speech_datamodule.engine.planning import rows_per_batch, window_batches
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.tool_support import Preview
+from speech_datamodule.errors import DataError
+from speech_datamodule.frontend.inputs import SpeechItem
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.loading.padding import long_tensor, pad, pad_ids
+from speech_datamodule.manifests import label_lines
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.reporting import name_some
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.storage.clips import are_as_declared
+from speech_datamodule.storage.sources import as_float
+from speech_datamodule.tasks.audio.batch import AudioBatch
+from speech_datamodule.tasks.audio.crops import Crop, Cropper
+from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
+from speech_datamodule.tasks.audio.labels import RowLabels, number_labels
+from speech_datamodule.tasks.built_in import FrontEndTask
+
+
+class _Item(NamedTuple):
+    """`sounds` are the main column and then the further ones. `prepared` is None until the crop is final."""
+
+    row: int
+    draw: Draw
+    start: int
+    sounds: list[np.ndarray]
+    frame_labels: np.ndarray | None
+    prepared: SpeechItem | None = None
+
+
+class AudioTask(FrontEndTask):
+    def __init__(
+        self,
+        crop: Crop,
+        sample_rate: int,
+        columns: Sequence[str],
+        channels: ChannelChoice,
+        label: str | None,
+        frame_labels: FrameLabels,
+    ) -> None:
+        self._crop, self._rate, self._columns, self._channels = crop, sample_rate, columns, channels
+        self._label, self._frame_column = label, label_lines.COLUMN if frame_labels.file else frame_labels.column
+        self._cutter = LabelCutter(frame_labels.rate, sample_rate) if frame_labels.rate else None
+        self._period = self._cutter.period if self._cutter else 1
+        self._cropper = Cropper(crop, sample_rate, self._period)
+
+    # Batches
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        super().prepare(split, source)
+        corpus, splits = split.corpus, split.engine.reader.splits
+        self._first_windows = None
+        if not split.is_training and self._crop.evaluation == "windows":
+            counts = self._window_counts(split)
+            self._first_windows = np.cumsum(counts) - counts
+        # Prediction needs no targets, so it does without the columns that its manifest lacks.
+        if all(table.name not in (*splits["train"], *splits["val"], *splits["test"]) for table in corpus.tables):
+            self._columns = [name for name in self._columns if corpus.tables[0].column_for(name)]
+            self._cutter = self._cutter if corpus.tables[0].column_for(self._frame_column or "") else None
+        for table in corpus.tables:
+            for name in (*self._columns, *([self._frame_column] if self._cutter and self._frame_column else [])):
+                table.require_column(name)
+        labels = RowLabels(corpus, self._label, split.assets["labels"]) if self._label else None
+        self._labels = labels if labels and labels.has_any else None
+        if labels and labels.unknown:
+            split.engine.store.tell(
+                f"{corpus.tables[0].manifest} has {len(labels.unknown)} label(s) that training lacks: "
+                f"{name_some(labels.unknown)}. They are given {UNKNOWN_LABEL}."
+            )
+
+    def load(self, row: Row, draw: Draw) -> _Item:
+        reader = RowSounds(self.inputs.rows, row.number, self._rate)
+        samples, part = reader.main(functools.partial(self._span, row.number, draw), self._channels)
+        others = [reader.aligned(name, part, self._channels, mono_will_do=True) for name in self._columns]
+        labels = self._cutter.cut(row[self._frame_column or ""], part) if self._cutter else None
+        item, size = _Item(row.number, draw, part.span.start, [samples, *others], labels), self._cropper.size
+        is_cropped = draw.is_training or self._first_windows is not None
+        if self._crop.short == "repeat" and is_cropped and size and part.span.start == 0 and len(samples) < size:
+            item = self._repeated(item, size)
+        if self._crop.to_shortest and draw.is_training:
+            # Now, while a row that is too short for one frame can still be skipped.
+            pipeline = self.inputs.pipeline(row.number)
+            pipeline.require_steps(pipeline.extracted_shape(item.sounds[0])[0])
+            return item
+        return self._prepared(item)
+
+    def collate(self, items: list[_Item]) -> AudioBatch:
+        if self._crop.to_shortest and items[0].draw.is_training:
+            shortest = min(len(item.sounds[0]) for item in items)
+            items = [self._prepared(self._shortened(item, shortest)) for item in items]
+        rows, sample_lengths = [item.row for item in items], [len(item.sounds[0]) for item in items]
+        # Where the inputs are waveforms, the other columns are padded like them.
+        is_waveform = self.inputs.width is None
+        samples = self.inputs.padded_steps(max(sample_lengths)) if is_waveform else max(sample_lengths)
+        if prepared := [item.prepared for item in items if item.prepared]:
+            fields, lengths = self.inputs.fields(prepared), [one.shape[0] for one in prepared]
+        else:
+            fields, lengths = {"inputs": self._padded(items, 0, samples)}, sample_lengths
+        if self._cutter:
+            labels = [item.frame_labels for item in items if item.frame_labels is not None]
+            fields["frame_labels"] = pad_ids(labels, UNKNOWN_LABEL, max(1, self._cutter.count(samples)))
+            fields["frame_label_lengths"] = long_tensor(map(len, labels))
+        return AudioBatch(
+            **self.fields.common(rows),
+            **fields,
+            input_lengths=long_tensor(lengths),
+            starts=long_tensor(item.start for item in items),
+            sample_lengths=long_tensor(sample_lengths),
+            audio={name: self._padded(items, place, samples) for place, name in enumerate(self._columns, start=1)},
+            labels=torch.from_numpy(self._labels.of(np.array(rows))) if self._labels else None,
+        )
+
+    def _span(self, row: int, draw: Draw, length: int) -> Span | None:
+        if draw.is_training:
+            return self._cropper.random_span(length, self._cropper.size or length, draw, "crop")
+        if self._first_windows is None:
+            return None
+        return self._cropper.window(length, max(0, draw.number - int(self._first_windows[row])))
+
+    def _repeated(self, item: _Item, size: int) -> _Item:
+        """Each repeat starts where a label does, so that the two stay in step."""
+        length = len(item.sounds[0])
+        length = length - length % self._period or length
+        labels = item.frame_labels
+        if self._cutter and labels is not None:
+            once = labels[: self._cutter.count(length)]
+            labels = np.resize(once if len(once) else [UNKNOWN_LABEL], self._cutter.count(size))
+        return item._replace(sounds=[sound[np.arange(size) % length] for sound in item.sounds], frame_labels=labels)
+
+    def _shortened(self, item: _Item, size: int) -> _Item:
+        if (span := self._cropper.random_span(len(item.sounds[0]), size, item.draw, "crop to shortest")) is None:
+            return item
+        labels = item.frame_labels
+        if self._cutter and labels is not None:
+            labels = labels[self._cutter.count(span.start) :][: self._cutter.count(size)]
+        sounds = [sound[span.start : span.start + size] for sound in item.sounds]
+        return item._replace(start=item.start + span.start, sounds=sounds, frame_labels=labels)
+
+    def _prepared(self, item: _Item) -> _Item:
+        """Several channels do not go through the front end."""
+        samples = item.sounds[0]
+        return item._replace(prepared=self.inputs.item(item.row, samples, item.draw)) if samples.ndim == 1 else item
+
+    def _padded(self, items: Sequence[_Item], place: int, samples: int) -> torch.Tensor:
+        sounds = [as_float(item.sounds[place]).T for item in items]
+        for item, sound in zip(items, sounds, strict=True):
+            if sound.shape[:-1] != sounds[0].shape[:-1]:
+                first, other = map(self.fields.corpus.describe, (items[0].row, item.row))
+                raise DataError(
+                    f"{first} has {len(sounds[0])} channel(s) and {other} has {len(sound)}, so they cannot share a "
+                    "batch. List the channels that all rows have in data.channels."
+                )
+        return pad(sounds, dim=-1, multiple=samples)[0]
+
+    def measure_batch(self, batch: AudioBatch) -> Usage:
+        return batch.measure(self.inputs.step_seconds, time_axis=-1 if self.inputs.width is None else 1)
+
+    def preview_batch(self, batch: AudioBatch) -> Preview:
+        return Preview(batch.inputs[0, 0] if isinstance(self._channels, list | str) else batch.inputs[0])
+
+    # Planning
+
+    def lengths(self, split: Split) -> np.ndarray:
+        if not (split.is_training and self._cropper.size):
+            return split.seconds
+        seconds = self._cropper.size / self._rate
+        return np.full(len(split), seconds) if self._crop.short != "whole" else np.minimum(split.seconds, seconds)
+
+    def plan_training(self, split: Split) -> Training:
+        rules = split.filter_rules()
+        if size := self._cropper.size:
+            self._crops_per_batch(split, size)
+            if self._crop.short == "drop":
+                rules["shorter than data.crop"] = self._too_short(split, size)
+        return split.plan_training(split.measure(self.lengths(split)), rules)
+
+    def plan_evaluation(self, split: Split) -> Evaluation:
+        if self._crop.evaluation == "whole" or not self._cropper.size:
+            return super().plan_evaluation(split)
+        return Evaluation(window_batches(self._window_counts(split), self._crops_per_batch(split, self._cropper.size)))
+
+    def _crops_per_batch(self, split: Split, size: int) -> int:
+        engine = split.engine
+        return rows_per_batch(
+            engine.run.batching, size / self._rate, engine.step_seconds(), f"A crop of {size} samples"
+        )
+
+    def _too_short(self, split: Split, size: int) -> np.ndarray:
+        """A manifest's lengths are often rounded, so the header decides for the rows that are near the limit."""
+        seconds, limit = split.seconds, size / self._rate
+        near, too_short = np.flatnonzero(are_as_declared(limit, seconds)), seconds < limit
+        too_short[near] = true_lengths(split.engine.speech.rows(split.corpus), near, split.engine.store.cache) < size
+        return too_short
+
+    def _window_counts(self, split: Split) -> np.ndarray:
+        reader = split.engine.speech
+        excluded = reader.excluded(split.corpus)
+        kept = np.arange(len(split)) if excluded is None else np.flatnonzero(~excluded)
+        counts = np.zeros(len(split), dtype=np.int64)
+        counts[kept] = self._cropper.window_counts(true_lengths(reader.rows(split.corpus), kept, reader.store.cache))
+        return counts
+
+    def columns_read(self, table: Table) -> list[str]:
+        movable = set(map(table.column_for, table.movable_columns()))
+        names = [name for name in self._columns if table.column_for(name) in movable]
+        return [*names, *(name for name in (self._label, self._frame_column) if name and name != "auto")]
+
+    # Assets and tools
+
+    def make_assets(self, split: Split) -> Mapping[str, Any]:
+        return {"labels": number_labels(split.corpus, self._label) if self._label else {}}
+
+    def summary_sections(self, split: Split) -> list[str]:
+        return [f"Classes: {len(labels)}."] if (labels := split.assets["labels"]) else []
+
+    def reads_only_mono_audio(self, table: Table) -> bool:
+        return not (self._columns or self._cutter or self._channels is not None)

@@ -1,0 +1,71 @@
+"""What our own tasks have in common."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from speech_datamodule.engine.row import RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.task import Task
+from speech_datamodule.frontend.inputs import SpeechInputs
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.loading.padding import long_tensor
+from speech_datamodule.manifests.table import Corpus, Table
+
+Same = TypeVar("Same", bound="BuiltInTask")
+
+
+class BatchFields:
+    """Looks up what the built-in batches say about their rows."""
+
+    def __init__(self, corpus: Corpus, extras: Sequence[str]) -> None:
+        self.corpus, self._extras = corpus, extras
+
+    def common(self, rows: Sequence[int]) -> dict[str, Any]:
+        extras: dict[str, list[Any]] = {name: [] for name in self._extras}
+        for number, index in map(self.corpus.locate, rows if extras else ()):
+            table = self.corpus.tables[number]
+            for name, values in extras.items():
+                values.append(table.value(table.column_for(name) or "", index))
+        return {"ids": self.column("id", rows), "rows": long_tensor(rows), "extras": extras}
+
+    def column(self, name: str, rows: Sequence[int]) -> Any:
+        """The text of each row, or None where no manifest has the column."""
+        return self.corpus.texts(name, np.array(rows)) if self.corpus.has(name) else None
+
+
+class BuiltInTask(Task):
+    """The DataModule's own instance holds only settings. Each split gets a copy, with what `prepare` adds to it."""
+
+    is_built_in = True
+    fields: BatchFields
+
+    def for_split(self: Same, split: Split, source: RowSource) -> Same:
+        task = copy.copy(self)
+        task.fields = BatchFields(split.corpus, split.engine.run.extras)
+        task.prepare(split, source)
+        return task
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        """Takes what `load` and `collate` need of this split."""
+
+    def columns_read(self, table: Table) -> list[str]:
+        return []
+
+    def reads_only_mono_audio(self, table: Table) -> bool:
+        return True
+
+
+class FrontEndTask(BuiltInTask):
+    """Its batches are a `SpeechBatch`."""
+
+    inputs: SpeechInputs
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        assert source.inputs
+        self.inputs = source.inputs
+
+    def measure_batch(self, batch: Any) -> Usage:
+        return batch.measure(self.inputs.step_seconds)

@@ -1,0 +1,1 @@
+"""Speaker and language identification on random chunks."""

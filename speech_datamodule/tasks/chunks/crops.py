@@ -1,0 +1,85 @@
+"""Which frames of an utterance a draw takes."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from speech_datamodule.corpus.lengths import frame_seconds
+from speech_datamodule.features.contracts import Extractor
+from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.rng import below, uniform
+from speech_datamodule.sampling.chunks import Chunks
+from speech_datamodule.sampling.orders import WorkOrder
+
+WHOLE = 2**40
+
+
+class CropRequests(NamedTuple):
+    """Each draw's length, and where it starts: a fraction of the room that is left, or else a frame."""
+
+    lengths: np.ndarray
+    fractions: np.ndarray
+    frames: np.ndarray
+
+    def within(self, available: np.ndarray | int, which: slice | int = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and lengths in utterances of that many frames."""
+        lengths = np.minimum(self.lengths[which], available)
+        room = available - lengths
+        return np.minimum((self.fractions[which] * (room + 1)).astype(np.int64) + self.frames[which], room), lengths
+
+
+class Spans(Protocol):
+    def requests(self, order: WorkOrder) -> CropRequests: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomSpans:
+    options: Chunks
+    stride: int
+    seed: int
+
+    def requests(self, order: WorkOrder) -> CropRequests:
+        draws = order.first_draw + np.arange(len(order.rows))
+        choices = self.options.max_frames - self.options.min_frames + 1
+        keys = draws // self.stride if self.options.same_length else draws
+        lengths = self.options.min_frames + below(choices, keys, seed=self.seed, epoch=order.epoch, purpose="length")
+        return CropRequests(
+            lengths, uniform(draws, seed=self.seed, epoch=order.epoch, purpose="start"), np.zeros_like(draws)
+        )
+
+
+class Windows:
+    """Evaluation: whole utterances, or windows that cover them. The last window is moved back to end with the row."""
+
+    def __init__(self, options: Chunks, frames: np.ndarray) -> None:
+        self._size = options.window_frames or WHOLE
+        self._shift = options.window_shift or self._size
+        self.counts = 1 + -(-np.maximum(frames - self._size, 0) // self._shift)
+        self._firsts = np.cumsum(self.counts) - self.counts
+
+    def requests(self, order: WorkOrder) -> CropRequests:
+        count = len(order.rows)
+        # A window's draw number is its place among the windows of all rows, in the order of the rows.
+        places = (
+            order.first_draw + np.arange(count) - self._firsts[order.rows]
+            if self._size < WHOLE
+            else np.zeros(count, int)
+        )
+        return CropRequests(np.full(count, self._size), np.zeros(count), places * self._shift)
+
+
+class Framing(NamedTuple):
+    """n frames take `n * shift + overhang` samples."""
+
+    shift: int
+    overhang: int
+
+    @classmethod
+    def of(cls, extractor: Extractor | Waveform) -> "Framing":
+        if isinstance(extractor, Fbank):
+            return cls(
+                extractor.shift_samples, (extractor.window_samples - extractor.shift_samples) * extractor.snip_edges
+            )
+        return cls(round(frame_seconds(extractor) * extractor.sample_rate), 0)

@@ -1,0 +1,94 @@
+"""The DataModule for speaker and language identification."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from speech_datamodule.corpus.labels import count_classes
+from speech_datamodule.corpus.lengths import FramesUnit
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.features.normalize import Normalize
+from speech_datamodule.frontend.components import extractor_from
+from speech_datamodule.frontend.front_end import FrontEnd
+from speech_datamodule.lightning.datamodule import FrontEndDataModule
+from speech_datamodule.lightning.settings import suggests_arguments
+from speech_datamodule.manifests.splits import Manifest, Splits
+from speech_datamodule.options import PathLike
+from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
+from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.sampling.chunks import Chunks
+from speech_datamodule.sampling.filtering import Filter
+from speech_datamodule.settings import Group, Settings
+from speech_datamodule.storage.remote import Remote
+from speech_datamodule.tasks.chunks.reader import LabelledReader
+from speech_datamodule.tasks.chunks.task import Chunking
+
+_CHUNKS_PER_BATCH = 128
+
+
+class KaldiChunkDataModule(FrontEndDataModule):
+    """Serves `ChunkBatch`. docs/configuration.md describes each argument, under the config key of its name."""
+
+    _kind = "KaldiChunkDataModule"
+
+    @suggests_arguments
+    def __init__(
+        self,
+        *,
+        root: PathLike | None = None,
+        train: Splits = None,
+        val: Splits = None,
+        test: Splits = None,
+        predict: Splits = None,
+        chunks: Chunks | Group = None,
+        labels: PathLike | None = None,
+        batching: Batching | Group = None,
+        filter: Filter | Group = None,
+        features: Any = None,
+        normalize: Normalize | Group | str = None,
+        transforms: Any = None,
+        split_transforms: Group = None,
+        augment: Any = None,
+        features_on_device: bool = False,
+        manifest: Manifest | Group = None,
+        n_frames_unit: FramesUnit = "auto",
+        audio_root: PathLike | None = None,
+        allow_commands: bool = False,
+        remote: Remote | Group = None,
+        seed: int = 0,
+        seed_model: bool = False,
+        extras: Sequence[str] = (),
+        on_error: OnError = "raise",
+        bad_rows: BadRows | Group = None,
+        on_change: OnChange = "raise",
+        handle_signals: bool = True,
+        loader: Loader | Group = None,
+        cache_dir: PathLike | None = None,
+    ) -> None:
+        super().__init__()
+        self._configure(_make_engine, locals())
+
+    @property
+    def labels(self) -> Mapping[str, int]:
+        """The number of each label."""
+        return Chunking.labels(self._engine)
+
+    @property
+    def num_classes(self) -> int:
+        return count_classes(self.labels)
+
+
+def _make_engine(settings: Settings) -> Engine:
+    batching = settings.convert("batching", lambda given: Batching.of(given).capped_by_rows(_CHUNKS_PER_BATCH))
+    reader = LabelledReader(settings, settings.convert("features", extractor_from))
+    front_end = FrontEnd(settings, reader)
+    batching.require("max_rows", bool(batching.max_rows or batching.max_seconds), "a number of chunks")
+    batching.require("order", batching.order != "sorted", "bucketed; chunks are always shuffled")
+    batching.require_unset("chunks are drawn at random lengths", "quadratic_seconds", "token_groups")
+    for name in ("balance_ranks", "costliest_first"):
+        batching.require(name, not getattr(batching, name), "false; chunks are drawn at random lengths")
+    if front_end.stretches() != (1, 1):
+        raise SettingsError("Speed perturbation would change a chunk's length, and its speaker's voice. Remove it.")
+    reader.run.filter.require_unset("chunks have no text", "max_tokens", "ctc_subsampling")
+    task = Chunking(settings.convert("chunks", Chunks.of))
+    return Engine(settings, reader, task, front_end, asset_sources=("labels",))

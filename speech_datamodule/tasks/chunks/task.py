@@ -1,0 +1,179 @@
+"""Random chunks of labelled utterances."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number_labels, unknown_labels
+from speech_datamodule.corpus.lengths import frame_seconds
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.planning import dropped_warning, rows_per_batch, window_batches
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.tool_support import Preview
+from speech_datamodule.errors import ManifestError, RowError
+from speech_datamodule.frontend.inputs import SpeechItem
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.loading.padding import allocate, long_tensor
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.chunks import ChunkPlan, Chunks
+from speech_datamodule.sampling.filtering import apply_rules
+from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.storage.clips import Clip, FrameClip
+from speech_datamodule.tasks.built_in import FrontEndTask
+from speech_datamodule.tasks.chunks.batch import ChunkBatch
+from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, Windows
+
+
+class Chunking(FrontEndTask):
+    def __init__(self, options: Chunks) -> None:
+        self._options = options
+
+    # Batches
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        super().prepare(split, source)
+        engine, self._framing = split.engine, Framing.of(self.inputs.rows.extractor)
+        self._spans: Spans
+        if split.is_training:
+            plan = engine.training().plan
+            assert isinstance(plan, ChunkPlan)
+            self._spans = RandomSpans(self._options, plan.stride, engine.run.seed)
+        else:
+            self._spans = Windows(self._options, _declared_frames(split))
+        self._labels = self.labels(engine) if split.corpus.has("label") else None
+        if self._labels is not None and (unknown := unknown_labels(split.corpus, "label", self._labels)):
+            engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
+
+    def load(self, row: Row, draw: Draw) -> tuple[SpeechItem, int]:
+        requests = self._spans.requests(WorkOrder(np.array([row.number]), draw.epoch, draw.number))
+        wanted = int(requests.lengths[0])
+
+        def read(clip: Clip) -> tuple[np.ndarray, int]:
+            if wanted == WHOLE:
+                return clip.whole(), 0
+            shift, overhang = (1, 0) if isinstance(clip, FrameClip) else self._framing
+            available = (clip.length - overhang) // shift
+            if available < 1:
+                raise RowError("it is shorter than one frame. Remove the row")
+            start, frames = map(int, requests.within(available, 0))
+            signal = clip.part(start * shift, frames * shift + overhang)
+            if len(signal) and len(signal) < wanted * shift + overhang and self._options.repeats_short:
+                signal = signal[np.arange(wanted * shift + overhang) % len(signal)]
+            return signal, start
+
+        signal, start = self.inputs.rows.use(row.number, read)
+        return self.inputs.item(row.number, signal, draw), start
+
+    def collate(self, items: list[tuple[SpeechItem, int]]) -> ChunkBatch:
+        speech, starts = zip(*items, strict=True)
+        lengths = [item.shape[0] for item in speech]
+        return self._batch([item.row for item in speech], self.inputs.fields(speech), lengths, starts)
+
+    def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> ChunkBatch | None:
+        """Stored features are read straight into the batch."""
+        if not (stored := self.inputs.stored_places(order.rows)):
+            return None
+        (files, places), requests = stored, self._spans.requests(order)
+        starts, counts = requests.within(places[:, 2])
+        lengths = (
+            requests.lengths if self._options.repeats_short and requests.lengths[0] != WHOLE else counts
+        ).tolist()
+        inputs = self.inputs.read_directly(files, np.column_stack([places, starts, counts]), lengths, draws)
+        if inputs is None:
+            return None
+        return self._batch(order.rows.tolist(), {"inputs": inputs}, lengths, starts.tolist())
+
+    def _batch(
+        self, rows: list[int], fields: dict[str, Any], lengths: Sequence[int], starts: Sequence[int]
+    ) -> ChunkBatch:
+        inputs = fields["inputs"]
+        channels_first = self._options.channels_first and inputs.ndim == 3
+        labels = None
+        if self._labels is not None:
+            labels = long_tensor(self._labels.get(name, UNKNOWN_LABEL) for name in self.fields.column("label", rows))
+        return ChunkBatch(
+            **self.fields.common(rows),
+            inputs=allocate(inputs.mT.shape).copy_(inputs.mT) if channels_first else inputs,
+            _pending=fields.get("_pending"),
+            input_lengths=long_tensor(lengths),
+            starts=long_tensor(starts),
+            labels=labels,
+            speakers=self.fields.column("speaker", rows),
+            channels_first=channels_first,
+        )
+
+    def measure_batch(self, batch: ChunkBatch) -> Usage:
+        return batch.measure(self.inputs.step_seconds, time_axis=2 if batch.channels_first else 1)
+
+    def preview_batch(self, batch: ChunkBatch) -> Preview:
+        return Preview(batch.inputs[0].T if batch.channels_first else batch.inputs[0])
+
+    # Planning
+
+    def plan_training(self, split: Split) -> Training:
+        engine, corpus, options = split.engine, split.corpus, self._options
+        for table in corpus.tables:
+            if "label" not in table.columns:
+                raise ManifestError(
+                    f"{table.manifest} has no labels. Add utt2spk, or name a label file in data.labels."
+                )
+        frames, shortest = _declared_frames(split), options.shortest_kept
+        codes, names = corpus.categories("label")
+        rules = split.filter_rules() | {
+            "with no label": codes == (names.index("") if "" in names else -1),
+            f"shorter than {shortest} frames": frames < shortest,
+            "with no frames, or that could not be opened": frames == 0,
+        }
+        kept, dropped = apply_rules(len(corpus), rules)
+        if engine.run.on_error == "raise" and list(rules)[-1] in dropped:
+            raise RowError(
+                f"{corpus.describe(int(np.argmin(frames)))} has no frames. Remove it, or set data.on_error=skip."
+            )
+        rows = np.flatnonzero(kept)
+        plan = ChunkPlan(rows, codes[rows], options, _chunks_per_batch(engine, options.max_frames), engine.run.seed)
+        hours = frames[rows].sum() * frame_seconds(engine.speech.extractor) / 3600
+        classes = count_classes(self.labels(engine))
+        report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
+        # So that a batch is split between its speakers.
+        multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
+        return Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
+
+    def plan_evaluation(self, split: Split) -> Evaluation:
+        if (size := self._options.window_frames) is None:
+            return split.plan_evaluation(split.measure())
+        split.engine.run.filter.require_unset("windows cover every row", "exclude")
+        counts = Windows(self._options, _declared_frames(split)).counts
+        return Evaluation(window_batches(counts, _chunks_per_batch(split.engine, size)))
+
+    # Assets
+
+    def make_assets(self, split: Split) -> Mapping[str, Any]:
+        self.labels(split.engine)
+        return {}
+
+    @staticmethod
+    def labels(engine: Engine) -> Mapping[str, int]:
+        def number() -> dict[str, int]:
+            corpus = engine.reader.first_corpus()
+            are_numbers = all(table.facts.has_numbered_labels for table in corpus.tables)
+            return number_labels(corpus, "label", are_numbers=are_numbers)
+
+        return engine.store.asset("labels", number)
+
+
+def _declared_frames(split: Split) -> np.ndarray:
+    rows, parts = split.engine.speech.rows(split.corpus), []
+    extractor = rows.extractor
+    shift, overhang = Framing.of(extractor)
+    for counts, unit in rows.declared:
+        samples = np.rint(counts * unit * extractor.sample_rate)
+        parts.append(counts if unit == frame_seconds(extractor) else np.maximum(samples - overhang, 0) // shift)
+    return np.concatenate(parts).astype(np.int64)
+
+
+def _chunks_per_batch(engine: Engine, frames: int) -> int:
+    seconds = frames * frame_seconds(engine.speech.extractor)
+    return rows_per_batch(engine.run.batching, seconds, engine.step_seconds(), f"A chunk of {frames} frames")

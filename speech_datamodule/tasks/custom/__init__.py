@@ -1,0 +1,1 @@
+"""A task that a user has written."""

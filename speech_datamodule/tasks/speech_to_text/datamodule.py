@@ -1,0 +1,116 @@
+"""The DataModule for speech recognition and translation."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from speech_datamodule.corpus.lengths import FramesUnit
+from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.features.normalize import Normalize
+from speech_datamodule.frontend.components import extractor_from
+from speech_datamodule.frontend.front_end import FrontEnd
+from speech_datamodule.lightning.datamodule import FrontEndDataModule
+from speech_datamodule.lightning.settings import suggests_arguments
+from speech_datamodule.manifests.splits import Manifest, Splits
+from speech_datamodule.options import PathLike
+from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
+from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.sampling.filtering import Filter
+from speech_datamodule.sampling.mixing import Mixing
+from speech_datamodule.settings import Group, Settings
+from speech_datamodule.storage.remote import Remote
+from speech_datamodule.tasks.speech_to_text.fairseq import arguments_from_folder
+from speech_datamodule.tasks.speech_to_text.task import SpeechToText
+from speech_datamodule.tasks.tokenizing import TokenizerArgument
+from speech_datamodule.text.coverage import Coverage
+from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.targets import TagPlace, TargetKind
+
+
+class SpeechToTextDataModule(FrontEndDataModule):
+    """Serves `SpeechToTextBatch`. docs/configuration.md describes each argument, under the config key of its name."""
+
+    _kind = "SpeechToTextDataModule"
+
+    @suggests_arguments
+    def __init__(
+        self,
+        *,
+        root: PathLike | None = None,
+        train: Splits = None,
+        val: Splits = None,
+        test: Splits = None,
+        predict: Splits = None,
+        tokenizer: TokenizerArgument = None,
+        targets: TargetKind = "seq2seq",
+        language_tag: TagPlace = "auto",
+        speakers: bool | PathLike = True,
+        n_frames_per_step: int = 1,
+        batching: Batching | Group = None,
+        filter: Filter | Group = None,
+        mixing: Mixing | Group = None,
+        features: Any = None,
+        normalize: Normalize | Group | str = None,
+        transforms: Any = None,
+        split_transforms: Group = None,
+        augment: Any = None,
+        features_on_device: bool = False,
+        manifest: Manifest | Group = None,
+        n_frames_unit: FramesUnit = "auto",
+        audio_root: PathLike | None = None,
+        allow_commands: bool = False,
+        remote: Remote | Group = None,
+        seed: int = 0,
+        seed_model: bool = False,
+        extras: Sequence[str] = (),
+        on_error: OnError = "raise",
+        bad_rows: BadRows | Group = None,
+        on_change: OnChange = "raise",
+        handle_signals: bool = True,
+        loader: Loader | Group = None,
+        cache_dir: PathLike | None = None,
+    ) -> None:
+        super().__init__()
+        self._configure(_make_engine, locals())
+
+    @classmethod
+    def from_fairseq(
+        cls, *, root: PathLike, config_yaml: PathLike = "config.yaml", **overrides: Any
+    ) -> "SpeechToTextDataModule":
+        """Set up from a fairseq folder's own config. An override beats that file, which beats our default."""
+        if root is None:
+            raise SettingsError("data.root is not set. Name the fairseq folder there.")
+        access = {name: overrides[name] for name in ("cache_dir", "remote", "bad_rows") if name in overrides}
+        paths = SpeechToTextDataModule(root=root, **access)._engine.reader.paths
+        find = functools.partial(paths.file_in, "")
+        return cls(**arguments_from_folder(root, paths.under_root(config_yaml), find, overrides))
+
+    @property
+    def tokenizer(self) -> TokenizerLike:
+        return self._task.tokenizer(self._engine)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tokenizer.vocab_size
+
+    @property
+    def speakers(self) -> Mapping[str, int]:
+        """The number of each speaker, as in `speaker_ids`."""
+        return self._task.speakers(self._engine)
+
+    def coverage(self) -> dict[str, Coverage]:
+        """For each split and language, over at most 100,000 rows."""
+        return self._task.tokenizer_coverage(self._engine.first_split())
+
+    @property
+    def _task(self) -> SpeechToText:
+        assert isinstance(self._engine.task, SpeechToText)
+        return self._engine.task
+
+
+def _make_engine(settings: Settings) -> Engine:
+    reader = SpeechReader(settings, settings.convert("features", extractor_from))
+    front_end = FrontEnd(settings, reader)
+    return Engine(settings, reader, SpeechToText(settings), front_end, asset_sources=("tokenizer", "speakers"))

@@ -1,0 +1,218 @@
+"""Speech and its text: recognition and translation."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, number_labels, unknown_labels
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.planning import token_rules
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.tool_support import Preview, Problem
+from speech_datamodule.errors import DataError, ManifestError, SettingsError
+from speech_datamodule.frontend.inputs import SpeechItem
+from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
+from speech_datamodule.manifests.labels import read_name_list
+from speech_datamodule.options import PathLike
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.batching import ticks
+from speech_datamodule.sampling.filtering import ctc_steps_needed
+from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.settings import Settings
+from speech_datamodule.tasks import tokenizing
+from speech_datamodule.tasks.built_in import FrontEndTask
+from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
+from speech_datamodule.text.cached_training import Texts, require_text
+from speech_datamodule.text.coverage import Coverage, coverage_table
+from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
+
+_USUAL_CTC_SUBSAMPLING = 4
+
+
+class SpeechToText(FrontEndTask):
+    def __init__(self, settings: Settings) -> None:
+        self._tokenizer_source = tokenizing.tokenizer_source(settings["tokenizer"])
+        settings["tokenizer"] = tokenizing.tokenizer_setting(self._tokenizer_source)
+        self._target_kind: TargetKind = settings.check("targets", TargetKind)
+        self._language_tag: TagPlace = settings.check("language_tag", TagPlace)
+        self._speaker_source: bool | str = settings.check("speakers", bool | PathLike)
+
+    # Batches
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        super().prepare(split, source)
+        corpus = split.corpus
+        self._targets = self._targets_of(split, samples=split.is_training) if corpus.has("text") else None
+        self._speakers = self._speakers_of(split) if self._speaker_source and corpus.has("speaker") else None
+
+    def load(self, row: Row, draw: Draw) -> SpeechItem:
+        return self.inputs.item(row.number, self.inputs.rows.read(row.number), draw)
+
+    def collate(self, items: list[SpeechItem]) -> SpeechToTextBatch:
+        items.sort(key=lambda item: -item.shape[0])
+        drawn, lengths = [(item.row, item.draw) for item in items], [item.shape[0] for item in items]
+        return self._batch(drawn, self.inputs.fields(items), lengths)
+
+    def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> SpeechToTextBatch | None:
+        """Stored features are read straight into the batch."""
+        if not (stored := self.inputs.stored_places(order.rows)):
+            return None
+        (files, places), drawn = stored, list(draws)
+        longest_first = np.argsort(-places[:, 2], kind="stable")
+        places, drawn = places[longest_first], [drawn[place] for place in longest_first.tolist()]
+        chunks, lengths = np.column_stack([places, np.zeros_like(longest_first), places[:, 2]]), places[:, 2].tolist()
+        inputs = self.inputs.read_directly(files, chunks, lengths, drawn)
+        return None if inputs is None else self._batch(drawn, {"inputs": inputs}, lengths)
+
+    def _batch(self, drawn: list[tuple[int, Draw]], inputs: dict[str, Any], lengths: list[int]) -> SpeechToTextBatch:
+        rows, draws = [row for row, _ in drawn], [draw for _, draw in drawn]
+        texts, languages = self.fields.column("text", rows), self.fields.column("target_language", rows)
+        speaker_ids = None
+        if self._speakers is not None:
+            speaker_ids = long_tensor(
+                self._speakers.get(name, UNKNOWN_LABEL) for name in self.fields.column("speaker", rows)
+            )
+        return SpeechToTextBatch(
+            **self.fields.common(rows),
+            **(self._target_fields(self._targets, texts, languages, draws) if self._targets else {}),
+            **inputs,
+            input_lengths=long_tensor(lengths),
+            texts=texts,
+            source_texts=self.fields.column("source_text", rows),
+            source_languages=self.fields.column("source_language", rows),
+            target_languages=languages,
+            speaker_ids=speaker_ids,
+        )
+
+    @staticmethod
+    def _target_fields(
+        targets: Targets, texts: list[str], languages: list[str] | None, draws: list[Draw]
+    ) -> dict[str, Any]:
+        encoded = list(map(targets.encode, texts, languages or [""] * len(texts), draws))
+        pad_id = targets.tokenizer.pad_id
+        padded, lengths = pad_ids(encoded, pad_id), long_tensor(map(len, encoded))
+        fields = {"targets": padded, "target_lengths": lengths}
+        if targets.kind == "seq2seq":
+            fields["prev_output_tokens"] = decoder_inputs(
+                padded, lengths, list(map(targets.decoder_start, encoded)), pad_id
+            )
+        return fields
+
+    # Planning
+
+    def plan_training(self, split: Split) -> Training:
+        engine, limits = split.engine, split.engine.run.filter
+        for table in split.corpus.tables:
+            require_text(table)
+        measured, rules, tokens = split.measure(), split.filter_rules(), None
+        if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.token_groups:
+            targets, asset = self._targets_of(split), self._tokenizer_asset(engine)
+            counts = [tokenizing.token_counts(one, targets, asset, engine.store.cache) for one in split.corpus.tables]
+            tokens, ctc_steps = np.concatenate(counts).T
+            rules |= token_rules(tokens, limits)
+            if (subsampling := limits.ctc_subsampling) and engine.front_end:
+                least_stretch = engine.front_end.stretches()[0]
+                outputs = measured.lengths // ticks(engine.step_seconds() * subsampling / least_stretch)
+                rules[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
+        return split.plan_training(measured, rules, tokens)
+
+    def plan_evaluation(self, split: Split) -> Evaluation:
+        return split.plan_evaluation(split.measure())
+
+    # Assets
+
+    def make_assets(self, split: Split) -> Mapping[str, Any]:
+        self._tokenizer_asset(split.engine)
+        self.speakers(split.engine)
+        return {}
+
+    def unsaved_settings(self, split: Split) -> dict[str, Any]:
+        return tokenizing.unsaved_behaviour(self.tokenizer(split.engine), self._tokenizer_source, "data.tokenizer")
+
+    def tokenizer(self, engine: Engine) -> TokenizerLike:
+        source = self._tokenizer_source
+        return engine.store.once("tokenizer", lambda: tokenizing.tokenizer_of(self._tokenizer_asset(engine), source))
+
+    def speakers(self, engine: Engine) -> Mapping[str, int]:
+        def number() -> dict[str, int]:
+            if isinstance(source := self._speaker_source, str):
+                return read_name_list(engine.reader.paths.file(source))
+            return number_labels(engine.reader.first_corpus(), "speaker") if source else {}
+
+        return engine.store.asset("speakers", number)
+
+    def _tokenizer_asset(self, engine: Engine) -> dict[str, Any]:
+        def texts() -> list[Texts]:
+            if not engine.reader.splits["train"]:
+                raise SettingsError(
+                    "There is no tokenizer. Set data.tokenizer.model or data.train, or use from_checkpoint."
+                )
+            return list(map(Texts.of_table, engine.reader.tables("train")))
+
+        def make() -> dict[str, Any]:
+            return tokenizing.make_tokenizer_asset(self._tokenizer_source, texts, engine.mixing.alpha, engine.reader)
+
+        return engine.store.asset("tokenizer", make)
+
+    def _targets_of(self, split: Split, samples: bool = False) -> Targets:
+        source = self._tokenizer_source
+        sampling = source.sampling if samples and isinstance(source, TokenizerOptions) else None
+        targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
+        split.engine.store.tell(tokenizing.check_language_tags(targets, split.corpus))
+        return targets
+
+    def _speakers_of(self, split: Split) -> Mapping[str, int]:
+        speakers = self.speakers(split.engine)
+        if unknown := unknown_labels(split.corpus, "speaker", speakers):
+            if isinstance(self._speaker_source, str):
+                raise ManifestError(f"{unknown} Add them to {self._speaker_source}, or set data.speakers=false.")
+            split.engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
+        return speakers
+
+    # For the tools
+
+    def summary_sections(self, split: Split) -> list[str]:
+        assert split.engine.front_end
+        sizes = f"Feature size: {split.engine.front_end.feature_size}."
+        if not (coverage := self.tokenizer_coverage(split)):
+            return [sizes]
+        return [f"{sizes} Vocabulary size: {self.tokenizer(split.engine).vocab_size}.", coverage_table(coverage)]
+
+    def tokenizer_coverage(self, split: Split) -> dict[str, Coverage]:
+        reader = split.engine.reader
+        tables = [table for role in reader.splits for table in reader.tables(role) if table.has("text")]
+        found = (tokenizing.table_coverage(table, self.tokenizer(split.engine)) for table in tables)
+        return {name: coverage for of_table in found for name, coverage in of_table.items()}
+
+    def preview_batch(self, batch: SpeechToTextBatch) -> Preview:
+        pieces = getattr(self._targets and self._targets.tokenizer, "pieces", None)
+        tokens = [] if batch.targets is None else batch.targets[0].tolist()
+        return Preview(batch.inputs[0], " ".join(pieces[token] if pieces else str(token) for token in tokens))
+
+    def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
+        engine = split.engine
+
+        def tokenizer_if_any() -> TokenizerLike | None:
+            try:
+                return self.tokenizer(engine)
+            except DataError as error:
+                engine.store.tell(f"Rows are not checked for CTC, as there is no tokenizer: {error}")
+                return None
+
+        if (tokenizer := engine.store.once("tokenizer for check", tokenizer_if_any)) is None:
+            return None
+        subsampling = engine.run.filter.ctc_subsampling or _USUAL_CTC_SUBSAMPLING
+        steps, needed = (
+            int(seconds / engine.step_seconds() / subsampling + 1e-6),
+            ctc_steps_needed(tokenizer.encode(text)),
+        )
+        if steps >= needed:
+            return None
+        is_fatal = self._target_kind == "ctc" and not engine.run.filter.ctc_subsampling
+        message = f"It needs {needed} outputs, and gives {steps} at a subsampling of {subsampling}."
+        return Problem("error" if is_fatal else "warning", "too short for CTC", message)

@@ -1,0 +1,126 @@
+"""Opens text splits as tables. Raw text is binarized on the way, so the tokenizers are here too."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from speech_datamodule.cache import digest, file_version
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.manifests.splits import split_names
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.parallel import usable_cores
+from speech_datamodule.settings import Settings
+from speech_datamodule.storage.indexed import IndexedSequences
+from speech_datamodule.tasks import tokenizing
+from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary, find_text_splits
+from speech_datamodule.tasks.text.table import TextTable
+from speech_datamodule.text.binarizing import binarize
+from speech_datamodule.text.blocks import file_lines
+from speech_datamodule.text.cached_training import Texts
+from speech_datamodule.text.coverage import Coverage, measure_coverage
+from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.protocol import TokenizerLike, fingerprint
+from speech_datamodule.textfile import reading
+from speech_datamodule.urls import is_url
+
+TOKENIZERS = ("tokenizer", "source_tokenizer")
+
+
+class TextReader(Reader):
+    def __init__(self, settings: Settings, alpha: float) -> None:
+        super().__init__(settings)
+        if self.paths.root_url or any(is_url(name) for names in self.splits.values() for name in names):
+            raise SettingsError("Text is memory-mapped, so it cannot be read by URL. Copy it to a local folder.")
+        self._pairs = settings.convert("pairs", lambda given: split_names("pairs", given, self.paths.root))
+        self._alignments, self._alpha = settings.check("alignments", bool), alpha
+        given = TOKENIZERS if settings["source_tokenizer"] is not None else TOKENIZERS[:1]
+        self._sources = {name: tokenizing.tokenizer_source(settings[name]) for name in given}
+        settings.update({name: tokenizing.tokenizer_setting(source) for name, source in self._sources.items()})
+        if getattr(self._sources["tokenizer"], "sampling", None) is not None:
+            raise SettingsError("data.tokenizer.sampling cannot apply to text that is binarized once. Set it to null.")
+        if len({"-" in pair for pair in self._pairs}) > 1:
+            raise SettingsError(f"data.pairs is {self._pairs}. Give either pairs or single languages.")
+
+    @classmethod
+    def of(cls, engine: Engine) -> "TextReader":
+        assert isinstance(engine.reader, cls)
+        return engine.reader
+
+    def tables_of(self, split: str) -> list[Table]:
+        return [self.store.once(("table", one.name), functools.partial(self._open, one)) for one in self._files(split)]
+
+    def tokenizer(self, name: str) -> TokenizerLike:
+        """`name` is one of `TOKENIZERS`."""
+        source = self._sources.get(name, self._sources["tokenizer"])
+        return self.store.once(name, lambda: tokenizing.tokenizer_of(self.tokenizer_asset(name), source))
+
+    def tokenizer_asset(self, name: str) -> dict[str, Any]:
+        def make() -> dict[str, Any]:
+            source, has_own = self._sources.get(name, self._sources["tokenizer"]), "source_tokenizer" in self._sources
+            splits = next(filter(None, map(self._files_of_role, self.splits)), [])
+            sources, targets = [split.source for split in splits if split.source], [split.target for split in splits]
+            sides = (sources or targets) if name == "source_tokenizer" else targets
+            if isinstance(source, TokenizerOptions) and source.trains and any(side.is_binarized for side in sides):
+                source = dataclasses.replace(
+                    source, dictionary=find_dictionary([side for side in sides if side.is_binarized])
+                )
+            elif not has_own:
+                sides = sources + targets
+
+            def texts() -> Sequence[Texts]:
+                self.require("train")
+                return [
+                    Texts.of_file(side.path, side.language) for side in dict.fromkeys(sides) if not side.is_binarized
+                ]
+
+            return tokenizing.make_tokenizer_asset(source, texts, self._alpha, self)
+
+        return self.store.asset(name, make)
+
+    def coverage(self) -> dict[str, Coverage]:
+        return {
+            side.path.name: measure_coverage(self.tokenizer(name), tokenizing.first_lines(file_lines(side.path)))
+            for role in self.splits
+            for split in self._files_of_role(role)
+            for side, name in ((split.source, "source_tokenizer"), (split.target, "tokenizer"))
+            if side and not side.is_binarized
+        }
+
+    def _files(self, split: str) -> list[TextSplit]:
+        find = functools.partial(find_text_splits, split, self.paths.root, self._pairs)
+        return self.store.once(("files", split), lambda: find(wants_alignments=self._alignments))
+
+    def _files_of_role(self, role: str) -> list[TextSplit]:
+        return [files for split in self.splits[role] for files in self._files(split)]
+
+    def _open(self, split: TextSplit) -> TextTable:
+        sides = {name: side for name in ("source", "target", "alignments") if (side := getattr(split, name))}
+        return TextTable(
+            split.name,
+            {name: self._sequences(name, side) for name, side in sides.items()},
+            {name: Path(f"{side.path}.bin") if side.is_binarized else side.path for name, side in sides.items()},
+            {f"{name}_language": side.language for name, side in sides.items()},
+            self.store.cache,
+        )
+
+    def _sequences(self, name: str, side: Side) -> IndexedSequences:
+        if side.is_binarized:
+            return IndexedSequences(Path(f"{side.path}.idx"), Path(f"{side.path}.bin"))
+        options: dict[str, Any] = {"kind": "alignments"}
+        with reading(side.path):
+            key = [file_version(side.path)]
+        if name != "alignments":
+            asset = "source_tokenizer" if name == "source" else "tokenizer"
+            options = {"model": self.tokenizer(asset)}
+            key += [digest(self.tokenizer_asset(asset)), fingerprint(options["model"])]
+        index, data = self.store.cache.files(
+            "text",
+            key,
+            (".idx", ".bin"),
+            lambda stem: binarize(side.path, stem, workers=min(usable_cores(), 8), **options),
+        )
+        return IndexedSequences(index, data, is_cached=True)

@@ -1,0 +1,147 @@
+"""Binarized text, alone or in pairs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from speech_datamodule.engine.planning import Measured, token_rules
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.errors import RowError
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.batching import Caps
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.tasks import tokenizing
+from speech_datamodule.tasks.built_in import BuiltInTask
+from speech_datamodule.tasks.text.batch import TextBatch
+from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
+from speech_datamodule.tasks.text.table import TextTable
+from speech_datamodule.text.coverage import coverage_table
+from speech_datamodule.text.targets import TagPlace, Targets
+
+
+class TextItem(NamedTuple):
+    row: int
+    source: np.ndarray | None
+    target: np.ndarray
+    alignments: np.ndarray | None
+
+
+class TextTask(BuiltInTask):
+    def __init__(self, language_tag: TagPlace) -> None:
+        self._language_tag = language_tag
+
+    # Batches
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        reader = TextReader.of(split.engine)
+        self._tokenizers = {"source": reader.tokenizer("source_tokenizer"), "target": reader.tokenizer("tokenizer")}
+        self._tags, self._multiple = self._tags_of(split), reader.run.batching.pad_to_multiple or 1
+
+    def load(self, row: Row, draw: Draw) -> TextItem:
+        number, index = self.fields.corpus.locate(row.number)
+        table = self.fields.corpus.tables[number]
+        assert isinstance(table, TextTable)
+        ids = {side: sequences[index].astype(np.int64) for side, sequences in table.sides.items()}
+        for side, tokenizer in self._tokenizers.items():
+            # As unsigned, a negative id is too large as well.
+            if side in ids and ids[side].view(np.uint64).max(initial=0) >= tokenizer.vocab_size:
+                raise RowError(
+                    f"{table.origins[side]} has an id past the vocabulary of {tokenizer.vocab_size}. "
+                    "Use the dictionary that it was binarized with."
+                )
+        tag, pairs = self._tags[number], ids.get("alignments")
+        if pairs is not None:
+            if len(pairs) % 2 or (pairs.reshape(-1, 2) >= (len(ids["source"]), len(ids["target"]))).any():
+                raise RowError(
+                    f"{table.origins['alignments']} aligns a position past a sentence's end. Align the same tokens."
+                )
+            pairs = pairs.reshape(-1, 2) + np.array([0, len(tag)])
+        return TextItem(
+            row.number, ids.get("source"), np.concatenate([tag, ids["target"]]) if tag else ids["target"], pairs
+        )
+
+    def collate(self, items: list[TextItem]) -> TextBatch:
+        items.sort(key=lambda item: -len(item.target if item.source is None else item.source))
+        rows, targets = [item.row for item in items], [item.target for item in items]
+        tokenizer = self._tokenizers["target"]
+        padded, lengths = pad_ids(targets, tokenizer.pad_id, self._multiple), long_tensor(map(len, targets))
+        fields: dict[str, Any] = {}
+        if sources := [item.source for item in items if item.source is not None]:
+            fields["sources"] = pad_ids(sources, self._tokenizers["source"].pad_id, self._multiple)
+            fields["source_lengths"] = long_tensor(map(len, sources))
+        if aligned := [
+            np.insert(item.alignments, 0, place, axis=1)
+            for place, item in enumerate(items)
+            if item.alignments is not None
+        ]:
+            fields["alignments"] = torch.from_numpy(np.concatenate(aligned))
+        return TextBatch(
+            **self.fields.common(rows),
+            **fields,
+            targets=padded,
+            target_lengths=lengths,
+            prev_output_tokens=decoder_inputs(padded, lengths, tokenizer.decoder_start_id, tokenizer.pad_id),
+            source_languages=self.fields.column("source_language", rows),
+            target_languages=self.fields.column("target_language", rows),
+        )
+
+    def measure_batch(self, batch: TextBatch) -> Usage:
+        return Usage(batch.rows.tolist(), batch.target_lengths.tolist(), batch.targets.shape[1], None)
+
+    # Planning
+
+    def plan_training(self, split: Split) -> Training:
+        measured = self._measure(split)
+        return split.plan_training(measured, token_rules(measured.lengths, split.engine.run.filter))
+
+    def plan_evaluation(self, split: Split) -> Evaluation:
+        return self._measure(split).evaluation()
+
+    def _measure(self, split: Split) -> Measured:
+        parts, batching = [], split.engine.run.batching
+        for table, tag in zip(split.corpus.tables, self._tags_of(split), strict=True):
+            assert isinstance(table, TextTable)
+            target = table.sides["target"]
+            parts.append(
+                np.maximum(target.lengths.astype(np.int64) + len(tag), table.sides.get("source", target).lengths)
+            )
+        lengths, cap = np.concatenate(parts), batching.max_tokens
+        costs = batching.padded_lengths(lengths, 1)
+        return Measured(
+            corpus=split.corpus,
+            lengths=lengths,
+            costs=costs,
+            caps=Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1),
+            too_long={f"longer than data.batching.max_tokens={cap}": costs > cap} if cap else {},
+            unit="M tokens",
+            unit_length=1e6,
+        )
+
+    def _tags_of(self, split: Split) -> list[list[int]]:
+        """The ids that each table's targets start with."""
+        tokenizer = TextReader.of(split.engine).tokenizer("tokenizer")
+        targets = Targets(tokenizer, "seq2seq", self._language_tag)
+        split.engine.store.tell(tokenizing.check_language_tags(targets, split.corpus))
+        plain = len(tokenizer.encode("")) + 1
+        return [targets.encode("", table.value("target_language", 0))[:-plain] for table in split.corpus.tables]
+
+    # Assets and tools
+
+    def make_assets(self, split: Split) -> Mapping[str, Any]:
+        for name in TOKENIZERS:
+            TextReader.of(split.engine).tokenizer_asset(name)
+        return {}
+
+    def summary_sections(self, split: Split) -> list[str]:
+        reader = TextReader.of(split.engine)
+        size, coverage = reader.tokenizer("tokenizer").vocab_size, reader.coverage()
+        return [f"Vocabulary size: {size}.", *([coverage_table(coverage)] if coverage else [])]
+
+    def reads_only_mono_audio(self, table: Table) -> bool:
+        return False

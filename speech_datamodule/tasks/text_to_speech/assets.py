@@ -1,0 +1,121 @@
+"""The phones, speakers and statistics of a synthesis corpus: from files, or found in the training data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from speech_datamodule.corpus.labels import number_labels
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.frontend.statistics import compute_moments
+from speech_datamodule.manifests.labels import read_id_map
+from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
+from speech_datamodule.manifests.table import Corpus
+from speech_datamodule.reporting import progress
+from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
+from speech_datamodule.tasks.text_to_speech.records import Synthesis, record_of
+from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
+from speech_datamodule.text.phones import number_phones
+
+# The settings that name a file.
+FILES = (*FILES_BESIDE, "pitch_stats", "energy_stats")
+# Those that decide which rows are surveyed, and what they give.
+_IN_CACHE_KEYS = ("batching", "filter", "n_frames_unit", "tokens", "sample_rate", "hop_length", "spectrogram")
+
+
+class SynthesisAssets:
+    def __init__(self, engine: Engine) -> None:
+        assert isinstance(engine.reader, SynthesisReader)
+        self._engine, self._settings, self.reader = engine, engine.settings, engine.reader
+
+    def symbols(self) -> dict[str, Any]:
+        """The `ids` of the phones, and the vocabulary's `size`."""
+        return self.reader.store.asset("phones", lambda: self._cached("phones", self._survey_symbols))
+
+    def speakers(self) -> Mapping[str, int]:
+        def number() -> dict[str, int]:
+            if path := self.file("speakers"):
+                return read_id_map(path)
+            return number_labels(self.reader.first_corpus(), "speaker", are_numbers=self.stage == "normalised")
+
+        return self.reader.store.asset("speakers", number)
+
+    def statistics(self) -> dict[str, Any]:
+        """The means and scales of `feats`, `pitch` and `energy`, each of which may be None."""
+
+        def compute() -> list[list[float]]:
+            corpus, rows = self.reader.training_corpus(), self._engine.training_rows()
+            return compute_moments(self.reader, corpus, rows, self.synthesis(corpus, {}).raw_features)[""].scaler()
+
+        def find() -> dict[str, Any]:
+            stage, normalize = self.stage, self._settings["normalize"]
+            files = {"feats": "stats", "pitch": "pitch_stats", "energy": "energy_stats"}
+            found: dict[str, Any] = {
+                field: (path := self.file(name)) and read_scaler(path) for field, name in files.items()
+            }
+            if normalize is False and stage != "normalised":
+                found["feats"] = None
+            elif not found["feats"] and (stage == "raw" or (normalize and stage is None)):
+                self.reader.require("train")
+                found["feats"] = self._cached("stats", compute)
+            return found | {"is_normalised": stage == "normalised"}
+
+        return self.reader.store.asset("statistics", find)
+
+    @property
+    def stage(self) -> str | None:
+        """Whether the data is `raw` or `normalised` metadata. It is None for a manifest of audio."""
+        return self.reader.first_corpus().tables[0].facts.synthesis_stage
+
+    def file(self, name: str) -> Path | None:
+        """The one that the setting names, or else the one that the normaliser left beside its metadata."""
+        if self._settings[name]:
+            return self.reader.paths.file(self._settings[name])
+        if name not in FILES_BESIDE or self.stage != "normalised":
+            return None
+        return self.reader.paths.file_in(self.reader.first_corpus().tables[0].folder, FILES_BESIDE[name])
+
+    def records(self, corpus: Corpus) -> Iterator[dict[str, Any]]:
+        tokens = self.reader.tokens
+        return (record_of(table, index, tokens) for table in corpus.tables for index in range(len(table)))
+
+    def synthesis(self, corpus: Corpus, scalers: Mapping[str, Scaler]) -> Synthesis:
+        reader, blank = self.reader, self._settings["blank"]
+        makers = [
+            UtteranceMaker(
+                locator=reader.locator(table),
+                scalers=scalers,
+                phones=self.symbols()["ids"],
+                speakers=self.speakers(),
+                blank=blank if blank != "auto" else "syllable" if table.facts.synthesis_stage else "none",
+            )
+            for table in corpus.tables
+        ]
+        return Synthesis(
+            rows=reader.rows(corpus),
+            makers=makers,
+            tokens=reader.tokens,
+            spectrogram=reader.spectrogram,
+            hop_length=reader.hop_length,
+        )
+
+    def _survey_symbols(self) -> dict[str, Any]:
+        if path := self.file("phones"):
+            ids = read_id_map(path)
+            return {"ids": ids, "size": max(ids.values()) + 1}
+        corpus = self.reader.first_corpus()
+        if self.stage == "normalised":
+            return {"ids": {}, "size": max(table.facts.largest_token for table in corpus.tables) + 1}
+        records = progress(self.records(corpus), "Listing tokens")
+        seen = {symbol for record in records for symbol in record.get("phones", ())}
+        ids = number_phones(symbol for symbol in seen if isinstance(symbol, str))
+        return {"ids": ids, "size": max([len(ids), *(int(one) + 1 for one in seen if not isinstance(one, str))])}
+
+    def _cached(self, kind: str, compute: Callable[[], Any]) -> Any:
+        if callable(self.reader.tokens) or self.file(kind):
+            return compute()
+        tables = [
+            [table.cached.name, self.reader.locator(table).folders] for table in self.reader.first_corpus().tables
+        ]
+        settings = describe({name: self._settings[name] for name in _IN_CACHE_KEYS})
+        return self.reader.store.cache.value(kind, [tables, settings], compute)

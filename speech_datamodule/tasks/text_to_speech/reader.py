@@ -1,0 +1,92 @@
+"""Reads PaddleSpeech's metadata, or any speech manifest, for synthesis."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from speech_datamodule.components import component
+from speech_datamodule.corpus.lengths import Lengths
+from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.errors import RowError
+from speech_datamodule.features.spectrogram import Spectrogram
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.settings import Settings
+from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave, record_of
+from speech_datamodule.tasks.text_to_speech.utterances import read_array
+
+_USUAL_HOP = 256
+_MOST_ROWS_TRIED = 64
+
+
+class SynthesisReader(SpeechReader):
+    """Metadata counts frames, so its rows have no length in seconds until the hop is known."""
+
+    def __init__(self, settings: Settings) -> None:
+        rate = settings["sample_rate"]
+        super().__init__(settings, Waveform(sample_rate=rate))
+        self.tokens: Tokens = (
+            settings.convert("tokens", lambda given: component(given, "data.tokens", {}))
+            if isinstance(settings["tokens"], Mapping)
+            else settings.check("tokens", Tokens)
+        )
+        self.waveforms: bool = settings.check("waveforms", bool)
+        self.spectrogram = settings.convert("spectrogram", Spectrogram.of)
+        self.spectrogram.require("f_max", (self.spectrogram.f_max or 0) <= rate / 2, "half of data.sample_rate or less")
+        self._given_hop: int | None = settings["hop_length"]
+
+    @property
+    def feature_size(self) -> int:
+        return self.layout()["width"]
+
+    @property
+    def hop_length(self) -> int:
+        return self._given_hop or self.layout()["hop_length"]
+
+    def layout(self) -> dict[str, int]:
+        return self.store.asset("layout", self._measure_layout)
+
+    def step_seconds(self) -> float:
+        return self.hop_length / self.extractor.sample_rate
+
+    def declared_lengths(self, table: Table) -> Lengths:
+        if table.facts.synthesis_stage:
+            return Lengths(table.columns["n_frames"].to_numpy(), self.step_seconds())
+        return super().declared_lengths(table)
+
+    def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
+        def of_records() -> str:
+            # Of the arrays, only which ones a record has: their paths may change.
+            total = hashlib.sha256()
+            for record in map(json.loads, table.values("extra:record")):
+                total.update(repr([record.get("durations"), [name in record for name in ARRAY_FIELDS]]).encode())
+            return total.hexdigest()[:24]
+
+        columns = super().column_digests(table, names)
+        if table.facts.synthesis_stage:
+            columns["durations or arrays"] = self.store.cache.value(
+                "digest", [table.cached.name, "records"], of_records
+            )
+        return columns
+
+    def _measure_layout(self) -> dict[str, int]:
+        table, failures = self.first_corpus().tables[0], []
+        if not table.facts.synthesis_stage:
+            return {"width": self.spectrogram.feature_size, "hop_length": _USUAL_HOP}
+        locator = self.locator(table)
+        # The longest rows tell the hop most exactly.
+        for index in np.argsort(-table.columns["n_frames"].to_numpy(), kind="stable")[:_MOST_ROWS_TRIED].tolist():
+            record, hop = record_of(table, index, self.tokens), _USUAL_HOP
+            try:
+                features = read_array(locator, record["feats"])
+                if features is None or features.ndim != 2 or not len(features):
+                    raise RowError(f"{record['feats']} is not a .npy of (frames, bins). Extract it again.")
+                if "wave" in record and self.waveforms and not self._given_hop:
+                    hop = round(len(read_wave(locator, record["wave"], self.extractor.sample_rate)) / len(features))
+                return {"width": features.shape[1], "hop_length": max(hop, 1)}
+            except RowError as error:
+                failures.append(f"{table.describe(index)}: {error}")
+        raise RowError(failures[0])

@@ -1,0 +1,73 @@
+"""A row of any manifest as a text-to-speech record, and its features and waveform."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.features.spectrogram import Spectrogram
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.rng import Draw
+from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.sources import Matrix, Sound, as_float
+from speech_datamodule.tasks.text_to_speech.utterances import UtteranceMaker, read_array
+
+Tokens = str | Callable[[str], Sequence[str] | Sequence[int]]
+
+
+def record_of(table: Table, index: int, tokens: Tokens) -> dict[str, Any]:
+    """Metadata as it was written; or a row of any other manifest, in the form of raw metadata."""
+    if table.facts.synthesis_stage:
+        return json.loads(table.value("extra:record", index))
+    column = table.column_for("phones" if tokens == "auto" else tokens) if isinstance(tokens, str) else None
+    if not column and not (table.has("text") and (callable(tokens) or tokens in ("auto", "characters"))):
+        raise SettingsError(f"{table.manifest} has no column for data.tokens={tokens}. Add it, or choose other tokens.")
+    written = table.value(column or "text", index) or ""
+    if callable(tokens):
+        written = tokens(written)
+    elif column and isinstance(written, str):
+        written = written.split()
+    record = {"utt_id": table.value("id", index), "phones": list(written)}
+    return record | ({"speaker": speaker} if (speaker := table.value("speaker", index)) else {})
+
+
+def read_wave(locator: Locator, location: str, sample_rate: int) -> np.ndarray:
+    def decode(source: Sound | Matrix) -> np.ndarray:
+        if not isinstance(source, Sound) or source.sample_rate != sample_rate:
+            found = f"at {source.sample_rate} Hz" if isinstance(source, Sound) else "not sound"
+            raise RowError(
+                f"it is {found}, but data.sample_rate is {sample_rate}. Set the rate that the features were made at"
+            )
+        return as_float(source.read(0, source.sample_count))
+
+    stored = read_array(locator, location)
+    return locator.read(location, decode) if stored is None else stored.reshape(-1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Synthesis:
+    """Loads a row's features and waveform. There is a maker for each table."""
+
+    rows: SpeechRows
+    makers: Sequence[UtteranceMaker]
+    tokens: Tokens
+    spectrogram: Spectrogram
+    hop_length: int
+
+    def raw(self, row: int) -> tuple[dict[str, Any], np.ndarray, np.ndarray | None]:
+        """The record, its features before normalising, and the waveform if they were computed from it."""
+        number, index = self.rows.corpus.locate(row)
+        record = record_of(self.rows.corpus.tables[number], index, self.tokens)
+        if "feats" in record:
+            return record, self.makers[number].features(record), None
+        samples = as_float(self.rows.read(row))
+        features = self.spectrogram(torch.from_numpy(samples), self.rows.extractor.sample_rate, self.hop_length).numpy()
+        return record, features, np.pad(samples, (0, max(0, len(features) * self.hop_length - len(samples))))
+
+    def raw_features(self, row: int, draw: Draw) -> np.ndarray:
+        return self.raw(row)[1]

@@ -1,0 +1,167 @@
+"""Phones, their spectrogram and their waveform."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from speech_datamodule.corpus.labels import count_classes
+from speech_datamodule.engine.planning import token_rules
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.tool_support import Preview
+from speech_datamodule.errors import DataError, RowError
+from speech_datamodule.loading.batch import Usage
+from speech_datamodule.loading.padding import long_tensor, pad_ids, pad_rows
+from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.rng import Draw
+from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.tasks.built_in import BuiltInTask
+from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
+from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
+from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave
+from speech_datamodule.tasks.text_to_speech.utterances import Scaler, Utterance
+from speech_datamodule.text.phones import BLANK
+
+
+class _Item(NamedTuple):
+    row: int
+    utterance: Utterance
+    waveform: np.ndarray | None
+    window_start: int
+    embedding: np.ndarray | None
+
+
+class TextToSpeech(BuiltInTask):
+    def __init__(self, tokens: Tokens, *, waveforms: bool, window_frames: int | None) -> None:
+        self._tokens, self._waveforms, self._window_frames = tokens, waveforms, window_frames
+
+    # Batches
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        assets = SynthesisAssets(split.engine)
+        statistics = assets.statistics()
+        scalers = {field: Scaler(statistics[field]) for field in ("feats", "pitch", "energy") if statistics[field]}
+        self._synthesis, self._width = assets.synthesis(split.corpus, scalers), assets.reader.feature_size
+        self._batching, self._step_seconds = split.engine.run.batching, assets.reader.step_seconds()
+        self._window_frames = self._window_frames if split.is_training else None
+
+    def load(self, row: Row, draw: Draw) -> _Item:
+        record, features, wave = self._synthesis.raw(row.number)
+        maker, hop = self._synthesis.makers[self.fields.corpus.locate(row.number)[0]], self._synthesis.hop_length
+        utterance, start = maker.make(record, features), 0
+        if features.shape[1] != self._width:
+            raise RowError(f"it has {features.shape[1]} bins, but the corpus has {self._width}. Extract it again.")
+        if self._waveforms and "wave" in record:
+            wave = read_wave(maker.locator, record["wave"], self._synthesis.rows.extractor.sample_rate)
+            if abs(len(wave) - len(features) * hop) > hop:
+                raise RowError(
+                    f"{record['wave']} has {len(wave)} samples for {len(features)} frames, about "
+                    f"{len(wave) / len(features):.0f} "
+                    f"a frame, but data.hop_length is {hop}. Set the hop that the features were made with."
+                )
+        if wave is not None and self._window_frames:
+            start = int(draw.generator("window").integers(max(0, len(features) - self._window_frames) + 1))
+            wave = wave[start * hop : (start + self._window_frames) * hop]
+        embedding = maker.array(record["spk_emb"], "spk_emb").reshape(-1) if "spk_emb" in record else None
+        return _Item(row.number, utterance, wave if self._waveforms else None, start, embedding)
+
+    def collate(self, items: list[_Item]) -> TextToSpeechBatch:
+        items.sort(key=lambda item: -len(item.utterance.features))
+        rows, utterances = [item.row for item in items], [item.utterance for item in items]
+        hop = self._synthesis.hop_length
+        frames = self._batching.padded_steps(len(utterances[0].features), self._step_seconds)
+
+        def all_or_none(name: str, values: list[Any]) -> Any:
+            if 0 < (missing := sum(value is None for value in values)) < len(values):
+                lacking = rows[[value is None for value in values].index(True)]
+                raise DataError(
+                    f"{self.fields.corpus.describe(lacking)} has no {name}, though other rows do. "
+                    "Give it to all or none."
+                )
+            return None if missing else values
+
+        def contour(name: str) -> torch.Tensor | None:
+            values = all_or_none(name, [getattr(utterance, name) for utterance in utterances])
+            if not values:
+                return None
+            by_token = all(len(value) == len(u.tokens) for value, u in zip(values, utterances, strict=True))
+            if not by_token and any(len(value) != len(u.features) for value, u in zip(values, utterances, strict=True)):
+                raise DataError(
+                    f"{self.fields.corpus.describe(rows[0])}: its batch has {name} both by phone and by frame. Use one."
+                )
+            return pad_rows(values, 0 if by_token else frames)
+
+        waves = all_or_none("wave", [item.waveform for item in items])
+        durations = all_or_none("durations", [utterance.durations for utterance in utterances])
+        speakers = all_or_none("speaker", [utterance.speaker_id for utterance in utterances])
+        embeddings = all_or_none("spk_emb", [item.embedding for item in items])
+        if embeddings and len(set(map(len, embeddings))) > 1:
+            raise DataError(
+                f"{self.fields.corpus.describe(rows[0])}: its batch has spk_emb of several sizes. Use one extractor."
+            )
+        return TextToSpeechBatch(
+            **self.fields.common(rows),
+            tokens=pad_ids(
+                [utterance.tokens for utterance in utterances], self._synthesis.makers[0].phones.get(BLANK, 0)
+            ),
+            token_lengths=long_tensor(len(utterance.tokens) for utterance in utterances),
+            features=pad_rows([utterance.features for utterance in utterances], frames),
+            feature_lengths=long_tensor(len(utterance.features) for utterance in utterances),
+            waveforms=waves and pad_rows(waves, (self._window_frames or frames) * hop),
+            waveform_lengths=waves and long_tensor(map(len, waves)),
+            window_starts=long_tensor(item.window_start for item in items) if waves and self._window_frames else None,
+            durations=durations and pad_ids(durations, 0),
+            pitch=contour("pitch"),
+            energy=contour("energy"),
+            speaker_ids=speakers and long_tensor(speakers),
+            speaker_embeddings=embeddings and pad_rows(embeddings),
+        )
+
+    def measure_batch(self, batch: TextToSpeechBatch) -> Usage:
+        return Usage(batch.rows.tolist(), batch.feature_lengths.tolist(), batch.features.shape[1], self._step_seconds)
+
+    # Planning
+
+    def plan_training(self, split: Split) -> Training:
+        run, rules, tokens = split.engine.run, split.filter_rules(), None
+        if run.filter.max_tokens or run.batching.token_groups:
+            records = SynthesisAssets(split.engine).records(split.corpus)
+            tokens = np.array([len(record.get("phones") or record.get("text", ())) for record in records])
+            rules |= token_rules(tokens, run.filter)
+        return split.plan_training(split.measure(), rules, tokens)
+
+    def plan_evaluation(self, split: Split) -> Evaluation:
+        return split.plan_evaluation(split.measure())
+
+    def columns_read(self, table: Table) -> list[str]:
+        return [] if callable(self._tokens) else ["phones" if self._tokens == "auto" else self._tokens]
+
+    # Assets and tools
+
+    def make_assets(self, split: Split) -> Mapping[str, Any]:
+        assets = SynthesisAssets(split.engine)
+        for make in (assets.reader.layout, assets.symbols, assets.speakers, assets.statistics):
+            make()
+        return {}
+
+    def summary_sections(self, split: Split) -> list[str]:
+        assets = SynthesisAssets(split.engine)
+        return [
+            f"Feature size: {assets.reader.feature_size}. Hop: {assets.reader.hop_length}. "
+            f"Tokens: {assets.symbols()['size']}. Speakers: {count_classes(assets.speakers())}."
+        ]
+
+    def preview_batch(self, batch: TextToSpeechBatch) -> Preview:
+        return Preview(batch.features[0])
+
+    def reads_only_mono_audio(self, table: Table) -> bool:
+        return not table.facts.synthesis_stage
+
+    def files_beside_pack(self, split: Split) -> dict[str, Path]:
+        assets = SynthesisAssets(split.engine)
+        names = FILES_BESIDE if assets.stage == "normalised" else {}
+        return {file_name: source for name, file_name in names.items() if (source := assets.file(name))}

@@ -1,0 +1,161 @@
+"""One text-to-speech record as arrays. The normaliser and the DataModule share this, so they give the same values."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.errors import DataError, ManifestError, RowError
+from speech_datamodule.memory import recycled
+from speech_datamodule.reporting import log
+from speech_datamodule.storage.blob import require_array_size
+from speech_datamodule.storage.locations import Locator, parse_location
+from speech_datamodule.storage.npy import NpyArray, is_npy
+from speech_datamodule.storage.sources import require_finite
+from speech_datamodule.text.phones import BLANK, Blank, look_up, with_blanks
+
+# Aligners round each boundary, so durations and pitch may miss the number of frames by this many.
+_TOLERATED_FRAMES = 3
+
+
+def read_array(locator: Locator, location: str) -> np.ndarray | None:
+    """A .npy file as float32, or None if the file is something else."""
+
+    def read() -> np.ndarray | None:
+        with locator.blob(*parse_location(location)[:3]) as blob:
+            if not is_npy(blob):
+                return None
+            stored = NpyArray(blob)
+            require_array_size(4 * int(np.prod(stored.shape)))
+            stored.read_into(0, values := recycled(stored.shape, np.float32))
+            return require_finite(values)
+
+    return locator.retrying(location, read)
+
+
+def read_scaler(path: Path) -> list[list[float]]:
+    """PaddleSpeech's statistics: the means, then the scales."""
+    rows = read_array(Locator([path.parent]), str(path))
+    if rows is None or rows.ndim != 2 or len(rows) != 2 or (rows[1] < 0).any():
+        raise ManifestError(f"{path} is not a .npy of two rows, the means and the scales. Compute it again.")
+    if not rows[1].all():
+        log.warning("%s has a scale of 0 in %d bin(s). They are centred and not scaled.", path, (rows[1] == 0).sum())
+    return rows.tolist()
+
+
+class Scaler:
+    def __init__(self, rows: Sequence[Sequence[float]]) -> None:
+        self.mean, scale = np.array(rows, dtype=np.float32)
+        self.scale = np.where(scale > 0, scale, np.float32(1))
+
+    def apply(self, values: np.ndarray, name: str) -> np.ndarray:
+        """In place."""
+        if (width := values.shape[1] if values.ndim == 2 else 1) != len(self.mean):
+            raise DataError(
+                f"{name} has {width} bins, but the statistics have {len(self.mean)}. Give the ones made from these "
+                f"features."
+            )
+        values -= self.mean
+        values /= self.scale
+        return values
+
+
+@dataclasses.dataclass
+class Utterance:
+    tokens: np.ndarray
+    features: np.ndarray
+    speaker_id: int | None
+    durations: np.ndarray | None
+    pitch: np.ndarray | None
+    energy: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UtteranceMaker:
+    """`scalers` are by field: feats, pitch and energy. A normalised record has ids as `text`, and is left as it is."""
+
+    locator: Locator
+    scalers: Mapping[str, Scaler]
+    phones: Mapping[str, int]
+    speakers: Mapping[str, int]
+    blank: Blank
+
+    def array(self, value: Any, field: str) -> np.ndarray:
+        """From a path, or from numbers written in the record."""
+        try:
+            values = (
+                read_array(self.locator, value)
+                if isinstance(value, str)
+                else require_finite(np.array(value, np.float32, ndmin=1))
+            )
+        except (TypeError, ValueError):
+            values = None
+        if values is None:
+            raise RowError(f"its {field} is not a .npy file or a list of numbers. Fix the record.")
+        return values
+
+    def features(self, record: Mapping[str, Any]) -> np.ndarray:
+        values = self.array(record["feats"], "feats")
+        if values.ndim != 2 or not len(values) or abs(len(values) - record["feats_lengths"]) > _TOLERATED_FRAMES:
+            raise RowError(
+                f"{record['feats']} has the shape {values.shape}, but feats_lengths is {record['feats_lengths']}. "
+                f"Fix it."
+            )
+        return values
+
+    def make(self, record: Mapping[str, Any], features: np.ndarray) -> Utterance:
+        is_raw = "phones" in record
+        phones = record["phones" if is_raw else "text"]
+        if not phones:
+            raise RowError("it has no phones. Remove the row.")
+        places = np.array(with_blanks(phones, self.blank if is_raw else "none"))
+        symbols = [BLANK if place < 0 else phones[place] for place in places.tolist()]
+        tokens = np.array(
+            [look_up(symbol, self.phones, "phone") if isinstance(symbol, str) else symbol for symbol in symbols]
+        )
+        speaker = (
+            look_up(str(record["speaker"]), self.speakers, "speaker")
+            if is_raw and "speaker" in record
+            else record.get("spk_id")
+        )
+
+        def scaled(field: str, values: np.ndarray) -> np.ndarray:
+            return (
+                self.scalers[field].apply(values, f"The {field} of {record['utt_id']!r}")
+                if is_raw and field in self.scalers
+                else values
+            )
+
+        def spread(values: np.ndarray) -> np.ndarray:
+            """A blank lasts no time and has no pitch."""
+            return np.append(values, values.dtype.type(0))[places]
+
+        def contour(field: str) -> np.ndarray | None:
+            if field not in record:
+                return None
+            values = scaled(field, self.array(record[field], field).reshape(-1))
+            if len(values) == len(phones):
+                return spread(values)
+            if not len(values) or abs(len(values) - len(features)) > _TOLERATED_FRAMES:
+                raise RowError(
+                    f"its {field} has {len(values)} values for {len(phones)} phones and {len(features)} frames. "
+                    f"Extract it again."
+                )
+            return np.pad(values[: len(features)], (0, max(0, len(features) - len(values))), mode="edge")
+
+        durations = spread(_fitted(record["durations"], len(phones), len(features))) if "durations" in record else None
+        return Utterance(tokens, scaled("feats", features), speaker, durations, contour("pitch"), contour("energy"))
+
+
+def _fitted(written: Sequence[int], phones: int, frames: int) -> np.ndarray:
+    durations = np.array(written, dtype=np.int64)
+    if len(durations) != phones or durations.min() < 0 or abs(durations.sum() - frames) > _TOLERATED_FRAMES:
+        raise RowError(
+            f"its {len(durations)} durations sum to {durations.sum()}, but it has {phones} phones and {frames} "
+            f"frames. Align it again."
+        )
+    ends = np.minimum(np.cumsum(durations), frames)
+    ends[-1] = frames
+    return np.diff(ends, prepend=0)

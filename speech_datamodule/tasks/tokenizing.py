@@ -1,0 +1,155 @@
+"""A DataModule's tokenizer: given, loaded, or trained once through the cache."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.cache import Cache, digest
+from speech_datamodule.components import component
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.errors import CheckpointError, SettingsError
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.options import PathLike
+from speech_datamodule.reporting import log, name_some, progress
+from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.sampling.filtering import ctc_steps_needed
+from speech_datamodule.text.cached_training import Texts, trained_model
+from speech_datamodule.text.coverage import Coverage, measure_coverage
+from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_members
+from speech_datamodule.text.targets import Targets
+from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer, text_steps, tokenizer_state
+
+TokenizerSource = TokenizerOptions | TokenizerLike
+TokenizerArgument = TokenizerSource | PathLike | Mapping[str, Any] | None
+
+_MOST_LINES_FOR_COVERAGE = 100_000
+
+
+def tokenizer_source(given: Any) -> TokenizerSource:
+    if isinstance(given, Mapping) and "_target_" in given:
+        # The config's own keys are still there beside the user's class, and are not meant for it.
+        defaults = describe(TokenizerOptions())
+        given = component({k: v for k, v in given.items() if defaults.get(k, k) != describe(v)}, "data.tokenizer", {})
+    if isinstance(given, PathLike):
+        return TokenizerOptions(model=given)
+    if given is None or isinstance(given, Mapping | TokenizerOptions):
+        return TokenizerOptions.of(given)
+    if missing := missing_members(given):
+        raise SettingsError(
+            f"data.tokenizer is a {type(given).__name__} with no {', '.join(missing)}. Add those members."
+        )
+    return given
+
+
+def tokenizer_setting(source: TokenizerSource) -> Any:
+    """What `from_checkpoint` must be given to make the tokenizer again. Our own is in the assets."""
+    return TokenizerOptions(**vars(text_steps(source))) if type(source) is Tokenizer else source
+
+
+def make_tokenizer_asset(
+    source: TokenizerSource, texts: Callable[[], Sequence[Texts]], alpha: float, reader: Reader
+) -> dict[str, Any]:
+    if isinstance(source, TokenizerOptions):
+        options, cache, find = source, reader.store.cache, reader.paths.file
+        model = (
+            trained_model(texts(), options, alpha, cache) if options.trains else options.model and find(options.model)
+        )
+        source = load_tokenizer(model, options.dictionary and find(options.dictionary), options.steps)
+        if (
+            options.model
+            and not options.dictionary
+            and options.vocab_size not in (TokenizerOptions().vocab_size, source.vocab_size)
+        ):
+            log.warning(
+                "%s has %d pieces, and is used although data.tokenizer.vocab_size is %d.",
+                model,
+                source.vocab_size,
+                options.vocab_size,
+            )
+    return tokenizer_state(source) if type(source) is Tokenizer else {"fingerprint": fingerprint(source)}
+
+
+def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLike:
+    if "fingerprint" not in asset:
+        if type(source) is Tokenizer and tokenizer_state(source) == asset:
+            return source
+        options = tokenizer_setting(source)
+        if isinstance(options, TokenizerOptions):
+            return restore_tokenizer(asset, options.steps)
+    elif not isinstance(source, TokenizerOptions) and fingerprint(source) == asset["fingerprint"]:
+        return source
+    raise CheckpointError(
+        "The checkpoint was made with another tokenizer than the one given, so its ids mean something else. "
+        "Give the same tokenizer as data.tokenizer."
+    )
+
+
+def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: str) -> dict[str, Any]:
+    """What shapes the tokens and is not in the checkpoint's copy of the tokenizer."""
+    found: dict[str, Any] = {
+        f"{key}.sampling": getattr(source, "sampling", None) if type(tokenizer) is Tokenizer else None
+    }
+    if type(tokenizer) is Tokenizer and text_steps(tokenizer).has_functions:
+        found[f"the digest of what {key}.normalizer and .pre_tokenizer do"] = fingerprint(tokenizer)[:8]
+    return found
+
+
+def first_lines(lines: Iterable[str]) -> Iterator[str]:
+    return itertools.islice(lines, _MOST_LINES_FOR_COVERAGE)
+
+
+def table_coverage(table: Table, tokenizer: TokenizerLike) -> dict[str, Coverage]:
+    """For each language, over evenly spread rows."""
+    codes, languages = table.categories("target_language")
+    coverages = {}
+    for code, language in enumerate(languages if table.has("text") else ()):
+        rows = np.flatnonzero(codes == code)
+        texts = table.texts("text", rows[:: -(-len(rows) // _MOST_LINES_FOR_COVERAGE)])
+        coverages[f"{table.name} {language}".strip()] = measure_coverage(tokenizer, texts)
+    return coverages
+
+
+def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
+    """Raises where a tag that was asked for cannot be given. Otherwise returns a warning, if there is cause."""
+    tokenizer = targets.tokenizer
+    if targets.kind == "ctc" or targets.tag == "none":
+        return None
+    if not isinstance(tokenizer, Tokenizer):
+        if targets.tag == "append":
+            raise SettingsError("data.language_tag=append needs one of our tokenizers. Set it to prepend or none.")
+        return None
+    for table in corpus.tables:
+        languages = table.categories("target_language")[1]
+        missing = [language for language in languages if language not in tokenizer.languages]
+        if missing and targets.tag != "auto":
+            lacking = name_some(f"<lang:{language}>" for language in missing if language)
+            problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
+            raise SettingsError(
+                f"{table.manifest} {problem}. Give each row a language that has a tag, or set data.language_tag=none."
+            )
+        if any(missing) and tokenizer.languages:
+            return f"The vocabulary has no tag for {name_some(filter(None, missing))} of {table.name}; <unk> stands in."
+    return None
+
+
+def token_counts(table: Table, targets: Targets, asset: dict[str, Any], cache: Cache) -> np.ndarray:
+    """For each row: the length of its target, and the steps that CTC needs for its text."""
+    plain = dataclasses.replace(targets, kind="ctc")
+
+    def write(path: Path) -> None:
+        codes, languages = table.categories("target_language")
+        added = [len(targets.encode("", language)) - len(plain.encode("", None)) for language in languages]
+        counts = np.empty((len(table), 2), dtype=np.int32)
+        for index, text in enumerate(progress(table.values("text"), "Counting tokens", total=len(table))):
+            ids = plain.encode(text, None)
+            counts[index] = len(ids) + added[codes[index]], ctc_steps_needed(ids)
+        with path.open("wb") as file:
+            np.save(file, counts)
+
+    behaviour = [digest(asset), fingerprint(targets.tokenizer), targets.kind, targets.tag]
+    return np.load(cache.file("tokens", [table.cached.name, behaviour], ".npy", write))

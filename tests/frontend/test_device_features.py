@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from speech_datamodule import DataError, SpecAugment
+from tests.corpora import module, varied, write_split
+from tests.features.test_features import jitter
+from tests.jobs import fit
+from tests.kaldi_data import chunk_module
+from tests.tasks.test_batches import needs_gpu
+
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_split(tmp_path / "corpus", "train", varied(9))
+    return tmp_path / "corpus"
+
+
+def assert_close(on_device, on_cpu, tolerance=1e-2):
+    for ours, expected in zip(on_device, on_cpu, strict=True):
+        error = (ours.inputs.cpu().float() - expected.inputs.float()).abs()
+        assert ours.ids == expected.ids and ours.input_lengths.tolist() == expected.input_lengths.tolist()
+        assert ours.inputs.dtype == expected.inputs.dtype and error.mean() <= 1e-4 and error.max() <= tolerance
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"augment": "specaugment"},
+        {"augment": ["speed", "specaugment"], "normalize": "global", "transforms": ["deltas"], "n_frames_per_step": 3},
+        {
+            "augment": SpecAugment(mask_value=1.0, freq_masks=0),
+            "normalize": "speaker",
+            "batching": {"pad_to_multiple": 16},
+        },
+        {
+            "features": {"snip_edges": False, "window_type": "hamming", "use_energy": True},
+            "normalize": {"means": False},
+        },
+    ],
+    ids=range(4),
+)
+def test_the_batch_is_the_cpu_paths_with_the_same_masks(root, options, device):
+    waiting = list(module(root, features_on_device=True, loader={"num_workers": 1}, **options).train_dataloader())
+    assert waiting[0]._pending.tensors["samples"].dtype == (torch.float32 if "transforms" in options else torch.int16)
+    assert_close([batch.to(device) for batch in waiting], module(root, **options).train_dataloader())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+def test_low_precision_does_not_round_the_waveform(root, precision, device):
+    def batches(accelerator, on_device):
+        data = module(root, augment=["gain", "specaugment"], features_on_device=on_device)
+        return fit(data, max_epochs=1, precision=precision, accelerator=accelerator).batches()
+
+    # One step of bfloat16, where a value lies on the edge between two.
+    assert_close(batches(device, True), batches("cpu", False), tolerance=2**-5)
+
+
+def test_autocast_and_chunks(root):
+    options = {
+        "chunks": {"min_frames": 10, "max_frames": 30, "channels_first": True, "repeat": 4},
+        "normalize": "utterance",
+    }
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = [batch.to("cpu") for batch in chunk_module(root, features_on_device=True, **options).train_dataloader()]
+    assert_close(ours, chunk_module(root, **options).train_dataloader())
+
+
+def test_what_cannot_run_on_the_device_is_refused(root):
+    with pytest.raises(DataError, match=r"features_on_device.*your own transforms"):
+        module(root, features_on_device=True, augment=jitter).setup("fit")

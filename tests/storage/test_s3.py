@@ -1,0 +1,110 @@
+"""Against S3 servers on loopback: moto's, and MinIO where it is installed. Only MinIO checks signatures."""
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import time
+import traceback
+import urllib.request
+
+import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
+
+from speech_datamodule import DataError, SpeechToTextDataModule
+from speech_datamodule.tools.packing import pack
+from tests.corpora import assert_same_batches, module, varied, write_split
+from tests.jobs import TIMEOUT_SECONDS, free_port
+from tests.kaldi_data import chunk_module
+from tests.resuming import assert_resumes_from_every_step
+from tests.tools.test_pack import OPTIONS, batches, write_kaldi
+
+USER, SECRET = "reader", "hunter2-hunter2"
+
+
+@contextlib.contextmanager
+def moto(port, folder):
+    (server := ThreadedMotoServer("127.0.0.1", port, verbose=False)).start()
+    try:
+        yield
+    finally:
+        server.stop()
+
+
+@contextlib.contextmanager
+def minio(port, folder):
+    if not shutil.which("minio"):
+        pytest.skip("MinIO is not installed.")
+    settings = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    command = [
+        "minio",
+        "--certs-dir",
+        folder / "certs",
+        "server",
+        "--quiet",
+        "--address",
+        f"127.0.0.1:{port}",
+        folder / "minio",
+    ]
+    with subprocess.Popen(command, env=os.environ | settings) as server:
+        try:
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not is_ready(port):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            yield
+        finally:
+            server.kill()
+
+
+def is_ready(port):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/minio/health/cluster", timeout=5):
+        return True
+    return False
+
+
+@pytest.fixture(params=[moto, minio])
+def access(request, tmp_path, monkeypatch):
+    """The storage options of a server that holds a pack at s3://speech/packed and a Kaldi folder at .../kaldi."""
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    write_split(tmp_path / "corpus", "train", varied(10), language="en")
+    pack(module(tmp_path / "corpus"), tmp_path / "packed")
+    write_kaldi(tmp_path / "kaldi")
+    with request.param(port := free_port(), tmp_path):
+        options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": USER, "secret": SECRET}
+        options["client_kwargs"] = {"region_name": "us-east-1"}
+        (bucket := s3fs.S3FileSystem(**options)).call_s3("create_bucket", Bucket="speech")
+        for path in [*tmp_path.glob("packed/*"), *tmp_path.glob("kaldi/*")]:
+            bucket.pipe_file(f"speech/{path.relative_to(tmp_path)}", path.read_bytes())
+        yield options
+
+
+def on_s3(access, workers):
+    return SpeechToTextDataModule(
+        root="s3://speech/packed",
+        train="train",
+        remote={"storage_options": access},
+        loader={"num_workers": workers},
+        **OPTIONS,
+    )
+
+
+def test_s3_gives_the_local_batches_and_resumes_exactly(access, tmp_path):
+    loader = on_s3(access, 1).train_dataloader()
+    assert_same_batches(loader, batches(tmp_path / "corpus"))
+    assert SECRET not in str(loader.state_dict())
+    assert assert_resumes_from_every_step(functools.partial(on_s3, access), tmp_path, ["on_train_batch_end"]) >= 4
+    make = functools.partial(chunk_module, train="kaldi", normalize="speaker", chunks={"repeat": 3})
+    assert_same_batches(
+        make("s3://speech", remote={"storage_options": access}).train_dataloader(), make(tmp_path).train_dataloader()
+    )
+
+
+@pytest.mark.parametrize("access", [minio], indirect=True)
+def test_a_wrong_secret_is_said_to_be_denied_and_is_not_shown(access):
+    with pytest.raises(DataError, match=r"s3://speech/packed/train.*denied") as refusal:
+        on_s3(access | {"secret": SECRET + "x"}, 0).setup("fit")
+    assert SECRET not in "".join(traceback.format_exception(refusal.value))

@@ -1,0 +1,31 @@
+import ast
+import re
+
+import pytest
+
+import speech_datamodule
+from tests.jobs import CHECKOUT, run_python
+from tests.pairs import write_jsonl, write_pairs
+
+
+@pytest.mark.parametrize("name", ["enhancement", "masked_prediction"])
+def test_an_example_uses_only_public_names_and_its_loss_falls(name):
+    path = CHECKOUT / "examples" / f"{name}.py"
+    imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+    ours = {(node.module, one.name) for node in imports for one in node.names if "speech_datamodule" in node.module}
+    assert ours and ours <= {("speech_datamodule", public) for public in speech_datamodule.__all__}
+    result = run_python(path)
+    assert result.returncode == 0, result.stderr
+    before, after = map(float, re.search(r"went from (\S+) to (\S+)", result.stdout).groups())
+    assert after < before / 5
+
+
+@pytest.mark.parametrize("page", ["tasks", "audio"])
+def test_the_code_in_the_manual_runs(tmp_path, page):
+    rows = write_pairs(tmp_path / "corpus", "pairs", [70_000, 20_000, 9000])
+    write_jsonl(tmp_path / "corpus/pairs.jsonl", [row | {"room": row["topic"]} for row in rows])
+    blocks = re.findall(r"```python\n(.*?)```", (CHECKOUT / f"docs/{page}.md").read_text(), re.DOTALL)
+    ending = "print(len(list(data.train_dataloader())))\nglobals().get('test_my_task', int)()"
+    (tmp_path / "page.py").write_text("\n".join(["import numpy as np, torch", *blocks, ending]))
+    result = run_python("page.py")
+    assert result.returncode == 0 and int(result.stdout) > 0, result.stderr
