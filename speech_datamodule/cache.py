@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import platformdirs
+import xxhash
 from filelock import FileLock
 
 from speech_datamodule.errors import CacheError, DataError
@@ -20,7 +21,7 @@ from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 
 # Part of every name. Raise it when entries are sealed another way, or older ones would be taken for damaged.
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _HASH_WHOLE_BELOW_BYTES = 1 << 22
 # Of a larger entry, such as a corpus's embedded audio, only the size and this much of the start are checked.
 _MOST_CHECKED_BYTES = 1 << 32
@@ -74,16 +75,16 @@ def put_back(path: Path, content: Any) -> None:
 
 
 def _checksum(path: Path) -> bytes:
-    """The size, and the CRC-32 of each block. Blocks are summed side by side, since zlib lets go of Python's lock."""
+    """The size, and the XXH3 of each block. Blocks are read side by side."""
     size = path.stat().st_size
 
     def of_block(start: int) -> str:
-        value, piece = 0, memoryview(bytearray(min(_PIECE_BYTES, size)))
+        value, piece = xxhash.xxh3_64(), memoryview(bytearray(min(_PIECE_BYTES, size)))
         with path.open("rb", buffering=0) as file:
             file.seek(start)
             while file.tell() < start + _BLOCK_BYTES and (count := file.readinto(piece)):
-                value = zlib.crc32(piece[:count], value)
-        return f"{value:08x}"
+                value.update(piece[:count])
+        return value.hexdigest()
 
     starts = range(0, min(size, _MOST_CHECKED_BYTES), _BLOCK_BYTES)
     return " ".join([str(size), *map_in_order(of_block, starts, _THREADS if len(starts) > 1 else 1)]).encode()
@@ -102,7 +103,7 @@ class Cache:
         `write` is given a stem, and makes one file for each suffix.
         """
         name = f"{kind}-{digest([_LAYOUT_VERSION, key])}"
-        paths, seal = [self.folder / f"{name}{suffix}" for suffix in suffixes], self.folder / f"{name}.crc"
+        paths, seal = [self.folder / f"{name}{suffix}" for suffix in suffixes], self.folder / f"{name}.sum"
         if self._are_whole(paths, seal):
             return paths
         try:

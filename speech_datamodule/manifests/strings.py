@@ -6,7 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.parallel import map_in_order
+
 Column: TypeAlias = pa.Array | pa.ChunkedArray
+
+_THREADS = 4
 
 
 def edges_and_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -35,5 +39,12 @@ def trimmed(column: Column) -> Column:
 
 def count_repeats(column: Column) -> int:
     """How many cells equal an earlier one. Sorted ids are common, and need no hashing."""
-    is_ascending = pc.all(pc.less(column[:-1], column[1:])).as_py()
-    return 0 if is_ascending else len(column) - pc.count_distinct(column).as_py()
+    if len(column) < 2 or pc.all(pc.less(column[:-1], column[1:])).as_py():
+        return 0
+    # Equal cells have equal sums of bytes. Arrow's hash table for one such group fits in the CPU's cache.
+    cells = pa.concat_arrays(_chunks(column))
+    edges, content = edges_and_bytes(cells)
+    sums = np.add.reduceat(np.append(content[: edges[-1]], np.uint8(0)), edges[:-1], dtype=np.uint8)
+    sums[np.diff(edges) == 0] = 0
+    groups = np.split(np.argsort(sums, kind="stable"), np.cumsum(np.bincount(sums))[:-1])
+    return len(cells) - sum(map_in_order(lambda rows: len(pc.unique(cells.take(rows))), groups, _THREADS))
