@@ -11,6 +11,7 @@ from speech_datamodule.parallel import map_in_order
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 _THREADS = 4
+_MANY_CELLS = 300_000
 
 
 def edges_and_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -41,6 +42,8 @@ def count_repeats(column: Column) -> int:
     """How many cells equal an earlier one. Sorted ids are common, and need no hashing."""
     if len(column) < 2 or pc.all(pc.less(column[:-1], column[1:])).as_py():
         return 0
+    if len(column) < _MANY_CELLS:
+        return len(column) - len(pc.unique(column))
     # Equal cells have equal sums of bytes. Arrow's hash table for one such group fits in the CPU's cache.
     cells = pa.concat_arrays(_chunks(column))
     edges, content = edges_and_bytes(cells)

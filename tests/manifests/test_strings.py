@@ -5,8 +5,10 @@ import pytest
 from speech_datamodule.manifests.strings import count_repeats, trimmed
 
 
-@pytest.mark.parametrize("width", [1, 7, 8, 9, 40])
-def test_a_repeated_id_is_never_missed_among_many_unsorted_ones(width):
+@pytest.mark.parametrize("width", [1, 8, 40])
+@pytest.mark.parametrize("grouped_from", [1, 10**9])
+def test_a_repeated_id_is_never_missed_among_many_unsorted_ones(width, grouped_from, monkeypatch):
+    monkeypatch.setattr("speech_datamodule.manifests.strings._MANY_CELLS", grouped_from)
     rng = np.random.default_rng(width)
     ids = [f"{'é' * (n % width)}{n}" for n in rng.permutation(70_000)]
 

@@ -32,6 +32,12 @@ class TextItem(NamedTuple):
     alignments: np.ndarray | None
 
 
+def _has_id_outside(ids: np.ndarray, vocab_size: int) -> bool:
+    # As unsigned, a negative id is too large as well. On one sentence, argmax is several times quicker than max.
+    unsigned = ids.view(np.uint64)
+    return len(ids) > 0 and unsigned.item(unsigned.argmax()) >= vocab_size
+
+
 class TextTask(BuiltInTask):
     def __init__(self, language_tag: TagPlace) -> None:
         self._language_tag = language_tag
@@ -49,8 +55,7 @@ class TextTask(BuiltInTask):
         assert isinstance(table, TextTable)
         ids = {side: sequences[index].astype(np.int64) for side, sequences in table.sides.items()}
         for side, tokenizer in self._tokenizers.items():
-            # As unsigned, a negative id is too large as well.
-            if side in ids and ids[side].view(np.uint64).max(initial=0) >= tokenizer.vocab_size:
+            if side in ids and _has_id_outside(ids[side], tokenizer.vocab_size):
                 raise RowError(
                     f"{table.origins[side]} has an id past the vocabulary of {tokenizer.vocab_size}. "
                     "Use the dictionary that it was binarized with."
