@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,15 +17,20 @@ from speech_datamodule.errors import DataError, ManifestError, RowError
 from speech_datamodule.features.normalize import Moments, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.frontend.inputs import SpeechInputs
+from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.loading.builder import BatchBuilder, BuildContext
 from speech_datamodule.loading.one_pass import each_row
 from speech_datamodule.manifests.table import Corpus
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.storage.blob import FileBlob
+from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.kaldi_files import whole_matrix
-from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.locations import parse_location
 from speech_datamodule.textfile import reading
+
+_WENET_FIELDS = ("mean_stat", "var_stat", "frame_num")
 
 
 def from_kaldi(sums: np.ndarray) -> Statistics:
@@ -36,16 +42,59 @@ def from_kaldi(sums: np.ndarray) -> Statistics:
 
 
 def read_statistics(path: Path) -> Statistics:
-    """fairseq's .npz with the arrays `mean` and `std`, or Kaldi's sums."""
-    if not zipfile.is_zipfile(path):
-        return Locator([path.parent]).read(str(path), lambda source: from_kaldi(whole_matrix(source, exact=True)))
+    """fairseq's .npz with the arrays `mean` and `std`, Kaldi's sums, or WeNet's sums in JSON."""
+    if zipfile.is_zipfile(path):
+        return _read_npz(path)
+    file, offset, size, ranges = parse_location(str(path))
+    with reading(path):
+        try:
+            with FileBlob(file, offset, size) as blob:
+                if is_kaldi(blob):
+                    return from_kaldi(_two_rows(whole_matrix(KaldiMatrix(blob, ranges), exact=True)))
+                return _from_wenet(path, blob.bytes_at(0, min(blob.size, MAX_LINE_BYTES)))
+        except RowError as error:
+            # Its remedy is for a row of an scp.
+            raise _not_statistics(path, str(error).partition(". ")[0]) from error
+
+
+def _not_statistics(path: Path, cause: object) -> ManifestError:
+    return ManifestError(
+        f"{path} does not hold statistics ({cause}). Give data.normalize.stats an .npz with `mean` and `std`, "
+        "the matrix from Kaldi's compute-cmvn-stats, or WeNet's global_cmvn."
+    )
+
+
+def _two_rows(sums: np.ndarray) -> np.ndarray:
+    """WeNet also takes Kaldi's text on one line, if it has the final 0."""
+    return sums.reshape(2, -1) if sums.ndim == 1 and len(sums) % 2 == 0 and not sums[-1:].any() else sums
+
+
+def _from_wenet(path: Path, content: bytes) -> Statistics:
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise _not_statistics(path, f"it is not an .npz, a Kaldi matrix or JSON: {error}") from error
+    if missing := [name for name in _WENET_FIELDS if not isinstance(fields, dict) or name not in fields]:
+        raise _not_statistics(path, f"its JSON has no {', '.join(missing)}")
+    try:
+        sums, squares, count = (np.array(fields[name], dtype=np.float64) for name in _WENET_FIELDS)
+        if (squares < 0).any():
+            raise ValueError("a sum of squares is negative")
+        return from_kaldi(np.array([[*sums, count], [*squares, 0]]))
+    except (ValueError, TypeError, OverflowError, RowError) as error:
+        raise ManifestError(
+            f"{path} does not hold usable statistics: `mean_stat` and `var_stat` must be equally long lists of finite "
+            "numbers, `var_stat` not negative, and `frame_num` 1 or more. "
+            "Make it again with WeNet's compute_cmvn_stats.py."
+        ) from error
+
+
+def _read_npz(path: Path) -> Statistics:
     try:
         with reading(path), np.load(path, allow_pickle=False) as arrays:
             mean, std = (np.asarray(arrays[name], dtype=np.float64).ravel() for name in ("mean", "std"))
     except (ValueError, KeyError, TypeError, AttributeError, zipfile.BadZipFile) as error:
-        raise ManifestError(
-            f"{path} does not hold statistics ({error}). Give an .npz with `mean` and `std`."
-        ) from error
+        raise _not_statistics(path, error) from error
     if mean.shape != std.shape or not np.isfinite([mean, std]).all() or (std < 0).any():
         raise ManifestError(
             f"{path}: `mean` and `std` must be finite and of one size, and `std` not negative. Make it again."
