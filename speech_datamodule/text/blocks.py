@@ -1,6 +1,10 @@
-"""A text file as blocks of whole lines, which workers take by byte range. Only LF ends a line."""
+"""A text file as blocks of whole lines, for workers to take. Only LF ends a line. A .gz is decompressed."""
 
 import codecs
+import contextlib
+import gzip
+import io
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -9,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.errors import ManifestError
+from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import progress
@@ -22,18 +26,10 @@ _BLOCK_BYTES = 1 << 21
 
 
 class Block:
-    """The lines that start in a range of bytes."""
+    """Whole lines. `start` is their place in the text, in bytes."""
 
-    def __init__(self, path: Path, start: int, stop: int) -> None:
-        self._path = path
-        with reading(path), path.open("rb") as file:
-            if start:
-                file.seek(start - 1)
-                file.readline(MAX_LINE_BYTES + 1)
-            self._start = file.tell()
-            content = file.read(max(0, stop - self._start))
-            if content and not content.endswith(b"\n"):
-                content += file.readline(MAX_LINE_BYTES + 1)
+    def __init__(self, path: Path, start: int, content: bytes) -> None:
+        self._path, self._start = path, start
         content = content if self._start else content.removeprefix(codecs.BOM_UTF8)
         if not self._start and content.endswith(b"\r") and b"\r" in content.rstrip(b"\r") and b"\n" not in content:
             raise ManifestError(f"{path}: its lines end in CR alone, so it would be one line. Save it with LF.")
@@ -70,22 +66,71 @@ class Block:
         return ManifestError(f"{self._path}, line {self._line_number(line)}: {problem}")
 
     def _line_number(self, line: int) -> int:
-        with self._path.open("rb") as file:
+        with _opened(self._path) as file:
             sizes = (min(_BLOCK_BYTES, self._start - at) for at in range(0, self._start, _BLOCK_BYTES))
             return sum(file.read(size).count(b"\n") for size in sizes) + line + 1
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
+    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        try:
+            yield file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ManifestError(
+                f"Cannot decompress {path}: {error}. Copy or download it again; "
+                "if it is plain text, take .gz off its name."
+            ) from error
+
+
+def _whole_lines(file: io.BufferedIOBase, size: int) -> bytes:
+    content = file.read(size)
+    return content + file.readline(MAX_LINE_BYTES + 1) if content and not content.endswith(b"\n") else content
+
+
+def _block_at(path: Path, start: int, stop: int) -> Block:
+    """The lines that start in a range of bytes."""
+    with _opened(path) as file:
+        if start:
+            file.seek(start - 1)
+            file.readline(MAX_LINE_BYTES + 1)
+        start = file.tell()
+        return Block(path, start, _whole_lines(file, max(0, stop - start)))
+
+
+def _gzipped_parts(path: Path) -> Iterator[tuple[int, bytes]]:
+    with _opened(path) as file:
+        while content := _whole_lines(file, _BLOCK_BYTES):
+            yield file.tell() - len(content), content
+
+
+def _map_gzipped(path: Path, work: Callable[[Block], Result], workers: int) -> Iterator[Result]:
+    """Gzip can only be read from its start, so one thread decompresses for the workers."""
+    parts = _gzipped_parts(path)
+    try:
+        yield from map_in_order(lambda part: work(Block(path, *part)), progress(parts, f"Reading {path.name}"), workers)
+    except ManifestError:
+        # Damage looks like a bad line until the checksum at the end is read.
+        for _ in parts:
+            pass
+        raise
 
 
 def map_blocks(
     path: Path, work: Callable[[Block], Result], *, workers: int = 1, byte_range: tuple[int, int] | None = None
 ) -> Iterator[Result]:
     """Results in the file's order. Workers are threads, as Arrow and SentencePiece let go of Python's lock."""
+    if path.suffix == ".gz":
+        if byte_range:
+            raise SettingsError(f"{path} is gzipped, so it has no byte ranges. Leave out byte_range, or gunzip it.")
+        return _map_gzipped(path, work, workers)
     with reading(path):
         size = path.stat().st_size
     start, stop = byte_range or (0, size)
     stop = min(stop, size)
     step = max(1, min(_BLOCK_BYTES, -(-(stop - start) // workers)))
     starts = progress(range(start, stop, step), f"Reading {path.name}")
-    return map_in_order(lambda first: work(Block(path, first, min(first + step, stop))), starts, workers)
+    return map_in_order(lambda first: work(_block_at(path, first, min(first + step, stop))), starts, workers)
 
 
 def file_lines(path: Path) -> Iterator[str]:

@@ -61,6 +61,9 @@ class Tokenizer:
         if self._dictionary is not None:
             self._pieces = list(self._dictionary.symbols)
             self.bos_id, self.pad_id, self.eos_id, self.unk_id = range(4)
+            if self._processor is not None and self._dictionary.index("<unk>") != self.unk_id:
+                # <unk> is text here, so the unknown id is decoded by the model's name for it.
+                self._pieces[self.unk_id] = self._processor.id_to_piece(self._processor.unk_id())
         else:
             self._pieces = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
             self.unk_id = self._processor.unk_id()
@@ -163,8 +166,16 @@ class Tokenizer:
             )
         if self._processor is not None:
             write_whole(Path(f"{prefix}.model"), self._processor.serialized_model_proto())
-        entries = [(piece, 1) for piece in self._pieces if piece not in SPECIALS]
-        (self._dictionary or Dictionary(entries)).save(f"{prefix}.txt")
+        (self._dictionary or self._model_as_dictionary()).save(f"{prefix}.txt")
+
+    def _model_as_dictionary(self) -> Dictionary:
+        """A dictionary has the specials already. One that is also a piece of text gets an entry besides."""
+        pieces = self.pieces
+        if "<unk>" in pieces:
+            pieces[self.unk_id] = "<unk>"
+        for special in set(SPECIALS).intersection(pieces):
+            pieces.remove(special)
+        return Dictionary((piece, 1) for piece in pieces)
 
     def _ids_of(self, pieces: Iterable[str]) -> list[int]:
         assert self._dictionary is not None

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import sentencepiece
 
@@ -15,6 +16,26 @@ from speech_datamodule.text.tokenizer import language_tag
 # The model's bytes depend on the number of threads, so it cannot follow the machine.
 _THREADS = 4
 _ANY_ALPHABET = 1_200_000
+# SentencePiece refuses a user's symbol that has the name of its own unknown piece.
+_OTHER_UNKNOWN_NAME = "<unknown_piece>"
+_MARKERS = {"<s>": "bos_id", "<pad>": "pad_id", "</s>": "eos_id"}
+
+
+def warn_of_special_names(options: TokenizerOptions, *, text_has_unk: bool) -> None:
+    if text_has_unk and not any("<unk>" in symbol for symbol in options.user_symbols):
+        log.warning(
+            "The training text holds <unk>, which will be split into several tokens. "
+            'To keep it as one, add "<unk>" to data.tokenizer.user_symbols.'
+        )
+    for symbol, name in _MARKERS.items():
+        if symbol in options.user_symbols and getattr(options, name) >= 0:
+            log.warning(
+                "data.tokenizer.user_symbols has %s, so id %d is that text and the tokenizer's %s moves past the "
+                "model's last piece. Remove the symbol unless your text holds it.",
+                symbol,
+                getattr(options, name),
+                name,
+            )
 
 
 def train_model(
@@ -28,6 +49,8 @@ def train_model(
     # A character that only unchosen sentences hold becomes a sentence of its own, so that it is never unknown.
     required = characters if options.character_coverage == 1 else set()
     unseen = sorted(required.difference(*sentences))
+    # The model stores every option that is given, so even the usual name would change its bytes.
+    renamed: dict[str, Any] = {"unk_piece": _OTHER_UNKNOWN_NAME} if "<unk>" in options.user_symbols else {}
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -53,6 +76,7 @@ def train_model(
             unk_id=options.unk_id,
             num_threads=_THREADS,
             minloglevel=2,
+            **renamed,
         )
     except (RuntimeError, ValueError) as error:
         raise _explain(str(error), options) from error

@@ -9,7 +9,7 @@ from speech_datamodule.errors import ManifestError, SettingsError
 
 
 class Side(NamedTuple):
-    """`path` is raw text, or what comes before `.bin` and `.idx`."""
+    """`path` is raw text, which may be gzipped, or what comes before `.bin` and `.idx`."""
 
     path: Path
     language: str
@@ -29,8 +29,11 @@ def _side(candidates: list[str], language: str) -> Side:
             return Side(Path(candidate), language, True)
         if Path(candidate).is_file():
             return Side(Path(candidate), language, False)
+    for candidate in candidates:
+        if (gzipped := Path(f"{candidate}.gz")).is_file():
+            return Side(gzipped, language, False)
     raise ManifestError(
-        f"There is no {' or '.join(candidates)}, as text or with .bin and .idx. "
+        f"There is no {' or '.join(candidates)}, as text, with .gz, or with .bin and .idx. "
         "Check data.root, the split's name and data.pairs."
     )
 
