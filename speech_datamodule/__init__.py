@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from speech_datamodule.features.waveform_augment import Gain, Noise, Reverb, Speed
     from speech_datamodule.lightning.monitor import DataMonitor
     from speech_datamodule.loading.padding import pad
-    from speech_datamodule.manifests.splits import Manifest
     from speech_datamodule.rng import Draw
     from speech_datamodule.run_settings import BadRows, Loader
     from speech_datamodule.sampling.batching import Batching
     from speech_datamodule.sampling.chunks import Chunks
     from speech_datamodule.sampling.filtering import Filter
     from speech_datamodule.sampling.mixing import Mixing
+    from speech_datamodule.source import Manifest
     from speech_datamodule.storage.kaldi_files import read_kaldi_matrix
     from speech_datamodule.storage.remote import Remote
     from speech_datamodule.tasks.audio.batch import AudioBatch
@@ -68,7 +68,7 @@ _MODULES = {
     "Gain": "features.waveform_augment",
     "KaldiChunkDataModule": "tasks.chunks.datamodule",
     "Loader": "run_settings",
-    "Manifest": "manifests.splits",
+    "Manifest": "source",
     "Mixing": "sampling.mixing",
     "Noise": "features.waveform_augment",
     "Normalize": "features.normalize",

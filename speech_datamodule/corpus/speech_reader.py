@@ -18,10 +18,10 @@ from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.manifests.columns import report_unmapped
 from speech_datamodule.manifests.formats import read_speech_manifest
-from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import PathLike
 from speech_datamodule.settings import Settings
+from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.textfile import filled_lines
 from speech_datamodule.urls import is_url

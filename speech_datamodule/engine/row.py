@@ -46,15 +46,17 @@ class Row:
     def __getitem__(self, column: str) -> Any:
         number, index = self.source.corpus.locate(self.number)
         table = self.source.corpus.tables[number]
-        return table.value(table.require_column(column), index)
+        return table.value(table.require_column(column, is_own=True), index)
 
     def __contains__(self, column: str) -> bool:
-        corpus = self.source.corpus
-        return corpus.tables[corpus.locate(self.number)[0]].column_for(column) is not None
+        return self.get(column) is not None
 
     def get(self, column: str, default: Any = None) -> Any:
         """The cell, or `default` if this row's manifest has no such column or the row has no value in it."""
-        return default if column not in self or (value := self[column]) is None or value == "" else value
+        number, index = self.source.corpus.locate(self.number)
+        table = self.source.corpus.tables[number]
+        value = table.value(table.own_column(column) or "", index)
+        return default if value is None or value == "" else value
 
     @property
     def id(self) -> str:
@@ -93,6 +95,9 @@ class Row:
                 must have its length, and gives the same number of samples. Set this to false for a file of its own,
                 such as an enrolment utterance.
         """
+        if not isinstance(column, str):
+            raise SettingsError(f"row.audio was given {column!r} for its column. Write a time as start= or seconds=.")
+        start, seconds = (None if value is None else float(value) for value in (start, seconds))
         for name, value in (("start", start), ("seconds", seconds), ("sample_rate", sample_rate)):
             if value is not None and not (math.isfinite(value) and (value > 0 or (name == "start" and value == 0))):
                 raise SettingsError(f"row.audio was given {name}={value} for {self!r}. Give a positive number.")
@@ -129,6 +134,10 @@ class Row:
             sample_rate: That of `waveform`.
             view: Each number gives other random augmentation, for several views of one row.
         """
+        if not isinstance(draw, Draw) or isinstance(waveform, str):
+            raise SettingsError(
+                'row.features takes the draw and then any samples, as in row.features(draw, row.audio("clean")).'
+            )
         inputs, self.has_used_front_end = self.source.inputs, True
         assert inputs is not None
         if waveform is None:

@@ -40,10 +40,10 @@ class Split:
         return self.engine.task_assets()
 
     def column(self, name: str) -> list[Any]:
-        """Each row's value in that column."""
+        """Each row's value in that column. A row that lacks it has None, or empty text."""
         values: list[Any] = []
         for table in self.corpus.tables:
-            cells = table.values(column := table.require_column(name))
+            cells = table.values(column := table.require_column(name, is_own=True))
             values += map(json.loads, cells) if column.startswith("json:") else cells
         return values
 

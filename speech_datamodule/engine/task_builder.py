@@ -7,7 +7,7 @@ from torch.utils.data import get_worker_info
 
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.task import Task
-from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.errors import DataError, RowError, SettingsError
 from speech_datamodule.features.seeded import globals_put_back, globals_state, seed_globals
 from speech_datamodule.loading.batch import Batch, Usage
 from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
@@ -57,7 +57,14 @@ class GuardedBuilder(TaskBuilder):
     def load(self, row: int, draw: Draw) -> Loaded:
         if not self._loads_on_threads:
             seed_globals(draw.generator("global generators"))
-        return super().load(row, draw)
+        try:
+            return super().load(row, draw)
+        except DataError:
+            raise
+        except Exception as error:
+            # A traceback shows these. `add_note` would need Python 3.11.
+            vars(error).setdefault("__notes__", []).append(f"The row was {self.corpus.describe(row)}.")
+            raise
 
     def build(self, order: WorkOrder, result: BatchResult) -> None:
         with globals_put_back():

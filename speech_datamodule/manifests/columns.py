@@ -14,10 +14,10 @@ from speech_datamodule.manifests.delimited import DelimitedFile, first_true, pla
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.records import COUNTS, LABELS, SECONDS, TEXTS, from_records, renamed
-from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.manifests.strings import trimmed
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
+from speech_datamodule.source import Manifest
 
 Names = Mapping[str, Sequence[str]]
 

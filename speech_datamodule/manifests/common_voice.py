@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from speech_datamodule.manifests.columns import from_cells, with_users
 from speech_datamodule.manifests.delimited import DelimitedFile
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.source import Manifest
 
 _NAMES = {
     "id": ["path"],

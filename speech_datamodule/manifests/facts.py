@@ -17,6 +17,8 @@ class Facts:
     # The first row whose audio is a command.
     first_command: int | None = None
     is_pack: bool = False
+    # Whether the manifest has no labels, so that its speakers stand in for them.
+    are_labels_speakers: bool = False
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False
     # The name of the Kaldi file that the labels came from, and whether it gave them numbers.

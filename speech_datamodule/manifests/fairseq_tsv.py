@@ -6,7 +6,7 @@ from speech_datamodule.manifests import packed
 from speech_datamodule.manifests.columns import from_cells, with_users
 from speech_datamodule.manifests.delimited import DelimitedFile, find_header
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.source import Manifest
 
 REQUIRED = ("id", "audio", "n_frames")
 # By our names.

@@ -26,9 +26,9 @@ from speech_datamodule.manifests.paddle_tts import read_paddle_tts
 from speech_datamodule.manifests.parquet import parquet_files, read_parquet
 from speech_datamodule.manifests.records import from_records
 from speech_datamodule.manifests.speechbrain import read_speechbrain
-from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.manifests.table import Table, cached_table
 from speech_datamodule.manifests.tar_shards import read_webdataset, tar_files
+from speech_datamodule.source import Manifest
 from speech_datamodule.textfile import reading
 
 SUFFIXES = (".tsv", ".csv", ".json", ".jsonl", ".jsonl.gz", ".parquet")
@@ -159,6 +159,6 @@ def completed(read: Reading) -> Reading:
     """Adds what is found the same way for every format."""
     columns, facts = read
     if "label" not in columns and "speaker" in columns:
-        columns["label"] = columns["speaker"]
+        columns["label"], facts.are_labels_speakers = columns["speaker"], True
     facts.first_command = first_true(pc.ends_with(columns["audio"], "|"))
     return columns, facts

@@ -10,7 +10,7 @@ from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import json_records
 from speech_datamodule.manifests.lhotse_shar import cut_files, shar_audio, shar_members
 from speech_datamodule.manifests.records import from_records, renamed
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.source import Manifest
 
 Record = dict[str, Any]
 

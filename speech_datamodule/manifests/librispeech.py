@@ -8,8 +8,9 @@ from typing import Any
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.records import from_records
-from speech_datamodule.manifests.splits import Manifest, mixed_splits
+from speech_datamodule.manifests.splits import mixed_splits
 from speech_datamodule.reporting import name_some
+from speech_datamodule.source import Manifest
 from speech_datamodule.textfile import filled_lines
 
 

@@ -11,7 +11,7 @@ from speech_datamodule.manifests.columns import with_users
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.records import from_records, renamed
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.source import Manifest
 from speech_datamodule.textfile import filled_lines
 
 _NAMES = {"text": ["normalized_text", "raw_text"]}

@@ -11,8 +11,8 @@ from speech_datamodule.manifests.columns import with_users
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import json_records
 from speech_datamodule.manifests.records import from_records, renamed
-from speech_datamodule.manifests.splits import Manifest
 from speech_datamodule.manifests.tar_shards import Opener, each_shard, members, open_locally
+from speech_datamodule.source import Manifest
 
 _NAMES = {
     "audio": ["audio_filepath", "audio_file", "audio_filename"],

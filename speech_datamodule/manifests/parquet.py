@@ -16,8 +16,9 @@ from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.records import from_records, renamed
-from speech_datamodule.manifests.splits import Manifest, shard_files
+from speech_datamodule.manifests.splits import shard_files
 from speech_datamodule.reporting import name_some, progress
+from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import EMBEDDED
 
 # GigaSpeech's audio_id is the recording that a segment was cut from, and VoxPopuli's is the segment.

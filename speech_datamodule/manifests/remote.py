@@ -14,11 +14,12 @@ from speech_datamodule.manifests.formats import SUFFIXES, completed, read_speech
 from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, scp_names
 from speech_datamodule.manifests.lhotse import name_of_other_half
 from speech_datamodule.manifests.nemo import nemo_shards, read_nemo
-from speech_datamodule.manifests.splits import MANIFESTS_INSIDE, Manifest, expand_braces
+from speech_datamodule.manifests.splits import MANIFESTS_INSIDE, expand_braces
 from speech_datamodule.manifests.table import Table, cached_table
 from speech_datamodule.manifests.tar_shards import read_webdataset
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
+from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import RemoteFiles
 

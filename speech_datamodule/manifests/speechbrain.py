@@ -10,7 +10,7 @@ from speech_datamodule.manifests.delimited import DelimitedFile
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.records import from_records, renamed
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.source import Manifest
 
 _NAMES = {
     "id": ["id"],

@@ -1,47 +1,14 @@
 """From what a user writes for a split to the manifests that it means."""
 
-import dataclasses
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.options import Options, PathLike, checked, refuse_unknown
+from speech_datamodule.options import PathLike, checked
 from speech_datamodule.reporting import name_some
-
-Format = Literal[
-    "auto",
-    "fairseq",
-    "nemo",
-    "lhotse",
-    "speechbrain",
-    "kaldi",
-    "common_voice",
-    "parquet",
-    "librispeech",
-    "ljspeech",
-    "paddlespeech",
-    "webdataset",
-    "columns",
-]
-_COLUMNS = (
-    "id",
-    "audio",
-    "start",
-    "duration",
-    "end",
-    "n_frames",
-    "text",
-    "source_text",
-    "speaker",
-    "label",
-    "source_language",
-    "target_language",
-)
-Splits = PathLike | Sequence[PathLike] | None
 
 MANIFESTS_INSIDE = ("metadata.jsonl", "tarred_audio_manifest.json")
 _BRACES = re.compile(r"\{(?:(\d{1,6})\.\.(\d{1,6})|([^{}]*,[^{}]*))\}")
@@ -54,22 +21,7 @@ _ROLE_WORDS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Manifest(Options):
-    """How manifests are read, where the file itself leaves doubt."""
-
-    key = "data.manifest"
-
-    format: Format | Callable[[Path], Iterable[Mapping[str, Any]]] = "auto"
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    quoting: Literal["auto", "none", "spreadsheet"] = "auto"
-    kaldi_source: Literal["auto", "feats", "wav"] = "auto"
-
-    def check(self) -> None:
-        refuse_unknown(f"{self.key}.columns", self.columns, _COLUMNS)
-
-
-def split_names(role: str, given: Splits, root: Path) -> list[str]:
+def split_names(role: str, given: object, root: Path) -> list[str]:
     # A split named 2024 reaches us from a command line as a number.
     names = checked(f"data.{role}", given, PathLike | int | Sequence[PathLike | int] | None)
     if isinstance(names, tuple):

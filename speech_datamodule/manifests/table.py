@@ -26,7 +26,7 @@ from speech_datamodule.textfile import reading
 from speech_datamodule.urls import is_url
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 5
+_TABLE_VERSION = 6
 _THREADS = 8
 # Few distinct values, so each is stored once.
 _CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
@@ -131,8 +131,13 @@ class Table:
         name = headers.get(header.strip().lower()) or headers.get(plain_name(header), header)
         return name if name in self.columns else None
 
-    def require_column(self, header: str) -> str:
-        if column := self.column_for(header):
+    def own_column(self, header: str) -> str | None:
+        """As `column_for`, but speakers do not stand in for labels."""
+        column = self.column_for(header)
+        return None if column == "label" and self.facts.are_labels_speakers else column
+
+    def require_column(self, header: str, *, is_own: bool = False) -> str:
+        if column := self.own_column(header) if is_own else self.column_for(header):
             return column
         raise ManifestError(
             f"{self.manifest} has no column {header!r}. {suggestion(header, self.headers())}"
@@ -140,8 +145,9 @@ class Table:
         )
 
     def headers(self) -> list[str]:
-        """The names that `column_for` knows."""
-        return sorted({*self.facts.headers, *(name for name in self.columns if ":" not in name)})
+        """The names that `own_column` knows."""
+        ours = (name for name in self.columns if ":" not in name and not name.startswith("_"))
+        return sorted(filter(self.own_column, {*self.facts.headers, *ours}))
 
     def movable_columns(self) -> list[str]:
         """The manifest's own columns that stay the same if the corpus is moved: all but those of absolute paths."""

@@ -14,9 +14,10 @@ from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.records import from_records, renamed
-from speech_datamodule.manifests.splits import Manifest, shard_files
+from speech_datamodule.manifests.splits import shard_files
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import name_some, progress
+from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.textfile import reading
 

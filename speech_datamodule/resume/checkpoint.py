@@ -80,19 +80,21 @@ def _rebuild_task(described: dict[str, Any], argument: str) -> Any:
     name, module, types = described["_task"], described["_rebuild"]["module"], described["_rebuild"]["types"]
     named = [cls for cls in descendants(SavedByFields) if cls.__qualname__ == name]
     classes = [cls for cls in named if cls.__module__ == module] or named
-    remedy = f"Pass the task again: from_checkpoint(..., {argument}={name.rpartition('.')[2]}(...))."
+    remedy = f"pass the task again: from_checkpoint(..., {argument}={name.rpartition('.')[2]}(...))."
     if types is None or None in types.values():
         lost = "settings" if types is None else ", ".join(field for field, kind in types.items() if kind is None)
-        raise CheckpointError(f"This checkpoint cannot hold the {lost} of its task, {name}. {remedy}")
+        raise CheckpointError(f"This checkpoint cannot hold the {lost} of its task, {name}, so {remedy}")
     if len({cls.__module__ for cls in classes}) != 1:
         problem = "several modules define" if classes else f"has not been imported from {module}"
-        raise CheckpointError(f"This checkpoint's task is {name}, which {problem}. Import it first, or: {remedy}")
+        raise CheckpointError(f"This checkpoint's task is {name}, which {problem}. Import it first, or {remedy}")
     try:
         return classes[-1](
             **{field: _FIELD_TYPES[kind](rebuild(described[field], "")) for field, kind in types.items()}
         )
     except TypeError as error:
-        raise CheckpointError(f"The fields of {name} have changed since this checkpoint: {error}. {remedy}") from error
+        raise CheckpointError(
+            f"The fields of {name} have changed since this checkpoint: {error}. Undo that, or {remedy}"
+        ) from error
 
 
 def as_config(described: Any, argument: str) -> Any:

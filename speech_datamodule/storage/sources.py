@@ -13,12 +13,12 @@ from speech_datamodule.storage.blob import require_array_size
 Channels = int | list[int] | None
 
 
-class Source:
+class Opened:
     def close(self) -> None:
         """Only decoders hold anything."""
 
 
-class Sound(Source, ABC):
+class Sound(Opened, ABC):
     sample_rate: int
     sample_count: int
     channel_count: int
@@ -30,7 +30,7 @@ class Sound(Source, ABC):
         """int16, or float32 from -1 to 1. A lossy format may give a few samples less than were asked for."""
 
 
-class Matrix(Source, ABC):
+class Matrix(Opened, ABC):
     row_count: int
     width: int
 

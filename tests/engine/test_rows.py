@@ -39,6 +39,25 @@ def test_cells_keep_their_types_and_a_wrong_name_suggests_the_right_one(root):
         loaded(root, lambda row, draw: row.audio("cleen"), on_error="skip")
 
 
+def test_a_row_has_only_the_cells_that_its_manifest_gave_it(root):
+    rows = [{"id": "a", "word": "yes"}, {"id": "b"}]
+    write_jsonl(root / "train.jsonl", [row | {"audio": "a.wav", "duration": 1, "speaker": "s"} for row in rows])
+    assert loaded(root, lambda row, draw: ("word" in row, "label" in row)) == {"a": (True, False), "b": (False, False)}
+    with pytest.raises(DataError, match=r"no column 'label'.*are: audio, duration, id, speaker, word\."):
+        loaded(root, lambda row, draw: row["label"])
+
+
+def test_slips_in_a_tasks_load_are_named(root):
+    with pytest.raises(DataError, match="takes the draw"):
+        loaded(root, lambda row, draw: row.features(row.audio()))
+    with pytest.raises(DataError, match="start= or seconds="):
+        loaded(root, lambda row, draw: row.audio(0.5))
+    assert len(loaded(root, lambda row, draw: row.audio(start=torch.tensor(0.25)))["train0"]) == 4000
+    with pytest.raises(KeyError) as raised:
+        loaded(root, lambda row, draw: {"train1": 1}[row.id])
+    assert "id 'train0'" in raised.value.__notes__[0]
+
+
 @pytest.mark.parametrize(
     ("start", "seconds", "first", "last"),
     [(None, None, 0, 8000), (0.1, 0.2, 1600, 4800), (0.4, 9, 6400, 8000), (0.25, None, 4000, 8000)],

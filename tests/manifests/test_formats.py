@@ -11,7 +11,7 @@ import soundfile
 from speech_datamodule import DataError
 from speech_datamodule.cache import Cache
 from speech_datamodule.manifests.formats import read_speech_manifest
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.source import Manifest
 from tests.corpora import module, noise, only_batch
 from tests.resuming import assert_resumes_from_every_step
 

@@ -12,7 +12,8 @@ import soundfile
 from speech_datamodule import DataError
 from speech_datamodule.cache import Cache
 from speech_datamodule.manifests.formats import SUFFIXES, read_speech_manifest
-from speech_datamodule.manifests.splits import Manifest, find_manifest, split_names
+from speech_datamodule.manifests.splits import find_manifest, split_names
+from speech_datamodule.source import Manifest
 from tests.corpora import noise
 from tests.manifests.test_formats import rows_of
 from tests.storage.test_remote import write_tar

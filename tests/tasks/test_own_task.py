@@ -157,7 +157,7 @@ def test_from_checkpoint_gives_the_task_and_its_assets_with_no_corpus(root, rows
 )
 def test_a_task_that_a_checkpoint_cannot_hold_must_be_passed_again(root, tmp_path, task, message):
     torch.save(task_module(root, task).state_dict(), tmp_path / "a.ckpt")
-    with pytest.raises(DataError, match=f"cannot hold {message}.*Pass the task again"):
+    with pytest.raises(DataError, match=f"cannot hold {message}.*pass the task again"):
         TaskDataModule.from_checkpoint(tmp_path / "a.ckpt")
     assert TaskDataModule.from_checkpoint(tmp_path / "a.ckpt", task=task).task is task
 

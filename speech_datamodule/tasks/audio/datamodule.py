@@ -13,13 +13,13 @@ from speech_datamodule.frontend.components import extractor_from
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.lightning.datamodule import FrontEndDataModule
 from speech_datamodule.lightning.settings import suggests_arguments
-from speech_datamodule.manifests.splits import Manifest, Splits
 from speech_datamodule.options import PathLike
 from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
 from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
+from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
 from speech_datamodule.tasks.audio.crops import Crop
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels

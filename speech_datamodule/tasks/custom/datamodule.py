@@ -21,13 +21,13 @@ from speech_datamodule.lightning.datamodule import FrontEndDataModule
 from speech_datamodule.lightning.settings import suggests_arguments
 from speech_datamodule.loading.containers import map_tensors
 from speech_datamodule.loading.copying import copying_to
-from speech_datamodule.manifests.splits import Manifest, Splits
 from speech_datamodule.options import PathLike
 from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
 from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
+from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
 
 
@@ -112,7 +112,10 @@ def _task_from(given: Any) -> Task:
     if isinstance(task, type) and issubclass(task, Task):
         raise SettingsError(f"data.task is the class {task.__name__}. Give an instance: {task.__name__}().")
     if not isinstance(task, Task):
-        raise SettingsError(f"data.task is {task!r}. Give an instance of a subclass of speech_datamodule.Task.")
+        raise SettingsError(
+            f"data.task is {task!r}. Give an instance of a subclass of speech_datamodule.Task, or in a config name "
+            "the class in data.task._target_."
+        )
     own = {*getattr(task, "__dict__", ()), *getattr(task, "__dataclass_fields__", ())}
     if taken := sorted(name for name in own if not name.startswith("_") and hasattr(Task, name)):
         raise SettingsError(f"{type(task).__name__}.{taken[0]} hides Task's member of that name. Rename it.")

@@ -6,13 +6,13 @@ from typing import Literal
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import suggests_arguments
-from speech_datamodule.manifests.splits import Splits
 from speech_datamodule.options import PathLike
 from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
 from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
+from speech_datamodule.source import Splits
 from speech_datamodule.tasks.text.reader import TextReader
 from speech_datamodule.tasks.text.task import TextTask
 from speech_datamodule.tasks.tokenizing import TokenizerArgument

@@ -12,13 +12,13 @@ from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import suggests_arguments
-from speech_datamodule.manifests.splits import Manifest, Splits
 from speech_datamodule.options import PathLike
 from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
 from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
+from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
 from speech_datamodule.tasks.text_to_speech.assets import FILES, SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
