@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from speech_datamodule.compose import compose_datamodule
+    from speech_datamodule.corpus.read_manifest import read_manifest
+    from speech_datamodule.corpus.windows import Windows
     from speech_datamodule.engine.row import Row
     from speech_datamodule.engine.split import Split
     from speech_datamodule.engine.task import Task
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from speech_datamodule.features.waveform import Waveform
     from speech_datamodule.features.waveform_augment import Gain, Noise, Reverb, Speed
     from speech_datamodule.lightning.monitor import DataMonitor
+    from speech_datamodule.lightning.prediction_writer import PredictionWriter
     from speech_datamodule.loading.padding import pad
     from speech_datamodule.rng import Draw
     from speech_datamodule.run_settings import BadRows, Loader
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from speech_datamodule.sampling.chunks import Chunks
     from speech_datamodule.sampling.filtering import Filter
     from speech_datamodule.sampling.mixing import Mixing
-    from speech_datamodule.source import Manifest
+    from speech_datamodule.source import Manifest, Source
     from speech_datamodule.storage.kaldi_files import read_kaldi_matrix
     from speech_datamodule.storage.remote import Remote
     from speech_datamodule.tasks.audio.batch import AudioBatch
@@ -72,10 +75,12 @@ _MODULES = {
     "Mixing": "sampling.mixing",
     "Noise": "features.waveform_augment",
     "Normalize": "features.normalize",
+    "PredictionWriter": "lightning.prediction_writer",
     "Remote": "storage.remote",
     "Reverb": "features.waveform_augment",
     "Row": "engine.row",
     "RowError": "errors",
+    "Source": "source",
     "SpecAugment": "features.specaugment",
     "Spectrogram": "features.spectrogram",
     "SpeechToTextBatch": "tasks.speech_to_text.batch",
@@ -91,12 +96,14 @@ _MODULES = {
     "Tokenizer": "text.tokenizer",
     "TokenizerOptions": "text.options",
     "Waveform": "features.waveform",
+    "Windows": "corpus.windows",
     "assert_exact": "tools.exactness",
     "binarize": "text.binarizing",
     "compose_datamodule": "compose",
     "normalize": "tools.normalizing",
     "pad": "loading.padding",
     "read_kaldi_matrix": "storage.kaldi_files",
+    "read_manifest": "corpus.read_manifest",
     "train_tokenizer": "text.cached_training",
 }
 
@@ -123,10 +130,12 @@ __all__ = [
     "Mixing",
     "Noise",
     "Normalize",
+    "PredictionWriter",
     "Remote",
     "Reverb",
     "Row",
     "RowError",
+    "Source",
     "SpecAugment",
     "Spectrogram",
     "SpeechToTextBatch",
@@ -142,12 +151,14 @@ __all__ = [
     "Tokenizer",
     "TokenizerOptions",
     "Waveform",
+    "Windows",
     "assert_exact",
     "binarize",
     "compose_datamodule",
     "normalize",
     "pad",
     "read_kaldi_matrix",
+    "read_manifest",
     "train_tokenizer",
 ]
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import pyarrow as pa
 
@@ -129,5 +129,6 @@ class Source(Options):
 
 
 # The order matters to LightningCLI, which takes the first type that fits. Any text fits a path.
-OneSource = Mapping[str, Any] | Source | pa.Table | PathLike
-Splits = Sequence[OneSource] | OneSource | None
+OneSource: TypeAlias = Mapping[str, Any] | Source | pa.Table | PathLike
+Splits: TypeAlias = Sequence[OneSource] | OneSource | None
+Names: TypeAlias = Sequence[PathLike] | PathLike | None

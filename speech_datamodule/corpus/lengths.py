@@ -11,6 +11,7 @@ from speech_datamodule.cache import Cache
 from speech_datamodule.errors import RowError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.manifests.facts import PROBLEM, WINDOW_START
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import progress
@@ -44,8 +45,12 @@ def step_seconds(extractor: Extractor | Waveform) -> float:
     return 1 / extractor.sample_rate if isinstance(extractor, Waveform) else extractor.frame_shift_ms / 1000
 
 
-def frame_seconds(extractor: Extractor | Waveform) -> float:
-    return FRAME_SECONDS if isinstance(extractor, Waveform) else step_seconds(extractor)
+def frame_seconds(extractor: Extractor | Waveform, table: Table | None = None) -> float:
+    """One frame of the table's stored features: as its manifest says, or else as the settings say."""
+    usual = FRAME_SECONDS if isinstance(extractor, Waveform) else step_seconds(extractor)
+    stated = None if table is None else table.facts.frame_seconds
+    # Kaldi writes 12.5 ms as 0.012.
+    return usual if stated is None or math.isclose(stated * 1000, int(usual * 1000)) else stated
 
 
 def read_header(table: Table, locator: Locator, index: int) -> Header:
@@ -84,9 +89,13 @@ def probe_rows(table: Table, locator: Locator, cache: Cache) -> dict[int, Header
 def declared_lengths(
     table: Table, locator: Locator, cache: Cache, extractor: Extractor | Waveform, unit: FramesUnit, *, skips: bool
 ) -> Lengths:
+    if table.has(WINDOW_START):
+        return Lengths(table.columns["duration"].to_numpy(), 1.0)
     if table.has("n_frames") and not table.has("duration"):
         unit = "frames" if table.facts.counts_frames else unit
-        return Lengths(table.columns["n_frames"].to_numpy(), _seconds_per_count(table, locator, cache, extractor, unit))
+        counts = table.columns["n_frames"].to_numpy()
+        counts = counts.clip(0) if table.has(PROBLEM) else counts
+        return Lengths(counts, _seconds_per_count(table, locator, cache, extractor, unit))
     seconds = table.columns["duration"].to_numpy() if "duration" in table.columns else np.full(len(table), np.nan)
     firsts, lasts = (
         table.columns[name].to_numpy().clip(0) if table.has(name) else np.zeros(len(table), dtype=np.int64)
@@ -102,9 +111,9 @@ def declared_lengths(
     # A span that has no end runs to the end of its file.
     counts = (np.where((lasts > firsts)[unknown] & (rates > 0), lasts[unknown], counts) - firsts[unknown]).clip(0)
     if len(unknown) == len(table) and not rates.any():
-        return Lengths(counts, frame_seconds(extractor))
+        return Lengths(counts, frame_seconds(extractor, table))
     seconds = seconds.copy()
-    seconds[unknown] = np.where(rates > 0, counts / np.maximum(rates, 1), counts * frame_seconds(extractor))
+    seconds[unknown] = np.where(rates > 0, counts / np.maximum(rates, 1), counts * frame_seconds(extractor, table))
     if "start" in table.columns:
         seconds[unknown] = np.maximum(seconds[unknown] - np.nan_to_num(table.columns["start"].to_numpy()[unknown]), 0)
     return Lengths(seconds, 1.0)
@@ -117,11 +126,11 @@ def _seconds_per_count(
     if unit == "samples":
         return 1 / extractor.sample_rate
     if unit == "frames":
-        return FRAME_SECONDS if is_named_as_sound(table.value("audio", 0)) else frame_seconds(extractor)
+        return FRAME_SECONDS if is_named_as_sound(table.value("audio", 0)) else frame_seconds(extractor, table)
 
     def reading(index: int, header: Header) -> float:
         if header.width:
-            return frame_seconds(extractor)
+            return frame_seconds(extractor, table)
         measured = max(header.length, 1) / max(header.sample_rate, 1) / max(table.value("n_frames", index), 1)
         readings = (FRAME_SECONDS, 1 / extractor.sample_rate, 1 / max(header.sample_rate, 1))
         return min(readings, key=lambda seconds: abs(math.log(seconds / measured)))

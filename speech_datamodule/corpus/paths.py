@@ -1,5 +1,6 @@
 """Where each path in the settings and in a manifest is looked for. No other file decides this."""
 
+import copy
 import os
 import posixpath
 from pathlib import Path
@@ -33,6 +34,14 @@ class Paths:
         """`data.root` as a checkpoint holds it."""
         return self.root_url or self._given_root
 
+    def under(self, root: str) -> "Paths":
+        """For a source with a root of its own. A relative one is looked for as any file is."""
+        paths = copy.copy(self)
+        paths.root_url = None if os.path.isabs(root) else self.url(root)
+        paths._given_root = None if paths.root_url else absolute(self.local(root))
+        paths.root = paths._given_root or self._launch_folder
+        return paths
+
     def without_credentials(self, name: str) -> str:
         """A name that is safe to log and to save. Requests get the credentials back."""
         return self.remote.hide(name) if is_url(name) else name
@@ -56,11 +65,11 @@ class Paths:
     def file(self, path: PathLike) -> Path:
         """A file that an option names. If it is remote, this is a local copy."""
         name = self.without_credentials(os.fspath(path))
-        if (url := self.url(name)) and (copy := self.remote_manifests().file(url)):
-            return copy
-        if url and not self._local(name).exists():
+        if (url := self.url(name)) and (fetched := self.remote_manifests().file(url)):
+            return fetched
+        if url and not self.local(name).exists():
             raise ManifestError(f"There is no file at {url}. Check the URL.")
-        return self._local(name)
+        return self.local(name)
 
     def file_in(self, folder: Path | str, name: str) -> Path | None:
         """A local copy if the folder is remote, and None if there is no such file."""
@@ -78,18 +87,34 @@ class Paths:
     def other_split(self, manifest: PathLike) -> str:
         """The split name for a manifest that an option names, such as a list of noises."""
         name = self.without_credentials(os.fspath(manifest))
-        is_local_file = not is_url(name) and not self.root_url and self._local(name).exists()
-        return str(self._local(name)) if is_local_file else name
+        is_local_file = not is_url(name) and not self.root_url and self.local(name).exists()
+        return str(self.local(name)) if is_local_file else name
 
     def audio_folders(self, table: Table, audio_root: str | None) -> list[Path | str]:
         """Where the relative paths inside a manifest start, in the order in which they are tried."""
-        folders: list[Path | str] = [self.url(audio_root) or self._local(audio_root)] if audio_root else []
-        if self.root_url:
-            folders.append(self.root_url)
-        if is_url(table.manifest):
-            return [*folders, table.folder]
-        return folders + ([self._given_root, table.folder] if self._given_root else [table.folder, self._launch_folder])
+        first: list[Path | str] = [self.url(audio_root) or self.local(audio_root)] if audio_root else []
+        usual: list[Path | str]
+        if table.root is not None:
+            # Another corpus under data.root may have files of the same names.
+            first, usual = [], [table.root, table.folder]
+        elif is_url(table.manifest):
+            usual = [*filter(None, [self.root_url]), table.folder]
+        elif self._given_root:
+            usual = [self._given_root, table.folder]
+        else:
+            usual = [*filter(None, [self.root_url]), table.folder, self._launch_folder]
+        stated = [_below(folder, name) for folder in (table.folder, *usual) for name in table.facts.audio_folders]
+        return [*first, *stated, *usual]
 
-    def _local(self, name: str) -> Path:
+    def local(self, name: str) -> Path:
+        """Under the root if it is there, and otherwise from where the job was launched."""
         path = Path(name).expanduser()
         return self.root / path if (self.root / path).exists() else self._launch_folder / path
+
+
+def _below(folder: Path | str, name: str) -> str:
+    """A server does not understand `..`, so it is taken out."""
+    if is_url(name) or os.path.isabs(name):
+        return name
+    scheme, separator, rest = str(folder).rpartition("://")
+    return scheme + separator + posixpath.normpath(posixpath.join(rest, name))

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from speech_datamodule.corpus.naming import named, sources_of
 from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.corpus.store import Store
 from speech_datamodule.errors import SettingsError
-from speech_datamodule.manifests.splits import split_names
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.run_settings import RunSettings
 from speech_datamodule.settings import Settings
+from speech_datamodule.source import Source
 from speech_datamodule.storage.remote import Remote
 
 ROLES = ("train", "val", "test", "predict")
@@ -23,19 +24,40 @@ class Reader(ABC):
         self.run, self.store = RunSettings(settings), Store(settings)
         remote = Remote.of(settings.get("remote"))
         self.paths = Paths(settings["root"], self.store.cache, remote, self.run.bad_rows.retries)
-        self.splits = {
-            role: list(map(self.paths.without_credentials, split_names(role, settings[role], self.paths.root)))
-            for role in ROLES
-        }
-        settings.update(self.splits, root=self.paths.given_root)
+        # For each role, the keys of its sources. A key is the name, unless another role has another source so named.
+        self.splits: dict[str, list[str]] = {}
+        self.sources: dict[str, Source] = {}
+        for role in ROLES:
+            given = sources_of(role, settings[role], self.paths)
+            settings[role] = [source.path if source.is_only_a_name else source for source in given]
+            self.splits[role] = [self.add(source, role) for source in named(role, given)]
+        settings["root"] = self.paths.given_root
         # `check` sets this, to report what would otherwise stop the reading.
         self.is_lenient = False
 
     @abstractmethod
-    def tables_of(self, split: str) -> list[Table]: ...
+    def tables_of(self, key: str) -> list[Table]: ...
+
+    def add(self, source: Source, use: str) -> str:
+        """Returns the key of a source that has a name."""
+        key = str(source.name)
+        while self.sources.setdefault(key, source) != source:
+            key = f"{key} ({use})"
+        return key
+
+    def is_only_predicted(self, table: Table) -> bool:
+        """If so, it needs no text and no labels."""
+        return not any(table.key in self.splits[role] for role in ROLES[:3])
 
     def tables(self, role: str) -> list[Table]:
-        return [table for split in self.splits[role] for table in self.tables_of(split)]
+        return [table for key in self.splits[role] for table in self.tables_of(key)]
+
+    def served_tables(self, role: str) -> list[Table]:
+        """Those that loaders read. They differ from `tables` where rows are cut into windows."""
+        return self.tables(role)
+
+    def names(self, role: str) -> list[str]:
+        return [str(self.sources[key].name) for key in self.splits[role]]
 
     def require(self, role: str) -> None:
         if not self.splits[role]:

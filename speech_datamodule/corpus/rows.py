@@ -6,23 +6,27 @@ from typing import TypeVar
 
 import numpy as np
 
-from speech_datamodule.corpus.lengths import Lengths, step_seconds
+from speech_datamodule.corpus.lengths import Lengths, frame_seconds
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.limits import MAX_CLIP_SECONDS
+from speech_datamodule.manifests.facts import FILL, GAIN, INNER_SECONDS, LOWEST_RATE, PROBLEM, SPEED, VIEW_START
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
-from speech_datamodule.storage.clips import Clip, FrameClip, SoundClip, are_as_declared
+from speech_datamodule.storage.clips import FrameClip, SoundClip, are_as_declared, require_length
 from speech_datamodule.storage.locations import Locator, is_named_as_sound, parse_location
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.storage.stored_batch import NPY_HEADER_BYTES
+from speech_datamodule.storage.views import AlteredSound, Clip, ResampledSound, View
 from speech_datamodule.urls import without_secrets
 
 Result = TypeVar("Result")
+AnyClip = TypeVar("AnyClip", SoundClip, FrameClip)
 
 # A row this long is mostly read for a chunk of it, and otherwise a few more requests do not count.
 _LONG_SECONDS = 60
+_STARTS = ("start", "first_sample", VIEW_START)
 
 
 class SpeechRows:
@@ -32,7 +36,7 @@ class SpeechRows:
         self.corpus, self.locators, self.declared, self.extractor = corpus, locators, declared, extractor
         self._stored_frames = list(map(self._frames_if_stored, corpus.tables, declared))
         self._have_spans = [
-            any(table.has(name) and (table.columns[name].to_numpy() > 0).any() for name in ("start", "first_sample"))
+            any(table.has(name) and (table.columns[name].to_numpy() > 0).any() for name in _STARTS)
             for table in corpus.tables
         ]
 
@@ -56,17 +60,39 @@ class SpeechRows:
         return self._have_spans[number] or self.declared_seconds(number, index) > _LONG_SECONDS
 
     def channel(self, number: int, index: int) -> int | None:
-        """The channel that the manifest names, or None for the mean of all."""
-        channel = self.corpus.tables[number].value("channel", index)
-        return None if channel is None or channel < 0 else channel
+        """The channel that the manifest or its format names, or None for the mean of all."""
+        table = self.corpus.tables[number]
+        channel = table.value("channel", index)
+        return table.facts.channel if channel is None or channel < 0 else channel
 
-    def sound_clip(self, sound: Sound, number: int, index: int, sample_rate: int) -> SoundClip:
-        """The row's span of an open file."""
-        table, seconds = self.corpus.tables[number], self.declared_seconds(number, index)
-        first, start = table.value("first_sample", index), table.value("start", index)
+    def sound_clip(self, sound: Sound, number: int, index: int, sample_rate: int) -> SoundClip | View:
+        """The row's span of an open file, altered as its manifest says."""
+        table, seconds = self.corpus.tables[number], self._inner_seconds(number, index)
+        first, start = table.value("first_sample", index), _number(table, "start", index)
         if first is not None and (first > 0 or (table.value("last_sample", index) or 0) > 0):
             start = max(first, 0) / sound.sample_rate
-        return SoundClip(sound, seconds, None if start is None or math.isnan(start) else start, sample_rate)
+        if table.facts.truncates_times and start is not None:
+            start, seconds = (int(time * sound.sample_rate) / sound.sample_rate for time in (start, seconds))
+        if speed := _number(table, SPEED, index):
+            exact_rate, sound = sound.sample_rate * speed, AlteredSound(sound, speed, table.value(GAIN, index))
+            start = (start or 0) * exact_rate / sound.sample_rate
+            if (lowest := max(1, round(table.value(LOWEST_RATE, index)))) < min(sound.sample_rate, sample_rate):
+                sound, start = ResampledSound(SoundClip(sound, seconds, start, lowest), lowest), None
+        clip = SoundClip(sound, seconds, start, sample_rate)
+        if start is not None and 0 < seconds - clip.seconds <= table.facts.overshoot_seconds + 1e-9:
+            clip.accept_length()
+        return self._viewed(clip, number, index, 1 / sample_rate)
+
+    def _inner_seconds(self, number: int, index: int) -> float:
+        """The declared length, before any padding or window."""
+        return _number(self.corpus.tables[number], INNER_SECONDS, index) or self.declared_seconds(number, index)
+
+    def _viewed(self, clip: AnyClip, number: int, index: int, step: float) -> AnyClip | View:
+        table = self.corpus.tables[number]
+        if (start := _number(table, VIEW_START, index)) is None:
+            return clip
+        require_length(seconds := self.declared_seconds(number, index), seconds)
+        return View(clip, start, seconds, step, _number(table, FILL, index) or 0)
 
     def use(self, row: int, use: Callable[[Clip], Result]) -> Result:
         """Calls `use` while the row is open."""
@@ -82,7 +108,8 @@ class SpeechRows:
                     f"{table.describe(index)} is stored features, but the input is to be the waveform. "
                     "Choose data/features=fbank, or a manifest of audio."
                 )
-            return FrameClip(source, self.declared_seconds(number, index), step_seconds(self.extractor))
+            step = frame_seconds(self.extractor, table)
+            return self._viewed(FrameClip(source, self._inner_seconds(number, index), step), number, index, step)
 
         location, partly = table.value("audio", index), self.is_read_in_part(number, index)
         return self.locators[number].read(location, lambda source: use(clip(source)), partly=partly)
@@ -101,7 +128,7 @@ class SpeechRows:
             table, frames, (counts, unit) = self.corpus.tables[number], all_frames[indices], self.declared[number]
             if (
                 all_frames is not counts
-                and not are_as_declared(frames * step_seconds(self.extractor), counts[indices] * unit).all()
+                and not are_as_declared(frames * frame_seconds(self.extractor, table), counts[indices] * unit).all()
             ):
                 return None
             if table.has("archive"):
@@ -125,8 +152,14 @@ class SpeechRows:
         return without_secrets(self.corpus.value("audio", row))
 
     def _frames_if_stored(self, table: Table, declared: Lengths) -> np.ndarray | None:
-        if is_named_as_sound(table.value("audio", 0)):
+        if is_named_as_sound(table.value("audio", 0)) or table.has(VIEW_START) or table.has(PROBLEM):
             return None
-        if declared.unit == step_seconds(self.extractor):
+        if declared.unit == frame_seconds(self.extractor, table):
             return declared.counts
         return table.columns["n_frames"].to_numpy() if table.has("n_frames") and table.has("duration") else None
+
+
+def _number(table: Table, column: str, index: int) -> float | None:
+    """None where the row has none."""
+    value = table.value(column, index)
+    return None if value is None or math.isnan(value) else value

@@ -10,10 +10,12 @@ from speech_datamodule.cache import Cache, checksum
 from speech_datamodule.corpus.lengths import HEADER_THREADS, HEADERS_PER_TASK
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import LengthError, RowError
+from speech_datamodule.manifests.speechbrain import PATH_VARIABLE
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import progress
 from speech_datamodule.storage.clips import SoundClip
 from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.storage.views import View
 
 Result = TypeVar("Result")
 # None is the mean of the channels, or the one that the manifest names. A list or "all" keeps a channel axis.
@@ -21,7 +23,6 @@ ChannelChoice = int | list[int] | Literal["all"] | None
 
 # Two codecs pad the same recording differently, by less than this.
 _MOST_SECONDS_APART = 0.1
-_SPEECHBRAIN_ROOT = re.compile(r"^(\$data_root|\$?\{data_root\})/*")
 
 
 class Span(NamedTuple):
@@ -78,7 +79,7 @@ class RowSounds:
                     "s. Give both one length. If they are not meant to line up, use row.audio(..., aligned=False)"
                 )
             # The main column has been checked against the manifest, and this one against the main column.
-            clip.declare(clip.seconds)
+            clip.accept_length()
             start, count = min(main.span.start, max(clip.length - 1, 0)), main.span.size
             is_whole = start == 0 and count >= clip.length
             samples = clip.whole() if is_whole else clip.part(start, min(count, clip.length - start))
@@ -96,7 +97,7 @@ class RowSounds:
 
         return self._open(column, channels, read, is_of_the_row=False)
 
-    def _clip(self, sound: Sound) -> SoundClip:
+    def _clip(self, sound: Sound) -> SoundClip | View:
         return self._rows.sound_clip(sound, self._number, self._index, self._rate)
 
     def _open(
@@ -126,7 +127,7 @@ class RowSounds:
         location = self._table.value(column if column == "audio" else self._table.require_column(column), self._index)
         if not isinstance(location, str) or not location.strip():
             raise RowError(f"its column {column!r} holds {location!r}. Put the path of an audio file there.")
-        return location if column == "audio" else _SPEECHBRAIN_ROOT.sub("", location.strip())
+        return location if column == "audio" else re.sub(PATH_VARIABLE, "", location.strip())
 
 
 def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarray:
@@ -135,7 +136,7 @@ def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarr
 
     def length(row: int) -> int:
         try:
-            return rows.use(row, lambda clip: clip.length)
+            return rows.use(row, lambda clip: clip.length if clip.sound else round(clip.seconds * rate))
         except RowError:
             return round(rows.declared_seconds(*rows.corpus.locate(row)) * rate)
 

@@ -1,7 +1,9 @@
 """Reads speech manifests, and knows how long their rows are and where their audio is."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import checksum
-from speech_datamodule.corpus.lengths import FramesUnit, Lengths, declared_lengths, step_seconds
+from speech_datamodule.corpus.lengths import FramesUnit, Lengths, declared_lengths, frame_seconds, step_seconds
+from speech_datamodule.corpus.naming import named, sources_of
+from speech_datamodule.corpus.opening import open_source
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.windows import Windows, cut_into_windows
 from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.manifests.columns import report_unmapped
-from speech_datamodule.manifests.formats import read_speech_manifest
+from speech_datamodule.manifests.facts import ALTERATIONS
+from speech_datamodule.manifests.selection import needs_seconds, selected
+from speech_datamodule.manifests.splits import mixed_splits
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import PathLike
+from speech_datamodule.reporting import name_some
 from speech_datamodule.settings import Settings
-from speech_datamodule.source import Manifest
+from speech_datamodule.source import Manifest, Source
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.textfile import filled_lines
 from speech_datamodule.urls import is_url
+
+_SOUNDS = "augment"
 
 
 class SpeechReader(Reader):
@@ -35,16 +45,49 @@ class SpeechReader(Reader):
         self.run.batching.require_unset("speech is capped in seconds and rows", "max_tokens")
         self.extractor, self._needs_audio = extractor, needs_audio or isinstance(extractor, Waveform)
         self._manifest = settings.convert("manifest", Manifest.of)
+        self._windows = settings.convert("windows", Windows.of) if "windows" in settings else Windows(seconds=None)
         self._n_frames_unit: FramesUnit = settings.check("n_frames_unit", FramesUnit)
         self._allow_commands: bool = settings.check("allow_commands", bool)
         settings.check("audio_root", PathLike | None)
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
 
-    def tables_of(self, split: str) -> list[Table]:
-        return [self.table(split)]
+    def tables_of(self, key: str) -> list[Table]:
+        return [self.table(key)]
 
-    def table(self, name: str) -> Table:
-        return self.store.once(("table", name), functools.partial(self._read, name))
+    def table(self, key: str, *, is_for_use: bool = True) -> Table:
+        """The rows that the source selects."""
+        return self.store.once(("table", key), lambda: self._read(key, is_for_use))
+
+    def served_tables(self, role: str) -> list[Table]:
+        tables = self.tables(role)
+        if role != "predict":
+            return tables
+        return [self.store.once(("windows", one.key), functools.partial(self._in_windows, one)) for one in tables]
+
+    def other_sounds(self, given: Any) -> Table:
+        """Noises or impulse responses. The corpus's data.manifest is used only if they cannot be read without it."""
+        path = self.paths.other_split(given) if isinstance(given, PathLike) else None
+        sources = sources_of("augment", [path] if path else given, self.paths)
+        if len(sources) != 1:
+            raise SettingsError(f"data.augment has a manifest of {len(sources)} sources. Give each its own step.")
+        (source,) = named("augment", sources)
+        try:
+            return self.table(self.add(dataclasses.replace(source, manifest=source.manifest or Manifest()), _SOUNDS))
+        except ManifestError:
+            if source.manifest is None and self._manifest != Manifest():
+                with contextlib.suppress(ManifestError):
+                    return self.table(self.add(source, _SOUNDS))
+            raise
+
+    def whole_table(self, key: str) -> Table:
+        """All the rows of the source's manifest."""
+        source, is_sound = self.sources[key], not any(key in keys for keys in self.splits.values())
+        label_file = (lambda _: None) if is_sound else self.label_file
+        table = open_source(
+            source, self.paths, self.store.cache, self._options(key), self._needs_audio or is_sound, label_file
+        )
+        table.key = key
+        return table
 
     def label_file(self, folder: Path | str) -> Path | None:
         """The file that holds the labels of the Kaldi data in this folder, if it is not utt2spk."""
@@ -59,8 +102,8 @@ class SpeechReader(Reader):
             remote=self.paths.remote,
         )
 
-    def declared_lengths(self, table: Table) -> Lengths:
-        skips = self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None
+    def declared_lengths(self, table: Table, *, skips: bool = False) -> Lengths:
+        skips = skips or self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None
         return declared_lengths(
             table, self.locator(table), self.store.cache, self.extractor, self._n_frames_unit, skips=skips
         )
@@ -74,7 +117,7 @@ class SpeechReader(Reader):
             locators, lengths = map(self.locator, corpus.tables), map(self.declared_lengths, corpus.tables)
             return SpeechRows(corpus, list(locators), list(lengths), self.extractor)
 
-        return self.store.once(("rows", *(table.name for table in corpus.tables)), make)
+        return self.store.once(("rows", *(table.key for table in corpus.tables)), make)
 
     def excluded(self, corpus: Corpus) -> np.ndarray | None:
         """For each row, whether data.filter.exclude lists it."""
@@ -89,7 +132,7 @@ class SpeechReader(Reader):
 
     def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
         always_read, digests = table.content_digests(), {}
-        for name in ("channel", *names):
+        for name in ("channel", *filter(table.has, ALTERATIONS), *names):
             # Paths are left out, so that a corpus can be moved.
             if (column := table.column_for(name)) != "audio" and column not in always_read:
                 key = f"original {name}" if name in always_read else name
@@ -101,19 +144,53 @@ class SpeechReader(Reader):
         rows = np.zeros(0) if excluded is None else np.flatnonzero(excluded)
         return {"excluded": checksum(rows), "n_frames_unit": self._n_frames_unit}
 
-    def _read(self, name: str) -> Table:
-        if url := self.paths.url(name):
-            table = self.paths.remote_manifests().table(name, url, self._manifest, self._needs_audio, self.label_file)
-        else:
-            path = self.paths.manifest(name)
-            labels = self.label_file(path if path.is_dir() else path.parent)
-            table = read_speech_manifest(self.store.cache, name, path, self._manifest, self._needs_audio, labels)
-        if table.facts.repeated_ids and not self.is_lenient:
-            raise ManifestError(table.facts.repeated_ids)
-        if (index := table.facts.first_command) is not None and not self._allow_commands:
+    def _options(self, key: str) -> Manifest:
+        return Manifest.of(self.sources[key].manifest or self._manifest)
+
+    def _read(self, key: str, is_for_use: bool) -> Table:
+        whole = self.whole_table(key)
+        if whole.facts.repeated_ids and is_for_use and not self.is_lenient:
+            raise ManifestError(whole.facts.repeated_ids)
+        table = self._selected(whole, self.sources[key])
+        if (index := table.facts.first_command) is not None and is_for_use and not self._allow_commands:
             raise SettingsError(
                 f"{table.describe(index)} is read by running a command: {table.value('audio', index)!r}. "
                 "If you trust this manifest, set data.allow_commands=true."
             )
-        self.store.tell(report_unmapped(table, self._manifest))
+        self.store.tell(report_unmapped(whole, self._options(key)))
+        for note in [*table.facts.notes, *self._notes(table, key)] if is_for_use else table.facts.notes:
+            self.store.tell(f"{table.manifest} {note}")
         return table
+
+    def _selected(self, table: Table, source: Source) -> Table:
+        if not needs_seconds(source):
+            return selected(self.store.cache, table, source, None, keeps_seconds=False)
+        # A row that cannot be read may yet be left out, so it is no error here.
+        counts, unit = self.declared_lengths(table, skips=True)
+        seconds = np.where(counts > 0, np.round(counts * unit, 9), np.nan)
+        return selected(self.store.cache, table, source, seconds, keeps_seconds=unit == 1)
+
+    def _in_windows(self, table: Table) -> Table:
+        if (size := self._windows.size_for(table, self.run.batching)) is None:
+            return table
+        windows = cut_into_windows(self.rows(Corpus([table])), size, self._windows.overlap_seconds, self.store.cache)
+        if windows is not table:
+            self.store.tell(
+                f"The {len(table)} row(s) of {table.name} are predicted as {len(windows)} windows of up to {size:g} s, "
+                "which keep their row's id. data.windows.seconds sets that size, and null leaves rows whole.",
+                is_warning=self._windows.seconds == "auto",
+            )
+        return windows
+
+    def _notes(self, table: Table, key: str) -> Iterator[str]:
+        if (shift := frame_seconds(self.extractor, table)) != frame_seconds(self.extractor):
+            yield (
+                f"has a frame_shift of {shift:g} s, which its lengths are counted in. Set "
+                f"data.features.frame_shift_ms={shift * 1000:g}, so that padding and filters count the same way."
+            )
+        column = table.column_for("split") if key in self.splits["train"] else None
+        if column and (splits := mixed_splits(table.categories(column)[1])):
+            yield (
+                f"has rows of the splits {name_some(splits)}, and all are trained on. To choose, give a source "
+                "with where=\"split == 'train'\"."
+            )

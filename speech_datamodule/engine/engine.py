@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.speech_reader import SpeechReader
@@ -13,7 +14,7 @@ from speech_datamodule.engine.row import RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.task import Task
 from speech_datamodule.engine.task_builder import GuardedBuilder, TaskBuilder
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.loading.builder import BuildContext
 from speech_datamodule.manifests.table import Corpus, Table
@@ -89,7 +90,7 @@ class Engine:
 
     def training(self) -> Training:
         self.reader.require("train")
-        training = self.store.once("training", lambda: self.task.plan_training(self.first_split()))
+        training = self.store.once("training", lambda: self.task.plan_training(self._checked(self.first_split())))
         self.store.tell(training.warning)
         return training
 
@@ -102,7 +103,7 @@ class Engine:
 
     def evaluation(self, table: Table) -> Evaluation:
         split = self.evaluation_split(table)
-        evaluation = self.store.once(("evaluation", table.name), lambda: self.task.plan_evaluation(split))
+        evaluation = self.store.once(("evaluation", table.key), lambda: self.task.plan_evaluation(self._checked(split)))
         self.store.tell(evaluation.warning)
         return evaluation
 
@@ -113,7 +114,7 @@ class Engine:
         return self.store.once("builder", lambda: self._builder(self.first_split()))
 
     def evaluation_builder(self, table: Table) -> TaskBuilder:
-        return self.store.once(("builder", table.name), lambda: self._builder(self.evaluation_split(table)))
+        return self.store.once(("builder", table.key), lambda: self._builder(self.evaluation_split(table)))
 
     def context(self, split: Split) -> BuildContext:
         for name in self.run.extras:
@@ -124,7 +125,9 @@ class Engine:
                 )
         context = BuildContext.of(self.reader, split.corpus)
         substitutes = self.training_rows() if split.is_training and context.skips_bad_rows else None
-        return dataclasses.replace(context, is_training=split.is_training, substitutes=substitutes)
+        return dataclasses.replace(
+            context, is_training=split.is_training, substitutes=substitutes, needs_text=self._needs_text(split)
+        )
 
     def prepare(self, roles: Sequence[str]) -> None:
         """Fills the cache, and raises any error that the settings or the manifests hold."""
@@ -135,7 +138,7 @@ class Engine:
                 self.training()
                 self.training_builder()
                 continue
-            for table in self.reader.tables(role):
+            for table in self.reader.served_tables(role):
                 self.evaluation(table)
                 # With no training data, a checkpoint may yet bring the assets that a builder needs.
                 if has_training:
@@ -151,6 +154,22 @@ class Engine:
             sections += [training.report, "\n".join(filter(None, [training.warning, batches]))]
         sections += self.task.summary_sections(self.first_split())
         return "\n\n".join([*sections, f"Cache: {self.store.cache.folder}"])
+
+    def _needs_text(self, split: Split) -> bool:
+        return self.task.needs_text and not split.is_only_predicted
+
+    def _checked(self, split: Split) -> Split:
+        """Unless bad rows are skipped, one that its manifest's reader has found stops the run before it starts."""
+        for table in split.corpus.tables if self.run.on_error == "raise" else ():
+            for column in table.problem_columns(needs_text=self._needs_text(split)):
+                is_bad = pc.not_equal(table.columns[column], "").to_numpy(zero_copy_only=False)
+                excluded = self.speech.excluded(Corpus([table]))
+                for index in np.flatnonzero(is_bad if excluded is None else is_bad & ~excluded)[:1].tolist():
+                    raise ManifestError(
+                        f"{table.manifest}, {table.value(column, index)}. To pass over bad rows, set "
+                        "data.on_error=skip."
+                    )
+        return split
 
     def _made_assets(self) -> dict[str, Any]:
         def make() -> dict[str, Any]:

@@ -21,7 +21,7 @@ _UNSAVED = ("cache_dir", "loader", "on_change", "handle_signals", "allow_command
 # These are saved, and may change at a resume: the data that they lead to is compared instead.
 _FREE_TO_CHANGE = (
     *("root", "train", "val", "test", "predict", "audio_root", "n_frames_unit", "manifest"),
-    *("extras", "on_error", "bad_rows", "seed_model"),
+    *("extras", "on_error", "bad_rows", "seed_model", "windows"),
 )
 # These can hold a user's own object. A tokenizer is known by its behaviour instead.
 _COMPONENTS = ("task", "features", "transforms", "split_transforms", "augment", "tokens")
@@ -84,7 +84,7 @@ class Record:
 
     def _fingerprint(self, role: str) -> dict[str, Any]:
         engine, reader = self._engine, self._engine.reader
-        tables = reader.tables(role)
+        tables = reader.served_tables(role)
         data = [table_fingerprint(table, reader.column_digests(table, engine.columns_read(table))) for table in tables]
         if role != "train":
             plan = of_evaluation(map(engine.evaluation, tables)) | reader.plan_facts(Corpus(tables))

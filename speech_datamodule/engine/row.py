@@ -13,6 +13,7 @@ from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.frontend.inputs import SpeechInputs
+from speech_datamodule.manifests.facts import WINDOW_START
 from speech_datamodule.manifests.table import Corpus
 from speech_datamodule.rng import Draw, keyed_integer
 from speech_datamodule.storage.clips import resampled
@@ -66,6 +67,11 @@ class Row:
     def seconds(self) -> float:
         """The row's length, as its manifest or else its header gives it."""
         return self._rows.declared_seconds(*self.source.corpus.locate(self.number))
+
+    @property
+    def start_seconds(self) -> float:
+        """Where this window for prediction starts in the row that it was cut from. It is 0 for any other row."""
+        return self.source.corpus.value(WINDOW_START, self.number) or 0.0
 
     @property
     def assets(self) -> Mapping[str, Any]:

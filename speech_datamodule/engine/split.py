@@ -54,6 +54,10 @@ class Split:
         return self._read()
 
     @property
+    def is_only_predicted(self) -> bool:
+        return self.engine.reader.is_only_predicted(self.corpus.tables[0])
+
+    @property
     def ticks(self) -> np.ndarray:
         return self.engine.speech.rows(self.corpus).lengths()
 

@@ -61,6 +61,9 @@ class Task(ToolSupport, SavedByFields, ABC):
     # Our own tasks never draw from the global generators, so they are spared the time that seeding those takes.
     is_built_in: ClassVar[bool] = False
 
+    # Whether a row with no text is a bad row, other than in prediction.
+    needs_text: ClassVar[bool] = False
+
     def for_split(self, split: Split, source: RowSource) -> "Task":
         """The task that workers get for this split. It may be a copy that holds more, such as a tokenizer."""
         return self

@@ -24,13 +24,17 @@ class TaskBuilder(BatchBuilder[Loaded]):
     def __init__(self, context: BuildContext, task: Task, source: RowSource) -> None:
         super().__init__(context)
         self.task, self.source = task, source
+        tables = self.corpus.tables
+        self._has_bad_rows = any(table.problem_columns(needs_text=context.needs_text) for table in tables)
 
     def load(self, row: int, draw: Draw) -> Loaded:
+        if self._has_bad_rows and (problem := self.corpus.problem(row, needs_text=self.context.needs_text)):
+            raise RowError(problem)
         return (given := Row(self.source, row)), self.task.load(given, draw)
 
     def build(self, order: WorkOrder, result: BatchResult) -> None:
         # Where reads wait for a network, it is quicker to load the rows side by side.
-        if self.context.concurrent_reads == 1:
+        if self.context.concurrent_reads == 1 and not self._has_bad_rows:
             with contextlib.suppress(RowError):
                 result.batch = self.task.build_batch(order, self.context.draws(order))
         rows: list[Row] = []

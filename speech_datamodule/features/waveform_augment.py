@@ -1,13 +1,15 @@
 """Augmentation of the samples, before features are made."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import soxr
 import torch
 
 from speech_datamodule.options import Options, PathLike
+from speech_datamodule.source import Source
 
 # From a generator, and the number of samples wanted or None for all, to samples of some other recording.
 OtherSound = Callable[[np.random.Generator, int | None], np.ndarray]
@@ -56,7 +58,7 @@ class Noise(Options):
     key = "data.augment.noise"
     files = ("manifest",)
 
-    manifest: PathLike | None = None
+    manifest: Source | Mapping[str, Any] | Sequence[PathLike] | PathLike | None = None
     min_snr: float = 5.0
     max_snr: float = 20.0
     probability: float = 1.0
@@ -86,7 +88,7 @@ class Reverb(Options):
     key = "data.augment.reverb"
     files = ("manifest",)
 
-    manifest: PathLike | None = None
+    manifest: Source | Mapping[str, Any] | Sequence[PathLike] | PathLike | None = None
     min_rt60: float = 0.2
     max_rt60: float = 0.8
     probability: float = 1.0

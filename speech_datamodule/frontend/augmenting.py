@@ -9,8 +9,8 @@ from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import DataError, RowError, SettingsError
 from speech_datamodule.features.waveform_augment import WaveformAugment
 from speech_datamodule.rng import Draw
-from speech_datamodule.storage.clips import Clip
 from speech_datamodule.storage.sources import as_float
+from speech_datamodule.storage.views import Clip
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from speech_datamodule.frontend.speaker_statistics import SpeakerStatistics
 from speech_datamodule.frontend.statistics import corpus_statistics, read_statistics
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.options import PathLike, checked
+from speech_datamodule.options import checked
 from speech_datamodule.rng import Draw
 from speech_datamodule.settings import Settings
 from speech_datamodule.storage.clips import resampled
@@ -79,7 +79,7 @@ class FrontEnd:
             return 1
 
         def measure() -> int:
-            names = [name for names in self._reader.splits.values() for name in names]
+            names = [str(source.name) for source in self._reader.sources.values()]
             steps = self._steps(names[:1], is_training=bool(self._reader.splits["train"]))
             return Pipeline(self.features, steps, self.n_frames_per_step).output_width(width)
 
@@ -106,7 +106,7 @@ class FrontEnd:
     def other_sounds(self) -> dict[str, list[Table]]:
         """The manifests of noises and impulse responses, by config key."""
         return {
-            f"data.augment[{place}].manifest": [self._sounds(step.manifest)] if step.manifest else []
+            f"data.augment[{place}].manifest": [self._sounds(place)] if step.manifest is not None else []
             for place, step in enumerate(self.augment)
             if isinstance(step, Noise | Reverb)
         }
@@ -136,19 +136,18 @@ class FrontEnd:
         )
 
     def augmenter(self) -> Augmenter | None:
-        def other_sounds(manifest: PathLike | None) -> OtherSounds | None:
-            return None if manifest is None else OtherSounds(self._reader.rows(Corpus([self._sounds(manifest)])))
+        def other_sounds(place: int) -> OtherSounds | None:
+            has_manifest = getattr(self.augment[place], "manifest", None) is not None
+            return OtherSounds(self._reader.rows(Corpus([self._sounds(place)]))) if has_manifest else None
 
         steps = [
-            (step, other_sounds(getattr(step, "manifest", None)))
-            for step in self.augment
-            if isinstance(step, WaveformAugment)
+            (step, other_sounds(place)) for place, step in enumerate(self.augment) if isinstance(step, WaveformAugment)
         ]
         return Augmenter(steps, self.features.sample_rate) if steps else None
 
-    def _sounds(self, manifest: PathLike) -> Table:
-        """The table of noises or impulse responses."""
-        return self._reader.table(self._reader.paths.other_split(manifest))
+    def _sounds(self, place: int) -> Table:
+        """The noises or impulse responses of that step of data.augment."""
+        return self._store.once(("sounds", place), lambda: self._reader.other_sounds(self.augment[place].manifest))
 
     def stretches(self) -> tuple[float, float]:
         """The least and the most that speed perturbation multiplies a training row's length by."""
@@ -222,7 +221,7 @@ class FrontEnd:
                 )
         rows = self.training_rows() if is_training else np.arange(len(corpus))
         computed = self._store.once(
-            ("speaker statistics", is_training, *(table.name for table in corpus.tables)),
+            ("speaker statistics", is_training, *(table.key for table in corpus.tables)),
             lambda: corpus_statistics(self._reader, corpus, rows, self._extracted_width(), by="speaker"),
         )
         return SpeakerStatistics(

@@ -95,6 +95,12 @@ class BaseDataModule(ConfiguredDataModule):
         """Totals over all ranks and resumes: rows skipped in `training` and `evaluation`, and `substitutes` taken."""
         return self._tracker.ledger.totals()
 
+    def split_names(self, role: str) -> list[str]:
+        """The names of the sources of "train", "val", "test" or "predict". Each evaluation loader has one."""
+        if role not in ROLES:
+            raise SettingsError(f"split_names was given {role!r}. Give one of {', '.join(ROLES)}.")
+        return self._engine.reader.names(role)
+
     def summary(self) -> str:
         """Prepares everything, and describes it."""
         self._prepare(ROLES)
@@ -110,9 +116,9 @@ class BaseDataModule(ConfiguredDataModule):
 
     def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
         engine, loaders = self._engine, []
-        for table in engine.reader.tables(role):
+        for table in engine.reader.served_tables(role):
             builder, orders = functools.partial(engine.evaluation_builder, table), engine.evaluation(table).orders
-            loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, table.name, orders)))
+            loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, table.key, orders)))
         return loaders[0] if len(loaders) == 1 else loaders
 
     def _adopt(self, state: dict[str, Any], *, with_position: bool) -> None:

@@ -89,6 +89,12 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(replicas["rank"], replicas["num_replicas"], trainer.num_devices)
 
 
+def shards_model(trainer: Trainer) -> bool:
+    """Whether a rank may need the others for a forward pass."""
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    return bool(kinds & {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"})
+
+
 def running_stage(trainer: Trainer | None) -> str | None:
     """fit, validate, test or predict, while the Trainer is inside that call."""
     if trainer is None or trainer.state.status != TrainerStatus.RUNNING or trainer.state.fn is None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DistributedSampler
 
+from speech_datamodule.lightning.internals import shards_model
 from speech_datamodule.loading.builder import BatchBuilder
 from speech_datamodule.loading.ranks import Ranks
 from speech_datamodule.loading.skips import SetPass
@@ -92,8 +93,22 @@ class EvaluationSampler(RankSampler):
     def steps(self) -> int:
         return len(self._dealt()[self.rank :: self.num_replicas])
 
+    def __len__(self) -> int:
+        # With a length of 0, Lightning would skip this rank's hooks while the other ranks wait in theirs.
+        return max(super().__len__(), int(self._is_used_by_trainer))
+
     def _dealt(self) -> Sequence[WorkOrder]:
-        return deal_evaluation(self._all_orders, self.num_replicas, self._name)
+        dealt, trainer = deal_evaluation(self._all_orders, self.num_replicas), self.tracker.running_trainer()
+        is_independent = self._role == "predict" and not (trainer and shards_model(trainer))
+        if len(dealt) >= self.num_replicas or is_independent:
+            return dealt
+        # A rank with no batch would never join the others' metrics. Equal copies leave a mean as it is.
+        self.tracker.engine.store.tell(
+            f"The evaluation set {self._name} has {len(dealt)} row(s), fewer than the {self.num_replicas} ranks, so "
+            f"every rank gets all of it. Means and rates are exact, but a sum over ranks counts each row "
+            f"{self.num_replicas} times."
+        )
+        return [order for order in self._all_orders for _ in range(self.num_replicas)]
 
     def _notice_trainer(self) -> None:
         self._is_used_by_trainer |= self.tracker.notice_trainer(self._role)

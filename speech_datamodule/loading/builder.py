@@ -34,6 +34,7 @@ class BuildContext:
     is_training: bool = False
     substitutes: np.ndarray | None = None
     concurrent_reads: int = 1
+    needs_text: bool = False
 
     @classmethod
     def of(cls, reader: Reader, corpus: Corpus) -> "BuildContext":

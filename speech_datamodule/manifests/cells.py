@@ -1,6 +1,9 @@
 """Checks on whole columns. `error` makes the exception for a row, so that each format can name its own place."""
 
+import dataclasses
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +15,34 @@ from speech_datamodule.manifests.strings import count_repeats, trimmed
 
 RowErrorMaker = Callable[[int, str], ManifestError]
 
-_NUMBER_OR_EMPTY = r"^([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)?$"
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+# `1.000` and `1,000` are not among these, as they are a thousand in some countries.
+_WHOLE_NUMBER = r"^(\d+([.,](0{0,2}|0{4,}))?|\d+([.,]\d+)?[eE]\+?\d+)$"
+# Switchboard's names for the two sides of a call.
+CHANNEL_LETTERS = {"A": 0, "B": 1}
+
+
+class NamedCells(Protocol):
+    """Columns of text, by their plain names. `DelimitedFile` is one."""
+
+    path: Path
+    separator: str
+    columns: dict[str, Any]
+
+    def error(self, row: int, problem: str) -> ManifestError: ...
+
+
+@dataclasses.dataclass
+class Cells:
+    """Those that do not come from a delimited file. `place` says where a row is."""
+
+    path: Path
+    columns: dict[str, Any]
+    place: Callable[[int], str]
+    separator: str = "\t"
+
+    def error(self, row: int, problem: str) -> ManifestError:
+        return ManifestError(f"{self.path}, {self.place(row)}: {problem}")
 
 
 def filled(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
@@ -23,21 +53,35 @@ def filled(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.Chunk
 
 
 def counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
-    """Whole numbers. `98.0` is taken; `1.000` and `1,000` are not, as they are a thousand in some countries."""
-    digits, is_decimal = column, pc.ascii_is_decimal(column)
-    if not pc.all(is_decimal).as_py():
-        digits = pc.replace_substring_regex(trimmed(column), r"[.,]00?$", "")
-        is_decimal = pc.ascii_is_decimal(digits)
-    usable = pc.and_(is_decimal, pc.less_equal(pc.binary_length(digits), 12))
+    """Whole numbers, which may be written as `87.0` or `8.7E+01`."""
+    if pc.all(pc.and_(pc.ascii_is_decimal(column), pc.less_equal(pc.binary_length(column), 12))).as_py():
+        return column.cast(pa.int64())
+    text = trimmed(column)
+    text = pc.if_else(pc.match_substring_regex(text, _WHOLE_NUMBER), pc.replace_substring(text, ",", "."), "nan")
+    values = text.cast(pa.float64())
+    usable = pc.and_(pc.equal(pc.floor(values), values), pc.less(values, 1e12))
     if (row := first_true(pc.invert(usable))) is not None:
         raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as a whole number, in at most 12 digits.")
-    return digits.cast(pa.int64())
+    return values.cast(pa.int64())
+
+
+def optional_counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
+    """As `counts`, with -1 for an empty cell."""
+    is_empty = pc.equal(trimmed(column), "")
+    return pc.if_else(is_empty, -1, counts(pc.if_else(is_empty, "0", column), name, error))
+
+
+def channels(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
+    column = trimmed(column)
+    for letter, number in CHANNEL_LETTERS.items():
+        column = pc.if_else(pc.equal(column, letter), str(number), column)
+    return optional_counts(column, name, error)
 
 
 def numbers(column: pa.ChunkedArray, name: str, error: RowErrorMaker, *, least: float = 0) -> np.ndarray:
     """Decimal numbers, with a point. Empty cells are NaN."""
     text = trimmed(column)
-    if (row := first_true(pc.invert(pc.match_substring_regex(text, _NUMBER_OR_EMPTY)))) is not None:
+    if (row := first_true(pc.invert(pc.match_substring_regex(text, f"^({NUMBER})?$")))) is not None:
         raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as seconds, as in 1.5.")
     values = pc.if_else(pc.equal(text, ""), "nan", text).cast(pa.float64()).to_numpy(zero_copy_only=False)
     if (row := first_true(pa.array((values < least) | np.isinf(values)))) is not None:

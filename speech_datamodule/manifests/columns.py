@@ -1,5 +1,6 @@
 """Any CSV, TSV or JSON, through a map from our names to its columns. Most formats are such a map and little more."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.cells import counts, filled, numbers, repeated_ids
-from speech_datamodule.manifests.delimited import DelimitedFile, first_true, plain_name
+from speech_datamodule.manifests.cells import (
+    NamedCells,
+    channels,
+    counts,
+    filled,
+    numbers,
+    optional_counts,
+    repeated_ids,
+)
+from speech_datamodule.manifests.delimited import DelimitedFile, first_rows, first_true, header_names, plain_name
 from speech_datamodule.manifests.facts import Facts, Reading
+from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.records import COUNTS, LABELS, SECONDS, TEXTS, from_records, renamed
-from speech_datamodule.manifests.strings import trimmed
+from speech_datamodule.manifests.strings import joined, trimmed
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
@@ -22,7 +32,7 @@ from speech_datamodule.source import Manifest
 Names = Mapping[str, Sequence[str]]
 
 USUAL_NAMES: Names = {
-    **{name: [name] for name in (*TEXTS, *LABELS, *SECONDS)},
+    **{name: [name] for name in (*TEXTS, *LABELS, *SECONDS, "end")},
     "text": ["text", "tgt_text", "sentence", "transcription", "transcript", "normalized_text", "text_normalized"],
     "speaker": ["speaker", "speaker_id", "client_id"],
     "target_language": ["target_language", "language", "lang", "locale"],
@@ -31,7 +41,7 @@ USUAL_NAMES: Names = {
 
 def with_users(names: Names, options: Manifest) -> Names:
     """The user's columns come first."""
-    theirs = {name: [plain_name(column)] for name, column in options.columns.items() if name != "end"}
+    theirs = {name: [plain_name(column)] for name, column in options.columns.items()}
     return {name: [*theirs.get(name, ()), *names.get(name, ())] for name in {**names, **theirs}}
 
 
@@ -52,40 +62,47 @@ def report_unmapped(table: Table, options: Manifest) -> str | None:
     )
 
 
-def from_cells(file: DelimitedFile, names: Names) -> Reading:
+def from_cells(file: NamedCells, names: Names) -> Reading:
     if _has_spaces_after_separators(file):
         file.columns = {header: pc.utf8_ltrim(cells, " ") for header, cells in file.columns.items()}
     chosen = {name: next((field for field in fields if field in file.columns), None) for name, fields in names.items()}
+    end = chosen.pop("end", None)
     headers = {header: f"extra:{header}" for header in file.columns}
     headers |= {header: name for name, header in chosen.items() if header}
     columns = {name: file.columns[header] for header, name in headers.items() if name.startswith("extra:")}
     for name, header in chosen.items():
         if header:
             columns[name] = _converted(name, header, file)
-    if "id" not in columns:
-        columns["id"] = pa.array([f"{file.path.stem}-{row + 1}" for row in range(len(columns["audio"]))])
-    return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
+    if end and "start" in columns and "duration" not in columns:
+        columns["duration"] = _seconds(end, file) - np.nan_to_num(columns["start"])
+        if (row := first_true(pa.array(columns["duration"] < 0))) is not None:
+            raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
+    if "id" in columns:
+        return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
+    row_numbers = pa.array(np.arange(1, len(columns["audio"]) + 1))
+    stem = Path(file.path.name.removesuffix(".gz")).stem
+    return columns | {"id": joined(f"{stem}-", row_numbers)}, Facts(headers=headers, ids="made")
 
 
-def _has_spaces_after_separators(file: DelimitedFile) -> bool:
+def _has_spaces_after_separators(file: NamedCells) -> bool:
     """As in `a.wav, 1.5, hello`, typed by hand."""
     if file.separator == "\t":
         return False
     return any(pc.all(pc.starts_with(cells, " ")).as_py() for cells in file.columns.values())
 
 
-def _converted(name: str, header: str, file: DelimitedFile) -> Any:
+def _converted(name: str, header: str, file: NamedCells) -> Any:
     cells = file.columns[header]
     if name in ("id", "audio"):
         return filled(cells, header, file.error)
     if name in COUNTS:
-        return counts(cells, header, file.error)
+        return {"n_frames": counts, "channel": channels}.get(name, optional_counts)(cells, header, file.error)
     if name in SECONDS:
         return _seconds(header, file)
     return cells if name in TEXTS else trimmed(cells)
 
 
-def _seconds(header: str, file: DelimitedFile) -> np.ndarray:
+def _seconds(header: str, file: NamedCells) -> np.ndarray:
     cells = file.columns[header]
     # Where a semicolon parts the cells, the comma is the decimal mark.
     if file.separator == ";":
@@ -95,34 +112,23 @@ def _seconds(header: str, file: DelimitedFile) -> np.ndarray:
 
 def read_columns(path: Path, options: Manifest) -> Reading:
     names = with_users(USUAL_NAMES, options)
-    end = plain_name(options.columns.get("end", "end"))
     if is_json(path):
-        return _read_json(path, names, end, options)
+        return _read_json(path, names, options)
     required = [plain_name(column) for column in {"audio": "audio", **options.columns}.values()]
-    file = DelimitedFile(path, required, options.quoting)
-    columns, facts = from_cells(file, names)
-    if "start" in columns and "duration" not in columns and end in file.columns:
-        columns["duration"] = _seconds(end, file) - np.nan_to_num(columns["start"])
-        if (row := first_true(pa.array(columns["duration"] < 0))) is not None:
-            raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
-    return columns, facts
+    if not header_names(path, required[:1]) and (rows := first_rows(path)):
+        raise unknown_manifest(path, dict(itertools.zip_longest(rows[0], rows[-1][: len(rows[0])], fillvalue="")))
+    return from_cells(DelimitedFile(path, required, options.quoting), names)
 
 
-def _read_json(path: Path, names: Names, end: str, options: Manifest) -> Reading:
+def _read_json(path: Path, names: Names, options: Manifest) -> Reading:
     fields: set[str] = set()
 
     def rows() -> Iterator[tuple[str, dict[str, Any]]]:
         for place, record in json_records(path):
+            if not fields and not set(map(plain_name, record)) & set(names["audio"]):
+                raise unknown_manifest(path, record)
             fields.update(record)
-            row = renamed(record, {**names, "end": [end]})
-            if (stop := row["end"]) is not None and row["start"] is not None and row["duration"] is None:
-                try:
-                    row["duration"] = float(stop) - float(row["start"])
-                except (TypeError, ValueError):
-                    raise ManifestError(
-                        f"{path}, {place}: it runs from {row['start']!r} to {stop!r}. Write both as seconds, as in 1.5."
-                    ) from None
-            yield place, row
+            yield place, renamed(record, names)
 
     read = from_records(path, rows())
     present = set(map(plain_name, fields))

@@ -1,12 +1,13 @@
 """Tab, comma and semicolon separated files, as programs, spreadsheets and people save them."""
 
+import contextlib
 import csv
 import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,9 +16,10 @@ import pyarrow.csv
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.reporting import name_some
-from speech_datamodule.textfile import numbered_lines, too_long
+from speech_datamodule.textfile import filled_lines, numbered_lines, reading, too_long
 
-Quoting = Literal["auto", "none", "spreadsheet"]
+# With "backslash", quotes are text, and a backslash makes the next character plain text.
+Quoting = Literal["auto", "none", "spreadsheet", "backslash"]
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN_LINES = 20
@@ -28,7 +30,9 @@ class Header(NamedTuple):
     line: int
     separator: str
     names: list[str]
-    is_quoted: bool
+    is_quoted: bool = False
+    # The file has none, and its rows start after `line`.
+    is_implied: bool = False
 
 
 def plain_name(name: str) -> str:
@@ -56,16 +60,39 @@ def find_header(path: Path, required: Sequence[str]) -> Header:
     )
 
 
-class DelimitedFile:
-    """The cells of a file as text, by lower-case column name. Blank rows are left out."""
+def header_names(path: Path, required: Sequence[str]) -> list[str]:
+    """The names in the header that has the required ones. Empty if there is no such header."""
+    with contextlib.suppress(ManifestError):
+        return find_header(path, required).names
+    return []
 
-    def __init__(self, path: Path, required: Sequence[str], quoting: Quoting = "auto") -> None:
-        self.path, self._header = path, find_header(path, required)
+
+def first_rows(path: Path) -> list[list[str]]:
+    """The cells of the first two rows of a table whose header is not known."""
+    lines = [line for _, line in itertools.islice(filled_lines(path), _HEADER_WITHIN_LINES)]
+    if not lines:
+        return []
+    # A title above the table has fewer cells than the rows have.
+    separator = max(_SEPARATORS, key=lambda mark: sorted(line.count(mark) for line in lines)[(len(lines) - 1) // 2])
+    rows = [line for line in lines if separator in line] or lines
+    return [[cell.strip(' "') for cell in next(csv.reader([row], delimiter=separator))] for row in rows[:2]]
+
+
+class DelimitedFile:
+    """The cells of a file as text, by lower-case column name. Blank rows are left out.
+
+    `required` are the columns that the header must have. For a file with no header, give a `Header` in their place.
+    """
+
+    def __init__(self, path: Path, required: Sequence[str] | Header, quoting: Quoting = "auto") -> None:
+        self.path, self._header = path, required if isinstance(required, Header) else find_header(path, required)
+        self._escape = "\\" if quoting == "backslash" else None
         self.separator = self._header.separator
         # fairseq's TSV has no quoting, so there a quote is text unless the file shows otherwise.
         looks_quoted = self._header.separator != "\t" or self._header.is_quoted
         self._is_quoted = quoting == "spreadsheet" or (quoting == "auto" and looks_quoted)
-        cells = self._without_blank_rows(self._parse())
+        with reading(path):
+            cells = self._without_blank_rows(self._parse())
         if cells.num_rows == 0:
             raise ManifestError(f"{path} has a header but no rows. Add rows, or leave this manifest out.")
         self._refuse_long_lines(cells)
@@ -92,7 +119,8 @@ class DelimitedFile:
                 pyarrow.csv.ParseOptions(
                     delimiter=self._header.separator,
                     quote_char='"' if self._is_quoted else False,
-                    newlines_in_values=self._is_quoted,
+                    escape_char=self._escape or False,
+                    newlines_in_values=self._is_quoted or bool(self._escape),
                     invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
@@ -104,8 +132,9 @@ class DelimitedFile:
             raise ManifestError(f"{self.path} cannot be parsed: {error}. Fix that row.") from error
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
-        lines = itertools.islice(numbered_lines(self.path, keep_ends=self._is_quoted), self._header.line, None)
-        if self._is_quoted:
+        may_span_lines = self._is_quoted or bool(self._escape)
+        lines = itertools.islice(numbered_lines(self.path, keep_ends=may_span_lines), self._header.line, None)
+        if may_span_lines:
             records = self._quoted_records(line for _, line in lines)
         else:
             records = ((number, line.split(self._header.separator)) for number, line in lines)
@@ -113,7 +142,8 @@ class DelimitedFile:
 
     def _quoted_records(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-        reader = csv.reader(lines, delimiter=self._header.separator, strict=True)
+        quoting: Any = csv.QUOTE_MINIMAL if self._is_quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines, delimiter=self.separator, quoting=quoting, escapechar=self._escape, strict=True)
         number = self._header.line + 1
         try:
             for cells in reader:
@@ -130,8 +160,9 @@ class DelimitedFile:
         for number, cells in self._records():
             if len(cells) != expected:
                 separator = "tab" if self._header.separator == "\t" else repr(self._header.separator)
+                whole = "this format" if self._header.is_implied else "the header"
                 raise ManifestError(
-                    f"{self.path}, line {number}: {len(cells)} cells, but the header has {expected}. "
+                    f"{self.path}, line {number}: {len(cells)} cells, but {whole} has {expected}. "
                     f"Look for a stray or missing {separator}, or a line break inside a cell."
                 )
             count += 1

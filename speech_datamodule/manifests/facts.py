@@ -3,6 +3,22 @@
 import dataclasses
 from typing import Any, Literal
 
+# Columns for our own use. Their names start with an underscore, and users are not shown them.
+
+# Why a row cannot be used, or why its text cannot. Empty for a good row.
+PROBLEM, TEXT_PROBLEM = "_problem", "_text_problem"
+# What `Source.part` hashes in place of an id that we made up.
+IDENTITY = "_identity"
+# The file is played this much faster, is multiplied by this, and has been resampled down to this rate on the way.
+SPEED, GAIN, LOWEST_RATE = "_speed", "_gain", "_lowest_rate"
+# The row is a window on a clip of INNER_SECONDS, from VIEW_START seconds. What lies outside the clip is FILL.
+INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
+# Where a window for prediction starts in the row that it was cut from.
+WINDOW_START = "_window_start"
+# These hold numbers, with NaN where they do not apply.
+ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
+INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS)
+
 
 @dataclasses.dataclass(kw_only=True)
 class Facts:
@@ -14,13 +30,30 @@ class Facts:
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
     # The error to raise if ids repeat. It is not raised by the reader, so that `check` can read on.
     repeated_ids: str | None = None
+    # Warnings about what was not honoured. Each follows the manifest's path in a sentence.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # "made" if the rows had no ids, and "numbered" if repeated ones were told apart as a, a#2, a#3.
+    ids: Literal["given", "made", "numbered"] = "given"
+    # Where the format says that relative paths start, from the manifest's folder. These are tried before data.root.
+    audio_folders: list[str] = dataclasses.field(default_factory=list)
     # The first row whose audio is a command.
     first_command: int | None = None
     is_pack: bool = False
-    # Whether the manifest has no labels, so that its speakers stand in for them.
-    are_labels_speakers: bool = False
+    # Whether its rows are whole files, which no manifest has cut into utterances.
+    is_plain_audio: bool = False
+
+    # How the format's own loader reads audio: the channel of rows that name none, how far a span may run past the
+    # end of its file, and whether times are cut down to a whole sample rather than rounded.
+    channel: int | None = None
+    overshoot_seconds: float = 0
+    truncates_times: bool = False
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False
+    # Of stored features, if the manifest states it.
+    frame_seconds: float | None = None
+
+    # Whether the manifest has no labels, so that its speakers stand in for them.
+    are_labels_speakers: bool = False
     # The name of the Kaldi file that the labels came from, and whether it gave them numbers.
     label_file: str | None = None
     has_numbered_labels: bool = False

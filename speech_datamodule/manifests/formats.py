@@ -1,69 +1,81 @@
-"""Tells a speech manifest's format from its content, and reads it into a cached table."""
+"""Reads a speech manifest of any format into a cached table."""
 
-import contextlib
-import itertools
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
-
-import pyarrow.compute as pc
+from typing import Any, BinaryIO
 
 from speech_datamodule.cache import Cache, digest
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.caching import cached_table
 from speech_datamodule.manifests.columns import read_columns
-from speech_datamodule.manifests.common_voice import read_common_voice
-from speech_datamodule.manifests.delimited import find_header, first_true, plain_name
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.fairseq_tsv import REQUIRED, read_fairseq_tsv
-from speech_datamodule.manifests.json_records import is_json, json_records
-from speech_datamodule.manifests.kaldi_folder import KaldiData, is_kaldi_data
+from speech_datamodule.manifests.fairseq_tsv import read_fairseq_tsv
+from speech_datamodule.manifests.guessing import notes_on_unused
+from speech_datamodule.manifests.kaldi_folder import KaldiData
+from speech_datamodule.manifests.layouts import LAYOUTS, Layout, read_layout
 from speech_datamodule.manifests.lhotse import lhotse_files, read_lhotse
-from speech_datamodule.manifests.lhotse_shar import shar_cuts
 from speech_datamodule.manifests.librispeech import librispeech_files, read_librispeech
-from speech_datamodule.manifests.ljspeech import is_ljspeech, ljspeech_files, read_ljspeech
+from speech_datamodule.manifests.ljspeech import ljspeech_files, read_ljspeech, wav_folder
+from speech_datamodule.manifests.mustc import has_flac_talks, mustc_files, read_mustc
 from speech_datamodule.manifests.nemo import nemo_files, read_nemo
 from speech_datamodule.manifests.paddle_tts import read_paddle_tts
 from speech_datamodule.manifests.parquet import parquet_files, read_parquet
+from speech_datamodule.manifests.path_list import listed_shards, read_path_list
+from speech_datamodule.manifests.plain_audio import read_audio_tree
+from speech_datamodule.manifests.recognising import manifest_in, recognise
 from speech_datamodule.manifests.records import from_records
-from speech_datamodule.manifests.speechbrain import read_speechbrain
-from speech_datamodule.manifests.table import Table, cached_table
+from speech_datamodule.manifests.side_files import mls_suffix
+from speech_datamodule.manifests.speechbrain import read_speechbrain, without_path_variable
+from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.tar_shards import read_webdataset, tar_files
 from speech_datamodule.source import Manifest
-from speech_datamodule.textfile import reading
+from speech_datamodule.storage.locations import is_named_as_sound
 
-SUFFIXES = (".tsv", ".csv", ".json", ".jsonl", ".jsonl.gz", ".parquet")
+SUFFIXES = (".tsv", ".csv", ".json", ".jsonl", ".jsonl.gz", ".parquet", ".tsv.gz", ".csv.gz", ".json.gz")
 
-_READERS: dict[str, Callable[[Path, Manifest], Reading]] = {
-    "fairseq": read_fairseq_tsv,
-    "nemo": read_nemo,
-    "lhotse": read_lhotse,
-    "speechbrain": read_speechbrain,
-    "common_voice": read_common_voice,
-    "librispeech": read_librispeech,
-    "ljspeech": read_ljspeech,
-    "paddlespeech": lambda path, _: read_paddle_tts(path),
-    "webdataset": lambda path, options: read_webdataset(list(map(str, tar_files(path))), options),
-    "columns": read_columns,
-}
-_FILES = {
-    "nemo": nemo_files,
-    "webdataset": tar_files,
-    "lhotse": lhotse_files,
-    "parquet": parquet_files,
-    "librispeech": librispeech_files,
-    "ljspeech": ljspeech_files,
-}
-_TELLING_FIELDS = {
-    "nemo": {"audio_filepath", "audio_file", "audio_filename"},
-    "paddlespeech": {"feats_lengths", "speech_lengths"},
-    "speechbrain": {"wav"},
-    "columns": {"audio"},
-    "lhotse": {"supervisions", "tracks", "sources", "recording_id"},
-}
-_TELLING_COLUMNS = {
-    "fairseq": REQUIRED,
-    "common_voice": ("client_id", "path", "sentence"),
-    "speechbrain": ("id", "wav"),
+
+@dataclasses.dataclass(frozen=True)
+class _Format:
+    read: Callable[[Path, Manifest], Reading]
+    # The table is made again when any of these files changes, or what `surroundings` gives.
+    files: Callable[[Path], list[Path]] = lambda path: [path]
+    surroundings: Callable[[Path], Any] = lambda path: None
+    # Whether users add fields of their own, which may have a meaning that we do not know.
+    has_free_fields: bool = True
+
+
+def _of_layout(layout: Layout) -> _Format:
+    return _Format(
+        functools.partial(read_layout, layout),
+        lambda path: [path, *layout.beside(path)],
+        lambda path: [path.absolute().parts[-3:], layout is LAYOUTS["mls"] and mls_suffix(path)],
+    )
+
+
+_FORMATS = {
+    **{name: _of_layout(layout) for name, layout in LAYOUTS.items()},
+    "columns": _Format(read_columns),
+    "fairseq": _Format(read_fairseq_tsv),
+    "lhotse": _Format(read_lhotse, lhotse_files, has_free_fields=False),
+    "librispeech": _Format(read_librispeech, librispeech_files),
+    "list": _Format(
+        read_path_list,
+        lambda path: [path, *listed_shards(path)],
+        lambda path: list(map(str, listed_shards(path))),
+        has_free_fields=False,
+    ),
+    "ljspeech": _Format(read_ljspeech, ljspeech_files, wav_folder),
+    "mustc": _Format(read_mustc, mustc_files, has_flac_talks),
+    "nemo": _Format(read_nemo, nemo_files, lambda path: [path.is_dir(), path.parent.name == "sharded_manifests"]),
+    "paddlespeech": _Format(lambda path, _: read_paddle_tts(path), has_free_fields=False),
+    "speechbrain": _Format(read_speechbrain),
+    "webdataset": _Format(
+        lambda path, options: read_webdataset(list(map(str, tar_files(path))), options),
+        tar_files,
+        has_free_fields=False,
+    ),
 }
 
 
@@ -72,93 +84,33 @@ def is_manifest(path: Path) -> bool:
     return path.is_dir() or path.name.endswith((*SUFFIXES, ".scp"))
 
 
-def recognise(path: Path, options: Manifest) -> str:
-    if is_kaldi_data(path):
-        return "kaldi"
-    if is_ljspeech(path, options):
-        return "ljspeech"
-    if path.is_dir():
-        return _recognise_folder(path)
-    if path.name.endswith((".tar", ".tar.gz", ".tgz")):
-        return "webdataset"
-    if path.suffix == ".parquet":
-        return "parquet"
-    with reading(path), path.open("rb") as file:
-        if file.read(4) == b"PAR1":
-            return "parquet"
-    return _recognise_json(path, options) if is_json(path) else _recognise_header(path, options)
-
-
-def _recognise_folder(folder: Path) -> str:
-    if shar_cuts(folder):
-        return "lhotse"
-    for name in ("parquet", "webdataset", "librispeech"):
-        if _FILES[name](folder):
-            return name
-    raise ManifestError(
-        f"{folder} is not a Kaldi, LibriSpeech, LJSpeech, Lhotse Shar, Parquet or WebDataset folder. "
-        "Name a manifest or a split inside it."
-    )
-
-
-def _recognise_json(path: Path, options: Manifest) -> str:
-    fields = {plain_name(field) for _, record in itertools.islice(json_records(path), 1) for field in record}
-    if plain_name(options.columns.get("audio", "")) in fields:
-        return "columns"
-    return next((name for name, telling in _TELLING_FIELDS.items() if telling & fields), "columns")
-
-
-def _recognise_header(path: Path, options: Manifest) -> str:
-    if "audio" in options.columns and _header(path, [plain_name(options.columns["audio"])]):
-        return "columns"
-    for name, columns in _TELLING_COLUMNS.items():
-        if _header(path, columns):
-            return name
-    names = _header(path, ["audio"])
-    if not names and not options.columns and _header(path, ["client_id", "path"]):
-        return "common_voice"
-    # A fairseq header with one name mistyped must not pass for something else.
-    is_like_fairseq = any(name.startswith(("tgt_", "n_frames")) for name in names)
-    return "columns" if options.columns or (names and not is_like_fairseq) else "fairseq"
-
-
-def _header(path: Path, required: Sequence[str]) -> list[str]:
-    """The names in the header that has the required ones, if there is such a header."""
-    with contextlib.suppress(ManifestError):
-        return find_header(path, required).names
-    return []
-
-
 def read_speech_manifest(
     cache: Cache, name: str, path: Path, options: Manifest, wants_audio: bool, labels: Path | None
 ) -> Table:
     if callable(options.format):
         # Nothing says which files a user's reader opens, or whether it changed, so it is run at every start.
         records = [(f"row {number}", dict(row)) for number, row in enumerate(options.format(path), start=1)]
-        return cached_table(
-            cache, name, path, lambda _: completed(from_records(path, records)), digest(repr(records)), []
-        )
+        return cached_table(cache, name, path, lambda _: from_records(path, records), digest(repr(records)), [])
+    if path.is_dir() and options.format in ("auto", "mustc", *LAYOUTS):
+        path = manifest_in(path)
     kind = recognise(path, options) if options.format == "auto" else options.format
-    key = [kind, options.quoting, dict(options.columns)]
+    key = [kind, options.quoting, dict(options.columns), options.lhotse_source]
+    if kind == "audio" or is_named_as_sound(path.name):
+        return read_audio_tree(cache, name, path, options)
     if kind == "kaldi":
         kaldi = KaldiData.at(path, source=options.kaldi_source, wants_audio=wants_audio, labels=labels)
-        return cached_table(cache, name, path, lambda _: completed(kaldi.read()), key, kaldi.files())
+        return cached_table(cache, name, path, lambda _: kaldi.read(), key, kaldi.files())
 
     def read(embedded: BinaryIO) -> Reading:
         if kind == "parquet":
-            return completed(read_parquet(path, options, embedded))
-        return completed(_READERS[kind](path, options))
+            return read_parquet(path, options, embedded)
+        columns, facts = _FORMATS[kind].read(path, options)
+        if _FORMATS[kind].has_free_fields and not facts.is_pack:
+            columns["audio"] = without_path_variable(columns["audio"])
+            facts.notes += notes_on_unused((columns, facts))
+        return columns, facts
 
-    files = _FILES[kind](path) if kind in _FILES else [path]
+    files = parquet_files(path) if kind == "parquet" else _FORMATS[kind].files(path)
     if not files:
         raise ManifestError(f"{path} holds no {kind} files. Check the path, and data.manifest.format.")
-    return cached_table(cache, name, path, read, key, files)
-
-
-def completed(read: Reading) -> Reading:
-    """Adds what is found the same way for every format."""
-    columns, facts = read
-    if "label" not in columns and "speaker" in columns:
-        columns["label"], facts.are_labels_speakers = columns["speaker"], True
-    facts.first_command = first_true(pc.ends_with(columns["audio"], "|"))
-    return columns, facts
+    return cached_table(cache, name, path, read, [key, kind in _FORMATS and _FORMATS[kind].surroundings(path)], files)

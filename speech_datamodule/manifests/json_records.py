@@ -49,7 +49,9 @@ def _parse(text: str, path: Path, line: int) -> Any:
         return _decode(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
-        raise ManifestError(f"{path}, line {line}: {getattr(error, 'msg', error)}. Fix the JSON there.") from error
+        problem = getattr(error, "msg", error)
+        remedy = "Write one record on each line" if problem == "Extra data" else "Fix the JSON there"
+        raise ManifestError(f"{path}, line {line}: {problem}. {remedy}.") from error
 
 
 def _is_one_record_a_line(path: Path) -> bool:
@@ -79,7 +81,8 @@ def _document_records(path: Path) -> Iterator[tuple[str, Any]]:
     except UnicodeDecodeError as error:
         raise not_utf8(path, error.object.count(b"\n", 0, error.start) + 1) from error
     document = _parse(text, path, 1)
-    if isinstance(document, dict):
+    # An object that does not start with another one is a single record, written over several lines.
+    if isinstance(document, dict) and isinstance(next(iter(document.values()), {}), dict):
         for key, item in document.items():
             yield f"id {key!r}", {"id": key, **item} if isinstance(item, dict) else item
     else:

@@ -1,6 +1,7 @@
 """Kaldi data folders, and a bare scp with a label file."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,13 @@ from speech_datamodule.manifests.cells import counts, numbers, require_unique_id
 from speech_datamodule.manifests.delimited import first_true
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.keyed_file import KeyedFile, looked_up
+from speech_datamodule.textfile import filled_lines
 
 _LABEL_FILES = ("utt2spk", "spk2utt", "label2utt", "utt2lang")
-FILES_BESIDE_SCP = (*_LABEL_FILES, "segments", "utt2num_frames", "utt2dur", "text", "cmvn.scp")
+FILES_BESIDE_SCP = (*_LABEL_FILES, "segments", "utt2num_frames", "utt2dur", "text", "cmvn.scp", "frame_shift")
+# As in Kaldi's extract-segments.
+_OVERSHOOT_SECONDS = 0.5
+_SEVERAL_FILES = re.compile(r".*\.(wav|flac|sph) +\S+\.(wav|flac|sph)")
 
 
 def is_kaldi_data(path: Path) -> bool:
@@ -47,7 +52,7 @@ class KaldiData:
         raise ManifestError(f"{path} has no {' and no '.join(names)}. Name a Kaldi data folder, or an scp file.")
 
     def files(self) -> list[Path]:
-        beside = (self.scp.parent / name for name in FILES_BESIDE_SCP)
+        beside = (self.scp.parent / name for name in (*FILES_BESIDE_SCP, "vad.scp"))
         return [self.scp, *filter(Path.is_file, beside), *filter(None, [self.labels])]
 
     def read(self) -> Reading:
@@ -76,7 +81,33 @@ class KaldiData:
             elif by_utterance is not None:
                 columns["cmvn"] = by_utterance.fill_null("")
         name = label_file.name if label_file else None
-        return columns, Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels)
+        facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels, channel=0)
+        facts.overshoot_seconds = _OVERSHOOT_SECONDS if "start" in columns else 0
+        facts.frame_seconds = None if is_audio else self._frame_shift()
+        if self.scp.name == "feats.scp" and self._first_of(("vad.scp",)):
+            facts.notes.append(
+                "has a vad.scp, which is not applied, so pauses are served too. To drop them, run Kaldi's "
+                "select-voiced-frames first."
+            )
+        return columns, facts
+
+    def _frame_shift(self) -> float | None:
+        """As the folder states it, or else as its durations and its numbers of frames show it."""
+        if (path := self._first_of(("frame_shift",))) and (lines := list(filled_lines(path))):
+            if not re.fullmatch(r"0?\.\d*[1-9]\d*", lines[0][1]):
+                raise ManifestError(
+                    f"{path}, line {lines[0][0]}: this is not a frame shift. Write seconds, as in 0.01."
+                )
+            return float(lines[0][1])
+        paths = [self._first_of((name,)) for name in ("utt2dur", "utt2num_frames")]
+        firsts = [next(filled_lines(path), (0, ""))[1].split() for path in paths if path]
+        if self.scp.name != "feats.scp" or list(map(len, firsts)) != [2, 2] or firsts[0][0] != firsts[1][0]:
+            return None
+        if not all(re.fullmatch(r"\d+\.?\d*", value) and float(value) for _, value in firsts):
+            return None
+        # Other ratios are what is left once pauses have been dropped, and do not tell the shift.
+        seconds, frames = (float(value) for _, value in firsts)
+        return next((shift for shift in (0.02, 0.03, 0.04) if frames > 50 and abs(seconds / shift - frames) < 3), None)
 
     def _first_of(self, names: tuple[str, ...]) -> Path | None:
         return next(filter(Path.is_file, (self.scp.parent / name for name in names)), None)
@@ -102,6 +133,8 @@ class KaldiData:
         return columns
 
     def _audio_columns(self, recordings: KeyedFile) -> dict[str, Any]:
+        if _SEVERAL_FILES.fullmatch(recordings.values[0].as_py()):
+            raise recordings.error(0, "it names several files, one for each channel. Keep one, or join them in one.")
         segments = self._file("segments")
         if segments is None:
             columns = {"id": recordings.unique_keys(), "audio": recordings.values}

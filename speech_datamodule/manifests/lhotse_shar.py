@@ -1,4 +1,4 @@
-"""Lhotse's Shar folders: numbered files of cuts, each with a tar of its audio."""
+"""Lhotse's Shar folders: numbered files of cuts, each with a tar of its audio or of its features."""
 
 import os
 import re
@@ -10,26 +10,28 @@ _SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
 
 
 def shar_cuts(folder: Path) -> list[Path]:
-    return [file for file in sorted(folder.glob("cuts.*")) if shar_audio(file)]
+    return [file for file in sorted(folder.glob("cuts.*")) if shar_tars(file)]
 
 
-def shar_audio(cuts: Path) -> Path | None:
+def shar_tars(cuts: Path) -> dict[str, Path]:
+    """Those beside a file of cuts, by the field that they hold."""
     if not (name := _SHAR_CUTS.fullmatch(cuts.name)):
-        return None
-    tar = cuts.with_name(f"recording{name[1]}.tar")
-    return tar if tar.exists() else None
+        return {}
+    tars = {kind: cuts.with_name(f"{kind}{name[1]}.tar") for kind in ("recording", "features")}
+    return {kind: tar for kind, tar in tars.items() if tar.exists()}
 
 
 def cut_files(path: Path) -> list[Path]:
     return [file for file in sorted(path.iterdir()) if _SHAR_CUTS.fullmatch(file.name)] if path.is_dir() else [path]
 
 
-def shar_members(cuts: Path) -> dict[str, str]:
-    """Where each cut's audio is."""
-    if not (tar := shar_audio(cuts)):
-        return {}
+def shar_members(cuts: Path) -> dict[str, dict[str, str]]:
+    """For each of those fields, where each cut's is."""
     return {
-        os.path.splitext(member.name)[0]: f"{tar.name}:{member.offset_data}:{member.size}"
-        for member, _ in members(str(tar), open_locally)
-        if not member.name.endswith((".json", ".nodata", ".nometa"))
+        kind: {
+            os.path.splitext(member.name)[0]: f"{tar.name}:{member.offset_data}:{member.size}"
+            for member, _ in members(str(tar), open_locally)
+            if not member.name.endswith((".json", ".nodata", ".nometa"))
+        }
+        for kind, tar in shar_tars(cuts).items()
     }

@@ -37,4 +37,6 @@ def read_librispeech(folder: Path, options: Manifest) -> Reading:
                 row = {"id": name, "audio": audio, "text": "".join(text), "speaker": name.split("-")[0]}
                 yield f"{file.name}, line {number}", row
 
-    return from_records(folder, rows())
+    columns, facts = from_records(folder, rows())
+    facts.audio_folders = [""]
+    return columns, facts

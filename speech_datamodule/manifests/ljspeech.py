@@ -1,6 +1,7 @@
-"""An LJSpeech folder: `wavs/`, and a `metadata.csv` of `id|text|normalised text` with no header and no quoting."""
+"""LJSpeech's `id|text|normalised text` with no header and no quoting, and the like from Coqui and Piper."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,13 +9,14 @@ from typing import Any
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import with_users
-from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.delimited import header_names, plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.source import Manifest
+from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.textfile import filled_lines
 
-_NAMES = {"text": ["normalized_text", "raw_text"]}
+_NAMES = {"text": ["text", "normalized_text", "raw_text"], "speaker": ["speaker"]}
 _LINES_LOOKED_AT = 20
 _FIRST_CELLS_OF_HEADERS = ("id", "file", "file_name", "filename", "audio", "audio_file", "wav")
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
@@ -24,17 +26,40 @@ def ljspeech_files(path: Path) -> list[Path]:
     return [path / "metadata.csv" if path.is_dir() else path]
 
 
+def wav_folder(path: Path) -> str:
+    """What comes before a row's name in its path."""
+    folder = ljspeech_files(path)[0].parent
+    return next((name for name in ("wavs/", "wav/") if (folder / name).is_dir()), "")
+
+
 def is_ljspeech(path: Path, options: Manifest) -> bool:
-    """Other tables are called metadata.csv too. They have no bars, or have a header that names the audio."""
+    """Other tables have no bars, or have a header that names the audio."""
     (file,) = ljspeech_files(path)
-    if file.name != "metadata.csv" or not file.is_file() or not (file.parent / "wavs").is_dir():
+    is_usual = file.name == "metadata.csv" and wav_folder(file) == "wavs/"
+    if not file.is_file() or (path.is_dir() and not is_usual):
         return False
-    lines = [line for _, line in itertools.islice(filled_lines(file), _LINES_LOOKED_AT) if "|" in line]
-    if not lines:
+    first = [line for _, line in itertools.islice(filled_lines(file), _LINES_LOOKED_AT)]
+    rows = [line.split("|") for line in first if "|" in line]
+    if not rows:
         # A folder can mean nothing else, and the reader's error names the line.
-        return path.is_dir()
-    audio = plain_name(options.columns.get("audio", "audio"))
-    return audio not in map(plain_name, lines[0].split("|"))
+        return path.is_dir() and not header_names(file, ["file_name"]) and not header_names(file, ["audio"])
+    names = set(map(plain_name, rows[0]))
+    is_coqui = names & {"audio_file", "wav_filename"} and is_named_as_sound(rows[-1][0].strip('" '))
+    if is_coqui or plain_name(options.columns.get("audio", "audio")) in names:
+        return False
+    if is_usual:
+        return True
+    name = rows[-1][0].strip('" ')
+    has_audio = is_named_as_sound(name) or os.path.isfile(file.parent / _audio(name, wav_folder(file)))
+    are_rows = len(rows) == len(first) and not any(re.search("[\t,;]", row[0]) for row in rows)
+    # Under another header, the cells may be in any order.
+    has_header = is_named_as_sound(name) and not is_named_as_sound(rows[0][0].strip('" '))
+    return has_audio and are_rows and not has_header
+
+
+def _audio(name: str, folder: str) -> str:
+    name = name if is_named_as_sound(name) else f"{name}.wav"
+    return name if name.startswith((folder, "/")) else folder + name
 
 
 def read_ljspeech(path: Path, options: Manifest) -> Reading:
@@ -43,15 +68,33 @@ def read_ljspeech(path: Path, options: Manifest) -> Reading:
     if options.quoting == "spreadsheet" or (options.quoting == "auto" and _is_quoted(lines)):
         lines = {number: list(map(_unquoted, cells)) for number, cells in lines.items()}
     lines = dict(itertools.dropwhile(lambda line: _is_heading(line[1]), lines.items()))
-    _refuse_speakers_as_text(file, lines)
-    names = with_users(_NAMES, options)
+    full = {number: cells for number, cells in lines.items() if len(cells) == 3 and cells[2]}
+    if _has_speakers_second(list(full.values())):
+        second, third = "speaker", "text"
+    elif full and all(re.fullmatch(r"\d+( \d+)+", cells[2]) for cells in full.values()):
+        second, third = "text", "phoneme_ids"
+    else:
+        _refuse_speakers_as_text(file, full)
+        second, third = "raw_text", "normalized_text"
+    names, folder = with_users(_NAMES, options), wav_folder(file)
 
-    def row(name: str, raw: str, normalized: str = "") -> dict[str, Any]:
-        stem = name.removeprefix("wavs/").removesuffix(".wav")
-        texts = renamed({"raw_text": raw, "normalized_text": normalized or raw}, names)
-        return texts | {"id": stem, "audio": f"wavs/{stem}.wav"}
+    def row(name: str, cell: str, last: str = "") -> dict[str, Any]:
+        fields = {second: cell, third: last or (cell if second == "raw_text" else None)}
+        stem = name.removeprefix(folder).removesuffix(".wav")
+        return renamed(fields, names) | {"id": stem, "audio": _audio(name, folder)}
 
-    return from_records(file, ((f"line {number}", row(*cells)) for number, cells in lines.items()))
+    columns, facts = from_records(file, ((f"line {number}", row(*cells)) for number, cells in lines.items()))
+    facts.audio_folders = [""]
+    return columns, facts
+
+
+def _has_speakers_second(rows: list[list[str]]) -> bool:
+    """As in Piper's `id|speaker|text`. LJSpeech has the same text twice, of which the first may be a number."""
+    seconds, thirds = {cells[1] for cells in rows}, {cells[2] for cells in rows}
+    if not rows or any(cells[1].casefold() == cells[2].casefold() for cells in rows):
+        return False
+    are_names = not any(" " in cell or not re.search(r"[^\W\d]", cell) for cell in seconds)
+    return 2 * len(seconds) <= len(thirds) or (are_names and all(" " in cell for cell in thirds))
 
 
 def _cells(file: Path) -> Iterator[tuple[int, list[str]]]:
@@ -81,9 +124,8 @@ def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell
 
 
-def _refuse_speakers_as_text(file: Path, lines: dict[int, list[str]]) -> None:
+def _refuse_speakers_as_text(file: Path, full: dict[int, list[str]]) -> None:
     """`id|text|speaker` has the same shape. Normalised texts vary as much as the raw ones, and are not numbers."""
-    full = {number: cells for number, cells in lines.items() if len(cells) == 3 and cells[2]}
     raw = {cells[1] for cells in full.values()}
     third = {cells[2] for cells in full.values()}
     if full and (2 * len(third) <= len(raw) or all(map(str.isdecimal, third))):

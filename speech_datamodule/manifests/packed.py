@@ -5,12 +5,13 @@ import json
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.manifests.cells import numbers
 from speech_datamodule.manifests.delimited import DelimitedFile, first_true
 from speech_datamodule.manifests.facts import Reading
 
 VERSION_COLUMN, VERSION = "pack_version", "1"
 SECONDS_COLUMN, NUMBERED_LABEL_COLUMN, STATISTICS_COLUMN = "declared_seconds", "numbered_label", "cmvn_stats"
-LABEL_FILE_COLUMN = "label_file"
+LABEL_FILE_COLUMN, FRAME_SECONDS_COLUMN = "label_file", "stored_frame_seconds"
 # Before the name of an extra column whose cells are JSON.
 JSON_PREFIX = "json:"
 
@@ -40,6 +41,10 @@ def with_packs_columns(file: DelimitedFile, read: Reading) -> Reading:
         raise file.error(row, f"{NUMBERED_LABEL_COLUMN} is not a whole number. Pack the corpus again.")
     if LABEL_FILE_COLUMN in file.columns:
         facts.label_file = columns.pop(facts.headers.pop(LABEL_FILE_COLUMN))[0].as_py()
+    if FRAME_SECONDS_COLUMN in file.columns:
+        shifts = columns.pop(facts.headers.pop(FRAME_SECONDS_COLUMN))
+        facts.frame_seconds, facts.counts_frames = float(numbers(shifts[:1], FRAME_SECONDS_COLUMN, file.error)[0]), True
+    facts.audio_folders = [""]
     facts.is_pack, facts.has_numbered_labels = True, is_numbered
     return columns, facts
 

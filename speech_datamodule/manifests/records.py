@@ -11,9 +11,9 @@ from typing import Any
 import pyarrow as pa
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.cells import repeated_ids
+from speech_datamodule.manifests.cells import CHANNEL_LETTERS, repeated_ids
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.facts import Facts, Reading
+from speech_datamodule.manifests.facts import ALTERATIONS, INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading
 
 TEXTS = ("text", "source_text")
 LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language")
@@ -51,19 +51,18 @@ def renamed(record: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> di
 def from_records(
     path: Path | str, records: Iterable[tuple[str, Mapping[str, Any]]], *, ids_may_repeat: bool = False
 ) -> Reading:
-    """A row with no id is named after its file, and its start. Ids that may repeat are numbered: a, a#2, a#3."""
+    """A row with no id is named after its file, and its start. Ids that may repeat are numbered: a, a#2, a#3.
+
+    A row that cannot be used is kept with its problem, since it may be left out or skipped later.
+    """
     cells: dict[str, list[Any]] = {}
     places: list[str] = []
-    uses = Counter[str]()
+    uses, has_made_ids = Counter[str](), False
     for place, record in records:
-        try:
-            row = {name: _checked(name, value) for name, value in record.items() if value is not None}
-            if not row.get("audio"):
-                raise ValueError("it names no audio")
-        except ValueError as error:
-            raise ManifestError(f"{path}, {place}: {error}. Fix that row, or set data.manifest.columns.") from None
+        row = _checked_row(place, record)
         if ids_may_repeat or not row.get("id"):
-            name = row.get("id") or _name_of_span(row)
+            has_made_ids |= not row.get("id") and PROBLEM not in row
+            name = row.get("id") or (_name_of_span(row) if row["audio"] else place)
             uses[name] += 1
             row["id"] = name if uses[name] == 1 else f"{name}#{uses[name]}"
         for name in row.keys() - cells.keys():
@@ -73,15 +72,41 @@ def from_records(
         places.append(place)
     if not places:
         raise ManifestError(f"{path} has no rows. Add rows, or leave this manifest out.")
+    for name, kind in (("text", TEXT_PROBLEM), ("n_frames", PROBLEM)):
+        if None in cells.get(name, ()):
+            problems = cells.setdefault(kind, [None] * len(places))
+            for index in (index for index, cell in enumerate(cells[name]) if cell is None):
+                problems[index] = (
+                    problems[index] or f"{places[index]}: it has no {name}, though other rows do. Fill it in"
+                )
+    if all(cells.get(PROBLEM, [None])):
+        raise ManifestError(f"{path}, {cells[PROBLEM][0]}.")
 
     def error_at(row: int, problem: str) -> ManifestError:
         return ManifestError(f"{path}, {places[row]}: {problem}")
 
-    for name in ("text", "n_frames"):
-        if None in cells.get(name, ()):
-            raise error_at(cells[name].index(None), f"it has no {name}, though other rows do. Fill it in.")
     columns, headers = _columns(cells)
-    return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], error_at))
+    facts = Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], error_at))
+    facts.ids = "made" if has_made_ids else "numbered" if ids_may_repeat else "given"
+    return columns, facts
+
+
+def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
+    row, problem = {}, record.get(PROBLEM)
+    for name, value in record.items():
+        try:
+            if value is not None:
+                row[name] = _checked(name, value)
+        except ValueError as error:
+            problem = problem or f"{error}. Fix that row, or set data.manifest.columns"
+    if "end" in row and "start" in row and "duration" not in row:
+        try:
+            row["duration"] = _number("the time from its start to its end", _number("end", row["end"]) - row["start"])
+        except ValueError as error:
+            problem = problem or f"{error}. Write both as seconds from the start of the file"
+    if not row.setdefault("audio", ""):
+        problem = problem or "it names no audio. Fix that row, or set data.manifest.columns"
+    return row | {PROBLEM: f"{place}: {problem}"} if problem else row
 
 
 def _name_of_span(row: Mapping[str, Any]) -> str:
@@ -96,6 +121,8 @@ def _checked(name: str, value: Any) -> Any:
         return _text(name, value)
     if name in LABELS:
         return _text(name, value).strip()
+    if name == "channel" and isinstance(value, str):
+        value = CHANNEL_LETTERS.get(value, value)
     number = _number(name, value)
     if name in SECONDS:
         return number
@@ -126,7 +153,8 @@ def _columns(cells: Mapping[str, list[Any]]) -> tuple[dict[str, pa.Array], dict[
     """The columns, and which one holds each field. A field that equals a column of ours is not stored again."""
     columns = {name: _our_column(name, cells[name]) for name in sorted(cells.keys() & _OURS)}
     headers = {name: name for name in columns}
-    for name in sorted(cells.keys() - _OURS):
+    columns |= {name: _our_column(name, cells[name]) for name in INTERNAL if name in cells}
+    for name in sorted(cells.keys() - _OURS - {*INTERNAL}):
         field = name.removeprefix("extra:").lower()
         values = cells[name]
         if same := next((ours for ours in (*TEXTS, *LABELS) if cells.get(ours) == values), None):
@@ -142,7 +170,7 @@ def _columns(cells: Mapping[str, list[Any]]) -> tuple[dict[str, pa.Array], dict[
 
 
 def _our_column(name: str, cells: list[Any]) -> pa.Array:
-    if name in SECONDS:
+    if name in (*SECONDS, *ALTERATIONS):
         return pa.array(cells, pa.float64()).fill_null(math.nan)
     if name in COUNTS:
         return pa.array(cells, pa.int64()).fill_null(-1)

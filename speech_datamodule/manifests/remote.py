@@ -10,12 +10,17 @@ from typing import Any
 
 from speech_datamodule.cache import Cache, digest, file_version
 from speech_datamodule.errors import DeniedError, ManifestError, RowError
-from speech_datamodule.manifests.formats import SUFFIXES, completed, read_speech_manifest, recognise
+from speech_datamodule.manifests.caching import cached_table
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.formats import SUFFIXES, read_speech_manifest
+from speech_datamodule.manifests.guessing import notes_on_unused
 from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, scp_names
 from speech_datamodule.manifests.lhotse import name_of_other_half
-from speech_datamodule.manifests.nemo import nemo_shards, read_nemo
+from speech_datamodule.manifests.nemo import nemo_manifests, nemo_shards, read_nemo, tar_folder
+from speech_datamodule.manifests.recognising import recognise
+from speech_datamodule.manifests.side_files import LABEL_SUFFIXES
 from speech_datamodule.manifests.splits import MANIFESTS_INSIDE, expand_braces
-from speech_datamodule.manifests.table import Table, cached_table
+from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.tar_shards import read_webdataset
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
@@ -47,25 +52,37 @@ class RemoteManifests:
         if url.endswith(".tar"):
             shards = expand_braces(url)
             key = self._shard_versions(shards), dict(options.columns)
-            return cached_table(
-                self._cache, name, url, lambda _: completed(read_webdataset(shards, options, self._open)), key, []
-            )
+            return cached_table(self._cache, name, url, lambda _: read_webdataset(shards, options, self._open), key, [])
         url = self._find(url, scp_names(options.kaldi_source, wants_audio))
         folder, file_name = posixpath.split(url)
         local = self._mirror(folder, [*expand_braces(file_name), *_companions(file_name)])
         path = local / file_name
         try:
-            if options.format == "nemo" or (options.format == "auto" and recognise(path, options) == "nemo"):
-                read = functools.partial(read_nemo, path, options, folder, self._open)
-                version = file_version(path)
-                shards = self._cache.value("shards", version, lambda: nemo_shards(path))
-                urls = [posixpath.join(folder, shard) for shard in shards]
-                versions = [url, version, self._shard_versions(urls), dict(options.columns)]
-                return cached_table(self._cache, name, url, lambda _: completed(read()), versions, [])
+            kind = recognise(path, options) if options.format == "auto" else options.format
+            if kind == "nemo":
+                return self._nemo_table(name, url, path, options)
+            if kind == "wav2vec":
+                labels = [Path(file_name).with_suffix(suffix).name for suffix in LABEL_SUFFIXES]
+                path = (local := self._mirror(folder, [file_name, *labels])) / file_name
             table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error
         return Table(name, url, table.cached)
+
+    def _nemo_table(self, name: str, url: str, path: Path, options: Manifest) -> Table:
+        """Its tars are indexed where they are."""
+
+        def read(_: object) -> Reading:
+            columns, facts = read_nemo(path, options, folder, self._open)
+            facts.notes += notes_on_unused((columns, facts))
+            return columns, facts
+
+        folder, version = posixpath.dirname(url), list(map(file_version, nemo_manifests(path)))
+        shards = self._cache.value("shards", version, lambda: nemo_shards(path))
+        urls = [posixpath.join(tar_folder(folder), shard) for shard in shards]
+        return cached_table(
+            self._cache, name, url, read, [url, version, self._shard_versions(urls), dict(options.columns)], []
+        )
 
     def _find(self, url: str, scps: Sequence[str]) -> str:
         candidates = [url]

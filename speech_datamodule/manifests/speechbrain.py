@@ -1,26 +1,95 @@
-"""SpeechBrain's CSV and JSON. `start` and `stop` count samples."""
+"""SpeechBrain's CSV and JSON. Its recipes name their columns freely, and count `start` in samples or in seconds."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
 
-from speech_datamodule.manifests.columns import from_cells, with_users
-from speech_datamodule.manifests.delimited import DelimitedFile
-from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.columns import Names, from_cells, with_users
+from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
+from speech_datamodule.manifests.facts import PROBLEM, Reading
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.source import Manifest
 
+# `$data_root/` in a CSV, and `{data_root}/` in JSON. Recipes choose the name.
+PATH_VARIABLE = r"^(\$data_root|\$?\{data_root\})/*|^(\$\w+|\$?\{\w+\})/+"
+_TRANSCRIPTS = ["wrd", "words", "transcript", "text"]
+_TRANSLATIONS = ["translation", "translation_0"]
 _NAMES = {
     "id": ["id"],
     "audio": ["wav"],
     "duration": ["duration", "length"],
-    "first_sample": ["start"],
-    "last_sample": ["stop"],
-    "text": ["wrd", "words", "transcript", "text"],
+    "channel": ["channel"],
+    "text": [*_TRANSCRIPTS, *_TRANSLATIONS, "transcription"],
     "speaker": ["spk_id", "speaker"],
 }
+# A start below this is more likely seconds than samples.
+_FEW_SAMPLES = 8000
+# The recipe for Speech Commands gives every row one second, however short its file is.
+_OVERSHOOT_SECONDS = 1.0
+
+
+def without_path_variable(paths: Any) -> Any:
+    """What is left is a relative path, which starts at data.root."""
+    has_any = any(pc.any(pc.starts_with(paths, mark)).as_py() for mark in "${")
+    return pc.replace_substring_regex(paths, PATH_VARIABLE, "") if has_any else paths
+
+
+def read_speechbrain(path: Path, options: Manifest) -> Reading:
+    if is_json(path):
+        records = [(place, _flat(record)) for place, record in json_records(path)]
+        fields = {plain_name(field) for _, record in records for field in record}
+        starts = [str(record["start"]) for _, record in records if record.get("start") is not None]
+        names = _names(fields, starts, options)
+        rows = ((place, renamed(record, names) | _problem(record)) for place, record in records)
+        columns, facts = from_records(path, rows)
+    else:
+        file = DelimitedFile(path, ["id", plain_name(options.columns.get("audio", "wav"))], options.quoting)
+        starts = pc.unique(file.columns["start"]).to_pylist() if "start" in file.columns else []
+        columns, facts = from_cells(file, names := _names(fields := set(file.columns), starts, options))
+        # SpeechBrain skips spaces after a comma.
+        columns |= {name: pc.utf8_ltrim(columns[name], " ") for name in ("text", "source_text") if name in columns}
+    if (
+        "first_sample" in columns
+        and "stop" not in fields
+        and 0 < pc.max(columns["first_sample"]).as_py() < _FEW_SAMPLES
+    ):
+        facts.notes.append(
+            "has a start with no stop, which is taken to count samples. If it is in seconds, add "
+            "+data.manifest.columns.start=start."
+        )
+    # The recipes for separation write 1.0 without measuring anything.
+    if f"{names['audio'][0]}_format" in fields and pc.all(pc.equal(columns.get("duration", 0), 1)).as_py():
+        del columns["duration"]
+        facts.headers = {header: column for header, column in facts.headers.items() if column != "duration"}
+    facts.overshoot_seconds = _OVERSHOOT_SECONDS if "last_sample" in columns else 0
+    return columns, facts
+
+
+def _names(fields: set[str], starts: Sequence[str], options: Manifest) -> Names:
+    names = dict(_NAMES)
+    if "start" in options.columns or ("stop" not in fields and ("end" in fields or _are_seconds(starts))):
+        names |= {"start": ["start"], "end": ["end"]}
+        # Where a recipe has both, its duration may be the whole file's.
+        if "end" in fields or "end" in options.columns:
+            del names["duration"]
+    else:
+        names |= {"first_sample": ["start"], "last_sample": ["stop"]}
+    if fields & set(_TRANSLATIONS) and not fields & set(_TRANSCRIPTS):
+        names["source_text"] = ["transcription"]
+    # The recipes for synthesis call their text the label.
+    if {"uttid", "label"} <= fields:
+        names["text"] = [*names["text"], "label"]
+    return with_users(names, options)
+
+
+def _are_seconds(starts: Sequence[str]) -> bool:
+    """Samples are whole numbers, though a spreadsheet may write them as 16000.0."""
+    parts = [start.strip().replace(",", ".").partition(".") for start in starts]
+    are_small = all(len(whole) < 9 and whole.isdecimal() and int(whole) < _FEW_SAMPLES for whole, _, _ in parts)
+    return any((decimals.isdecimal() and int(decimals[:18])) or (point and are_small) for _, point, decimals in parts)
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
@@ -30,16 +99,7 @@ def _flat(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def read_speechbrain(path: Path, options: Manifest) -> Reading:
-    names = with_users(_NAMES, options)
-    if is_json(path):
-        rows = ((place, renamed(_flat(record), names)) for place, record in json_records(path))
-        columns, facts = from_records(path, rows)
-    else:
-        columns, facts = from_cells(DelimitedFile(path, ["id", "wav"], options.quoting), names)
-        # SpeechBrain skips spaces after a comma.
-        if "text" in columns:
-            columns["text"] = pc.utf8_ltrim(columns["text"], " ")
-    # What is left is a relative path, which starts at data.root.
-    columns["audio"] = pc.replace_substring_regex(columns["audio"], r"^(\$data_root|\$?\{data_root\})/*", "")
-    return columns, facts
+def _problem(record: dict[str, Any]) -> dict[str, str]:
+    if isinstance(record.get("wav"), dict) and "files" in record["wav"]:
+        return {PROBLEM: "its wav has `files`, one for each channel. Give one `file`, which may have several channels"}
+    return {}

@@ -41,7 +41,10 @@ def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
     for candidate in (*files, *(path / inside for inside in MANIFESTS_INSIDE), path):
         if candidate.exists():
             return candidate
-    if path.name.endswith(_SHARD_SUFFIXES) and _matches(path):
+    if path.name.endswith((*_SHARD_SUFFIXES, ".json", ".jsonl")):
+        if _matches(path):
+            return path
+    elif glob.has_magic(name) and next(glob.iglob(os.path.expanduser(name), root_dir=root, recursive=True), None):
         return path
     for folder in (path.parent, path.parent / "data"):
         for suffix in _SHARD_SUFFIXES:
@@ -57,8 +60,15 @@ def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
     )
 
 
+def fixed_part(pattern: Path) -> Path:
+    """The folder that a pattern starts from."""
+    return next(folder for folder in pattern.parents if folder.is_dir())
+
+
 def expand_braces(name: str) -> list[str]:
     """`shard-{000..012}.tar` or `{en,fr}.tar` as each of its names."""
+    # NeMo's spelling, for shells that would expand the braces themselves.
+    name = re.sub(r"_OP_(\d+\.\.\d+)_CL_", r"{\1}", name)
     if not (braces := _BRACES.search(name)):
         return [name]
     first, last, listed = braces.groups()

@@ -38,6 +38,12 @@ def trimmed(column: Column) -> Column:
     return column if is_visible_ascii(column) else pc.utf8_trim_whitespace(column)
 
 
+def joined(*parts: Column | str, separator: str = "") -> Column:
+    """Each row's cells, one after the other. Plain text is the same in every row."""
+    texts = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, separator))
+    return pc.binary_join_element_wise(*(text.cast(pa.large_string()) for text in texts))
+
+
 def count_repeats(column: Column) -> int:
     """How many cells equal an earlier one. Sorted ids are common, and need no hashing."""
     if len(column) < 2 or pc.all(pc.less(column[:-1], column[1:])).as_py():

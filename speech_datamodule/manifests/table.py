@@ -1,36 +1,30 @@
 """The table that every manifest becomes: Arrow, cached and memory-mapped."""
 
 import bisect
-import dataclasses
 import hashlib
 import itertools
 import json
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import Cache, file_version, put_back
+from speech_datamodule.cache import Cache, put_back
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.facts import Facts, Reading
+from speech_datamodule.manifests.facts import PROBLEM, TEXT_PROBLEM, Facts
 from speech_datamodule.manifests.strings import edges_and_bytes
-from speech_datamodule.options import suggestion
-from speech_datamodule.parallel import map_in_order
+from speech_datamodule.options import absolute, suggestion
 from speech_datamodule.storage.embedded import EmbeddedAudio, mapped
-from speech_datamodule.textfile import reading
 from speech_datamodule.urls import is_url
 
-# Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 6
-_THREADS = 8
 # Few distinct values, so each is stored once.
-_CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
-_CONTENT_COLUMNS = (
+CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
+CONTENT_COLUMNS = (
     "id",
     "n_frames",
     "start",
@@ -39,7 +33,7 @@ _CONTENT_COLUMNS = (
     "last_sample",
     "text",
     "source_text",
-    *_CATEGORY_COLUMNS[:4],
+    *CATEGORY_COLUMNS[:4],
 )
 
 
@@ -49,10 +43,17 @@ class Table:
     `manifest` is a path, or a URL as text. `joined` has further columns for the same rows, from another file.
     """
 
+    # Unlike the name, no other table of the DataModule has it.
+    key: str
+    # The source's own, if it has one.
+    root: Path | str | None = None
+
     def __init__(self, name: str, manifest: Path | str, cached: Path, joined: "Table | None" = None) -> None:
-        self.name, self.manifest, self.cached = name, manifest, cached
+        self.name, self.key, self.manifest, self.cached = name, name, manifest, cached
         # Both files stay mapped, so that deleting the cache does not end a run.
-        self._content, self.embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
+        self._content, self._own_embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
+        # A derived table is given its parent's.
+        self.embedded = self._own_embedded
         batch = pa.ipc.open_file(self._content).get_batch(0)
         self._length = batch.num_rows
         self.columns: dict[str, pa.Array] = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -64,8 +65,19 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         put_back(self.cached, self._content)
-        self.embedded.put_back()
-        return Table, (self.name, self.manifest, self.cached, self._joined)
+        self._own_embedded.put_back()
+        state = {"key": self.key, "root": self.root, "embedded": self.embedded}
+        return Table, (self.name, self.manifest, self.cached, self._joined), state
+
+    def with_columns_of(self, other: "Table") -> "Table":
+        table = Table(self.name, self.manifest, self.cached, other)
+        table.key, table.root = self.key, self.root
+        return table
+
+    @property
+    def version(self) -> list[str]:
+        """Changes whenever any column does."""
+        return [self.cached.name, *(self._joined.version if self._joined else ())]
 
     def __len__(self) -> int:
         return self._length
@@ -81,7 +93,7 @@ class Table:
     def folder(self) -> Path | str:
         if isinstance(self.manifest, str):
             return posixpath.dirname(self.manifest)
-        return self.manifest if self.manifest.is_dir() else self.manifest.parent
+        return absolute(self.manifest if self.manifest.is_dir() else self.manifest.parent)
 
     def has(self, column: str) -> bool:
         return column in self.columns
@@ -167,71 +179,23 @@ class Table:
         """As `digest`, for any column. It is computed when it is first asked for."""
         if self._joined and self._joined.has(column):
             return self._joined.column_digest(column, cache)
-        array = self.columns[column]
-        return cache.value(
-            "digest",
-            [self.cached.name, column],
-            lambda: _digest(array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array),
-        )
+        return cache.value("digest", [self.cached.name, column], lambda: digest_of(self.columns[column]))
 
     def content_digests(self) -> dict[str, str | None]:
         """Of the columns that decide what is trained on. Paths are left out, so that a corpus can be moved."""
-        return {column: self.digest(column) for column in _CONTENT_COLUMNS}
+        return {column: self.digest(column) for column in CONTENT_COLUMNS}
 
     def describe(self, index: int) -> str:
         return f"{self.manifest}, id {self.value('id', index)!r}"
 
-
-def cached_table(
-    cache: Cache,
-    name: str,
-    manifest: Path | str,
-    read: Callable[[BinaryIO], Reading],
-    options: Any,
-    files: Iterable[Path],
-) -> Table:
-    """The table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
-
-    def write(stem: Path) -> None:
-        with stem.with_suffix(".audio").open("wb") as embedded:
-            columns, facts = read(embedded)
-        _release_memory()
-        # Arrow and hashlib let go of Python's lock.
-        stored = dict(zip(columns, map_in_order(_stored, columns.items(), _THREADS), strict=True))
-        del columns
-        _release_memory()
-        arrays = {key: array for key, (array, _) in stored.items()}
-        facts.digests = {key: digest for key, (_, digest) in stored.items()}
-        batch = pa.record_batch(arrays, metadata={"facts": json.dumps(dataclasses.asdict(facts))})
-        with pa.ipc.new_file(f"{stem}.arrow", batch.schema) as writer:
-            writer.write_batch(batch)
-
-    with reading(manifest):
-        versions = [[file.name, file_version(file)] for file in files]
-    cached, _ = cache.files("table", [_TABLE_VERSION, versions, options], (".arrow", ".audio"), write)
-    _release_memory()
-    return Table(name, manifest, cached)
+    def problem_columns(self, *, needs_text: bool) -> list[str]:
+        """Those that say what is wrong with a row. Most tables have none."""
+        return [name for name in (PROBLEM, TEXT_PROBLEM)[: 1 + needs_text] if name in self.columns]
 
 
-def _release_memory() -> None:
-    """Arrow keeps what it has freed, where neither the next stage's threads nor NumPy can use it."""
-    pa.default_memory_pool().release_unused()
-
-
-def _stored(named: tuple[str, Any]) -> tuple[pa.Array, str | None]:
-    """The column in one piece, and its digest."""
-    name, column = named
-    if not isinstance(column, pa.Array | pa.ChunkedArray):
-        column = pa.array(column)
-    if pa.types.is_string(column.type):
-        column = column.cast(pa.large_string())
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    digest = _digest(array) if name in _CONTENT_COLUMNS else None
-    return pc.dictionary_encode(array) if name in _CATEGORY_COLUMNS else array, digest
-
-
-def _digest(array: pa.Array) -> str:
+def digest_of(array: pa.Array) -> str:
     content = hashlib.sha1(usedforsecurity=False)
+    array = array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
     if pa.types.is_large_string(array.type):
         edges, text = edges_and_bytes(array)
         content.update(np.diff(edges).astype(np.int32).data)
@@ -283,6 +247,13 @@ class Corpus:
         names = sorted({name for _, local in parts for name in local})
         code_of = {name: code for code, name in enumerate(names)}
         return np.concatenate([np.array([code_of[name] for name in local])[codes] for codes, local in parts]), names
+
+    def problem(self, row: int, *, needs_text: bool) -> str | None:
+        """What its manifest's reader found wrong with a row."""
+        number, index = self.locate(row)
+        table = self.tables[number]
+        problems = (table.value(name, index) for name in table.problem_columns(needs_text=needs_text))
+        return next((f"{problem}." for problem in problems if problem), None)
 
     def describe(self, row: int) -> str:
         number, index = self.locate(row)

@@ -26,7 +26,7 @@ Index = TypeVar("Index")
 
 # Indexing is mostly a wait for storage.
 _INDEX_THREADS = 16
-_TEXT_KINDS = ("txt", "text", "transcript")
+_TEXT_KINDS = ("txt", "text", "transcript", "spk")
 _NUMBER_KINDS = ("cls", "cls2", "index", "inx", "id")
 _JSON_KINDS = ("json", "jsn")
 
@@ -76,14 +76,29 @@ class _Sample(NamedTuple):
     values: dict[str, Any]
 
 
-def read_webdataset(shards: list[str], options: Manifest, opener: Opener = open_locally) -> Reading:
+def read_webdataset(
+    shards: list[str], options: Manifest, opener: Opener = open_locally, *, are_beside: bool = True
+) -> Reading:
+    """Local shards that `are_beside` each other are named without their folder, so that it can be moved."""
     # A member is the clip itself, so a `start` in its JSON tells where it was cut from.
-    usual = {name: fields for name, fields in USUAL_NAMES.items() if name not in ("id", "audio", "start")}
-    names = with_users(usual | {"text": ["txt", *usual["text"]], "label": ["label", "cls"]}, options)
+    usual = {name: fields for name, fields in USUAL_NAMES.items() if name not in ("id", "audio", "start", "end")}
+    names = with_users(
+        usual | {"text": ["txt", *usual["text"]], "label": ["label", "cls"], "speaker": ["spk", *usual["speaker"]]},
+        options,
+    )
     wanted = options.columns.get("audio", "").lower().lstrip(".")
 
+    def samples_in(shard: str) -> list[_Sample]:
+        found = list(_members(shard, os.path.basename(shard) if are_beside and "://" not in shard else shard, opener))
+        usual = _samples(found, lambda name: name.partition("."))
+        # WeNet's and WeSpeaker's keys may have dots, and end at the last one.
+        is_in_doubt = any(len(_sounds(one)) > 1 or any(kind.endswith(".spk") for kind in one.values) for one in usual)
+        by_last_dot = _samples(found, lambda name: name.rpartition(".")) if is_in_doubt and not wanted else []
+        fits = by_last_dot and all(len(_sounds(one)) == 1 and one.values.keys() & {"txt", "spk"} for one in by_last_dot)
+        return by_last_dot if fits else usual
+
     def rows() -> Iterator[tuple[str, dict[str, Any]]]:
-        for shard, samples in each_shard(lambda shard: _samples(shard, opener), shards):
+        for shard, samples in each_shard(samples_in, shards):
             for sample in samples:
                 row = renamed(_record(sample), names)
                 row = _named_sounds(sample) | row | {"audio": _audio(shard, sample, wanted)}
@@ -95,34 +110,48 @@ def read_webdataset(shards: list[str], options: Manifest, opener: Opener = open_
                 yield f"{sample.key} in {os.path.basename(shard)}", row
 
     # Many writers number each shard's samples from 0.
-    return from_records(shards[0], rows(), ids_may_repeat=True)
+    columns, facts = from_records(shards[0], rows(), ids_may_repeat=True)
+    facts.audio_folders = [""]
+    return columns, facts
 
 
-def _samples(shard: str, opener: Opener) -> list[_Sample]:
-    """`tar` stores a folder's files in any order, so a sample's members need not be neighbours."""
-    place = shard if "://" in shard else os.path.basename(shard)
-    samples: list[_Sample] = []
-    latest: dict[str, _Sample] = {}
+def _members(shard: str, place: str, opener: Opener) -> Iterator[tuple[str, str, Any]]:
+    """Each one's name, its location, and its value if it is text or JSON."""
     for member, read in members(shard, opener):
         path = member.name.removeprefix("./")
-        folder, name = posixpath.split(path)
-        stem, _, extension = name.lower().partition(".")
+        stem, _, extension = posixpath.basename(path).lower().partition(".")
         # Hidden files, such as the ones that macOS adds, and WebDataset's own notes.
         if not stem or not extension or re.match(r"__[^/]*__(/|$)", path):
             continue
-        key = posixpath.join(folder, name.partition(".")[0])
-        if key not in latest or extension in latest[key].locations:
-            latest[key] = _Sample(key, {}, {})
-            samples.append(latest[key])
-        latest[key].locations[extension] = f"{place}:{member.offset_data}:{member.size}"
-        kind = extension.rpartition(".")[2]
+        kind, value = extension.rpartition(".")[2], None
         if kind in (*_TEXT_KINDS, *_NUMBER_KINDS, *_JSON_KINDS):
             try:
                 text = read().decode("utf-8-sig")
-                latest[key].values[extension] = json.loads(text) if kind in _JSON_KINDS else text.rstrip("\r\n")
+                value = json.loads(text) if kind in _JSON_KINDS else text.rstrip("\r\n")
             except ValueError as error:
                 raise ManifestError(f"{shard}, {member.name}: {error}. Make that member again, as UTF-8.") from error
+        yield path, f"{place}:{member.offset_data}:{member.size}", value
+
+
+def _samples(found: list[tuple[str, str, Any]], at_dot: Callable[[str], tuple[str, str, str]]) -> list[_Sample]:
+    """`tar` stores a folder's files in any order, so a sample's members need not be neighbours."""
+    samples: list[_Sample] = []
+    latest: dict[str, _Sample] = {}
+    for path, location, value in found:
+        folder, name = posixpath.split(path)
+        stem, _, extension = at_dot(name)
+        key, extension = posixpath.join(folder, stem), extension.lower()
+        if key not in latest or extension in latest[key].locations:
+            latest[key] = _Sample(key, {}, {})
+            samples.append(latest[key])
+        latest[key].locations[extension] = location
+        if value is not None:
+            latest[key].values[extension] = value
     return samples
+
+
+def _sounds(sample: _Sample) -> list[str]:
+    return [extension for extension in sample.locations if is_named_as_sound(f".{extension}")]
 
 
 def _record(sample: _Sample) -> dict[str, Any]:
@@ -136,7 +165,7 @@ def _record(sample: _Sample) -> dict[str, Any]:
 
 def _named_sounds(sample: _Sample) -> dict[str, str]:
     """Where a sample has several sounds, each is a column: `a.clean.wav` is both `clean.wav` and `clean`."""
-    sounds = {extension: place for extension, place in sample.locations.items() if is_named_as_sound(f".{extension}")}
+    sounds = {extension: sample.locations[extension] for extension in _sounds(sample)}
     if len(sounds) < 2:
         return {}
     stems = {extension.rpartition(".")[0]: place for extension, place in sounds.items() if "." in extension}
@@ -146,8 +175,7 @@ def _named_sounds(sample: _Sample) -> dict[str, str]:
 def _audio(shard: str, sample: _Sample, wanted: str) -> str:
     if wanted in sample.locations:
         return sample.locations[wanted]
-    sounds = [extension for extension in sample.locations if is_named_as_sound(f".{extension}")]
-    found = sounds or [extension for extension in sample.locations if f".{extension}".endswith(".npy")]
+    found = _sounds(sample) or [extension for extension in sample.locations if f".{extension}".endswith(".npy")]
     if len(found) != 1:
         raise ManifestError(
             f"{shard}, {sample.key}: it needs one sound or .npy, and has {len(found)} among "

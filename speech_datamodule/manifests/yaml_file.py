@@ -1,4 +1,4 @@
-"""YAML mappings as people type them."""
+"""YAML as people type them."""
 
 import re
 from pathlib import Path
@@ -26,15 +26,18 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
-def read_yaml_mapping(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, loader: Any = _Loader) -> Any:
     text = "\n".join(line.rstrip() for _, line in numbered_lines(path))
     try:
-        content = yaml.load(text, _Loader)
+        return yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error
         raise ManifestError(f"{place}: {problem}. Fix the YAML; indent with spaces, not tabs.") from error
-    if not isinstance(content, dict):
+
+
+def read_yaml_mapping(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_yaml(path), dict):
         raise ManifestError(f"{path} is not a YAML mapping. Write one `key: value` on each line.")
     return content

@@ -58,7 +58,7 @@ _MODELS: dict[str, tuple[Callable[..., LightningModule], Callable[[Any], dict[st
 
 def reference_model(module: BaseDataModule, options: Mapping[str, Any]) -> LightningModule:
     make, sizes = _MODELS[kind_of(module)]
-    sets = {role: [table.name for table in engine_of(module).reader.tables(role)] for role in ("val", "test")}
+    sets = {role: module.split_names(role) for role in ("val", "test")}
     return make(**sizes(module), sets=sets, **options)
 
 

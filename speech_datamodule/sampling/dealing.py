@@ -63,12 +63,7 @@ def evaluation_batches(lengths: np.ndarray, rows: np.ndarray, caps: Caps) -> Seq
     return cut(rows, sorted_sizes(lengths[rows], Caps(cost=caps.cost, rows=caps.rows)), epoch=0)
 
 
-def deal_evaluation(orders: Sequence[WorkOrder], world_size: int, name: str) -> Sequence[WorkOrder]:
-    """Equal steps for all ranks where the rows allow it, and at least one step for each."""
+def deal_evaluation(orders: Sequence[WorkOrder], world_size: int) -> Sequence[WorkOrder]:
+    """Equal steps for all ranks where the rows allow it. With fewer rows than ranks, each row is a batch."""
     dealt = split_to(orders, len(orders) + -len(orders) % world_size)
-    if len(dealt) < world_size:
-        raise SettingsError(
-            f"The evaluation set {name} has {len(dealt)} row(s), fewer than the {world_size} ranks, and a rank "
-            "cannot go without a batch. Add rows, or use fewer devices."
-        )
-    return dealt if len(dealt) % world_size == 0 else orders
+    return dealt if len(dealt) % world_size == 0 or len(dealt) < world_size else orders

@@ -62,9 +62,9 @@ class SoundClip:
         """The number of samples that `whole` gives. Resampling rounds it, so it may be one more than `length`."""
         return int(self._count * self._rate / self.sound.sample_rate + 0.5)
 
-    def declare(self, seconds: float) -> None:
-        """Replaces the length that the manifest declares."""
-        self._seconds = seconds
+    def accept_length(self) -> None:
+        """Takes the length that it has in place of the one that the manifest declares."""
+        self._seconds = self.seconds
 
     def require_declared_length(self) -> None:
         require_length(self.seconds, self._seconds)
@@ -95,17 +95,17 @@ class SoundClip:
 class FrameClip:
     """Stored features."""
 
+    sound = None
+
     def __init__(self, matrix: Matrix, seconds: float, frame_seconds: float) -> None:
         if matrix.row_count == 0:
             raise RowError("it has no frames. Remove the row, or make the file again")
         require_length(matrix.row_count * frame_seconds, seconds)
-        self._matrix, self.length, self.seconds = matrix, matrix.row_count, matrix.row_count * frame_seconds
+        self._matrix, self.seconds = matrix, matrix.row_count * frame_seconds
+        self.length = self.whole_length = matrix.row_count
 
     def whole(self) -> np.ndarray:
         return self.part(0, self.length)
 
     def part(self, start: int, count: int) -> np.ndarray:
         return require_finite(self._matrix.read(start, start + count))
-
-
-Clip = SoundClip | FrameClip

@@ -19,17 +19,17 @@ class EmbeddedAudio:
     """It is read from the file, which leaves no pages in the process. The mapping serves if the cache is deleted."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._content = path, mapped(path)
+        self.path, self._content = path, mapped(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.put_back()
-        return EmbeddedAudio, (self._path,)
+        return EmbeddedAudio, (self.path,)
 
     def put_back(self) -> None:
-        put_back(self._path, self._content)
+        put_back(self.path, self._content)
 
     def blob(self, offset: int, size: int | None) -> Blob:
         try:
-            return FileBlob(str(self._path), offset, size)
+            return FileBlob(str(self.path), offset, size)
         except FileNotFoundError:
             return MemoryBlob(self._content.slice(offset, size).to_pybytes())

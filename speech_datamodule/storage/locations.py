@@ -15,6 +15,7 @@ from speech_datamodule.storage.decoded import DecodedSound
 from speech_datamodule.storage.embedded import EmbeddedAudio
 from speech_datamodule.storage.flac import FlacSound, is_plain_flac
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
+from speech_datamodule.storage.lhotse_features import LilcomMatrix, SomeRows, is_lilcom, parse_range
 from speech_datamodule.storage.npy import NpyMatrix, is_npy
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.sources import Matrix, Sound
@@ -26,7 +27,11 @@ Result = TypeVar("Result")
 # Stands for the cached copy of audio that was inside a manifest.
 EMBEDDED = "<embedded>"
 _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]/]*:[^\[\]/]*)\])?", re.DOTALL)
-_SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aiff", ".aif", ".au")
+# Some of these cannot be decoded. In a folder they are rows all the same, so that none is lost without a word.
+_SOUND_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aiff", ".aif", ".au"),
+    *(".oga", ".caf", ".w64", ".rf64", ".nist", ".wv1", ".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"),
+)
 _SOUND_MARKS = (b"fLaC", b"OggS", b"NIST")
 _LASTING_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _FIRST_RETRY_SECONDS = 0.05
@@ -53,15 +58,26 @@ def _recognise(blob: Blob, ranges: str | None, *, is_inside_archive: bool) -> So
     """By its first bytes, never by its name."""
     if is_kaldi(blob):
         return KaldiMatrix(blob, ranges)
+    if is_npy(blob) or is_lilcom(blob):
+        rows, chunk_sizes = parse_range(ranges)
+        matrix = NpyMatrix(blob) if is_npy(blob) else LilcomMatrix(blob, chunk_sizes)
+        return matrix if rows is None else SomeRows(matrix, rows)
     if ranges is not None:
-        raise RowError("it has a range, but is not a Kaldi matrix. Check the offset in the scp")
-    if is_npy(blob):
-        return NpyMatrix(blob)
+        raise RowError("it has a range, but is not a Kaldi matrix or other features. Check the offset in the scp")
     if is_wav(blob):
         return open_wav(blob)
     if is_inside_archive and not blob.head.startswith(_SOUND_MARKS):
         raise RowError("no Kaldi matrix or sound starts there. Check the offset in the scp, or copy the archive again")
     return FlacSound(blob) if is_plain_flac(blob) else DecodedSound(blob.for_decoder())
+
+
+def _wrapped_file(head: bytes) -> tuple[int, int] | None:
+    """ESPnet's archives hold whole files, each after a word and its size. Returns the file's offset and size."""
+    word = next((word for word in (b"AUDIO", b"NPY") if head.startswith(word) and len(head) > len(word)), None)
+    if word is None:
+        return None
+    start = len(word) + 1 + head[len(word)]
+    return start, int.from_bytes(head[len(word) + 1 : start], "little")
 
 
 class Locator:
@@ -88,12 +104,18 @@ class Locator:
 
         def attempt() -> Result:
             path, offset, size, ranges = parse_location(location)
+            is_inside_archive = offset > 0 and size is None
             with self._run(location) if is_command(location) else self.blob(path, offset, size, partly) as blob:
-                source = _recognise(blob, ranges, is_inside_archive=offset > 0 and size is None)
-                try:
-                    return use(source)
-                finally:
-                    source.close()
+                if not (is_inside_archive and (wrapped := _wrapped_file(blob.head))):
+                    return used(_recognise(blob, ranges, is_inside_archive=is_inside_archive))
+            with self.blob(path, offset + wrapped[0], wrapped[1], partly) as blob:
+                return used(_recognise(blob, ranges, is_inside_archive=False))
+
+        def used(source: Sound | Matrix) -> Result:
+            try:
+                return use(source)
+            finally:
+                source.close()
 
         return self.retrying(location, attempt)
 
@@ -101,9 +123,11 @@ class Locator:
         try:
             return self._retried(location, attempt)
         except RowError as error:
-            raise type(error)(f"{without_secrets(location)}: {error}.") from error
+            raise type(error)(f"{without_secrets(location)}: {error}." if location else f"{error}.") from error
 
     def blob(self, path: str, offset: int = 0, size: int | None = None, partly: bool = False) -> Blob:
+        if not path:
+            raise RowError("the row names no audio. Fill it in")
         if "\0" in path:
             raise RowError("a path cannot hold a NUL character. Fix the manifest")
         if path == EMBEDDED and self._embedded:

@@ -12,6 +12,7 @@ from speech_datamodule.engine.task import Task
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.padding import long_tensor
+from speech_datamodule.manifests.facts import WINDOW_START
 from speech_datamodule.manifests.table import Corpus, Table
 
 Same = TypeVar("Same", bound="BuiltInTask")
@@ -22,6 +23,7 @@ class BatchFields:
 
     def __init__(self, corpus: Corpus, extras: Sequence[str]) -> None:
         self.corpus, self._extras = corpus, extras
+        self._has_windows = corpus.has(WINDOW_START)
 
     def common(self, rows: Sequence[int]) -> dict[str, Any]:
         extras: dict[str, list[Any]] = {name: [] for name in self._extras}
@@ -34,6 +36,9 @@ class BatchFields:
     def column(self, name: str, rows: Sequence[int]) -> Any:
         """The text of each row, or None where no manifest has the column."""
         return self.corpus.texts(name, np.array(rows)) if self.corpus.has(name) else None
+
+    def window_starts(self, rows: Sequence[int]) -> list[float]:
+        return [self.corpus.value(WINDOW_START, row) for row in rows] if self._has_windows else [0.0] * len(rows)
 
 
 class BuiltInTask(Task):

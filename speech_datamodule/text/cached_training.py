@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speech_datamodule.cache import Cache, digest, file_version
-from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.formats import is_manifest, read_speech_manifest
-from speech_datamodule.manifests.splits import Manifest
+from speech_datamodule.manifests.guessing import missing_text
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.text_columns import read_text_column
 from speech_datamodule.options import PathLike, absolute
 from speech_datamodule.reporting import progress
 from speech_datamodule.sampling.mixing import Mixing, Stratum, draw_ratios, total_lengths
+from speech_datamodule.source import Manifest
 from speech_datamodule.text.blocks import file_lines
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer
-from speech_datamodule.text.training import train_model
+from speech_datamodule.text.training import train_model, warn_of_special_names
 from speech_datamodule.textfile import reading
 
 # Part of the key. Raise it when training gives another model for the same text and options.
@@ -31,10 +31,7 @@ _TRAINING_VERSION = 2
 
 def require_text(table: Table) -> None:
     if not table.has("text"):
-        raise ManifestError(
-            f"{table.manifest} has no text, which training needs. Add a text column named one of: "
-            "tgt_text (fairseq), text, sentence or transcript. Or name yours in data.manifest.columns.text."
-        )
+        raise missing_text(table.manifest, table.headers())
 
 
 class Texts(NamedTuple):
@@ -69,10 +66,12 @@ def trained_model(sources: Sequence[Texts], options: TokenizerOptions, alpha: fl
 
     def write(path: Path) -> None:
         copies = _copies(sources, languages, alpha, options.max_sentences)
-        sentences, characters = [], set[str]()
+        sentences, characters, has_unk = [], set[str](), False
         for text, count in zip(progress(lines(), "Reading text", total=len(copies)), copies, strict=True):
             characters.update(text)
+            has_unk = has_unk or "<unk>" in text
             sentences += [text] * int(count) if text.strip() else []
+        warn_of_special_names(options, text_has_unk=has_unk)
         path.write_bytes(train_model(sentences, characters, list(filter(None, languages)), options))
 
     # A function can change under the same name, so it is known by what it makes of the text.

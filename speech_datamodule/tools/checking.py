@@ -22,8 +22,8 @@ from speech_datamodule.loading.one_pass import each_row
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.rng import Draw
-from speech_datamodule.storage.clips import Clip, SoundClip
 from speech_datamodule.storage.sources import as_float
+from speech_datamodule.storage.views import AlteredSound, Clip, ResampledSound
 
 _SILENT_PEAK = 10 ** (-60 / 20)
 _CLIPPED_LEVEL, _CLIPPED_SHARE = 0.999, 0.01
@@ -53,6 +53,8 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
 
     def load(self, row: int, draw: Draw) -> tuple[int, _Row]:
         try:
+            if problem := self.corpus.problem(row, needs_text=False):
+                raise RowError(problem)
             found = self._rows.use(row, self._examine) if self._rows else _Row([])
             if self._builder:
                 self._builder.load(row, draw)
@@ -64,9 +66,9 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
     def _examine(self, clip: Clip) -> _Row:
         assert self._rows
         values, problems, rate = clip.whole(), [], self._rows.extractor.sample_rate
-        if isinstance(clip, SoundClip):
+        if clip.sound:
             levels = np.abs(values := as_float(values))
-            if clip.sound.sample_rate != rate:
+            if clip.sound.sample_rate != rate and not isinstance(clip.sound, AlteredSound | ResampledSound):
                 problems.append(
                     Problem(
                         "warning", "wrong rate", f"It is at {clip.sound.sample_rate} Hz, and is resampled to {rate}."
@@ -88,13 +90,13 @@ class _Check:
 
     def findings(self) -> Iterator[Finding]:
         reader = self._engine.reader
-        for role, names in reader.splits.items():
-            for name in names:
+        for role, keys in reader.splits.items():
+            for key in keys:
                 try:
-                    for table in reader.tables_of(name):
+                    for table in reader.tables_of(key):
                         yield from self._of_table(table, role == "train")
                 except DataError as error:
-                    yield Finding("error", "manifest", name, None, str(error))
+                    yield Finding("error", "manifest", key, None, str(error))
 
     def _of_table(self, table: Table, is_training: bool) -> Iterator[Finding]:
         engine, corpus, seen = self._engine, Corpus([table]), set[str]()

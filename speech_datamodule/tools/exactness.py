@@ -66,7 +66,7 @@ def _training(data: BaseDataModule) -> Iterator[Any]:
 def _evaluation_loaders(data: BaseDataModule) -> dict[str, Any]:
     found = {}
     for role in ("val", "test", "predict"):
-        loaders, tables = getattr(data, f"{role}_dataloader")(), engine_of(data).reader.tables(role)
+        loaders, tables = getattr(data, f"{role}_dataloader")(), engine_of(data).reader.served_tables(role)
         for table, loader in zip(tables, loaders if isinstance(loaders, list) else [loaders], strict=True):
             found[f"{role} ({table.name})"] = loader
     return found

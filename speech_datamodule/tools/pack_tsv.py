@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import atomic
+from speech_datamodule.cache import Cache, atomic
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.sounds import true_lengths
 from speech_datamodule.manifests import packed
 from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
 from speech_datamodule.manifests.fairseq_tsv import OPTIONAL, REQUIRED
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.kaldi_files import whole_matrix
 from speech_datamodule.tools.shards import Placed
 
@@ -29,22 +32,25 @@ _OWN_HEADERS = (
     packed.NUMBERED_LABEL_COLUMN,
     packed.STATISTICS_COLUMN,
     packed.LABEL_FILE_COLUMN,
+    packed.FRAME_SECONDS_COLUMN,
 )
 _RESERVED = (*REQUIRED, *OPTIONAL.values(), *_OWN_HEADERS)
 
 
-def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for: Sequence[str]) -> None:
+def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for: Sequence[str], cache: Cache) -> None:
     """`asked_for` are names that the options know a column by, which must find it in the pack too."""
     (table,), ((counts, unit),) = rows.corpus.tables, rows.declared
     columns = _fairseq_columns(table) | _extra_columns(table, asked_for)
     # Batches are planned from declared lengths, so those are kept as they were.
-    counts_frames = unit == frame_seconds(rows.extractor)
+    counts_frames = unit == frame_seconds(rows.extractor, table)
     if not counts_frames:
-        lengths = rows.lengths()
+        lengths = _trimmed_lengths(rows, cache) if table.facts.overshoot_seconds else rows.lengths()
         columns[packed.SECONDS_COLUMN] = lambda row: f"{lengths[row] / TICKS_PER_SECOND:.9f}"
     if table.has("cmvn"):
         moved = _write_statistics(path.with_suffix(".cmvn.ark"), rows)
         columns[packed.STATISTICS_COLUMN] = lambda row: moved[table.value("cmvn", row)]
+    if shift := table.facts.frame_seconds:
+        columns[packed.FRAME_SECONDS_COLUMN] = lambda row: repr(shift)
     if label_file := table.facts.label_file:
         columns[packed.LABEL_FILE_COLUMN] = lambda row: label_file
     columns[packed.VERSION_COLUMN] = lambda row: packed.VERSION
@@ -61,6 +67,13 @@ def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for:
         has_rows = _write_lines(partial, lines(), is_quoted) > 1
         if has_rows and not is_quoted and _has_text(table, '^"'):
             _quote_if_in_doubt(partial)
+
+
+def _trimmed_lengths(rows: SpeechRows, cache: Cache) -> np.ndarray:
+    """A span that runs well past the end of its file has been cut short, and a pack must declare what it holds."""
+    declared = rows.lengths()
+    held = true_lengths(rows, np.arange(len(declared)), cache) / rows.extractor.sample_rate
+    return np.where(are_as_declared(held, declared / TICKS_PER_SECOND), declared, np.rint(held * TICKS_PER_SECOND))
 
 
 def _write_lines(path: Path, lines: Iterable[Sequence[object]], is_quoted: bool) -> int:

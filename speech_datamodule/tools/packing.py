@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import json
 import os
 import re
@@ -15,7 +16,7 @@ import soundfile
 from speech_datamodule.cache import atomic, digest, write_whole
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import DataError, SettingsError
+from speech_datamodule.errors import DataError, RowError, SettingsError
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
@@ -45,7 +46,11 @@ def pack(
     if not (engine := engine_of(module)).is_speech:
         raise SettingsError("pack is for speech. To turn text into a few large files, use binarize.")
     engine.reader.first_corpus()
-    tables = {table.name: table for role in engine.reader.splits for table in engine.reader.tables(role)}
+    tables = {
+        table.key: table
+        for key in itertools.chain(*engine.reader.splits.values())
+        for table in engine.reader.tables_of(key)
+    }
     if not all(table.facts.synthesis_stage or engine.task.reads_only_mono_audio(table) for table in tables.values()):
         raise SettingsError(
             "A pack holds one channel of each row's main audio, and this DataModule may read more than that. "
@@ -82,7 +87,8 @@ def _would_overwrite(engine: Engine, table: Table, manifest: Path) -> bool:
 
 def _distinct_stems(splits: Sequence[str]) -> list[str]:
     """`train`; or, where that would not tell them apart, `en_train` for en/train.tsv."""
-    paths = [PurePath(split) for split in splits]
+    # What tells two sources of one manifest apart must not be taken for a part of its suffix.
+    paths = [PurePath(re.sub(r"(\.[\w.]+)(#\d+| \(\w+\))$", r"\2\1", split)) for split in splits]
     for depth in range(max(len(path.parts) for path in paths) + 1):
         parts = ([*path.parent.parts[::-1][:depth][::-1], short_name(Path(path))] for path in paths)
         stems = [re.sub(r"[^\w.-]+", "_", "_".join(names)).strip("_.") or "data" for names in parts]
@@ -102,23 +108,24 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
     lengths = rows.lengths()[kept]
     sizes = np.unique((np.cumsum(lengths) - lengths) // (shard_hours * 3600 * TICKS_PER_SECOND), return_counts=True)[1]
     key = digest([packed.VERSION, table.cached.name, rows.locators[0].folders, content, describe(rows.extractor)])
+    context = engine.context(engine.evaluation_split(table))
     files = (
         functools.partial(_record_files, table, rows.locators[0])
         if is_metadata
-        else functools.partial(_signal_file, rows, content)
+        else functools.partial(_signal_file, rows, content, context.needs_text)
     )
     # Until the end, no manifest may point into shards that are being replaced.
     manifest.unlink(missing_ok=True)
-    placed = ShardWriter(
-        engine.context(engine.evaluation_split(table)), files, manifest.with_suffix(""), key
-    ).write_all(kept, sizes, engine.run.loader)
+    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run.loader)
     if is_metadata:
         _write_metadata(manifest, table, placed)
     else:
-        write_tsv(manifest, rows, placed, engine.columns_read(table))
+        write_tsv(manifest, rows, placed, engine.columns_read(table), engine.store.cache)
 
 
-def _signal_file(rows: SpeechRows, content: Content, row: int, draw: Draw) -> Packed:
+def _signal_file(rows: SpeechRows, content: Content, needs_text: bool, row: int, draw: Draw) -> Packed:
+    if problem := rows.corpus.problem(row, needs_text=needs_text):
+        raise RowError(problem)
     values, file = rows.read(row), io.BytesIO()
     if content == "features":
         values = Pipeline(rows.extractor).compute(values, draw, None)

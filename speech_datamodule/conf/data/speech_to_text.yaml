@@ -4,6 +4,7 @@ defaults:
   - shared/mixing@_here_
   - shared/tokenizer@_here_
   - shared/speech@_here_
+  - shared/windows@_here_
   - _self_
   - features: fbank
   - normalize: auto

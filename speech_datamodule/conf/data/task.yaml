@@ -3,6 +3,7 @@ defaults:
   - shared/by_seconds@_here_
   - shared/mixing@_here_
   - shared/speech@_here_
+  - shared/windows@_here_
   - _self_
   - features: fbank
   - normalize: auto

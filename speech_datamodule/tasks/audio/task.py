@@ -62,13 +62,13 @@ class AudioTask(FrontEndTask):
 
     def prepare(self, split: Split, source: RowSource) -> None:
         super().prepare(split, source)
-        corpus, splits = split.corpus, split.engine.reader.splits
+        corpus = split.corpus
         self._first_windows = None
         if not split.is_training and self._crop.evaluation == "windows":
             counts = self._window_counts(split)
             self._first_windows = np.cumsum(counts) - counts
         # Prediction needs no targets, so it does without the columns that its manifest lacks.
-        if all(table.name not in (*splits["train"], *splits["val"], *splits["test"]) for table in corpus.tables):
+        if split.is_only_predicted:
             self._columns = [name for name in self._columns if corpus.tables[0].column_for(name)]
             self._cutter = self._cutter if corpus.tables[0].column_for(self._frame_column or "") else None
         for table in corpus.tables:
@@ -119,6 +119,7 @@ class AudioTask(FrontEndTask):
             **fields,
             input_lengths=long_tensor(lengths),
             starts=long_tensor(item.start for item in items),
+            start_seconds=[item.start / self._rate for item in items],
             sample_lengths=long_tensor(sample_lengths),
             audio={name: self._padded(items, place, samples) for place, name in enumerate(self._columns, start=1)},
             labels=torch.from_numpy(self._labels.of(np.array(rows))) if self._labels else None,

@@ -22,8 +22,8 @@ class LabelledReader(SpeechReader):
         """It need not exist, since a pack holds its labels itself."""
         return self.paths.file_beside(folder, self._labels) if self._labels else None
 
-    def tables_of(self, split: str) -> list[Table]:
-        table = self.table(split)
+    def tables_of(self, key: str) -> list[Table]:
+        table = self.table(key)
         used, wanted = table.facts.label_file, os.path.basename(without_secrets(self._labels or ""))
         has_own_column = used is None and "label" in table.facts.headers.values()
         if wanted and used != wanted and not has_own_column:

@@ -21,7 +21,7 @@ from speech_datamodule.sampling.chunks import ChunkPlan, Chunks
 from speech_datamodule.sampling.filtering import apply_rules
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.storage.clips import Clip, FrameClip
+from speech_datamodule.storage.views import Clip
 from speech_datamodule.tasks.built_in import FrontEndTask
 from speech_datamodule.tasks.chunks.batch import ChunkBatch
 from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, Windows
@@ -36,6 +36,7 @@ class Chunking(FrontEndTask):
     def prepare(self, split: Split, source: RowSource) -> None:
         super().prepare(split, source)
         engine, self._framing = split.engine, Framing.of(self.inputs.rows.extractor)
+        self._shift_ms = 1000 * frame_seconds(self.inputs.rows.extractor, split.corpus.tables[0])
         self._spans: Spans
         if split.is_training:
             plan = engine.training().plan
@@ -54,7 +55,7 @@ class Chunking(FrontEndTask):
         def read(clip: Clip) -> tuple[np.ndarray, int]:
             if wanted == WHOLE:
                 return clip.whole(), 0
-            shift, overhang = (1, 0) if isinstance(clip, FrameClip) else self._framing
+            shift, overhang = self._framing if clip.sound else (1, 0)
             available = (clip.length - overhang) // shift
             if available < 1:
                 raise RowError("it is shorter than one frame. Remove the row")
@@ -100,6 +101,7 @@ class Chunking(FrontEndTask):
             _pending=fields.get("_pending"),
             input_lengths=long_tensor(lengths),
             starts=long_tensor(starts),
+            start_seconds=[start * self._shift_ms / 1000 for start in starts],
             labels=labels,
             speakers=self.fields.column("speaker", rows),
             channels_first=channels_first,
@@ -168,9 +170,9 @@ def _declared_frames(split: Split) -> np.ndarray:
     rows, parts = split.engine.speech.rows(split.corpus), []
     extractor = rows.extractor
     shift, overhang = Framing.of(extractor)
-    for counts, unit in rows.declared:
+    for table, (counts, unit) in zip(split.corpus.tables, rows.declared, strict=True):
         samples = np.rint(counts * unit * extractor.sample_rate)
-        parts.append(counts if unit == frame_seconds(extractor) else np.maximum(samples - overhang, 0) // shift)
+        parts.append(counts if unit == frame_seconds(extractor, table) else np.maximum(samples - overhang, 0) // shift)
     return np.concatenate(parts).astype(np.int64)
 
 

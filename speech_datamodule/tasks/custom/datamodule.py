@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from speech_datamodule.components import component
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.task import Task
 from speech_datamodule.errors import SettingsError
@@ -52,6 +53,7 @@ class TaskDataModule(FrontEndDataModule):
         predict: Splits = None,
         batching: Batching | Group = None,
         filter: Filter | Group = None,
+        windows: Windows | Group = None,
         mixing: Mixing | Group = None,
         features: Any = None,
         normalize: Normalize | Group | str = None,

@@ -6,6 +6,7 @@ from typing import Any
 
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.normalize import Normalize
@@ -50,6 +51,7 @@ class SpeechToTextDataModule(FrontEndDataModule):
         n_frames_per_step: int = 1,
         batching: Batching | Group = None,
         filter: Filter | Group = None,
+        windows: Windows | Group = None,
         mixing: Mixing | Group = None,
         features: Any = None,
         normalize: Normalize | Group | str = None,

@@ -35,6 +35,8 @@ _USUAL_CTC_SUBSAMPLING = 4
 
 
 class SpeechToText(FrontEndTask):
+    needs_text = True
+
     def __init__(self, settings: Settings) -> None:
         self._tokenizer_source = tokenizing.tokenizer_source(settings["tokenizer"])
         settings["tokenizer"] = tokenizing.tokenizer_setting(self._tokenizer_source)
@@ -82,6 +84,7 @@ class SpeechToText(FrontEndTask):
             **(self._target_fields(self._targets, texts, languages, draws) if self._targets else {}),
             **inputs,
             input_lengths=long_tensor(lengths),
+            start_seconds=self.fields.window_starts(rows),
             texts=texts,
             source_texts=self.fields.column("source_text", rows),
             source_languages=self.fields.column("source_language", rows),

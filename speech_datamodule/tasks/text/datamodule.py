@@ -12,7 +12,7 @@ from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
-from speech_datamodule.source import Splits
+from speech_datamodule.source import Names
 from speech_datamodule.tasks.text.reader import TextReader
 from speech_datamodule.tasks.text.task import TextTask
 from speech_datamodule.tasks.tokenizing import TokenizerArgument
@@ -32,11 +32,11 @@ class TextDataModule(BaseDataModule):
         self,
         *,
         root: PathLike | None = None,
-        train: Splits = None,
-        val: Splits = None,
-        test: Splits = None,
-        predict: Splits = None,
-        pairs: Splits = None,
+        train: Names = None,
+        val: Names = None,
+        test: Names = None,
+        predict: Names = None,
+        pairs: Names = None,
         alignments: bool = False,
         tokenizer: TokenizerArgument = None,
         source_tokenizer: TokenizerArgument = None,

@@ -14,6 +14,7 @@ from speech_datamodule.manifests.splits import split_names
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.parallel import usable_cores
 from speech_datamodule.settings import Settings
+from speech_datamodule.source import Source
 from speech_datamodule.storage.indexed import IndexedSequences
 from speech_datamodule.tasks import tokenizing
 from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary, find_text_splits
@@ -33,7 +34,9 @@ TOKENIZERS = ("tokenizer", "source_tokenizer")
 class TextReader(Reader):
     def __init__(self, settings: Settings, alpha: float) -> None:
         super().__init__(settings)
-        if self.paths.root_url or any(is_url(name) for names in self.splits.values() for name in names):
+        if any(source != Source(key, name=key) for key, source in self.sources.items()):
+            raise SettingsError("Text has no columns to choose from, so its splits cannot be a Source. Give names.")
+        if self.paths.root_url or any(map(is_url, self.sources)):
             raise SettingsError("Text is memory-mapped, so it cannot be read by URL. Copy it to a local folder.")
         self._pairs = settings.convert("pairs", lambda given: split_names("pairs", given, self.paths.root))
         self._alignments, self._alpha = settings.check("alignments", bool), alpha
@@ -50,8 +53,11 @@ class TextReader(Reader):
         assert isinstance(engine.reader, cls)
         return engine.reader
 
-    def tables_of(self, split: str) -> list[Table]:
-        return [self.store.once(("table", one.name), functools.partial(self._open, one)) for one in self._files(split)]
+    def tables_of(self, key: str) -> list[Table]:
+        return [self.store.once(("table", one.name), functools.partial(self._open, one)) for one in self._files(key)]
+
+    def names(self, role: str) -> list[str]:
+        return [split.name for split in self._files_of_role(role)]
 
     def tokenizer(self, name: str) -> TokenizerLike:
         """`name` is one of `TOKENIZERS`."""

@@ -26,6 +26,7 @@ class TextTable(Table):
         cache: Cache,
     ) -> None:
         self.name, self.manifest, self.sides, self.origins = name, origins["target"], sides, origins
+        self.key = name
         self._languages, self._cache, self._length = languages, cache, len(sides["target"])
         self.columns, self.facts = {}, Facts()
         if len(set(map(len, sides.values()))) > 1:

@@ -49,13 +49,22 @@ class SynthesisReader(SpeechReader):
     def layout(self) -> dict[str, int]:
         return self.store.asset("layout", self._measure_layout)
 
+    def tables_of(self, key: str) -> list[Table]:
+        table = self.table(key)
+        if table.facts.headers.get("text") == "text" and ":" in (table.column_for("normalized_text") or ""):
+            self.store.tell(
+                f"{table.manifest} has both text and normalized_text, and text is used. NeMo's synthesis models take "
+                "the other: +data.manifest.columns.text=normalized_text."
+            )
+        return [table]
+
     def step_seconds(self) -> float:
         return self.hop_length / self.extractor.sample_rate
 
-    def declared_lengths(self, table: Table) -> Lengths:
+    def declared_lengths(self, table: Table, *, skips: bool = False) -> Lengths:
         if table.facts.synthesis_stage:
             return Lengths(table.columns["n_frames"].to_numpy(), self.step_seconds())
-        return super().declared_lengths(table)
+        return super().declared_lengths(table, skips=skips)
 
     def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
         def of_records() -> str:
@@ -73,7 +82,9 @@ class SynthesisReader(SpeechReader):
         return columns
 
     def _measure_layout(self) -> dict[str, int]:
-        table, failures = self.first_corpus().tables[0], []
+        # Before any selection, which may itself need the lengths in seconds.
+        key = next((key for keys in self.splits.values() for key in keys), None)
+        table, failures = self.first_corpus().tables[0] if key is None else self.whole_table(key), []
         if not table.facts.synthesis_stage:
             return {"width": self.spectrogram.feature_size, "hop_length": _USUAL_HOP}
         locator = self.locator(table)

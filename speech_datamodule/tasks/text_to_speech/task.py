@@ -36,6 +36,8 @@ class _Item(NamedTuple):
 
 
 class TextToSpeech(BuiltInTask):
+    needs_text = True
+
     def __init__(self, tokens: Tokens, *, waveforms: bool, window_frames: int | None) -> None:
         self._tokens, self._waveforms, self._window_frames = tokens, waveforms, window_frames
 

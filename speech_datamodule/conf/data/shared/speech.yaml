@@ -7,6 +7,7 @@ manifest:
   columns: {}
   quoting: auto
   kaldi_source: auto
+  lhotse_source: auto
 
 remote:
   storage_options: {}

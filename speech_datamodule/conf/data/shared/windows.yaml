@@ -1,0 +1,3 @@
+windows:
+  seconds: auto
+  overlap_seconds: 0

@@ -1,0 +1,58 @@
+"""From what a user wrote for a role to its sources, each with a name."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from speech_datamodule.corpus.paths import Paths
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.manifests.selection import needs_seconds
+from speech_datamodule.manifests.splits import split_names
+from speech_datamodule.source import Source
+from speech_datamodule.storage.locations import is_named_as_sound
+
+
+def sources_of(role: str, given: Any, paths: Paths) -> list[Source]:
+    """Several audio files are one source, and not a split each. No source keeps any credentials."""
+    is_list = isinstance(given, Sequence) and not isinstance(given, str)
+    items = list(given) if is_list else [given]
+    if not any(isinstance(item, Source | Mapping | pa.Table) for item in items):
+        items = list(split_names(role, given, paths.root))
+    sources = [_without_credentials(Source.of(item), paths) for item in items]
+    files = [one for one in sources if one.is_only_a_name and is_named_as_sound(str(one.path))]
+    if len(files) > 1:
+        place = sources.index(files[0])
+        sources = [one for one in sources if not (one.is_only_a_name and is_named_as_sound(str(one.path)))]
+        sources.insert(place, Source([str(one.path) for one in files]))
+    for source in sources:
+        # Now, so that a mistake in a condition is reported before any manifest is read.
+        needs_seconds(source)
+    return sources
+
+
+def named(role: str, sources: Sequence[Source]) -> list[Source]:
+    """Where two different sources would have one name by default, the later ones are numbered: a, a#2."""
+    by_name: dict[str, Source] = {}
+    result = []
+    for source in sources:
+        path, number = source.path, 1
+        name = first = str(source.name or (path if isinstance(path, str) else "table" if is_table(source) else "files"))
+        while by_name.setdefault(name, source) != source:
+            if source.name:
+                raise SettingsError(f"Two different sources in data.{role} are named {name!r}. Rename one.")
+            name = f"{first}#{(number := number + 1)}"
+        result.append(dataclasses.replace(source, name=name))
+    return result
+
+
+def is_table(source: Source) -> bool:
+    return isinstance(source.path, pa.Table)
+
+
+def _without_credentials(source: Source, paths: Paths) -> Source:
+    path: Any = source.path
+    if not is_table(source):
+        path = paths.without_credentials(path) if isinstance(path, str) else list(map(paths.without_credentials, path))
+    return dataclasses.replace(source, path=path, root=source.root and paths.without_credentials(str(source.root)))

@@ -1,0 +1,119 @@
+"""Cuts the long rows of a prediction set into windows. Each window is a row of a derived table."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from speech_datamodule.cache import Cache, checksum
+from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.sounds import true_lengths
+from speech_datamodule.manifests.caching import derived_table, some_rows
+from speech_datamodule.manifests.facts import INNER_SECONDS, TEXT_PROBLEM, VIEW_START, WINDOW_START, Reading
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.options import Options
+from speech_datamodule.sampling.batching import Batching
+
+_USUAL_SECONDS = 30.0
+_SHORTEST_SECONDS = 0.1
+# A shorter last window would be of no use to a model, and might not hold one frame.
+_SHORTEST_LAST_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Windows(Options):
+    """How long recordings are cut for prediction.
+
+    Args:
+        seconds: The longest window. "auto" cuts plain audio at 30 s, and leaves the rows of a manifest whole.
+            None leaves every row whole.
+        overlap_seconds: How much of a window the next one repeats.
+    """
+
+    key = "data.windows"
+
+    seconds: float | Literal["auto"] | None = "auto"
+    overlap_seconds: float = 0.0
+
+    def check(self) -> None:
+        size = _USUAL_SECONDS if self.seconds == "auto" else self.seconds
+        self.require("seconds", size is None or size >= _SHORTEST_SECONDS, f"{_SHORTEST_SECONDS} or more")
+        self.require_overlap_within(size)
+
+    def require_overlap_within(self, size: float | None) -> None:
+        if size is None:
+            self.require("overlap_seconds", not self.overlap_seconds, "0, or set data.windows.seconds")
+        else:
+            most = size - _SHORTEST_SECONDS / 2
+            self.require("overlap_seconds", 0 <= self.overlap_seconds <= most, f"a number from 0 to {most:g}")
+
+    def size_for(self, table: Table, batching: Batching) -> float | None:
+        if self.seconds != "auto":
+            return self.seconds
+        # An overlap shows that windows are wanted.
+        if not (table.facts.is_plain_audio or self.overlap_seconds):
+            return None
+        size = min(filter(None, [_USUAL_SECONDS, batching.max_seconds, batching.pad_to_seconds]))
+        self.require_overlap_within(size)
+        return size
+
+
+def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache) -> Table:
+    """The table of `rows` itself, if none of them is longer than `size` seconds."""
+    (table,), (declared,), rate = rows.corpus.tables, rows.declared, rows.extractor.sample_rate
+    seconds = declared.counts * float(declared.unit)
+    if len(long := np.flatnonzero(seconds > size + 1e-9)) == 0:
+        return table
+    # Windows start at a whole sample, or at a whole frame of stored features.
+    is_sound = any(header.sample_rate for header in probe_rows(table, rows.locators[0], cache).values())
+    step = 1 / rate if is_sound else frame_seconds(rows.extractor, table)
+    # A manifest's lengths are often rounded, and the last window must end where the audio does.
+    lengths = np.rint(true_lengths(rows, long, cache) / rate / step).astype(np.int64)
+
+    def cut() -> Reading:
+        steps = max(1, int(size / step + 1e-6))
+        counts, starts, sizes = _spans(
+            lengths, steps, min(round(overlap / step), steps - 1), min(round(_SHORTEST_LAST_SECONDS / step), steps // 2)
+        )
+        repeats = np.ones(len(table), dtype=np.int64)
+        repeats[long] = counts
+        parents = np.arange(len(table)).repeat(repeats)
+        is_window, (columns, facts) = np.isin(parents, long), some_rows(table, parents)
+        # A row's transcript is not that of its window.
+        for name in ("text", "source_text", TEXT_PROBLEM):
+            columns.pop(name, None)
+        inner, view_start = (_numbers(columns.get(name), len(parents)) for name in (INNER_SECONDS, VIEW_START))
+        duration, window_start = seconds[parents], np.zeros(len(parents))
+        inner[is_window] = np.where(np.isnan(inner), duration, inner)[is_window]
+        duration[is_window], window_start[is_window] = sizes * step, np.round(starts * step, 9)
+        view_start[is_window] = np.nan_to_num(view_start[is_window]) + starts * step
+        changed = {"duration": duration, INNER_SECONDS: inner, VIEW_START: view_start, WINDOW_START: window_start}
+        return columns | changed, facts
+
+    windows = derived_table(
+        cache, table, ["windows", size, overlap, step, checksum(seconds, "<f8"), checksum(lengths)], cut
+    )
+    windows.key = f"{table.key} (windows)"
+    return windows
+
+
+def _spans(lengths: np.ndarray, size: int, overlap: int, shortest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The number of windows in each row, and then each window's start and size."""
+    hop = size - overlap
+    counts = 1 + -(-np.maximum(lengths - size, 0) // hop)
+    lasts = np.cumsum(counts) - 1
+    starts = (np.arange(lasts[-1] + 1) - (lasts + 1 - counts).repeat(counts)) * hop
+    sizes = np.minimum(size, lengths.repeat(counts) - starts)
+    # A last window that is too short takes the end of the one before it, so that nothing more is repeated.
+    lasts = lasts[counts > 1]
+    taken = np.maximum(shortest - sizes[lasts], 0)
+    starts[lasts] -= taken
+    sizes[lasts] += taken
+    sizes[lasts - 1] -= taken
+    return counts, starts, sizes
+
+
+def _numbers(column: pa.Array | None, count: int) -> np.ndarray:
+    return np.full(count, np.nan) if column is None else column.to_numpy().copy()

@@ -1,0 +1,150 @@
+"""Gathers what `predict_step` returns on every rank into one file."""
+
+import csv
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from speech_datamodule.cache import atomic
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.lightning.loader import PlannedLoader
+from speech_datamodule.loading.ranks import is_distributed
+from speech_datamodule.manifests.facts import WINDOW_START
+from speech_datamodule.options import PathLike, absolute
+from speech_datamodule.urls import is_url
+
+_SUFFIXES = (".jsonl", ".tsv")
+
+
+class _Place(NamedTuple):
+    """They sort into the order of the input."""
+
+    loader: int
+    row: int
+    start_seconds: float
+
+
+class PredictionWriter(Callback):
+    """Writes one line for each row or window, in the order of the input, however many ranks there are.
+
+        trainer = Trainer(callbacks=[PredictionWriter("transcripts.jsonl")])
+        trainer.predict(model, datamodule=data, return_predictions=False)
+
+    `predict_step` returns a list or a tensor with one item for each row of the batch, or a dict of those.
+
+    Args:
+        path: A .jsonl or .tsv file. Rank 0 writes it once prediction has finished.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        if is_url(str(path)) or Path(path).suffix not in _SUFFIXES:
+            raise SettingsError(f"PredictionWriter was given {str(path)!r}. Name a local .jsonl or .tsv file.")
+        self.path = absolute(path)
+        # Kept as JSON, which takes less memory than Python's objects and holds no tensor of a GPU.
+        self._lines: dict[_Place, str] = {}
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._lines = {}
+        if trainer.is_global_zero:
+            # Now, so that a folder that cannot be made does not cost the results.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        loaders: Any = trainer.predict_dataloaders
+        loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+        if not isinstance(loader := loaders[dataloader_idx], PlannedLoader):
+            raise SettingsError("PredictionWriter needs the loaders of a DataModule of speech_datamodule.")
+        corpus, rows = loader.rank_sampler.builder().corpus, _rows_of(batch)
+        starts = _member(batch, "start_seconds")
+        if starts is None and corpus.has(WINDOW_START):
+            starts = [corpus.value(WINDOW_START, row) for row in rows]
+        for place, (row, result) in enumerate(zip(rows, _results(outputs, len(rows)), strict=True)):
+            ours = {"source": corpus.tables[0].name} if len(loaders) > 1 else {}
+            ours["id"] = corpus.value("id", row)
+            start = 0.0 if starts is None else float(starts[place])
+            record = ours | ({} if starts is None else {"start_seconds": start})
+            if taken := sorted(record.keys() & result.keys()):
+                raise SettingsError(f"predict_step returned {taken[0]!r}, which PredictionWriter adds. Leave it out.")
+            line = json.dumps(record | result, ensure_ascii=False, default=_plain)
+            self._lines[_Place(dataloader_idx, row, start)] = line
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        of_ranks: list[Any] = [self._lines] * trainer.world_size
+        if trainer.world_size > 1 and is_distributed():
+            torch.distributed.gather_object(self._lines, of_ranks if trainer.is_global_zero else None)
+        self._lines = {}
+        if trainer.is_global_zero:
+            # Ranks that share a model's layers have the same rows, which are written once.
+            lines = {place: line for of_rank in of_ranks for place, line in of_rank.items()}
+            self._write([lines[place] for place in sorted(lines)])
+        trainer.strategy.barrier()
+
+    def _write(self, lines: list[str]) -> None:
+        with atomic(self.path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            if self.path.suffix == ".jsonl":
+                file.writelines(f"{line}\n" for line in lines)
+                return
+            names = dict.fromkeys(name for line in lines for name in json.loads(line))
+            table = csv.DictWriter(file, list(names), dialect="excel-tab")
+            table.writeheader()
+            table.writerows({name: _cell(value) for name, value in json.loads(line).items()} for line in lines)
+
+
+def _member(batch: Any, name: str) -> Any:
+    return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+
+
+def _rows_of(batch: Any) -> list[int]:
+    """A task may sort its batch, so only the batch can say which row is where."""
+    if (rows := _member(batch, "rows")) is None:
+        raise SettingsError(
+            "PredictionWriter cannot tell which rows the batch holds. Keep row.number in your task's load, and put "
+            'those numbers in the batch as "rows".'
+        )
+    return torch.as_tensor(rows).tolist()
+
+
+def _results(outputs: Any, count: int) -> Iterator[dict[str, Any]]:
+    """One dict for each row of the batch."""
+    columns = outputs if isinstance(outputs, Mapping) else {None: outputs}
+    for name, values in columns.items():
+        is_list = isinstance(values, list | tuple) or (isinstance(values, torch.Tensor | np.ndarray) and values.ndim)
+        # A pair of tensors must not pass for the results of two rows.
+        if not is_list or len(values) != count or (name is None and isinstance(values, tuple)):
+            found = f"{'a ' if values is not None else ''}{type(values).__name__.removesuffix('Type')}"
+            raise SettingsError(
+                f"predict_step returned {found}{f' of {len(values)}' if is_list else ''}"
+                f"{f' under {name!r}' if name else ''}, for a batch of {count} row(s). PredictionWriter needs a list "
+                "or a tensor with one item for each row, or a dict of those."
+            )
+    if isinstance(outputs, Mapping):
+        listed = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in outputs.items()}
+        return ({name: values[place] for name, values in listed.items()} for place in range(count))
+    items = outputs.tolist() if hasattr(outputs, "tolist") else outputs
+    return (dict(item) if isinstance(item, Mapping) else {"prediction": item} for item in items)
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise SettingsError(
+            f"predict_step returned a {type(value).__name__}, which PredictionWriter cannot write. Return text, "
+            "numbers, tensors, lists or dicts."
+        )
+    return value.tolist()
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value

@@ -1,0 +1,105 @@
+"""What to tell a user whose manifest, or one of its columns, is not understood."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.reporting import name_some
+from speech_datamodule.storage.locations import is_named_as_sound
+
+# For each of our columns, what others call it. The first pattern that fits any column wins.
+_LIKELY_NAMES = {
+    "audio": [r".*(audio|wav|speech|clip|file|path|recording).*"],
+    "id": [r"id|key|(utt|utterance|segment|sample)_?id"],
+    "text": [r"text|sentence|transcript(ion)?|txt|wrd|words", r".*(text|sentence|transcri|caption|translation).*"],
+    "speaker": [r"(speaker|spk|spkr|client|reader)(_?(id|name))?"],
+    "start": [r"offset|(start|begin)(_(time|s|sec|secs|seconds))?"],
+    "end": [r"end(_(time|s|sec|secs|seconds))?"],
+    "duration": [r"(duration|dur)(_(s|sec|secs|seconds))?|seconds"],
+    "channel": [r"channel(_(id|selector))?"],
+}
+_TIMES, _CHANNELS = r"^\d*\.?\d*$|^null$", r'^"?([0-9]|[AB])?"?$|^null$'
+# Fields that would change the samples or the text. With each: what its cells look like, and what we serve without it.
+_FIELDS_WITH_A_MEANING = {
+    **dict.fromkeys(["channel", "channel_id", "channel_selector"], ("channel", _CHANNELS, "the mean of the channels")),
+    **dict.fromkeys(["start", "offset", "start_time", "begin_time", "begin"], ("start", _TIMES, "whole files")),
+    "vad": (None, "", "the audio with its pauses"),
+    "wav_opts": (None, "", "whole files"),
+    "text_filepath": (None, "", "no text from those files"),
+    "token_labels": (None, "", "the tokenizer's own tokens"),
+}
+
+
+def override(columns: Mapping[str, str]) -> str:
+    """As it is typed on a command line."""
+    return " ".join(shlex.quote(f"+data.manifest.columns.{ours}={name}") for ours, name in columns.items())
+
+
+def likely_column(ours: str, names: list[str]) -> str | None:
+    found = (name for pattern in _LIKELY_NAMES[ours] for name in names if re.fullmatch(pattern, plain_name(name)))
+    return next(found, None)
+
+
+def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
+    """For a table with no column that is known to be the audio."""
+    names = [name for name in first_row if name.strip()]
+    if any(map(is_named_as_sound, names)):
+        header = ["audio" if is_named_as_sound(name) else "text" if " " in name.strip() else "..." for name in names]
+        return ManifestError(
+            f"{path} seems to have no header, since it starts with {name_some(name[:60] for name in names)}. Add a "
+            f"first line that names its columns, as in: {', '.join(header)}. Or set data.manifest.format."
+        )
+    sounds = [name for name in names if isinstance(first_row[name], str) and is_named_as_sound(first_row[name].strip())]
+    guesses: dict[str, str] = {}
+    for ours in _LIKELY_NAMES:
+        left = [name for name in names if name not in guesses.values()]
+        if name := likely_column(ours, sounds if ours == "audio" and sounds else left):
+            guesses[ours] = name
+        elif ours == "audio" and sounds:
+            guesses[ours] = sounds[0]
+    if "text" not in guesses:
+        sentences = (name for name in names if name not in sounds and " " in str(first_row[name]).strip())
+        guesses |= {"text": name} if (name := next(sentences, None)) else {}
+    found = f"{path} is in no format that we know, and names no audio. Its columns are: "
+    found += f"{name_some((name[:60] for name in names), most=30)}."
+    if "audio" not in guesses:
+        return ManifestError(f"{found} Name the one with the audio's path, as in {override({'audio': 'NAME'})}.")
+    needed = {ours: plain_name(name) for ours, name in guesses.items() if plain_name(name) != ours}
+    return ManifestError(
+        f"{found} This would probably read it, if its times are in seconds: {override(needed)}\n"
+        f"In Python, that is manifest=Manifest(columns={needed})."
+    )
+
+
+def missing_text(manifest: Path | str, names: list[str]) -> ManifestError:
+    found = f"{manifest} has no text, which training needs. Its columns are: {name_some(names, most=30)}."
+    if name := likely_column("text", names):
+        return ManifestError(f"{found} This would probably read it: {override({'text': name})}")
+    return ManifestError(
+        f"{found} Add a text column named one of: tgt_text (fairseq), text, sentence or transcript. Or name yours "
+        "in data.manifest.columns.text. Plain audio takes its text from a .txt or .lab beside each file."
+    )
+
+
+def notes_on_unused(read: Reading) -> list[str]:
+    """A warning for each field that may say which samples or text are meant, and that the reader did not use."""
+    (columns, facts), notes = read, []
+    for field, (ours, form, served) in _FIELDS_WITH_A_MEANING.items():
+        column = facts.headers.get(field, "")
+        is_used = ours in columns or (ours == "start" and "first_sample" in columns)
+        if ":" not in column or is_used:
+            continue
+        cells = pc.utf8_trim_whitespace(pc.unique(columns[column]))
+        says_nothing = pc.is_in(cells, pa.array(["", "null", *(["0", "0.0"] if ours == "start" else [])]))
+        if not pc.all(says_nothing).as_py() and pc.all(pc.match_substring_regex(cells, form)).as_py():
+            remedy = f"To use it, add {override({ours: field})}" if ours else "If that is not meant, apply it first"
+            notes.append(f"has the field {field!r}, which is not used, so you get {served}. {remedy}.")
+    return notes

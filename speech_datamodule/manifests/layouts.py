@@ -1,0 +1,197 @@
+"""Published corpora whose manifest is a plain table. Each is a declaration, and one function reads them all."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.manifests import side_files
+from speech_datamodule.manifests.columns import USUAL_NAMES, Names, from_cells, with_users
+from speech_datamodule.manifests.delimited import DelimitedFile, Header, Quoting, header_names
+from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.json_records import is_json, json_records
+from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.source import Manifest
+from speech_datamodule.textfile import filled_lines
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    # For each of our columns, the file's names for it. The first that it has is taken.
+    names: Names
+    # It is this layout if its header has all the names of one of these.
+    signatures: Sequence[Sequence[str]] = ()
+    # For a file with no header: the pattern of a row, and the names of its cells. `skips` lines come before the rows.
+    headless: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    skips: int = 0
+    # Used unless the user chooses another.
+    quoting: Quoting = "auto"
+    # Our column, a pattern, and what replaces it. They are applied in turn, by default not to a column that the
+    # user has mapped.
+    rewrites: Sequence[tuple[str, str, str]] = ()
+    rewrites_mapped_columns: bool = False
+    # The groups of this pattern, found in the manifest's path, are languages.
+    languages: str = ""
+    # Where relative paths start, from the manifest's folder. {stem} is the manifest's name without its suffix.
+    audio_folders: Sequence[str] = ("",)
+    channel: int | None = None
+    # The other files that belong to a manifest, and what adds their columns to its own.
+    beside: Callable[[Path], list[Path]] = lambda path: []
+    join: Callable[[DelimitedFile], None] = lambda file: None
+
+    def header_of(self, path: Path) -> Header | Sequence[str] | None:
+        """What `DelimitedFile` needs, if the file has this layout."""
+        if found := next((names for names in self.signatures if header_names(path, names)), None):
+            return found
+        for number, line in itertools.islice(filled_lines(path), self.skips, self.skips + bool(self.headless)):
+            for pattern, names in self.headless.items():
+                if re.fullmatch(pattern, line):
+                    return Header(number - 1, "\t", list(names), is_implied=True)
+        return None
+
+
+_CLIPS = [
+    ("id", r"\.mp3$", ""),
+    # Common Voice's first releases left the suffix out.
+    ("audio", r"^([^.]+)$", r"\1.mp3"),
+    ("audio", r"^([^/]+)$", r"clips/\1"),
+]
+_CLIP_NAMES = {"id": ["path"], "audio": ["path"], "speaker": ["client_id"]}
+_ONE_LANGUAGE = "(?P<source_language>(?P<target_language>{}))"
+
+# In the order in which they are tried.
+LAYOUTS = {
+    "covost": Layout(
+        signatures=[("path", "sentence", "translation"), ("path", "translation", "split")],
+        names={**_CLIP_NAMES, "text": ["translation"], "source_text": ["sentence"]},
+        quoting="backslash",
+        rewrites=_CLIPS,
+        rewrites_mapped_columns=True,
+        languages=r"covost[^/.]*\.(?P<source_language>[a-zA-Z-]+)_(?P<target_language>[a-zA-Z-]+)\.[^/]*$",
+        beside=side_files.validated_clips,
+        join=side_files.add_validated_clips,
+    ),
+    "common_voice": Layout(
+        signatures=[("client_id", "path", "sentence")],
+        names={**_CLIP_NAMES, "text": ["sentence"], "source_language": ["locale"], "target_language": ["locale"]},
+        rewrites=_CLIPS,
+        rewrites_mapped_columns=True,
+    ),
+    "voxpopuli": Layout(
+        signatures=[("id", "raw_text", "normalized_text", "speaker_id")],
+        names={"id": ["id"], "audio": ["id"], "text": ["normalized_text"], "speaker": ["speaker_id"]},
+        quoting="none",
+        rewrites=[("audio", "^(....).*", r"\1/\0.ogg"), ("speaker", "^None$", "")],
+        languages=_ONE_LANGUAGE.format("(?<=/)[a-z]{2}") + "(_accented)?/[^/]*$",
+    ),
+    "audiofolder": Layout(
+        signatures=[("file_name",)],
+        # Hugging Face serves whole files, whatever times a row has.
+        names={
+            **{name: theirs for name, theirs in USUAL_NAMES.items() if name not in ("start", "end", "duration")},
+            "id": ["id", "file_name"],
+            "audio": ["file_name"],
+        },
+        rewrites=[("audio", r"\\", "/")],
+    ),
+    "coqui": Layout(
+        signatures=[("audio_file", "text"), ("wav_filename", "transcript")],
+        names={
+            "id": ["audio_file", "wav_filename"],
+            "audio": ["audio_file", "wav_filename"],
+            "text": ["text", "transcript"],
+            "speaker": ["speaker_name", "client_id"],
+        },
+        rewrites=[("id", r"^wavs/|\.wav$", "")],
+        audio_folders=["", "wavs"],
+    ),
+    "wenet": Layout(
+        signatures=[("key", "wav"), ("key", "feat")],
+        names={
+            "id": ["key"],
+            "audio": ["wav", "feat"],
+            "text": ["txt", "text"],
+            "speaker": ["spk", "speaker"],
+            "start": ["start"],
+            "end": ["end"],
+            "duration": ["duration"],
+        },
+        audio_folders=[],
+        channel=0,
+    ),
+    "fleurs": Layout(
+        headless={
+            r"\d+\t\d+\.wav(\t[^\t]*){3}\t\d+\t[A-Z]+": (
+                *("sentence_id", "file_name", "raw_transcription", "transcription"),
+                *("characters", "num_samples", "gender"),
+            )
+        },
+        names={"id": ["file_name"], "audio": ["file_name"], "text": ["transcription"], "n_frames": ["num_samples"]},
+        quoting="none",
+        rewrites=[("id", r"\.wav$", "")],
+        languages=_ONE_LANGUAGE.format("(?<=/)[a-z]{2,3}(_[a-z]{4})?_([a-z]{2}|419)") + "/[^/]*$",
+        audio_folders=["audio/{stem}", "{stem}"],
+    ),
+    "mls": Layout(
+        headless={r"\d+_\d+_\d+\t[^\t]*": ("id", "transcript")},
+        names={"id": ["id"], "audio": ["file"], "text": ["transcript"], "speaker": ["id"]},
+        quoting="none",
+        rewrites=[("speaker", "_.*", "")],
+        languages="mls_" + _ONE_LANGUAGE.format("[a-z]+") + "(_opus)?/[^/]*/[^/]*$",
+        beside=side_files.mls_subsets,
+        join=side_files.add_mls_columns,
+    ),
+    "wav2vec": Layout(
+        headless={
+            r"[^\t]+\t\d+": ("path", "samples"),
+            # AV-HuBERT's.
+            r"[^\t]+\t[^\t]+\t[^\t]+\t\d+\t\d+": ("id", "video", "path", "video_frames", "samples"),
+        },
+        skips=1,
+        names={
+            "id": ["id", "path"],
+            "audio": ["path"],
+            "n_frames": ["samples"],
+            "text": ["wrd", "ltr_as_words", "phn"],
+        },
+        quoting="none",
+        audio_folders=["{first_line}"],
+        beside=side_files.label_files,
+        join=side_files.add_label_files,
+    ),
+}
+
+
+def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
+    names = with_users(layout.names, options)
+    if is_json(path):
+        columns, facts = from_records(path, ((place, renamed(record, names)) for place, record in json_records(path)))
+    else:
+        header = layout.header_of(path) or _expected_header(layout, path, names)
+        file = DelimitedFile(path, header, layout.quoting if options.quoting == "auto" else options.quoting)
+        layout.join(file)
+        columns, facts = from_cells(file, names)
+    for name, pattern, replacement in layout.rewrites:
+        if name in columns and (name not in options.columns or layout.rewrites_mapped_columns):
+            columns[name] = pc.replace_substring_regex(columns[name], pattern, replacement)
+    found = re.search(layout.languages, path.absolute().as_posix())
+    for name, language in found.groupdict().items() if found else ():
+        columns.setdefault(name, pa.repeat(pa.scalar(language, pa.large_string()), len(columns["id"])))
+    # The user has asked for the transcript in place of its translation.
+    if "source_language" in columns and names["text"][0] in names.get("source_text", ()):
+        columns["target_language"] = columns["source_language"]
+    known = {"stem": path.name.partition(".")[0], "first_line": next(filled_lines(path))[1] if layout.skips else ""}
+    facts.audio_folders, facts.channel = [folder.format(**known) for folder in layout.audio_folders], layout.channel
+    return columns, facts
+
+
+def _expected_header(layout: Layout, path: Path, names: Names) -> Header | Sequence[str]:
+    """For a file that the user says has this layout. If it does not fit, the error then says what is lacking."""
+    if layout.headless:
+        return Header(layout.skips, "\t", list(next(iter(layout.headless.values()))), is_implied=True)
+    mapped = [names["audio"][0], names["text"][0]]
+    return mapped if header_names(path, mapped) else layout.signatures[0]

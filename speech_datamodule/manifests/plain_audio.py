@@ -1,0 +1,149 @@
+"""Audio with no manifest: a file, a list of files, a pattern or a folder tree. Transcripts may lie beside it."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+
+from speech_datamodule.cache import Cache
+from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.caching import cached_table
+from speech_datamodule.manifests.cells import Cells
+from speech_datamodule.manifests.columns import from_cells, with_users
+from speech_datamodule.manifests.facts import TEXT_PROBLEM, Reading
+from speech_datamodule.manifests.splits import fixed_part, mixed_splits
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.reporting import name_some
+from speech_datamodule.source import Manifest
+from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.textfile import filled_lines, reading
+
+_NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folder1"]}
+# The first that exists is the transcript.
+_TRANSCRIPTS = (".normalized.txt", ".txt", ".lab", ".TXT", ".LAB")
+_MANIFESTS = (".csv", ".tsv", ".json", ".jsonl", ".scp", ".parquet", ".stm")
+_TIMED_LINE = re.compile(r"\d+(\.\d+)?\s+\d+(\.\d+)?\s+\S.*")
+# TIMIT starts each transcript with its first and last sample.
+_SAMPLE_RANGE = re.compile(r"^0 \d{4,} (?=\D)")
+
+
+def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> Table:
+    """A file, a pattern or a folder. A row's id is its path below the folder."""
+    notes, listed = [], None
+    with reading(path):
+        if path.is_dir():
+            folder, found = path, list(_files_below(path))
+            listed = {os.path.join(path, file) for file in found}
+        elif path.exists():
+            return read_audio_files(cache, name, path, [(path.name, str(path))], options)
+        else:
+            folder = fixed_part(path)
+            matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
+            found = [match for match in matches if os.path.isfile(os.path.join(folder, match))]
+    ids = sorted(set(filter(is_named_as_sound, found)))
+    if not ids:
+        raise ManifestError(
+            f"{path} holds no audio files, and is no corpus of a layout that docs/formats.md lists. "
+            "Check the path, or name a manifest inside it."
+        )
+    if listed and (splits := mixed_splits(dict.fromkeys(file.partition("/")[0] for file in ids if "/" in file))):
+        raise ManifestError(
+            f"{path} holds several splits: {name_some(splits)}. Name one, as in {path.name}/{splits[0]}, "
+            f"or take them all with {path.name}/**/*."
+        )
+    if listed and (manifests := sorted(file for file in found if file.endswith(_MANIFESTS))):
+        notes.append(f"is read as plain audio, without {name_some(manifests, most=3)}. To use a manifest, name it.")
+    files = [(file, os.path.join(folder, file)) for file in ids]
+    return read_audio_files(cache, name, path, files, options, listed=listed, notes=notes, has_folders=True)
+
+
+def read_audio_files(
+    cache: Cache,
+    name: str,
+    origin: Path,
+    files: Sequence[tuple[str, str]],
+    options: Manifest,
+    *,
+    listed: set[str] | None = None,
+    notes: Sequence[str] = (),
+    has_folders: bool = False,
+) -> Table:
+    """`files` are ids and their absolute paths or URLs. `listed` are the files that exist, if that is known."""
+    exists = os.path.isfile if listed is None else listed.__contains__
+    stems = (os.path.splitext(audio)[0] for _, audio in files)
+    transcripts = [next(filter(exists, (stem + suffix for suffix in _TRANSCRIPTS)), None) for stem in stems]
+
+    def read() -> Reading:
+        ids, audio = (pa.array(column, pa.large_string()) for column in zip(*files, strict=True))
+        cells, problems = {"id": ids, "audio": audio}, []
+        if has_folders:
+            cells |= _folder_columns([one for one, _ in files])
+        if any(transcripts):
+            texts, problems = map(list, zip(*map(_transcript, transcripts), strict=True))
+            problems = [problem and f"{one}: {problem}" for (one, _), problem in zip(files, problems, strict=True)]
+            cells["text"] = pa.array(texts, pa.large_string())
+        columns, facts = from_cells(Cells(origin, cells, lambda row: files[row][0]), with_users(_NAMES, options))
+        facts.notes, facts.is_plain_audio = [*facts.notes, *notes], True
+        return columns | ({TEXT_PROBLEM: problems} if any(problems) else {}), facts
+
+    # Lengths are cached under the table's name, so it must change when any file does.
+    listing = xxhash.xxh3_128()
+    for (one, audio), transcript in zip(files, transcripts, strict=True):
+        listing.update(repr((one, audio, _status(audio), transcript, transcript and _status(transcript))).encode())
+    key = ["audio", listing.hexdigest(), dict(options.columns), list(notes), has_folders]
+    try:
+        return cached_table(cache, name, origin, lambda _: read(), key, [])
+    except UnicodeEncodeError as error:
+        raise ManifestError(f"{origin}: the file name {error.object!r} is not UTF-8. Rename it.") from None
+
+
+def _files_below(folder: Path) -> Iterator[str]:
+    """Links are followed, unless they lead back up. Hidden files and folders are passed over."""
+    waiting: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(folder),))]
+    while waiting:
+        below, above = waiting.pop()
+        with os.scandir(folder / below) as entries:
+            for entry in entries:
+                if entry.name.startswith("."):
+                    continue
+                if not entry.is_dir():
+                    yield below + entry.name
+                    continue
+                real = os.path.realpath(entry.path) if entry.is_symlink() else os.path.join(above[-1], entry.name)
+                if not any(Path(visited).is_relative_to(real) for visited in above):
+                    waiting.append((f"{below}{entry.name}/", (*above, real)))
+
+
+def _status(path: str) -> tuple[int, int, int] | None:
+    """None for a URL, or for a file that is missing. That is reported when its row is read."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _folder_columns(ids: Sequence[str]) -> dict[str, pa.Array]:
+    """`folder1` is the outermost folder of each file, and `folder` the one that it lies in."""
+    folders = [name.split("/")[:-1] for name in ids]
+    depth = max(map(len, folders))
+    columns = {f"folder{level + 1}": [(one[level:] or [""])[0] for one in folders] for level in range(depth)}
+    columns |= {"folder": [(one or [""])[-1] for one in folders]} if depth else {}
+    return {name: pa.array(cells, pa.large_string()) for name, cells in columns.items()}
+
+
+def _transcript(path: str | None) -> tuple[str, str]:
+    """The text, and the problem with it if there is one."""
+    if path is None:
+        return "", "it has no .txt or .lab beside it, though other files do. Add one"
+    try:
+        lines = [line for _, line in filled_lines(Path(path))]
+    except ManifestError as error:
+        return "", str(error).rstrip(".")
+    if len(lines) > 1 and all(map(_TIMED_LINE.fullmatch, lines)):
+        return "", f"{os.path.basename(path)} holds times and labels. Replace it with the plain transcript"
+    return _SAMPLE_RANGE.sub("", " ".join(lines)), ""

@@ -1,0 +1,126 @@
+"""The rows of a table that a `Source` asks for, with its constant columns."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from speech_datamodule.cache import Cache, checksum
+from speech_datamodule.errors import ManifestError, SettingsError
+from speech_datamodule.manifests.caching import derived_table, some_rows
+from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.facts import IDENTITY, TEXT_PROBLEM, Reading
+from speech_datamodule.manifests.strings import joined
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.manifests.where import Condition
+from speech_datamodule.source import Source
+
+_HASHED_AT_ONCE = 1 << 16
+# The columns of ours that can be set, under each name that they go by.
+_CONSTANTS = {
+    **{name: name for name in ("text", "source_text", "speaker", "label", "source_language", "target_language")},
+    **dict.fromkeys(("language", "lang", "locale", "tgt_lang", "target_lang"), "target_language"),
+    **dict.fromkeys(("src_lang", "source_lang"), "source_language"),
+    "channel": "channel",
+}
+
+
+def needs_seconds(source: Source) -> bool:
+    """It also raises any error in the condition."""
+    return source.where is not None and "seconds" in Condition(source.where).names
+
+
+def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | None, *, keeps_seconds: bool) -> Table:
+    """With `keeps_seconds`, they become the rows' durations, so that no header is read a second time."""
+    if source.where is None and source.part is None and not source.constants:
+        return table
+
+    def select() -> Reading:
+        kept = np.ones(len(table), dtype=bool) if source.where is None else Condition(source.where).rows(table, seconds)
+        rows = np.flatnonzero(kept)
+        if source.part is not None:
+            places = _places(table, source.by or "id", rows)
+            rows = rows[(places >= source.part[0]) & (places < source.part[1])]
+        if len(rows) == 0:
+            asked = {name: value for name in ("where", "part", "by") if (value := getattr(source, name)) is not None}
+            raise ManifestError(
+                f"The source {table.name} keeps none of the {len(table)} rows of {table.manifest}, with "
+                f"{', '.join(f'{name}={value!r}'[:200] for name, value in asked.items())}. Widen that selection."
+            )
+        columns, facts = some_rows(table, rows)
+        if seconds is not None and keeps_seconds:
+            columns["duration"] = seconds[rows]
+        return _with_constants(table, (columns, facts), source.constants, len(rows))
+
+    lengths = None if seconds is None else [checksum(seconds, "<f8"), keeps_seconds]
+    return derived_table(cache, table, [source.where, source.part, source.by, source.constants, lengths], select)
+
+
+def identities(table: Table) -> pa.Array:
+    """What stands for each row, whatever the order of the rows. An id that we made up may depend on that order."""
+    columns = table.columns
+    if IDENTITY in columns:
+        return columns[IDENTITY]
+    if table.facts.ids == "numbered":
+        return pc.replace_substring_regex(columns["id"], r"#\d+$", "")
+    if table.facts.ids == "given":
+        return columns["id"]
+    starts = [columns[name].cast(pa.large_string()) for name in ("start", "first_sample") if name in columns]
+    return joined(columns["audio"], *starts, separator=" ")
+
+
+def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
+    """For each of the rows, the XXH3 hash of its value as a number from 0 up to 1. It must never change."""
+    column = table.require_column(by, is_own=True)
+    cells = identities(table) if column == "id" else table.columns[column]
+    if isinstance(cells, pa.DictionaryArray):
+        return _hashed(cells.dictionary)[cells.indices.to_numpy()[rows]]
+    cells = cells.take(rows).cast(pa.large_string())
+    if column.startswith("json:"):
+        # A value must fall in the same part whether its column is stored as JSON or as text.
+        distinct = pc.dictionary_encode(cells)
+        values = [json.loads(cell) if cell[0] in '"n' else cell for cell in distinct.dictionary.to_pylist()]
+        return _hashed(pa.array(values, pa.large_string()).fill_null(""))[distinct.indices.to_numpy()]
+    return _hashed(cells)
+
+
+def _hashed(texts: pa.Array) -> np.ndarray:
+    hashes, cells = np.empty(len(texts), dtype=np.uint64), texts.cast(pa.large_binary())
+    for start in range(0, len(cells), _HASHED_AT_ONCE):
+        some = cells[start : start + _HASHED_AT_ONCE].to_numpy(zero_copy_only=False)
+        hashes[start : start + len(some)] = np.fromiter(map(xxhash.xxh3_64_intdigest, some), np.uint64, len(some))
+    # The top 53 bits, which a float holds exactly.
+    return (hashes >> np.uint64(11)) / 2.0**53
+
+
+def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], count: int) -> Reading:
+    columns, facts = read
+    for name, value in constants.items():
+        header, found = plain_name(name), table.own_column(name)
+        column = _CONSTANTS.get(header) or found
+        if header in ("start", "duration", "seconds") or (column and ":" not in column and column not in _CONSTANTS):
+            raise SettingsError(f"Source.constants sets {name}, which each row must have of its own. Remove it.")
+        if column == "channel":
+            if type(value) is not int or value < 0:
+                raise SettingsError(f"Source.constants.channel is {value!r}. Set it to a whole number from 0 up.")
+            cell = pa.scalar(value, pa.int64())
+        elif column in _CONSTANTS:
+            if isinstance(value, bool):
+                raise SettingsError(f"Source.constants.{name} is {value}, as YAML reads no or yes. Put it in quotes.")
+            cell = pa.scalar(str(value), pa.large_string())
+        else:
+            column = f"extra:{header}" if isinstance(value, str) else f"json:{header}"
+            cell = pa.scalar(value if isinstance(value, str) else json.dumps(value), pa.large_string())
+        if found and ":" in found:
+            columns.pop(found, None)
+            facts.headers = {other: column if held == found else held for other, held in facts.headers.items()}
+        columns[column], facts.headers[header] = pa.repeat(cell, count), column
+        if column == "label":
+            facts.has_numbered_labels, facts.label_file = False, None
+        if column == "text":
+            columns.pop(TEXT_PROBLEM, None)
+    return columns, facts

@@ -1,0 +1,77 @@
+"""Features as Lhotse stores them: compressed with lilcom, and cut to the rows of one cut."""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.storage.blob import Blob, require_array_size
+from speech_datamodule.storage.sources import Matrix
+
+_RANGE = re.compile(r"(\d{1,10}):(\d{1,10})(?:;(\d{1,10}(?:,\d{1,10})*))?")
+_REMEDY = "Check that the features are the ones that the manifest was made with"
+
+
+def is_lilcom(blob: Blob) -> bool:
+    return blob.head.startswith(b"L\0")
+
+
+def parse_range(ranges: str | None) -> tuple[range | None, list[int]]:
+    """`first:last`, or `first:last;size,size` where the rows are in chunks of those sizes."""
+    if ranges is None:
+        return None, []
+    if not (found := _RANGE.fullmatch(ranges)) or int(found[1]) > int(found[2]):
+        raise RowError(f"[{ranges}] is not a range. Write [first:last]")
+    return range(int(found[1]), int(found[2]) + 1), list(map(int, found[3].split(","))) if found[3] else []
+
+
+class LilcomMatrix(Matrix):
+    """One compressed array, or several of these sizes in a row. Only those that are read are decompressed."""
+
+    def __init__(self, blob: Blob, sizes: list[int]) -> None:
+        try:
+            import lilcom
+        except ImportError:
+            raise SettingsError(
+                "These features are compressed with lilcom. Install the extra: pip install 'speech-datamodule[lilcom]'."
+            ) from None
+        self._lilcom: Any = lilcom
+        edges = [0, *itertools.accumulate(sizes or [blob.size])]
+        content = blob.bytes_at(0, edges[-1])
+        self._chunks = [content[start:stop] for start, stop in itertools.pairwise(edges)]
+        shapes = [self._call(lilcom.get_shape, chunk) for chunk in self._chunks]
+        if any(len(shape) != 2 or min(shape) < 1 or shape[1] != shapes[0][1] for shape in shapes):
+            raise RowError(f"its lilcom data has the shapes {shapes[:3]}, and not (frames, bins). {_REMEDY}")
+        self._starts = [0, *itertools.accumulate(shape[0] for shape in shapes)]
+        self.row_count, self.width = self._starts[-1], shapes[0][1]
+        require_array_size(4 * self.row_count * self.width)
+
+    def read_into(self, start: int, out: np.ndarray) -> None:
+        for chunk, (first, stop) in zip(self._chunks, itertools.pairwise(self._starts), strict=True):
+            low, high = max(first, start), min(stop, start + len(out))
+            if low < high:
+                out[low - start : high - start] = self._call(self._lilcom.decompress, chunk)[low - first : high - first]
+
+    @staticmethod
+    def _call(function: Any, chunk: bytes) -> Any:
+        try:
+            return function(chunk)
+        except (ValueError, RuntimeError, TypeError):
+            raise RowError(f"its lilcom data is damaged. {_REMEDY}") from None
+
+
+class SomeRows(Matrix):
+    """As in Lhotse, they may run one row past the end, and the last row is then repeated."""
+
+    def __init__(self, matrix: Matrix, rows: range) -> None:
+        if rows.start >= matrix.row_count or rows.stop > matrix.row_count + 1:
+            raise RowError(f"rows {rows.start} to {rows.stop - 1} are wanted, of {matrix.row_count}. {_REMEDY}")
+        self._matrix, self._first, self.row_count, self.width = matrix, rows.start, len(rows), matrix.width
+
+    def read_into(self, start: int, out: np.ndarray) -> None:
+        present = min(len(out), self._matrix.row_count - self._first - start)
+        self._matrix.read_into(self._first + start, out[:present])
+        if present < len(out):
+            self._matrix.read_into(self._matrix.row_count - 1, out[present:])
