@@ -1,5 +1,6 @@
-"""A corpus for the examples, made on the spot: tunes of eight notes, clean and with noise, and each frame's note."""
+"""Corpora for the examples, made on the spot."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -10,7 +11,7 @@ RATE, FRAME, NOTES = 16000, 320, 8
 
 
 def write_toy_corpus(folder: Path) -> Path:
-    """Writes train.jsonl and dev.jsonl, whose rows have `audio` (noisy) and `clean`, and train.km and dev.km."""
+    """Tunes. train.jsonl and dev.jsonl have `audio` (noisy) and `clean`; train.km and dev.km have each frame's note."""
     generator = np.random.default_rng(0)
     for split, count in (("train", 64), ("dev", 8)):
         with (folder / f"{split}.jsonl").open("w") as manifest, (folder / f"{split}.km").open("w") as labels:
@@ -22,4 +23,31 @@ def write_toy_corpus(folder: Path) -> Path:
                 soundfile.write(folder / row["clean"], clean, RATE)
                 print(json.dumps(row | {"duration": len(clean) / RATE}), file=manifest)
                 print(*notes, file=labels)
+    return folder
+
+
+def write_toy_speakers(folder: Path) -> Path:
+    """dev/, test/, noise/ and trials.txt. A voice is a pitch and a resonance; each video has its own level and hum."""
+    generator, times = np.random.default_rng(0), np.arange(int(1.5 * RATE)) / RATE
+
+    def write(name: str, sound: np.ndarray) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(folder / name, sound / np.abs(sound).max() * 10 ** generator.uniform(-2, -0.2), RATE)
+
+    def hum() -> np.ndarray:
+        return np.sin(2 * np.pi * generator.uniform(100, 7000, (4, 1)) * times).sum(0) + generator.normal(
+            size=len(times)
+        )
+
+    for speaker in range(60):
+        pitch, resonance = generator.uniform(110, 300), generator.uniform(600, 4000)
+        for video in range(5):
+            partials = pitch * generator.uniform(0.98, 1.02) * np.arange(1, 26)[:, None]
+            voice = (np.sin(2 * np.pi * partials * times) / (1 + ((partials - resonance) / 500) ** 2)).sum(0)
+            write(f"{'dev' if speaker < 48 else 'test'}/id{speaker}/video{video}/1.wav", voice + 0.1 * hum())
+    for number in range(20):
+        write(f"noise/hum/{number}.wav", hum())
+    clips = sorted(path.relative_to(folder / "test") for path in folder.glob("test/*/*/*.wav"))
+    trials = (f"{one.parts[0] == other.parts[0]:d} {one} {other}\n" for one, other in itertools.combinations(clips, 2))
+    (folder / "trials.txt").write_text("".join(trials))
     return folder

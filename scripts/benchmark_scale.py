@@ -16,7 +16,7 @@ import pyarrow.csv
 import soundfile
 from timing import times_as_long
 
-from speech_datamodule import KaldiChunkDataModule, SpeechToTextDataModule
+from speech_datamodule import KaldiChunkDataModule, Source, SpeechToTextDataModule
 
 TEXT = "and so the little fox went down to the river where the old mill stood among the willows by the bend"
 
@@ -46,9 +46,9 @@ def write_corpus(folder, rows):
     (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in set(TEXT.split())))
 
 
-def speech(folder):
+def speech(folder, train="train"):
     options = {"tokenizer": {"dictionary": "dict.txt"}, "mixing": {"alpha": 0.5}, "loader": {"num_workers": 2}}
-    return SpeechToTextDataModule(root=folder, train="train", cache_dir=folder / "cache", **options)
+    return SpeechToTextDataModule(root=folder, train=train, cache_dir=folder / "cache", **options)
 
 
 def status_megabytes(field):
@@ -88,6 +88,31 @@ def start_up(title, folder, make, files, separator, rounds):
     for name, measured in figures.items():
         (taken, user, peak), ratio = np.median(measured, axis=0), times_as_long(seconds, name, "Arrow")
         print(f"{title:<7}{name:<19}{taken:6.2f} s, {ratio:4.1f} times Arrow's; user CPU {user:5.2f} s, {peak:5.0f} MB")
+
+
+def selections(folder, rounds):
+    """What each adds to a start whose manifest is cached, and whose selection is not."""
+    sources = {
+        "where": Source("train", where="seconds > 1.5 and tgt_lang in ['en', 'de'] and speaker != 'spk7'"),
+        "part by id": Source("train", part=(0, 0.95)),
+        "part by speaker": Source("train", part=(0, 0.95), by="speaker"),
+        "where and part": Source("train", where="seconds > 1.5 and 'fox' in tgt_text or speaker", part=(0, 0.95)),
+    }
+    seconds = {name: [] for name in ("Arrow", "whole", *sources)}
+    options = pyarrow.csv.ParseOptions(delimiter="\t")
+    for _ in range(rounds):
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        in_new_process(lambda: speech(folder).plan())
+        seconds["Arrow"].append(
+            in_new_process(lambda: pyarrow.csv.read_csv(folder / "train.tsv", parse_options=options))[0]
+        )
+        for name, source in {"whole": "train", **sources}.items():
+            seconds[name].append(in_new_process(lambda source=source: speech(folder, source).plan(world_size=8)[0])[0])
+    for name in sources:
+        added = np.subtract(seconds[name], seconds["whole"])
+        print(
+            f"Source {name:<19}{np.median(added):6.2f} s more, {np.median(added / seconds['Arrow']):4.1f} times Arrow's"
+        )
 
 
 def megabytes(process):
@@ -138,6 +163,7 @@ def main():
             given.rounds,
         )
         start_up("TSV", folder, lambda: speech(folder), [folder / "train.tsv"], "\t", given.rounds)
+        selections(folder, given.rounds)
         full, base = memory(folder), memory(Path(small))
     print(f"Proportional set size in MB, as [rank, worker, worker]: {full.round().tolist()}")
     print(

@@ -8,8 +8,10 @@ from tests.jobs import CHECKOUT, run_python
 from tests.pairs import write_jsonl, write_pairs
 
 
-@pytest.mark.parametrize("name", ["enhancement", "masked_prediction"])
-def test_an_example_uses_only_public_names_and_its_loss_falls(name):
+@pytest.mark.parametrize(
+    ("name", "times"), [("enhancement", 5), ("masked_prediction", 5), ("speaker_verification", 1.4)]
+)
+def test_an_example_uses_only_public_names_and_its_error_falls(name, times):
     path = CHECKOUT / "examples" / f"{name}.py"
     imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
     ours = {(node.module, one.name) for node in imports for one in node.names if "speech_datamodule" in node.module}
@@ -17,7 +19,7 @@ def test_an_example_uses_only_public_names_and_its_loss_falls(name):
     result = run_python(path)
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.search(r"went from (\S+) to (\S+)", result.stdout).groups())
-    assert after < before / 5
+    assert after < before / times
 
 
 @pytest.mark.parametrize("page", ["tasks", "audio"])

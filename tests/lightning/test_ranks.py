@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from speech_datamodule import DataError, compose_datamodule
+from speech_datamodule import compose_datamodule
 from speech_datamodule.lightning.settings import engine_of
 from tests.corpora import assert_same_batches, module, varied, write_split
 from tests.jobs import Recorder, fit, ids_of, run_ranks, trainer
@@ -101,10 +101,21 @@ def test_seven_validation_rows_are_served_once(root, world_size, most_rows, step
     assert sorted(ids_of(batch for batches, _ in ranks for batch in batches)) == [f"train{n}" for n in range(7)]
 
 
-def test_fewer_validation_rows_than_ranks_is_an_error_on_every_rank(root):
-    write_split(root, "train", varied(2))
-    for error in run_ranks(3, validate, root, {}, may_fail=True):
-        assert isinstance(error, DataError) and "fewer than the 3 ranks" in str(error)
+class Averager(Recorder):
+    def validation_step(self, batch, batch_index):
+        self.log("frames", batch.input_lengths.float().mean(), batch_size=len(batch), sync_dist=True)
+
+
+def validate_during_fit(root):
+    runner = trainer(max_epochs=2, num_sanity_val_steps=2)
+    runner.fit(Averager(), datamodule=module(root, val="few"))
+    return runner.callback_metrics["frames"].item()
+
+
+def test_fewer_validation_rows_than_ranks_give_the_exact_mean(root):
+    write_split(root, "train", varied(6))
+    write_split(root, "few", [0.2, 0.5])
+    assert run_ranks(3, validate_during_fit, root) == [35] * 3
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])

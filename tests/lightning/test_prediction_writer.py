@@ -1,0 +1,114 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from lightning.pytorch import LightningModule
+
+from speech_datamodule import AudioDataModule, DataError, PredictionWriter, Task, TaskDataModule
+from tests.corpora import module, noise, varied, write_split
+from tests.jobs import run_ranks, trainer
+
+SAMPLES = {"a.wav": 9000, "b.wav": 80_000, "c.wav": 4000, "d.wav": 50_000}
+
+
+class Model(LightningModule):
+    def __init__(self, predict=None):
+        super().__init__()
+        self.weight, self._predict = torch.nn.Parameter(torch.ones(())), predict
+
+    def predict_step(self, batch, batch_index, dataloader_idx=0):
+        if self._predict:
+            return self._predict(batch)
+        return {"first": (batch.inputs[:, 0] * 32768).long(), "samples": batch.input_lengths}
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", varied(3))
+    (root / "talks").mkdir()
+    for name, samples in SAMPLES.items():
+        soundfile.write(root / "talks" / name, noise(samples, samples), 16000)
+    return root
+
+
+def written(data, path, predict=None):
+    trainer(callbacks=[PredictionWriter(path)]).predict(Model(predict), datamodule=data, return_predictions=False)
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(map(json.loads, file) if path.suffix == ".jsonl" else csv.DictReader(file, dialect="excel-tab"))
+
+
+def transcribe(root, predict, workers=0):
+    options = {"windows": {"seconds": 2}, "batching": {"max_rows": 2}, "loader": {"num_workers": workers}}
+    return written(module(root, predict=predict, features="waveform", **options), root.parent / "out/all.jsonl")
+
+
+def window(name, start, stop):
+    first = noise(SAMPLES[name], SAMPLES[name])[start].item()
+    return {"id": name, "start_seconds": start / 16000, "first": first, "samples": stop - start}
+
+
+WINDOWS = [
+    *(window("a.wav", 0, 9000), window("b.wav", 0, 32_000), window("b.wav", 32_000, 64_000)),
+    *(window("b.wav", 64_000, 80_000), window("c.wav", 0, 4000)),
+    *(window("d.wav", 0, 32_000), window("d.wav", 32_000, 50_000)),
+]
+
+
+@pytest.mark.parametrize(("world_size", "workers"), [(1, 1), (3, 0)])
+def test_every_rank_finds_one_file_in_the_order_of_the_input(root, world_size, workers):
+    assert run_ranks(world_size, transcribe, root, "talks", workers) == [WINDOWS] * world_size
+
+
+def test_sets_with_fewer_rows_than_ranks_are_written_once(root):
+    sources = [{"path": "talks/c.wav", "name": "one"}, "talks", {"path": "talks/d.wav", "name": "two"}]
+    expected = [("one", WINDOWS[4:5]), ("talks", WINDOWS), ("two", WINDOWS[5:])]
+    lines = [{"source": source} | line for source, windows in expected for line in windows]
+    assert run_ranks(3, transcribe, root, sources) == [lines] * 3
+    assert run_ranks(2, transcribe, root, "talks/a.wav") == [WINDOWS[:1]] * 2
+
+
+def test_any_text_survives_a_tsv(root, tmp_path):
+    texts = dict(zip(SAMPLES, ['"quoted"', "a\ttab", "two\nlines", "żółć"], strict=True))
+    data = AudioDataModule(predict=root / "talks", loader={"num_workers": 0})
+    lines = written(data, tmp_path / "out.tsv", lambda batch: [texts[name] for name in batch.ids])
+    assert [(line["id"], line["prediction"]) for line in lines] == list(texts.items())
+
+
+def test_a_skipped_row_has_no_line(root, tmp_path):
+    (root / "talks/b.wav").write_text("not audio")
+    lines = written(module(root, predict="talks", features="waveform", on_error="skip"), tmp_path / "out.jsonl")
+    assert [(line["id"], line["samples"]) for line in lines] == [one for one in SAMPLES.items() if one[0] != "b.wav"]
+
+
+class Reversed(Task):
+    def load(self, row, draw):
+        return row.number, len(row.audio())
+
+    def collate(self, items):
+        return dict(zip(("rows", "samples"), map(list, zip(*items[::-1], strict=True)), strict=True))
+
+
+def test_a_task_that_reorders_its_batch(root, tmp_path):
+    data = TaskDataModule(Reversed(), predict=root / "talks", windows={"seconds": 2}, loader={"num_workers": 0})
+    lines = written(data, tmp_path / "out.jsonl", lambda batch: {"samples": np.array(batch["samples"])})
+    assert lines == [{name: value for name, value in one.items() if name != "first"} for one in WINDOWS]
+
+
+@pytest.mark.parametrize(
+    ("predict", "message"),
+    [
+        (lambda batch: None, "returned None, for a batch of 4"),
+        (lambda batch: ["a"], "a list of 1, for a batch of 4"),
+        (lambda batch: (batch.inputs,) * 4, "a tuple of 4"),
+        (lambda batch: {"loss": torch.ones(())}, "a Tensor under 'loss'"),
+        (lambda batch: {"id": batch.ids}, "'id', which PredictionWriter adds"),
+        (lambda batch: [object()] * 4, "cannot write"),
+    ],
+)
+def test_results_that_are_not_one_for_each_row_are_refused(root, tmp_path, predict, message):
+    with pytest.raises(DataError, match=message):
+        written(module(root, predict="talks"), tmp_path / "out.jsonl", predict)
+    assert not (tmp_path / "out.jsonl").exists()
