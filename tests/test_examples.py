@@ -1,9 +1,13 @@
 import ast
+import random
 import re
+import string
 
 import pytest
+import soundfile
 
 import speech_datamodule
+from tests.corpora import noise, write_tsv
 from tests.jobs import CHECKOUT, run_python
 from tests.pairs import write_jsonl, write_pairs
 
@@ -31,3 +35,22 @@ def test_the_code_in_the_manual_runs(tmp_path, page):
     (tmp_path / "page.py").write_text("\n".join(["import numpy as np, torch", *blocks, ending]))
     result = run_python("page.py")
     assert result.returncode == 0 and int(result.stdout) > 0, result.stderr
+
+
+def test_the_code_on_choosing_rows_runs(tmp_path):
+    for name in ("cv/clips/a.mp3", "musan/noise/a.wav", *(f"voxceleb/dev/wav/id1000{n}/v/1.wav" for n in (1, 2))):
+        (path := tmp_path / "corpus" / name).parent.mkdir(parents=True)
+        soundfile.write(path, noise(8000), 16000)
+    rows, chance = [], random.Random(0)
+    words = ["".join(chance.choices(string.ascii_letters, k=6)) for _ in range(1500)]
+    for number in range(30):
+        (tmp_path / f"corpus/cv/clips/{number}.mp3").symlink_to("a.mp3")
+        text = " ".join(chance.sample(words, 400))
+        rows.append({"client_id": number // 2, "path": f"{number}.mp3", "sentence": text, "up_votes": number % 4})
+    write_tsv(tmp_path / "corpus/cv/train.tsv", rows)
+    scope, counts = {}, []
+    for block in re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/sources.md").read_text(), re.DOTALL):
+        exec(block, scope)
+        counts.append(len(texts := [text for batch in scope["data"].train_dataloader() for text in batch.texts]))
+    assert 0 < counts[0] < 15 and sorted(texts) == sorted(row["sentence"].lower() for row in rows)
+    assert scope["speakers"].labels == {"id10001": 0, "id10002": 1}

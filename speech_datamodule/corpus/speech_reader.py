@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -172,6 +173,9 @@ class SpeechReader(Reader):
 
     def _in_windows(self, table: Table) -> Table:
         if (size := self._windows.size_for(table, self.run.batching)) is None:
+            counts, unit = self.declared_lengths(table)
+            if self._windows.seconds == "auto" and counts.max() * unit > (self.run.batching.max_seconds or math.inf):
+                self.store.tell(f"To cut the long rows of {table.name} into windows, set data.windows.seconds.")
             return table
         windows = cut_into_windows(self.rows(Corpus([table])), size, self._windows.overlap_seconds, self.store.cache)
         if windows is not table:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.manifests.table import Corpus
+from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.resume.fingerprint import (
     differences,
@@ -82,10 +82,18 @@ class Record:
         found = (own_settings(settings[name], f"data.{name}") for name in _COMPONENTS if name in settings)
         return {key: value for values in found for key, value in values.items()}
 
+    def _table_fingerprint(self, table: Table) -> dict[str, Any]:
+        read = self._engine.columns_read(table)
+        fingerprint = table_fingerprint(table, self._engine.reader.column_digests(table, read))
+        # A task with text serves no labels, and the first release did not read NeMo's.
+        if self._engine.task.needs_text and "label" not in map(table.column_for, read):
+            fingerprint["columns"].pop("label", None)
+        return fingerprint
+
     def _fingerprint(self, role: str) -> dict[str, Any]:
         engine, reader = self._engine, self._engine.reader
         tables = reader.served_tables(role)
-        data = [table_fingerprint(table, reader.column_digests(table, engine.columns_read(table))) for table in tables]
+        data = list(map(self._table_fingerprint, tables))
         if role != "train":
             plan = of_evaluation(map(engine.evaluation, tables)) | reader.plan_facts(Corpus(tables))
             return {"settings": describe({"batching": engine.run.batching}), "data": data, "plan": plan}

@@ -42,12 +42,8 @@ def keys(config, prefix):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_every_key_is_documented(name):
-    documented = set(
-        re.findall(
-            r"\w+",
-            " ".join(re.findall("`[^`]+`", "".join(page.read_text() for page in DOCS.glob("*.md")).replace("```", ""))),
-        )
-    )
+    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", pages))))
     config = compose_config("speech_datamodule", [f"data={name}"])["data"]
     assert [key for key in keys(config, "data") if key.rsplit(".", 1)[1] not in documented] == []
 

@@ -65,6 +65,12 @@ def test_a_manifest_is_cut_only_if_asked_and_a_start_counts_from_its_row(root):
     assert only_batch(data.predict_dataloader()).texts is None
 
 
+def test_a_row_over_the_cap_is_served_whole_with_a_hint(root, caplog):
+    assert len(windows_of(root, "train")) == 2 and "data.windows.seconds" not in caplog.text
+    module(root, predict="train", batching=Batching(max_seconds=0.35)).setup("predict")
+    assert "To cut the long rows of train into windows, set data.windows.seconds" in caplog.text
+
+
 def test_features_are_made_for_each_window_and_stored_ones_are_cut(root):
     soundfile.write(root / "talks/a.wav", sound := noise(5 * RATE), RATE)
     options = {"features": "fbank", "normalize": "none"}
