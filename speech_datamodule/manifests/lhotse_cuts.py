@@ -47,7 +47,7 @@ class Cut:
 
     def __init__(self, record: Record, in_tars: Mapping[str, Mapping[str, str]]) -> None:
         self._in_tars = {kind: places.get(str(record.get("id"))) for kind, places in in_tars.items()}
-        self._padding: Record | None = None
+        self._paddings: list[Record] = []
         self._custom = field(record, "custom", dict, {})
         self._cut, self._before, self._seconds = self._without_padding(record, record.get("type"))
 
@@ -64,14 +64,15 @@ class Cut:
         for track in field(cut, "tracks", list, []):
             inner, offset = field(track, "cut", dict), field(track, "offset", float, 0)
             if (inner_kind := track.get("type", inner.get("type"))) == "PaddingCut":
-                self._padding, seconds = inner, field(inner, "duration", float)
+                self._paddings.append(inner)
+                seconds = field(inner, "duration", float)
             else:
                 inner, before, seconds = self._without_padding(inner, inner_kind)
                 found.append((inner, offset + before, track.get("snr") is not None or track.get("mute")))
             ends.append(offset + seconds)
         if len(found) != 1 or found[0][2] or cut.get("transforms"):
             raise _unsupported("a MixedCut that is more than one padded cut")
-        return found[0][0], found[0][1], max(ends)
+        return found[0][0], found[0][1], round(max(ends), 8)
 
     # Text, speaker and the rest
 
@@ -103,11 +104,16 @@ class Cut:
         if not self.has("recording"):
             raise Refusal("it has no recording. Set data.manifest.lhotse_source=features, if every cut has features")
         recording = field(self._cut, "recording", dict)
-        row = {"start": field(self._cut, "start", float), "duration": self._seconds} | self._source(recording)
-        transforms = _transforms(recording)
+        start, transforms = field(self._cut, "start", float), _transforms(recording)
+        row = {"start": start, "duration": self._seconds} | self._source(recording)
+        if not (transforms or self._paddings or "sampling_rate" in recording):
+            return row
+        rate = _positive(recording, "sampling_rate")
+        row["duration"] = _on_sample(self._seconds, rate)
+        row |= _altered(transforms, rate, start) if transforms else {"start": _on_sample(start, rate)}
         # A view has exactly the number of samples that Lhotse gives, however resampling rounds it.
-        if transforms or self._padding:
-            row |= transforms | {INNER_SECONDS: self._cut["duration"], VIEW_START: -self._before}
+        if transforms or self._paddings:
+            row |= {INNER_SECONDS: _on_sample(self._cut["duration"], rate), VIEW_START: -_on_sample(self._before, rate)}
         return row
 
     def _source(self, recording: Record) -> Record:
@@ -151,10 +157,15 @@ class Cut:
         count = self._frames(self._cut["duration"])
         if first < 0 or count < 1:
             raise Refusal("it starts before its features do, or is shorter than a frame. Compute the features again")
-        row: Record = {"audio": self._place_of(features, first, count), "n_frames": self._frames(self._seconds)}
-        if self._padding:
-            row |= {INNER_SECONDS: count * self.frame_shift, VIEW_START: -self._frames(self._before) * self.frame_shift}
-            row[FILL] = field(self._padding, "feat_value", float)
+        before, total = self._frames(self._before), self._frames(self._seconds)
+        # Where rounding leaves a cut that is padded on the left one frame short, Lhotse repeats the last.
+        repeats = before + count + 1 == total and self._seconds - self._before - self._cut["duration"] < 1e-6
+        row: Record = {"audio": self._place_of(features, first, count, "+" * repeats), "n_frames": total}
+        if self._paddings:
+            fills = {field(padding, "feat_value", float) for padding in self._paddings}
+            if len(fills) > 1:
+                raise _unsupported(f"padding with the different values {sorted(fills)}", "Pad with one pad_feat_value")
+            row |= {INNER_SECONDS: count * self.frame_shift, VIEW_START: -before * self.frame_shift, FILL: fills.pop()}
         return row
 
     def _frames(self, seconds: float) -> int:
@@ -163,7 +174,7 @@ class Cut:
         hop = max(1, round(self.frame_shift * rate))
         return (round(seconds * rate) + hop // 2) // hop
 
-    def _place_of(self, features: Record, first: int, count: int) -> str:
+    def _place_of(self, features: Record, first: int, count: int, repeat: str) -> str:
         kind = field(features, "storage_type", str)
         if kind == "shar":
             return self._in_tar("features")
@@ -175,31 +186,61 @@ class Cut:
         if kind != "lilcom_chunky":
             path = path if kind == "kaldiio" else os.path.join(path, key.lstrip("/"))
             is_whole = (first, count) == (0, features.get("num_frames")) and not kind.startswith("lilcom")
-            return path if is_whole else f"{path}[{first}:{first + count - 1}]"
+            return path if is_whole and not repeat else f"{path}[{first}:{first + count - 1}{repeat}]"
         if not all(map(str.isdecimal, cells := key.split(","))):
             raise Refusal(f"its storage_key is {key[:40]!r}, which is not a list of sizes. Export the manifest again")
         offset, *sizes = map(int, cells)
         passed, first = divmod(first, _CHUNK_FRAMES)
         needed = ",".join(map(str, sizes[passed : passed + math.ceil((first + count) / _CHUNK_FRAMES)]))
-        return f"{path}:{offset + sum(sizes[:passed])}[{first}:{first + count - 1};{needed}]"
+        return f"{path}:{offset + sum(sizes[:passed])}[{first}:{first + count - 1};{needed}{repeat}]"
 
 
-def _transforms(recording: Record) -> Record:
-    """Any chain of them comes down to one speed, one gain, and the lowest rate that the sound has passed through."""
+def _samples(seconds: float, rate: float) -> int:
+    """As Lhotse counts them: a half goes up."""
+    return math.floor(round(seconds * rate, 8) + 0.5)
+
+
+def _on_sample(seconds: float, rate: float, sample: int | None = None) -> float:
+    """The time as it is written, unless the reader could round it to another sample than Lhotse does."""
+    sample = _samples(seconds, rate) if sample is None else sample
+    return seconds if abs(seconds * rate - sample) < 0.499 else sample / rate
+
+
+def _transforms(recording: Record) -> list[tuple[str, Record]]:
+    """The name and the arguments of each."""
     transforms = field(recording, "transforms", list, [])
     names = [field(transform, "name", str) for transform in transforms]
     if unknown := [name for name in names if name not in ("Resample", "Speed", "Volume")]:
         raise _unsupported(f"the transforms {unknown}")
-    if not transforms:
-        return {}
-    rate, speed, gain, lowest = _positive(recording, "sampling_rate"), 1.0, 1.0, math.inf
-    for name, transform in zip(names, transforms, strict=True):
-        arguments = field(transform, "kwargs", dict)
+    return [(name, field(transform, "kwargs", dict)) for name, transform in zip(names, transforms, strict=True)]
+
+
+def _altered(transforms: list[tuple[str, Record]], rate: float, start: float) -> Record:
+    """Any chain of them comes down to one speed, one gain, and the lowest rate that the sound has passed through."""
+    resamplings = (arguments for name, arguments in transforms if name == "Resample")
+    file_rate = _positive(first, "source_sampling_rate") if (first := next(resamplings, None)) is not None else rate
+    speed, gain, lowest, current = 1.0, 1.0, file_rate, file_rate
+    for name, arguments in transforms:
         if name == "Resample":
-            lowest = min(lowest, _positive(arguments, "target_sampling_rate"))
+            current = _positive(arguments, "target_sampling_rate")
         elif name == "Speed":
             factor = max(1, round(rate * _positive(arguments, "factor"))) / rate
             speed, lowest = speed * factor, lowest * factor
         else:
             gain *= field(arguments, "factor", float)
-    return {SPEED: speed, GAIN: gain, LOWEST_RATE: min(lowest, rate)}
+        lowest = min(lowest, current)
+    start = _on_sample(start, file_rate * speed, _samples(_start_in_file(transforms, rate, start), file_rate))
+    return {"start": start, SPEED: speed, GAIN: gain, LOWEST_RATE: lowest}
+
+
+def _start_in_file(transforms: list[tuple[str, Record]], rate: float, start: float) -> float:
+    """Lhotse rounds to a sample at each step back, which can end a few samples away from rounding once."""
+    for name, arguments in reversed(transforms):
+        if name == "Speed":
+            exact = round(_samples(start, rate) * arguments["factor"], 8)
+            start = (math.ceil(exact - 0.5) if arguments["factor"] > 1 else math.floor(exact + 0.5)) / rate
+        elif name == "Resample":
+            source_rate = _positive(arguments, "source_sampling_rate")
+            if source_rate != arguments["target_sampling_rate"]:
+                start = _samples(start, source_rate) / source_rate
+    return start

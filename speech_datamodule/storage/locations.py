@@ -56,6 +56,11 @@ def parse_location(location: str) -> tuple[str, int, int | None, str | None]:
 
 def _recognise(blob: Blob, ranges: str | None, *, is_inside_archive: bool) -> Sound | Matrix:
     """By its first bytes, never by its name."""
+    # A range that ends in "+" has its last row twice.
+    if ranges and ranges.endswith("+"):
+        once = _recognise(blob, ranges.rstrip("+"), is_inside_archive=is_inside_archive)
+        assert isinstance(once, Matrix)
+        return SomeRows(once, range(once.row_count + 1))
     if is_kaldi(blob):
         return KaldiMatrix(blob, ranges)
     if is_npy(blob) or is_lilcom(blob):

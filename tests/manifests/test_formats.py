@@ -156,12 +156,12 @@ def test_a_lhotse_cut_takes_its_channel_and_joins_its_supervisions(read):
     [
         (
             "c.jsonl",
-            [cut(recording={"transforms": [{"name": "Speed"}]})],
-            r"id 'c': it uses the transforms \['Speed'\]",
+            [cut(recording={"transforms": [{"name": "Tempo"}]})],
+            r"id 'c': it uses the transforms \['Tempo'\]",
         ),
         ("c.jsonl", [cut(type="MixedCut")], "MixedCut"),
-        ("c.jsonl", [cut(recording={"transforms": [{"name": "Resample"}]})], "'Resample'.*sample_rate"),
-        ("c.jsonl", [cut(start=None)], "line 1: a field is missing or wrong"),
+        ("c.jsonl", [cut(recording={"transforms": [{"name": "Resample"}]})], "its kwargs is missing"),
+        ("c.jsonl", [cut(start=None)], "line 1, id 'c': its start is missing or null"),
         ("c.jsonl", [cut(channel=[1, 2])], r"the channels \[1, 2\]"),
         ("m.jsonl", '// exported\n{"audio": "a.wav"}\n', "line 1: Expecting"),
         ("m.csv", "audio,start,end,text\na.wav,2,1,x\n", "line 2: end is before the start"),
