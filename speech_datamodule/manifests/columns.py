@@ -23,7 +23,7 @@ from speech_datamodule.manifests.delimited import DelimitedFile, first_rows, fir
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.json_records import is_json, json_records
-from speech_datamodule.manifests.records import COUNTS, LABELS, SECONDS, TEXTS, from_records, renamed
+from speech_datamodule.manifests.records import COUNTS, LABELS, ROUNDING_SECONDS, SECONDS, TEXTS, from_records, renamed
 from speech_datamodule.manifests.strings import joined, trimmed
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
@@ -73,15 +73,25 @@ def from_cells(file: NamedCells, names: Names) -> Reading:
     for name, header in chosen.items():
         if header:
             columns[name] = _converted(name, header, file)
-    if end and "start" in columns and "duration" not in columns:
-        columns["duration"] = _seconds(end, file) - np.nan_to_num(columns["start"])
-        if (row := first_true(pa.array(columns["duration"] < 0))) is not None:
-            raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
+    if end:
+        columns |= _spans(columns, end, file)
     if "id" in columns:
         return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
     row_numbers = pa.array(np.arange(1, len(columns["audio"]) + 1))
     stem = Path(file.path.name.removesuffix(".gz")).stem
     return columns | {"id": joined(f"{stem}-", row_numbers)}, Facts(headers=headers, ids="made")
+
+
+def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.ndarray]:
+    """The start and the duration of each row. One with an end and no start begins with its file."""
+    ends = _seconds(end, file)
+    starts, durations = (columns.get(name, np.full(len(ends), np.nan)) for name in SECONDS)
+    starts = np.where(np.isnan(ends), starts, np.nan_to_num(starts))
+    if (row := first_true(pa.array(ends < starts))) is not None:
+        raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
+    if (row := first_true(pa.array(abs(ends - starts - durations) > ROUNDING_SECONDS))) is not None:
+        raise file.error(row, "its duration is not the time from its start to its end. Fix or remove one of them.")
+    return {"start": starts, "duration": np.where(np.isnan(durations), ends - starts, durations)}
 
 
 def _has_spaces_after_separators(file: NamedCells) -> bool:

@@ -82,14 +82,19 @@ class DelimitedFile:
     """The cells of a file as text, by lower-case column name. Blank rows are left out.
 
     `required` are the columns that the header must have. For a file with no header, give a `Header` in their place.
+    `published` is how the format's maker quotes. It is what "auto" means, unless the file was plainly saved again.
     """
 
-    def __init__(self, path: Path, required: Sequence[str] | Header, quoting: Quoting = "auto") -> None:
+    def __init__(
+        self, path: Path, required: Sequence[str] | Header, quoting: Quoting = "auto", published: Quoting = "auto"
+    ) -> None:
         self.path, self._header = path, required if isinstance(required, Header) else find_header(path, required)
-        self._escape = "\\" if quoting == "backslash" else None
         self.separator = self._header.separator
         # fairseq's TSV has no quoting, so there a quote is text unless the file shows otherwise.
         looks_quoted = self._header.separator != "\t" or self._header.is_quoted
+        self.is_as_published = quoting == "auto" and published != "auto" and not looks_quoted
+        quoting = published if self.is_as_published else quoting
+        self._escape = "\\" if quoting == "backslash" else None
         self._is_quoted = quoting == "spreadsheet" or (quoting == "auto" and looks_quoted)
         with reading(path):
             cells = self._without_blank_rows(self._parse())
@@ -101,6 +106,11 @@ class DelimitedFile:
             self._refuse_spreadsheet_quotes()
         if self._is_quoted:
             self._refuse_open_quotes()
+        # A spreadsheet takes the maker's backslashes for text, and saves them again.
+        if self._is_quoted and published == "backslash":
+            self.columns = {
+                name: pc.replace_substring_regex(cells, r'\\(["\\])', r"\1") for name, cells in self.columns.items()
+            }
 
     def line(self, row: int) -> int:
         """The line that a row starts on. It reads the file again, so it is for errors only."""
@@ -209,7 +219,7 @@ class DelimitedFile:
         if (row := self.first_doubtful_quote()) is not None:
             raise self.error(
                 row,
-                "a cell is quoted the way that spreadsheets do it, but in a fairseq TSV quotes are text. Set "
+                "a cell is quoted the way that spreadsheets do it, but in most TSVs quotes are text. Set "
                 "data.manifest.quoting=spreadsheet to remove them, or data.manifest.quoting=none to keep them.",
             )
 

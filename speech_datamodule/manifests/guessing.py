@@ -27,10 +27,16 @@ _LIKELY_NAMES = {
     "channel": [r"channel(_(id|selector))?"],
 }
 _TIMES, _CHANNELS = r"^\d*\.?\d*$|^null$", r'^"?([0-9]|[AB])?"?$|^null$'
+_THE_REST = "all that follows each start"
 # Fields that would change the samples or the text. With each: what its cells look like, and what we serve without it.
 _FIELDS_WITH_A_MEANING = {
     **dict.fromkeys(["channel", "channel_id", "channel_selector"], ("channel", _CHANNELS, "the mean of the channels")),
     **dict.fromkeys(["start", "offset", "start_time", "begin_time", "begin"], ("start", _TIMES, "whole files")),
+    **dict.fromkeys(["start_s", "start_sec", "start_secs", "start_seconds"], ("start", _TIMES, "whole files")),
+    **dict.fromkeys(["end", "end_time", "end_s", "end_sec", "end_secs", "end_seconds"], ("end", _TIMES, _THE_REST)),
+    **dict.fromkeys(["duration", "dur"], ("duration", _TIMES, _THE_REST)),
+    # Only seconds can be mapped.
+    **dict.fromkeys(["start_ms", "offset_ms", "start_sample"], (None, _TIMES, "whole files")),
     "vad": (None, "", "the audio with its pauses"),
     "wav_opts": (None, "", "whole files"),
     "text_filepath": (None, "", "no text from those files"),
@@ -40,7 +46,12 @@ _FIELDS_WITH_A_MEANING = {
 
 def override(columns: Mapping[str, str]) -> str:
     """As it is typed on a command line."""
-    return " ".join(shlex.quote(f"+data.manifest.columns.{ours}={name}") for ours, name in columns.items())
+    return " ".join(shlex.quote(f"+data.manifest.columns.{ours}={_for_hydra(name)}") for ours, name in columns.items())
+
+
+def _for_hydra(name: str) -> str:
+    """Without quotes it refuses brackets and other alphabets, and takes 1 for a number."""
+    return name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else '"' + name.replace('"', '\\"') + '"'
 
 
 def likely_column(ours: str, names: list[str]) -> str | None:
@@ -85,20 +96,23 @@ def missing_text(manifest: Path | str, names: list[str]) -> ManifestError:
         return ManifestError(f"{found} This would probably read it: {override({'text': name})}")
     return ManifestError(
         f"{found} Add a text column named one of: tgt_text (fairseq), text, sentence or transcript. Or name yours "
-        "in data.manifest.columns.text. Plain audio takes its text from a .txt or .lab beside each file."
+        "in data.manifest.columns.text. A folder of audio takes its text from a .txt or .lab beside each file."
     )
 
 
 def notes_on_unused(read: Reading) -> list[str]:
     """A warning for each field that may say which samples or text are meant, and that the reader did not use."""
     (columns, facts), notes = read, []
+    is_served = {
+        "whole files": "start" not in columns and "first_sample" not in columns,
+        _THE_REST: "start" in columns and "duration" not in columns,
+    }
     for field, (ours, form, served) in _FIELDS_WITH_A_MEANING.items():
         column = facts.headers.get(field, "")
-        is_used = ours in columns or (ours == "start" and "first_sample" in columns)
-        if ":" not in column or is_used:
+        if ":" not in column or not (is_served[served] if form == _TIMES else ours not in columns):
             continue
         cells = pc.utf8_trim_whitespace(pc.unique(columns[column]))
-        says_nothing = pc.is_in(cells, pa.array(["", "null", *(["0", "0.0"] if ours == "start" else [])]))
+        says_nothing = pc.is_in(cells, pa.array(["", "null", *(["0", "0.0"] if form == _TIMES else [])]))
         if not pc.all(says_nothing).as_py() and pc.all(pc.match_substring_regex(cells, form)).as_py():
             remedy = f"To use it, add {override({ours: field})}" if ours else "If that is not meant, apply it first"
             notes.append(f"has the field {field!r}, which is not used, so you get {served}. {remedy}.")

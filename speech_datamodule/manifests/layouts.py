@@ -16,7 +16,9 @@ from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.source import Manifest
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.textfile import filled_lines, numbered_lines
+
+_LINES_LOOKED_AT = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,7 @@ class Layout:
     # For a file with no header: the pattern of a row, and the names of its cells. `skips` lines come before the rows.
     headless: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     skips: int = 0
-    # Used unless the user chooses another.
+    # The maker's own.
     quoting: Quoting = "auto"
     # Our column, a pattern, and what replaces it. They are applied in turn, by default not to a column that the
     # user has mapped.
@@ -39,19 +41,32 @@ class Layout:
     # Where relative paths start, from the manifest's folder. {stem} is the manifest's name without its suffix.
     audio_folders: Sequence[str] = ("",)
     channel: int | None = None
-    # The other files that belong to a manifest, and what adds their columns to its own.
+    # The other files that belong to a manifest, and what adds their columns to its own and returns warnings.
     beside: Callable[[Path], list[Path]] = lambda path: []
-    join: Callable[[DelimitedFile], None] = lambda file: None
+    join: Callable[[DelimitedFile], list[str]] = lambda file: []
 
     def header_of(self, path: Path) -> Header | Sequence[str] | None:
         """What `DelimitedFile` needs, if the file has this layout."""
         if found := next((names for names in self.signatures if header_names(path, names)), None):
             return found
-        for number, line in itertools.islice(filled_lines(path), self.skips, self.skips + bool(self.headless)):
-            for pattern, names in self.headless.items():
-                if re.fullmatch(pattern, line):
-                    return Header(number - 1, "\t", list(names), is_implied=True)
+        filled = ((number, line.split("\t")) for number, line in numbered_lines(path) if line.strip(' \t"'))
+        rows = list(itertools.islice(filled, self.skips, _LINES_LOOKED_AT if self.headless else 0))
+        # What is skipped was a title, if a header follows it.
+        if self.skips and rows and len(rows[0][1]) > 1 and not re.search(r"\d", "".join(rows[0][1])):
+            return None
+        for pattern, names in self.headless.items():
+            fitting = [cells for _, cells in rows if re.fullmatch(pattern, _bare(cells))]
+            # Half are enough, so that a faulty row is named by its line, even if it is the first.
+            if fitting and 2 * len(fitting) >= len(rows):
+                is_quoted = all(re.fullmatch('(".*")?', cell) for cell in fitting[0])
+                unnamed = [""] * (len(fitting[0]) - len(names))
+                return Header(rows[0][0] - 1, "\t", [*names, *unnamed], is_quoted, is_implied=True)
         return None
+
+
+def _bare(cells: list[str]) -> str:
+    """The row without the quotes and the empty last cells that a spreadsheet adds."""
+    return "\t".join(cell.strip(' "') for cell in cells).rstrip("\t")
 
 
 _CLIPS = [
@@ -61,6 +76,7 @@ _CLIPS = [
     ("audio", r"^([^/]+)$", r"clips/\1"),
 ]
 _CLIP_NAMES = {"id": ["path"], "audio": ["path"], "speaker": ["client_id"]}
+_COUNT = r"\d[\d.,eE+]*"
 _ONE_LANGUAGE = "(?P<source_language>(?P<target_language>{}))"
 
 # In the order in which they are tried.
@@ -125,7 +141,7 @@ LAYOUTS = {
     ),
     "fleurs": Layout(
         headless={
-            r"\d+\t\d+\.wav(\t[^\t]*){3}\t\d+\t[A-Z]+": (
+            rf"{_COUNT}\t\d+\.wav(\t[^\t]*){{3}}\t{_COUNT}\t\w+": (
                 *("sentence_id", "file_name", "raw_transcription", "transcription"),
                 *("characters", "num_samples", "gender"),
             )
@@ -147,9 +163,9 @@ LAYOUTS = {
     ),
     "wav2vec": Layout(
         headless={
-            r"[^\t]+\t\d+": ("path", "samples"),
+            rf"[^\t]+\t{_COUNT}": ("path", "samples"),
             # AV-HuBERT's.
-            r"[^\t]+\t[^\t]+\t[^\t]+\t\d+\t\d+": ("id", "video", "path", "video_frames", "samples"),
+            rf"([^\t]+\t){{3}}{_COUNT}\t{_COUNT}": ("id", "video", "path", "video_frames", "samples"),
         },
         skips=1,
         names={
@@ -172,9 +188,10 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
         columns, facts = from_records(path, ((place, renamed(record, names)) for place, record in json_records(path)))
     else:
         header = layout.header_of(path) or _expected_header(layout, path, names)
-        file = DelimitedFile(path, header, layout.quoting if options.quoting == "auto" else options.quoting)
-        layout.join(file)
+        file = DelimitedFile(path, header, options.quoting, layout.quoting)
+        notes = [*_notes_on_quotes(file), *layout.join(file)]
         columns, facts = from_cells(file, names)
+        facts.notes += notes
     for name, pattern, replacement in layout.rewrites:
         if name in columns and (name not in options.columns or layout.rewrites_mapped_columns):
             columns[name] = pc.replace_substring_regex(columns[name], pattern, replacement)
@@ -184,9 +201,20 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
     # The user has asked for the transcript in place of its translation.
     if "source_language" in columns and names["text"][0] in names.get("source_text", ()):
         columns["target_language"] = columns["source_language"]
-    known = {"stem": path.name.partition(".")[0], "first_line": next(filled_lines(path))[1] if layout.skips else ""}
+    first_line = _bare(next(filled_lines(path))[1].split("\t")) if layout.skips else ""
+    known = {"stem": path.name.partition(".")[0], "first_line": first_line}
     facts.audio_folders, facts.channel = [folder.format(**known) for folder in layout.audio_folders], layout.channel
     return columns, facts
+
+
+def _notes_on_quotes(file: DelimitedFile) -> list[str]:
+    """No error, since the maker's own file may look like this, and must be read as it is."""
+    if not file.is_as_published or (row := file.first_doubtful_quote()) is None:
+        return []
+    return [
+        f"has a cell in line {file.line(row)} that is quoted the way that spreadsheets do it. Its quotes are kept, as "
+        "in the published corpus. If the file was saved again, set data.manifest.quoting=spreadsheet."
+    ]
 
 
 def _expected_header(layout: Layout, path: Path, names: Names) -> Header | Sequence[str]:

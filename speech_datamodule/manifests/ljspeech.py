@@ -38,7 +38,7 @@ def is_ljspeech(path: Path, options: Manifest) -> bool:
     is_usual = file.name == "metadata.csv" and wav_folder(file) == "wavs/"
     if not file.is_file() or (path.is_dir() and not is_usual):
         return False
-    first = [line for _, line in itertools.islice(filled_lines(file), _LINES_LOOKED_AT)]
+    first = [line for _, line in itertools.islice(filled_lines(file), _LINES_LOOKED_AT) if line.strip("| \t")]
     rows = [line.split("|") for line in first if "|" in line]
     if not rows:
         # A folder can mean nothing else, and the reader's error names the line.
@@ -50,8 +50,10 @@ def is_ljspeech(path: Path, options: Manifest) -> bool:
     if is_usual:
         return True
     name = rows[-1][0].strip('" ')
-    has_audio = is_named_as_sound(name) or os.path.isfile(file.parent / _audio(name, wav_folder(file)))
-    are_rows = len(rows) == len(first) and not any(re.search("[\t,;]", row[0]) for row in rows)
+    files = (file.parent / _audio(row[0].strip('" '), wav_folder(file)) for row in rows)
+    has_audio = is_named_as_sound(name) or any(map(os.path.isfile, files))
+    # Most are enough, so that a faulty row is named by its line.
+    are_rows = 2 * len(rows) > len(first) and not any(re.search("[\t,;]", row[0]) for row in rows)
     # Under another header, the cells may be in any order.
     has_header = is_named_as_sound(name) and not is_named_as_sound(rows[0][0].strip('" '))
     return has_audio and are_rows and not has_header
@@ -94,7 +96,8 @@ def _has_speakers_second(rows: list[list[str]]) -> bool:
     if not rows or any(cells[1].casefold() == cells[2].casefold() for cells in rows):
         return False
     are_names = not any(" " in cell or not re.search(r"[^\W\d]", cell) for cell in seconds)
-    return 2 * len(seconds) <= len(thirds) or (are_names and all(" " in cell for cell in thirds))
+    are_sentences = 2 * sum(" " in cell for cell in thirds) > len(thirds)
+    return 2 * len(seconds) <= len(thirds) or (are_names and are_sentences)
 
 
 def _cells(file: Path) -> Iterator[tuple[int, list[str]]]:

@@ -25,7 +25,7 @@ from speech_datamodule.textfile import filled_lines, reading
 _NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folder1"]}
 # The first that exists is the transcript.
 _TRANSCRIPTS = (".normalized.txt", ".txt", ".lab", ".TXT", ".LAB")
-_MANIFESTS = (".csv", ".tsv", ".json", ".jsonl", ".scp", ".parquet", ".stm")
+_MANIFESTS = (".csv", ".tsv", ".json", ".jsonl", ".scp", ".parquet", ".stm", "transcripts.txt")
 _TIMED_LINE = re.compile(r"\d+(\.\d+)?\s+\d+(\.\d+)?\s+\S.*")
 # TIMIT starts each transcript with its first and last sample.
 _SAMPLE_RANGE = re.compile(r"^0 \d{4,} (?=\D)")

@@ -19,6 +19,8 @@ TEXTS = ("text", "source_text")
 LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language")
 SECONDS = ("start", "duration")
 COUNTS = ("n_frames", "channel", "first_sample", "last_sample")
+# A duration and an end may differ by this much, since each was rounded.
+ROUNDING_SECONDS = 0.1
 _OURS = frozenset((*TEXTS, *LABELS, *SECONDS, *COUNTS))
 
 
@@ -99,9 +101,14 @@ def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
                 row[name] = _checked(name, value)
         except ValueError as error:
             problem = problem or f"{error}. Fix that row, or set data.manifest.columns"
-    if "end" in row and "start" in row and "duration" not in row:
+    # A reader of whole clips names no start.
+    if "end" in row and "start" in record:
         try:
-            row["duration"] = _number("the time from its start to its end", _number("end", row["end"]) - row["start"])
+            span = _number(
+                "the time from its start to its end", _number("end", row["end"]) - row.setdefault("start", 0)
+            )
+            if abs(row.setdefault("duration", span) - span) > ROUNDING_SECONDS:
+                problem = problem or "its duration is not the time from its start to its end. Fix or remove one of them"
         except ValueError as error:
             problem = problem or f"{error}. Write both as seconds from the start of the file"
     if not row.setdefault("audio", ""):

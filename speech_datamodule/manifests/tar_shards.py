@@ -91,8 +91,10 @@ def read_webdataset(
     def samples_in(shard: str) -> list[_Sample]:
         found = list(_members(shard, os.path.basename(shard) if are_beside and "://" not in shard else shard, opener))
         usual = _samples(found, lambda name: name.partition("."))
-        # WeNet's and WeSpeaker's keys may have dots, and end at the last one.
-        is_in_doubt = any(len(_sounds(one)) > 1 or any(kind.endswith(".spk") for kind in one.values) for one in usual)
+        # WeNet's and WeSpeaker's keys may have dots, and end at the last one. Their shards are named by a list.
+        is_in_doubt = not are_beside or any(
+            len(_sounds(one)) > 1 or any(kind.endswith(".spk") for kind in one.values) for one in usual
+        )
         by_last_dot = _samples(found, lambda name: name.rpartition(".")) if is_in_doubt and not wanted else []
         fits = by_last_dot and all(len(_sounds(one)) == 1 and one.values.keys() & {"txt", "spk"} for one in by_last_dot)
         return by_last_dot if fits else usual
