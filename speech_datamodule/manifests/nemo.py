@@ -93,7 +93,8 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
             if record.get("_skipme"):
                 left_out += 1
                 continue
-            row = renamed(record, names)
+            # The field stays too, so that data.extras gives a label that is a number as a number.
+            row = renamed(record, names) | {"extra:label": record.get("label")}
             if "shard_id" in record and isinstance(name := row["audio"], str):
                 row |= {
                     "id": row.get("id") or os.path.splitext(name)[0],

@@ -5,10 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from speech_datamodule import DataError
-from tests.corpora import module
+from speech_datamodule import AudioDataModule, DataError, Source
+from tests.corpora import assert_same_batches, module
+from tests.jobs import fit
 from tests.kaldi_data import numbered, write_folder
 from tests.manifests.test_more_layouts import Row, assert_rows, served, sound, write
+from tests.resuming import SaveAt
 
 
 @pytest.fixture
@@ -104,6 +106,29 @@ def test_nemos_skip_mark_leaves_a_row_out_of_the_batches_and_the_tokenizer(root,
     assert [row.text for row in served(root, "m.json")] == ["a", "c", "e"] and "3 row(s) with _skipme" in caplog.text
     write(root / "kept.json", *({"audio_filepath": "call.wav", "duration": 2, "text": text} for text in "ace"))
     assert module(root, train="m.json").vocab_size == module(root, train="kept.json").vocab_size
+
+
+def labelled(root, *labels):
+    records = [{"audio_filepath": "call.wav", "duration": 2, "text": "a"}] * 4
+    write(root / "m.json", *(record | {"label": labels[n]} if labels else record for n, record in enumerate(records)))
+
+
+def test_nemos_label_names_a_class_and_stays_a_number_in_extras(root, call):
+    labelled(root, 3, 7, 3, 7)
+    (batch,) = module(root, train="m.json", val="m.json", extras=["label"]).val_dataloader()
+    assert [batch.extras["label"][place] for place in batch.rows.argsort()] == [3, 7, 3, 7]
+    assert sorted(row.id for row in served(root, Source("m.json", where="label == 3"))) == ["call", "call#3"]
+    data = AudioDataModule(root=root, train="m.json", cache_dir=root / "cache", label="label")
+    assert data.labels == {"3": 0, "7": 1}
+
+
+def test_a_label_that_is_not_served_may_be_added_before_a_resume(root, call, tmp_path):
+    labelled(root)
+    saver, options = SaveAt(tmp_path), {"train": "m.json", "batching": {"max_rows": 1}}
+    unbroken = fit(module(root, **options), max_epochs=1, callbacks=[saver])
+    labelled(root, 3, 7, 3, 7)
+    resumed = fit(module(root, **options), next(iter(saver.saved)), max_epochs=1)
+    assert_same_batches(resumed.batches(), unbroken.batches()[1:])
 
 
 def kaldi(root, segment=None):
