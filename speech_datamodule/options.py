@@ -78,10 +78,14 @@ class Options:
     # Options that name a file. Files may move between a checkpoint and its resume.
     files: ClassVar[tuple[str, ...]] = ()
 
-    def __new__(cls: type[Group], *_: Any, **given: Any) -> Group:
+    def __new__(cls: type[Group], *unnamed: Any, **given: Any) -> Group:
         # Python's own error for an unknown argument suggests nothing.
         if cls.__module__.startswith("speech_datamodule."):
-            refuse_unknown(cls.key, given, [field.name for field in dataclasses.fields(cls)])
+            fields = dataclasses.fields(cls)
+            refuse_unknown(cls.key, given, [field.name for field in fields])
+            if len(unnamed) > sum(not field.kw_only for field in fields):
+                names = ", ".join(f"{field.name}=" for field in fields if field.kw_only)
+                raise UnknownArgumentError(f"{cls.__name__} takes its options by name. They are: {names}.")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -100,6 +100,10 @@ class Source(Options):
     root: PathLike | int | None = None
     manifest: Manifest | Mapping[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        self.require("part", not isinstance(self.part, int | float), f"a range, as in [0, {self.part}]")
+        super().__post_init__()
+
     def check(self) -> None:
         for name in ("path", "name", "root"):
             if isinstance(value := getattr(self, name), int):
@@ -120,7 +124,10 @@ class Source(Options):
         options = {name: value for name, value in given.items() if name != "_target_" and value is not None}
         refuse_unknown(cls.key, options, [field.name for field in dataclasses.fields(cls)])
         if "path" not in options:
-            raise SettingsError(f"A source has the keys {list(options)}, but no path. Name its manifest or folder.")
+            raise SettingsError(
+                f"A source has the keys {list(options)}, but no path. Give all of its keys together, as in "
+                "'data.train=[{path: train.tsv, where: \"up_votes >= 2\"}]'."
+            )
         return cls(**options)
 
     @property

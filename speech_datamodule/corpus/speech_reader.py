@@ -186,12 +186,25 @@ class SpeechReader(Reader):
             )
         return windows
 
+    def _notes_on_overlap(self, held_out: Source) -> Iterator[str]:
+        for trained in map(self.sources.__getitem__, self.splits["train"]):
+            if not (trained.part and held_out.part and (trained.path, trained.root) == (held_out.path, held_out.root)):
+                continue
+            are_apart = trained.part[1] <= held_out.part[0] or held_out.part[1] <= trained.part[0]
+            if not are_apart or (trained.by or "id") != (held_out.by or "id"):
+                yield (
+                    "is split into parts for training and evaluation that can share rows. Give both the same `by`, "
+                    "and ranges that do not overlap."
+                )
+
     def _notes(self, table: Table, key: str) -> Iterator[str]:
         if (shift := frame_seconds(self.extractor, table)) != frame_seconds(self.extractor):
             yield (
                 f"has a frame_shift of {shift:g} s, which its lengths are counted in. Set "
                 f"data.features.frame_shift_ms={shift * 1000:g}, so that padding and filters count the same way."
             )
+        if key not in self.splits["train"] and key not in self.splits["predict"]:
+            yield from self._notes_on_overlap(self.sources[key])
         column = table.column_for("split") if key in self.splits["train"] else None
         if column and (splits := mixed_splits(table.categories(column)[1])):
             yield (

@@ -19,7 +19,7 @@ from speech_datamodule.parallel import map_in_order
 from speech_datamodule.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 7
+_TABLE_VERSION = 8
 _THREADS = 8
 
 

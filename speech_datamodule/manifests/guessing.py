@@ -15,15 +15,17 @@ from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.reporting import name_some
 from speech_datamodule.storage.locations import is_named_as_sound
 
+_IN_SECONDS = r"([ _]time)?([ _]?\(?(s|sec|secs|seconds)\)?)?"
 # For each of our columns, what others call it. The first pattern that fits any column wins.
 _LIKELY_NAMES = {
     "audio": [r".*(audio|wav|speech|clip|file|path|recording).*"],
     "id": [r"id|key|(utt|utterance|segment|sample)_?id"],
     "text": [r"text|sentence|transcript(ion)?|txt|wrd|words", r".*(text|sentence|transcri|caption|translation).*"],
     "speaker": [r"(speaker|spk|spkr|client|reader)(_?(id|name))?"],
-    "start": [r"offset|(start|begin)(_(time|s|sec|secs|seconds))?"],
-    "end": [r"end(_(time|s|sec|secs|seconds))?"],
-    "duration": [r"(duration|dur)(_(s|sec|secs|seconds))?|seconds"],
+    "start": [rf"(start|begin|onset|tmin|from){_IN_SECONDS}", "offset"],
+    # Beside an onset, an offset is the end.
+    "end": [rf"(end|stop|finish|tmax|to){_IN_SECONDS}", "offset"],
+    "duration": [rf"(duration|dur){_IN_SECONDS}|seconds"],
     "channel": [r"channel(_(id|selector))?"],
 }
 _TIMES, _CHANNELS = r"^\d*\.?\d*$|^null$", r'^"?([0-9]|[AB])?"?$|^null$'
@@ -33,6 +35,8 @@ _FIELDS_WITH_A_MEANING = {
     **dict.fromkeys(["channel", "channel_id", "channel_selector"], ("channel", _CHANNELS, "the mean of the channels")),
     **dict.fromkeys(["start", "offset", "start_time", "begin_time", "begin"], ("start", _TIMES, "whole files")),
     **dict.fromkeys(["start_s", "start_sec", "start_secs", "start_seconds"], ("start", _TIMES, "whole files")),
+    **dict.fromkeys(["onset", "tmin"], ("start", _TIMES, "whole files")),
+    **dict.fromkeys(["stop", "finish", "tmax"], ("end", _TIMES, _THE_REST)),
     **dict.fromkeys(["end", "end_time", "end_s", "end_sec", "end_secs", "end_seconds"], ("end", _TIMES, _THE_REST)),
     **dict.fromkeys(["duration", "dur"], ("duration", _TIMES, _THE_REST)),
     # Only seconds can be mapped.
@@ -77,16 +81,19 @@ def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
         elif ours == "audio" and sounds:
             guesses[ours] = sounds[0]
     if "text" not in guesses:
-        sentences = (name for name in names if name not in sounds and " " in str(first_row[name]).strip())
-        guesses |= {"text": name} if (name := next(sentences, None)) else {}
+        sentences = [name for name in names if name not in sounds and " " in str(first_row[name]).strip()]
+        # Of several, one may be a note or a title.
+        guesses |= {"text": sentences[0]} if len(sentences) == 1 else {}
     found = f"{path} is in no format that we know, and names no audio. Its columns are: "
     found += f"{name_some((name[:60] for name in names), most=30)}."
     if "audio" not in guesses:
         return ManifestError(f"{found} Name the one with the audio's path, as in {override({'audio': 'NAME'})}.")
     needed = {ours: plain_name(name) for ours, name in guesses.items() if plain_name(name) != ours}
+    unused = name_some((name[:60] for name in names if name not in guesses.values()), most=30)
     return ManifestError(
         f"{found} This would probably read it, if its times are in seconds: {override(needed)}\n"
         f"In Python, that is manifest=Manifest(columns={needed})."
+        + (f"\nThat leaves out {unused}. Map any that is the text, the start or the end too." if unused else "")
     )
 
 

@@ -20,6 +20,7 @@ from speech_datamodule.manifests.where import Condition
 from speech_datamodule.source import Source
 
 _HASHED_AT_ONCE = 1 << 16
+_LANGUAGES = ("source_language", "target_language")
 # The columns of ours that can be set, under each name that they go by.
 _CONSTANTS = {
     **{name: name for name in ("text", "source_text", "speaker", "label", "source_language", "target_language")},
@@ -99,6 +100,10 @@ def _hashed(texts: pa.Array) -> np.ndarray:
 
 def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], count: int) -> Reading:
     columns, facts = read
+    languages = [columns[name].cast(pa.large_string()) for name in _LANGUAGES if name in columns]
+    # A corpus that is no translation has one language, which `language` renames.
+    if "language" in constants and len(languages) == 2 and languages[0].equals(languages[1]):
+        constants = {"source_language": constants["language"], **constants}
     for name, value in constants.items():
         header, found = plain_name(name), table.own_column(name)
         column = _CONSTANTS.get(header) or found

@@ -52,6 +52,8 @@ def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
             if shards := _matches(pattern):
                 _require_every_shard(shards)
                 return pattern
+    if glob.has_magic(name):
+        raise ManifestError(f"No file matches {name!r} in {root}. Check data.root. To search subfolders, use **/.")
     present = sorted(file.name for suffix in suffixes for file in root.glob(f"*{suffix}"))
     hint = f" That folder has {name_some(present, most=12)}." if present else ""
     raise ManifestError(

@@ -75,7 +75,9 @@ class Condition:
         try:
             found = table.require_column(name, is_own=True)
         except ManifestError as error:
-            raise ManifestError(f"{error} Source.where names it; if it is meant as text, put it in quotes.") from None
+            raise ManifestError(
+                f"{error} Source.where names it; if it is meant as text, put it in quotes. A row's length is `seconds`."
+            ) from None
         return _Column(table.columns[found], is_json=found.startswith("json:"))
 
     # From the syntax tree to a function of the columns
@@ -145,7 +147,13 @@ class Condition:
             return lambda columns: columns[left].is_among([right])
         if not isinstance(right, str | float):
             raise self._refusal(f"nothing is more or less than {right}")
-        return lambda columns: columns[left].compared(_ORDERS[sign], right)
+
+        def compared(columns: dict[str, "_Column"]) -> Mask:
+            if isinstance(right, str) and re.fullmatch(NUMBER, right) and columns[left].holds_numbers():
+                raise self._refusal(f"{right!r} is in quotes, and as text '10' is less than '2'")
+            return columns[left].compared(_ORDERS[sign], right)
+
+        return compared
 
     def _refusal(self, reason: str) -> SettingsError:
         return SettingsError(
@@ -199,7 +207,7 @@ class _Column:
 
     def compared_with_column(self, order: str, other: "_Column") -> Mask:
         """As numbers, unless both columns hold text."""
-        if self._holds_numbers() or other._holds_numbers():
+        if self.holds_numbers() or other.holds_numbers():
             self.was_taken_as_numbers = other.was_taken_as_numbers = True
             return pc.call_function(order, [self.each(self.numbers), other.each(other.numbers)])
         return pc.call_function(order, [self.each(self.texts), other.each(other.texts)])
@@ -226,7 +234,7 @@ class _Column:
         kinds = list | dict | str if isinstance(value, str) else list
         return self._of_json(lambda cell, _: isinstance(cell, kinds) and value in cell, pa.bool_())
 
-    def _holds_numbers(self) -> bool:
+    def holds_numbers(self) -> bool:
         """Whether most of its filled cells are numbers."""
         return pc.sum(pc.is_finite(self.numbers), min_count=0).as_py() > self.numbers.null_count
 

@@ -110,7 +110,7 @@ def table_coverage(table: Table, tokenizer: TokenizerLike) -> dict[str, Coverage
     for code, language in enumerate(languages if table.has("text") else ()):
         rows = np.flatnonzero(codes == code)
         texts = table.texts("text", rows[:: -(-len(rows) // _MOST_LINES_FOR_COVERAGE)])
-        coverages[f"{table.name} {language}".strip()] = measure_coverage(tokenizer, texts)
+        coverages[f"{table.key} {language}".strip()] = measure_coverage(tokenizer, texts)
     return coverages
 
 

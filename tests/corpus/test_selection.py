@@ -140,6 +140,8 @@ def test_where_takes_odd_names_and_empty_cells(tmp_path):
         ({"where": "accent > 1"}, "u0.*its accent is '.*compares with a number"),
         ({"where": "up > 99"}, "keeps none of the 120 rows.*up > 99"),
         ({"part": (0.5, 0.2)}, "two rising numbers"),
+        ({"where": "up >= '2'"}, "'2' is in quotes"),
+        ({"part": 0.1}, r"as in \[0, 0.1\]"),
         ({"part": (0, 90)}, "two rising numbers"),
         ({"by": "speaker"}, "there is no part"),
         ({"part": (0, 0.5), "by": "reader"}, "'reader'"),

@@ -203,3 +203,26 @@ def test_the_table_of_a_real_manifest_serves_the_same_batches(reference, tmp_pat
         for one in (form, read_manifest(form, root=root))
     ]
     assert_same_batches(*batches)
+
+
+@pytest.mark.parametrize(
+    ("part", "by", "warns"), [((0.5, 1), None, False), ((0.4, 1), None, True), ((0.5, 1), "votes", True)]
+)
+def test_parts_that_can_share_rows_are_warned_of(root, caplog, part, by, warns):
+    data = module(root, train=Source("all", part=(0, 0.5)), val=Source("all", part=part, by=by))
+    assert list(data.coverage()) == ["all", "all (val)"]
+    assert ("can share rows" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("spoken", "expected"), [("french", "fr"), ("en", "en")])
+def test_a_constant_language_renames_both_sides_unless_the_rows_are_translations(root, spoken, expected):
+    write_tsv(root / "m.tsv", [{"id": "u", "audio": "a.wav", "n_frames": 9, "src_lang": spoken, "tgt_lang": "french"}])
+    (row,) = read_manifest(Source("m.tsv", constants={"language": "fr"}), root=root).to_pylist()
+    assert (row["source_language"], row["target_language"]) == (expected, "fr")
+
+
+def test_mistakes_in_naming_a_source_are_explained(root):
+    with pytest.raises(TypeError, match=r"Noise takes its options by name\. They are: manifest="):
+        Noise("musan")
+    with pytest.raises(DataError, match=r"No file matches 'noise/\*.wav'"):
+        read_manifest("noise/*.wav", root=root)

@@ -110,3 +110,17 @@ def test_a_null_cell_in_parquet_costs_only_its_row(root, is_embedded, column, pr
     write_records(root / "m.parquet", records)
     assert re.search(rf"m\.parquet, .*{problem}", refusal(root, "m.parquet"))
     assert_rows(served(root, "m.parquet", on_error="skip"), [Row(f"u{n}", samples[n], "abc"[n]) for n in (0, 2)])
+
+
+@pytest.mark.parametrize(
+    "times", [("onset", "offset"), ("begin", "stop"), ("Start (s)", "End (s)"), ("tmin", "tmax"), ("from", "to")]
+)
+def test_the_advice_maps_a_start_with_its_end_and_does_not_choose_between_two_texts(root, times):
+    talk = sound(root / "talk.wav", 0, 16000)
+    cells = {"file": "talk.wav", times[0]: 0.25, times[1]: 0.5, "notes": "a bad line", "said": "one two"}
+    write_records(root / "m.csv", [cells])
+    message = refusal(root, "m.csv")
+    columns = ast.literal_eval(re.search(r"columns=(\{.*\})", message)[1])
+    assert "text" not in columns and "leaves out 'notes', 'said'" in message
+    (row,) = served(root, "m.csv", manifest={"columns": columns | {"text": "said"}})
+    assert row.samples.tolist() == talk[4000:8000].tolist()
