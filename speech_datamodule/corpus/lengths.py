@@ -57,7 +57,7 @@ def read_header(table: Table, locator: Locator, index: int) -> Header:
     def header(source: Sound | Matrix) -> Header:
         if isinstance(source, Matrix):
             return Header(source.row_count, source.width, 0)
-        return Header(source.sample_count, 0, source.sample_rate)
+        return Header(source.stated_count(), 0, source.sample_rate)
 
     try:
         return locator.read(table.value("audio", index), header, partly=True)

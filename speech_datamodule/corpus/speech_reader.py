@@ -101,6 +101,7 @@ class SpeechReader(Reader):
             allow_commands=self._allow_commands,
             embedded=table.embedded,
             remote=self.paths.remote,
+            cache_folder=self.store.cache.folder,
         )
 
     def declared_lengths(self, table: Table, *, skips: bool = False) -> Lengths:

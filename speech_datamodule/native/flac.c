@@ -229,11 +229,11 @@ int find_flac_frame(const uint8_t *bytes, int64_t size, int64_t block, int64_t w
     return has_seen;
 }
 
-/* Decodes whole frames until `out` has `count` samples or more, and at most `room`. Returns 1 if it did.
+/* Decodes whole frames until `out` has `count` samples or more, and at most `room`. Returns the bytes used, or 0.
  *
  * `frames` starts at the frame `first_frame`, which must start at `first_sample`. It has 8 readable bytes after its
  * `size`. */
-int decode_flac(
+int64_t decode_flac(
     const uint8_t *frames, int64_t size, int64_t first_frame, int64_t first_sample, int16_t *out, int64_t count,
     int64_t room
 ) {
@@ -257,5 +257,5 @@ int decode_flac(
         done += block;
     }
     free(history);
-    return done >= count;
+    return done >= count ? reader.at / 8 : 0;
 }

@@ -3,7 +3,7 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from speech_datamodule.limits import MAX_ARRAY_BYTES
 from speech_datamodule.memory import recycled
 
 HEAD_BYTES = 512
+# A decoder asks for a few bytes at a time, and is given this many.
+_DECODER_BLOCK_BYTES = 1 << 17
 
 
 class Blob(ABC):
@@ -19,6 +21,12 @@ class Blob(ABC):
 
     size: int
     head: bytes
+    # Plain values that change whenever the bytes do. None if the bytes are kept nowhere.
+    version: list[Any] | None = None
+    # False for `archive:offset`, where other entries follow the one that is wanted.
+    has_own_end = True
+    # A read that failed inside a decoder.
+    failure: Exception | None = None
 
     @abstractmethod
     def read_into(self, offset: int, values: np.ndarray) -> None: ...
@@ -26,8 +34,13 @@ class Blob(ABC):
     def __enter__(self) -> "Blob":
         return self
 
-    def __exit__(self, *_: object) -> None:  # noqa: B027 - only files hold anything
-        pass
+    def __exit__(self, *_: object) -> None:
+        # The decoder took it for the file's end, so whatever came of that is void.
+        if self.failure:
+            raise self.failure
+
+    def fail(self, error: Exception) -> None:
+        self.failure = error
 
     def require(self, end: int) -> None:
         """Refuses a header's claim that the bytes cannot back."""
@@ -39,6 +52,10 @@ class Blob(ABC):
             return self.head[offset : offset + count]
         return self.array(offset, count, np.dtype(np.uint8)).tobytes()
 
+    def up_to(self, offset: int, most: int) -> bytes:
+        """Fewer bytes where the blob ends first."""
+        return self.bytes_at(offset, min(most, self.size - offset)) if offset < self.size else b""
+
     def array(self, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
         self.require(offset + count * dtype.itemsize)
         require_array_size(count * dtype.itemsize)
@@ -48,7 +65,59 @@ class Blob(ABC):
 
     def for_decoder(self) -> bytes | BinaryIO:
         """A path or a file for libsndfile."""
-        return io.BytesIO(self.bytes_at(0, self.size))
+        return self.as_file()
+
+    def as_file(self) -> BinaryIO:
+        return io.BufferedReader(_File(self), _DECODER_BLOCK_BYTES)
+
+
+class _File(io.RawIOBase):
+    """An exception cannot pass through a C decoder, so a failed read is left with the blob."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._blob.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._blob.failure or self._position >= self._blob.size:
+            return 0
+        end = len(self._blob.head) if self._position < len(self._blob.head) else self._blob.size
+        wanted = np.frombuffer(buffer, np.uint8)[: end - self._position]
+        try:
+            self._blob.read_into(self._position, wanted)
+        except (RowError, OSError) as error:
+            self._blob.fail(error)
+            return 0
+        self._position += len(wanted)
+        return len(wanted)
+
+
+class PartBlob(Blob):
+    """Some of another blob's bytes. With `head`, those bytes take the place of its first ones."""
+
+    def __init__(self, whole: Blob, offset: int, size: int, head: bytes | None = None) -> None:
+        self._whole, self._offset, self.size = whole, offset, size
+        self.head = whole.bytes_at(offset, min(size, HEAD_BYTES)) if head is None else head
+        self.version = whole.version and [*whole.version, offset, size]
+
+    def read_into(self, offset: int, values: np.ndarray) -> None:
+        content = values.reshape(-1).view(np.uint8)
+        known = np.frombuffer(self.head, np.uint8)[offset : offset + len(content)]
+        content[: len(known)] = known
+        if len(known) < len(content):
+            self._whole.read_into(self._offset + offset + len(known), content[len(known) :])
+
+    def fail(self, error: Exception) -> None:
+        self._whole.fail(error)
 
 
 class MemoryBlob(Blob):
@@ -57,6 +126,9 @@ class MemoryBlob(Blob):
 
     def read_into(self, offset: int, values: np.ndarray) -> None:
         values.reshape(-1).view(np.uint8)[:] = np.frombuffer(self.head, np.uint8, values.nbytes, offset)
+
+    def as_file(self) -> BinaryIO:
+        return io.BytesIO(self.head)
 
 
 class FileBlob(Blob):
@@ -71,7 +143,9 @@ class FileBlob(Blob):
         # Without O_NONBLOCK, a named pipe in a manifest would wait for a writer for ever.
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            self.size = slice_size(os.fstat(self.descriptor).st_size, offset, size)
+            status = os.fstat(self.descriptor)
+            self.size = slice_size(status.st_size, offset, size)
+            self.version = [path, status.st_mtime_ns, status.st_ctime_ns, offset, self.size]
             self.head = os.pread(self.descriptor, min(HEAD_BYTES, self.size), offset)
         except BaseException:
             os.close(self.descriptor)
@@ -79,6 +153,7 @@ class FileBlob(Blob):
 
     def __exit__(self, *_: object) -> None:
         os.close(self.descriptor)
+        super().__exit__()
 
     def read_into(self, offset: int, values: np.ndarray) -> None:
         left = values.reshape(-1).view(np.uint8).data

@@ -6,20 +6,20 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from speech_datamodule.errors import DeniedError, RowError, SettingsError
 from speech_datamodule.storage.blob import Blob, FileBlob
 from speech_datamodule.storage.commands import command_output, is_command
-from speech_datamodule.storage.decoded import DecodedSound
 from speech_datamodule.storage.embedded import EmbeddedAudio
-from speech_datamodule.storage.flac import FlacSound, is_plain_flac
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.lhotse_features import LilcomMatrix, SomeRows, is_lilcom, parse_range
 from speech_datamodule.storage.npy import NpyMatrix, is_npy
 from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.storage.sounds.opening import open_sound
+from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sources import Matrix, Sound
-from speech_datamodule.storage.wav import is_wav, open_wav
 from speech_datamodule.urls import is_url, without_secrets
 
 Result = TypeVar("Result")
@@ -27,12 +27,12 @@ Result = TypeVar("Result")
 # Stands for the cached copy of audio that was inside a manifest.
 EMBEDDED = "<embedded>"
 _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]/]*:[^\[\]/]*)\])?", re.DOTALL)
-# Some of these cannot be decoded. In a folder they are rows all the same, so that none is lost without a word.
+# Some of these need the ffmpeg extra. In a folder they are rows all the same, so that none is lost without a word.
 _SOUND_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aiff", ".aif", ".au"),
     *(".oga", ".caf", ".w64", ".rf64", ".nist", ".wv1", ".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"),
 )
-_SOUND_MARKS = (b"fLaC", b"OggS", b"NIST")
+_SOUND_MARKS = (b"RIFF", b"fLaC", b"OggS", b"NIST")
 _LASTING_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _FIRST_RETRY_SECONDS = 0.05
 
@@ -54,11 +54,11 @@ def parse_location(location: str) -> tuple[str, int, int | None, str | None]:
     return parts[1], int(parts[2] or 0), None, parts[3]
 
 
-def _recognise(blob: Blob, ranges: str | None, *, is_inside_archive: bool) -> Sound | Matrix:
+def _recognise(blob: Blob, ranges: str | None, indexes: SeekIndexes) -> Sound | Matrix:
     """By its first bytes, never by its name."""
     # A range that ends in "+" has its last row twice.
     if ranges and ranges.endswith("+"):
-        once = _recognise(blob, ranges.rstrip("+"), is_inside_archive=is_inside_archive)
+        once = _recognise(blob, ranges.rstrip("+"), indexes)
         assert isinstance(once, Matrix)
         return SomeRows(once, range(once.row_count + 1))
     if is_kaldi(blob):
@@ -69,11 +69,9 @@ def _recognise(blob: Blob, ranges: str | None, *, is_inside_archive: bool) -> So
         return matrix if rows is None else SomeRows(matrix, rows)
     if ranges is not None:
         raise RowError("it has a range, but is not a Kaldi matrix or other features. Check the offset in the scp")
-    if is_wav(blob):
-        return open_wav(blob)
-    if is_inside_archive and not blob.head.startswith(_SOUND_MARKS):
+    if not blob.has_own_end and not blob.head.startswith(_SOUND_MARKS):
         raise RowError("no Kaldi matrix or sound starts there. Check the offset in the scp, or copy the archive again")
-    return FlacSound(blob) if is_plain_flac(blob) else DecodedSound(blob.for_decoder())
+    return open_sound(blob, indexes)
 
 
 def _wrapped_file(head: bytes) -> tuple[int, int] | None:
@@ -96,10 +94,12 @@ class Locator:
         allow_commands: bool = False,
         embedded: EmbeddedAudio | None = None,
         remote: RemoteFiles | None = None,
+        cache_folder: Path | None = None,
     ) -> None:
         self.folders = list(dict.fromkeys(map(str, folders)))
         self._retries, self._allow_commands = retries, allow_commands
         self._embedded, self._remote = embedded, remote
+        self._indexes = SeekIndexes(cache_folder)
 
     def read(self, location: str, use: Callable[[Sound | Matrix], Result], *, partly: bool = False) -> Result:
         """Calls `use` on the open source. A transient read error is retried. Every error names the location.
@@ -109,12 +109,12 @@ class Locator:
 
         def attempt() -> Result:
             path, offset, size, ranges = parse_location(location)
-            is_inside_archive = offset > 0 and size is None
             with self._run(location) if is_command(location) else self.blob(path, offset, size, partly) as blob:
-                if not (is_inside_archive and (wrapped := _wrapped_file(blob.head))):
-                    return used(_recognise(blob, ranges, is_inside_archive=is_inside_archive))
+                blob.has_own_end = offset == 0 or size is not None
+                if blob.has_own_end or not (wrapped := _wrapped_file(blob.head)):
+                    return used(_recognise(blob, ranges, self._indexes))
             with self.blob(path, offset + wrapped[0], wrapped[1], partly) as blob:
-                return used(_recognise(blob, ranges, is_inside_archive=False))
+                return used(_recognise(blob, ranges, self._indexes))
 
         def used(source: Sound | Matrix) -> Result:
             try:

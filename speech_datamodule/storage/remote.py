@@ -107,6 +107,7 @@ class RemoteFiles:
                     lambda start, count: self.read(url, offset + start, count),
                     slice_size(self.size(url), offset, None) if size is None else size,
                     retried,
+                    [url, offset],
                 )
             except _RangesIgnored:
                 if offset:

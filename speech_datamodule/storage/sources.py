@@ -12,6 +12,8 @@ from speech_datamodule.storage.blob import require_array_size
 
 Channels = int | list[int] | None
 
+_CANCELLED_SHARE, _FAINT_POWER, _FEWEST_COMPARED = 0.05, 1e-7, 256
+
 
 class Opened:
     def close(self) -> None:
@@ -28,6 +30,10 @@ class Sound(Opened, ABC):
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
         """int16, or float32 from -1 to 1. A lossy format may give a few samples less than were asked for."""
+
+    def stated_count(self) -> int:
+        """The number of samples to plan with. A format that must be decoded to be counted may take its header's."""
+        return self.sample_count
 
 
 class Matrix(Opened, ABC):
@@ -60,7 +66,20 @@ def select_channels(samples: np.ndarray, channels: Channels) -> np.ndarray:
         return np.ascontiguousarray(samples[:, channels])
     if count == 1 or channels is not None:
         return np.ascontiguousarray(samples[:, channels or 0])
-    return functools.reduce(np.add, map(as_float, samples.T)) / np.float32(count)
+    samples = as_float(samples)
+    mean = functools.reduce(np.add, samples.T) / np.float32(count)
+    _require_not_cancelled(mean, samples)
+    return mean
+
+
+def _require_not_cancelled(mean: np.ndarray, samples: np.ndarray) -> None:
+    each, mixed = (np.einsum("i,i", flat, flat) / max(flat.size, 1) for flat in (samples.reshape(-1), mean))
+    # Channels that have nothing in common would leave a `count`th of their power.
+    if len(mean) >= _FEWEST_COMPARED and each > _FAINT_POWER and mixed < _CANCELLED_SHARE * each / samples.shape[1]:
+        raise RowError(
+            "its channels are in opposite phase, so their mean would cancel the sound. Choose one with a channel "
+            "column, or for every row with a source that has constants={channel: 0}"
+        )
 
 
 def require_finite(values: np.ndarray) -> np.ndarray:

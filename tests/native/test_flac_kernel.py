@@ -1,11 +1,13 @@
+import contextlib
 import io
 
 import numpy as np
 import pytest
 import soundfile
 
+from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import FileBlob
-from speech_datamodule.storage.flac import FlacSound, is_plain_flac
+from speech_datamodule.storage.sounds.flac import FlacSound
 from tests.corpora import noise
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -29,9 +31,12 @@ def encoded(samples, level=1.0, rate=16000):
     return file.getvalue()
 
 
-def decoded(path):
-    with FileBlob(str(path)) as blob:
-        return (sound := FlacSound(blob))._decode(0, sound.sample_count) if is_plain_flac(blob) else None
+def decoded(path, start=0, stop=None):
+    """By the kernel alone, with None for a refusal."""
+    with contextlib.suppress(RowError), FileBlob(str(path)) as blob:
+        if blob.head.startswith(b"fLaC"):
+            return (sound := FlacSound(blob)).decode_in_kernel(start, stop or sound.sample_count)
+    return None
 
 
 @pytest.mark.parametrize(("level", "rate"), [(0.0, 16000), (0.5, 11025), (1.0, 7000)])
@@ -70,4 +75,6 @@ def test_any_span_is_found_however_uneven_the_bit_rate(tmp_path, level):
     with FileBlob(str(tmp_path / "a.flac")) as blob:
         for start in [*edges, *rng.integers(len(samples), size=300).tolist()]:
             stop = min(len(samples), start + int(rng.choice([1, 4096, 16000, 100_000])))
-            np.testing.assert_array_equal(FlacSound(blob)._decode(start, stop), samples[start:stop].astype(np.int16))
+            np.testing.assert_array_equal(
+                FlacSound(blob).decode_in_kernel(start, stop), samples[start:stop].astype(np.int16)
+            )

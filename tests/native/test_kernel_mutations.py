@@ -19,14 +19,13 @@ from speech_datamodule.features.fbank import Fbank
 from speech_datamodule.features.fbank_native import is_supported
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, normalize_utterance
 from speech_datamodule.features.specaugment import Masks, SpecAugment
-from speech_datamodule.storage.blob import FileBlob
-from speech_datamodule.storage.flac import FlacSound, is_plain_flac
 from speech_datamodule.storage.kaldi import PAGE_BYTES
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import require_finite
 from speech_datamodule.storage.stored_batch import Finishing, read_chunks
 from tests.flac_streams import as_bytes, field, random_stream, resealed
 from tests.kaldi_data import encode
+from tests.native.test_flac_kernel import decoded
 
 TRIALS = int(os.environ.get("SPEECH_MUTATION_TRIALS", 120))
 # On both sides of the sizes at which the kernels' loops change step.
@@ -84,12 +83,8 @@ def damaged_bits(rng, bits):
 def decoded_both_ways(folder, content):
     """By the kernel and by libsndfile, with None for a refusal. What the kernel refuses goes to libsndfile anyway."""
     (folder / "a.flac").write_bytes(content)
-    with FileBlob(str(folder / "a.flac")) as blob:
-        ours = (sound := FlacSound(blob))._decode(0, sound.sample_count) if is_plain_flac(blob) else None
-    if ours is None:
+    if (ours := decoded(folder / "a.flac")) is None:
         return None, None
-    # libFLAC 1.4.3 refuses a few valid streams unless it can read past their last frame.
-    (folder / "a.flac").write_bytes(content + bytes(16))
     try:
         with without_kernels():
             return ours, Locator([folder]).read("a.flac", lambda sound: sound.read(0, sound.sample_count))
@@ -346,10 +341,7 @@ def test_spans_of_whole_and_damaged_flac_files(tmp_path):
         is_damaged, start = rng.integers(3) > 0, int(rng.integers(len(samples)))
         stop = int(rng.integers(start, len(samples))) + 1
         (tmp_path / "a.flac").write_bytes(damaged(rng, content, 0, 64) if is_damaged else content)
-        with FileBlob(str(tmp_path / "a.flac")) as blob:
-            sound = FlacSound(blob) if is_plain_flac(blob) else None
-            ours = sound._decode(start, stop) if sound else None
-        if ours is None:
+        if (ours := decoded(tmp_path / "a.flac", start, stop)) is None:
             return "refused" if is_damaged else "whole, and left to libsndfile"
         np.testing.assert_array_equal(ours, samples[start:stop])
         return "equal"

@@ -1,6 +1,8 @@
-"""Every other sound format, through libsndfile."""
+"""Decoding through libsndfile."""
 
+import contextlib
 import errno
+import io
 from typing import BinaryIO
 
 import numpy as np
@@ -25,7 +27,9 @@ class _Decoder(soundfile.SoundFile):
 
 
 class DecodedSound(Sound):
-    def __init__(self, file: bytes | BinaryIO) -> None:
+    """Decoding starts `lead_in_seconds` before a span, and never within the file's last `unsought` samples."""
+
+    def __init__(self, file: bytes | BinaryIO, lead_in_seconds: float = 0, unsought: int = 0) -> None:
         try:
             self._decoder = _Decoder(file)
         except (soundfile.SoundFileError, TypeError) as error:
@@ -37,26 +41,29 @@ class DecodedSound(Sound):
         self.sample_rate, self.sample_count = self._decoder.samplerate, self._decoder.frames
         self.channel_count = self._decoder.channels
         self._position, self._dtype = 0, np.int16 if self._decoder.subtype == "PCM_16" else np.float32
-        self._whole = self._read_to_end() if self.sample_count >= _UNKNOWN_LENGTH else None
+        self._lead_in = round(lead_in_seconds * self.sample_rate)
+        self._last_sought = self.sample_count - unsought
+        needs_all = self.sample_count >= _UNKNOWN_LENGTH or not soundfile.SoundFile.seekable(self._decoder)
+        self._whole = self._read_to_end() if needs_all else None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._whole is not None:
             return select_channels(self._whole[start:stop], self.channels)
         values = (stop - start) * self._decoder.channels
         require_array_size(4 * values)
-        # An MP3's length is an estimate.
-        is_length_exact = self._decoder.format != "MP3"
         if values > TRUSTED_VALUES:
-            self._decode(stop - 1 if is_length_exact else (start + stop) // 2, 1)
-        samples = select_channels(self._decode(start, stop - start), self.channels)
-        if len(samples) < stop - start and is_length_exact:
+            self.decode(max(min(stop, self._last_sought) - 1, 0), 1)
+        first = max(min(start - self._lead_in, self._last_sought), 0)
+        samples = select_channels(self.decode(first, stop - first)[start - first :], self.channels)
+        if len(samples) < stop - start:
             raise RowError(f"it ends after {start + len(samples):,} of {self.sample_count:,} samples. Copy it again")
         return require_finite(samples) if self._decoder.subtype in ("FLOAT", "DOUBLE") else samples
 
     def close(self) -> None:
         self._decoder.close()
 
-    def _decode(self, start: int, count: int) -> np.ndarray:
+    def decode(self, start: int, count: int) -> np.ndarray:
+        """As (samples, channels), and fewer where the audio ends."""
         try:
             if start != self._position:
                 self._decoder.seek(start)
@@ -68,14 +75,24 @@ class DecodedSound(Sound):
         return samples
 
     def _read_to_end(self) -> np.ndarray:
-        blocks = [self._decode(0, 1 << 16)]
+        blocks = [self.decode(0, 1 << 16)]
         while len(blocks[-1]):
             if self._position > MAX_CLIP_SECONDS * self.sample_rate:
                 raise RowError(f"it is longer than the limit of {MAX_CLIP_SECONDS:,} s. Cut it into shorter rows")
             require_array_size(4 * self._position * self._decoder.channels)
-            blocks.append(self._decode(self._position, 1 << 16))
+            blocks.append(self.decode(self._position, 1 << 16))
         self.sample_count = self._position
         return np.concatenate(blocks)
+
+
+def decoded(content: bytes, count: int) -> np.ndarray:
+    """The first `count` samples of a stream that was put together in memory, as (samples, channels)."""
+    with contextlib.closing(DecodedSound(io.BytesIO(content))) as sound:
+        require_array_size(4 * count * sound.channel_count)
+        samples = sound.decode(0, count)
+    if len(samples) < count:
+        raise RowError("it is cut short or damaged: some of its frames cannot be decoded. Copy it again")
+    return samples
 
 
 def _cause(error: Exception) -> str:

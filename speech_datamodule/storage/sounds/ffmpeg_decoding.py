@@ -1,0 +1,116 @@
+"""Decodes a file from start to end with PyAV, and checks that nothing was passed over."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.limits import MAX_CLIP_SECONDS
+from speech_datamodule.storage.blob import Blob, require_array_size
+from speech_datamodule.storage.sources import require_finite
+
+# Times are rounded, codecs have delays, and a recorder's two clocks drift apart.
+_TOLERATED_SECONDS, _TOLERATED_DRIFT = 0.25, 0.001
+
+
+class Decoded(NamedTuple):
+    """`ends` has, for each packet, how many samples there are with it. `samples` is None if they were not kept."""
+
+    packets: list[Any]
+    ends: list[int]
+    size: int
+    samples: np.ndarray | None
+
+
+def pyav() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise SettingsError(
+            "M4A, MP4, WebM, WMA, AAC, AMR and shorten-compressed SPHERE are decoded by FFmpeg's libraries. "
+            "Install the extra: pip install 'speech-datamodule[ffmpeg]'."
+        ) from None
+    return av
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except pyav().FFmpegError as error:
+        raise RowError(f"it is cut short or damaged (FFmpeg says: {error.strerror}). Copy it again") from error
+
+
+def audio_stream(blob: Blob, demuxer: str) -> Any:
+    """The caller closes its container."""
+    with explaining():
+        container = pyav().open(blob.as_file(), "r", demuxer, metadata_errors="replace")
+    streams = container.streams.audio
+    if len(streams) == 1 and streams[0].codec_context and streams[0].rate and streams[0].layout.nb_channels:
+        return streams[0]
+    problem = f"{len(streams)} audio tracks" if len(streams) > 1 else "no audio track that FFmpeg can decode"
+    container.close()
+    raise RowError(f"it has {problem}. Make a file with one, as in ffmpeg -i IN -map 0:a:0 OUT.flac")
+
+
+def decode_stream(stream: Any, most_kept_seconds: float = MAX_CLIP_SECONDS) -> Decoded:
+    av, rate, width = pyav(), stream.rate, 4 * stream.layout.nb_channels
+    queue, packets, ends, count = av.AudioFifo(), list[Any](), list[int](), 0
+    with explaining():
+        for packet in stream.container.demux(stream):
+            if packet.is_corrupt:
+                raise RowError(f"it is cut short or damaged, {count / rate:.1f} s from its start. Copy it again")
+            # A container can misstate how much of Opus to skip. Given only the bytes, the decoder knows it itself.
+            is_bare = not packets and stream.codec_context.name == "opus" and packet.size and not packet.is_discard
+            for frame in stream.decode(av.Packet(bytes(packet)) if is_bare else packet):
+                count += frame.samples
+                if count > MAX_CLIP_SECONDS * rate:
+                    raise RowError(f"it is longer than the limit of {MAX_CLIP_SECONDS:,} s. Cut it into shorter rows")
+                if count <= most_kept_seconds * rate:
+                    require_array_size(count * width)
+                    enqueue(queue, frame, rate)
+            packets.append(packet)
+            ends.append(count)
+    _require_no_gaps(stream, packets, ends)
+    channels = stream.layout.nb_channels
+    return Decoded(packets, ends, count, dequeued(queue, channels) if count <= most_kept_seconds * rate else None)
+
+
+def enqueue(queue: Any, frame: Any, rate: int) -> None:
+    frame.pts = None
+    with contextlib.suppress(ValueError):
+        if frame.sample_rate == rate:
+            return queue.write(frame)
+    raise RowError("its rate or its channels change part of the way through. Convert it to WAV or FLAC")
+
+
+def dequeued(queue: Any, channels: int) -> np.ndarray:
+    """All that is in the queue, as (samples, channels) of int16 or float32."""
+    if (frame := queue.read()) is None:
+        return np.zeros((0, channels), np.float32)
+    values = frame.to_ndarray()
+    values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
+    if values.dtype == np.uint8:
+        return (values.astype(np.int16) - 128) << 8
+    if values.dtype.kind == "f":
+        return require_finite(np.ascontiguousarray(values, np.float32))
+    return values if values.dtype == np.int16 else (values / 2 ** (8 * values.itemsize - 1)).astype(np.float32)
+
+
+def _require_no_gaps(stream: Any, packets: list[Any], ends: list[int]) -> None:
+    """A demuxer passes over what it cannot read, so the times then run ahead of the samples."""
+    if not ends or stream.codec_context.name == "shorten":
+        return
+    heard = np.flatnonzero(np.diff(ends, prepend=0)).tolist()
+    timed = [place for place in (*heard[:2], *heard[-2:]) if packets[place].pts is not None]
+    if not timed:
+        return
+    stated = float((packets[timed[-1]].pts - packets[timed[0]].pts) * stream.time_base)
+    found = (ends[timed[-1] - 1] - (ends[timed[0] - 1] if timed[0] else 0)) / stream.rate if timed[-1] else 0
+    if abs(stated - found) > _TOLERATED_SECONDS + _TOLERATED_DRIFT * stated:
+        raise RowError(
+            f"its times cover {stated:.2f} s, but its samples {found:.2f} s. It is damaged, or its recording had "
+            "gaps. Copy it again, or fill the gaps with ffmpeg -i IN -af aresample=async=1 OUT.flac"
+        )

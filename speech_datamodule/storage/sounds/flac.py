@@ -1,0 +1,165 @@
+"""FLAC, whole or in part. Mono 16-bit files go through native/flac.c, at over twice libsndfile's speed."""
+
+import ctypes
+
+import numpy as np
+
+from speech_datamodule import native
+from speech_datamodule.errors import RowError
+from speech_datamodule.memory import recycled
+from speech_datamodule.storage.blob import Blob
+from speech_datamodule.storage.sounds.decoded import TRUSTED_VALUES, decoded
+from speech_datamodule.storage.sounds.flac_frames import LONGEST_HEADER_BYTES, Frame, StreamInfo
+from speech_datamodule.storage.sources import Sound, select_channels
+
+_STREAM_INFO_END = 42
+_MOST_METADATA_BLOCKS = 1000
+_LOOK_AHEAD_BYTES = 8
+# A search reads this much at a time for each channel, which is several frames of a usual file.
+_PROBE_BYTES = 3 << 13
+# The first probes assume an even bit rate. Long silences can mislead that, so later ones halve the range.
+_ESTIMATED_PROBES, _MOST_PROBES = 5, 40
+# Stored as they are, samples take their bits, and their frame's header and checksum a little more.
+_MOST_BYTES_PER_BIT = 1.05 / 8
+_DAMAGED = "it is cut short or damaged"
+
+
+class FlacSound(Sound):
+    """Whatever the kernel does not accept is left to libsndfile, to decode or to explain."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._info = blob, StreamInfo.of(blob.bytes_at(0, _STREAM_INFO_END))
+        if blob.head[4:8] not in (b"\x00\x00\x00\x22", b"\x80\x00\x00\x22") or self._info.sample_rate == 0:
+            raise RowError("its FLAC header is damaged. Copy it again")
+        self.sample_rate, self.channel_count = self._info.sample_rate, self._info.channels
+        self._first = self._first_frame()
+        self.sample_count = self._info.sample_count or self._count_by_last_frame()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        stop = min(stop, self.sample_count)
+        if self.channels in (None, 0, [0]) and (samples := self.decode_in_kernel(start, stop)) is not None:
+            return samples[:, None] if self.channels else samples
+        frame = self._frame_with(start)
+        content = self._checked_frames(frame, stop)
+        # A stream of just these frames. It states its length, so that libsndfile does not look for more.
+        head = bytearray(b"fLaC\x80" + self._blob.head[5:_STREAM_INFO_END])
+        head[21:26] = (head[21] >> 4 << 36 | self.sample_count % 2**36).to_bytes(5, "big")
+        # libFLAC 1.4.3 refuses a few valid streams unless it can read past their last frame.
+        samples = decoded(bytes(head) + content + bytes(LONGEST_HEADER_BYTES), stop - frame.sample)
+        return select_channels(samples[start - frame.sample :], self.channels)
+
+    def decode_in_kernel(self, start: int, stop: int) -> np.ndarray | None:
+        # A damaged header must not make us allocate.
+        if not ((library := self._kernels()) and 0 < stop - start <= TRUSTED_VALUES and stop <= self.sample_count):
+            return None
+        frame = self._frame_with(start)
+        if (count := stop - frame.sample) > 2 * TRUSTED_VALUES:
+            return None
+        room = min(count + self._info.largest_block, self.sample_count - frame.sample)
+        content, size = self._padded_bytes(frame.byte, self._most_bytes(frame, stop))
+        samples, number = recycled([room], np.int16), frame.sample // (self._info.block or 1)
+        used = library.decode_flac(content.ctypes.data, size, number, frame.sample, samples.ctypes.data, count, room)
+        if used and used < size and stop == self.sample_count:
+            self._require_no_frames(content[used:size].tobytes())
+        return samples[start - frame.sample : count] if used else None
+
+    def _kernels(self) -> ctypes.CDLL | None:
+        return native.kernels() if (self.channel_count, self._info.bits) == (1, 16) else None
+
+    def _checked_frames(self, first: Frame, stop: int) -> bytes:
+        """From that frame on, with none missing or repeated up to `stop`. libsndfile would fill a gap with silence."""
+        for most in (self._most_bytes(first, stop), 4 * self._most_bytes(first, stop)):
+            content, reached, last = self._blob.up_to(first.byte, most), first.sample, None
+            for frame in self._info.frames(content):
+                if last and frame[1:] == last[1:]:
+                    raise RowError(f"it is damaged: it has the frame at sample {frame.sample:,} twice. Copy it again")
+                is_short = frame.size < self._info.block and frame.sample + frame.size < self.sample_count
+                if frame.sample == reached and not is_short:
+                    reached, last = reached + frame.size, frame
+                    if reached >= stop:
+                        break
+            if last and reached >= stop:
+                if stop == self.sample_count:
+                    self._require_no_frames(content[last.byte + 1 :], is_longer=reached > stop)
+                return content
+        raise RowError(f"{_DAMAGED}: it has no frame at sample {reached:,} of {self.sample_count:,}. Copy it again")
+
+    def _require_no_frames(self, rest: bytes, *, is_longer: bool = False) -> None:
+        # One that is neither the first of a file nor near this end is sound that looks like a header.
+        starts = (frame.sample for frame in self._info.frames(rest if self._blob.has_own_end else b""))
+        if is_longer or any(
+            not start or abs(start - self.sample_count) <= self._info.largest_block for start in starts
+        ):
+            raise RowError(
+                f"it has more frames after the {self.sample_count:,} samples that it should end with. It is damaged, "
+                "its header is wrong, or files were joined. Make it again"
+            )
+
+    def _most_bytes(self, first: Frame, stop: int) -> int:
+        values = (stop - first.sample + self._info.largest_block) * self.channel_count
+        most = int(values * self._info.bits * _MOST_BYTES_PER_BIT)
+        # At the end, more are taken: an encoder may do worse than storing the samples, and more frames may follow.
+        return max(most, 4 * TRUSTED_VALUES) if stop == self.sample_count and self._blob.has_own_end else most
+
+    def _first_frame(self) -> Frame:
+        position = 4
+        for _ in range(_MOST_METADATA_BLOCKS):
+            header = int.from_bytes(self._blob.bytes_at(position, 4), "big")
+            position += 4 + header % 2**24
+            if header >> 31:
+                self._blob.require(position)
+                return Frame(position, 0)
+        raise RowError("its FLAC header is damaged. Copy it again")
+
+    def _count_by_last_frame(self) -> int:
+        """For a file that was written to a pipe, and so states no length."""
+        blob, most = self._blob, _PROBE_BYTES
+        while blob.has_own_end:
+            offset = max(self._first.byte, blob.size - most)
+            frames = list(self._info.frames(blob.up_to(offset, most)))
+            ends = {0} | {frame.sample + frame.size for frame in frames}
+            # A frame that follows on from another is no accident.
+            if sure := [frame for frame in frames if frame.sample in ends]:
+                return sure[-1].sample + sure[-1].size
+            if offset == self._first.byte:
+                return 0
+            most *= 4
+        raise RowError("it states no length, so its end in the archive is unknown. Give it as archive:offset:length")
+
+    def _frame_with(self, sample: int) -> Frame:
+        """The frame that holds the sample, or else the first. It narrows down the bytes between two other frames."""
+        low, high = self._first, Frame(self._blob.size, self.sample_count)
+        size = _PROBE_BYTES * self.channel_count * self._info.bits // 16 * -(-self._info.largest_block // 4608)
+        # In an archive, a probe could land in another file's frames.
+        for probe in range(_MOST_PROBES if sample and self._blob.has_own_end else 0):
+            share = (sample - low.sample) / (high.sample - low.sample) if probe < _ESTIMATED_PROBES else 0.5
+            frame = self._probe(
+                max(low.byte, low.byte + int(share * (high.byte - low.byte)) - size * 2 // 3), size, sample
+            )
+            if frame and frame.sample <= sample < frame.sample + frame.size:
+                return frame
+            if not (frame and low.sample < frame.sample <= high.sample and frame.sample < self.sample_count):
+                break
+            low, high = (frame, high) if frame.sample < sample else (low, frame)
+            if high.sample <= sample:
+                break
+        return self._first
+
+    def _probe(self, offset: int, most: int, sample: int) -> Frame | None:
+        """The frame in those bytes that holds the sample, or else the nearest."""
+        found = None
+        if library := self._kernels():
+            (content, size), fields = self._padded_bytes(offset, most), (ctypes.c_int64 * 3)()
+            if library.find_flac_frame(content.ctypes.data, size, self._info.block, sample, fields):
+                found = Frame(*fields)
+        else:
+            for found in self._info.frames(self._blob.up_to(offset, most)):
+                if found.sample + found.size > sample:
+                    break
+        return found and found._replace(byte=offset + found.byte)
+
+    def _padded_bytes(self, offset: int, most: int) -> tuple[np.ndarray, int]:
+        size = min(most, self._blob.size - offset)
+        content = recycled([size + _LOOK_AHEAD_BYTES], np.uint8)
+        self._blob.read_into(offset, content[:size])
+        return content, size

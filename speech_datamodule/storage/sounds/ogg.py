@@ -1,0 +1,83 @@
+"""Ogg Opus and Ogg Vorbis. Every page is checked once, since decoders pass over a damaged one and stop at a join."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.errors import RowError
+from speech_datamodule.storage.blob import Blob, MemoryBlob, PartBlob
+from speech_datamodule.storage.sounds import opus
+from speech_datamodule.storage.sounds.decoded import DecodedSound
+from speech_datamodule.storage.sounds.ogg_pages import Page, links, stream_size
+from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
+from speech_datamodule.storage.sources import Sound
+
+_MOST_LINKS = 1000
+
+
+def open_ogg(blob: Blob, indexes: SeekIndexes) -> Sound:
+    if not blob.has_own_end:
+        blob = PartBlob(blob, 0, stream_size(blob))
+    if index := indexes.find(blob):
+        return _open(blob, index)
+    content = blob.bytes_at(0, blob.size)
+    sound = _open(MemoryBlob(content), index := _make_index(links(content)))
+    indexes.keep(blob, index, sound.sample_count / sound.sample_rate)
+    return sound
+
+
+def _make_index(found: list[list[Page]]) -> SeekIndex:
+    if len(found) > _MOST_LINKS:
+        raise RowError(f"it is over {_MOST_LINKS:,} Ogg files joined together. Convert it to WAV or FLAC")
+    facts, rows = [], list[list[int]]()
+    for pages in found:
+        link: dict[str, Any] = {"start": pages[0].start, "stop": pages[-1].stop}
+        # libsndfile's seeks into the last page miss by its padding.
+        granules = [0, 0, 0, *(page.granule for page in pages if page.granule > 0)]
+        link["unsought"] = granules[-1] - granules[-3]
+        if head := next((page for page in pages if page.body.startswith(b"OpusHead")), None):
+            described, entries = opus.describe([page for page in pages if page.serial == head.serial])
+            link |= {"opus": described, "rows": [len(rows), len(rows) + len(entries)]}
+            rows += entries
+        facts.append(link)
+    return SeekIndex({"links": facts}, np.array(rows, np.int64).reshape(-1, 2))
+
+
+def _open(blob: Blob, index: SeekIndex) -> Sound:
+    def open_link(link: dict[str, Any]) -> Sound:
+        if "opus" in link and opus.library():
+            return opus.OpusSound(blob, link["opus"], index.rows[slice(*link["rows"])])
+        part = (
+            blob
+            if link["stop"] - link["start"] == blob.size
+            else PartBlob(blob, link["start"], link["stop"] - link["start"])
+        )
+        return DecodedSound(part.for_decoder(), opus.LEAD_IN_SECONDS * ("opus" in link), link["unsought"])
+
+    sounds = list(map(open_link, index.facts["links"]))
+    return sounds[0] if len(sounds) == 1 else _JoinedSound(sounds)
+
+
+class _JoinedSound(Sound):
+    def __init__(self, sounds: Sequence[Sound]) -> None:
+        self._sounds, self.sample_rate, self.channel_count = sounds, sounds[0].sample_rate, sounds[0].channel_count
+        self._starts = [0, *itertools.accumulate(sound.sample_count for sound in sounds)]
+        self.sample_count = self._starts[-1]
+        if len({(sound.sample_rate, sound.channel_count) for sound in sounds}) > 1:
+            self.close()
+            raise RowError("it is Ogg files with different rates or channels, joined. Convert it to WAV or FLAC")
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for sound, first in zip(self._sounds, self._starts, strict=False):
+            low, high = max(start - first, 0), min(stop - first, sound.sample_count)
+            if low < high:
+                sound.channels = self.channels
+                parts.append(sound.read(low, high))
+        return np.concatenate(parts)
+
+    def close(self) -> None:
+        for sound in self._sounds:
+            sound.close()

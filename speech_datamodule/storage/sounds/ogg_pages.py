@@ -1,0 +1,97 @@
+"""Ogg's pages and packets (RFC 3533)."""
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from speech_datamodule.errors import RowError
+from speech_datamodule.storage.blob import Blob
+
+_HEADER = struct.Struct("<4sxBqIIIB")
+_CONTINUES, _STARTS_STREAM, _ENDS_STREAM = 1, 2, 4
+# Ogg's checksum is zlib's with every byte mirrored.
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+# A recording of a live stream has the stream's headers, and then goes on from wherever it had got to.
+_LEAST_PAGES_MISSED_LIVE = 8
+
+
+class Page(NamedTuple):
+    """`granule` counts the samples up to the last packet that ends on the page, or is -1 if none does."""
+
+    start: int
+    stop: int
+    flags: int
+    granule: int
+    serial: int
+    number: int
+    lacing: bytes
+    body: bytes
+
+    @property
+    def starts_packet(self) -> bool:
+        return not self.flags & _CONTINUES
+
+
+def pages(content: bytes) -> Iterator[Page]:
+    at = 0
+    while at < len(content):
+        # What is passed over may be a tag. If it was a page, the numbers of the others show that.
+        if (at := content.find(b"OggS\0", at)) < 0:
+            return
+        _, flags, granule, serial, number, checksum, count = _HEADER.unpack(content[at : at + 27].ljust(27, b"\0"))
+        body = at + _HEADER.size + count
+        lacing = content[at + _HEADER.size : body]
+        if (stop := body + sum(lacing)) > len(content):
+            raise RowError("it is cut short, in the middle of an Ogg page. Copy it again")
+        mirrored = (content[at : at + 22] + bytes(4) + content[at + 26 : stop]).translate(_MIRRORED)
+        found = zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF
+        if int.from_bytes(found.to_bytes(4, "little").translate(_MIRRORED), "big") != checksum:
+            raise RowError(f"it is damaged: its Ogg page {number:,} has a wrong checksum. Copy it again")
+        yield Page(at, stop, flags, granule, serial, number, lacing, content[body:stop])
+        at = stop
+
+
+def links(content: bytes) -> list[list[Page]]:
+    """The pages of each of the files that were joined to make this one. Mostly there is one."""
+    found: list[list[Page]] = []
+    latest: dict[int, Page] = {}
+    for page in pages(content):
+        if page.flags & _STARTS_STREAM and not (found and found[-1][-1].flags & _STARTS_STREAM):
+            found.append([])
+            latest = {}
+        before = latest.get(page.serial)
+        missed = page.number - before.number - 1 if before else int(not page.flags & _STARTS_STREAM)
+        if missed and not (before and before.granule == 0 and missed >= _LEAST_PAGES_MISSED_LIVE):
+            raise RowError(f"it is damaged: Ogg pages are missing or repeated at byte {page.start:,}. Copy it again")
+        found[-1].append(page)
+        latest[page.serial] = page
+    # Live streams have no last page either, so its absence is a fault only where something else follows.
+    if not found or not (found[-1][-1].flags & _ENDS_STREAM or found[-1][-1].stop == len(content)):
+        raise RowError("it is cut short or damaged: its last Ogg page is missing. Copy it again")
+    return found
+
+
+def packets(of_stream: Iterable[Page]) -> Iterator[list[bytes]]:
+    """For each page, the packets that end on it."""
+    begun = b""
+    for page in of_stream:
+        ended, start, stop = [], 0, 0
+        for size in page.lacing:
+            stop += size
+            if size < 255:
+                ended.append(begun + page.body[start:stop])
+                begun, start = b"", stop
+        begun += page.body[start:]
+        yield ended
+
+
+def stream_size(blob: Blob) -> int:
+    """Of an Ogg file that is followed by other entries of an archive."""
+    at = 0
+    while (header := blob.up_to(at, _HEADER.size + 255)).startswith(b"OggS") and len(header) >= _HEADER.size:
+        at += _HEADER.size + header[26] + sum(header[_HEADER.size :][: header[26]])
+        if header[5] & _ENDS_STREAM:
+            break
+    blob.require(at)
+    return at

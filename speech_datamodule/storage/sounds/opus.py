@@ -1,0 +1,133 @@
+"""Opus in Ogg (RFC 7845), through libopus itself. The copy inside soundfile's wheel is a third as fast."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.errors import RowError
+from speech_datamodule.memory import recycled
+from speech_datamodule.storage.blob import Blob, require_array_size
+from speech_datamodule.storage.sounds.ogg_pages import Page, packets, pages
+from speech_datamodule.storage.sources import Sound, select_channels
+
+# The standard asks for 80 ms, after which a span only sounds right. Its samples take longer to be the same, above all
+# with SILK, the mode for speech, where a difference in rounding lasts as long as the voice does.
+LEAD_IN_SECONDS, _LEAD_IN_SECONDS_WITHOUT_SILK = 4, 1
+# Positions are counted in ticks at this rate, whatever rate is decoded.
+_TICKS_PER_SECOND = 48000
+_RATES = (8000, 12000, 16000, 24000, 48000)
+# By the top 5 bits of a packet: SILK, then hybrid, then CELT.
+_FRAME_TICKS = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
+_POINTER, _INT = ctypes.c_void_p, ctypes.c_int
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The system's libopus, or else the one that comes with PyAV."""
+
+    def places() -> Iterator[str]:
+        yield from ("libopus.so.0", "libopus.0.dylib")
+        with contextlib.suppress(ImportError):
+            import av.codec.codec
+
+            # A library's symbols can be found through a module that links to it.
+            yield av.codec.codec.__file__
+
+    for place in places():
+        with contextlib.suppress(OSError, AttributeError):
+            found = ctypes.CDLL(place)
+            found.opus_multistream_decoder_create.restype = _POINTER
+            found.opus_multistream_decoder_destroy.argtypes = [_POINTER]
+            found.opus_multistream_decode_float.argtypes = [_POINTER, ctypes.c_char_p, _INT, _POINTER, _INT, _INT]
+            return found
+    return None
+
+
+def _ticks(packet: bytes) -> int:
+    """The length of a packet, which its first bytes give."""
+    if not packet:
+        return 0
+    frames = (1, 2, 2, packet[1] & 63 if len(packet) > 1 else 0)[packet[0] & 3]
+    return frames * _FRAME_TICKS[packet[0] >> 3]
+
+
+def describe(of_stream: list[Page]) -> tuple[dict[str, Any], list[list[int]]]:
+    """Facts for `OpusSound`; and the byte and the tick of each page that decoding can start at, and of the end."""
+    head = of_stream[0].body
+    if len(head) < 19 or head[9] == 0 or (head[18] and len(head) < 21 + head[9]):
+        raise RowError("its Opus header is damaged. Copy it again")
+    entries, ticks, seen, granule, padding, has_silk = [], 0, 0, 0, 0, False
+    for page, ended in zip(of_stream, packets(of_stream), strict=True):
+        # The first two packets are headers.
+        if seen >= 2 and page.starts_packet:
+            entries.append([page.start, ticks])
+        if seen >= 2 and ended:
+            ticks += (added := sum(map(_ticks, ended)))
+            has_silk = has_silk or min(ended)[:1] < b"\x80"
+            # Only the last page's counts. It ends the audio before its packets do.
+            padding, granule = min(max(added - (page.granule - granule), 0), added), page.granule
+        seen += len(ended)
+    facts = {"head": head[:276].hex(), "serial": of_stream[0].serial, "end": ticks - padding, "has_silk": has_silk}
+    return facts, [*entries, [of_stream[-1].stop, ticks]]
+
+
+class OpusSound(Sound):
+    """As libsndfile does, it decodes at the rate that the audio had before it was encoded, or the next above that."""
+
+    def __init__(self, blob: Blob, facts: dict[str, Any], entries: np.ndarray) -> None:
+        self._blob, self._entries, self._serial, head = blob, entries, facts["serial"], bytes.fromhex(facts["head"])
+        self.channel_count, delay, original_rate, gain, is_mapped = struct.unpack_from("<BHIhB", head, 9)
+        self.sample_rate = next((rate for rate in _RATES if rate >= original_rate > 0), _TICKS_PER_SECOND)
+        self._step, self._gain = _TICKS_PER_SECOND // self.sample_rate, np.float32(10 ** (gain / 5120))
+        self._delay, self.sample_count = delay // self._step, max(facts["end"] - delay, 0) // self._step
+        self._lead_in = _TICKS_PER_SECOND * (LEAD_IN_SECONDS if facts["has_silk"] else _LEAD_IN_SECONDS_WITHOUT_SILK)
+        self._streams = (
+            (head[19], head[20], head[21:]) if is_mapped else (1, self.channel_count - 1, b"\0\1".ljust(255))
+        )
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        low, high = (self._step * (self._delay + place) for place in (start, min(stop, self.sample_count)))
+        settled = max(low - self._lead_in, 0)
+        ticks = self._entries[:, 1]
+        first = int(np.searchsorted(ticks, settled, "right")) - 1 if settled else 0
+        (offset, tick), (end, _) = self._entries[[first, np.searchsorted(ticks, high)]].tolist()
+        of_stream = (page for page in pages(self._blob.bytes_at(offset, end - offset)) if page.serial == self._serial)
+        wanted, begin = [], tick
+        for packet in itertools.chain.from_iterable(packets(of_stream)):
+            if tick >= high:
+                break
+            tick += _ticks(packet)
+            if tick <= settled:
+                begin = tick
+            elif packet:
+                wanted.append(packet)
+        samples = self._decode(wanted, (tick - begin) // self._step)[
+            (low - begin) // self._step : (high - begin) // self._step
+        ]
+        return select_channels(samples if self._gain == 1 else samples * self._gain, self.channels)
+
+    def _decode(self, wanted: list[bytes], count: int) -> np.ndarray:
+        opus, width = library(), 4 * self.channel_count
+        assert opus
+        require_array_size(count * width)
+        samples = recycled((count, self.channel_count), np.float32)
+        decoder = opus.opus_multistream_decoder_create(self.sample_rate, self.channel_count, *self._streams, None)
+        if not decoder:
+            raise RowError("its Opus header is damaged, or has a channel layout that libopus lacks. Convert it to FLAC")
+        try:
+            decode, address, done = opus.opus_multistream_decode_float, samples.ctypes.data, 0
+            for packet in wanted:
+                if (added := decode(decoder, packet, len(packet), address + done * width, count - done, 0)) < 0:
+                    break
+                done += added
+        finally:
+            opus.opus_multistream_decoder_destroy(decoder)
+        if done < count:
+            raise RowError("it is damaged: one of its Opus packets cannot be decoded. Copy it again")
+        return samples
