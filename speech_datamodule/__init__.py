@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from speech_datamodule.features.specaugment import SpecAugment
     from speech_datamodule.features.spectrogram import Spectrogram
     from speech_datamodule.features.waveform import Waveform
-    from speech_datamodule.features.waveform_augment import Gain, Noise, Reverb, Speed
+    from speech_datamodule.features.waveform_augment import (
+        BandLimit,
+        Gain,
+        MuLaw,
+        Noise,
+        OneOf,
+        OnWaveform,
+        Reverb,
+        Speed,
+    )
     from speech_datamodule.lightning.monitor import DataMonitor
     from speech_datamodule.lightning.prediction_writer import PredictionWriter
     from speech_datamodule.loading.padding import pad
@@ -56,6 +65,7 @@ _MODULES = {
     "AudioBatch": "tasks.audio.batch",
     "AudioDataModule": "tasks.audio.datamodule",
     "BadRows": "run_settings",
+    "BandLimit": "features.waveform_augment",
     "Batching": "sampling.batching",
     "ChunkBatch": "tasks.chunks.batch",
     "Chunks": "sampling.chunks",
@@ -73,7 +83,10 @@ _MODULES = {
     "Loader": "run_settings",
     "Manifest": "source",
     "Mixing": "sampling.mixing",
+    "MuLaw": "features.waveform_augment",
     "Noise": "features.waveform_augment",
+    "OnWaveform": "features.waveform_augment",
+    "OneOf": "features.waveform_augment",
     "Normalize": "features.normalize",
     "PredictionWriter": "lightning.prediction_writer",
     "Remote": "storage.remote",
@@ -111,6 +124,7 @@ __all__ = [
     "AudioBatch",
     "AudioDataModule",
     "BadRows",
+    "BandLimit",
     "Batching",
     "ChunkBatch",
     "Chunks",
@@ -128,8 +142,11 @@ __all__ = [
     "Loader",
     "Manifest",
     "Mixing",
+    "MuLaw",
     "Noise",
     "Normalize",
+    "OnWaveform",
+    "OneOf",
     "PredictionWriter",
     "Remote",
     "Reverb",

@@ -12,6 +12,7 @@ from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.run_settings import RunSettings
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Source
+from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import Remote
 
 ROLES = ("train", "val", "test", "predict")
@@ -75,6 +76,10 @@ class Reader(ABC):
     def concurrent_reads(self, corpus: Corpus) -> int:
         """How many of a batch's rows a worker reads at the same time."""
         return 1
+
+    def locators(self, corpus: Corpus) -> list[Locator]:
+        """For each table, what opens its audio. Empty where rows have none."""
+        return []
 
     def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
         """For a checkpoint: the digests of these columns, where `Table.content_digests` lacks them."""

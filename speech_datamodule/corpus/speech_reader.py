@@ -104,6 +104,9 @@ class SpeechReader(Reader):
             cache_folder=self.store.cache.folder,
         )
 
+    def locators(self, corpus: Corpus) -> list[Locator]:
+        return list(map(self.locator, corpus.tables))
+
     def declared_lengths(self, table: Table, *, skips: bool = False) -> Lengths:
         skips = skips or self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None
         return declared_lengths(
@@ -116,8 +119,8 @@ class SpeechReader(Reader):
 
     def rows(self, corpus: Corpus) -> SpeechRows:
         def make() -> SpeechRows:
-            locators, lengths = map(self.locator, corpus.tables), map(self.declared_lengths, corpus.tables)
-            return SpeechRows(corpus, list(locators), list(lengths), self.extractor)
+            lengths = list(map(self.declared_lengths, corpus.tables))
+            return SpeechRows(corpus, self.locators(corpus), lengths, self.extractor)
 
         return self.store.once(("rows", *(table.key for table in corpus.tables)), make)
 
@@ -203,6 +206,11 @@ class SpeechReader(Reader):
             yield (
                 f"has a frame_shift of {shift:g} s, which its lengths are counted in. Set "
                 f"data.features.frame_shift_ms={shift * 1000:g}, so that padding and filters count the same way."
+            )
+        if table.facts.first_command is not None and table.has("start"):
+            yield (
+                "takes spans of what commands write, so each span runs its command on the whole recording. "
+                "`speech-datamodule pack` would do that once, and make training much faster."
             )
         if key not in self.splits["train"] and key not in self.splits["predict"]:
             yield from self._notes_on_overlap(self.sources[key])

@@ -1,16 +1,21 @@
 """Runs waveform augmentation, and finds the noises and impulse responses that it needs."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import DataError, RowError, SettingsError
-from speech_datamodule.features.waveform_augment import WaveformAugment
+from speech_datamodule.features.waveform_augment import Noise, OneOf, Reverb, Speed, WaveformAugment
 from speech_datamodule.rng import Draw
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.storage.views import Clip
+
+# Which of the steps on the waveform, and which inside it if it is a OneOf.
+Place = tuple[int, int | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +41,42 @@ class OtherSounds:
 
 @dataclasses.dataclass(frozen=True)
 class Augmenter:
-    steps: Sequence[tuple[WaveformAugment, OtherSounds | None]]
+    """`sounds` are those of each step that has a manifest."""
+
+    steps: Sequence[WaveformAugment]
+    sounds: Mapping[Place, OtherSounds]
     sample_rate: int
 
     def __call__(self, signal: np.ndarray, draw: Draw) -> np.ndarray:
         if signal.ndim != 1:
-            raise SettingsError(f"{self.steps[0][0].key} changes audio, but the corpus is stored features. Remove it.")
+            raise SettingsError(f"{self.steps[0].key} changes audio, but the corpus is stored features. Remove it.")
         signal = as_float(signal)
-        for place, (step, other) in enumerate(self.steps):
-            signal = step.perturb(signal, self.sample_rate, draw.generator(f"waveform {place}"), other)
+        step: Any
+        for place, step in enumerate(self.steps):
+            generator, choice = _generator(draw, place), None
+            if isinstance(step, OneOf):
+                if (choice := step.choose(generator)) is None:
+                    continue
+                step = step.steps[choice]  # type: ignore[index]
+            signal = step.perturb(signal, self.sample_rate, generator, self.sounds.get((place, choice)))
         return signal
+
+    def speed(self, draw: Draw) -> float:
+        """The factor that speed perturbation will give this draw."""
+        steps = enumerate(self.steps)
+        return math.prod(step.factor(_generator(draw, place)) for place, step in steps if isinstance(step, Speed))
+
+
+def steps_with_sounds(augment: Sequence[Any]) -> Iterator[tuple[str, Place, Noise | Reverb]]:
+    """Each noise and reverb in data.augment, after its config key and its place."""
+    on_waveform = ((number, step) for number, step in enumerate(augment) if isinstance(step, WaveformAugment))
+    for place, (number, step) in enumerate(on_waveform):
+        if isinstance(step, Noise | Reverb):
+            yield f"data.augment[{number}]", (place, None), step
+        for choice, inner in enumerate(step.steps if isinstance(step, OneOf) else ()):
+            if isinstance(inner, Noise | Reverb):
+                yield f"data.augment[{number}].steps[{choice}]", (place, choice), inner
+
+
+def _generator(draw: Draw, place: int) -> np.random.Generator:
+    return draw.generator(f"waveform {place}")

@@ -1,5 +1,6 @@
 """Extractors and transforms from the forms that a user or a Hydra config gives them in."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,30 @@ from speech_datamodule.features.fbank import Fbank
 from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.features.waveform_augment import Gain, Noise, Reverb, Speed, WaveformAugment
+from speech_datamodule.features.waveform_augment import (
+    BandLimit,
+    Gain,
+    MuLaw,
+    Noise,
+    OneOf,
+    OnWaveform,
+    Reverb,
+    Speed,
+    WaveformAugment,
+    WaveformStep,
+)
 from speech_datamodule.options import Options
 
 _EXTRACTORS = {"fbank": Fbank, "waveform": Waveform}
 _TRANSFORMS: dict[str, type[Options]] = {"deltas": Deltas, "delta_deltas": Deltas, "specaugment": SpecAugment}
-_TRANSFORMS |= {"speed": Speed, "gain": Gain, "noise": Noise, "reverb": Reverb}
+_TRANSFORMS |= {
+    "speed": Speed,
+    "gain": Gain,
+    "noise": Noise,
+    "reverb": Reverb,
+    "band_limit": BandLimit,
+    "mu_law": MuLaw,
+}
 
 
 def extractor_from(given: Any) -> Extractor | Waveform:
@@ -46,11 +65,31 @@ def transforms_from(given: Any, key: str) -> list[Any]:
     if isinstance(given, Mapping) and "_target_" not in given:
         given = list(stated(given).values())
     listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    steps = [component(step, key, _TRANSFORMS) for step in listed]
+    steps = [_with_inner_steps(component(step, key, _TRANSFORMS), key) for step in listed]
     for step in steps:
         if not (callable(step) or isinstance(step, Normalize | WaveformAugment | RandomTransform)):
             raise SettingsError(f"{key} holds {step!r}. A transform must be callable, or have draw and apply.")
     return steps
+
+
+def _with_inner_steps(step: Any, key: str) -> Any:
+    if isinstance(step, OnWaveform):
+        transform = component(step.transform, key, {})
+        if isinstance(transform, Options) or not (callable(transform) or isinstance(transform, RandomTransform)):
+            raise SettingsError(
+                f"{key} has OnWaveform({transform!r}). Give your own callable, or one with draw and apply."
+            )
+        return dataclasses.replace(step, transform=transform)
+    if isinstance(step, OneOf):
+        inner = transforms_from(step.steps, key)
+        for one in inner:
+            if not isinstance(one, WaveformStep) or isinstance(one, Speed) or getattr(one, "stretch", (1, 1)) != (1, 1):
+                raise SettingsError(
+                    f"{key} has {type(one).__name__} inside OneOf, which only takes steps that change the waveform "
+                    "and keep its length. Move it outside, or wrap your own in OnWaveform."
+                )
+        return dataclasses.replace(step, steps=inner)
+    return step
 
 
 def refuse_feature_transforms(steps: Sequence[Any], key: str, *, allow_own: bool = False) -> None:

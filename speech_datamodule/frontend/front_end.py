@@ -13,8 +13,8 @@ from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.normalize import Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.features.waveform_augment import Noise, Reverb, Speed, WaveformAugment
-from speech_datamodule.frontend.augmenting import Augmenter, OtherSounds
+from speech_datamodule.features.waveform_augment import Noise, OnWaveform, Reverb, Speed, WaveformAugment
+from speech_datamodule.frontend.augmenting import Augmenter, OtherSounds, steps_with_sounds
 from speech_datamodule.frontend.components import normalize_from, refuse_feature_transforms, transforms_from
 from speech_datamodule.frontend.device_inputs import DeviceInputs
 from speech_datamodule.frontend.inputs import SpeechInputs
@@ -51,7 +51,9 @@ class FrontEnd:
         self.split_transforms = settings.convert("split_transforms", by_split)
         self.augment = settings.convert("augment", lambda given: transforms_from(given, "data.augment"))
         if any(isinstance(step, WaveformAugment) for step in self._all_steps()):
-            raise SettingsError("Speed, gain, noise and reverb are for training only. Move them to data/augment.")
+            raise SettingsError(
+                "Steps on the waveform, such as noise, are for training only. Move them to data/augment."
+            )
         if self.n_frames_per_step < 1 or (self.n_frames_per_step > 1 and isinstance(self.features, Waveform)):
             raise SettingsError(
                 f"data.n_frames_per_step is {self.n_frames_per_step}. Set it to 1 or more, and to 1 for waveforms."
@@ -106,9 +108,8 @@ class FrontEnd:
     def other_sounds(self) -> dict[str, list[Table]]:
         """The manifests of noises and impulse responses, by config key."""
         return {
-            f"data.augment[{place}].manifest": [self._sounds(place)] if step.manifest is not None else []
-            for place, step in enumerate(self.augment)
-            if isinstance(step, Noise | Reverb)
+            f"{key}.manifest": [] if step.manifest is None else [self._sounds(key, step)]
+            for key, _, step in steps_with_sounds(self.augment)
         }
 
     def make_assets(self) -> None:
@@ -136,23 +137,25 @@ class FrontEnd:
         )
 
     def augmenter(self) -> Augmenter | None:
-        def other_sounds(place: int) -> OtherSounds | None:
-            has_manifest = getattr(self.augment[place], "manifest", None) is not None
-            return OtherSounds(self._reader.rows(Corpus([self._sounds(place)]))) if has_manifest else None
+        sounds = {
+            place: OtherSounds(self._reader.rows(Corpus([self._sounds(key, step)])))
+            for key, place, step in steps_with_sounds(self.augment)
+            if step.manifest is not None
+        }
+        steps = [step for step in self.augment if isinstance(step, WaveformAugment)]
+        return Augmenter(steps, sounds, self.features.sample_rate) if steps else None
 
-        steps = [
-            (step, other_sounds(place)) for place, step in enumerate(self.augment) if isinstance(step, WaveformAugment)
-        ]
-        return Augmenter(steps, self.features.sample_rate) if steps else None
-
-    def _sounds(self, place: int) -> Table:
-        """The noises or impulse responses of that step of data.augment."""
-        return self._store.once(("sounds", place), lambda: self._reader.other_sounds(self.augment[place].manifest))
+    def _sounds(self, key: str, step: Noise | Reverb) -> Table:
+        return self._store.once(("sounds", key), lambda: self._reader.other_sounds(step.manifest))
 
     def stretches(self) -> tuple[float, float]:
-        """The least and the most that speed perturbation multiplies a training row's length by."""
+        """The least and the most that augmentation multiplies a training row's length by."""
         factors = [step.factors for step in self.augment if isinstance(step, Speed)]
-        return 1 / math.prod(map(max, factors)), 1 / math.prod(map(min, factors))
+        own = [step.stretch for step in self.augment if isinstance(step, OnWaveform)]
+        return (
+            math.prod(least for least, _ in own) / math.prod(map(max, factors)),
+            math.prod(most for _, most in own) / math.prod(map(min, factors)),
+        )
 
     def _steps(self, splits: Sequence[str], *, is_training: bool) -> list[Any]:
         keys = [

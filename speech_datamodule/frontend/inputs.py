@@ -14,6 +14,7 @@ from speech_datamodule.errors import RowError
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.specaugment import SpecAugment
+from speech_datamodule.frontend.augmenting import Augmenter
 from speech_datamodule.loading.padding import allocate
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import Batching
@@ -45,7 +46,7 @@ class SpeechInputs:
     width: int | None
     batching: Batching
     speaker_statistics: Callable[[int], Statistics] | None = None
-    augmenter: Callable[[np.ndarray, Draw], np.ndarray] | None = None
+    augmenter: Augmenter | None = None
 
     @property
     def reads_into_batch(self) -> bool:
@@ -62,9 +63,10 @@ class SpeechInputs:
     def speaker(self, row: int) -> Statistics | None:
         return self.speaker_statistics(row) if self.speaker_statistics else None
 
-    def item(self, row: int, signal: np.ndarray, draw: Draw) -> SpeechItem:
+    def item(self, row: int, signal: np.ndarray, draw: Draw, most_samples: int | None = None) -> SpeechItem:
+        """What augmentation gives is cut to `most_samples`."""
         speaker = self.speaker(row)
-        signal = self.augmenter(signal, draw) if self.augmenter else signal
+        signal = self.augmenter(signal, draw)[:most_samples] if self.augmenter else signal
         try:
             return self._item(row, signal, draw, speaker)
         except RowError as error:

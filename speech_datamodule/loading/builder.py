@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -18,6 +18,8 @@ from speech_datamodule.manifests.table import Corpus
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.opening_ahead import Opening, OpeningAhead
 
 Item = TypeVar("Item")
 
@@ -35,12 +37,20 @@ class BuildContext:
     substitutes: np.ndarray | None = None
     concurrent_reads: int = 1
     needs_text: bool = False
+    locators: Sequence[Locator] = ()
 
     @classmethod
     def of(cls, reader: Reader, corpus: Corpus) -> "BuildContext":
         """For a pass that is not training."""
         skips, reads = reader.run.on_error == "skip", reader.concurrent_reads(corpus)
-        return cls(corpus=corpus, seed=reader.run.seed, skips_bad_rows=skips, concurrent_reads=reads)
+        # Remote rows are read side by side anyway.
+        locators = reader.locators(corpus) if reads == 1 else []
+        return cls(corpus=corpus, seed=reader.run.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators)
+
+    def openings(self, order: WorkOrder) -> Iterator[Opening]:
+        for number, index in map(self.corpus.locate, order.rows.tolist() if self.locators else ()):
+            if opening := self.locators[number].opening(self.corpus.tables[number].value("audio", index) or ""):
+                yield opening
 
     def draws(self, order: WorkOrder) -> Iterator[tuple[int, Draw]]:
         for number, row in enumerate(order.rows.tolist(), start=order.first_draw):
@@ -70,6 +80,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
 
     def __init__(self, context: BuildContext) -> None:
         self.context, self.corpus = context, context.corpus
+        self._ahead = OpeningAhead()
 
     @abstractmethod
     def load(self, row: int, draw: Draw) -> Item:
@@ -81,7 +92,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
     def __getitem__(self, order: WorkOrder) -> BatchResult:
         result = BatchResult(len(order.rows))
         try:
-            with _one_thread():
+            with _one_thread(), self._ahead.batch(self.context.openings(order)):
                 self.build(order, result)
         except DataError as error:
             result.error = error

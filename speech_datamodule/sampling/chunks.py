@@ -33,6 +33,7 @@ class Chunks(Options):
     window_frames: int | None = None
     window_shift: int | None = None
     channels_first: bool = False
+    new_speaker_per_speed: bool = False
 
     def check(self) -> None:
         self.require_positive(
@@ -44,6 +45,10 @@ class Chunks(Options):
         )
         self.require("by", self.by == "speaker" or not self.speakers_per_batch, "speaker, for speakers_per_batch")
         self.require("window_shift", bool(self.window_frames or not self.window_shift), "null, or set window_frames")
+        if self.new_speaker_per_speed:
+            self.require_unset(
+                "with new_speaker_per_speed, a speaker's chunks get several labels", "speakers_per_batch"
+            )
 
     @property
     def repeats_short(self) -> bool:

@@ -16,6 +16,7 @@ from speech_datamodule.storage.embedded import EmbeddedAudio
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.lhotse_features import LilcomMatrix, SomeRows, is_lilcom, parse_range
 from speech_datamodule.storage.npy import NpyMatrix, is_npy
+from speech_datamodule.storage.opening_ahead import Opening, opened
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.sounds.opening import open_sound
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
@@ -137,6 +138,18 @@ class Locator:
             raise RowError("a path cannot hold a NUL character. Fix the manifest")
         if path == EMBEDDED and self._embedded:
             return self._embedded.blob(offset, size)
+        return opened(self._opening(path, offset, size, partly))
+
+    def opening(self, location: str) -> Opening | None:
+        """How `read` will open the location, if it is a local file."""
+        path, offset, size, _ = parse_location(location)
+        is_file = path and "\0" not in path and path != EMBEDDED and not is_command(location) and not is_url(path)
+        return self._opening(path, offset, size, False) if is_file else None
+
+    def _opening(self, path: str, offset: int, size: int | None, partly: bool) -> Opening:
+        return (path, offset, size, *self.folders), functools.partial(self._find, path, offset, size, partly)
+
+    def _find(self, path: str, offset: int, size: int | None, partly: bool) -> Blob:
         for folder in self.folders[:-1]:
             with contextlib.suppress(FileNotFoundError):
                 return self._open(folder, path, offset, size, partly)

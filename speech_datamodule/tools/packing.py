@@ -33,7 +33,7 @@ from speech_datamodule.tasks.text_to_speech.records import record_of
 from speech_datamodule.tools.pack_tsv import write_tsv
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
 
-Content = Literal["audio", "features"]
+Content = Literal["audio", "flac", "features"]
 
 
 def pack(
@@ -132,7 +132,9 @@ def _signal_file(rows: SpeechRows, content: Content, needs_text: bool, row: int,
     if values.ndim == 2:
         np.save(file, values)
         return Packed({"npy": file.getvalue()}, len(values))
-    # FLAC holds 16 bits exactly. What was resampled or is deeper stays as floats, so that nothing is rounded.
+    if content == "flac" and values.dtype != np.int16:
+        values = np.rint(values * 32768).clip(-32768, 32767).astype(np.int16)
+    # FLAC holds 16 bits exactly. Floats stay floats unless FLAC was asked for, so that nothing is rounded.
     kind, subtype = ("FLAC", "PCM_16") if values.dtype == np.int16 else ("WAV", "FLOAT")
     soundfile.write(file, values, rows.extractor.sample_rate, subtype, format=kind)
     # fairseq's n_frames counts what the model is given.

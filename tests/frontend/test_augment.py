@@ -1,9 +1,25 @@
 import numpy as np
 import pytest
 import soundfile
+import torch
 
-from speech_datamodule import DataError, Gain, Noise, Reverb, Speed, compose_datamodule
-from tests.corpora import module, noise, only_batch, write_split, write_tsv
+from speech_datamodule import (
+    BandLimit,
+    DataError,
+    Gain,
+    MuLaw,
+    Noise,
+    OneOf,
+    OnWaveform,
+    Reverb,
+    SpeechToTextDataModule,
+    Speed,
+    compose_datamodule,
+)
+from speech_datamodule.features.filters import convolved
+from tests.corpora import assert_same_batches, module, noise, only_batch, write_split, write_tsv
+from tests.jobs import fit
+from tests.resuming import SaveAt, assert_resumes_from_every_step
 
 TONE = (0.25 * np.sin(2 * np.pi * 500 * np.arange(32000) / 16000)).astype(np.float32)
 
@@ -66,3 +82,130 @@ def test_stored_features_cannot_be_given_noise(tmp_path):
     write_tsv(tmp_path / "train.tsv", [{"id": 0, "audio": "a.npy", "n_frames": 9, "tgt_text": "a"}])
     with pytest.raises(DataError, match=r"data.augment.noise.*stored features"):
         list(module(tmp_path, augment="noise", cache_dir="cache").train_dataloader())
+
+
+@pytest.mark.parametrize("count", [1, 700, 4096, 50_000])
+@pytest.mark.parametrize("length", [1, 90, 2049, 9000])
+def test_convolution_in_blocks_equals_the_plain_sum(count, length):
+    rng = np.random.default_rng(0)
+    samples, response = (rng.standard_normal(size, np.float32) for size in (count, length))
+    for delay in (0, length // 3, length - 1):
+        expected = np.convolve(samples.astype(float), response.astype(float))[delay : delay + count]
+        np.testing.assert_allclose(convolved(samples, response, delay), expected, atol=1e-5 * length**0.5)
+
+
+def test_a_band_limit_keeps_a_tone_inside_it_and_removes_one_outside(augmented):
+    np.testing.assert_allclose(augmented("band_limit")[0, 400:-400], TONE[400:-400], atol=1e-4)
+    np.testing.assert_allclose(augmented(BandLimit(low_hz=0, high_hz=9000))[0], TONE, atol=1e-6)
+    for step in (BandLimit(low_hz=600), BandLimit(low_hz=0, high_hz=400)):
+        assert decibels(augmented(step)[0, 400:-400]) < decibels(TONE) - 60
+
+
+def test_mu_law_has_255_levels_and_a_telephones_noise():
+    def coded(samples):
+        return MuLaw().perturb(samples.astype(np.float32), 16000, np.random.default_rng(0), None)
+
+    levels = np.unique(coded(np.linspace(-1.5, 1.5, 200_001)))
+    np.testing.assert_allclose(levels[127:], (256 ** (np.arange(128) / 127) - 1) / 255, atol=1e-6)
+    assert len(levels) == 255
+    for peak in (0.9, 0.09):
+        tone = peak * np.sin(np.arange(16000))
+        assert 35 < decibels(tone) - decibels(coded(tone) - tone) < 40
+
+
+@pytest.fixture
+def musan(tmp_path):
+    """The clean rows are at 500 Hz, and each other kind of sound is at a pitch of its own."""
+    pitches = {"train/a": 500, "musan/noise/a": 1000, "musan/music/a": 2000}
+    for name, pitch in (pitches | {f"musan/speech/{n}": 3000 + 10 * n for n in range(100)}).items():
+        (path := tmp_path / f"corpus/{name}.wav").parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, 0.1 * np.sin(2 * np.pi * pitch * np.arange(1600) / 16000), 16000)
+    rows = [{"id": n, "audio": "train/a.wav", "text": "a"} for n in range(240)]
+    write_tsv(tmp_path / "corpus/train.tsv", rows)
+    return tmp_path / "corpus"
+
+
+def test_each_kind_of_noise_has_its_own_share_snr_and_count(musan):
+    settings = [f"data.root={musan}", "data.train=train", "data.tokenizer.model_type=char", "data/features=waveform"]
+    settings += ["data/augment=musan", "data.augment.musan.weights=[1,1,2]", "data.augment.musan.probability=0.8"]
+    rows = only_batch(compose_datamodule(*settings, "data.loader.num_workers=1").train_dataloader()).inputs.numpy()
+    spectra = np.abs(np.fft.rfft(rows)) + 1e-9
+    snrs = 20 * np.log10(spectra[:, 50:51] / spectra)
+    noises, music, voices = snrs[:, 100], snrs[:, 200], snrs[:, 300:400]
+    counts = (voices < 25).sum(axis=1)
+    assert ((noises < 25).astype(int) + (music < 25) + (counts > 0)).max() == 1
+    np.testing.assert_allclose(
+        [(noises < 25).mean(), (music < 25).mean(), (counts > 0).mean()], [0.2, 0.2, 0.4], atol=0.08
+    )
+    for found, least, most in ((noises, 0, 15), (music, 5, 15)):
+        assert least - 0.1 < found.min() < least + 2 and most - 2 < found[found < 25].max() < most + 0.1
+    # Two of a row's voices are now and then the same file.
+    assert {3, 7} <= set(counts.tolist()) and counts.max() == 7 and 13 < np.median(voices[voices < 25]) < 20
+
+
+def test_noises_inside_one_of_are_in_the_checkpoint(musan, tmp_path):
+    steps = OneOf([Noise(manifest="musan/noise"), Noise(manifest="musan/speech", max_count=3), "mu_law"])
+    saver, options = SaveAt(tmp_path), {"augment": [steps], "batching": {"max_rows": 120}}
+    unbroken = fit(module(musan, **options), max_epochs=1, callbacks=[saver])
+    rebuilt = SpeechToTextDataModule.from_checkpoint(path := next(iter(saver.saved)), loader={"num_workers": 0})
+    assert_same_batches(fit(rebuilt, path, max_epochs=1).batches(), unbroken.batches()[1:])
+    (musan / "musan/speech/7.wav").unlink()
+    with pytest.raises(DataError, match=r"data\.augment\[0\]\.steps\[1\]\.manifest"):
+        fit(module(musan, **options), path, max_epochs=1)
+
+
+class Shaken:
+    def __init__(self, size=0.1):
+        self.size = size
+
+    def __call__(self, waveform):
+        return waveform.add_(self.size * torch.randn_like(waveform))
+
+
+def test_your_own_step_gets_the_waveform_before_fbank(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", [0.5] * 4)
+    settings = [f"data.root={root}", "data.train=train", "data.tokenizer.model_type=char", "data/normalize=none"]
+    own = "{_target_:speech_datamodule.OnWaveform,transform:{_target_:torchaudio.transforms.Vol,gain:0.5}}"
+    plain, halved = (
+        only_batch(compose_datamodule(*settings, "data.loader.num_workers=0", *more).train_dataloader()).inputs
+        for more in ([], [f"+data.augment.quieter={own}"])
+    )
+    np.testing.assert_allclose(halved, plain - np.log(4), atol=1e-4)
+
+
+def test_your_own_random_step_resumes_exactly_and_a_change_inside_it_is_named(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", [0.3] * 4)
+
+    def make(workers, size=0.1):
+        options = {"batching": {"max_rows": 2}, "loader": {"num_workers": workers}}
+        return module(root, augment=[OnWaveform(Shaken(size)), "specaugment"], **options)
+
+    assert_resumes_from_every_step(make, tmp_path, hooks=["on_train_batch_end"])
+    with pytest.raises(DataError, match=r"data\.augment\[0\]\.transform\.size"):
+        fit(make(0, 0.2), tmp_path / "1-on_train_batch_end.ckpt", max_epochs=2)
+
+
+def test_a_step_that_lengthens_rows_must_say_so_and_then_respects_the_cap(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", [0.5] * 8)
+    options = {"features": "waveform", "batching": {"max_seconds": 2}}
+    with pytest.raises(DataError, match=r"given \d+ samples.*stretch"):
+        list(module(root, augment=OnWaveform(lambda one: one.repeat(2)), **options).train_dataloader())
+    data = module(root, augment=OnWaveform(lambda one: one.repeat(2), stretch=(1, 2)), **options)
+    assert all(16000 < batch.inputs.numel() <= 32000 for batch in data.train_dataloader())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: OneOf(["noise", "specaugment"]), "SpecAugment inside OneOf"),
+        (lambda: OneOf(["speed"]), "keep its length"),
+        (lambda: OneOf(["noise", "gain"], weights=[1]), "2 numbers"),
+        (lambda: Noise(min_count=3), "max_count is 1"),
+        (lambda: OnWaveform(Gain()), "your own callable"),
+        (lambda: OnWaveform(lambda one: None), "returned None"),
+        (lambda: BandLimit(low_hz=9000, high_hz=9500), "half of the sample rate"),
+    ],
+)
+def test_a_mistaken_step_is_named(augmented, make, message):
+    with pytest.raises(DataError, match=message):
+        augmented(make())

@@ -96,7 +96,7 @@ def test_every_kind_of_file_is_whole_and_its_spans_are_its_slices(tmp_path, capf
     (rate, stated), whole = header(path), read(path)
     # FFmpeg cannot read all that it writes to a pipe.
     theirs = voice(9.0123) / 32768 if suffix in ("aiff", "w64") or "rf64" in options else by_ffmpeg(path, rate)
-    assert len(whole) == stated
+    assert 0 <= stated - len(whole) <= rate / 20 * suffix.startswith("mp")
     # Releases of FFmpeg differ in whether they cut off a last frame's padding.
     assert abs(len(whole) - len(theirs)) <= (1024 if suffix in ("m4a", "mp4", "webm") else 1)
     count = min(len(whole), len(theirs))
@@ -148,6 +148,12 @@ def test_files_that_were_joined_are_read_to_the_end(tmp_path, capfd, length, suf
     assert np.linalg.norm(whole[48000:]) == pytest.approx(np.linalg.norm(read(second)), rel=0.01)
     assert_spans_equal_slices(path, whole, tolerance=1e-4)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("options", ["-ar 48000 -b:a 64k", "-ar 44100 -b:a 128k"])
+def test_an_mp3_of_constant_rate_is_planned_with_the_length_that_old_checkpoints_have(tmp_path, options):
+    path = encode(tmp_path / "a.mp3", voice(5.3), f"{options} -write_xing 0")
+    assert header(path)[1] == soundfile.info(path).frames > len(read(path))
 
 
 def test_an_mp3_may_start_in_the_middle_of_a_frame(tmp_path):

@@ -245,3 +245,33 @@ def test_excluded_rows_are_not_read_and_n_frames_counts_frames(tmp_path):
 def test_a_url_is_no_output(root, tmp_path):
     result = command("pack", f"data.root={root}", "data.train=train", "output=s3://bucket/out")
     assert result.returncode == 1 and "Give a local path" in result.stderr and not (tmp_path / "s3:").exists()
+
+
+def test_a_pack_of_flac_rounds_resampled_audio_to_16_bits(root, tmp_path):
+    features = {"_target_": "speech_datamodule.Waveform", "sample_rate": 8000}
+    for content in ("audio", "flac"):
+        pack(module(root, features=features), tmp_path / content, content=content)
+    exact, rounded = (next((tmp_path / content).glob("*.zip")) for content in ("audio", "flac"))
+    assert rounded.stat().st_size < 0.5 * exact.stat().st_size
+    with zipfile.ZipFile(rounded) as archive, archive.open(archive.namelist()[0]) as file:
+        assert (found := soundfile.info(file)).samplerate == 8000 and (found.format, found.subtype) == (
+            "FLAC",
+            "PCM_16",
+        )
+    options = {"features": features, "augment": None}
+    for ours, source in zip(batches(tmp_path / "flac", **options), batches(root, **options), strict=True):
+        assert ours.ids == source.ids
+        np.testing.assert_allclose(ours.inputs, source.inputs, rtol=0, atol=0.501 / 32768)
+
+
+def test_spans_of_a_commands_output_suggest_a_pack(root, caplog):
+    (root / "kaldi").mkdir()
+    tables = {
+        "wav.scp": {"r": f"cat {next(root.rglob('*.wav'))} |"},
+        "segments": {"u": "r 0.05 0.15"},
+        "text": {"u": "a"},
+    }
+    for name, table in tables.items():
+        write_table(root / "kaldi" / name, table)
+    assert len(only_batch(batches(root, train="kaldi", allow_commands=True))) == 1
+    assert "speech-datamodule pack" in caplog.text

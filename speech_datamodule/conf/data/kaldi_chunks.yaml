@@ -32,3 +32,4 @@ chunks:
   window_frames: null
   window_shift: null
   channels_first: false
+  new_speaker_per_speed: false

@@ -4,11 +4,13 @@ Left to itself, libsndfile guesses the length from the first frame's bit rate, g
 and starts a span without the bytes that a frame borrows from earlier ones.
 """
 
+import contextlib
+
 import numpy as np
 
 from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
-from speech_datamodule.storage.sounds.decoded import decoded
+from speech_datamodule.storage.sounds.decoded import DecodedSound, decoded
 from speech_datamodule.storage.sounds.mp3_frames import Stream, all_frames, frame_size
 from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
 from speech_datamodule.storage.sources import Sound, select_channels
@@ -23,12 +25,15 @@ _FRAMES_PER_ENTRY = 16
 
 
 class Mp3Sound(Sound):
-    """The blob starts at a frame. The index has the byte at which every 16th frame starts, and then the end."""
+    """The blob starts at a frame. The index has the byte at which every 16th frame starts, and then the end.
 
-    def __init__(self, blob: Blob, indexes: SeekIndexes) -> None:
+    `file` is the blob with any tags that come before it.
+    """
+
+    def __init__(self, blob: Blob, indexes: SeekIndexes, file: Blob | None = None) -> None:
         stream = Stream.of(blob.head)
         assert stream
-        self._blob, self._stream = blob, stream
+        self._blob, self._stream, self._file = blob, stream, file
         self.sample_rate, self.channel_count = stream.sample_rate, stream.channel_count
         # All of the file and its frames, if they have just been read.
         self._at_hand: tuple[bytes, list[int]] | None = None
@@ -36,6 +41,18 @@ class Mp3Sound(Sound):
             index = self._make_index()
             indexes.keep(blob, index, index.facts["samples"] / self.sample_rate)
         self._entries, self._delay, self.sample_count = index.rows, index.facts["delay"], index.facts["samples"]
+
+    def stated_count(self) -> int:
+        """Checkpoints of format 1 planned with libsndfile's estimate, so it is kept where it is barely too long."""
+        if self._file and self._delay == 0:
+            with contextlib.suppress(RowError), contextlib.closing(DecodedSound(self._file.as_file())) as estimated:
+                if (
+                    0
+                    <= estimated.sample_count - self.sample_count
+                    <= max(self.sample_rate / 20, self.sample_count / 200)
+                ):
+                    return estimated.sample_count
+        return self.sample_count
 
     def read(self, start: int, stop: int) -> np.ndarray:
         size, stop = self._stream.frame_samples, min(stop, self.sample_count)

@@ -19,7 +19,8 @@ _MOST_TAGS = 100
 _MOST_BYTES_BEFORE_MP3 = 1 << 16
 
 
-def open_sound(blob: Blob, indexes: SeekIndexes) -> Sound:
+def open_sound(file: Blob, indexes: SeekIndexes) -> Sound:
+    blob = _after_tags(file) if file.head.startswith(b"ID3") else file
     if is_wav(blob):
         return open_wav(blob, indexes)
     if blob.head.startswith(b"fLaC"):
@@ -30,14 +31,14 @@ def open_sound(blob: Blob, indexes: SeekIndexes) -> Sound:
         return open_sphere(blob, indexes)
     if is_pcm_container(blob):
         return open_pcm_container(blob)
-    if blob.head.startswith(b"ID3"):
-        return open_sound(_after_tags(blob), indexes)
     if demuxer := demuxer_for(blob.head):
         return open_with_ffmpeg(blob, demuxer, indexes)
     # A stream that was recorded from its middle starts with the rest of a frame.
     for most in (len(blob.head), _MOST_BYTES_BEFORE_MP3):
         if (start := find_frames(blob.up_to(0, most), 0, is_whole=most >= blob.size)) is not None:
-            return Mp3Sound(PartBlob(blob, start, blob.size - start) if start else blob, indexes)
+            return Mp3Sound(
+                PartBlob(blob, start, blob.size - start) if start else blob, indexes, None if start else file
+            )
     return DecodedSound(blob.for_decoder())
 
 

@@ -105,8 +105,8 @@ def _make_engine(settings: Settings) -> Engine:
         )
     if front_end.stretches() != (1, 1) and (crop.is_set or columns or frame_labels.is_set):
         raise SettingsError(
-            "Speed perturbation would change a crop's length, and shift it against other columns and frame labels. "
-            "Remove it from data/augment."
+            "Speed perturbation, or another stretch, would change a crop's length and shift it against other columns "
+            "and frame labels. Remove it from data/augment."
         )
     task = AudioTask(crop, features.sample_rate, columns, channels, settings.check("label", str | None), frame_labels)
     return Engine(settings, reader, task, front_end)

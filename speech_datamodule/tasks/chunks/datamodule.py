@@ -8,6 +8,7 @@ from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.normalize import Normalize
+from speech_datamodule.features.waveform_augment import OnWaveform
 from speech_datamodule.frontend.components import extractor_from
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.lightning.datamodule import FrontEndDataModule
@@ -87,8 +88,8 @@ def _make_engine(settings: Settings) -> Engine:
     batching.require_unset("chunks are drawn at random lengths", "quadratic_seconds", "token_groups")
     for name in ("balance_ranks", "costliest_first"):
         batching.require(name, not getattr(batching, name), "false; chunks are drawn at random lengths")
-    if front_end.stretches() != (1, 1):
-        raise SettingsError("Speed perturbation would change a chunk's length, and its speaker's voice. Remove it.")
+    if any(isinstance(step, OnWaveform) and step.stretch != (1, 1) for step in front_end.augment):
+        raise SettingsError("An OnWaveform with a stretch would change a chunk's length. Remove it, or use speed.")
     reader.run.filter.require_unset("chunks have no text", "max_tokens", "ctc_subsampling")
-    task = Chunking(settings.convert("chunks", Chunks.of))
-    return Engine(settings, reader, task, front_end, asset_sources=("labels",))
+    chunks = settings.convert("chunks", Chunks.of)
+    return Engine(settings, reader, Chunking(chunks), front_end, asset_sources=("labels",))

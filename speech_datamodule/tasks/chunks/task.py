@@ -1,5 +1,7 @@
 """Random chunks of labelled utterances."""
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,12 +9,14 @@ import numpy as np
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number_labels, unknown_labels
 from speech_datamodule.corpus.lengths import frame_seconds
+from speech_datamodule.corpus.sounds import fitted
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.planning import dropped_warning, rows_per_batch, window_batches
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import ManifestError, RowError
+from speech_datamodule.errors import ManifestError, RowError, SettingsError
+from speech_datamodule.features.waveform_augment import Speed
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.padding import allocate, long_tensor
@@ -47,31 +51,39 @@ class Chunking(FrontEndTask):
         self._labels = self.labels(engine) if split.corpus.has("label") else None
         if self._labels is not None and (unknown := unknown_labels(split.corpus, "label", self._labels)):
             engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
+        if split.is_training and self._labels and self._options.new_speaker_per_speed:
+            first = next(iter(self._labels))
+            if any(_at_speed(first, speed) not in self._labels for speed in _speeds(engine)):
+                raise SettingsError("The checkpoint has no classes for these speeds. Keep the speeds that it had.")
 
-    def load(self, row: Row, draw: Draw) -> tuple[SpeechItem, int]:
+    def load(self, row: Row, draw: Draw) -> tuple[SpeechItem, int, float]:
         requests = self._spans.requests(WorkOrder(np.array([row.number]), draw.epoch, draw.number))
-        wanted = int(requests.lengths[0])
+        wanted, speed = int(requests.lengths[0]), self.inputs.augmenter.speed(draw) if self.inputs.augmenter else 1
 
-        def read(clip: Clip) -> tuple[np.ndarray, int]:
+        def read(clip: Clip) -> tuple[np.ndarray, int, int | None]:
+            """The signal, its first frame in the utterance, and the length that it is to have at its new speed."""
             if wanted == WHOLE:
-                return clip.whole(), 0
+                return clip.whole(), 0, None
             shift, overhang = self._framing if clip.sound else (1, 0)
-            available = (clip.length - overhang) // shift
+            available = (int(clip.length / speed) - overhang) // shift
             if available < 1:
                 raise RowError("it is shorter than one frame. Remove the row")
             start, frames = map(int, requests.within(available, 0))
-            signal = clip.part(start * shift, frames * shift + overhang)
-            if len(signal) and len(signal) < wanted * shift + overhang and self._options.repeats_short:
-                signal = signal[np.arange(wanted * shift + overhang) % len(signal)]
-            return signal, start
+            count = (wanted if self._options.repeats_short else frames) * shift + overhang
+            first, needed = int(start * shift * speed), math.ceil(count * speed)
+            signal = clip.part(first, min(math.ceil((frames * shift + overhang) * speed), clip.length - first))
+            if len(signal) and len(signal) < needed and self._options.repeats_short:
+                signal = signal[np.arange(needed) % len(signal)]
+            # At another speed, the resampler may round the length down.
+            return signal if speed == 1 or not clip.sound else fitted(signal, needed + 1), first // shift, count
 
-        signal, start = self.inputs.rows.use(row.number, read)
-        return self.inputs.item(row.number, signal, draw), start
+        signal, start, count = self.inputs.rows.use(row.number, read)
+        return self.inputs.item(row.number, signal, draw, count), start, speed
 
-    def collate(self, items: list[tuple[SpeechItem, int]]) -> ChunkBatch:
-        speech, starts = zip(*items, strict=True)
+    def collate(self, items: list[tuple[SpeechItem, int, float]]) -> ChunkBatch:
+        speech, starts, speeds = zip(*items, strict=True)
         lengths = [item.shape[0] for item in speech]
-        return self._batch([item.row for item in speech], self.inputs.fields(speech), lengths, starts)
+        return self._batch([item.row for item in speech], self.inputs.fields(speech), lengths, starts, speeds)
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> ChunkBatch | None:
         """Stored features are read straight into the batch."""
@@ -85,16 +97,23 @@ class Chunking(FrontEndTask):
         inputs = self.inputs.read_directly(files, np.column_stack([places, starts, counts]), lengths, draws)
         if inputs is None:
             return None
-        return self._batch(order.rows.tolist(), {"inputs": inputs}, lengths, starts.tolist())
+        return self._batch(order.rows.tolist(), {"inputs": inputs}, lengths, starts.tolist(), [1] * len(lengths))
 
     def _batch(
-        self, rows: list[int], fields: dict[str, Any], lengths: Sequence[int], starts: Sequence[int]
+        self,
+        rows: list[int],
+        fields: dict[str, Any],
+        lengths: Sequence[int],
+        starts: Sequence[int],
+        speeds: Sequence[float],
     ) -> ChunkBatch:
         inputs = fields["inputs"]
         channels_first = self._options.channels_first and inputs.ndim == 3
         labels = None
         if self._labels is not None:
-            labels = long_tensor(self._labels.get(name, UNKNOWN_LABEL) for name in self.fields.column("label", rows))
+            names = self.fields.column("label", rows)
+            names = map(_at_speed, names, speeds) if self._options.new_speaker_per_speed else names
+            labels = long_tensor(self._labels.get(name, UNKNOWN_LABEL) for name in names)
         return ChunkBatch(
             **self.fields.common(rows),
             inputs=allocate(inputs.mT.shape).copy_(inputs.mT) if channels_first else inputs,
@@ -123,6 +142,8 @@ class Chunking(FrontEndTask):
                     f"{table.manifest} has no labels. Add utt2spk, or name a label file in data.labels."
                 )
         frames, shortest = _declared_frames(split), options.shortest_kept
+        if shortest and (fastest := max(_speeds(engine))) > 1:
+            shortest = math.ceil((shortest + 1) * fastest)
         codes, names = corpus.categories("label")
         rules = split.filter_rules() | {
             "with no label": codes == (names.index("") if "" in names else -1),
@@ -161,9 +182,42 @@ class Chunking(FrontEndTask):
         def number() -> dict[str, int]:
             corpus = engine.reader.first_corpus()
             are_numbers = all(table.facts.has_numbered_labels for table in corpus.tables)
-            return number_labels(corpus, "label", are_numbers=are_numbers)
+            numbers = number_labels(corpus, "label", are_numbers=are_numbers)
+            return (
+                _with_speeds(numbers, _speeds(engine)) if engine.settings["chunks"].new_speaker_per_speed else numbers
+            )
 
         return engine.store.asset("labels", number)
+
+
+def _speeds(engine: Engine) -> list[float]:
+    """Every factor that a training chunk can be given."""
+    assert engine.front_end
+    factors = [step.factors for step in engine.front_end.augment if isinstance(step, Speed)]
+    return sorted(set(map(math.prod, itertools.product(*factors))))
+
+
+def _at_speed(label: str, speed: float) -> str:
+    """Named as Kaldi's recipes name it."""
+    return label if speed == 1 else f"sp{speed:g}-{label}"
+
+
+def _with_speeds(numbers: dict[str, int], speeds: list[float]) -> dict[str, int]:
+    """The labels keep their numbers, and all of them follow again for each other speed."""
+    others, count = [speed for speed in speeds if speed != 1], count_classes(numbers)
+    if not others:
+        raise SettingsError("data.chunks.new_speaker_per_speed is true, but no speed changes. Add data/augment=speed.")
+    added = {
+        _at_speed(label, speed): place * count + number
+        for place, speed in enumerate(others, start=1)
+        for label, number in numbers.items()
+    }
+    if shared := added.keys() & numbers.keys():
+        raise SettingsError(
+            f"The corpus has the label {min(shared)!r}, so its speed has been perturbed already. Use the original "
+            "corpus, or turn off data.chunks.new_speaker_per_speed."
+        )
+    return numbers | added
 
 
 def _declared_frames(split: Split) -> np.ndarray:

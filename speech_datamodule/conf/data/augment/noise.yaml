@@ -5,3 +5,5 @@ noise:
   min_snr: null
   max_snr: null
   probability: null
+  min_count: null
+  max_count: null
