@@ -27,11 +27,11 @@ from speech_datamodule import Fbank, SpeechToTextDataModule
 UNIT = "s of audio per CPU second"
 
 
-def our_module(folder, name, workers=0):
+def our_module(folder, name, workers=0, augment="specaugment"):
     return SpeechToTextDataModule(
         root=folder,
         train=name,
-        augment="specaugment",
+        augment=augment,
         tokenizer={"vocab_size": 300},
         loader={"num_workers": workers},
         cache_dir=folder / "cache",
@@ -50,7 +50,7 @@ def kaldi_fbank(samples):
     return torchaudio.compliance.kaldi.fbank(torch.from_numpy(samples)[None] * 32768, num_mel_bins=80).numpy()
 
 
-def plain_loop(folder, rows, plan):
+def plain_loop(folder, rows, plan, decode=decode):
     """What fairseq does for each utterance. It is spared SpecAugment and tokens, which ours is not."""
     for batch in plan:
         utterances = []
@@ -63,17 +63,19 @@ def plain_loop(folder, rows, plan):
         yield torch.nn.utils.rnn.pad_sequence(utterances, batch_first=True)
 
 
-def lhotse_batches(folder, rows, plan):
+def lhotse_batches(folder, rows, plan, cut_transforms=None):
     """Lhotse is handed our batches ready made, and is spared its sampler, normalisation and tokens."""
     cuts = []
     for name, place, _, text in rows:
-        cut = lhotse.Recording.from_file(folder / place, recording_id=name).to_cut()
+        recording = lhotse.Recording.from_file(folder / place, recording_id=name)
+        cut = (recording if recording.sampling_rate == 16000 else recording.resample(16000)).to_cut()
         cut.supervisions = [lhotse.SupervisionSegment(name, name, 0, cut.duration, text=text)]
         cuts.append(cut)
     masks = lhotse.dataset.SpecAugment(time_warp_factor=None, num_frame_masks=2, max_frames_mask_fraction=1.0, p=1.0)
     dataset = lhotse.dataset.K2SpeechRecognitionDataset(
         input_strategy=lhotse.dataset.OnTheFlyFeatures(lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=80))),
         input_transforms=[masks],
+        cut_transforms=cut_transforms,
     )
     batches = [lhotse.CutSet.from_cuts(cuts[row] for row in batch) for batch in plan]
     return lambda: drain(dataset[batch] for batch in batches)
