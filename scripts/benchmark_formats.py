@@ -81,7 +81,9 @@ def codecs(folder, rows, seconds, rounds):
         for source, target in zip(rows["wav"], coded, strict=True):
             convert(folder / source[1], folder / target[1], options)
         write_rows(folder / f"{suffix}.tsv", coded)
-        report(suffix, race(codec_contenders(folder, suffix, coded), rounds), seconds, UNIT)
+        # Lhotse's default for M4A needs a part of torchaudio that is gone. This one runs ffmpeg for each file.
+        with lhotse.audio_backend("AudioreadBackend" if suffix == "m4a" else "default"):
+            report(suffix, race(codec_contenders(folder, suffix, coded), rounds), seconds, UNIT)
 
 
 def codec_contenders(folder, name, rows):

@@ -1,5 +1,6 @@
-"""Opus in Ogg (RFC 7845), through libopus itself. The copy inside soundfile's wheel is a third as fast."""
+"""Opus in Ogg (RFC 7845), through libopus itself. The copy inside soundfile's wheel is under half as fast."""
 
+import bisect
 import contextlib
 import ctypes
 import functools
@@ -24,37 +25,44 @@ _TICKS_PER_SECOND = 48000
 _RATES = (8000, 12000, 16000, 24000, 48000)
 # By the top 5 bits of a packet: SILK, then hybrid, then CELT.
 _FRAME_TICKS = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
+# By its last 2 bits. With 0 here, the next byte has the count.
+_FRAME_COUNTS = (1, 2, 2, 0)
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The system's libopus, or else the one that comes with PyAV."""
+    """The libopus that comes with PyAV, which is newer and faster than most systems', or else the system's."""
 
     def places() -> Iterator[str]:
-        yield from ("libopus.so.0", "libopus.0.dylib")
         with contextlib.suppress(ImportError):
             import av.codec.codec
 
             # A library's symbols can be found through a module that links to it.
             yield av.codec.codec.__file__
+        yield from ("libopus.so.0", "libopus.0.dylib")
 
     for place in places():
         with contextlib.suppress(OSError, AttributeError):
             found = ctypes.CDLL(place)
-            found.opus_multistream_decoder_create.restype = _POINTER
-            found.opus_multistream_decoder_destroy.argtypes = [_POINTER]
-            found.opus_multistream_decode_float.argtypes = [_POINTER, ctypes.c_char_p, _INT, _POINTER, _INT, _INT]
+            for kind in ("opus", "opus_multistream"):
+                create, decode, destroy = _functions(found, kind)
+                create.restype, destroy.argtypes = _POINTER, [_POINTER]
+                decode.argtypes = [_POINTER, ctypes.c_char_p, _INT, _POINTER, _INT, _INT]
             return found
     return None
 
 
-def _ticks(packet: bytes) -> int:
-    """The length of a packet, which its first bytes give."""
-    if not packet:
-        return 0
-    frames = (1, 2, 2, packet[1] & 63 if len(packet) > 1 else 0)[packet[0] & 3]
-    return frames * _FRAME_TICKS[packet[0] >> 3]
+def _functions(opus: ctypes.CDLL, kind: str) -> list[Any]:
+    return [getattr(opus, f"{kind}_{name}") for name in ("decoder_create", "decode_float", "decoder_destroy")]
+
+
+def _ticks(of_packets: list[bytes]) -> list[int]:
+    """The length of each packet, which its first bytes give."""
+    return [
+        _FRAME_TICKS[packet[0] >> 3] * (_FRAME_COUNTS[packet[0] & 3] or sum(packet[1:2]) & 63) if packet else 0
+        for packet in of_packets
+    ]
 
 
 def describe(of_stream: list[Page]) -> tuple[dict[str, Any], list[list[int]]]:
@@ -68,7 +76,7 @@ def describe(of_stream: list[Page]) -> tuple[dict[str, Any], list[list[int]]]:
         if seen >= 2 and page.starts_packet:
             entries.append([page.start, ticks])
         if seen >= 2 and ended:
-            ticks += (added := sum(map(_ticks, ended)))
+            ticks += (added := sum(_ticks(ended)))
             has_silk = has_silk or min(ended)[:1] < b"\x80"
             # Only the last page's counts. It ends the audio before its packets do.
             padding, granule = min(max(added - (page.granule - granule), 0), added), page.granule
@@ -87,9 +95,9 @@ class OpusSound(Sound):
         self._step, self._gain = _TICKS_PER_SECOND // self.sample_rate, np.float32(10 ** (gain / 5120))
         self._delay, self.sample_count = delay // self._step, max(facts["end"] - delay, 0) // self._step
         self._lead_in = _TICKS_PER_SECOND * (LEAD_IN_SECONDS if facts["has_silk"] else _LEAD_IN_SECONDS_WITHOUT_SILK)
-        self._streams = (
-            (head[19], head[20], head[21:]) if is_mapped else (1, self.channel_count - 1, b"\0\1".ljust(255))
-        )
+        # The decoder for several streams can read one too, but in some builds it takes half as long again.
+        self._kind = "opus_multistream" if is_mapped else "opus"
+        self._streams = [head[19], head[20], head[21:]] if is_mapped else []
 
     def read(self, start: int, stop: int) -> np.ndarray:
         low, high = (self._step * (self._delay + place) for place in (start, min(stop, self.sample_count)))
@@ -98,16 +106,11 @@ class OpusSound(Sound):
         first = int(np.searchsorted(ticks, settled, "right")) - 1 if settled else 0
         (offset, tick), (end, _) = self._entries[[first, np.searchsorted(ticks, high)]].tolist()
         of_stream = (page for page in pages(self._blob.bytes_at(offset, end - offset)) if page.serial == self._serial)
-        wanted, begin = [], tick
-        for packet in itertools.chain.from_iterable(packets(of_stream)):
-            if tick >= high:
-                break
-            tick += _ticks(packet)
-            if tick <= settled:
-                begin = tick
-            elif packet:
-                wanted.append(packet)
-        samples = self._decode(wanted, (tick - begin) // self._step)[
+        found = list(filter(None, itertools.chain.from_iterable(packets(of_stream))))
+        starts = list(itertools.accumulate(_ticks(found), initial=tick))
+        first, last = bisect.bisect_right(starts, settled) - 1, min(bisect.bisect_left(starts, high), len(found))
+        begin = starts[first]
+        samples = self._decode(found[first:last], (starts[last] - begin) // self._step)[
             (low - begin) // self._step : (high - begin) // self._step
         ]
         return select_channels(samples if self._gain == 1 else samples * self._gain, self.channels)
@@ -117,17 +120,17 @@ class OpusSound(Sound):
         assert opus
         require_array_size(count * width)
         samples = recycled((count, self.channel_count), np.float32)
-        decoder = opus.opus_multistream_decoder_create(self.sample_rate, self.channel_count, *self._streams, None)
-        if not decoder:
+        create, decode, destroy = _functions(opus, self._kind)
+        if not (decoder := create(self.sample_rate, self.channel_count, *self._streams, None)):
             raise RowError("its Opus header is damaged, or has a channel layout that libopus lacks. Convert it to FLAC")
         try:
-            decode, address, done = opus.opus_multistream_decode_float, samples.ctypes.data, 0
+            address, done = samples.ctypes.data, 0
             for packet in wanted:
                 if (added := decode(decoder, packet, len(packet), address + done * width, count - done, 0)) < 0:
                     break
                 done += added
         finally:
-            opus.opus_multistream_decoder_destroy(decoder)
+            destroy(decoder)
         if done < count:
             raise RowError("it is damaged: one of its Opus packets cannot be decoded. Copy it again")
         return samples
