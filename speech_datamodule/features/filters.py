@@ -5,7 +5,9 @@ import torch
 
 from speech_datamodule.memory import recycled
 
-_SMALLEST_BLOCK, _BLOCKS_AT_ONCE = 1 << 12, 4
+_SMALLEST_BLOCK = 1 << 12
+# torch plans its FFT anew in each call, which takes as long as ten blocks do. So a call gets many.
+_SAMPLES_AT_ONCE = 1 << 20
 
 
 def convolved(samples: np.ndarray, response: np.ndarray, delay: int) -> np.ndarray:
@@ -17,9 +19,10 @@ def convolved(samples: np.ndarray, response: np.ndarray, delay: int) -> np.ndarr
     padded = recycled([blocks * step + overlap + delay], np.float32)
     padded[:overlap], padded[overlap : overlap + count], padded[overlap + count :] = 0, samples, 0
     spectrum, out = torch.fft.rfft(torch.from_numpy(response), size), recycled((blocks, step), np.float32)
-    for start in range(0, blocks, _BLOCKS_AT_ONCE):
-        some = torch.from_numpy(padded[delay:]).unfold(0, size, step)[start : start + _BLOCKS_AT_ONCE]
-        out[start : start + len(some)] = torch.fft.irfft(torch.fft.rfft(some).mul_(spectrum), size).numpy()[:, overlap:]
+    windows, at_once = torch.from_numpy(padded[delay:]).unfold(0, size, step), max(_SAMPLES_AT_ONCE // size, 1)
+    for start in range(0, blocks, at_once):
+        spectra = torch.fft.rfft(windows[start : start + at_once]).mul_(spectrum)
+        out[start : start + at_once] = torch.fft.irfft(spectra, size).numpy()[:, overlap:]
     return out.reshape(-1)[:count]
 
 

@@ -12,6 +12,7 @@ from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.contracts import RandomTransform
 from speech_datamodule.features.filters import band_pass, convolved
 from speech_datamodule.features.seeded import seeded_globals
+from speech_datamodule.memory import recycled
 from speech_datamodule.options import Options, PathLike
 from speech_datamodule.source import Source
 
@@ -92,7 +93,9 @@ class Noise(Options):
             snr = generator.uniform(self.min_snr, self.max_snr)
             noise = other(generator, len(samples)) if other else generator.standard_normal(len(samples), np.float32)
             noise = noise if len(noise) == len(samples) else np.resize(noise, len(samples))
-            noisy = noisy + noise * np.float32(_level_ratio(energy, noise) * 10 ** (-snr / 20))
+            scale = np.float32(_level_ratio(energy, noise) * 10 ** (-snr / 20))
+            scaled = np.multiply(noise, scale, out=recycled(noise.shape, np.float32))
+            noisy = np.add(noisy, scaled, out=scaled)
         return noisy
 
 
@@ -257,7 +260,7 @@ WaveformAugment = WaveformStep | OneOf
 
 
 def _energy(signal: np.ndarray) -> float:
-    return float(np.square(signal).sum())
+    return float(np.square(signal, out=recycled(signal.shape, signal.dtype)).sum())
 
 
 def _level_ratio(energy: float, signal: np.ndarray) -> float:

@@ -94,6 +94,11 @@ def test_convolution_in_blocks_equals_the_plain_sum(count, length):
         np.testing.assert_allclose(convolved(samples, response, delay), expected, atol=1e-5 * length**0.5)
 
 
+def test_convolution_of_minutes_has_no_seams():
+    samples, response = np.random.default_rng(0).standard_normal(2_500_000, np.float32), np.float32([0.5, 1, -0.25])
+    np.testing.assert_allclose(convolved(samples, response, 1), np.convolve(samples, response, "same"), atol=1e-5)
+
+
 def test_a_band_limit_keeps_a_tone_inside_it_and_removes_one_outside(augmented):
     np.testing.assert_allclose(augmented("band_limit")[0, 400:-400], TONE[400:-400], atol=1e-4)
     np.testing.assert_allclose(augmented(BandLimit(low_hz=0, high_hz=9000))[0], TONE, atol=1e-6)
