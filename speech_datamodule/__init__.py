@@ -58,7 +58,9 @@ if TYPE_CHECKING:
     from speech_datamodule.text.options import TokenizerOptions
     from speech_datamodule.text.tokenizer import Tokenizer
     from speech_datamodule.tools.exactness import assert_exact
+    from speech_datamodule.tools.max_batch import find_max_batch
     from speech_datamodule.tools.normalizing import normalize
+    from speech_datamodule.tools.replaying import replay
 
 # Imported on first use, so that tools which only handle text start without torch.
 _MODULES = {
@@ -113,10 +115,12 @@ _MODULES = {
     "assert_exact": "tools.exactness",
     "binarize": "text.binarizing",
     "compose_datamodule": "compose",
+    "find_max_batch": "tools.max_batch",
     "normalize": "tools.normalizing",
     "pad": "loading.padding",
     "read_kaldi_matrix": "storage.kaldi_files",
     "read_manifest": "corpus.read_manifest",
+    "replay": "tools.replaying",
     "train_tokenizer": "text.cached_training",
 }
 
@@ -172,10 +176,12 @@ __all__ = [
     "assert_exact",
     "binarize",
     "compose_datamodule",
+    "find_max_batch",
     "normalize",
     "pad",
     "read_kaldi_matrix",
     "read_manifest",
+    "replay",
     "train_tokenizer",
 ]
 

@@ -10,7 +10,7 @@ from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.settings import Settings
 
 OnError = Literal["raise", "skip"]
-OnChange = Literal["raise", "new_epoch"]
+OnChange = Literal["raise", "new_epoch", "continue"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,9 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 
 # Ranks fork from a clean server that has done the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "tests.corpora", "tests.resuming", "tests.setups", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "tests.corpora", "tests.resuming", "tests.setups", "tests.changes", "torch._dynamo"]
+)
 
 
 class Recorder(LightningModule):

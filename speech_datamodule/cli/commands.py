@@ -9,6 +9,7 @@ import yaml
 
 from speech_datamodule.cli.paddle_flags import as_overrides
 from speech_datamodule.compose import compose_config, make_datamodule
+from speech_datamodule.errors import SettingsError
 from speech_datamodule.options import local_path
 
 _DEMOS = {
@@ -79,6 +80,25 @@ def inspect(overrides: list[str]) -> None:
 
     inspecting.inspect(make_datamodule(config["data"]), output := _output(config, "inspect.html"))
     print(f"Wrote {output}.")
+
+
+def replay(overrides: list[str]) -> None:
+    """Write a page of what every rank saw at one step, and its ids."""
+    config = _config("speech_datamodule", overrides)
+    if config["ckpt_path"] is None or config["step"] is None:
+        raise SettingsError(
+            "replay needs a checkpoint and a step, as in ckpt_path=runs/checkpoints/last.ckpt step=120."
+        )
+    # The checkpoint has the settings, so the config's defaults must not replace them.
+    names = {key.replace("/", ".").split(".")[1] for key in _keys(overrides) if key.startswith(("data.", "data/"))}
+    given = {name: value for name, value in config["data"].items() if name in names and not name.startswith("_")}
+    path = config["ckpt_path"]
+    if path == "last":
+        path = Path(config["trainer"]["default_root_dir"], "checkpoints", "last.ckpt")
+
+    from speech_datamodule.tools import replaying
+
+    print(replaying.write_replay(path, config["step"], given, _output(config, "replay.html")))
 
 
 def pack(overrides: list[str]) -> None:

@@ -10,6 +10,7 @@ _COMMANDS = {
     "prepare": commands.prepare,
     "check": commands.check,
     "inspect": commands.inspect,
+    "replay": commands.replay,
     "pack": commands.pack,
     "binarize": commands.binarize,
     "normalize": commands.normalize,

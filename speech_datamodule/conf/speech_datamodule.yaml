@@ -4,7 +4,10 @@ defaults:
 
 ckpt_path: null
 
-# Where check, inspect and pack write.
+# The optimizer step that replay shows.
+step: null
+
+# Where check, inspect, replay and pack write.
 output: null
 
 trainer:

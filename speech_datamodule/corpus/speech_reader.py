@@ -43,7 +43,6 @@ class SpeechReader(Reader):
 
     def __init__(self, settings: Settings, extractor: Extractor | Waveform, *, needs_audio: bool = False) -> None:
         super().__init__(settings)
-        self.run.batching.require_unset("speech is capped in seconds and rows", "max_tokens")
         self.extractor, self._needs_audio = extractor, needs_audio or isinstance(extractor, Waveform)
         self._manifest = settings.convert("manifest", Manifest.of)
         self._windows = settings.convert("windows", Windows.of) if "windows" in settings else Windows(seconds=None)
@@ -51,6 +50,8 @@ class SpeechReader(Reader):
         self._allow_commands: bool = settings.check("allow_commands", bool)
         settings.check("audio_root", PathLike | None)
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
+        # Those of data.filter.exclude.
+        self.listed_ids: pa.Array | None = None
 
     def tables_of(self, key: str) -> list[Table]:
         return [self.table(key)]
@@ -125,11 +126,10 @@ class SpeechReader(Reader):
         return self.store.once(("rows", *(table.key for table in corpus.tables)), make)
 
     def excluded(self, corpus: Corpus) -> np.ndarray | None:
-        """For each row, whether data.filter.exclude lists it."""
+        """For each row, whether data.filter.exclude listed it when it was first read. It may be edited during a run."""
         if self.run.filter.exclude is None:
             return None
-        ids = pa.array([line for _, line in filled_lines(self.paths.file(self.run.filter.exclude))], pa.large_string())
-        return np.concatenate([pc.is_in(table.columns["id"], ids).to_numpy(False) for table in corpus.tables])
+        return np.concatenate([self._excluded(table) for table in corpus.tables])
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.value("audio", 0))]
@@ -148,6 +148,12 @@ class SpeechReader(Reader):
         excluded = self.excluded(corpus)
         rows = np.zeros(0) if excluded is None else np.flatnonzero(excluded)
         return {"excluded": checksum(rows), "n_frames_unit": self._n_frames_unit}
+
+    def _excluded(self, table: Table) -> np.ndarray:
+        if self.listed_ids is None:
+            lines = filled_lines(self.paths.file(self.run.filter.exclude or ""))
+            self.listed_ids = pa.array([line for _, line in lines], pa.large_string())
+        return pc.is_in(table.columns["id"], self.listed_ids).to_numpy(False)
 
     def _options(self, key: str) -> Manifest:
         return Manifest.of(self.sources[key].manifest or self._manifest)

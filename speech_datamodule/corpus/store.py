@@ -54,7 +54,10 @@ class Store:
     def restore(self, assets: Mapping[str, Any]) -> None:
         """Takes a checkpoint's assets in place of our own."""
         if replaced := [name for name, asset in assets.items() if self.assets.get(name, asset) != asset]:
-            self.tell(f"Using the checkpoint's {' and '.join(replaced)} in place of what the data and settings give.")
+            self.tell(
+                f"Using the checkpoint's {' and '.join(replaced)} in place of what the data and settings give. If the "
+                "model takes its sizes from the DataModule, call its use_checkpoint before the model is made."
+            )
         if any(self.assets.get(name) != asset for name, asset in assets.items()):
             self._derived.clear()
         self.assets |= assets

@@ -20,9 +20,11 @@ from speech_datamodule.loading.builder import BuildContext
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import format_table
 from speech_datamodule.resume.checkpoint import plain_assets
+from speech_datamodule.resume.served import ServedRows
 from speech_datamodule.sampling.mixing import Mixing
+from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.sampling.schedule import Schedule
+from speech_datamodule.sampling.schedule import Position, Schedule
 from speech_datamodule.sampling.training import PLAN_VERSION
 from speech_datamodule.settings import Settings
 
@@ -99,7 +101,17 @@ class Engine:
 
     def schedule(self) -> Schedule:
         training = self.training()
-        return Schedule(training.plan, training.row_multiple)
+        return self.store.once("schedule", lambda: Schedule(training.plan, training.row_multiple, self._counts_of))
+
+    def whole_epoch(self, epoch: int, world_size: int) -> Sequence[WorkOrder]:
+        """Made apart from `schedule`, whose arrays training is using."""
+        if epoch < 0 or world_size < 1:
+            raise SettingsError(f"There is no plan for epoch {epoch} on {world_size} ranks. Epochs count from 0.")
+        training = self.training()
+        return Schedule(training.plan, training.row_multiple).rest(Position(epoch), world_size).orders
+
+    def served_rows(self) -> ServedRows:
+        return self.store.once("served rows", lambda: ServedRows(self.reader.training_corpus()))
 
     def evaluation(self, table: Table) -> Evaluation:
         split = self.evaluation_split(table)
@@ -150,10 +162,14 @@ class Engine:
         sections = [format_table(["split", "rows"], rows)]
         if splits["train"]:
             training = self.training()
-            batches = f"An epoch has {training.plan.draw_count} draws in {training.plan.batch_count} batches."
+            draws = f"{'up to ' * bool(self.mixing.schedule)}{training.plan.draw_count}"
+            batches = f"An epoch has {draws} draws in {training.plan.batch_count} batches."
             sections += [training.report, "\n".join(filter(None, [training.warning, batches]))]
         sections += self.task.summary_sections(self.first_split())
         return "\n\n".join([*sections, f"Cache: {self.store.cache.folder}"])
+
+    def _counts_of(self, served: dict[str, Any]) -> np.ndarray:
+        return self.served_rows().counts_of(served)
 
     def _needs_text(self, split: Split) -> bool:
         return self.task.needs_text and not split.is_only_predicted

@@ -25,9 +25,15 @@ from speech_datamodule.sampling.mixing import (
 from speech_datamodule.sampling.orders import WorkOrder, cut
 from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.sampling.slots import PooledSlots, Slots, StratumSlots
+from speech_datamodule.sampling.stages import StagedPlan
+from speech_datamodule.sampling.token_caps import by_class_then_length, token_classes
 from speech_datamodule.sampling.training import LengthPlan
 
 _OVERHANG_SECONDS = 0.025
+_OLD_PLAN = (
+    "This run keeps the plan that an earlier release gave it, whose epochs stray from data.mixing.epoch_hours. For "
+    "the corrected one, change that setting a little and set data.on_change=new_epoch."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,8 @@ class Measured:
     too_long: Mapping[str, np.ndarray]
     unit: str
     unit_length: float
+    # The length of each row's target, where the settings need it.
+    tokens: np.ndarray | None = None
 
     @classmethod
     def in_seconds(
@@ -67,54 +75,60 @@ class Measured:
             unit_length=hour,
         )
 
+    def with_targets(self, tokens: np.ndarray, batching: Batching, step_seconds: float) -> "Measured":
+        tokens, too_long, joint = tokens.astype(np.int64), dict(self.too_long), None
+        if most := batching.max_tokens:
+            too_long[f"with more tokens than data.batching.max_tokens={most}"] = tokens > most
+        if most := batching.max_joint_size:
+            joint = round(most * step_seconds * TICKS_PER_SECOND)
+            too_long[f"larger than data.batching.max_joint_size={most}"] = self.costs.astype(float) * tokens > joint
+        caps = dataclasses.replace(self.caps, tokens=batching.max_tokens, joint=joint)
+        return dataclasses.replace(self, tokens=tokens, too_long=too_long, caps=caps)
+
     def training(
-        self,
-        rules: Mapping[str, np.ndarray],
-        mixing: Mixing,
-        batching: Batching,
-        seed: int,
-        version: int,
-        tokens: np.ndarray | None = None,
+        self, rules: Mapping[str, np.ndarray], mixing: Mixing, batching: Batching, seed: int, version: int
     ) -> Training:
-        """`rules` marks the rows to drop, under each reason. `tokens` is for data.batching.token_groups."""
+        """`rules` marks the rows to drop, under each reason."""
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
-        tables = self.corpus.tables
-        if mixing.columns and not any(table.column_for(mixing.by) for table in tables):
-            raise SettingsError(
-                f"data.mixing.by is {mixing.by!r}, which no manifest has. Name a column, language or split."
-            )
-        strata = []
-        for table, start in zip(tables, self.corpus.starts, strict=False):
-            for group, rows in _groups(table, np.flatnonzero(kept[start : start + len(table)]), mixing.by):
-                target = group.rpartition("-")[2] if mixing.by == "language" else group
-                strata.append(Stratum(group, start + rows, (table.name, short_name(Path(table.name)), target)))
-        sizes = total_lengths(strata, self.lengths)
-        ratios = draw_ratios(strata, sizes, mixing)
-        drawn = [(stratum, float(ratio)) for stratum, ratio in zip(strata, ratios, strict=True) if ratio]
-        own = StratumSlots(self.costs, [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn])
-        slots: Slots = own
-        warnings = [dropped_warning(dropped, len(kept))]
-        if mixing.epoch_hours and not own.keeps_to(mixing.epoch_hours * self.unit_length, self.lengths):
-            if version >= 2:
-                slots = PooledSlots(self.lengths, self.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], seed)
-            else:
-                warnings.append(
-                    "This run keeps the plan that an earlier release gave it, whose epochs stray from "
-                    "data.mixing.epoch_hours. For the corrected one, change that setting a little and set "
-                    "data.on_change=new_epoch."
-                )
-        shares = {
-            "group": shares_by([stratum.group for stratum in strata], strata, sizes, ratios),
-            "source": shares_by([stratum.aliases[0] for stratum in strata], strata, sizes, ratios),
-        }
+        rows, strata, stages = np.flatnonzero(kept), _strata(self.corpus, kept, mixing), mixing.stages()
+        sizes, mixes = total_lengths(strata, self.lengths), list(stages.values())
+        keys = [f"the weights of data.mixing.schedule at epoch {epoch}" for epoch in stages]
+        keys[0] = "data.mixing.weights" if mixes[0].weights == mixing.weights else keys[0]
+        ratios = [draw_ratios(strata, sizes, mix, key) for mix, key in zip(mixes, keys, strict=True)]
+        classes = sort_keys = None
+        if self.tokens is not None and self.caps.counts_tokens:
+            classes = token_classes(self.costs, self.tokens, rows, self.caps)
+            sort_keys = by_class_then_length(self.costs, classes)
+        strayed: set[int] = set()
+
+        def stage_plan(number: int, scale: float) -> LengthPlan:
+            drawn = [(one, float(ratio) * scale) for one, ratio in zip(strata, ratios[number], strict=True) if ratio]
+            counts = [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn]
+            slots: Slots = (own := StratumSlots(self.costs if sort_keys is None else sort_keys, counts))
+            if mixing.epoch_hours and not own.keeps_to(scale * mixing.epoch_hours * self.unit_length, self.lengths):
+                strayed.add(number)
+                if version >= 2:
+                    order = self.lengths if sort_keys is None else sort_keys
+                    slots = PooledSlots(order, self.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], seed)
+            return LengthPlan(self.costs, slots, self.caps, batching, seed, self.tokens, classes)
+
+        plan = StagedPlan(list(stages), stage_plan, self.caps.row_multiple) if len(stages) > 1 else stage_plan(0, 1)
+        shares, reports = {}, []
+        for number, scale in enumerate(plan.scales if isinstance(plan, StagedPlan) else [1]):
+            when, scaled = f" from epoch {list(stages)[number]}" * (len(stages) > 1), ratios[number] * scale
+            shares["group", when] = shares_by([stratum.group for stratum in strata], strata, sizes, scaled)
+            shares["source", when] = shares_by([stratum.aliases[0] for stratum in strata], strata, sizes, scaled)
+            table = share_table(shares["group", when], self.unit, self.unit_length)
+            reports.append(f"Training mix{when}, with alpha={mixes[number].alpha:g}:\n{table}")
+        warnings = [dropped_warning(dropped, len(kept)), _OLD_PLAN if strayed and version < 2 else None]
         return Training(
-            LengthPlan(self.costs, slots, self.caps, batching, seed, tokens),
-            np.flatnonzero(kept),
+            plan,
+            rows,
             self.lengths,
-            f"Training mix, with alpha={mixing.alpha:g}:\n{share_table(shares['group'], self.unit, self.unit_length)}",
+            "\n\n".join(reports),
             " ".join(filter(None, warnings)) or None,
             shares,
-            version=1 if slots is own else 2,
+            version=2 if strayed and version >= 2 else 1,
             row_multiple=self.caps.row_multiple,
         )
 
@@ -125,7 +139,8 @@ class Measured:
             warnings.append(f"{name} leaves out {left_out} row(s) of data.filter.exclude.")
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
             warnings.append(f"{name} has rows that are served whole though too long: {list_dropped(counts)}.")
-        return Evaluation(evaluation_batches(self.costs, rows, self.caps), " ".join(warnings))
+        tokens = self.tokens if self.caps.counts_tokens else None
+        return Evaluation(evaluation_batches(self.costs, rows, self.caps, tokens), " ".join(warnings))
 
 
 def rows_per_batch(batching: Batching, seconds: float, step_seconds: float, subject: str) -> int:
@@ -159,6 +174,19 @@ def duration_rules(lengths: np.ndarray, limits: Filter) -> dict[str, np.ndarray]
 def token_rules(tokens: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
     most = limits.max_tokens
     return {f"with more tokens than data.filter.max_tokens={most}": tokens > most} if most else {}
+
+
+def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> list[Stratum]:
+    if mixing.columns and not any(table.column_for(mixing.by) for table in corpus.tables):
+        raise SettingsError(
+            f"data.mixing.by is {mixing.by!r}, which no manifest has. Name a column, language or split."
+        )
+    strata = []
+    for table, start in zip(corpus.tables, corpus.starts, strict=False):
+        for group, rows in _groups(table, np.flatnonzero(kept[start : start + len(table)]), mixing.by):
+            target = group.rpartition("-")[2] if mixing.by == "language" else group
+            strata.append(Stratum(group, start + rows, (table.name, short_name(Path(table.name)), target)))
+    return strata
 
 
 def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[str, np.ndarray]]:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.resume.counts import pack_counts
 from speech_datamodule.resume.fingerprint import (
     differences,
     of_evaluation,
@@ -28,6 +32,9 @@ _COMPONENTS = ("task", "features", "transforms", "split_transforms", "augment", 
 # These decide what a model is given in evaluation.
 _INPUTS = ("task", "features", "normalize", "transforms", "n_frames_per_step", "spectrogram", "sample_rate", "channels")
 
+# A tokenizer leaves a few rare characters of its own training text unknown.
+_MOST_UNKNOWN_SHARE = 0.005
+
 
 class Record:
     """Any setting that is not listed above is saved and compared, so a new one is safe by default."""
@@ -41,7 +48,7 @@ class Record:
         return describe({name: value for name, value in self._engine.settings.items() if name not in _UNSAVED})
 
     def to_state(self) -> dict[str, Any]:
-        fingerprint = None
+        fingerprint = excluded = None
         if self._store.has_made("training"):
             self._engine.make_assets()
             fingerprint, at_first, now = self.fingerprint("train"), self._components_at_first, self._components()
@@ -49,7 +56,9 @@ class Record:
             moved = {key for key, value in at_first.items() if now.get(key) != value}
             kept = {key: value for key, value in fingerprint["components"].items() if key not in moved}
             fingerprint = fingerprint | {"components": kept}
-        return {"settings": self.saved_settings(), "assets": dict(self._store.assets), "fingerprint": fingerprint}
+            excluded = self._excluded()
+        settings, assets = self.saved_settings(), dict(self._store.assets)
+        return {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
 
     def fingerprint(self, role: str) -> dict[str, Any]:
         """All that the batches of this role are made from."""
@@ -71,6 +80,29 @@ class Record:
         saved = {name: value for name, value in trained_with.items() if name in _INPUTS}
         if found := setting_differences(saved, self._compared_settings()):
             self._store.tell(f"The model will get other inputs than it was trained on: {'; '.join(found)}.")
+
+    def warn_of_unknown_tokens(self, saved: dict[str, Any]) -> None:
+        """In the manifests that the checkpoint did not train on."""
+        engine, now = self._engine, self.fingerprint("train")["data"]
+        known = [table["columns"] for table in saved["data"]]
+        for table, own in zip(engine.reader.tables("train"), now, strict=True):
+            if own["columns"] in known:
+                continue
+            for name, coverage in engine.task.sampled_coverage(engine.first_split(), table).items():
+                if coverage.unknown_rate > _MOST_UNKNOWN_SHARE:
+                    words = name_some(word for word, _ in coverage.lost.most_common())
+                    self._store.tell(
+                        f"The checkpoint's tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of "
+                        f"its tokens are unknown, as in {words}. The model cannot learn that text. Leave it out, or "
+                        "start a new run with a tokenizer that has seen it."
+                    )
+
+    def _excluded(self) -> list[str] | None:
+        """For `replay`, since the file that lists them may be edited."""
+        if self._engine.run.filter.exclude is None:
+            return None
+        speech, corpus = self._engine.speech, self._engine.reader.training_corpus()
+        return self._store.once("exclusions", lambda: pack_counts(np.array(speech.excluded(corpus), np.int8)))
 
     def _compared_settings(self) -> dict[str, Any]:
         left_out = (*_UNSAVED, *_FREE_TO_CHANGE, *self._engine.asset_sources)
@@ -109,4 +141,4 @@ class Record:
     def _use_plan_version(self, version: int) -> None:
         if version != self._engine.plan_version:
             self._engine.plan_version = version
-            self._store.forget("training", ("fingerprint", "train"))
+            self._store.forget("training", "schedule", ("fingerprint", "train"))

@@ -61,11 +61,13 @@ class Split:
     def ticks(self) -> np.ndarray:
         return self.engine.speech.rows(self.corpus).lengths()
 
-    def measure(self, seconds: Any = None) -> Measured:
+    def measure(self, seconds: Any = None, tokens: np.ndarray | None = None) -> Measured:
         """What each row costs in a batch, if it lasts these seconds or else its declared length."""
         engine, lengths = self.engine, self.ticks if seconds is None else self._as_ticks(seconds)
         stretch = engine.front_end.stretches()[1] if engine.front_end and self.is_training else 1.0
-        return Measured.in_seconds(self.corpus, lengths, engine.run.batching, engine.step_seconds(), stretch)
+        batching, step = engine.run.batching, engine.step_seconds()
+        measured = Measured.in_seconds(self.corpus, lengths, batching, step, stretch)
+        return measured if tokens is None else measured.with_targets(tokens, batching, step)
 
     def filter_rules(self) -> dict[str, np.ndarray]:
         """The rows that data.filter drops for their id or their whole length, under each reason."""
@@ -73,11 +75,9 @@ class Split:
         rules = {} if excluded is None else {"listed in data.filter.exclude": excluded}
         return rules | duration_rules(self.ticks, self.engine.run.filter)
 
-    def plan_training(
-        self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None, tokens: np.ndarray | None = None
-    ) -> Training:
+    def plan_training(self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None) -> Training:
         engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
-        return measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, tokens)
+        return measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version)
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         return measured.evaluation(self.engine.speech.excluded(self.corpus))

@@ -46,6 +46,12 @@ class TaskBuilder(BatchBuilder[Loaded]):
             result.batch.skipped = [self.corpus.value("id", row) for row, _ in result.problems]
         result.usage = self.task.measure_batch(result.batch) or _usage_of(rows)
 
+    def finished(self, order: WorkOrder) -> Any:
+        """The batch, built here and now, with any work that is left to the device done on the CPU."""
+        if (built := self[order]).error:
+            raise built.error
+        return built.batch.to("cpu") if isinstance(built.batch, Batch) else built.batch
+
     def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
         return self.task.collate([item for _, item in loaded])
 

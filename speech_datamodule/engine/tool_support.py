@@ -34,6 +34,14 @@ class ToolSupport:
         """For `inspect`."""
         return {}
 
+    def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
+        """For a resume with a new manifest. It takes few rows, so that training soon starts."""
+        return {}
+
+    def costliest_settings(self) -> dict[str, Any]:
+        """For `find_max_batch`: options, by group, under which the plan's costliest batches are the true worst."""
+        return {}
+
     def preview_batch(self, batch: Any) -> Preview:
         """For `inspect`. By default it shows the row's own audio."""
         return Preview()

@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.frontend.front_end import FrontEnd
-from speech_datamodule.lightning.internals import running_stage
+from speech_datamodule.lightning.internals import checkpoint_to_resume, is_scaling_batch_size, running_stage
 from speech_datamodule.lightning.loader import PlannedLoader, make_loader
 from speech_datamodule.lightning.samplers import EvaluationSampler, TrainingSampler
 from speech_datamodule.lightning.settings import ConfiguredDataModule
 from speech_datamodule.lightning.tracker import Tracker
+from speech_datamodule.options import PathLike
 from speech_datamodule.resume import checkpoint
+from speech_datamodule.resume.checkpoint_files import read_plain, state_in
 from speech_datamodule.sampling.orders import Lazy
-from speech_datamodule.sampling.schedule import Position
 
 _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -40,6 +42,11 @@ class BaseDataModule(ConfiguredDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         roles = _ROLES_OF_STAGE[getattr(stage, "value", stage)] if stage else ROLES
+        if self.trainer and is_scaling_batch_size(self.trainer) and not hasattr(self, "batch_size"):
+            raise SettingsError(
+                "scale_batch_size cannot size these batches, which have a cap and no fixed number of rows. Call "
+                "speech_datamodule.find_max_batch(model, data, trainer) instead."
+            )
         if stage:
             self._engine.reader.require(roles[0])
         self._prepare(roles)
@@ -62,8 +69,8 @@ class BaseDataModule(ConfiguredDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The position in training, the settings, and all that a model depends on."""
-        header = {checkpoint.FORMAT_KEY: checkpoint.FORMAT_VERSION, "kind": self._kind}
-        return header | self._record.to_state() | self._tracker.to_state()
+        state = self._record.to_state() | self._tracker.to_state()
+        return {checkpoint.FORMAT_KEY: 2 if "earlier" in state["place"] else 1, "kind": self._kind} | state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoint.require_format(state_dict, self._kind)
@@ -80,10 +87,43 @@ class BaseDataModule(ConfiguredDataModule):
 
     def plan(self, epoch: int = 0, world_size: int = 1) -> Sequence[np.ndarray]:
         """The row numbers of each training batch. Batch k goes to rank k % world_size."""
-        if epoch < 0 or world_size < 1:
-            raise SettingsError(f"There is no plan for epoch {epoch} on {world_size} ranks. Epochs count from 0.")
-        orders = self._engine.schedule().rest(Position(epoch), world_size).orders
+        orders = self._engine.whole_epoch(epoch, world_size)
         return Lazy(range(len(orders)), lambda index: orders[index].rows)
+
+    def batch_at(self, epoch: int = 0, index: int = 0, world_size: int = 1) -> Any:
+        """The batch of `plan(epoch, world_size)[index]`, as training gets it. No other row is read."""
+        orders = self._engine.whole_epoch(epoch, world_size)
+        if not -len(orders) <= index < len(orders):
+            raise SettingsError(
+                f"There is no batch {index}. An epoch on {world_size} rank(s) has {len(orders)}, counted from 0."
+            )
+        return self._engine.training_builder().finished(orders[index])
+
+    def use_checkpoint(self, ckpt_path: PathLike | None, trainer: Trainer | None = None) -> str | None:
+        """Takes the tokenizer, statistics and labels of the checkpoint that `fit` will resume.
+
+        Call it before you size the model, so that a new corpus cannot change `vocab_size` or `num_classes`:
+
+            data.use_checkpoint("last", trainer)
+            trainer.fit(MyModel(data.vocab_size), datamodule=data, ckpt_path="last")
+
+        Args:
+            ckpt_path: What `fit` will be given. Nothing happens if that leads to no checkpoint.
+            trainer: Needed for "last", and for SLURM's own checkpoint.
+
+        Returns:
+            The checkpoint's path, or None.
+        """
+        if trainer is None and ckpt_path in ("last", "best", "hpc"):
+            raise SettingsError(
+                f"Only a Trainer knows where {ckpt_path!r} is. Call use_checkpoint({ckpt_path!r}, trainer)."
+            )
+        if (path := checkpoint_to_resume(trainer, ckpt_path) if trainer else ckpt_path) is None:
+            return None
+        state = state_in(read_plain(path, self._arguments.get("remote")), path, self._kind)
+        checkpoint.require_format(state, self._kind)
+        self._engine.store.restore(state["assets"])
+        return str(path)
 
     @property
     def epoch(self) -> int:

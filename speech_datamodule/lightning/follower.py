@@ -14,6 +14,7 @@ from speech_datamodule.loading.workers import explain_torchs_error
 from speech_datamodule.reporting import log
 from speech_datamodule.resume.checkpoint_files import STATES_KEY, read_plain, states_in
 from speech_datamodule.resume.fingerprint import identity
+from speech_datamodule.sampling.schedule import Position
 
 if TYPE_CHECKING:
     from speech_datamodule.lightning.tracker import Tracker
@@ -46,6 +47,8 @@ class Follower(Callback):
         # The sets that the ranks are yet to compare, and a name for this call of fit, validate, test or predict.
         self._uncompared: list[tuple[Tracker, str]] = []
         self._call = uuid.uuid4().hex
+        # The Trainer's `global_step` when the latest batch began.
+        self._step = 0
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Follower":
@@ -124,11 +127,12 @@ class Follower(Callback):
         self._seed_model(trainer, "epoch")
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step = trainer.global_step
         self._seed_model(trainer, "step")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         for tracker in self._training:
-            tracker.trainer_cursor.step_finished()
+            tracker.step_finished(self._step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._training and (loop := FitLoop(trainer)).ended_early:
@@ -178,7 +182,7 @@ class Follower(Callback):
     def _notice_reload(self, loop: FitLoop) -> None:
         if loop.holder_of_loaders is not self._loaders:
             for tracker in self._training:
-                if (position := tracker.position()).segments and tracker is not self._given_datamodule(loop.trainer):
+                if (position := tracker.position()).has_begun and tracker is not self._given_datamodule(loop.trainer):
                     self._next_epochs[tracker.identity()] = position.epoch + 1
             self._training, self._loaders = [], loop.holder_of_loaders
 
@@ -215,6 +219,6 @@ class Follower(Callback):
         if state is None:
             tracker.resume_without_state()
         elif reloads and resume.restart and resume.restart.next == Next.EPOCH_START and tracker.replaces(state):
-            self._next_epochs[identity(state["fingerprint"])] = state["place"]["epoch"] + bool(state["place"]["legs"])
+            self._next_epochs[identity(state["fingerprint"])] = Position.from_state(state["place"]).next_whole_epoch
         else:
             tracker.module.load_state_dict(state)

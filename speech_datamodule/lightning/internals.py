@@ -6,6 +6,7 @@ import math
 import operator
 import signal
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 import lightning
@@ -35,6 +36,7 @@ _USED_NAMES = (
     "fit_loop.epoch_loop.val_loop.restarted_mid_evaluation",
     "_accelerator_connector.cluster_environment",
     "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector._parse_ckpt_path",
     "_signal_connector._original_handlers",
     "_signal_connector._slurm_sigusr_handler_fn",
 )
@@ -120,6 +122,18 @@ def is_finding_learning_rate(trainer: Trainer) -> bool:
     return any(type(callback).__name__ == "_LRCallback" for callback in callbacks_of(trainer))
 
 
+def is_scaling_batch_size(trainer: Trainer) -> bool:
+    return any(kind.__name__ == "BatchSizeFinder" for one in callbacks_of(trainer) for kind in type(one).__mro__)
+
+
+def checkpoint_to_resume(trainer: Trainer, ckpt_path: Any) -> Any:
+    """The file that `fit` will take for this `ckpt_path`, or None. Under SLURM there may be one without asking."""
+    with warnings.catch_warnings():
+        # `fit` gives them itself.
+        warnings.simplefilter("ignore")
+        return trainer._checkpoint_connector._parse_ckpt_path(TrainerFn.FITTING, ckpt_path, True, False)
+
+
 def requeue_signal(trainer: Trainer) -> int | None:
     """The signal on which Lightning would requeue this SLURM job, unless the program handles it itself."""
     cluster: Any = trainer._accelerator_connector.cluster_environment
@@ -196,6 +210,10 @@ class FitLoop:
     @property
     def reloads_loaders(self) -> bool:
         return bool(self._loop.trainer.reload_dataloaders_every_n_epochs)
+
+    @property
+    def overfits(self) -> bool:
+        return bool(self._loop.trainer.overfit_batches)
 
     @property
     def cycles_loaders(self) -> bool:

@@ -56,19 +56,13 @@ def _reason_to_start_again(loop: FitLoop, trackers: Sequence["Tracker"]) -> str 
     """Why the rest of the saved epoch cannot be served."""
     for tracker in trackers:
         cursor = tracker.trainer_cursor
-        if tracker.changes:
+        if tracker.changes and not tracker.has_continued:
             return tracker.changes
         before = cursor.saved.get("world_size", cursor.world_size)
-        if (
-            before != cursor.world_size
-            and cursor.offset
-            and loop.length < math.inf
-            and not _sets_the_length(loop, trackers)
-        ):
-            return (
-                f"the number of ranks was {before} and is {cursor.world_size}, in the middle of an epoch whose "
-                "length depends on several combined loaders"
-            )
+        ranks = f"the number of ranks was {before} and is {cursor.world_size}" * (before != cursor.world_size)
+        change = tracker.changes or ranks
+        if change and cursor.offset and loop.length < math.inf and not _sets_the_length(loop, trackers):
+            return f"{change}, in the middle of an epoch whose length depends on several combined loaders"
         lengths = [len(loader) if isinstance(loader, Sized) else None for loader in loop.loaders]
         if (ahead := cursor.saved.get("fetched_ahead", 0)) > 1 + (None in lengths) and tracker.steps() not in lengths:
             if None not in lengths:

@@ -1,5 +1,6 @@
 """A DataModule's settings as Lightning and its users meet them: fixed once made, logged, and read from checkpoints."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
@@ -51,6 +52,15 @@ def kind_of(module: "ConfiguredDataModule") -> str:
     return module._kind
 
 
+def with_settings(module: Module, changed: Mapping[str, Any]) -> Module:
+    """A copy that keeps the module's class, attributes and assets, and has no position in training."""
+    other = copy.copy(module)
+    other.trainer = None
+    other._configure(module._make_engine, module._arguments | dict(changed))
+    other._engine.store.assets |= module._engine.store.assets
+    return other
+
+
 class ConfiguredDataModule(LightningDataModule):
     """A DataModule's constructor lists its arguments, and hands them to `_configure` with what makes its engine."""
 
@@ -78,7 +88,7 @@ class ConfiguredDataModule(LightningDataModule):
         return name not in _HIDDEN and not is_asset
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_arguments", ()) or not (self._is_attribute(name) or _is_ours(type(self))):
+        if name not in vars(self).get("_arguments", ()) or not (self._is_attribute(name) or is_built_in(type(self))):
             super().__setattr__(name, value)
         elif name == "loader":
             # It shapes no batch, and is read each time that a loader is made.
@@ -114,7 +124,7 @@ class ConfiguredDataModule(LightningDataModule):
     ) -> Module:
         """As `from_checkpoint`. A plain loop over the training loader also goes on from the checkpoint's position."""
         content = read_plain(checkpoint_path, overrides.get("remote"))
-        has_own_constructor = not _is_ours(next(parent for parent in cls.__mro__ if "__init__" in vars(parent)))
+        has_own_constructor = not is_built_in(next(parent for parent in cls.__mro__ if "__init__" in vars(parent)))
         if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
             if hasattr(checkpoint_path, "seek"):
                 checkpoint_path.seek(0)
@@ -164,7 +174,7 @@ class ConfiguredDataModule(LightningDataModule):
         return {name: checkpoint.as_config(value, name) for name, value in self._record.saved_settings().items()}
 
 
-def _is_ours(cls: type) -> bool:
+def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("speech_datamodule.")
 
 

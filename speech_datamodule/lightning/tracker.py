@@ -9,6 +9,7 @@ from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning import internals
+from speech_datamodule.lightning.continuing import continued
 from speech_datamodule.lightning.follower import Follower
 from speech_datamodule.lightning.internals import FitLoop, Next, current_request, ranks_of, running_stage
 from speech_datamodule.lightning.preemption import Preemption
@@ -19,6 +20,7 @@ from speech_datamodule.loading.skips import SkipLedger
 from speech_datamodule.resume import agreement
 from speech_datamodule.resume.cursors import Cursor, Pass
 from speech_datamodule.resume.fingerprint import differences, identity
+from speech_datamodule.resume.history import History, period_of
 from speech_datamodule.sampling.schedule import Position
 
 if TYPE_CHECKING:
@@ -32,8 +34,9 @@ class Tracker:
         self.module, self.engine, self._record, self.ledger = module, engine, record, SkipLedger()
         # A state whose position was taken before the corpus was read, and is yet to be checked against it.
         self.unchecked_state: dict[str, Any] | None = None
-        # Why the latest resume could not go on in the saved epoch.
-        self.changes = ""
+        # What the latest resume found changed, and whether it went on in the saved epoch all the same.
+        self.changes, self.has_continued = "", False
+        self._history = History()
         # For each role, the Trainer's call in which the ranks last compared it.
         self.compared_in: dict[str, str] = {}
         self._has_unused_position = False
@@ -128,20 +131,37 @@ class Tracker:
             steps = self.trainer_cursor.loop.steps_ever if self.is_fitting else None
             seed_model(self.engine.run.seed, self.ranks().rank, steps, *key)
 
+    def step_finished(self, first_step: int) -> None:
+        cursor = self.trainer_cursor
+        before, trainer = cursor.position(), cursor.loop.trainer
+        cursor.step_finished()
+        # When overfitting, the position does not say which batches were served.
+        if not cursor.loop.overfits:
+            self._history.add(before, cursor.position(), cursor.world_size, first_step, trainer.global_step)
+
     def to_state(self) -> dict[str, Any]:
         position, cursor = self.position(), self._trainer_cursor
         untrained = cursor.untrained_batches if cursor else range(0)
         state = {"place": position.to_state(), **self.ledger.to_state(position.epoch, untrained)}
+        state["history"] = self._history.to_state()
+        if self.engine.store.has_made("training"):
+            state["served"] = self.engine.served_rows().to_state(self.engine.schedule(), position)
         return state | ({"trainer": cursor.to_state()} if cursor else {})
 
     def restore(self, state: dict[str, Any], changes: str) -> None:
         position = Position.from_state(state["place"])
         saved = state.get("trainer") or ({"world_size": position.segments[-1].world_size} if position.segments else {})
-        self.ledger, self.changes = SkipLedger(state, position.epoch), changes
+        self.ledger, self._history = SkipLedger(state, position.epoch), History(state.get("history"))
+        self.changes, self.has_continued = changes, bool(changes) and self.engine.run.on_change == "continue"
+        if self.has_continued:
+            position = continued(self.module, state, changes)
+        elif changes:
+            self.allow_new_epoch(changes, can_continue=True)
+            position = Position(position.next_whole_epoch)
         if changes:
-            self.allow_new_epoch(changes)
-            position = Position(position.epoch + bool(position.segments))
-        self._has_unused_position = bool(position.epoch or position.segments)
+            self._history.past_periods.append(period_of(state))
+            self._record.warn_of_unknown_tokens(state["fingerprint"])
+        self._has_unused_position = bool(position.epoch or position.has_begun)
         if self.is_fitting:
             self._resume(position, saved)
         else:
@@ -164,12 +184,12 @@ class Tracker:
     def skip_to(self, epoch: int) -> None:
         """The Trainer has had the earlier epochs, from a DataModule like this one or before a resume."""
         cursor, position = self.trainer_cursor, self.position()
-        if epoch > position.epoch + bool(position.segments):
+        if epoch > position.next_whole_epoch:
             self._trainer_cursor = TrainerCursor(cursor.loop, self.engine.schedule, cursor.world_size, Position(epoch))
 
     def resume_without_state(self) -> None:
         """From a checkpoint that was made with other loaders, so that only Lightning's counters are known."""
-        self.changes = ""
+        self.changes, self.has_continued = "", False
         if self._resume(None, {}):
             self.engine.store.tell(
                 "The checkpoint holds no position in this data. Training goes on from the Trainer's own epoch and step."
@@ -183,11 +203,12 @@ class Tracker:
                 "position in the state that was loaded. To resume, give fit the ckpt_path."
             )
 
-    def allow_new_epoch(self, reason: str) -> None:
-        if self.engine.run.on_change == "raise":
+    def allow_new_epoch(self, reason: str, *, can_continue: bool = False) -> None:
+        if self.engine.run.on_change != "new_epoch":
+            offer = "data.on_change=continue to finish the epoch under the new settings, or " * can_continue
             raise CheckpointError(
-                f"Training cannot resume exactly, because {reason}. Undo that, or set data.on_change=new_epoch "
-                "to go on from the start of a new epoch."
+                f"Training cannot resume exactly, because {reason}. Undo that, or set {offer}"
+                "data.on_change=new_epoch to go on from the start of a new epoch."
             )
         self.engine.store.tell(f"Starting a new epoch, because {reason}.")
 
@@ -227,7 +248,7 @@ class Tracker:
         else:
             # A loader that is given to one Trainer after another goes on to further epochs, as in a plain loop.
             position = earlier.position() if earlier else self._plain_cursor.origin
-            start = Position(position.epoch + bool(position.segments))
+            start = Position(position.next_whole_epoch)
         self.ledger.start_run()
         self._trainer_cursor = TrainerCursor(
             FitLoop(trainer), self.engine.schedule, ranks_of(trainer).world_size, start

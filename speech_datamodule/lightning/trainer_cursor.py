@@ -42,7 +42,7 @@ class TrainerCursor:
     @functools.cached_property
     def steps_left(self) -> int:
         """From `_start` to the end of its epoch of data."""
-        if not self._start.segments:
+        if not (self._start.segments or self._start.earlier):
             return self._schedule().steps(self.world_size)
         return len(self._schedule().rest(self._start, self.world_size).orders) // self.world_size
 
@@ -58,7 +58,7 @@ class TrainerCursor:
         self._trained = self.loop.batches_taken - self.offset
 
     def start_epoch(self) -> None:
-        if (position := self.position()).segments:
+        if (position := self.position()).has_begun:
             self._start = self._schedule().next_epoch(position, self.world_size)
             vars(self).pop("steps_left", None)
         self.offset = self._trained = self._handed_over = self._end_of_last_pass = 0

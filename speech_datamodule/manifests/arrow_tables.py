@@ -20,7 +20,16 @@ from speech_datamodule.manifests.caching import cached_table
 from speech_datamodule.manifests.cells import Cells
 from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.facts import ALTERATIONS, IDENTITY, INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading
+from speech_datamodule.manifests.facts import (
+    ALTERATIONS,
+    IDENTITY,
+    INTERNAL,
+    MANIFEST_ROW,
+    PROBLEM,
+    TEXT_PROBLEM,
+    Facts,
+    Reading,
+)
 from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.parquet import holds_bytes, read_parquet_files
 from speech_datamodule.manifests.records import COUNTS
@@ -34,7 +43,7 @@ from speech_datamodule.urls import is_url
 _METADATA = b"speech_datamodule"
 _NAMES = {**USUAL_NAMES, **{name: [name] for name in (*COUNTS, "cmvn")}}
 # These only repeat the audio column, to save time.
-_NOT_SHOWN = ("archive", "offset")
+_NOT_SHOWN = ("archive", "offset", MANIFEST_ROW)
 _NOT_RELATIVE = r"^$|^/|^[\w+.:-]+://|\|$"
 
 

@@ -15,6 +15,8 @@ SPEED, GAIN, LOWEST_RATE = "_speed", "_gain", "_lowest_rate"
 INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
 # Where a window for prediction starts in the row that it was cut from.
 WINDOW_START = "_window_start"
+# Which row of its manifest a selected row is.
+MANIFEST_ROW = "_manifest_row"
 # These hold numbers, with NaN where they do not apply.
 ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
 INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS)

@@ -13,7 +13,7 @@ from speech_datamodule.cache import Cache, checksum
 from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.manifests.caching import derived_table, some_rows
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.facts import IDENTITY, TEXT_PROBLEM, Reading
+from speech_datamodule.manifests.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.where import Condition
@@ -53,12 +53,16 @@ def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | N
                 f"{', '.join(f'{name}={value!r}'[:200] for name, value in asked.items())}. Widen that selection."
             )
         columns, facts = some_rows(table, rows)
+        columns[MANIFEST_ROW] = rows
         if seconds is not None and keeps_seconds:
             columns["duration"] = seconds[rows]
         return _with_constants(table, (columns, facts), source.constants, len(rows))
 
     lengths = None if seconds is None else [checksum(seconds, "<f8"), keeps_seconds]
-    return derived_table(cache, table, [source.where, source.part, source.by, source.constants, lengths], select)
+    options = [MANIFEST_ROW, source.where, source.part, source.by, source.constants, lengths]
+    chosen = derived_table(cache, table, options, select)
+    chosen.selected_from = table
+    return chosen
 
 
 def identities(table: Table) -> pa.Array:

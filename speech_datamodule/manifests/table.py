@@ -47,6 +47,8 @@ class Table:
     key: str
     # The source's own, if it has one.
     root: Path | str | None = None
+    # The whole manifest, if a source has selected these rows from it.
+    selected_from: "Table | None" = None
 
     def __init__(self, name: str, manifest: Path | str, cached: Path, joined: "Table | None" = None) -> None:
         self.name, self.key, self.manifest, self.cached = name, name, manifest, cached

@@ -91,13 +91,14 @@ def train(
         runner = Trainer(**arguments)
     except Exception as error:
         raise SettingsError(f"The Trainer refuses its settings: {error} Check the trainer.* overrides.") from error
+    if ckpt_path not in (None, "last") and "://" not in str(ckpt_path):
+        ckpt_path = str(absolute(str(ckpt_path)))
+    path = module.use_checkpoint(ckpt_path, runner)
     # Before the other ranks are launched, so that a mistake is reported once.
     engine.prepare(("train", "val"))
     torch.manual_seed(engine.run.seed)
-    if ckpt_path not in (None, "last") and "://" not in str(ckpt_path):
-        ckpt_path = str(absolute(str(ckpt_path)))
-        # So that the model is built with the checkpoint's sizes, and a wrong file is named before any rank starts.
-        module.load_state_dict(state_in(read_plain(ckpt_path), ckpt_path, kind_of(module)))
+    if path:
+        module.load_state_dict(state_in(read_plain(path, engine.settings.get("remote")), path, kind_of(module)))
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")
     try:
         runner.fit(network := reference_model(module, model), datamodule=module, ckpt_path=ckpt_path, weights_only=True)

@@ -66,7 +66,8 @@ def _difference(first: dict[str, Any], own: dict[str, Any]) -> str:
 
 
 def _in_words(position: dict[str, Any]) -> str:
-    return f"step {sum(steps for _, steps in position['legs'])} of epoch {position['epoch']}"
+    since = " since its settings changed" * ("earlier" in position)
+    return f"step {sum(steps for _, steps in position['legs'])} of epoch {position['epoch']}{since}"
 
 
 def _error(ranks_by_difference: Mapping[str, list[int]], first_rank: int) -> RanksDifferError:

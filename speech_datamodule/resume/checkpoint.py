@@ -15,7 +15,9 @@ from speech_datamodule.options import Options
 from speech_datamodule.urls import is_url, without_secrets
 
 FORMAT_KEY = "speech_datamodule_format"
-FORMAT_VERSION = 1
+# A state is marked with the earliest format that can hold it.
+# 2: a position in an epoch whose settings have changed, which a reader of format 1 would take for another.
+FORMAT_VERSION = 2
 
 
 # For a task's field: how its type is got back from the plain value.
@@ -126,7 +128,23 @@ def rebuild(described: Any, argument: str) -> Any:
     fields = {name: rebuild(item, argument) for name, item in described.items() if name != "_group"}
     if "_group" not in described:
         return fields
-    return {cls.__name__: cls for cls in descendants(Options) if is_ours(cls)}[described["_group"]].of(fields)
+    return _our_groups()[described["_group"]].of(fields)
+
+
+def with_later_options(described: Any) -> Any:
+    """Adds the options that our groups have gained since, with their defaults, which is how they then behaved."""
+    if isinstance(described, list):
+        return list(map(with_later_options, described))
+    if not isinstance(described, dict):
+        return described
+    group = _our_groups().get(described.get("_group", ""))
+    fields = [field for field in dataclasses.fields(group) if field.name not in group.files] if group else []
+    defaults = {field.name: describe(field.default) for field in fields if field.default is not dataclasses.MISSING}
+    return defaults | {name: with_later_options(item) for name, item in described.items()}
+
+
+def _our_groups() -> dict[str, Any]:
+    return {cls.__name__: cls for cls in descendants(Options) if is_ours(cls)}
 
 
 def plain_assets(assets: Any, maker: str) -> dict[str, Any]:

@@ -78,8 +78,13 @@ def states_in(content: Any) -> list[dict[str, Any]]:
     return list(search(listed or content, _MOST_LEVELS_SEARCHED))
 
 
-def state_in(content: Any, path: object, kind: str) -> dict[str, Any]:
-    """The first state of that kind of DataModule, or else the first."""
+def require_states(content: Any, path: object) -> list[dict[str, Any]]:
     if not (states := states_in(content)):
         raise CheckpointError(f"{path} holds no DataModule state. Save it from a Trainer that trained on our loaders.")
+    return states
+
+
+def state_in(content: Any, path: object, kind: str) -> dict[str, Any]:
+    """The first state of that kind of DataModule, or else the first."""
+    states = require_states(content, path)
     return next((state for state in states if state.get("kind") == kind), states[0])

@@ -31,7 +31,7 @@ class Cursor:
         return self._start.after(self._served, self._world_size)
 
     def begin(self, schedule: Schedule, world_size: int) -> Pass:
-        if self._served or (self._start.segments and not schedule.rest(self._start, world_size).orders):
+        if self._served or (self._start.has_begun and not schedule.rest(self._start, world_size).orders):
             self._start, self._served = schedule.next_epoch(self.position(), world_size), 0
         self._world_size = world_size
         return Pass(schedule.rest(self._start, world_size).orders, self._start.epoch, reached=self._reached)

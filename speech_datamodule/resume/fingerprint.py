@@ -11,6 +11,7 @@ import numpy as np
 from speech_datamodule.cache import checksum, digest
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.manifests.table import Table
+from speech_datamodule.resume.checkpoint import with_later_options
 from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.sampling.training import PLAN_VERSION
 
@@ -48,7 +49,7 @@ def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:
 def identity(fingerprint: Mapping[str, Any]) -> str:
     """The same for two DataModules with the same settings and manifests."""
     tables = [[table["rows"], *map(table["columns"].get, ("id", "text", "target"))] for table in fingerprint["data"]]
-    return digest([fingerprint["settings"], tables])
+    return digest([with_later_options(fingerprint["settings"]), tables])
 
 
 def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
     # Under NumPy 1, the first release took the lengths of text as 32-bit numbers.
     if "kept" not in plan and plan["lengths"] == checksum(training.lengths, "<i4"):
         plan["lengths"] = checksum(training.lengths)
-    return saved | {"plan": plan}
+    return saved | {"plan": plan, "settings": with_later_options(saved["settings"])}
 
 
 def differences(

@@ -27,6 +27,7 @@ class Batching(Options):
     max_seconds: float | None = _DEFAULT_SECONDS
     max_rows: int | None = None
     max_tokens: int | None = None
+    max_joint_size: int | None = None
     order: Literal["bucketed", "sorted", "random"] = "bucketed"
     row_multiple: int | None = None
     pad_to_multiple: int | None = None
@@ -34,19 +35,32 @@ class Batching(Options):
     quadratic_seconds: float | None = None
     token_groups: int | None = None
     balance_ranks: bool = False
-    costliest_first: bool = False
+    costliest_first: bool | Literal["tokens", "joint"] = False
 
     def check(self) -> None:
         self.require_positive(
             "max_seconds", "max_rows", "max_tokens", "row_multiple", "pad_to_multiple", "pad_to_seconds"
         )
-        self.require_positive("quadratic_seconds", "token_groups")
+        self.require_positive("quadratic_seconds", "token_groups", "max_joint_size")
         if self.max_seconds and self.pad_to_seconds:
             self.require("pad_to_seconds", self.pad_to_seconds <= self.max_seconds, "max_seconds or less")
 
     def __getstate__(self) -> dict[str, Any]:
         # Unpickling would make the mark an ordinary 200. Left out, it is found on the class.
         return {name: value for name, value in vars(self).items() if value is not _DEFAULT_SECONDS}
+
+    @property
+    def caps_tokens(self) -> bool:
+        return bool(self.max_tokens or self.max_joint_size)
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether planning speech needs the length of each row's target."""
+        return self.caps_tokens or bool(self.token_groups) or isinstance(self.costliest_first, str)
+
+    def require_no_tokens(self, reason: str) -> None:
+        self.require_unset(reason, "max_tokens", "max_joint_size", "token_groups")
+        self.require("costliest_first", isinstance(self.costliest_first, bool), f"true or false; {reason}")
 
     def capped_by_rows(self, rows: int) -> "Batching":
         """With a cap on rows as the default, in place of the one in seconds."""
@@ -80,11 +94,29 @@ class Batching(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Caps:
-    """The caps in the unit of the lengths: ticks for speech, tokens for text."""
+    """The caps in the unit of the lengths: ticks for speech, tokens for text.
+
+    `tokens` caps rows times the longest target of speech, and `joint` caps that times the longest length.
+    """
 
     cost: int | None
     rows: int | None
     row_multiple: int = 1
+    tokens: int | None = None
+    joint: int | None = None
+
+    @property
+    def counts_tokens(self) -> bool:
+        return bool(self.tokens or self.joint)
+
+    def for_targets(self, longest: int) -> "Caps":
+        """The same caps on rows and cost alone, for batches with no longer target."""
+
+        def lowered(cap: int | None, shared: int | None) -> int | None:
+            return min(cap or sys.maxsize, max(shared // max(longest, 1), 1)) if shared else cap
+
+        cost, rows = lowered(self.cost, self.joint), lowered(self.rows, self.tokens)
+        return Caps(cost=cost, rows=rows, row_multiple=self.row_multiple)
 
     def rows_within(self, longest: int) -> int:
         """How many rows a batch may hold when its longest is this long. Never fewer than one."""

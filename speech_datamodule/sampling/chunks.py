@@ -10,7 +10,7 @@ import numpy as np
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.options import Options
 from speech_datamodule.rng import below, hashed
-from speech_datamodule.sampling.orders import Lazy, WorkOrder
+from speech_datamodule.sampling.orders import DRAWS_PER_CHANGE, Batches, Lazy, WorkOrder
 
 _REPEATS_BY_SPEAKER = 50
 
@@ -59,6 +59,16 @@ class Chunks(Options):
         return 0 if self.short != "drop" else self.max_frames if self.same_length else self.min_frames
 
 
+@dataclasses.dataclass
+class _Remainder:
+    orders: Sequence[WorkOrder]
+    batch_count: int
+    draw_count: int
+
+    def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
+        return self.orders
+
+
 class ChunkPlan:
     """Every batch has a fixed number of items, so there are as many batches in each epoch.
 
@@ -99,18 +109,50 @@ class ChunkPlan:
             places = np.arange(index * self._batch_items, min((index + 1) * self._batch_items, self._length))
             passes, within = np.divmod(places, self._pass_length)
             items = shuffled(int(passes[0]), int(passes[-1]))[passes - passes[0], within % len(self._sizes)]
-            if self._most > 1:
-                extra = below(self._most - self._least + 1, places, seed=self._seed, epoch=epoch, purpose="chunks")
-                items = items.repeat(self._least + extra)
-            draws = index * self.stride + np.arange(len(items))
-            picks = below(self._sizes[items], draws, seed=self._seed, epoch=epoch, purpose="utterance")
-            return WorkOrder(self._rows[self._firsts[items] + picks], epoch, index * self.stride)
+            return self._order(items, epoch, index)
 
         return Lazy(range(self.batch_count), batch_at)
+
+    def costliest(self, epochs: int) -> Sequence[WorkOrder]:
+        """Lengths are drawn later, so every full batch is as costly."""
+        return self.epoch(0)[:1]
+
+    def remainder(self, epoch: int, served: np.ndarray, change: int) -> Batches | None:
+        chunks = np.maximum(np.add.reduceat(served[self._rows].astype(np.int64), self._firsts), 0)
+        # Where an item gives a varying number of chunks, how often it has come up can only be estimated.
+        turns = np.maximum(-(-chunks // self._most), np.rint(2 * chunks / (self._least + self._most)).astype(np.int64))
+        left = np.maximum(self._length // self._pass_length - turns, 0)
+        if not (pass_count := int(left.max())):
+            return None
+        # Each item's turns are spread evenly over the passes, from a start of its own.
+        numbers = np.arange(len(left))
+        starts, passes = below(pass_count, numbers, seed=self._seed, epoch=epoch, purpose=f"turns {change}"), []
+        for number in range(pass_count):
+            items = np.flatnonzero((starts + number * left) % pass_count < left)
+            keys = hashed(items, seed=self._seed, epoch=epoch, purpose=f"items {change} {number}")
+            passes.append(items[keys.argsort()])
+        # A batch of distinct speakers cannot straddle two passes.
+        batches = [
+            items[start : start + self._batch_items]
+            for items in (passes if self._speakers_per_batch else [np.concatenate(passes)])
+            for start in range(0, len(items), self._batch_items)
+        ]
+        first = change * DRAWS_PER_CHANGE // self.stride
+        orders = Lazy(range(len(batches)), lambda index: self._order(batches[index], epoch, first + index))
+        return _Remainder(orders, len(orders), int(left.sum()) * self._least)
 
     def single_draws(self, epoch: int, count: int) -> Sequence[WorkOrder]:
         orders, sure = self.epoch(epoch), self._batch_items * self._least
         return Lazy(range(count), lambda draw: orders[draw // sure].part(draw % sure, draw % sure + 1))
+
+    def _order(self, items: np.ndarray, epoch: int, index: int) -> WorkOrder:
+        if self._most > 1:
+            places = index * self._batch_items + np.arange(len(items))
+            extra = below(self._most - self._least + 1, places, seed=self._seed, epoch=epoch, purpose="chunks")
+            items = items.repeat(self._least + extra)
+        draws = index * self.stride + np.arange(len(items))
+        picks = below(self._sizes[items], draws, seed=self._seed, epoch=epoch, purpose="utterance")
+        return WorkOrder(self._rows[self._firsts[items] + picks], epoch, index * self.stride)
 
     def _shuffled_passes(self, epoch: int, first: int, last: int) -> np.ndarray:
         counters = np.arange(first * len(self._sizes), (last + 1) * len(self._sizes))

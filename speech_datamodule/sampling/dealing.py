@@ -1,5 +1,6 @@
 """Giving every rank the same number of batches. Batch k goes to rank k % world_size."""
 
+import dataclasses
 import heapq
 import itertools
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from speech_datamodule.sampling.batching import Caps
 from speech_datamodule.sampling.buckets import sorted_sizes
 from speech_datamodule.sampling.orders import Plan, WorkOrder, cut, joined
 from speech_datamodule.sampling.slots import longest_first
+from speech_datamodule.sampling.token_caps import sizes_in_order
 
 
 def split_to(orders: Sequence[WorkOrder], count: int, row_multiple: int = 1) -> Sequence[WorkOrder]:
@@ -57,10 +59,13 @@ def deal_epoch(plan: Plan, epoch: int, world_size: int, row_multiple: int) -> Se
     return split_to(plan.epoch(epoch, world_size), count, row_multiple)
 
 
-def evaluation_batches(lengths: np.ndarray, rows: np.ndarray, caps: Caps) -> Sequence[WorkOrder]:
+def evaluation_batches(
+    lengths: np.ndarray, rows: np.ndarray, caps: Caps, tokens: np.ndarray | None = None
+) -> Sequence[WorkOrder]:
     """Every row once, longest first, in as few batches as the caps allow."""
-    rows = rows[longest_first(lengths[rows])]
-    return cut(rows, sorted_sizes(lengths[rows], Caps(cost=caps.cost, rows=caps.rows)), epoch=0)
+    rows, caps = rows[longest_first(lengths[rows])], dataclasses.replace(caps, row_multiple=1)
+    sizes = sorted_sizes(lengths[rows], caps) if tokens is None else sizes_in_order(lengths[rows], tokens[rows], caps)
+    return cut(rows, sizes, epoch=0)
 
 
 def deal_evaluation(orders: Sequence[WorkOrder], world_size: int) -> Sequence[WorkOrder]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,27 @@ _MOST_GROUPS_SHOWN = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class _Stage(Options):
+    key = "data.mixing.schedule"
+
+    epoch: int | None = None
+    alpha: float | None = None
+    weights: Mapping[str, float] | None = None
+
+    def check(self) -> None:
+        self.require("epoch", self.epoch is not None and self.epoch >= 0, "the epoch that the stage starts at, from 0")
+        self.require_not_negative("alpha")
+        self.require("weights", all(weight >= 0 for weight in (self.weights or {}).values()), "numbers from 0 up")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Mixing(Options):
-    """A group's new share is its natural share to the power `alpha`, times its weight, renormalised."""
+    """A group's new share is its natural share to the power `alpha`, times its weight, renormalised.
+
+    Each item of `schedule` sets `alpha`, `weights` or both from its `epoch` on:
+
+        Mixing(alpha=0.5, schedule=[{"epoch": 8, "alpha": 1.0}, {"epoch": 10, "weights": {"noisy": 0}}])
+    """
 
     key = "data.mixing"
 
@@ -26,11 +45,25 @@ class Mixing(Options):
     by: str = "language"
     weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
     epoch_hours: float | None = None
+    schedule: Sequence[Mapping[str, Any]] = ()
 
     def check(self) -> None:
         self.require_not_negative("alpha")
         self.require_positive("epoch_hours")
         self.require("weights", all(weight >= 0 for weight in self.weights.values()), "numbers from 0 up")
+        stages = [vars(_Stage.of(stage)) for stage in self.schedule]
+        epochs = [stage["epoch"] for stage in stages]
+        self.require("schedule", epochs == sorted(set(epochs)), "stages whose epochs rise")
+        plain = ({name: value for name, value in stage.items() if value is not None} for stage in stages)
+        object.__setattr__(self, "schedule", tuple(plain))
+
+    def stages(self) -> dict[int, "Mixing"]:
+        """The mix from each epoch on at which it changes."""
+        stages = {0: (mix := dataclasses.replace(self, schedule=()))}
+        for stage in self.schedule:
+            changed = {name: value for name, value in stage.items() if name != "epoch"}
+            stages[stage["epoch"]] = mix = dataclasses.replace(mix, **changed)
+        return stages
 
     @property
     def columns(self) -> list[str]:
@@ -54,13 +87,18 @@ class Share(NamedTuple):
     drawn: float
 
 
-def draw_ratios(strata: Sequence[Stratum], sizes: np.ndarray, mixing: Mixing) -> np.ndarray:
-    """How many times an epoch draws each row of each stratum. `sizes` are the strata's total lengths."""
+def draw_ratios(
+    strata: Sequence[Stratum], sizes: np.ndarray, mixing: Mixing, key: str = "data.mixing.weights"
+) -> np.ndarray:
+    """How many times an epoch draws each row of each stratum. `sizes` are the strata's total lengths.
+
+    `key` names the weights, for errors.
+    """
     names = [{stratum.group, *stratum.aliases} for stratum in strata]
-    refuse_unknown("data.mixing.weights", mixing.weights, sorted(set().union(*names)))
+    refuse_unknown(key, mixing.weights, sorted(set().union(*names)))
     weights = np.array([math.prod(mixing.weights.get(name, 1.0) for name in sorted(own)) for own in names])
     if not weights.any():
-        raise SettingsError("data.mixing.weights are all 0, so nothing would be drawn. Raise one.")
+        raise SettingsError(f"{key} are all 0, so nothing would be drawn. Raise one.")
     groups = np.unique([stratum.group for stratum in strata], return_inverse=True)[1]
     totals = np.bincount(groups, sizes)[groups]
     ratios = weights * (totals / totals.max()) ** (mixing.alpha - 1)

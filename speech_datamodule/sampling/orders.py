@@ -7,6 +7,9 @@ import numpy as np
 
 Item = TypeVar("Item")
 
+# After each change of settings within an epoch, draws are numbered from this much further on, so that none repeats.
+DRAWS_PER_CHANGE = 1 << 40
+
 
 class WorkOrder(NamedTuple):
     """All that a worker needs to build one batch. The rows' draw numbers count on from `first_draw`."""
@@ -46,26 +49,41 @@ def joined(first: Sequence[Item], second: Sequence[Item]) -> Sequence[Item]:
     return Lazy(range(boundary + len(second)), lambda k: first[k] if k < boundary else second[k - boundary])
 
 
-def cut(rows: np.ndarray, sizes: np.ndarray, epoch: int, order: np.ndarray | None = None) -> Sequence[WorkOrder]:
-    """Consecutive batches of the given sizes, served in the given order. A draw's number is its place in `rows`."""
+def cut(
+    rows: np.ndarray, sizes: np.ndarray, epoch: int, order: np.ndarray | None = None, first_draw: int = 0
+) -> Sequence[WorkOrder]:
+    """Consecutive batches of the given sizes, served in the given order. Draws are numbered by place in `rows`."""
     edges = np.concatenate([[0], np.cumsum(sizes)])
-    whole = WorkOrder(rows, epoch, 0)
+    whole = WorkOrder(rows, epoch, first_draw)
 
     def batch_at(place: int) -> WorkOrder:
         index = place if order is None else order[place]
         return whole.part(int(edges[index]), int(edges[index + 1]))
 
-    return Lazy(range(len(sizes)), batch_at)
+    return Lazy(range(len(sizes if order is None else order)), batch_at)
 
 
-class Plan(Protocol):
-    """The training batches of every epoch, before they are dealt to ranks. Both counts hold for all epochs."""
+class Batches(Protocol):
+    """Training batches, before they are dealt to ranks."""
 
     batch_count: int
     draw_count: int
 
     def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
-        """The number of ranks may change the order of the batches, and nothing else."""
+        """The number of ranks may change the order of the batches, and never their number of steps."""
+
+
+class Plan(Batches, Protocol):
+    """The batches of every epoch. The number of batches holds for all, and none has more draws."""
 
     def single_draws(self, epoch: int, count: int) -> Sequence[WorkOrder]:
         """`count` of the epoch's draws, one to a batch, for ranks that cannot share them all evenly."""
+
+    def remainder(self, epoch: int, served: np.ndarray, change: int) -> Batches | None:
+        """What the epoch still calls for when each row has been `served` that often. None if there is nothing.
+
+        `change` counts the changes of settings in this epoch, from 1. A row that an earlier epoch owes counts as -1.
+        """
+
+    def costliest(self, epochs: int) -> Sequence[WorkOrder]:
+        """The few batches of that many epochs that may need the most memory."""

@@ -18,7 +18,8 @@ class Training:
     lengths: np.ndarray
     report: str
     warning: str | None = None
-    shares: Mapping[str, Mapping[str, Share]] = dataclasses.field(default_factory=dict)
+    # By what the rows are grouped, and from when, in words.
+    shares: Mapping[tuple[str, str], Mapping[str, Share]] = dataclasses.field(default_factory=dict)
     # The earliest PLAN_VERSION that gives this plan.
     version: int = 1
     # Where a batch is split among ranks, its parts keep a multiple of this many rows.

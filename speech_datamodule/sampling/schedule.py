@@ -1,13 +1,13 @@
 """A position in training, and the batches that follow from it on any number of ranks."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from speech_datamodule.sampling.dealing import deal_epoch, split_to, steps_per_epoch
-from speech_datamodule.sampling.orders import Plan, WorkOrder, joined
+from speech_datamodule.sampling.orders import Batches, Plan, WorkOrder, joined
 
 
 class EpochSegment(NamedTuple):
@@ -19,11 +19,28 @@ class EpochSegment(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """`segments` is what the epoch has served. `carried` is what an earlier epoch could not share among the ranks."""
+    """`segments` is what the epoch has served. `carried` is what an earlier epoch could not share among the ranks.
+
+    If the settings changed within the epoch, `earlier` says what it had served by then, and `segments` counts from
+    there. It is in the form that resume/served.py writes.
+    """
 
     epoch: int = 0
     segments: tuple[EpochSegment, ...] = ()
     carried: tuple[WorkOrder, ...] = ()
+    earlier: dict[str, Any] | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.segments or (self.earlier and self.earlier["has_begun"]))
+
+    @property
+    def next_whole_epoch(self) -> int:
+        return self.epoch + self.has_begun
+
+    @property
+    def steps(self) -> int:
+        return sum(segment.steps for segment in self.segments)
 
     def after(self, steps: int, world_size: int) -> "Position":
         if steps == 0:
@@ -39,12 +56,13 @@ class Position:
             "epoch": self.epoch,
             "legs": [list(segment) for segment in self.segments],
             "carried": [[order.rows.tolist(), order.epoch, order.first_draw] for order in self.carried],
-        }
+        } | ({"earlier": self.earlier} if self.earlier else {})
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Position":
         carried = tuple(WorkOrder(np.array(rows, dtype=np.int64), *rest) for rows, *rest in state["carried"])
-        return cls(state["epoch"], tuple(EpochSegment(*segment) for segment in state["legs"]), carried)
+        segments = tuple(EpochSegment(*segment) for segment in state["legs"])
+        return cls(state["epoch"], segments, carried, state.get("earlier"))
 
 
 class Rest(NamedTuple):
@@ -55,29 +73,65 @@ class Rest(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, plan: Plan, row_multiple: int = 1) -> None:
-        self.plan, self._row_multiple = plan, row_multiple
+    """`counts_of` turns a position's `earlier` into the number of times that each row was served."""
+
+    def __init__(
+        self, plan: Plan, row_multiple: int = 1, counts_of: Callable[[dict[str, Any]], np.ndarray] | None = None
+    ) -> None:
+        self.plan, self._row_multiple, self._counts_of = plan, row_multiple, counts_of
+        # The latest of each is kept, since every checkpoint asks for them again.
+        self._remainder: tuple[object, Batches | None] = (None, None)
+        self._epoch: tuple[object, object, Sequence[WorkOrder]] = (None, None, ())
 
     def steps(self, world_size: int) -> int:
         """The length of every whole epoch."""
         return steps_per_epoch(self.plan, world_size)
 
     def rest(self, position: Position, world_size: int) -> Rest:
-        first_world_size = position.segments[0].world_size if position.segments else world_size
-        if position.carried and self.steps(first_world_size) * first_world_size >= self.plan.batch_count:
-            orders = self.plan.epoch(position.epoch)
-        else:
-            orders = deal_epoch(self.plan, position.epoch, first_world_size, self._row_multiple)
-        rest = Rest(joined(position.carried, orders), ())
-        for segment in position.segments:
-            dealt = self._deal(rest, segment.world_size)
-            rest = Rest(dealt.orders[segment.steps * segment.world_size :], dealt.overflow)
-        return self._deal(rest, world_size)
+        return self._deal(self._divide(position, world_size)[1], world_size)
+
+    def served(self, position: Position) -> Sequence[WorkOrder]:
+        """The batches of the position's segments."""
+        return self._divide(position, 1)[0] if position.segments else ()
 
     def next_epoch(self, position: Position, world_size: int) -> Position:
-        changed_ranks = any(segment.world_size != world_size for segment in position.segments)
-        overflow = self.rest(position, world_size).overflow if position.carried or changed_ranks else ()
-        return Position(position.epoch + 1, carried=tuple(overflow))
+        is_uneven = position.carried or position.earlier or {one.world_size for one in position.segments} - {world_size}
+        return Position(
+            position.epoch + 1, carried=tuple(self.rest(position, world_size).overflow if is_uneven else ())
+        )
+
+    def remainder(self, position: Position) -> Batches | None:
+        """What was left of the epoch when its settings last changed."""
+        assert position.earlier and self._counts_of
+        if self._remainder[0] is not position.earlier:
+            served, change = self._counts_of(position.earlier), position.earlier["change"]
+            self._remainder = position.earlier, self.plan.remainder(position.epoch, served, change)
+        return self._remainder[1]
+
+    def _divide(self, position: Position, world_size: int) -> tuple[Sequence[WorkOrder], Rest]:
+        """The batches that have been served, and the others."""
+        first_world_size = position.segments[0].world_size if position.segments else world_size
+        served: Sequence[WorkOrder] = ()
+        rest = Rest(joined(position.carried, self._orders(position, first_world_size)), ())
+        for segment in position.segments:
+            dealt, count = self._deal(rest, segment.world_size), segment.steps * segment.world_size
+            served, rest = joined(served, dealt.orders[:count]), Rest(dealt.orders[count:], dealt.overflow)
+        return served, rest
+
+    def _orders(self, position: Position, world_size: int) -> Sequence[WorkOrder]:
+        kept_key, kept_earlier, orders = self._epoch
+        if (
+            key := (position.epoch, world_size, bool(position.carried))
+        ) == kept_key and kept_earlier is position.earlier:
+            return orders
+        if position.earlier:
+            orders = batches.epoch(position.epoch, world_size) if (batches := self.remainder(position)) else ()
+        elif position.carried and self.steps(world_size) * world_size >= self.plan.batch_count:
+            orders = self.plan.epoch(position.epoch)
+        else:
+            orders = deal_epoch(self.plan, position.epoch, world_size, self._row_multiple)
+        self._epoch = key, position.earlier, orders
+        return orders
 
     def _deal(self, rest: Rest, world_size: int) -> Rest:
         count = min(len(rest.orders) + -len(rest.orders) % world_size, self.steps(world_size) * world_size)

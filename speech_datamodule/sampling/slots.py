@@ -24,6 +24,9 @@ class Slots(Protocol):
     def rows(self, epoch: int) -> np.ndarray:
         """The row in each slot, in the order of `bounds`."""
 
+    def highest(self, values: np.ndarray) -> np.ndarray:
+        """For each slot, the highest of the values of all the rows that it may ever take."""
+
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:
     """The order that sorts the lengths downward, with ties left in place."""
@@ -55,6 +58,10 @@ class StratumSlots:
     def rows(self, epoch: int) -> np.ndarray:
         return self._by_stratum(epoch)[self._order]
 
+    def highest(self, values: np.ndarray) -> np.ndarray:
+        found = [_over_spans(np.maximum, values[rows], *_spans(len(rows), count)) for rows, count in self._strata]
+        return np.concatenate(found)[self._order]
+
     def keeps_to(self, wanted: float, lengths: np.ndarray) -> bool:
         """Whether every epoch's total length is near `wanted`, and about the same.
 
@@ -63,12 +70,9 @@ class StratumSlots:
         """
         least = most = longest = 0.0
         for rows, count in self._strata:
-            own, starts = lengths[rows].astype(np.float64), np.arange(count) * len(rows)
-            firsts, lasts = starts // count, (starts + len(rows) - math.gcd(count, len(rows))) // count
-            # A slot takes the rows from its first to its last. The odd results are for the gaps between slots.
-            edges, padded = np.column_stack([firsts, lasts + 1]).ravel(), np.append(own, 0)
-            least += np.minimum.reduceat(padded, edges)[::2].sum()
-            most += np.maximum.reduceat(padded, edges)[::2].sum()
+            own, spans = lengths[rows].astype(np.float64), _spans(len(rows), count)
+            least += _over_spans(np.minimum, own, *spans).sum()
+            most += _over_spans(np.maximum, own, *spans).sum()
             longest = max(longest, own.max())
         is_near = max(most - wanted, wanted - least) <= _MOST_ERROR * wanted
         return is_near and most - least <= max(_MOST_SWING * wanted, longest)
@@ -110,6 +114,23 @@ class PooledSlots:
         # Each sweep is shifted, or rows that are seldom drawn could lie between the points for ever.
         return self._under_points((part + (sweep + 1) * _GOLDEN_RATIO % 1) / self._sweep)
 
+    def highest(self, values: np.ndarray) -> np.ndarray:
+        return _over_spans(np.maximum, values[self._rows], self._places(0), self._places(1))
+
     def _under_points(self, offset: float) -> np.ndarray:
+        return self._rows[self._places(offset)]
+
+    def _places(self, offset: float) -> np.ndarray:
         points = np.minimum(((np.arange(self._count) + offset) * self._spacing).astype(np.int64), self._ends[-1] - 1)
-        return self._rows[np.searchsorted(self._ends, points, side="right")]
+        return np.searchsorted(self._ends, points, side="right")
+
+
+def _spans(rows: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last of a stratum's rows that each of its slots takes."""
+    starts = np.arange(count) * rows
+    return starts // count, (starts + rows - math.gcd(count, rows)) // count
+
+
+def _over_spans(extreme: np.ufunc, values: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+    # The odd results are for the gaps between the spans.
+    return extreme.reduceat(np.append(values, 0), np.column_stack([firsts, lasts + 1]).ravel())[::2]

@@ -1,17 +1,19 @@
 """The plan of training epochs over rows of known length."""
 
 import bisect
-import functools
+import copy
 import itertools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from speech_datamodule.rng import hashed, permutation
 from speech_datamodule.sampling.batching import Batching, Caps
 from speech_datamodule.sampling.buckets import Bucket, cut_buckets, sorted_sizes
-from speech_datamodule.sampling.orders import Lazy, WorkOrder, cut
+from speech_datamodule.sampling.orders import DRAWS_PER_CHANGE, Lazy, WorkOrder, cut
 from speech_datamodule.sampling.slots import Slots, StratumSlots
+from speech_datamodule.sampling.token_caps import Run, runs_by_class
 
 # Raised when a correction changes what some settings plan. A resumed run keeps the version that it began with.
 # 2: `PooledSlots`, where `StratumSlots` would stray from data.mixing.epoch_hours.
@@ -21,7 +23,14 @@ _MOST_BATCHES_FOR_COPIES = 8
 
 
 class LengthPlan:
-    """Batch sizes are cut once, from the slots' bounds. An epoch only decides which row goes where."""
+    """Batch sizes are cut once, from the slots' bounds. An epoch only decides which row goes where.
+
+    `tokens` are the targets' lengths, and `classes` is what `token_classes` gives where the caps count those.
+    """
+
+    batch_count: int
+    draw_count: int
+    _sizes: np.ndarray
 
     def __init__(
         self,
@@ -31,49 +40,130 @@ class LengthPlan:
         options: Batching,
         seed: int,
         tokens: np.ndarray | None = None,
+        classes: np.ndarray | None = None,
     ) -> None:
-        self._lengths, self._tokens = lengths, tokens
-        self._options, self._order, self._seed = options, options.order, seed
-        self._slots = StratumSlots(lengths, slots) if isinstance(slots, Sequence) else slots
-        bounds = self._slots.bounds
-        if self._order == "sorted":
-            self._sizes = sorted_sizes(bounds, caps)
-        else:
-            everything = Bucket(len(bounds), min(len(bounds), caps.rows_within(int(bounds[0]))))
-            least_batches = max(min(self._slots.most_copies, _MOST_BATCHES_FOR_COPIES), 2 * (options.token_groups or 0))
-            self._buckets = [everything] if self._order == "random" else cut_buckets(bounds, caps, least_batches)
-            self._sizes = np.concatenate([bucket.batch_sizes() for bucket in self._buckets])
-            self._bucket_starts = [0, *itertools.accumulate(bucket.slots for bucket in self._buckets)]
-        self.batch_count, self.draw_count = len(self._sizes), len(bounds)
+        self._lengths, self._tokens, self._classes, self._caps = lengths, tokens, classes, caps
+        self._options, self._order, self._seed, self._first_draw = options, options.order, seed, 0
+        self._fill(StratumSlots(lengths, slots) if isinstance(slots, Sequence) else slots)
 
     def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
-        rows = self._slots.rows(epoch)
+        rows, shuffle = self._rows(epoch)
         if self._order == "sorted":
-            rows = self._longest_first(rows, epoch)
-            return cut(rows, self._sizes, epoch, self._led_by_costliest(rows, np.arange(self.batch_count), world_size))
-        # A bucket is shuffled when its first batch is asked for, so that a large epoch starts at once.
-        shuffle = functools.cache(functools.partial(self._shuffle_bucket, rows, epoch))
-        for number in range(len(self._buckets)) if self._options.costliest_first else ():
-            shuffle(number)
-        order = self._led_by_costliest(rows, self._shuffled_batches(epoch, world_size), world_size)
-        orders = cut(rows, self._sizes, epoch, order)
+            order = np.argsort(-self._lengths[rows[self._batch_starts()]], kind="stable")
+        else:
+            order = self._shuffled_batches(epoch, world_size)
+        if leading := self._leading_measures():
+            costs = self._costs(rows, shuffle)
+            for measure in reversed(leading):
+                order = self._led_by(costs[measure], order, world_size)
+        orders = cut(rows, self._sizes, epoch, order, self._first_draw)
 
         def batch_at(place: int) -> WorkOrder:
-            shuffle(bisect.bisect_right(self._bucket_starts, orders[place].first_draw) - 1)
+            shuffle(bisect.bisect_right(self._bucket_starts, orders[place].first_draw - self._first_draw) - 1)
             return orders[place]
 
         return Lazy(range(self.batch_count), batch_at)
 
-    def _led_by_costliest(self, rows: np.ndarray, order: np.ndarray, world_size: int) -> np.ndarray:
-        if not self._options.costliest_first:
-            return order
-        longest = np.maximum.reduceat(self._lengths[rows], np.cumsum(self._sizes) - self._sizes)
-        costs = (longest * self._sizes)[order]
+    def costliest(self, epochs: int) -> Sequence[WorkOrder]:
+        worst: dict[str, tuple[float, WorkOrder]] = {}
+        for epoch in range(epochs):
+            rows, shuffle = self._rows(epoch)
+            for measure, costs in self._costs(rows, shuffle).items():
+                if measure not in worst or costs.max() > worst[measure][0]:
+                    worst[measure] = costs.max(), cut(rows, self._sizes, epoch)[int(costs.argmax())]
+        return list({(order.epoch, order.first_draw): order for _, order in worst.values()}.values())
+
+    def remainder(self, epoch: int, served: np.ndarray, change: int) -> "LengthPlan | None":
+        wanted = np.bincount(self._slots.rows(epoch), minlength=len(served))
+        left = np.maximum(wanted - served, 0) * (wanted > 0)
+        if not len(rows := np.arange(len(left)).repeat(left)):
+            return None
+        slots, plan = StratumSlots(self._lengths, [(rows, len(rows))]), copy.copy(self)
+        slots.most_copies, plan._first_draw = int(left.max()), change * DRAWS_PER_CHANGE
+        plan._fill(slots)
+        if plan.batch_count > self.batch_count:
+            # Buckets may be cut less well for fewer rows, and Lightning's epoch cannot grow.
+            plan._fill(slots, in_fewest_batches=True)
+        return plan
+
+    def split_into(self, count: int) -> None:
+        """Halves evenly spread batches until there are `count`, or every batch has one row."""
+        while (wanted := count - self.batch_count) > 0 and self._sizes.max() > 1:
+            unit = self._caps.row_multiple if self._sizes.max() >= 2 * self._caps.row_multiple else 1
+            large = np.flatnonzero(self._sizes >= 2 * unit)
+            chosen = large[np.arange(wanted) * len(large) // wanted] if wanted < len(large) else large
+            halves = self._sizes[chosen] // (2 * unit) * unit
+            self._sizes[chosen] -= halves
+            self._sizes = np.insert(self._sizes, chosen, halves)
+            self.batch_count = len(self._sizes)
+
+    def _fill(self, slots: Slots, *, in_fewest_batches: bool = False) -> None:
+        runs = [Run(slots.bounds, self._caps)]
+        self._slot_order: np.ndarray | slice = slice(None)
+        if self._classes is not None:
+            runs, self._slot_order = runs_by_class(slots, self._lengths, self._classes, self._caps)
+        least_batches = max(min(slots.most_copies, _MOST_BATCHES_FOR_COPIES), 2 * (self._options.token_groups or 0))
+        self._slots, self._buckets, sizes = slots, list[Bucket](), list[int]()
+        for bounds, caps in runs:
+            if in_fewest_batches and self._order != "sorted":
+                buckets = [Bucket(size, size) for size in sorted_sizes(bounds, caps).tolist()]
+            elif self._order == "bucketed":
+                buckets = cut_buckets(bounds, caps, least_batches)
+            else:
+                buckets = [Bucket(len(bounds), min(len(bounds), caps.rows_within(int(bounds[0]))))]
+            self._buckets += buckets
+            if self._order == "sorted":
+                sizes += sorted_sizes(bounds, caps).tolist()
+            else:
+                sizes += itertools.chain.from_iterable(bucket.batch_sizes() for bucket in buckets)
+        self._bucket_starts = [0, *itertools.accumulate(bucket.slots for bucket in self._buckets)]
+        self._sizes = np.array(sizes, dtype=np.int64)
+        self.batch_count, self.draw_count = len(sizes), len(slots.bounds)
+
+    def _rows(self, epoch: int) -> tuple[np.ndarray, Callable[[int], None]]:
+        """The row in each slot, and what puts a bucket of them in order.
+
+        That is left until a bucket's first batch is asked for, so that a large epoch starts at once.
+        """
+        rows, done, lock = self._slots.rows(epoch)[self._slot_order], set(), threading.Lock()
+
+        def shuffle(number: int) -> None:
+            with lock:
+                if number not in done:
+                    own = rows[self._bucket_starts[number] : self._bucket_starts[number + 1]]
+                    is_sorted = self._order == "sorted"
+                    own[:] = self._longest_first(own, epoch) if is_sorted else self._shuffled(own, epoch, number)
+                    done.add(number)
+
+        for number in range(len(self._buckets)) if self._order == "sorted" else ():
+            shuffle(number)
+        return rows, shuffle
+
+    def _batch_starts(self) -> np.ndarray:
+        return np.cumsum(self._sizes) - self._sizes
+
+    def _costs(self, rows: np.ndarray, shuffle: Callable[[int], None]) -> dict[str, np.ndarray]:
+        """Of each batch, by each measure that a model's memory may follow."""
+        for number in range(len(self._buckets)):
+            shuffle(number)
+        longest = np.maximum.reduceat(self._lengths[rows], self._batch_starts())
+        costs = {"length": longest * self._sizes, "rows": self._sizes, "attention": longest**2.0 * self._sizes}
+        if self._tokens is not None:
+            costs["tokens"] = np.maximum.reduceat(self._tokens[rows], self._batch_starts()) * self._sizes
+            costs["joint"] = costs["tokens"] * longest.astype(np.float64)
+        return costs
+
+    def _leading_measures(self) -> list[str]:
+        if isinstance(chosen := self._options.costliest_first, str):
+            return [chosen]
+        return ["joint"] * bool(self._caps.joint) + ["tokens"] * bool(self._caps.tokens) + ["length"] if chosen else []
+
+    def _led_by(self, costs: np.ndarray, order: np.ndarray, world_size: int) -> np.ndarray:
         if self._options.balance_ranks:
-            step = int(costs.argmax()) // world_size * world_size
+            step = int(costs[order].argmax()) // world_size * world_size
             first = np.arange(step, min(step + world_size, len(order)))
         else:
-            first = np.argsort(-costs, kind="stable")[:world_size]
+            first = np.argsort(-costs[order], kind="stable")[:world_size]
         return np.concatenate([order[first], np.delete(order, first)])
 
     def _shuffled_batches(self, epoch: int, world_size: int) -> np.ndarray:
@@ -98,15 +188,13 @@ class LengthPlan:
         ties = hashed(np.arange(len(rows)), seed=self._seed, epoch=epoch, purpose="ties")
         return rows[np.lexsort((ties, -self._lengths[rows]))]
 
-    def _shuffle_bucket(self, all_rows: np.ndarray, epoch: int, number: int) -> None:
-        """In place."""
+    def _shuffled(self, rows: np.ndarray, epoch: int, number: int) -> np.ndarray:
         bucket = self._buckets[number]
-        rows = all_rows[self._bucket_starts[number] :][: bucket.slots]
         # Keyed by row, so that copies of a row lie together and are then dealt to different batches.
         row_mask = np.uint64((1 << len(self._lengths).bit_length()) - 1)
         keys = hashed(rows, seed=self._seed, epoch=epoch, purpose="rows") & ~row_mask | rows.astype(np.uint64)
         shuffled = (np.sort(keys) & row_mask).astype(np.int64)
-        rows[:] = np.concatenate([_deal_in_turn(part, bucket.batch_rows) for part in self._by_tokens(shuffled, bucket)])
+        return np.concatenate([_deal_in_turn(part, bucket.batch_rows) for part in self._by_tokens(shuffled, bucket)])
 
     def _by_tokens(self, rows: np.ndarray, bucket: Bucket) -> list[np.ndarray]:
         """Parts of like token length, each of two whole batches or more and still in its shuffled order."""

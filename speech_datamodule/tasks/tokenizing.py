@@ -1,8 +1,7 @@
 """A DataModule's tokenizer: given, loaded, or trained once through the cache."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,8 @@ from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_
 TokenizerSource = TokenizerOptions | TokenizerLike
 TokenizerArgument = TokenizerSource | PathLike | Mapping[str, Any] | None
 
-_MOST_LINES_FOR_COVERAGE = 100_000
+# How many lines coverage is measured on: for a report, and at a resume.
+MOST_LINES, SAMPLED_LINES = 100_000, 2000
 
 
 def tokenizer_source(given: Any) -> TokenizerSource:
@@ -99,17 +99,13 @@ def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: st
     return found
 
 
-def first_lines(lines: Iterable[str]) -> Iterator[str]:
-    return itertools.islice(lines, _MOST_LINES_FOR_COVERAGE)
-
-
-def table_coverage(table: Table, tokenizer: TokenizerLike) -> dict[str, Coverage]:
+def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINES) -> dict[str, Coverage]:
     """For each language, over evenly spread rows."""
     codes, languages = table.categories("target_language")
     coverages = {}
     for code, language in enumerate(languages if table.has("text") else ()):
         rows = np.flatnonzero(codes == code)
-        texts = table.texts("text", rows[:: -(-len(rows) // _MOST_LINES_FOR_COVERAGE)])
+        texts = table.texts("text", rows[:: -(-len(rows) // most)])
         coverages[f"{table.key} {language}".strip()] = measure_coverage(tokenizer, texts)
     return coverages
 

@@ -1,8 +1,13 @@
 """Random Trainer set-ups with random stops, in real processes, against a simple model of what should happen."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
+from speech_datamodule import replay
+from tests import changes
+from tests.corpora import assert_same_batches
 from tests.expected_runs import ExpectedRun
 from tests.jobs import run_ranks
 from tests.setups import draw_setup, make_module, run_launch, write_corpus
@@ -29,3 +34,42 @@ def test_a_random_setup_gives_the_expected_steps_rows_and_validations(tmp_path, 
             break
         source = path
     assert set(skipped) == {expected.skipped}
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 100))])
+def test_random_changes_and_schedules_serve_what_is_owed_and_can_be_replayed(tmp_path, seed):
+    accumulation, launches = changes.draw_launches(seed)
+    print(accumulation, *launches, sep="\n")
+    changes.write_corpus(root := tmp_path / "corpus")
+    expected, epoch, step, source, everything, validations = changes.ExpectedCounts(), 0, 0, None, [], []
+    for number, launch in enumerate(launches):
+        (root / "excluded.txt").write_text("\n".join(launch.excluded))
+        data = changes.make_module(root, launch)
+        ids = [name for one in launch.settings["train"] for name in changes.FRAMES if name[0] == one]
+        plans = [list(data.plan(one, launch.ranks)) for one in range(changes.EPOCHS)]
+        wanted = [Counter(ids[row] for rows in plan for row in rows) for plan in plans]
+        for one in range(changes.EPOCHS):
+            changes.assert_mix_is_as_asked(wanted[one], launch, one)
+        assert len(set(map(len, plans))) == 1
+
+        path = tmp_path / f"{number}.ckpt"
+        seen, validated, steps = zip(
+            *run_ranks(launch.ranks, changes.run_launch, root, launch, accumulation, step, source, path), strict=True
+        )
+        if epoch not in validations:
+            expected.call_for(wanted[epoch])
+        first_whole_epoch = epoch + (number > 0)
+        for of_ranks in zip(*seen, strict=True):
+            if of_ranks[0][0] > epoch:
+                expected.end_epoch()
+                expected.call_for(wanted[epoch := epoch + 1])
+            expected.serve([name for _, _, batch in of_ranks for name in batch.ids])
+        for one in set(validated[0]) - set(range(first_whole_epoch)):
+            assert sum(found == one for found, _, _ in seen[0]) * launch.ranks == len(plans[one])
+        everything += [(step, rank, batch) for rank, own in enumerate(seen) for _, step, batch in own]
+        validations, step, source = validations + validated[0], steps[0], path
+
+    assert validations == list(range(changes.EPOCHS)) and expected.owed.total() < 2
+    for one in range(step):
+        for rank, batches in enumerate(replay(source, step=one, cache_dir=tmp_path / "cache")):
+            assert_same_batches(batches, [batch for *key, batch in everything if key == [one, rank]])

@@ -96,7 +96,7 @@ class OpusSound(Sound):
         self._delay, self.sample_count = delay // self._step, max(facts["end"] - delay, 0) // self._step
         self._lead_in = _TICKS_PER_SECOND * (LEAD_IN_SECONDS if facts["has_silk"] else _LEAD_IN_SECONDS_WITHOUT_SILK)
         # The decoder for several streams can read one too, but in some builds it takes half as long again.
-        self._kind = "opus_multistream" if is_mapped else "opus"
+        self._decoder_name = "opus_multistream" if is_mapped else "opus"
         self._streams = [head[19], head[20], head[21:]] if is_mapped else []
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -120,7 +120,7 @@ class OpusSound(Sound):
         assert opus
         require_array_size(count * width)
         samples = recycled((count, self.channel_count), np.float32)
-        create, decode, destroy = _functions(opus, self._kind)
+        create, decode, destroy = _functions(opus, self._decoder_name)
         if not (decoder := create(self.sample_rate, self.channel_count, *self._streams, None)):
             raise RowError("its Opus header is damaged, or has a channel layout that libopus lacks. Convert it to FLAC")
         try:

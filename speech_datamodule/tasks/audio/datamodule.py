@@ -96,7 +96,7 @@ def _make_engine(settings: Settings) -> Engine:
     reader = AudioReader(settings, features, frame_labels)
     front_end = FrontEnd(settings, reader)
     reader.run.filter.require_unset("these rows have no text", "max_tokens", "ctc_subsampling")
-    reader.run.batching.require_unset("these rows have no text", "token_groups")
+    reader.run.batching.require_no_tokens("these rows have no text")
     is_plain = isinstance(features, Waveform) and front_end.normalize.mode == "none" and not front_end.has_transforms
     if isinstance(channels, list | str) and not is_plain:
         raise SettingsError(

@@ -132,6 +132,9 @@ class Chunking(FrontEndTask):
     def preview_batch(self, batch: ChunkBatch) -> Preview:
         return Preview(batch.inputs[0].T if batch.channels_first else batch.inputs[0])
 
+    def costliest_settings(self) -> dict[str, Any]:
+        return {"chunks": {"min_frames": self._options.max_frames, "min_per_item": self._options.max_per_item}}
+
     # Planning
 
     def plan_training(self, split: Split) -> Training:

@@ -102,7 +102,7 @@ def _make_engine(settings: Settings) -> Engine:
     if run.extras:
         raise SettingsError("data.extras is for the built-in batches. Read row[column] in your task's load instead.")
     run.filter.require_unset("only your task knows its tokens", "max_tokens", "ctc_subsampling")
-    run.batching.require_unset("only your task knows its tokens", "token_groups")
+    run.batching.require_no_tokens("only your task knows its tokens")
     run.batching.require_unset("your task's collate does the padding", "pad_to_multiple", "pad_to_seconds")
     return Engine(settings, reader, task, FrontEnd(settings, reader))
 

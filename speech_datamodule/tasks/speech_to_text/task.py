@@ -15,6 +15,7 @@ from speech_datamodule.errors import DataError, ManifestError, SettingsError
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
 from speech_datamodule.manifests.labels import read_name_list
+from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import PathLike
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import ticks
@@ -112,20 +113,25 @@ class SpeechToText(FrontEndTask):
         engine, limits = split.engine, split.engine.run.filter
         for table in split.corpus.tables:
             require_text(table)
-        measured, rules, tokens = split.measure(), split.filter_rules(), None
-        if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.token_groups:
-            targets, asset = self._targets_of(split), self._tokenizer_asset(engine)
-            counts = [tokenizing.token_counts(one, targets, asset, engine.store.cache) for one in split.corpus.tables]
-            tokens, ctc_steps = np.concatenate(counts).T
+        rules, tokens = split.filter_rules(), None
+        if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:
+            tokens, ctc_steps = self._token_counts(split)
             rules |= token_rules(tokens, limits)
             if (subsampling := limits.ctc_subsampling) and engine.front_end:
                 least_stretch = engine.front_end.stretches()[0]
-                outputs = measured.lengths // ticks(engine.step_seconds() * subsampling / least_stretch)
+                outputs = split.ticks // ticks(engine.step_seconds() * subsampling / least_stretch)
                 rules[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
-        return split.plan_training(measured, rules, tokens)
+        if engine.run.batching.caps_tokens and getattr(self._tokenizer_source, "sampling", None):
+            engine.store.tell("data.tokenizer.sampling makes targets longer than the caps count them. Leave some room.")
+        return split.plan_training(split.measure(tokens=tokens), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
-        return split.plan_evaluation(split.measure())
+        is_capped = split.engine.run.batching.caps_tokens and split.corpus.has("text")
+        return split.plan_evaluation(split.measure(tokens=self._token_counts(split)[0] if is_capped else None))
+
+    def _token_counts(self, split: Split) -> np.ndarray:
+        targets, asset, cache = self._targets_of(split), self._tokenizer_asset(split.engine), split.engine.store.cache
+        return np.concatenate([tokenizing.token_counts(one, targets, asset, cache) for one in split.corpus.tables]).T
 
     # Assets
 
@@ -191,6 +197,12 @@ class SpeechToText(FrontEndTask):
         tables = [table for role in reader.splits for table in reader.tables(role) if table.has("text")]
         found = (tokenizing.table_coverage(table, self.tokenizer(split.engine)) for table in tables)
         return {name: coverage for of_table in found for name, coverage in of_table.items()}
+
+    def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
+        return tokenizing.table_coverage(table, self.tokenizer(split.engine), tokenizing.SAMPLED_LINES)
+
+    def costliest_settings(self) -> dict[str, Any]:
+        return {"batching": {"costliest_first": "joint"}}
 
     def preview_batch(self, batch: SpeechToTextBatch) -> Preview:
         pieces = getattr(self._targets and self._targets.tokenizer, "pieces", None)

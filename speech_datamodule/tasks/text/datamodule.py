@@ -84,6 +84,8 @@ def _make_engine(settings: Settings) -> Engine:
     mixing = settings.convert("mixing", Mixing.of)
     reader = TextReader(settings, mixing.alpha)
     batching.require_unset("text has no seconds", "max_seconds", "pad_to_seconds", "quadratic_seconds", "token_groups")
+    batching.require_unset("text has no frames", "max_joint_size")
+    batching.require("costliest_first", isinstance(batching.costliest_first, bool), "true, which counts tokens here")
     mixing.require_unset("text has no seconds", "epoch_hours")
     reader.run.filter.require_unset("lines have no ids of their own", "exclude")
     reader.run.filter.require_unset("text has no seconds", "min_seconds", "max_seconds", "ctc_subsampling")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -87,13 +88,14 @@ class TextReader(Reader):
 
         return self.store.asset(name, make)
 
-    def coverage(self) -> dict[str, Coverage]:
+    def coverage(self, only: str | None = None, most: int = tokenizing.MOST_LINES) -> dict[str, Coverage]:
+        """Of the first lines of every split, or of the one that is named."""
         return {
-            side.path.name: measure_coverage(self.tokenizer(name), tokenizing.first_lines(file_lines(side.path)))
+            side.path.name: measure_coverage(self.tokenizer(name), itertools.islice(file_lines(side.path), most))
             for role in self.splits
             for split in self._files_of_role(role)
             for side, name in ((split.source, "source_tokenizer"), (split.target, "tokenizer"))
-            if side and not side.is_binarized
+            if side and not side.is_binarized and only in (None, split.name)
         }
 
     def _files(self, split: str) -> list[TextSplit]:

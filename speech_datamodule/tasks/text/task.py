@@ -9,6 +9,7 @@ import torch
 from speech_datamodule.engine.planning import Measured, token_rules
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
+from speech_datamodule.engine.tool_support import Preview
 from speech_datamodule.errors import RowError
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
@@ -21,7 +22,7 @@ from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text.batch import TextBatch
 from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
 from speech_datamodule.tasks.text.table import TextTable
-from speech_datamodule.text.coverage import coverage_table
+from speech_datamodule.text.coverage import Coverage, coverage_table
 from speech_datamodule.text.targets import TagPlace, Targets
 
 
@@ -147,6 +148,14 @@ class TextTask(BuiltInTask):
         reader = TextReader.of(split.engine)
         size, coverage = reader.tokenizer("tokenizer").vocab_size, reader.coverage()
         return [f"Vocabulary size: {size}.", *([coverage_table(coverage)] if coverage else [])]
+
+    def preview_batch(self, batch: TextBatch) -> Preview:
+        sides = {"source": batch.sources, "target": batch.targets}
+        texts = [self._tokenizers[side].decode(ids[0].tolist()) for side, ids in sides.items() if ids is not None]
+        return Preview(tokens=" → ".join(texts))
+
+    def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
+        return TextReader.of(split.engine).coverage(table.name, tokenizing.SAMPLED_LINES)
 
     def reads_only_mono_audio(self, table: Table) -> bool:
         return False

@@ -4,18 +4,21 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from speech_datamodule.corpus.labels import number_labels
 from speech_datamodule.engine.engine import Engine
+from speech_datamodule.errors import RowError
 from speech_datamodule.frontend.statistics import compute_moments
 from speech_datamodule.manifests.labels import read_id_map
 from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
-from speech_datamodule.manifests.table import Corpus
+from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import progress
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
 from speech_datamodule.tasks.text_to_speech.records import Synthesis, record_of
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
-from speech_datamodule.text.phones import number_phones
+from speech_datamodule.text import phones
 
 # The settings that name a file.
 FILES = (*FILES_BESIDE, "pitch_stats", "energy_stats")
@@ -79,15 +82,28 @@ class SynthesisAssets:
         tokens = self.reader.tokens
         return (record_of(table, index, tokens) for table in corpus.tables for index in range(len(table)))
 
+    def token_counts(self, corpus: Corpus, *, with_blanks: bool) -> np.ndarray:
+        def count(record: dict[str, Any], blank: Any) -> int:
+            if "phones" not in record:
+                return len(record.get("text", ()))
+            try:
+                return len(phones.with_blanks(record["phones"], blank))
+            except RowError:
+                # It is reported when the row is loaded.
+                return len(record["phones"])
+
+        blanks = (self._blank(table) if with_blanks else "none" for table in corpus.tables for _ in range(len(table)))
+        return np.array(list(map(count, self.records(corpus), blanks)))
+
     def synthesis(self, corpus: Corpus, scalers: Mapping[str, Scaler]) -> Synthesis:
-        reader, blank = self.reader, self._settings["blank"]
+        reader = self.reader
         makers = [
             UtteranceMaker(
                 locator=reader.locator(table),
                 scalers=scalers,
                 phones=self.symbols()["ids"],
                 speakers=self.speakers(),
-                blank=blank if blank != "auto" else "syllable" if table.facts.synthesis_stage else "none",
+                blank=self._blank(table),
             )
             for table in corpus.tables
         ]
@@ -99,6 +115,10 @@ class SynthesisAssets:
             hop_length=reader.hop_length,
         )
 
+    def _blank(self, table: Table) -> Any:
+        blank = self._settings["blank"]
+        return blank if blank != "auto" else "syllable" if table.facts.synthesis_stage else "none"
+
     def _survey_symbols(self) -> dict[str, Any]:
         if path := self.file("phones"):
             ids = read_id_map(path)
@@ -108,7 +128,7 @@ class SynthesisAssets:
             return {"ids": {}, "size": max(table.facts.largest_token for table in corpus.tables) + 1}
         records = progress(self.records(corpus), "Listing tokens")
         seen = {symbol for record in records for symbol in record.get("phones", ())}
-        ids = number_phones(symbol for symbol in seen if isinstance(symbol, str))
+        ids = phones.number_phones(symbol for symbol in seen if isinstance(symbol, str))
         return {"ids": ids, "size": max([len(ids), *(int(one) + 1 for one in seen if not isinstance(one, str))])}
 
     def _cached(self, kind: str, compute: Callable[[], Any]) -> Any:

@@ -130,19 +130,24 @@ class TextToSpeech(BuiltInTask):
 
     def plan_training(self, split: Split) -> Training:
         run, rules, tokens = split.engine.run, split.filter_rules(), None
-        if run.filter.max_tokens or run.batching.token_groups:
-            records = SynthesisAssets(split.engine).records(split.corpus)
-            tokens = np.array([len(record.get("phones") or record.get("text", ())) for record in records])
-            rules |= token_rules(tokens, run.filter)
-        return split.plan_training(split.measure(), rules, tokens)
+        if run.filter.max_tokens or run.batching.needs_tokens:
+            assets = SynthesisAssets(split.engine)
+            rules |= token_rules(tokens := assets.token_counts(split.corpus, with_blanks=False), run.filter)
+            tokens = assets.token_counts(split.corpus, with_blanks=True) if run.batching.caps_tokens else tokens
+        return split.plan_training(split.measure(tokens=tokens), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
-        return split.plan_evaluation(split.measure())
+        is_capped = split.engine.run.batching.caps_tokens
+        tokens = SynthesisAssets(split.engine).token_counts(split.corpus, with_blanks=True) if is_capped else None
+        return split.plan_evaluation(split.measure(tokens=tokens))
 
     def columns_read(self, table: Table) -> list[str]:
         return [] if callable(self._tokens) else ["phones" if self._tokens == "auto" else self._tokens]
 
     # Assets and tools
+
+    def costliest_settings(self) -> dict[str, Any]:
+        return {"batching": {"costliest_first": "joint"}}
 
     def make_assets(self, split: Split) -> Mapping[str, Any]:
         assets = SynthesisAssets(split.engine)

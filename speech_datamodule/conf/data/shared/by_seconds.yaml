@@ -1,6 +1,8 @@
 batching:
   max_seconds: 200
   max_rows: null
+  max_tokens: null
+  max_joint_size: null
   order: bucketed
   row_multiple: null
   pad_to_multiple: null

@@ -3,3 +3,4 @@ mixing:
   by: language
   weights: {}
   epoch_hours: null
+  schedule: []

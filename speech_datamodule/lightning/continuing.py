@@ -1,0 +1,40 @@
+"""data.on_change=continue: the position from which an epoch goes on under other settings."""
+
+from typing import Any
+
+from speech_datamodule.errors import CheckpointError, DataError
+from speech_datamodule.lightning.past import past_module, places_of
+from speech_datamodule.lightning.settings import ConfiguredDataModule, engine_of
+from speech_datamodule.resume.history import period_of
+from speech_datamodule.sampling.schedule import Position
+
+
+def continued(module: ConfiguredDataModule, state: dict[str, Any], changes: str) -> Position:
+    engine, served = engine_of(module), state.get("served") or _counted_again(module, state, changes)
+    if not served["entries"]:
+        engine.store.tell(f"Epoch {served['epoch']} starts under the new settings: {changes}.")
+        return Position(served["epoch"])
+    engine.served_rows().require_same_manifests(served)
+    left = engine.schedule().remainder(position := Position(served["epoch"], earlier=served))
+    done = int(engine.served_rows().counts_of(served).clip(0).sum())
+    draws, batches = (left.draw_count, left.batch_count) if left else (0, 0)
+    engine.store.tell(
+        f"Epoch {position.epoch} goes on under the new settings: {changes}. It has served {done:,} draws of these "
+        f"sources, and {draws:,} are left, in {batches:,} batches."
+    )
+    return position
+
+
+def _counted_again(module: ConfiguredDataModule, state: dict[str, Any], changes: str) -> dict[str, Any]:
+    """An earlier release did not save which rows were served, so its plan is made again from its settings."""
+    try:
+        past, differences = past_module(type(module), period_of(state), state, [places_of(engine_of(module).settings)])
+    except DataError as error:
+        differences = str(error).rstrip(".")
+    if differences:
+        raise CheckpointError(
+            f"Training cannot resume exactly, because {changes}. This checkpoint is from an earlier release, so it "
+            f"can only continue from the files that it was made with, but: {differences}. Resume once with no change "
+            "and save a checkpoint, or set data.on_change=new_epoch."
+        )
+    return past.served_rows().to_state(past.schedule(), Position.from_state(state["place"]))

@@ -1,0 +1,59 @@
+"""Makes a DataModule again as it was in an earlier part of a run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.errors import DataError
+from speech_datamodule.lightning.settings import ConfiguredDataModule, is_built_in
+from speech_datamodule.resume import checkpoint
+from speech_datamodule.resume.counts import unpack_counts
+
+# These say where the data is and how to reach it. They may differ today, and change no batch.
+_PLACES = ("root", "audio_root", "cache_dir", "remote", "allow_commands")
+
+
+def places_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings[name] for name in _PLACES if name in settings}
+
+
+def past_module(
+    cls: type, period: Mapping[str, Any], state: Mapping[str, Any], choices: Sequence[Mapping[str, Any]]
+) -> tuple[Engine, str]:
+    """The engine under the first choice of overrides that gives the period's data, and empty text.
+
+    If none does, it is the first that could be made, and how its data differs.
+    """
+    ours = next(parent for parent in cls.__mro__ if is_built_in(parent))
+    found, errors = list[tuple[Engine, str]](), list[DataError]()
+    for overrides in choices:
+        try:
+            found.append(_rebuilt(ours, period, state, overrides))
+        except DataError as error:
+            errors.append(error)
+            continue
+        if not found[-1][1]:
+            return found[-1]
+    if not found:
+        raise errors[0]
+    return found[0]
+
+
+def _rebuilt(
+    cls: type[ConfiguredDataModule], period: Mapping[str, Any], state: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> tuple[Engine, str]:
+    header = {name: state[name] for name in (checkpoint.FORMAT_KEY, "kind")}
+    unused = dict.fromkeys(("val", "test", "predict"))
+    module = cls._from_settings(header | {"settings": period["settings"]}, {**overrides, **unused})
+    engine = module._engine
+    # What it would log was logged then.
+    engine.store.rank = lambda: -1
+    engine.store.restore(state["assets"])
+    if period["excluded"]:
+        corpus, size = engine.reader.training_corpus(), sum(one["rows"] for one in period["fingerprint"]["data"])
+        rows = np.flatnonzero(unpack_counts(period["excluded"], size)[: len(corpus)])
+        engine.speech.listed_ids = pa.array(corpus.texts("id", rows), pa.large_string())
+    return engine, module._record.changes_since(period["fingerprint"])

@@ -1,0 +1,104 @@
+"""Finds, from a checkpoint's history, the work orders that every rank took at an optimizer step."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from speech_datamodule.engine.engine import Engine
+from speech_datamodule.errors import CheckpointError, DataError
+from speech_datamodule.lightning.past import past_module, places_of
+from speech_datamodule.resume.checkpoint import rebuild
+from speech_datamodule.resume.fingerprint import of_training
+from speech_datamodule.resume.history import History, period_of, taken_at
+from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.sampling.schedule import Position
+
+
+class Seen(NamedTuple):
+    """`warning` says what has changed since, if the rows are the same all the same."""
+
+    rank: int
+    order: WorkOrder
+    engine: Engine
+    warning: str
+
+
+class Replay:
+    """`given` are the user's settings. Those of the step's own time are used wherever they still lead to its data."""
+
+    def __init__(self, cls: type, state: dict[str, Any], given: Mapping[str, Any]) -> None:
+        history = History(state.get("history"))
+        self._cls, self._state, self._given, self._next_step = cls, state, given, history.next_step
+        self._stretches, self._periods = history.stretches(), [*history.past_periods, period_of(state)]
+        self._engine = functools.cache(self._make_engine)
+
+    def recorded_steps(self) -> range:
+        return range(self._stretches[0].first_step, self._next_step) if self._stretches else range(0)
+
+    def seen_at(self, step: int) -> list[Seen]:
+        """In the order of the batches, and then of the ranks."""
+        seen = []
+        for number, batch in taken_at(self._stretches, step):
+            stretch = self._stretches[number]
+            try:
+                (engine, warning), size = self._engine(stretch.period), stretch.world_size
+                orders = engine.schedule().rest(self._start(number), size).orders
+            except DataError as error:
+                raise CheckpointError(f"Step {step} cannot be replayed. {error}") from error
+            seen += [Seen(rank, orders[batch * size + rank], engine, warning) for rank in range(size)]
+        return seen
+
+    def _start(self, number: int) -> Position:
+        """Where the stretch began. What was served before a change is counted again, if it was too large to keep."""
+        start, present = self._stretches[number].start, self._state["place"].get("earlier")
+        if not start.earlier or start.earlier["entries"] is not None:
+            return start
+        if _change(present) != _change(start.earlier):
+            before = number
+            while before >= 0 and _change(self._stretches[before].start.earlier) == _change(start.earlier):
+                before -= 1
+            if before < 0 or self._stretches[before].start.epoch != start.epoch:
+                raise CheckpointError("Its epoch began before steps were recorded. Use a checkpoint from that epoch.")
+            stretch = self._stretches[before]
+            engine, end = self._engine(stretch.period)[0], dataclasses.replace(stretch, start=self._start(before)).end
+            present = engine.served_rows().to_state(engine.schedule(), end)
+        return dataclasses.replace(start, earlier=start.earlier | {"entries": present["entries"]})
+
+    def _make_engine(self, number: int) -> tuple[Engine, str]:
+        period, given = self._periods[number], self._given
+        own = {name: value for name, value in given.items() if _is_users_own(period["settings"].get(name))}
+        places = [places_of(given), places_of(self._state["settings"]) | places_of(given)]
+        choices = [*(own | one for one in places), given]
+        distinct = [one for place, one in enumerate(choices) if one not in choices[:place]]
+        engine, changes = past_module(self._cls, period, self._state, distinct)
+        if changes and not _has_same_batches(engine, period["fingerprint"]):
+            raise CheckpointError(
+                f"The data of that step has since changed: {changes}. Put the earlier files back, or give a copy of "
+                "them as data.root."
+            )
+        return engine, changes and f"The data of that step has since changed: {changes}. The rows are the same."
+
+
+def _change(earlier: Mapping[str, Any] | None) -> tuple[int, int] | None:
+    return (earlier["epoch"], earlier["change"]) if earlier else None
+
+
+def _is_users_own(described: Any) -> bool:
+    """Whether a checkpoint cannot hold the setting."""
+    try:
+        rebuild(described, "")
+    except CheckpointError:
+        return True
+    return False
+
+
+def _has_same_batches(engine: Engine, saved: Mapping[str, Any]) -> bool:
+    """Whether only the rows' content differs, such as a corrected transcript."""
+    tables, plan = engine.reader.tables("train"), of_training(engine.training())
+    deciding = ("id", "source_language", "target_language", "speaker", "label")
+    if engine.run.batching.needs_tokens or engine.mixing.columns or not engine.is_speech:
+        return False
+    columns = [[table.digest(name) for name in deciding] for table in tables]
+    is_same = columns == [[table["columns"].get(name) for name in deciding] for table in saved["data"]]
+    return is_same and plan.items() <= saved["plan"].items()

@@ -1,0 +1,180 @@
+"""How often an epoch has served each row. A checkpoint holds this, so that the epoch can go on under other settings.
+
+Rows are counted by their place in their manifest. So the counts hold whichever sources select them, in whatever order.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.cache import digest
+from speech_datamodule.errors import CheckpointError
+from speech_datamodule.manifests.facts import MANIFEST_ROW
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.resume.counts import pack_counts, unpack_counts
+from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.sampling.schedule import Position, Schedule
+
+# While these stay, a row is the same row, though its text may have been corrected.
+_NAMING_COLUMNS = ("id", "n_frames", "start", "duration", "first_sample", "last_sample")
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, ("id", "text", "n_frames", "duration")
+
+
+class _Origin(NamedTuple):
+    """A source's manifest: its size, digests of all its content and of what names its rows, and the rows selected."""
+
+    size: int
+    content: str
+    naming: str
+    rows: np.ndarray | slice
+
+    @classmethod
+    def of(cls, table: Table) -> "_Origin":
+        whole = table.selected_from or table
+        content = whole.content_digests()
+        has_ids = "id" in content and whole.facts.ids == "given"
+        naming = [content[name] for name in _NAMING_COLUMNS] if has_ids else content
+        rows = slice(None) if whole is table else table.columns[MANIFEST_ROW].to_numpy()
+        return cls(len(whole), digest(content), digest(naming), rows)
+
+
+class Matched(NamedTuple):
+    """A count for each row of the corpus, and the entries whose rows it no longer has. Their source may come back."""
+
+    counts: np.ndarray
+    absent: list[dict[str, Any]]
+
+
+class ServedRows:
+    """The state is a list of entries. Each has the counts of one manifest, for sources that share no row."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus, self._origins = corpus, list(map(_Origin.of, corpus.tables))
+        self._matched: tuple[object, Matched] | None = None
+        self._counted: tuple[Position, int, np.ndarray] | None = None
+
+    def to_state(self, schedule: Schedule, position: Position) -> dict[str, Any]:
+        """Of the epoch that the next batch would come from."""
+        world_size = position.segments[-1].world_size if position.segments else 1
+        if position.has_begun and not schedule.rest(position, world_size).orders:
+            position = schedule.next_epoch(position, world_size)
+        entries = []
+        if position.segments or position.carried or position.earlier:
+            counts = self._counts_at(schedule, position)
+            entries = [self._entry(numbers, counts) for numbers in self._groups]
+            entries += self._match(position.earlier).absent if position.earlier else []
+        change = 1 + (position.earlier["change"] if position.earlier else 0)
+        return {"epoch": position.epoch, "has_begun": position.has_begun, "change": change, "entries": entries}
+
+    def counts_of(self, state: dict[str, Any]) -> np.ndarray:
+        return self._match(state).counts
+
+    def require_same_manifests(self, state: dict[str, Any]) -> None:
+        """The rows of a manifest that was edited, under any name, would be taken for new ones and served again."""
+        for entry in self._match(state).absent:
+            if any(self._can_take(number, entry) for number in range(len(self._origins))):
+                continue
+            for table in self._corpus.tables:
+                is_known = any(table.name in other["sources"] for other in state["entries"])
+                if table.name in entry["sources"] or (not is_known and _has_any(table, entry["samples"])):
+                    raise CheckpointError(
+                        f"The epoch cannot go on, because {table.manifest} has other rows or lengths than the "
+                        f"checkpoint's {entry['sources'][0]}, so the rows that were served cannot be found in it. Put "
+                        "that manifest back, and use data.filter.exclude to drop rows or another source to add some. "
+                        "Or set data.on_change=new_epoch."
+                    )
+
+    def _can_take(self, number: int, entry: dict[str, Any]) -> bool:
+        return self._is_named_in(number, entry) or self._origins[number].content == entry["content"]
+
+    def _is_named_in(self, number: int, entry: dict[str, Any]) -> bool:
+        return self._corpus.tables[number].name in entry["sources"] and self._origins[number].naming == entry["naming"]
+
+    def _match(self, state: dict[str, Any]) -> Matched:
+        if self._matched and self._matched[0] is state:
+            return self._matched[1]
+        counts, absent, numbers = np.zeros(len(self._corpus), np.int32), [], range(len(self._origins))
+        for entry in state["entries"]:
+            saved = unpack_counts(entry["counts"], entry["size"])
+            # A source first takes its own rows. Then any source of that manifest takes what is left.
+            takers = [number for number in numbers if self._can_take(number, entry)]
+            for number in sorted(takers, key=lambda number: not self._is_named_in(number, entry)):
+                counts[self._span(number)] += saved[rows := self._origins[number].rows]
+                saved[rows] = 0
+            if saved.any():
+                absent.append(entry | {"counts": pack_counts(saved)} if takers else entry)
+        self._matched = state, Matched(_narrowed(counts), absent)
+        return self._matched[1]
+
+    def _counts_at(self, schedule: Schedule, position: Position) -> np.ndarray:
+        """Only the batches since the previous checkpoint are gone through."""
+        if self._counted and _leads_to(self._counted[0], position):
+            _, done, counts = self._counted
+        else:
+            done, counts = 0, self.counts_of(position.earlier) if position.earlier else np.zeros(1, np.int8)
+            counts = counts - self._draws(position.carried)
+        served = schedule.served(position)
+        self._counted = position, len(served), _narrowed(counts + self._draws(served[done:]))
+        return self._counted[2]
+
+    def _draws(self, orders: Sequence[WorkOrder]) -> np.ndarray:
+        rows = np.concatenate([np.zeros(0, np.int64), *(order.rows for order in orders)])
+        return np.bincount(rows, minlength=len(self._corpus))
+
+    def _span(self, number: int) -> slice:
+        return slice(*self._corpus.starts[number : number + 2])
+
+    @functools.cached_property
+    def _groups(self) -> list[list[int]]:
+        """The tables of each entry. With an entry each, a hundred selections from one manifest would be large."""
+        groups: dict[str, list[tuple[list[int], np.ndarray]]] = {}
+        for number, origin in enumerate(self._origins):
+            of_manifest = groups.setdefault(origin.content, [])
+            if not (free := [group for group in of_manifest if not group[1][origin.rows].any()]):
+                of_manifest += (free := [([], np.zeros(origin.size, bool))])
+            numbers, is_taken = free[0]
+            numbers.append(number)
+            is_taken[origin.rows] = True
+        return [numbers for of_manifest in groups.values() for numbers, _ in of_manifest]
+
+    def _entry(self, numbers: list[int], counts: np.ndarray) -> dict[str, Any]:
+        origin, table = self._origins[numbers[0]], self._corpus.tables[numbers[0]]
+        own = np.zeros(origin.size, counts.dtype)
+        for number in numbers:
+            own[self._origins[number].rows] = counts[self._span(number)]
+        sampled = range(0, len(table), -(-len(table) // _SAMPLED_ROWS)) if "id" in table.columns else ()
+        return {
+            "sources": [self._corpus.tables[number].name for number in numbers],
+            "size": origin.size,
+            "content": origin.content,
+            "naming": origin.naming,
+            "samples": {table.value("id", index): _row_digest(table, index) for index in sampled},
+            "counts": pack_counts(own),
+        }
+
+
+def _leads_to(before: Position, now: Position) -> bool:
+    """Whether what `before` has served is the start of what `now` has."""
+    if not (before.segments and before.carried is now.carried and before.earlier is now.earlier):
+        return False
+    further = before.after(max(now.steps - before.steps, 0), before.segments[-1].world_size)
+    return (further.epoch, further.segments) == (now.epoch, now.segments)
+
+
+def _narrowed(counts: np.ndarray) -> np.ndarray:
+    return counts.astype(np.min_scalar_type(-max(int(counts.max()), -int(counts.min())) - 1))
+
+
+def _row_digest(table: Table, index: int) -> str:
+    return digest([table.value(column, index) for column in _SAMPLED_COLUMNS])[:12]
+
+
+def _has_any(table: Table, samples: dict[str, str]) -> bool:
+    if not samples:
+        return False
+    found = pc.indices_nonzero(pc.is_in(table.columns["id"], pa.array(list(samples), pa.large_string())))
+    return any(samples[table.value("id", index)] == _row_digest(table, index) for index in found.to_pylist())

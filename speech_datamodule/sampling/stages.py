@@ -1,0 +1,67 @@
+"""A plan whose mix changes from one stage of training to the next, while its number of batches stays."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from speech_datamodule.sampling.dealing import split_to
+from speech_datamodule.sampling.orders import WorkOrder, joined
+from speech_datamodule.sampling.training import LengthPlan
+
+# A stage that lacks more batches than both of these draws more rows, since splitting would make too many small ones.
+_MOST_SHARE_SPLIT, _MOST_SPLIT = 0.1, 8
+
+
+class StagedPlan:
+    """The stage with the most batches sets the number. `make` plans a stage, with its draws multiplied by a scale."""
+
+    def __init__(
+        self, first_epochs: Sequence[int], make: Callable[[int, float], LengthPlan], row_multiple: int
+    ) -> None:
+        self._first_epochs, self._make, self._row_multiple = first_epochs, make, row_multiple
+        # A long schedule over a large corpus has too many plans to keep.
+        self._stage = functools.lru_cache(maxsize=2)(self._split_stage)
+        counts = [(plan.batch_count, plan.draw_count) for plan in (make(n, 1) for n in range(len(first_epochs)))]
+        self.batch_count = max(batches for batches, _ in counts)
+        self.scales, draws = zip(*(self._scale(number, *own) for number, own in enumerate(counts)), strict=True)
+        self.draw_count: int = max(draws)
+
+    def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
+        count = self.batch_count + -self.batch_count % world_size
+        return self._filled(split_to(self._of(epoch).epoch(epoch, world_size), count, self._row_multiple), count)
+
+    def single_draws(self, epoch: int, count: int) -> Sequence[WorkOrder]:
+        plan = self._of(epoch)
+        return self._filled(plan.single_draws(epoch, min(count, plan.draw_count)), count)
+
+    def remainder(self, epoch: int, served: np.ndarray, change: int) -> LengthPlan | None:
+        return self._of(epoch).remainder(epoch, served, change)
+
+    def costliest(self, epochs: int) -> Sequence[WorkOrder]:
+        return [order for first in self._first_epochs for order in self._of(first).costliest(epochs)]
+
+    def _of(self, epoch: int) -> LengthPlan:
+        return self._stage(bisect.bisect_right(self._first_epochs, epoch) - 1)
+
+    def _split_stage(self, number: int) -> LengthPlan:
+        plan = self._make(number, self.scales[number])
+        plan.split_into(self.batch_count)
+        return plan
+
+    def _scale(self, number: int, batches: int, draws: int) -> tuple[float, int]:
+        """The stage's scale, and its draws at that scale."""
+        if self.batch_count - batches > max(_MOST_SHARE_SPLIT * self.batch_count, _MOST_SPLIT):
+            scale = self.batch_count / batches
+            while scale > 1:
+                if (plan := self._make(number, scale)).batch_count <= self.batch_count:
+                    return scale, plan.draw_count
+                scale *= 0.98 * self.batch_count / plan.batch_count
+        return 1.0, draws
+
+    @staticmethod
+    def _filled(orders: Sequence[WorkOrder], count: int) -> Sequence[WorkOrder]:
+        """Too few batches have one row each, and cannot be split. The first of them are then drawn again."""
+        again = (orders[draw % len(orders)]._replace(first_draw=draw) for draw in range(len(orders), count))
+        return joined(orders, list(again))

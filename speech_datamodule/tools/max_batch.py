@@ -1,0 +1,136 @@
+"""Searches for the highest cap under which a model's worst batches fit in memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple, get_args
+
+from lightning.pytorch import LightningModule, Trainer
+
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.lightning.internals import shards_model
+from speech_datamodule.lightning.settings import engine_of, with_settings
+from speech_datamodule.options import checked
+from speech_datamodule.reporting import log
+from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.tools.trial_steps import fits, model_put_back
+
+Cap = Literal["max_seconds", "max_tokens", "max_joint_size", "max_rows"]
+
+_PRECISION, _NO_LIMIT = 0.02, 10**15
+# Which rows meet differs by epoch. A large epoch has enough batches to hold a bad one, and a small one may not.
+_MOST_EPOCHS, _ENOUGH_DRAWS = 20, 1_000_000
+
+
+class _Trial(NamedTuple):
+    """`module` is None where the cap is too low to give any batch."""
+
+    module: BaseDataModule | None
+    orders: list[WorkOrder]
+
+    @property
+    def rows(self) -> list[list[int]]:
+        return sorted(sorted(order.rows.tolist()) for order in self.orders)
+
+
+def find_max_batch(
+    model: LightningModule, data: BaseDataModule, trainer: Trainer, *, cap: Cap | None = None, margin: float = 0.05
+) -> float:
+    """Returns the highest cap that fits in memory, and prints its override. It changes none of its arguments.
+
+    Each cap is tried with the worst batches of its plan, through real forward passes, backward passes and optimizer
+    steps on the Trainer's first device. Call it from one process, and then start training with the new cap.
+
+    Args:
+        model: Its weights and buffers are put back afterwards.
+        data: The search starts from its cap. Its other caps still hold.
+        trainer: Gives the device, precision, accumulation and clipping. It is not run.
+        cap: The key under `data.batching`. By default it is the first that is set of max_seconds, max_tokens,
+            max_joint_size and max_rows.
+        margin: The share by which the result stays below the highest cap that fitted, since memory fragments.
+    """
+    engine = engine_of(data)
+    names = get_args(Cap)
+    name = checked("cap", cap, Cap | None) or next((one for one in names if getattr(engine.run.batching, one)), None)
+    if name is None or not 0 <= margin < 1:
+        raise SettingsError(f"find_max_batch needs a cap, one of {', '.join(names)}, and a margin from 0 up to 1.")
+    if shards_model(trainer):
+        raise SettingsError(
+            "find_max_batch runs on one device, so it cannot size a sharded model. Set "
+            "data.batching.costliest_first=true, and a cap that is too high fails at the first step."
+        )
+    engine.prepare(("train",))
+    unit = 0.1 if name == "max_seconds" else 1
+    # A cap that this DataModule cannot have is an error, and not a cap that is too low.
+    _with_cap(data, name, _NO_LIMIT)
+    uncapped = _plan_trial(data, name, _NO_LIMIT).rows
+    trial = functools.lru_cache(maxsize=2)(lambda units: _plan_trial(data, name, round(units * unit, 1)))
+
+    @functools.cache
+    def does_fit(units: int) -> bool:
+        module, orders = trial(units)
+        if module is None:
+            return True
+        result = fits(model, module, trainer, orders)
+        log.info("data.batching.%s=%s %s.", name, _shown(units * unit), "fits" if result else "runs out of memory")
+        return result
+
+    def is_reached(units: int) -> bool:
+        """Whether a higher cap would give other batches."""
+        return trial(units).module is None or trial(units).rows != uncapped
+
+    with model_put_back(model):
+        start = max(1, round((getattr(engine.run.batching, name) or 1) / unit))
+        units, has_run_out = _highest(start, does_fit, is_reached)
+        units = max(min(units, 1), int(units * (1 - margin))) if has_run_out else units
+        # A lower cap has other batches, which are not always cheaper.
+        while units and not does_fit(units):
+            units = int(units * (1 - _PRECISION))
+    if not units or (module := trial(units).module) is None:
+        raise SettingsError(
+            f"No data.batching.{name} fits: even one row runs out of memory. Use a smaller model or a lower precision."
+        )
+    if (dropped := len(engine.training().rows) - len(engine_of(module).training().rows)) > 0:
+        log.warning("Under this cap, %d more row(s) are too long for a batch of their own, and are dropped.", dropped)
+    if not has_run_out:
+        log.warning("Memory never ran out: the corpus or another cap limits the batches first.")
+    print(f"data.batching.{name}={_shown(units * unit)}")
+    return round(units * unit, 1)
+
+
+def _highest(start: int, does_fit: Callable[[int], bool], is_reached: Callable[[int], bool]) -> tuple[int, bool]:
+    """Doubles and then bisects. Returns the highest that fitted, and whether any did not."""
+    low, high = 0, start
+    while does_fit(high):
+        if not is_reached(high) or high > _NO_LIMIT:
+            return high, False
+        low, high = high, 2 * high
+    while high - low > max(1, _PRECISION * low):
+        middle = (low + high) // 2
+        low, high = (middle, high) if does_fit(middle) else (low, middle)
+    return low, True
+
+
+def _with_cap(data: BaseDataModule, name: str, value: float) -> BaseDataModule:
+    engine = engine_of(data)
+    groups = engine.task.costliest_settings()
+    groups["batching"] = groups.get("batching", {}) | {name: value}
+    changed = {key: dataclasses.replace(engine.settings[key], **options) for key, options in groups.items()}
+    module = with_settings(data, changed | {"handle_signals": False})
+    # Its warnings are about a cap that is only being tried.
+    engine_of(module).store.rank = lambda: -1
+    return module
+
+
+def _plan_trial(data: BaseDataModule, name: str, value: float) -> _Trial:
+    try:
+        plan = engine_of(module := _with_cap(data, name, value)).training().plan
+    except SettingsError:
+        return _Trial(None, [])
+    epochs = min(_MOST_EPOCHS, -(-_ENOUGH_DRAWS // plan.draw_count))
+    return _Trial(module, list(plan.costliest(epochs)))
+
+
+def _shown(value: float) -> str:
+    return f"{value:.1f}".removesuffix(".0")

@@ -1,0 +1,92 @@
+"""What every rank saw at an optimizer step: as batches, or as a page and a list of ids."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from speech_datamodule.cache import write_whole
+from speech_datamodule.errors import CheckpointError
+from speech_datamodule.lightning.replay import Replay, Seen
+from speech_datamodule.options import PathLike, checked
+from speech_datamodule.reporting import log
+from speech_datamodule.resume.checkpoint import require_format
+from speech_datamodule.resume.checkpoint_files import read_plain, require_states
+from speech_datamodule.tasks.audio.datamodule import AudioDataModule
+from speech_datamodule.tasks.chunks.datamodule import KaldiChunkDataModule
+from speech_datamodule.tasks.custom.datamodule import TaskDataModule
+from speech_datamodule.tasks.speech_to_text.datamodule import SpeechToTextDataModule
+from speech_datamodule.tasks.text.datamodule import TextDataModule
+from speech_datamodule.tasks.text_to_speech.datamodule import TextToSpeechDataModule
+from speech_datamodule.tools import page, previews
+
+_CLASSES = (
+    *(SpeechToTextDataModule, KaldiChunkDataModule, AudioDataModule),
+    *(TaskDataModule, TextToSpeechDataModule, TextDataModule),
+)
+# About 60 MB of page. Further rows have their text alone.
+_MOST_SECONDS_SHOWN = 1200
+
+
+def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any]]:
+    """For each rank, the batches that it trained on at an optimizer step. There are several under accumulation.
+
+    Args:
+        ckpt_path: Any checkpoint that was saved after that step.
+        step: The Trainer's `global_step` during those batches, which is the step that loggers show.
+        overrides: The DataModule's arguments. Give `root` if the corpus has moved, and any objects of your own.
+    """
+    seen = _seen_at(ckpt_path, step, overrides)
+    ranks = range(1 + max(one.rank for one in seen))
+    return [[one.engine.training_builder().finished(one.order) for one in seen if one.rank == rank] for rank in ranks]
+
+
+def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], output: Path) -> str:
+    """Writes the page, and the ids beside it. Returns what to tell the user."""
+    seen = _seen_at(ckpt_path, step, given)
+    ids = [name for one in seen for name in one.engine.reader.training_corpus().texts("id", one.order.rows)]
+    warnings = [page.section("Warning", page.tag("p", text)) for text in {one.warning for one in seen} - {""}]
+    write_whole(output, page.document(f"Step {step}", [*warnings, *_sections(seen)]).encode())
+    listed = output.with_name(f"{output.stem}.ids.txt")
+    write_whole(listed, "".join(f"{name}\n" for name in dict.fromkeys(ids)).encode())
+    ranks = len({one.rank for one in seen})
+    return (
+        f"Step {step} took {len(ids)} rows, in {len(seen)} batch(es) on {ranks} rank(s). Wrote {output} and {listed}."
+    )
+
+
+def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[Seen]:
+    step, replays = checked("step", step, int), []
+    states = require_states(read_plain(ckpt_path, given.get("remote")), ckpt_path)
+    # A checkpoint that is saved after a fit has the loader's copy of the state too.
+    for state in (one for place, one in enumerate(states) if one not in states[:place]):
+        require_format(state, state["kind"])
+        replays.append(Replay(next(cls for cls in _CLASSES if cls.__name__ == state["kind"]), state, given))
+    if seen := [one for found in replays for one in found.seen_at(step)]:
+        for warning in {one.warning for one in seen} - {""}:
+            log.warning("%s", warning)
+        return seen
+    if not (steps := replays[0].recorded_steps()):
+        raise CheckpointError(
+            f"{ckpt_path} has no record of steps. They are recorded by a Trainer's fit, without overfit_batches, and "
+            "were not by earlier releases. data.batch_at builds a batch from its epoch and index."
+        )
+    raise CheckpointError(
+        f"{ckpt_path} has no record of step {step}. Its steps are from {steps[0]} to {steps[-1]}. Give a checkpoint "
+        "that was saved after that step, and in a part of the run that used this data."
+    )
+
+
+def _sections(seen: list[Seen]) -> Iterator[page.Html]:
+    seconds_left = float(_MOST_SECONDS_SHOWN)
+    for place, (rank, order, engine, _) in enumerate(seen):
+        corpus, rows = engine.reader.training_corpus(), []
+        lengths = engine.first_split().seconds[order.rows].tolist() if engine.is_speech else [0.0] * len(order.rows)
+        for index, (row, seconds) in enumerate(zip(order.rows.tolist(), lengths, strict=True)):
+            seconds_left -= min(seconds, previews.MOST_SECONDS_PLAYED)
+            cells: list[object] = [corpus.value("id", row), "", "(left out for size)", previews.text_of(engine, row)]
+            if seconds_left >= 0:
+                cells = previews.first_row(engine, order.part(index, index + 1))
+            rows.append([*cells, corpus.tables[corpus.locate(row)[0]].name, f"{seconds:.2f}" if seconds else ""])
+        batch = sum(one.rank == rank for one in seen[:place])
+        title = f"Rank {rank}, batch {batch} of the step, in epoch {order.epoch}"
+        yield page.section(title, page.table([*previews.HEADER, "source", "seconds"], rows))

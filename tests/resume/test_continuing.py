@@ -1,0 +1,237 @@
+"""data.on_change=continue. tests/lightning/test_setups.py draws random changes in real processes."""
+
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from speech_datamodule import DataError, KaldiChunkDataModule, Source, TextDataModule
+from speech_datamodule.resume.counts import pack_counts, unpack_counts
+from tests.corpora import assert_same_batches, module, varied, write_split, write_tsv
+from tests.jobs import Recorder, fit, ids_of, trainer
+from tests.resuming import EVERY_HOOK, SaveAt
+
+TRAIN, MORE = [f"train{n}" for n in range(30)], [f"more{n}" for n in range(12)]
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name, count in (("train", 30), ("more", 12), ("dev", 4)):
+        write_split(tmp_path / "corpus", name, varied(count))
+    return tmp_path / "corpus"
+
+
+def data(root, **options):
+    return module(root, **{"batching": {"max_rows": 3}, "on_change": "continue", **options})
+
+
+def take(datamodule, state=None, count=None):
+    """The batches of a plain loop, and the state after them."""
+    if state:
+        datamodule.load_state_dict(json.loads(json.dumps(state)))
+    batches = list(itertools.islice(datamodule.train_dataloader(), count))
+    return batches, datamodule.state_dict()
+
+
+def test_the_error_for_a_change_offers_to_continue(root):
+    _, state = take(data(root), count=2)
+    with pytest.raises(DataError, match=r"max_rows was 3 and is 2.*data.on_change=continue.*new_epoch"):
+        take(data(root, batching={"max_rows": 2}, on_change="raise"), state)
+
+
+def test_an_epoch_is_finished_and_validated_from_a_checkpoint_at_any_hook(root, tmp_path):
+    saver = SaveAt(tmp_path, EVERY_HOOK, most=10)
+    first = fit(data(root, val="dev"), max_epochs=1, callbacks=[saver])
+    for path, done in saver.saved.items():
+        if done not in (0, 4, 9, 10):
+            continue
+        resumed = fit(data(root, train=["more", "train"], val="dev", batching={"max_rows": 2}), path, max_epochs=2)
+        rest, later = (ids_of(resumed.batches(of=epoch)) for epoch in (0, 1))
+        assert sorted(ids_of(first.batches()[:done]) + rest) == sorted(TRAIN + MORE * (done < 10)), path
+        assert sorted(later) == sorted(TRAIN + MORE) and len(resumed.batches(of=1)) == 21
+        assert resumed.validations == 1 + (done < 10), path
+
+
+def test_a_resume_after_a_change_is_exact(root, tmp_path):
+    fit(data(root), max_steps=4, callbacks=[first := SaveAt(tmp_path / "first")])
+    options, saver = (
+        {"batching": {"max_seconds": 1.5}, "augment": ["speed", "specaugment"]},
+        SaveAt(tmp_path / "second"),
+    )
+    unbroken = fit(data(root, **options), list(first.saved)[-1], max_epochs=2, callbacks=[saver]).batches()
+    for path, done in list(saver.saved.items())[::3]:
+        resumed = fit(data(root, **options, on_change="raise"), path, max_epochs=2)
+        assert_same_batches(resumed.batches(), unbroken[done:])
+
+
+def test_the_log_says_what_changed_and_what_is_left(root, caplog):
+    _, state = take(data(root), count=4)
+    take(data(root, batching={"max_rows": 2}), state)
+    assert "Epoch 0 goes on under the new settings: data.batching.max_rows was 3 and is 2" in caplog.text
+    assert "served 12 draws of these sources, and 18 are left, in 9 batches" in caplog.text
+
+
+def test_a_source_that_is_removed_and_comes_back_repeats_nothing(root):
+    first, state = take(data(root, train=["train", "more"]), count=6)
+    (root / "more.tsv").rename(root / "back.tsv")
+    second, state = take(data(root), state, count=2)
+    third, _ = take(data(root, train=["back", "train"]), state)
+    assert set(ids_of(first)) & set(MORE) and sorted(ids_of(first + second + third)) == sorted(TRAIN + MORE)
+
+
+def test_selections_can_be_narrowed_split_and_joined(root):
+    parts = [Source("train", name=f"s{n}", where=f"speaker == 's{n}'") for n in range(3)]
+    first, state = take(data(root, train=Source("train", part=(0, 0.7))), count=3)
+    second, state = take(data(root, train=parts[:2]), state, count=2)
+    assert len(state["served"]["entries"]) <= 2
+    third, _ = take(data(root), state)
+    assert sorted(ids_of(first + second + third)) == sorted(TRAIN)
+
+
+def test_two_sources_of_the_same_rows_are_counted_apart(root):
+    sources = [Source("train", name=task, constants={"task": task}) for task in ("hear", "translate")]
+    first, state = take(data(root, train=sources, extras=["task"]), count=9)
+    second, _ = take(data(root, train=sources[::-1], extras=["task"], batching={"max_rows": 4}), state)
+    served = [pair for batch in first + second for pair in zip(batch.extras["task"], batch.ids, strict=True)]
+    assert sorted(served) == sorted(itertools.product(("hear", "translate"), TRAIN))
+
+
+def test_a_corrected_transcript_goes_on_and_an_edited_list_of_rows_is_refused(root):
+    first, state = take(data(root), count=4)
+    write_split(root, "train", varied(30), texts=["red"] * 30)
+    assert sorted(ids_of(first + take(data(root), state)[0])) == sorted(TRAIN)
+    rows = write_split(root, "train", varied(30))
+    for name in ("train", "cleaned"):
+        write_tsv(root / f"{name}.tsv", rows[1:])
+        with pytest.raises(DataError, match=rf"{name}.tsv has other rows.*data.filter.exclude.*new_epoch"):
+            take(data(root, train=name), state)
+
+
+def test_copies_of_a_row_keep_different_augmentation_across_a_change(root):
+    write_split(root, "one", [1.0])
+    options = {"train": "one", "augment": "noise", "mixing": {"epoch_hours": 12 / 3600}}
+    first, state = take(data(root, **options), count=2)
+    second, _ = take(data(root, **options, batching={"max_rows": 2}), state)
+    copies = [row.numpy().tobytes() for batch in first + second for row in batch.inputs]
+    assert len(copies) == len(set(copies)) == 12
+
+
+def test_a_finished_epoch_is_not_opened_again(root):
+    _, state = take(data(root))
+    changed = data(root, train=["train", "more"])
+    assert sorted(ids_of(take(changed, state)[0])) == sorted(TRAIN + MORE) and changed.epoch == 1
+
+
+def test_an_epoch_with_nothing_left_is_still_validated(root, tmp_path):
+    first = fit(data(root, val="dev"), max_steps=9, callbacks=[saver := SaveAt(tmp_path)])
+    (root / "rest.txt").write_text("\n".join(set(TRAIN) - set(ids_of(first.batches()))))
+    resumed = fit(data(root, val="dev", filter={"exclude": "rest.txt"}), list(saver.saved)[-1], max_epochs=2)
+    assert (resumed.batches(of=0), len(ids_of(resumed.batches(of=1))), resumed.validations) == ([], 27, 2)
+
+
+def test_combined_loaders_cannot_continue_in_the_middle_of_an_epoch(root, tmp_path):
+    class Model(Recorder):
+        def training_step(self, batch, index):
+            return super().training_step(batch[0], index)
+
+    runner = trainer(max_steps=4)
+    runner.fit(Model(), [data(root).train_dataloader(), range(40)])
+    runner.save_checkpoint(tmp_path / "a.ckpt")
+    loaders = [data(root, batching={"max_rows": 2}).train_dataloader(), range(40)]
+    with pytest.raises(DataError, match=r"several combined loaders. Undo that, or set data.on_change=new_epoch"):
+        trainer(max_steps=8).fit(Model(), loaders, ckpt_path=tmp_path / "a.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("chunks", "each"), [({"by": "utterance"}, 1), ({"repeat": 20}, 20), ({"repeat": 8, "speakers_per_batch": 3}, 16)]
+)
+def test_chunks_give_each_item_the_turns_that_it_has_left(root, chunks, each):
+    def chunked(max_rows, seed):
+        options = {"chunks": {"min_frames": 5, "max_frames": 9, "same_length": True, **chunks}, "seed": seed}
+        options |= {"batching": {"max_rows": max_rows}, "loader": {"num_workers": 0}, "on_change": "continue"}
+        return KaldiChunkDataModule(root=root, train="train", cache_dir=root / "cache", **options)
+
+    first, state = take(chunked(6, seed=0), count=2)
+    second, _ = take(chunked(7, seed=1), state)
+    items = Counter(item for batch in first + second for item in (batch.ids if each == 1 else batch.speakers))
+    assert set(items.values()) == {each} and len(items) == (30 if each == 1 else 3)
+    assert all(len(set(batch.input_lengths.tolist())) == 1 for batch in second)
+    assert "speakers_per_batch" not in chunks or all(set(Counter(one.speakers).values()) == {2} for one in second)
+
+
+def test_text_goes_on_and_warns_of_what_the_tokenizer_cannot_spell(tmp_path, caplog):
+    def text(train, max_tokens):
+        options = {"tokenizer": {"model_type": "char"}, "loader": {"num_workers": 0}, "on_change": "continue"}
+        options |= {"batching": {"max_tokens": max_tokens}, "cache_dir": tmp_path / "cache"}
+        return TextDataModule(root=tmp_path, train=train, pairs="en", **options)
+
+    (tmp_path / "a.en").write_text("".join(f"{'ab ' * (1 + n % 4)}\n" for n in range(20)))
+    (tmp_path / "b.en").write_text("да\n" * 5, encoding="utf-8")
+    first, state = take(text("a", 30), count=2)
+    second, _ = take(text(["b", "a"], 20), state)
+    assert len(ids_of(first + second)) == len(set(ids_of(first + second))) == 25
+    assert "cannot spell the text of b.en" in caplog.text
+
+
+def test_a_state_without_counts_goes_on_if_its_files_are_there(root):
+    """As the first release wrote it."""
+    first, state = take(data(root, train=["train", "more"]), count=4)
+    state = {name: value for name, value in state.items() if name not in ("served", "history", "excluded")}
+    second, _ = take(data(root), state)
+    assert sorted(name for name in ids_of(first + second) if name in TRAIN) == sorted(TRAIN)
+    (root / "more.tsv").unlink()
+    with pytest.raises(DataError, match=r"earlier release.*more.*new_epoch"):
+        take(data(root), state)
+
+
+def test_an_option_that_a_checkpoint_did_not_have_counts_as_its_default(root):
+    _, state = take(data(root, train=["train", "more"]), count=4)
+    del state["fingerprint"]["settings"]["mixing"]["schedule"]
+    assert len(take(data(root, train=["train", "more"], on_change="raise"), state)[0]) == 10
+    with pytest.raises(DataError, match=r"data.mixing.schedule was \[\]"):
+        take(data(root, train=["train", "more"], on_change="raise", mixing={"schedule": [{"epoch": 3}]}), state)
+
+
+def test_only_a_state_within_a_changed_epoch_needs_format_2(root):
+    _, before = take(data(root), count=4)
+    _, within = take(changed := data(root, batching={"max_rows": 2}), before, count=1)
+    _, after = take(changed, count=1)
+    assert [state["speech_datamodule_format"] for state in (before, within, after)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("largest", [0, 1, 127, 128, 40_000, 2**31])
+def test_counts_come_back_from_their_packed_form(largest):
+    counts = np.append(np.random.default_rng(0).integers(-min(largest, 2), largest + 1, 1001), [largest, -largest])
+    np.testing.assert_array_equal(unpack_counts(pack_counts(counts), len(counts)), counts)
+
+
+class Sized(Recorder):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.output = torch.nn.Linear(1, vocab_size)
+
+
+def test_a_new_corpus_keeps_the_models_sizes_and_its_unknown_text_is_named(root, tmp_path, caplog):
+    def launch(train, steps):
+        saver = ModelCheckpoint(tmp_path / "run", save_last=True, every_n_train_steps=2, enable_version_counter=False)
+        runner, datamodule = (
+            trainer(max_steps=steps, enable_checkpointing=True, callbacks=[saver]),
+            data(root, train=train),
+        )
+        path = datamodule.use_checkpoint("last", runner)
+        runner.fit(Sized(datamodule.vocab_size), datamodule=datamodule, ckpt_path="last")
+        return path, datamodule.vocab_size
+
+    write_split(root, "russian", varied(9), texts=["привет мир"] * 9)
+    path, size = launch("train", 4)
+    assert path is None and data(root, train=["train", "russian", "more"]).vocab_size > size
+    assert launch(["train", "russian", "more"], 8) == (str(tmp_path / "run/last.ckpt"), size)
+    # Each word is the mark of its start, and one <unk>.
+    assert "cannot spell the text of russian: 50.0% of its tokens are unknown, as in 'привет'" in caplog.text
+    assert caplog.text.count("cannot spell") == 1 and "in place of" not in caplog.text
+    with pytest.raises(DataError, match="Only a Trainer knows"):
+        data(root).use_checkpoint("last")
