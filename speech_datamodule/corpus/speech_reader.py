@@ -75,11 +75,11 @@ class SpeechReader(Reader):
         (source,) = named("augment", sources)
         try:
             return self.table(self.add(dataclasses.replace(source, manifest=source.manifest or Manifest()), _SOUNDS))
-        except ManifestError:
+        except ManifestError as error:
             if source.manifest is None and self._manifest != Manifest():
                 with contextlib.suppress(ManifestError):
                     return self.table(self.add(source, _SOUNDS))
-            raise
+            raise ManifestError(f"A step's manifest in data.augment cannot be used. {error}") from error
 
     def whole_table(self, key: str) -> Table:
         """All the rows of the source's manifest."""

@@ -213,12 +213,15 @@ class OnWaveform(Options):
                 result = transform(waveform)
         found = None if result is None else torch.as_tensor(result, dtype=torch.float32).detach().contiguous().numpy()
         least, most = (len(samples) * factor for factor in self.stretch)
-        if found is None or found.ndim != 1 or not least - 1 < len(found) < most + 1 or not np.isfinite(found).all():
+        name = f"{getattr(transform, '__name__', type(transform).__name__)} in data.augment"
+        if found is None or found.ndim != 1 or not least - 1 < len(found) < most + 1:
             raise SettingsError(
-                f"{getattr(transform, '__name__', type(transform).__name__)} in data.augment was given {len(samples)} "
-                f"samples, and returned {'None' if found is None else f'the shape {found.shape}'}. Return one axis "
-                "of finite samples. If it changes their number, state by how much in OnWaveform's stretch."
+                f"{name} was given {len(samples)} samples, and returned "
+                f"{'None' if found is None else f'the shape {found.shape}'}. Return one axis of samples. If it "
+                "changes their number, state by how much in OnWaveform's stretch."
             )
+        if not np.isfinite(found).all():
+            raise SettingsError(f"{name} returned NaN or infinity. Return finite samples, for silence too.")
         return found
 
 

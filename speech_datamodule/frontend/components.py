@@ -1,6 +1,7 @@
 """Extractors and transforms from the forms that a user or a Hydra config gives them in."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,13 +64,25 @@ def transforms_from(given: Any, key: str) -> list[Any]:
     if given is None or (isinstance(given, str) and given == "none"):
         return []
     if isinstance(given, Mapping) and "_target_" not in given:
-        given = list(stated(given).values())
-    listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    steps = [_with_inner_steps(component(step, key, _TRANSFORMS), key) for step in listed]
+        steps = [_named_step(step, f"{key}.{name}") for name, step in stated(given).items()]
+    else:
+        listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        steps = [_with_inner_steps(component(step, key, _TRANSFORMS), key) for step in listed]
     for step in steps:
         if not (callable(step) or isinstance(step, Normalize | WaveformAugment | RandomTransform)):
             raise SettingsError(f"{key} holds {step!r}. A transform must be callable, or have draw and apply.")
     return steps
+
+
+def _named_step(given: Any, key: str) -> Any:
+    """An error names the step's own key, which may not be the usual one of its class."""
+    try:
+        step = component(given, key, _TRANSFORMS)
+    except SettingsError as error:
+        if key in str(error):
+            raise
+        raise type(error)(re.sub(r"^data\.augment\.\w+", lambda _: key, str(error))) from None
+    return _with_inner_steps(step, key)
 
 
 def _with_inner_steps(step: Any, key: str) -> Any:
@@ -81,7 +94,7 @@ def _with_inner_steps(step: Any, key: str) -> Any:
             )
         return dataclasses.replace(step, transform=transform)
     if isinstance(step, OneOf):
-        inner = transforms_from(step.steps, key)
+        inner = transforms_from(step.steps, f"{key}.steps" if isinstance(step.steps, Mapping) else key)
         for one in inner:
             if not isinstance(one, WaveformStep) or isinstance(one, Speed) or getattr(one, "stretch", (1, 1)) != (1, 1):
                 raise SettingsError(

@@ -99,6 +99,7 @@ def _has_same_batches(engine: Engine, saved: Mapping[str, Any]) -> bool:
     deciding = ("id", "source_language", "target_language", "speaker", "label")
     if engine.run.batching.needs_tokens or engine.mixing.columns or not engine.is_speech:
         return False
-    columns = [[table.digest(name) for name in deciding] for table in tables]
-    is_same = columns == [[table["columns"].get(name) for name in deciding] for table in saved["data"]]
-    return is_same and plan.items() <= saved["plan"].items()
+    if len(tables) != len(saved["data"]) or not plan.items() <= saved["plan"].items():
+        return False
+    pairs = ((table, one["columns"]) for table, one in zip(tables, saved["data"], strict=True))
+    return all(table.digest(name) == before[name] for table, before in pairs for name in deciding if name in before)

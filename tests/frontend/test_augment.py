@@ -208,9 +208,19 @@ def test_a_step_that_lengthens_rows_must_say_so_and_then_respects_the_cap(tmp_pa
         (lambda: Noise(min_count=3), "max_count is 1"),
         (lambda: OnWaveform(Gain()), "your own callable"),
         (lambda: OnWaveform(lambda one: None), "returned None"),
+        (lambda: OnWaveform(lambda one: one / 0), "returned NaN or infinity"),
+        (lambda: Noise(manifest="absent"), "manifest in data.augment.*absent"),
         (lambda: BandLimit(low_hz=9000, high_hz=9500), "half of the sample rate"),
     ],
 )
 def test_a_mistaken_step_is_named(augmented, make, message):
     with pytest.raises(DataError, match=message):
         augmented(make())
+
+
+@pytest.mark.parametrize(
+    ("override", "key"), [("steps.music.min_snr=30", "steps.music.max_snr"), ("weights=[1]", "weights")]
+)
+def test_an_error_names_the_steps_own_key(override, key):
+    with pytest.raises(DataError, match=f"^data.augment.musan.{key} is"):
+        compose_datamodule("data/augment=musan", f"data.augment.musan.{override}")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -61,6 +62,35 @@ def test_a_file_with_a_stretch_of_zeros(tmp_path, suffix, options):
     content = encode(tmp_path / f"a.{suffix}", voice(6), options).read_bytes()
     middle = len(content) * 3 // 5
     assert_refused(tmp_path, content[:middle] + bytes(2000) + content[middle + 2000 :], "damaged")
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [("webm", "-b:a 24k"), ("webm", "-c:a libvorbis"), ("wma", "-b:a 48k"), ("wma", "-ar 44100 -b:a 160k")],
+)
+def test_damage_anywhere_in_webm_or_wma_never_loses_audio_silently(tmp_path, suffix, options):
+    content = (path := encode(tmp_path / f"a.{suffix}", voice(8), options)).read_bytes()
+    count, refused = len(read(path)), 0
+    for at in range(len(content) // 5, len(content) * 9 // 10, len(content) // 30):
+        path.write_bytes(content[:at] + bytes(1500) + content[at + 1500 :])
+        try:
+            assert len(read(path)) == count, at
+        except RowError:
+            refused += 1
+    assert refused > 10
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    "options", ["-output_ts_offset 5", "-f lavfi -i color=size=16x16:rate=2:duration=5 -map 0 -map 1"]
+)
+@pytest.mark.parametrize("suffix", ["mkv", "asf"])
+def test_a_late_start_or_a_longer_video_is_no_damage(tmp_path, suffix, options):
+    soundfile.write(tmp_path / "a.wav", voice(2), 16000)
+    command = ["ffmpeg", "-v", "error", "-i", "a.wav", *options.split(), "-b:a", "32k", f"a.{suffix}"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=60)
+    assert len(read(tmp_path / f"a.{suffix}")) == pytest.approx(32000, abs=1024)
 
 
 @pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])

@@ -97,8 +97,8 @@ def test_every_kind_of_file_is_whole_and_its_spans_are_its_slices(tmp_path, capf
     # FFmpeg cannot read all that it writes to a pipe.
     theirs = voice(9.0123) / 32768 if suffix in ("aiff", "w64") or "rf64" in options else by_ffmpeg(path, rate)
     assert 0 <= stated - len(whole) <= rate / 20 * suffix.startswith("mp")
-    # Releases of FFmpeg differ in whether they cut off a last frame's padding.
-    assert abs(len(whole) - len(theirs)) <= (1024 if suffix in ("m4a", "mp4", "webm") else 1)
+    # Releases of FFmpeg differ in whether they cut off a last frame's padding. In W64, it writes up to 3 more samples.
+    assert abs(len(whole) - len(theirs)) <= (1024 if suffix in ("m4a", "mp4", "webm") else 3 if suffix == "w64" else 1)
     count = min(len(whole), len(theirs))
     error = np.linalg.norm(whole[:count] - theirs[:count]) / np.linalg.norm(theirs)
     # FFmpeg decodes Opus at 48 kHz, and rounds ADPCM another way.

@@ -18,12 +18,16 @@ def demuxer_for(head: bytes) -> str | None:
     return next((name for mark, name in marks.items() if head.startswith(mark)), None)
 
 
-def require_whole(blob: Blob, demuxer: str) -> None:
-    """FFmpeg stops without a word where a file is cut short, and where a second one was appended to it."""
-    if find_end := {"mp4": _mp4_end, "matroska": _matroska_end, "asf": _asf_end}.get(demuxer):
-        blob.require(end := find_end(blob))
-        if end and blob.up_to(end, 8) == blob.head[:8]:
-            raise RowError("it is several files joined end to end. Join them with ffmpeg's concat instead")
+def require_whole(blob: Blob, demuxer: str) -> bool:
+    """FFmpeg stops without a word where a file is cut short, and where a second one was appended to it.
+
+    Returns whether the file states its size. One that does was finished, so its stated duration is right too.
+    """
+    find_end = {"mp4": _mp4_end, "matroska": _matroska_end, "asf": _asf_end}.get(demuxer)
+    blob.require(end := find_end(blob) if find_end else 0)
+    if end and blob.up_to(end, 8) == blob.head[:8]:
+        raise RowError("it is several files joined end to end. Join them with ffmpeg's concat instead")
+    return end > 0
 
 
 def _mp4_end(blob: Blob) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from speech_datamodule.storage.blob import Blob
 from speech_datamodule.storage.sounds.containers import require_whole
-from speech_datamodule.storage.sounds.ffmpeg_decoding import audio_stream, decode_stream, explaining
+from speech_datamodule.storage.sounds.ffmpeg_decoding import audio_stream, decode_stream, explaining, require_stated_end
 from speech_datamodule.storage.sounds.ffmpeg_packets import IndexedSound, make_index
 from speech_datamodule.storage.sounds.seek_index import LONG_SECONDS, SeekIndexes
 from speech_datamodule.storage.sources import Sound, select_channels
@@ -16,15 +16,14 @@ from speech_datamodule.storage.sources import Sound, select_channels
 def open_with_ffmpeg(blob: Blob, demuxer: str, indexes: SeekIndexes) -> Sound:
     if index := indexes.find(blob):
         return IndexedSound(blob, index)
-    require_whole(blob, demuxer)
-    return _UnindexedSound(blob, demuxer, indexes)
+    return _UnindexedSound(blob, demuxer, indexes, is_finished=require_whole(blob, demuxer))
 
 
 class _UnindexedSound(Sound):
     """Only decoding tells exactly how many samples there are. It is put off until that is asked."""
 
-    def __init__(self, blob: Blob, demuxer: str, indexes: SeekIndexes) -> None:
-        self._blob, self._demuxer, self._indexes = blob, demuxer, indexes
+    def __init__(self, blob: Blob, demuxer: str, indexes: SeekIndexes, *, is_finished: bool) -> None:
+        self._blob, self._demuxer, self._indexes, self._is_finished = blob, demuxer, indexes, is_finished
         self._stream = audio_stream(blob, demuxer)
         self.sample_rate, self.channel_count = self._stream.rate, self._stream.layout.nb_channels
 
@@ -56,6 +55,8 @@ class _UnindexedSound(Sound):
     @functools.cached_property
     def _audio(self) -> np.ndarray | IndexedSound:
         found = decode_stream(self._stream, most_kept_seconds=LONG_SECONDS)
+        if self._is_finished and self._demuxer != "mp4":
+            require_stated_end(self._stream, found)
         if found.samples is None:
             if index := make_index(self._blob, self._stream, found):
                 return IndexedSound(self._blob, self._indexes.keep(self._blob, index, found.size / self.sample_rate))

@@ -1,6 +1,7 @@
 """Decodes a file from start to end with PyAV, and checks that nothing was passed over."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -99,11 +100,42 @@ def dequeued(queue: Any, channels: int) -> np.ndarray:
     return values if values.dtype == np.int16 else (values / 2 ** (8 * values.itemsize - 1)).astype(np.float32)
 
 
+def require_stated_end(stream: Any, found: Decoded) -> None:
+    """Damage in the last cluster or packets leaves no gap in the times. The audio just ends early."""
+    container, tagged = stream.container, re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))
+    if len(container.streams) == 1 and container.duration:
+        stated = container.duration / pyav().time_base
+    elif tagged:
+        stated = 3600 * int(tagged[1]) + 60 * int(tagged[2]) + float(tagged[3])
+    else:
+        return
+    last = next((place for place in reversed(range(len(found.ends))) if found.packets[place].pts is not None), 0)
+    start = float((found.packets[last].pts or 0) * stream.time_base) if found.packets else 0
+    if (
+        stated - (end := start + (found.size - (found.ends[last - 1] if last else 0)) / stream.rate)
+        > _TOLERATED_SECONDS
+    ):
+        raise RowError(f"it is damaged: it states {stated:.2f} s, but its audio ends at {end:.2f} s. Copy it again")
+
+
+def _require_no_jumps(stream: Any, packets: list[Any], ends: list[int], heard: list[int]) -> None:
+    """ASF's times follow its samples closely, so one lost packet shows, however short it is."""
+    # The first two packets hold the decoder's delay.
+    timed = [place for place in heard[2:] if packets[place].pts is not None]
+    times = np.array([packets[place].pts for place in timed]) * float(stream.time_base)
+    lags = times - np.array([ends[place - 1] for place in timed]) / stream.rate
+    most = 0.9 * np.diff(ends, prepend=0).max() / stream.rate
+    for place in np.flatnonzero(np.diff(lags) > most)[:1]:
+        raise RowError(f"it is damaged: audio is missing {times[place]:.1f} s from its start. Copy it again")
+
+
 def _require_no_gaps(stream: Any, packets: list[Any], ends: list[int]) -> None:
     """A demuxer passes over what it cannot read, so the times then run ahead of the samples."""
     if not ends or stream.codec_context.name == "shorten":
         return
     heard = np.flatnonzero(np.diff(ends, prepend=0)).tolist()
+    if stream.container.format.name == "asf":
+        _require_no_jumps(stream, packets, ends, heard)
     timed = [place for place in (*heard[:2], *heard[-2:]) if packets[place].pts is not None]
     if not timed:
         return

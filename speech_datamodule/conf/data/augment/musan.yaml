@@ -11,6 +11,7 @@ musan:
       max_snr: 15
       min_count: 1
       max_count: 1
+      probability: null
     music:
       _target_: speech_datamodule.Noise
       manifest: musan/music
@@ -18,6 +19,7 @@ musan:
       max_snr: 15
       min_count: 1
       max_count: 1
+      probability: null
     speech:
       _target_: speech_datamodule.Noise
       manifest: musan/speech
@@ -25,3 +27,4 @@ musan:
       max_snr: 20
       min_count: 3
       max_count: 7
+      probability: null
