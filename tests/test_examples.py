@@ -2,13 +2,17 @@ import ast
 import random
 import re
 import string
+import subprocess
+import sys
 
 import pytest
 import soundfile
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import speech_datamodule
-from tests.corpora import noise, write_tsv
-from tests.jobs import CHECKOUT, run_python
+from speech_datamodule.recipes.training import reference_model
+from tests.corpora import module, noise, write_split, write_tsv
+from tests.jobs import CHECKOUT, run_python, trainer
 from tests.pairs import write_jsonl, write_pairs
 
 
@@ -54,3 +58,39 @@ def test_the_code_on_choosing_rows_runs(tmp_path):
         counts.append(len(texts := [text for batch in scope["data"].train_dataloader() for text in batch.texts]))
     assert 0 < counts[0] < 15 and sorted(texts) == sorted(row["sentence"].lower() for row in rows)
     assert scope["speakers"].labels == {"id10001": 0, "id10002": 1}
+
+
+def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys):
+    """Each `train` takes a few more steps of one epoch."""
+    for name, count, text in (("train", 60, "red"), ("dev", 2, "red"), ("more", 9, "жёлтый")):
+        write_split(tmp_path / "corpus", name, [0.5] * count, same_audio=True, texts=[text] * count)
+    page, logs = (CHECKOUT / "docs/long-runs.md").read_text(), []
+    small = "data.tokenizer.model_type=char data.batching.max_rows=3 data.loader.num_workers=0 data.cache_dir=cache"
+    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)):
+        start = f'speech-datamodule() {{ "{sys.executable}" -m speech_datamodule "$@" {small} '
+        start += f"model.width=8 trainer.max_steps={3 * number + 3} trainer.accelerator=cpu; }}"
+        script = "\n".join([start, re.search("RUN=.*", page)[0], block])
+        result = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=150, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        logs.append(result.stdout + result.stderr)
+    assert "Step 2 took 3 rows" in logs[1] and "Epoch 0 goes on" in logs[2] and "9 draws" in logs[2]
+    assert "max_seconds was 200.0 and is 100.0" in logs[3] and "cannot spell the text of more" in logs[4]
+    assert "Training mix from epoch 10" in logs[5]
+
+    monkeypatch.chdir(tmp_path)
+    saver = ModelCheckpoint("runs/checkpoints", save_last=True, enable_version_counter=False)
+    data = module(tmp_path / "corpus", train=["train", "more"], targets="ctc", on_change="continue")
+    runner = trainer(max_steps=16, enable_checkpointing=True, callbacks=[saver])
+
+    def make(feature_size, vocab_size):
+        assert vocab_size < module(tmp_path / "corpus", train=["train", "more"]).vocab_size
+        return reference_model(data, {"width": 8, "learning_rate": 0.001})
+
+    search, resume, look = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    scope = {"data": data, "trainer": runner, "MyModel": make}
+    for block in (resume, search, look):
+        exec(block, scope)
+    assert runner.global_step == 16 and len(scope["batch"]) == 69
+    printed = capsys.readouterr().out
+    assert "data.batching.max_seconds=200" in printed
+    assert all(repr(name) in printed for name in (tmp_path / "corpus/bad.txt").read_text().split())

@@ -157,5 +157,13 @@ def test_a_stored_state_still_resumes_with_the_same_batches(tmp_path, path):
     assert restored.state_dict()["assets"] == sample["state"]["assets"]
 
 
+def test_a_stored_history_still_replays_the_same_rows(tmp_path):
+    sample = json.loads((SAMPLES / "state-2-continued.json").read_text(encoding="utf-8"))
+    torch.save(sample["state"], tmp_path / "a.ckpt")
+    root = compose_datamodule("data=demo").root
+    steps = [speech_datamodule.replay(tmp_path / "a.ckpt", step=step, root=root) for step in range(4)]
+    assert [batch.ids for (batches,) in steps for batch in batches] == sample["trained"]
+
+
 def _listed(value):
     return value.tolist() if torch.is_tensor(value) else value

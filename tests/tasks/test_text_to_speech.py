@@ -160,6 +160,13 @@ def test_a_fault_names_the_utterance_and_the_cause(write, tmp_path, changes, sta
     assert not (tmp_path / "out/metadata.jsonl").exists()
 
 
+@pytest.mark.parametrize(("blank", "rows"), [("syllable", 4), ("phone", 3), ("none", 7)])
+def test_a_cap_on_tokens_counts_the_blanks(write, blank, rows):
+    data = tts(write(count=30), val="metadata.jsonl", blank=blank, batching={"max_tokens": 21})
+    for batches in (list(data.train_dataloader()), list(data.val_dataloader())):
+        assert max(map(len, batches)) == rows and max(batch.tokens.numel() for batch in batches) <= 21
+
+
 def test_a_zero_scale_only_centres(write, tmp_path):
     np.save("zero.npy", [[1, 1, 1, 1], [2, 2, 0, 0]])
     batch = only_batch(tts(root := write(1), stats=tmp_path / "zero.npy").train_dataloader())
