@@ -14,8 +14,9 @@ $(VENV)/.installed: pyproject.toml $(wildcard speech_datamodule/native/*.[ch])
 demo: install
 	$(BIN)/speech-datamodule train data=demo trainer.default_root_dir=$$(mktemp -d)
 
+# Three processes for two cores, since many tests wait for ranks or servers.
 test: install
-	$(BIN)/pytest --numprocesses=2
+	$(BIN)/pytest --numprocesses=3
 
 test-long: install
 	$(BIN)/pytest --numprocesses=2 -m long

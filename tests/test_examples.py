@@ -10,6 +10,7 @@ import soundfile
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import speech_datamodule
+from speech_datamodule.cli.main import main
 from speech_datamodule.recipes.training import reference_model
 from tests.corpora import module, noise, write_split, write_tsv
 from tests.jobs import CHECKOUT, run_python, trainer
@@ -19,6 +20,7 @@ from tests.pairs import write_jsonl, write_pairs
 @pytest.mark.parametrize(
     ("name", "times"), [("enhancement", 5), ("masked_prediction", 5), ("speaker_verification", 1.4)]
 )
+@pytest.mark.long
 def test_an_example_uses_only_public_names_and_its_error_falls(name, times):
     path = CHECKOUT / "examples" / f"{name}.py"
     imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
@@ -60,24 +62,28 @@ def test_the_code_on_choosing_rows_runs(tmp_path):
     assert scope["speakers"].labels == {"id10001": 0, "id10002": 1}
 
 
-def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys):
+def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys, caplog):
     """Each `train` takes a few more steps of one epoch."""
     for name, count, text in (("train", 60, "red"), ("dev", 2, "red"), ("more", 9, "жёлтый")):
         write_split(tmp_path / "corpus", name, [0.5] * count, same_audio=True, texts=[text] * count)
+    monkeypatch.chdir(tmp_path)
     page, logs = (CHECKOUT / "docs/long-runs.md").read_text(), []
-    small = "data.tokenizer.model_type=char data.batching.max_rows=3 data.loader.num_workers=0 data.cache_dir=cache"
+    small = ["data.tokenizer.model_type=char", "data.batching.max_rows=3", "data.loader.num_workers=0", "model.width=8"]
     for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)):
-        start = f'speech-datamodule() {{ "{sys.executable}" -m speech_datamodule "$@" {small} '
-        start += f"model.width=8 trainer.max_steps={3 * number + 3} trainer.accelerator=cpu; }}"
-        script = "\n".join([start, re.search("RUN=.*", page)[0], block])
-        result = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=150, cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
-        logs.append(result.stdout + result.stderr)
+        # The shell runs the block and prints the command's arguments. Starting Python for each would take a minute.
+        script = "\n".join(['speech-datamodule() { printf "%s\\n" "$@"; }', re.search("RUN=.*", page)[0], block])
+        arguments = subprocess.check_output(["bash", "-ec", script], text=True, timeout=60).splitlines()
+        steps = f"trainer.max_steps={3 * number + 3}"
+        monkeypatch.setattr(
+            sys, "argv", ["", *arguments, *small, steps, "trainer.accelerator=cpu", "data.cache_dir=cache"]
+        )
+        caplog.clear()
+        main()
+        logs.append(capsys.readouterr().out + caplog.text)
     assert "Step 2 took 3 rows" in logs[1] and "Epoch 0 goes on" in logs[2] and "9 draws" in logs[2]
     assert "max_seconds was 200.0 and is 100.0" in logs[3] and "cannot spell the text of more" in logs[4]
     assert "Training mix from epoch 10" in logs[5]
 
-    monkeypatch.chdir(tmp_path)
     saver = ModelCheckpoint("runs/checkpoints", save_last=True, enable_version_counter=False)
     data = module(tmp_path / "corpus", train=["train", "more"], targets="ctc", on_change="continue")
     runner = trainer(max_steps=16, enable_checkpointing=True, callbacks=[saver])

@@ -129,6 +129,8 @@ class Record:
         if role != "train":
             plan = of_evaluation(map(engine.evaluation, tables)) | reader.plan_facts(Corpus(tables))
             return {"settings": describe({"batching": engine.run.batching}), "data": data, "plan": plan}
+        # Now, since it takes the same digests, and saving a checkpoint must need nothing from the cache.
+        engine.served_rows()
         sounds = engine.front_end.other_sounds() if engine.front_end else {}
         return {
             "settings": self._compared_settings(),

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning.past import past_module, places_of
-from speech_datamodule.resume.checkpoint import rebuild
-from speech_datamodule.resume.fingerprint import of_training
+from speech_datamodule.resume.checkpoint import rebuild, with_later_options
+from speech_datamodule.resume.fingerprint import of_training, setting_differences
 from speech_datamodule.resume.history import History, period_of, taken_at
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.schedule import Position
 
 
 class Seen(NamedTuple):
-    """`warning` says what has changed since, if the rows are the same all the same."""
+    """`warning` says what has changed since, where the step still has the same rows."""
 
     rank: int
     order: WorkOrder
@@ -98,6 +99,8 @@ def _has_same_batches(engine: Engine, saved: Mapping[str, Any]) -> bool:
     tables, plan = engine.reader.tables("train"), of_training(engine.training())
     deciding = ("id", "source_language", "target_language", "speaker", "label")
     if engine.run.batching.needs_tokens or engine.mixing.columns or not engine.is_speech:
+        return False
+    if setting_differences(with_later_options(saved["settings"]), Record(engine).fingerprint("train")["settings"]):
         return False
     if len(tables) != len(saved["data"]) or not plan.items() <= saved["plan"].items():
         return False

@@ -1,5 +1,6 @@
 """Fits the reference model that suits a DataModule."""
 
+import contextlib
 import functools
 import signal
 import sys
@@ -13,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import CheckpointError, SettingsError
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.monitor import DataMonitor
 from speech_datamodule.lightning.settings import engine_of, kind_of
@@ -91,14 +92,17 @@ def train(
         runner = Trainer(**arguments)
     except Exception as error:
         raise SettingsError(f"The Trainer refuses its settings: {error} Check the trainer.* overrides.") from error
-    if ckpt_path not in (None, "last") and "://" not in str(ckpt_path):
-        ckpt_path = str(absolute(str(ckpt_path)))
-    path = module.use_checkpoint(ckpt_path, runner)
-    # Before the other ranks are launched, so that a mistake is reported once.
+    if "://" in str(ckpt_path):
+        # Lightning may have credentials for it that data.remote lacks. If not, it reports the error.
+        with contextlib.suppress(CheckpointError):
+            module.use_checkpoint(ckpt_path)
+    else:
+        ckpt_path = ckpt_path if ckpt_path in (None, "last") else str(absolute(str(ckpt_path)))
+        if path := module.use_checkpoint(ckpt_path, runner):
+            module.load_state_dict(state_in(read_plain(path), path, kind_of(module)))
+    # Like the above, before the other ranks are launched, so that a mistake is reported once.
     engine.prepare(("train", "val"))
     torch.manual_seed(engine.run.seed)
-    if path:
-        module.load_state_dict(state_in(read_plain(path, engine.settings.get("remote")), path, kind_of(module)))
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")
     try:
         runner.fit(network := reference_model(module, model), datamodule=module, ckpt_path=ckpt_path, weights_only=True)

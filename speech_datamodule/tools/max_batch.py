@@ -18,6 +18,7 @@ from speech_datamodule.tools.trial_steps import fits, model_put_back
 
 Cap = Literal["max_seconds", "max_tokens", "max_joint_size", "max_rows"]
 
+_FIRST_GUESSES = {"max_seconds": 200, "max_tokens": 4096, "max_joint_size": 1 << 20, "max_rows": 32}
 _PRECISION, _NO_LIMIT = 0.02, 10**15
 # Which rows meet differs by epoch. A large epoch has enough batches to hold a bad one, and a small one may not.
 _MOST_EPOCHS, _ENOUGH_DRAWS = 20, 1_000_000
@@ -64,7 +65,6 @@ def find_max_batch(
     unit = 0.1 if name == "max_seconds" else 1
     # A cap that this DataModule cannot have is an error, and not a cap that is too low.
     _with_cap(data, name, _NO_LIMIT)
-    uncapped = _plan_trial(data, name, _NO_LIMIT).rows
     trial = functools.lru_cache(maxsize=2)(lambda units: _plan_trial(data, name, round(units * unit, 1)))
 
     @functools.cache
@@ -76,13 +76,12 @@ def find_max_batch(
         log.info("data.batching.%s=%s %s.", name, _shown(units * unit), "fits" if result else "runs out of memory")
         return result
 
-    def is_reached(units: int) -> bool:
-        """Whether a higher cap would give other batches."""
-        return trial(units).module is None or trial(units).rows != uncapped
+    def can_grow(units: int) -> bool:
+        return trial(units).module is None or trial(units).rows != trial(2 * units).rows
 
     with model_put_back(model):
-        start = max(1, round((getattr(engine.run.batching, name) or 1) / unit))
-        units, has_run_out = _highest(start, does_fit, is_reached)
+        start = max(1, round((getattr(engine.run.batching, name) or _FIRST_GUESSES[name]) / unit))
+        units, has_run_out = _highest(start, does_fit, can_grow)
         units = max(min(units, 1), int(units * (1 - margin))) if has_run_out else units
         # A lower cap has other batches, which are not always cheaper.
         while units and not does_fit(units):
@@ -99,11 +98,11 @@ def find_max_batch(
     return round(units * unit, 1)
 
 
-def _highest(start: int, does_fit: Callable[[int], bool], is_reached: Callable[[int], bool]) -> tuple[int, bool]:
+def _highest(start: int, does_fit: Callable[[int], bool], can_grow: Callable[[int], bool]) -> tuple[int, bool]:
     """Doubles and then bisects. Returns the highest that fitted, and whether any did not."""
     low, high = 0, start
     while does_fit(high):
-        if not is_reached(high) or high > _NO_LIMIT:
+        if not can_grow(high) or high > _NO_LIMIT:
             return high, False
         low, high = high, 2 * high
     while high - low > max(1, _PRECISION * low):

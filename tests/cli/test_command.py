@@ -8,6 +8,7 @@ from tests.jobs import command
 QUIET = "trainer.enable_progress_bar=false"
 
 
+@pytest.mark.long
 def test_the_demo_learns_on_two_processes():
     result = command(
         "train", "trainer.devices=2", "trainer.max_epochs=6", "model.width=96", "data.batching.max_seconds=10", QUIET

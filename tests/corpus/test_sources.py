@@ -117,6 +117,7 @@ def test_sources_from_hydra(root):
         compose_datamodule("data.train=[{path: all, wher: 'votes < 2'}]")
 
 
+@pytest.mark.long
 def test_sources_from_lightning_cli(root, tmp_path):
     (tmp_path / "main.py").write_text(
         "from lightning.pytorch.cli import LightningCLI\n"

@@ -32,6 +32,7 @@ def fit_slowly(root):
     return len(fit(data, max_epochs=1, strategy=DDPStrategy(timeout=datetime.timedelta(seconds=5))).batches())
 
 
+@pytest.mark.long
 def test_preparing_may_outlast_the_process_groups_timeout(root):
     assert run_ranks(2, fit_slowly, root) == [1, 1]
 
@@ -135,6 +136,7 @@ main()
 
 
 @pytest.mark.parametrize("chdir", [True, False])
+@pytest.mark.long
 def test_a_users_hydra_app_finds_a_relative_root_on_both_ranks(root, tmp_path, chdir):
     (tmp_path / "app.py").write_text(OWN_APP)
     (tmp_path / "app.yaml").write_text("defaults: [data: speech_to_text, _self_]\n")

@@ -23,6 +23,7 @@ pathlib.Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
 """
 
 
+@pytest.mark.long
 def test_two_nodes_with_a_shared_cache_and_with_their_own(tmp_path):
     everything = sorted(row["id"] for row in write_split(tmp_path / "corpus", "train", varied(13)))
     (tmp_path / "job.py").write_text(JOB)

@@ -77,6 +77,7 @@ def test_slurms_signal_saves_at_a_step_boundary_and_requeues_once(root, tmp_path
             assert resumed.weight == first.weight
 
 
+@pytest.mark.long
 def test_one_command_line_serves_a_requeued_job(tmp_path):
     def weights(folder, steps):
         result = command(

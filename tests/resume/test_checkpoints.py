@@ -134,7 +134,7 @@ def test_a_users_objects_are_asked_for_again_and_checked(root, tmp_path):
 def test_what_is_not_our_checkpoint_is_refused_by_name(root, tmp_path):
     state = module(root).state_dict()
     cases = {
-        "Upgrade": state | {"speech_datamodule_format": 2},
+        "Upgrade": state | {"speech_datamodule_format": 3},
         "holds no DataModule state": {"state_dict": {}},
         "cannot hold": state | {"settings": {"features": {"_target_": "builtins.print"}}},
     }

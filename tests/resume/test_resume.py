@@ -238,6 +238,7 @@ def test_a_fabric_loop_shards_and_resumes(root, tmp_path):
     assert sum(run_ranks(2, fabric_loop, root, tmp_path / "state.pt")) == sum(map(len, mixed(root).plan()))
 
 
+@pytest.mark.long
 def test_weights_after_real_kills_equal_the_unbroken_runs():
     result = run_python(CHECKOUT / "scripts/kill_and_resume.py", "--kills", 3)
     assert result.returncode == 0 and "the weights equal" in result.stdout, result.stdout + result.stderr

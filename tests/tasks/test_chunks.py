@@ -311,6 +311,7 @@ def test_hundreds_of_archives_need_few_descriptors(tmp_path):
     assert ids_of(alone) == [f"u{int(value)}" for batch in alone for value in batch.inputs[:, 0, 0]]
 
 
+@pytest.mark.long
 def test_the_command_learns_the_digits_speakers(reference):
     data = [
         "data=kaldi_chunks",

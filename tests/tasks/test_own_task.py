@@ -301,6 +301,7 @@ def test_hydra_makes_the_task(root):
         compose_datamodule("data=task")
 
 
+@pytest.mark.long
 def test_the_commands(root, rows):
     (root / rows[4]["clean"]).write_bytes(b"")
     given = ["data=task", "data.task._target_=tests.pairs.Enhance", f"data.root={root}", "data.train=train"]

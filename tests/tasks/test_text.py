@@ -140,6 +140,7 @@ def test_a_cut_or_mismatched_file_is_named_with_its_place(root, suffix, change, 
         list(text_module(root, train="a").train_dataloader())
 
 
+@pytest.mark.long
 def test_the_command_learns_to_translate_the_demo():
     result = command(
         "train", "data=text", "trainer.max_epochs=5", "model.width=64", "trainer.enable_progress_bar=false"

@@ -285,6 +285,7 @@ def test_speakers_are_mixed_and_the_checkpoint_stands_alone(write, tmp_path):
     assert torch.equal(alone.denormalize(batches[0].features), data.denormalize(batches[0].features))
 
 
+@pytest.mark.long
 def test_the_command_fits_the_demo():
     result = command(
         "train", "data=text_to_speech", "trainer.max_epochs=2", "model.width=32", "trainer.enable_progress_bar=false"
