@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.corpora import varied, write_split
 from tests.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port
 

@@ -75,7 +75,7 @@ def test_a_step_whose_data_has_changed_says_so(root, tmp_path, caplog):
     write_tsv(root / "renamed.tsv", rows)
     (root / "train.tsv").unlink()
     assert ids_of(replayed(path, [1], train="renamed")) == batches[1].ids
-    with pytest.raises(DataError, match="data.seed was 0 and is 1"):
+    with pytest.raises(DataError, match=r"data.seed was 0 and is 1"):
         replayed(path, [1], train="renamed", seed=1)
     shutil.rmtree(root)
     with pytest.raises(DataError, match=r"Step 1 cannot be replayed.*corpus"):
