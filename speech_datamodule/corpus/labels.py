@@ -21,5 +21,6 @@ def count_classes(numbers: Mapping[str, int]) -> int:
 def unknown_labels(corpus: Corpus, column: str, numbers: Mapping[str, int]) -> str | None:
     """The start of a message, where the corpus has labels with no number."""
     unknown = [name for name in corpus.distinct(column) if name not in numbers]
-    where = ", ".join(str(table.manifest) for table in corpus.tables)
+    tables = (table for table in corpus.tables if unknown and not set(unknown).isdisjoint(table.categories(column)[1]))
+    where = ", ".join(str(table.manifest) for table in tables)
     return f"{where} has {len(unknown)} {column}(s) with no number: {name_some(unknown)}." if unknown else None

@@ -69,7 +69,13 @@ class Record:
         if saved is None:
             return ""
         saved = upgraded(saved, self._engine.training())
-        if saved["plan"]["version"] != self._engine.training().version:
+        now = self.fingerprint("train")
+        # Another version of the plan can explain other numbers of draws and batches, and nothing else.
+        sizes = {name: now["plan"][name] for name in ("draws", "batches")}
+        if (
+            not differences(saved | {"plan": saved["plan"] | sizes}, now)
+            and saved["plan"]["version"] != now["plan"]["version"]
+        ):
             self._use_plan_version(saved["plan"]["version"])
         if changes := "; ".join(differences(saved, self.fingerprint("train"))):
             self._use_plan_version(PLAN_VERSION)
@@ -93,8 +99,8 @@ class Record:
                     words = name_some(word for word, _ in coverage.lost.most_common())
                     self._store.tell(
                         f"The checkpoint's tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of "
-                        f"its tokens are unknown, as in {words}. The model cannot learn that text. Leave it out, or "
-                        "start a new run with a tokenizer that has seen it."
+                        f"its tokens are unknown, as in {words}. The model cannot learn such words. If they matter, "
+                        "start a new run with a tokenizer that has seen them."
                     )
 
     def _excluded(self) -> list[str] | None:

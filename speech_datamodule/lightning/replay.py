@@ -46,7 +46,8 @@ class Replay:
                 (engine, warning), size = self._engine(stretch.period), stretch.world_size
                 orders = engine.schedule().rest(self._start(number), size).orders
             except DataError as error:
-                raise CheckpointError(f"Step {step} cannot be replayed. {error}") from error
+                cause = str(error).replace("from_checkpoint(", "replay(")
+                raise CheckpointError(f"Step {step} cannot be replayed. {cause}") from error
             seen += [Seen(rank, orders[batch * size + rank], engine, warning) for rank in range(size)]
         return seen
 

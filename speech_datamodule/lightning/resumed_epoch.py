@@ -38,6 +38,13 @@ def go_on(loop: FitLoop, restart: Restart, trackers: Sequence["Tracker"]) -> Non
         batches = cursors[0].offset
         if _sets_the_length(loop, trackers):
             batches = trackers[0].steps() - cursors[0].steps_left
+            if (
+                isinstance(loop.trainer.limit_train_batches, int)
+                and loop.length < trackers[0].steps()
+                and cursors[0].has_changed
+            ):
+                # An epoch of so many steps keeps them, whatever share of the data they now are.
+                batches = max(cursors[0].offset, int(loop.length) - cursors[0].steps_left)
         batches = int(min(batches, loop.length - 1))
         keeps_its_steps = loop.step_takes_iterator and batches == cursors[0].offset
         loop.move_to(steps=restart.steps if keeps_its_steps else batches, batches=batches)

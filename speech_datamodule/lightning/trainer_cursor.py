@@ -39,6 +39,11 @@ class TrainerCursor:
         """Those that have been handed over, to a step that is not finished."""
         return range(self._trained, self._handed_over)
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether the settings have changed within the epoch."""
+        return self._start.earlier is not None
+
     @functools.cached_property
     def steps_left(self) -> int:
         """From `_start` to the end of its epoch of data."""

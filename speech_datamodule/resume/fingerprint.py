@@ -131,7 +131,8 @@ def _brief(described: Any) -> str:
     if isinstance(described, list):
         return f"[{', '.join(map(_brief, described))}]"
     if isinstance(described, dict):
-        return _class_name(described) or described.get("_object") or f"{{{', '.join(described)}}}"
+        items = (f"{name}: {_brief(item)}" for name, item in described.items())
+        return _class_name(described) or described.get("_object") or f"{{{', '.join(items)}}}"
     return repr(described)
 
 

@@ -81,8 +81,9 @@ class ServedRows:
             for table in self._corpus.tables:
                 is_known = any(table.name in other["sources"] for other in state["entries"])
                 if table.name in entry["sources"] or (not is_known and _has_any(table, entry["samples"])):
+                    problem = "has other rows or lengths than" if is_known else "looks like an edited copy of"
                     raise CheckpointError(
-                        f"The epoch cannot go on, because {table.manifest} has other rows or lengths than the "
+                        f"The epoch cannot go on, because {table.manifest} {problem} the "
                         f"checkpoint's {entry['sources'][0]}, so the rows that were served cannot be found in it. Put "
                         "that manifest back, and use data.filter.exclude to drop rows or another source to add some. "
                         "Or set data.on_change=new_epoch."

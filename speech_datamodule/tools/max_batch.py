@@ -54,8 +54,10 @@ def find_max_batch(
     engine = engine_of(data)
     names = get_args(Cap)
     name = checked("cap", cap, Cap | None) or next((one for one in names if getattr(engine.run.batching, one)), None)
-    if name is None or not 0 <= margin < 1:
-        raise SettingsError(f"find_max_batch needs a cap, one of {', '.join(names)}, and a margin from 0 up to 1.")
+    if name is None:
+        raise SettingsError(f"data.batching has no cap to search. Give find_max_batch a cap: {', '.join(names)}.")
+    if not 0 <= margin < 1:
+        raise SettingsError(f"find_max_batch's margin is {margin}. Give a share from 0 up to 1, such as 0.05.")
     if shards_model(trainer):
         raise SettingsError(
             "find_max_batch runs on one device, so it cannot size a sharded model. Set "
@@ -72,14 +74,14 @@ def find_max_batch(
         module, orders = trial(units)
         if module is None:
             return True
-        result = fits(model, module, trainer, orders)
+        result = fits(model, module, trainer, orders, weights)
         log.info("data.batching.%s=%s %s.", name, _shown(units * unit), "fits" if result else "runs out of memory")
         return result
 
     def can_grow(units: int) -> bool:
         return trial(units).module is None or trial(units).rows != trial(2 * units).rows
 
-    with model_put_back(model):
+    with model_put_back(model) as weights:
         start = max(1, round((getattr(engine.run.batching, name) or _FIRST_GUESSES[name]) / unit))
         units, has_run_out = _highest(start, does_fit, can_grow)
         units = max(min(units, 1), int(units * (1 - margin))) if has_run_out else units

@@ -15,6 +15,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
+from torch.nn.parameter import is_lazy
 
 from speech_datamodule.features.seeded import globals_put_back
 from speech_datamodule.lightning.datamodule import BaseDataModule
@@ -26,14 +27,30 @@ class _Fitted(Exception):
     """Ends the trial before the end of an epoch, where a scheduler may want a validation metric."""
 
 
+class FirstWeights(dict[str, Any]):
+    """Each weight and buffer as it was when it first existed. Some are made in `setup`, or in a forward pass."""
+
+    def add_new(self, model: LightningModule) -> None:
+        for name, value in model.state_dict().items():
+            if name not in self and not is_lazy(value):
+                self[name] = value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
 class _Watcher(Callback):
-    def __init__(self, batches: int, reserves_gradients: bool) -> None:
+    def __init__(self, batches: int, weights: FirstWeights, reserves_gradients: bool) -> None:
+        self._weights = weights
         self._left, self._reserves_gradients, self._reserved = batches, reserves_gradients, list[torch.Tensor]()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._weights.add_new(pl_module)
         # DDP keeps a second copy of the gradients.
         if self._reserves_gradients:
-            self._reserved = [torch.empty_like(one) for one in pl_module.parameters() if one.requires_grad]
+            self._reserved = [
+                torch.empty_like(one) for one in pl_module.parameters() if one.requires_grad and not is_lazy(one)
+            ]
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self._weights.add_new(pl_module)
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._left -= 1
@@ -57,7 +74,9 @@ class _Batches:
             yield built.batch
 
 
-def fits(model: LightningModule, module: BaseDataModule, trainer: Trainer, orders: Sequence[WorkOrder]) -> bool:
+def fits(
+    model: LightningModule, module: BaseDataModule, trainer: Trainer, orders: Sequence[WorkOrder], weights: FirstWeights
+) -> bool:
     # An optimizer makes its state in the first step. Under accumulation, a batch also meets the previous gradients.
     accumulated = min(trainer.accumulate_grad_batches, 2)
     orders = [order for order in (orders[0], *orders) for _ in range(accumulated)]
@@ -78,7 +97,7 @@ def fits(model: LightningModule, module: BaseDataModule, trainer: Trainer, order
                 gradient_clip_algorithm=trainer.gradient_clip_algorithm,
                 max_epochs=max(trainer.max_epochs or 1, 1) if trainer.max_steps < 0 else -1,
                 max_steps=max(trainer.max_steps, len(orders)) if trainer.max_steps >= 0 else -1,
-                callbacks=[_Watcher(len(orders), reserves_gradients=trainer.world_size > 1)],
+                callbacks=[_Watcher(len(orders), weights, reserves_gradients=trainer.world_size > 1)],
                 logger=DummyLogger(),
                 default_root_dir=folder,
                 limit_val_batches=0,
@@ -96,27 +115,24 @@ def fits(model: LightningModule, module: BaseDataModule, trainer: Trainer, order
 
 
 @contextlib.contextmanager
-def model_put_back(model: LightningModule) -> Iterator[None]:
+def model_put_back(model: LightningModule) -> Iterator[FirstWeights]:
     """Its weights, buffers, device, type, modes and Trainer, and the random generators."""
-    weights = {name: _on_cpu(value) for name, value in model.state_dict().items()}
+    weights = FirstWeights()
+    weights.add_new(model)
     device, dtype, modes = model.device, model.dtype, [(part, part.training) for part in model.modules()]
     trainer = vars(model).get("_trainer")
     with globals_put_back(), torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
         try:
-            yield
+            yield weights
         finally:
             model.zero_grad()
             model.to(device)
             if model.dtype != dtype:
                 model.to(dtype)
-            model.load_state_dict(weights, strict=False)
+            model.load_state_dict(model.state_dict() | weights, strict=False)
             model.trainer = trainer
             for part, is_training in modes:
                 part.training = is_training
-
-
-def _on_cpu(value: Any) -> Any:
-    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
 @contextlib.contextmanager

@@ -105,9 +105,9 @@ def test_a_corrected_transcript_goes_on_and_an_edited_list_of_rows_is_refused(ro
     write_split(root, "train", varied(30), texts=["red"] * 30)
     assert sorted(ids_of(first + take(data(root), state)[0])) == sorted(TRAIN)
     rows = write_split(root, "train", varied(30))
-    for name in ("train", "cleaned"):
+    for name, problem in (("train", "has other rows"), ("cleaned", "looks like an edited copy of")):
         write_tsv(root / f"{name}.tsv", rows[1:])
-        with pytest.raises(DataError, match=rf"{name}.tsv has other rows.*data.filter.exclude.*new_epoch"):
+        with pytest.raises(DataError, match=rf"{name}.tsv {problem}.*data.filter.exclude.*new_epoch"):
             take(data(root, train=name), state)
 
 
@@ -131,6 +131,23 @@ def test_an_epoch_with_nothing_left_is_still_validated(root, tmp_path):
     (root / "rest.txt").write_text("\n".join(set(TRAIN) - set(ids_of(first.batches()))))
     resumed = fit(data(root, val="dev", filter={"exclude": "rest.txt"}), list(saver.saved)[-1], max_epochs=2)
     assert (resumed.batches(of=0), len(ids_of(resumed.batches(of=1))), resumed.validations) == ([], 27, 2)
+
+
+@pytest.mark.parametrize("max_rows", [1, 4])
+def test_an_epoch_of_a_fixed_number_of_steps_keeps_them(root, tmp_path, max_rows):
+    fit(data(root), max_steps=3, limit_train_batches=6, callbacks=[first := SaveAt(tmp_path / "first")])
+    options, second = {"max_epochs": 2, "limit_train_batches": 6}, SaveAt(tmp_path / "second")
+    resumed = fit(data(root, batching={"max_rows": max_rows}), list(first.saved)[-1], callbacks=[second], **options)
+    assert [len(resumed.batches(of=epoch)) for epoch in (0, 1)] == [3, 6]
+    again = fit(data(root, batching={"max_rows": max_rows}), next(iter(second.saved)), **options)
+    assert_same_batches(again.batches(), resumed.batches()[1:])
+
+
+def test_a_new_length_of_epoch_is_not_taken_for_an_earlier_releases_plan(root, caplog):
+    _, state = take(data(root), count=1)
+    _, state = take(data(root, mixing={"epoch_hours": 2 / 3600, "by": "speaker", "weights": {"s0": 2}}), state)
+    assert state["fingerprint"]["plan"]["version"] == 2 and "earlier release" not in caplog.text
+    assert "data.mixing.weights was {} and is {s0: 2.0}" in caplog.text
 
 
 def test_combined_loaders_cannot_continue_in_the_middle_of_an_epoch(root, tmp_path):

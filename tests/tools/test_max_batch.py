@@ -70,6 +70,22 @@ def test_the_weights_the_position_and_the_random_state_are_untouched(root, preci
     assert runner.global_step == 0 and data.trainer is None and data.batching.max_seconds == 3
 
 
+def test_layers_that_are_made_late_are_left_untrained(root):
+    class Late(Recorder):
+        def configure_model(self):
+            if not hasattr(self, "late"):
+                self.late, self.lazy = torch.nn.Linear(80, 2), torch.nn.LazyLinear(1)
+
+        def training_step(self, batch, _):
+            loss = self.lazy(self.late(batch.inputs)).exp().mean()
+            self.seen["weights"].append([self.late.bias.tolist(), self.lazy.bias.tolist()])
+            return loss
+
+    find_max_batch(model := Late(), module(root), trainer())
+    first, second, *_ = model.seen["weights"]
+    assert [model.late.bias.tolist(), model.lazy.bias.tolist()] == first != second
+
+
 def test_the_same_objects_then_train_as_if_nothing_had_happened(root):
     def run(searches):
         model, data, runner = Recorder(), module(root, batching={"max_rows": 50}), trainer(max_epochs=1)
