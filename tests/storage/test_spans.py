@@ -123,7 +123,9 @@ def test_a_whole_file_is_what_libsndfile_gives(tmp_path, monkeypatch, has_libopu
         monkeypatch.setattr(opus, "library", lambda: None)
     samples = np.stack([voice(3.7 * rate / 16000, seed) for seed in range(channels)], 1)
     soundfile.write(path := tmp_path / "a", samples, rate, subtype, format=kind)
-    np.testing.assert_allclose(read(path), by_libsndfile(path), rtol=0, atol=1e-5)
+    # libsndfile may hold another release of libopus. 1.3.1 and 1.5.2 differ by less than one step of 16 bits.
+    tolerance = 2**-15 if has_libopus and subtype == "OPUS" else 1e-5
+    np.testing.assert_allclose(read(path), by_libsndfile(path), rtol=0, atol=tolerance)
     assert_spans_equal_slices(path, read(path), tolerance=1e-4)
 
 
