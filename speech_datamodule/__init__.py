@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from speech_datamodule.errors import DataError, RowError
     from speech_datamodule.features.deltas import Deltas
     from speech_datamodule.features.fbank import Fbank
+    from speech_datamodule.features.nemo import NemoLogMel
     from speech_datamodule.features.normalize import Normalize
     from speech_datamodule.features.specaugment import SpecAugment
     from speech_datamodule.features.spectrogram import Spectrogram
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
         Reverb,
         Speed,
     )
+    from speech_datamodule.features.whisper import WhisperLogMel
     from speech_datamodule.lightning.monitor import DataMonitor
     from speech_datamodule.lightning.prediction_writer import PredictionWriter
     from speech_datamodule.loading.padding import pad
@@ -78,6 +80,8 @@ _MODULES = {
     "Dictionary": "text.dictionary",
     "Draw": "rng",
     "Fbank": "features.fbank",
+    "NemoLogMel": "features.nemo",
+    "WhisperLogMel": "features.whisper",
     "Filter": "sampling.filtering",
     "FrameLabels": "tasks.audio.frame_labels",
     "Gain": "features.waveform_augment",
@@ -147,6 +151,7 @@ __all__ = [
     "Manifest",
     "Mixing",
     "MuLaw",
+    "NemoLogMel",
     "Noise",
     "Normalize",
     "OnWaveform",
@@ -172,6 +177,7 @@ __all__ = [
     "Tokenizer",
     "TokenizerOptions",
     "Waveform",
+    "WhisperLogMel",
     "Windows",
     "assert_exact",
     "binarize",

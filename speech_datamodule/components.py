@@ -1,6 +1,7 @@
 """Objects from the forms that a user or a Hydra config gives them in."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -15,7 +16,37 @@ def stated(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if value is not None}
 
 
-def component(given: Any, key: str, named: Mapping[str, type[Options]], *, keeps_nulls: bool = False) -> Any:
+def function_from(given: Any, key: str) -> Any:
+    """The function that a mapping with `_target_` names, as the config gives one. Anything else is left as it is.
+
+    A class, or a function that needs no further argument, is called with the other keys to make the function.
+    Otherwise they are the function's own keyword arguments.
+    """
+    if not (isinstance(given, Mapping) and "_target_" in given):
+        return given
+    options = {name: value for name, value in stated(given).items() if name not in ("_target_", "_partial_")}
+    try:
+        target = get_object(given["_target_"])
+    except (ImportError, ValueError) as error:
+        raise SettingsError(f"{key}: cannot find {given['_target_']}: {error}. Check its name.") from error
+    is_maker = isinstance(target, type) or (callable(target) and _takes(target, options))
+    if callable(target) and not is_maker and not options:
+        return target
+    function = component({**given, "_partial_": given.get("_partial_", not is_maker)}, key, {})
+    if not callable(function):
+        raise SettingsError(f"{key}: {given['_target_']} gave {function!r}. Name a function, or what makes one.")
+    return function
+
+
+def _takes(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(**options)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def component(given: Any, key: str, named: Mapping[str, Callable[[], Options]], *, keeps_nulls: bool = False) -> Any:
     """An object as it is; or one made from its name, or from a mapping with `_target_`."""
     if isinstance(given, str):
         if given not in named:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 # What Hydra's grammar takes without quotes, or a value whose writer knows that grammar.
 _NEEDS_NO_QUOTES = re.compile(r"""[\w\-+./:@$%*?|\\ ]*|["'\[].*|\{(?!split\}).*|.*\$\{.*""", re.ASCII | re.DOTALL)
+# Keys that the config cannot list: the Trainer's, and those of a task or of a function that `_target_` names.
+_OPEN_KEY = re.compile(
+    r"(trainer|split|parse_alignment|data\.(task|tokens|manifest\.format|(source_)?tokenizer\.(normalizer|pre_tokenizer)))\."
+)
 
 
 def compose_datamodule(*overrides: str) -> Any:
@@ -46,11 +50,13 @@ def make_datamodule(config: dict[str, Any]) -> "BaseDataModule":
 
 
 def _lenient(override: str) -> str:
-    """Quotes what Hydra would trip over, such as `epoch=3.ckpt`, and lets any Trainer or task key be set."""
+    """Quotes what Hydra would trip over, such as `epoch=3.ckpt`, and lets the keys of a user's own object be set."""
     key, equals, value = override.partition("=")
-    if equals and not _NEEDS_NO_QUOTES.fullmatch(value):
+    # A prompt may start as a mapping or a list would.
+    is_template = key == "data.prompt" and value.startswith(("{", "["))
+    if equals and (is_template or not _NEEDS_NO_QUOTES.fullmatch(value)):
         value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
-    return f"{'++' if key.startswith(('trainer.', 'data.task.')) else ''}{key}{equals}{value}"
+    return f"{'++' if _OPEN_KEY.match(key) else ''}{key}{equals}{value}"
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import pyarrow as pa
 
+from speech_datamodule.components import function_from
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.options import Options, PathLike, refuse_unknown
 
@@ -64,6 +65,10 @@ class Manifest(Options):
     quoting: Literal["auto", "none", "spreadsheet"] = "auto"
     kaldi_source: Literal["auto", "feats", "wav"] = "auto"
     lhotse_source: Literal["auto", "features", "recording"] = "auto"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format", function_from(self.format, f"{self.key}.format"))
+        super().__post_init__()
 
     def check(self) -> None:
         refuse_unknown(f"{self.key}.columns", self.columns, _COLUMNS)

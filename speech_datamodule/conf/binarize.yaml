@@ -7,3 +7,5 @@ append_eos: null
 reverse: false
 workers: 1
 dtype: null
+split: null
+parse_alignment: null

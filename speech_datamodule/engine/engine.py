@@ -70,8 +70,8 @@ class Engine:
         """The training data, or else the first evaluation set."""
         return Split(self, self.reader.first_corpus, is_training=bool(self.reader.splits["train"]))
 
-    def evaluation_split(self, table: Table) -> Split:
-        return Split(self, functools.partial(Corpus, [table]), is_training=False)
+    def evaluation_split(self, table: Table, role: str = "val") -> Split:
+        return Split(self, functools.partial(Corpus, [table]), is_training=False, is_prediction=role == "predict")
 
     def task_assets(self) -> Mapping[str, Any]:
         assets = self.store.assets
@@ -125,8 +125,9 @@ class Engine:
         self.reader.require("train")
         return self.store.once("builder", lambda: self._builder(self.first_split()))
 
-    def evaluation_builder(self, table: Table) -> TaskBuilder:
-        return self.store.once(("builder", table.key), lambda: self._builder(self.evaluation_split(table)))
+    def evaluation_builder(self, table: Table, role: str = "val") -> TaskBuilder:
+        split = self.evaluation_split(table, role)
+        return self.store.once(("builder", table.key, split.is_prediction), lambda: self._builder(split))
 
     def context(self, split: Split) -> BuildContext:
         for name in self.run.extras:
@@ -154,7 +155,7 @@ class Engine:
                 self.evaluation(table)
                 # With no training data, a checkpoint may yet bring the assets that a builder needs.
                 if has_training:
-                    self.evaluation_builder(table)
+                    self.evaluation_builder(table, role)
 
     def summary(self) -> str:
         splits = self.reader.splits

@@ -19,6 +19,7 @@ from speech_datamodule.resume.fingerprint import (
 )
 from speech_datamodule.resume.own_settings import own_settings
 from speech_datamodule.sampling.training import PLAN_VERSION
+from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE
 
 # These change where and how the work is done, and not its result. A checkpoint must never turn on allow_commands.
 _UNSAVED = ("cache_dir", "loader", "on_change", "handle_signals", "allow_commands", "remote", "features_on_device")
@@ -30,10 +31,17 @@ _FREE_TO_CHANGE = (
 # These can hold a user's own object. A tokenizer is known by its behaviour instead.
 _COMPONENTS = ("task", "features", "transforms", "split_transforms", "augment", "tokens")
 # These decide what a model is given in evaluation.
-_INPUTS = ("task", "features", "normalize", "transforms", "n_frames_per_step", "spectrogram", "sample_rate", "channels")
-
-# A tokenizer leaves a few rare characters of its own training text unknown.
-_MOST_UNKNOWN_SHARE = 0.005
+_INPUTS = (
+    "task",
+    "features",
+    "normalize",
+    "transforms",
+    "n_frames_per_step",
+    "spectrogram",
+    "sample_rate",
+    "channels",
+    "prompt",
+)
 
 
 class Record:
@@ -95,7 +103,7 @@ class Record:
             if own["columns"] in known:
                 continue
             for name, coverage in engine.task.sampled_coverage(engine.first_split(), table).items():
-                if coverage.unknown_rate > _MOST_UNKNOWN_SHARE:
+                if coverage.unknown_rate > MOST_UNKNOWN_SHARE:
                     words = name_some(word for word, _ in coverage.lost.most_common())
                     self._store.tell(
                         f"The checkpoint's tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of "

@@ -22,9 +22,12 @@ _LONGEST_PLANNED_SECONDS = 1e9
 class Split:
     """`Task.lengths` and `Task.make_assets` are given one. `len(split)` is its number of rows, before any filter."""
 
-    def __init__(self, engine: "Engine", corpus: Callable[[], Corpus], *, is_training: bool) -> None:
+    def __init__(
+        self, engine: "Engine", corpus: Callable[[], Corpus], *, is_training: bool, is_prediction: bool = False
+    ) -> None:
         # The manifests are read only when they are needed, since a checkpoint may bring all that is asked for.
         self.engine, self._read, self.is_training = engine, corpus, is_training
+        self.is_prediction = is_prediction
 
     def __len__(self) -> int:
         return len(self.corpus)

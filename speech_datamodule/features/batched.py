@@ -2,44 +2,58 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.fbank import Fbank
-from speech_datamodule.features.fbank_torch import EPSILON, INT16_SCALE
-from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize
+from speech_datamodule.features.fbank_spec import FbankSpec
+from speech_datamodule.features.filterbank import Filterbank, spec_of
+from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.features.specaugment import SpecAugment
+from speech_datamodule.features.whisper import WhisperLogMel
 
 
 def runs_on_device(step: Any) -> bool:
     return type(step) in (Normalize, Deltas) or (type(step) is SpecAugment and not step.time_warp)
 
 
+class BatchSteps(NamedTuple):
+    fbank: Filterbank
+    steps: Sequence[Any]
+    stack: int
+    padded_steps: int
+    pads_with_silence: bool
+
+
 class DeviceWork:
     """Samples, and all that was drawn for them. It is no dataclass, so that Lightning's casts do not reach inside.
 
-    `tensors` has `samples`, `frames`, and for a step at place k its `bins k` and `frames k` or `mean k` and `std k`.
+    `tensors` has `samples`, each row's own `frames`, and how many are `computed`, which counts the start of any
+    silence too. For a step at place k it has `bins k` and `frames k`, or `mean k` and `std k`.
     """
 
-    def __init__(
-        self, fbank: Fbank, steps: Sequence[Any], stack: int, padded_steps: int, tensors: dict[str, Tensor]
-    ) -> None:
-        self.fbank, self.steps, self.stack, self.padded_steps, self.tensors = fbank, steps, stack, padded_steps, tensors
+    def __init__(self, work: BatchSteps, tensors: dict[str, Tensor]) -> None:
+        self.work, self.padded_steps, self.tensors = work, work.padded_steps, tensors
 
     def with_tensors(self, change: Any) -> "DeviceWork":
-        tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
-        return DeviceWork(self.fbank, self.steps, self.stack, self.padded_steps, tensors)
+        return DeviceWork(self.work, {name: change(tensor) for name, tensor in self.tensors.items()})
 
     def run(self) -> Tensor:
-        samples, frames = self.tensors["samples"], self.tensors["frames"]
+        samples, frames, (fbank, steps, stack, padded_steps, pads_with_silence) = (
+            self.tensors["samples"],
+            self.tensors["frames"],
+            self.work,
+        )
         with torch.autocast(samples.device.type, enabled=False):
-            values = _fbank(self.fbank, samples)
+            values = _fbank(spec_of(fbank), samples)
             places = torch.arange(values.shape[1], device=samples.device)
             inside, counts = (places < frames[:, None])[..., None], frames[:, None, None]
-            for place, step in enumerate(self.steps):
+            if isinstance(fbank, WhisperLogMel):
+                values, silence = fbank.finish_batch(values, (places < self.tensors["computed"][:, None])[..., None])
+            extracted = values
+            for place, step in enumerate(steps):
                 if isinstance(step, Deltas):
                     first = _slope(values, frames, step.win_length)
                     values = torch.cat([values, first, _slope(first, frames, step.win_length)], dim=2)
@@ -53,45 +67,47 @@ class DeviceWork:
                 else:
                     values = values - self.tensors[f"mean {place}"][:, None] * step.means
                     values = values / self.tensors[f"std {place}"][:, None] if step.variances else values
-            values = values * (places < (frames - frames % self.stack)[:, None])[..., None]
-            values = torch.nn.functional.pad(values, (0, 0, 0, self.padded_steps * self.stack - values.shape[1]))
-        return values.reshape(len(values), self.padded_steps, -1)
+            if pads_with_silence:
+                rest = silence.expand(-1, padded_steps - values.shape[1], values.shape[2])
+                return torch.cat([torch.where(inside, values, extracted), rest], dim=1)
+            values = values * (places < (frames - frames % stack)[:, None])[..., None]
+            values = torch.nn.functional.pad(values, (0, 0, 0, padded_steps * stack - values.shape[1]))
+        return values.reshape(len(values), padded_steps, -1)
 
 
 @functools.lru_cache(maxsize=16)
-def _tables(options: Fbank, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(options.window()).to(device), torch.from_numpy(options.filters()).to(device)
+def _tables(spec: FbankSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(spec.window).to(device), torch.from_numpy(spec.filters).to(device)
 
 
-def _fbank(options: Fbank, samples: Tensor) -> Tensor:
-    window, filters = _tables(options, samples.device)
-    scaled = samples.float() if samples.dtype == torch.int16 else samples * INT16_SCALE
-    raw = scaled.unfold(1, options.window_samples, options.shift_samples)
-    centred = raw - raw.mean(dim=2, keepdim=True) if options.remove_dc_offset else raw
-    before = torch.cat([centred[..., :1], centred[..., :-1]], dim=2)
-    spectrum = torch.fft.rfft(
-        (centred - before).add_(before, alpha=1 - options.preemphasis_coefficient).mul_(window), options.fft_size
-    )
-    power = spectrum.real.square() + spectrum.imag.square() if options.use_power else spectrum.abs()
+def _fbank(spec: FbankSpec, samples: Tensor) -> Tensor:
+    window, filters = _tables(spec, samples.device)
+    raw = (samples.float() * spec.scale_of(samples.dtype == torch.int16)).unfold(1, len(window), spec.shift)
+    emphasised = centred = raw - raw.mean(dim=2, keepdim=True) if spec.removes_mean else raw
+    if spec.preemphasis:
+        before = torch.cat([centred[..., :1], centred[..., :-1]], dim=2)
+        emphasised = (centred - before).add_(before, alpha=1 - spec.preemphasis)
+    spectrum = torch.fft.rfft(emphasised * window, spec.fft_size)
+    power = spectrum.real.square() + spectrum.imag.square() if spec.use_power else spectrum.abs()
     # A trainer may allow rounded float32 products for its model's sake, but not for the features.
     energies = (
         power @ filters
         if torch.get_float32_matmul_precision() == "highest"
         else (power.double() @ filters.double()).float()
     )
-    features = energies.clamp_min_(EPSILON).log_() if options.use_log_fbank else energies
-    if not options.use_energy:
+    features = energies.add_(spec.offset).clamp_min_(spec.floor).log_() if spec.use_log else energies
+    if spec.energy_floor is None:
         return features
-    energy = centred.square().sum(dim=2, keepdim=True).clamp_min_(max(EPSILON, options.energy_floor)).log_()
+    energy = centred.square().sum(dim=2, keepdim=True).clamp_min_(spec.energy_floor).log_()
     return torch.cat([energy, features], dim=2)
 
 
 def _by_utterance(values: Tensor, inside: Tensor, counts: Tensor, options: Normalize) -> Tensor:
     shifted = (values - values[:, :1]) * inside
     centred = (shifted - shifted.sum(dim=1, keepdim=True) / counts) * inside
-    variance = (centred.square().sum(dim=1, keepdim=True) / counts).clamp_min_(FEATURE_VARIANCE_FLOOR)
+    variance = centred.square().sum(dim=1, keepdim=True) / counts
     result = centred if options.means else values
-    return result * variance.rsqrt() if options.variances else result
+    return result * options.scale(variance, counts) if options.variances else result
 
 
 def _within(spans: Tensor, size: int) -> Tensor:

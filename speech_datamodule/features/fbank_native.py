@@ -4,42 +4,52 @@ import ctypes
 
 import numpy as np
 
-from speech_datamodule.features.fbank_options import FbankOptions
+from speech_datamodule.features.fbank_spec import INT16_SCALE, FbankSpec
 from speech_datamodule.features.mel import touched_span
 
 
 class _Filterbank(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("window_size", "shift", "fft_size", "filter_count", "removes_mean")),
-        ("kept", ctypes.c_double),
-        *((name, ctypes.c_void_p) for name in ("window", "twiddles", "bit_reversed", "spans", "weights")),
+        *((name, ctypes.c_double) for name in ("kept", "offset", "floor")),
+        *((name, ctypes.c_void_p) for name in ("window", "twiddles", "places", "spans", "weights")),
     )
 
 
-def is_supported(options: FbankOptions) -> bool:
-    is_usual = options.use_power and options.use_log_fbank and not (options.dither or options.use_energy)
-    return is_usual and options.fft_size >= 8 and options.fft_size.bit_count() == 1
+def is_supported(spec: FbankSpec) -> bool:
+    is_usual = spec.use_power and spec.use_log and not spec.dither and spec.energy_floor is None
+    # Only twos and fives divide a power of ten.
+    return is_usual and spec.fft_size % 8 == 0 and 10**30 % spec.fft_size == 0
 
 
 class NativeFbank:
-    def __init__(self, options: FbankOptions, library: ctypes.CDLL) -> None:
-        size, filters = options.fft_size, options.filters().T
+    def __init__(self, spec: FbankSpec, library: ctypes.CDLL) -> None:
+        size, filters = spec.fft_size, spec.filters.T
         spans = [touched_span(weights) for weights in filters]
-        bits = size.bit_length() - 2
         # Held here for as long as the structure points at them.
         self._tables = [
-            options.window() / 2,
+            spec.window * np.float32(spec.scale / INT16_SCALE / 2),
             np.exp(-2j * np.pi * np.arange(size) / size).astype(np.complex64),
-            np.array([int(f"{index:0{bits}b}"[::-1], 2) for index in range(size // 2)], dtype=np.int32),
+            _places(size // 2).astype(np.int32),
             np.array([(span.start, span.stop - span.start) for span in spans], dtype=np.int32),
             np.concatenate([weights[span] for weights, span in zip(filters, spans, strict=True)]),
         ]
-        sizes = (options.window_samples, options.shift_samples, size, options.num_mel_bins, options.remove_dc_offset)
+        sizes = (len(spec.window), spec.shift, size, len(filters), spec.removes_mean)
         pointers = (table.ctypes.data for table in self._tables)
-        self._bank, self._run = _Filterbank(*sizes, 1 - options.preemphasis_coefficient, *pointers), library.fbank
+        self._bank = _Filterbank(*sizes, 1 - spec.preemphasis, spec.offset, spec.floor, *pointers)
+        self._run = library.fbank
 
     def fill(self, features: np.ndarray, samples: np.ndarray, dither: np.random.Generator | None) -> None:
         is_int16 = samples.dtype == np.int16
         samples = np.ascontiguousarray(samples, dtype=np.int16 if is_int16 else np.float32)
         if not self._run(ctypes.byref(self._bank), samples.ctypes.data, is_int16, len(features), features.ctypes.data):
             raise MemoryError
+
+
+def _places(size: int) -> np.ndarray:
+    """Where the kernel's FFT leaves each frequency. It divides by five while it can, and then by two."""
+    if size == 1:
+        return np.zeros(1, np.int64)
+    parts = 5 if size % 5 == 0 else 2
+    within, part = np.divmod(np.arange(size), parts)
+    return part * (size // parts) + _places(size // parts)[within]

@@ -6,12 +6,10 @@ import threading
 import numpy as np
 import torch
 
-from speech_datamodule.features.fbank_options import FbankOptions
+from speech_datamodule.features.fbank_spec import FbankSpec
 from speech_datamodule.features.mel import touched_span
 from speech_datamodule.memory import recycled
 
-EPSILON = float(np.finfo(np.float32).eps)
-INT16_SCALE = 32768.0
 # Each block pays for planning an FFT, and a larger one falls out of the second-level cache.
 _BLOCK_VALUES = 512 * 512
 # A filter touches few FFT bins, so bands of filters skip most of the product.
@@ -19,38 +17,38 @@ _FILTERS_PER_BAND = 16
 
 
 class TorchFbank:
-    def __init__(self, options: FbankOptions) -> None:
-        self._options, self._size, self._shift = options, options.window_samples, options.shift_samples
-        self._window = torch.from_numpy(options.window())
-        self._block_rows = max(1, _BLOCK_VALUES // options.fft_size)
+    def __init__(self, spec: FbankSpec) -> None:
+        self._spec, self._size, self._shift = spec, len(spec.window), spec.shift
+        self._window = torch.from_numpy(spec.window)
+        self._block_rows = max(1, _BLOCK_VALUES // spec.fft_size)
         self._scratch = threading.local()
         # With each weight twice, the product itself adds the squares of the real and imaginary parts.
-        weights = options.filters().repeat(2 if options.use_power else 1, axis=0)
+        weights = spec.filters.repeat(2 if spec.use_power else 1, axis=0)
         self._bands = []
-        for first in range(0, options.num_mel_bins, _FILTERS_PER_BAND):
+        for first in range(0, weights.shape[1], _FILTERS_PER_BAND):
             band = weights[:, first : first + _FILTERS_PER_BAND]
             self._bands.append((touched_span(band), torch.from_numpy(band[touched_span(band)].copy())))
 
     def fill(self, features: np.ndarray, samples: np.ndarray, dither: np.random.Generator | None) -> None:
-        options, size, shift, frame_count = self._options, self._size, self._shift, len(features)
+        spec, size, shift, frame_count = self._spec, self._size, self._shift, len(features)
         scaled = recycled(samples.shape, np.float32)
-        np.multiply(samples, np.float32(1 if samples.dtype == np.int16 else INT16_SCALE), out=scaled)
+        np.multiply(samples, np.float32(spec.scale_of(samples.dtype == np.int16)), out=scaled)
         signal = torch.from_numpy(scaled)
         if dither is not None:
             # Kaldi dithers each frame afresh, so the frames are laid end to end.
             noise = torch.from_numpy(dither.standard_normal((frame_count, size), dtype=np.float32))
-            signal, shift = signal.unfold(0, size, shift).add(noise, alpha=options.dither).reshape(-1), size
+            signal, shift = signal.unfold(0, size, shift).add(noise, alpha=spec.dither).reshape(-1), size
 
         raw = signal.unfold(0, size, shift)
-        means = raw.mean(dim=1, keepdim=True) if options.remove_dc_offset else raw.new_zeros(frame_count, 1)
-        if options.use_energy:
+        means = raw.mean(dim=1, keepdim=True) if spec.removes_mean else raw.new_zeros(frame_count, 1)
+        if spec.energy_floor is not None:
             energy = (raw - means).square_().sum(dim=1)
-            features[:, 0] = energy.clamp_min_(max(EPSILON, options.energy_floor)).log_().numpy()
+            features[:, 0] = energy.clamp_min_(spec.energy_floor).log_().numpy()
             features = features[:, 1:]
 
         # Pre-emphasis is linear, so it is done once for all frames and each frame's mean is taken off after.
         # Written as a difference plus a remainder, it leaves exactly zero of a constant signal.
-        kept = 1 - options.preemphasis_coefficient
+        kept = 1 - spec.preemphasis
         emphasised = torch.from_numpy(recycled(signal.shape, np.float32))
         emphasised[0] = 0
         torch.sub(signal[1:], signal[:-1], out=emphasised[1:]).add_(signal[:-1], alpha=kept)
@@ -58,10 +56,10 @@ class TorchFbank:
         for frames, offsets, firsts, block in zip(*(part.split(self._block_rows) for part in parts), strict=True):
             padded, windowed, spectrum, products, energies = self._views(len(frames))
             torch.sub(frames, offsets, out=windowed)
-            if options.window_type not in ("povey", "hanning", "sine"):
+            if spec.window[0]:
                 torch.mul(firsts, kept, out=windowed[:, :1])
             windowed.mul_(self._window)
-            if options.use_power:
+            if spec.use_power:
                 pairs = torch.view_as_real(torch.fft.rfft(padded))
                 torch.mul(pairs, pairs, out=spectrum)
             else:
@@ -69,17 +67,17 @@ class TorchFbank:
             for bins, weights, out in products:
                 torch.mm(bins, weights, out=out)
             block.copy_(energies)
-        if options.use_log_fbank:
+        if spec.use_log:
             # NumPy's logarithm is up to three times as fast as torch's.
-            np.log(torch.from_numpy(features).clamp_min_(EPSILON).numpy(), out=features)
+            np.log(torch.from_numpy(features).add_(spec.offset).clamp_min_(spec.floor).numpy(), out=features)
 
     def _views(self, rows: int) -> tuple:
         """Slicing a tensor costs as much as a small product, so the views of this thread's buffers are kept."""
         if not hasattr(self._scratch, "views"):
-            options = self._options
-            padded = np.zeros((self._block_rows, options.fft_size), np.float32)
-            spectrum = np.zeros((self._block_rows, options.fft_size // 2 + 1, *[2] * options.use_power), np.float32)
-            energies = np.zeros((self._block_rows, options.num_mel_bins), np.float32)
+            spec = self._spec
+            padded = np.zeros((self._block_rows, spec.fft_size), np.float32)
+            spectrum = np.zeros((self._block_rows, spec.fft_size // 2 + 1, *[2] * spec.use_power), np.float32)
+            energies = np.zeros((self._block_rows, spec.filters.shape[1]), np.float32)
             self._scratch.views = functools.cache(functools.partial(self._slice, padded, spectrum, energies))
         return self._scratch.views(rows)
 

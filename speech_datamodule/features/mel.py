@@ -1,4 +1,6 @@
-"""Kaldi's windows, mel filters and framing."""
+"""Windows, mel filters and framing."""
+
+from typing import Literal
 
 import numpy as np
 
@@ -17,7 +19,7 @@ def window_function(kind: str, size: int) -> np.ndarray:
 
 
 def mel_filters(count: int, low: float, high: float, fft_size: int, sample_rate: int) -> np.ndarray:
-    """(FFT bins, filters): triangles that are straight on the mel scale."""
+    """Kaldi's, as (FFT bins, filters): triangles that are straight on the mel scale."""
 
     def mel(hertz: np.ndarray | float) -> np.ndarray:
         return 1127 * np.log1p(np.divide(hertz, 700))
@@ -29,13 +31,31 @@ def mel_filters(count: int, low: float, high: float, fft_size: int, sample_rate:
     return filters.astype(np.float32)
 
 
+def slaney_filters(count: int, low: float, high: float, fft_size: int, sample_rate: int) -> np.ndarray:
+    """librosa's, as (FFT bins, filters): triangles of one area, on a scale that is linear below 1 kHz."""
+    log_step = np.log(6.4) / 27
+
+    def mel(hertz: float) -> float:
+        return hertz * 0.015 if hertz < 1000 else 15 + np.log(hertz / 1000) / log_step
+
+    mels = np.linspace(mel(low), mel(high), count + 2)
+    corners = np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * log_step))
+    bins = np.arange(fft_size // 2 + 1) * sample_rate / fft_size
+    triangles = np.lib.stride_tricks.sliding_window_view(corners, 3)
+    filters = [np.interp(bins, points, [0, 2 / (points[2] - points[0]), 0]) for points in triangles]
+    return np.stack(filters, axis=1).astype(np.float32)
+
+
 def touched_span(weights: np.ndarray) -> slice:
     """From the first row that is not all zeros to the last."""
     rows = np.flatnonzero(weights.reshape(len(weights), -1).any(axis=1))
     return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0, 1)
 
 
-def mirrored(samples: np.ndarray, first: int, count: int) -> np.ndarray:
-    """`count` samples from index `first`, mirrored where that runs past either end."""
+def span_of(
+    samples: np.ndarray, first: int, count: int, mode: Literal["symmetric", "reflect", "constant"]
+) -> np.ndarray:
+    """`count` samples from index `first`. Where that runs past either end, they are padded in that mode of NumPy's."""
     before, after = max(0, -first), max(0, first + count - len(samples))
-    return np.pad(samples, (before, after), mode="symmetric")[first + before :][:count]
+    padded = np.pad(samples, (before, after), mode=mode) if before or after else samples
+    return padded[first + before :][:count]

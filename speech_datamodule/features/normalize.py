@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,11 +13,16 @@ from speech_datamodule.options import Options, PathLike
 
 FEATURE_VARIANCE_FLOOR = 1e-10
 WAVEFORM_VARIANCE_OFFSET = 1e-5
+_UNBIASED_OFFSET = 1e-5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Normalize(Options):
-    """`auto` is `utterance` for features and `none` for waveforms. Absent `stats` are computed from training rows."""
+    """`auto` is `utterance`, but `none` for waveforms and Whisper's features.
+
+    Absent `stats` are computed from training rows. `unbiased` divides an utterance as NeMo does: by the unbiased
+    standard deviation, plus 1e-5.
+    """
 
     key = "data.normalize"
     files = ("stats",)
@@ -26,16 +31,27 @@ class Normalize(Options):
     means: bool = True
     variances: bool = True
     stats: PathLike | None = None
+    unbiased: bool = False
 
     def check(self) -> None:
         self.require("stats", self.stats is None or self.mode == "global", "null, or choose data/normalize=global")
+        self.require(
+            "unbiased", not self.unbiased or self.mode == "utterance", "false, or choose data/normalize=utterance"
+        )
+
+    def scale(self, variance: torch.Tensor, count: Any) -> torch.Tensor:
+        """What an utterance of `count` frames is multiplied by."""
+        if self.unbiased:
+            return 1 / ((variance * count / (count - 1 + (count == 1))).sqrt() + _UNBIASED_OFFSET)
+        return variance.clamp_min(FEATURE_VARIANCE_FLOOR).rsqrt()
 
 
 def normalize_utterance(values: np.ndarray, out: np.ndarray, options: Normalize) -> None:
     """Along time. `out` may be `values`."""
     if values.ndim == 2 and options.means and options.variances and (library := native.kernels_for(values, out)):
         assert values.shape == out.shape and len(values)
-        library.normalize(values.ctypes.data, out.ctypes.data, *values.shape, FEATURE_VARIANCE_FLOOR)
+        guards = (0, _UNBIASED_OFFSET) if options.unbiased else (FEATURE_VARIANCE_FLOOR, 0)
+        library.normalize(values.ctypes.data, out.ctypes.data, *values.shape, *guards)
         return
     # Measured from the first frame, a small spread around a large mean keeps its digits and a constant is 0.
     origin = torch.tensor(values[0])
@@ -45,8 +61,7 @@ def normalize_utterance(values: np.ndarray, out: np.ndarray, options: Normalize)
     scale = torch.ones_like(mean)
     if options.variances:
         variance = torch.square(centred, out=torch.from_numpy(recycled(out.shape, np.float32))).mean(dim=0)
-        floored = variance + WAVEFORM_VARIANCE_OFFSET if out.ndim == 1 else variance.clamp_min(FEATURE_VARIANCE_FLOOR)
-        scale = floored.rsqrt()
+        scale = options.scale(variance + WAVEFORM_VARIANCE_OFFSET * (out.ndim == 1), len(out))
         centred *= scale
     if not options.means:
         centred += (origin + mean) * scale

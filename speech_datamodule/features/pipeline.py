@@ -11,35 +11,49 @@ import torch
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.contracts import Extractor, RandomTransform
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.filterbank import Filterbank, is_tuned
 from speech_datamodule.features.normalize import Normalize, Statistics, normalize_utterance
 from speech_datamodule.features.seeded import seeded_globals
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.features.whisper import WhisperLogMel
 from speech_datamodule.memory import recycled
 from speech_datamodule.rng import Draw, uniform
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """Extraction, then `steps` in order, then stacking. A signal is samples (1-D) or stored frames (2-D)."""
+    """Extraction, then `steps` in order, then stacking. A signal is samples (1-D) or stored frames (2-D).
+
+    `fixed_frames` is the length that data.batching.pad_to_seconds gives every row, or 0.
+    """
 
     extractor: Extractor | Waveform
     steps: Sequence[Any] = ()
     stack: int = 1
     statistics: Statistics | None = None
+    fixed_frames: int = 0
 
     @functools.cached_property
     def works_in_place(self) -> bool:
         """Whether a row's final shape is known beforehand, so that it can be computed inside the batch."""
         return (
             self.stack == 1
-            and type(self.extractor) in (Fbank, Waveform)
+            and (is_tuned(self.extractor) or type(self.extractor) is Waveform)
             and all(type(step) in (Normalize, SpecAugment) for step in self.steps)
         )
 
+    @functools.cached_property
+    def silent_frames(self) -> int:
+        """The length that rows are padded to with silence, which Whisper expects in place of zeros. Or 0.
+
+        It is 0 where a step would leave the row on another scale than the silence, or in another shape.
+        """
+        is_unchanged = self.stack == 1 and not any(isinstance(step, Normalize | Deltas) for step in self.steps)
+        return self.fixed_frames if type(self.extractor) is WhisperLogMel and is_unchanged else 0
+
     def extracted_shape(self, signal: np.ndarray) -> tuple[int, ...]:
-        if signal.ndim == 1 and isinstance(self.extractor, Fbank):
+        if signal.ndim == 1 and isinstance(self.extractor, Filterbank):
             return self.extractor.frame_count(len(signal)), self.extractor.feature_size
         return signal.shape
 
@@ -47,16 +61,33 @@ class Pipeline:
         if count < self.stack:
             raise RowError("it is too short to give one step of input. Remove the row, or set data.filter.min_seconds.")
 
-    def fill(self, out: np.ndarray, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> None:
-        if signal.ndim == 1:
-            self._extract(signal, out, draw)
+    def fill(self, padded: np.ndarray, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> None:
+        """Writes a row and its padding into the batch. It needs `works_in_place`."""
+        out = padded[: self.extracted_shape(signal)[0]]
+        if self.silent_frames:
+            self._extract_with_silence(signal, padded, draw)
+        else:
+            padded[len(out) :] = 0
+            if signal.ndim == 1:
+                self._extract(signal, out, draw)
         result = self.transform(out if signal.ndim == 1 else signal, out, draw, speaker)
         if result is not out:
             out[:] = result
 
     def compute(self, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> np.ndarray:
-        values = signal
-        if signal.ndim == 1 and (isinstance(self.extractor, Waveform) or type(self.extractor) is Fbank):
+        """One row outside any batch, with any silence that pads it."""
+        return self.compute_with_length(signal, draw, speaker)[0]
+
+    def compute_with_length(self, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> tuple[np.ndarray, int]:
+        """As `compute`, and the number of steps that are the row's own."""
+        values, silence = signal, None
+        if self.silent_frames:
+            count, width = self.extracted_shape(signal)
+            self._extract_with_silence(
+                signal, padded := recycled((max(count, self.silent_frames), width), np.float32), draw
+            )
+            values, silence = padded[:count], padded[count:]
+        elif signal.ndim == 1 and (isinstance(self.extractor, Waveform) or is_tuned(self.extractor)):
             values = recycled(self.extracted_shape(signal), np.float32)
             self._extract(signal, values, draw)
         elif signal.ndim == 1:
@@ -65,7 +96,10 @@ class Pipeline:
         values = self.transform(values, None, draw, speaker)
         self.require_steps(len(values))
         steps = len(values) // self.stack
-        return values if self.stack == 1 else values[: steps * self.stack].reshape(steps, -1)
+        if silence is not None and len(silence) and silence.shape[1:] == values.shape[1:]:
+            # A user's transform may have changed the length.
+            return np.concatenate([values, silence.take(range(self.silent_frames - steps), axis=0, mode="clip")]), steps
+        return values if self.stack == 1 else values[: steps * self.stack].reshape(steps, -1), steps
 
     def output_width(self, extracted_width: int) -> int:
         """Found by trying the steps on noise."""
@@ -75,10 +109,20 @@ class Pipeline:
         return trial.compute(noise, draw, None).shape[1]
 
     def _extract(self, samples: np.ndarray, out: np.ndarray, draw: Draw) -> None:
-        if isinstance(self.extractor, Fbank):
+        if isinstance(self.extractor, Filterbank):
             self.extractor.fill(out, samples, draw)
         else:
             _as_float(samples, out)
+
+    def _extract_with_silence(self, signal: np.ndarray, padded: np.ndarray, draw: Draw) -> None:
+        """Only the frames that can hold any sound are computed."""
+        signal = WhisperLogMel.faded(signal, self.silent_frames) if signal.ndim == 1 else signal
+        audible = padded[: self.extracted_shape(signal)[0]]
+        if signal.ndim == 1:
+            self._extract(signal, audible, draw)
+        else:
+            audible[:] = signal
+        padded[len(audible) :] = WhisperLogMel.silence(audible)
 
     def transform(
         self, values: np.ndarray, out: np.ndarray | None, draw: Draw, speaker: Statistics | None, done: int = 0

@@ -1,14 +1,23 @@
-"""SpecAugment (Park et al., 2019), as fairseq applies it."""
+"""SpecAugment (Park et al., 2019), as fairseq applies it, and with Lhotse's bound on all the time masks together."""
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 
 from speech_datamodule import native
 from speech_datamodule.options import Options
+
+Preset = Literal["lb", "ld", "sm", "ss", "icefall"]
+
+
+class _Unset(int):
+    """Marks time_warp as unset, so that a stated 0 can turn a preset's warp off."""
+
+
+_UNSET = _Unset(0)
 
 
 class _Policy(NamedTuple):
@@ -17,6 +26,9 @@ class _Policy(NamedTuple):
     time_masks: int
     time_width: int
     time_share: float
+    total_time_share: float | None = None
+    probability: float = 1.0
+    time_warp: int = 0
 
 
 _PRESETS = {
@@ -24,6 +36,7 @@ _PRESETS = {
     "ld": _Policy(2, 27, 2, 100, 1.0),
     "sm": _Policy(2, 15, 2, 70, 0.2),
     "ss": _Policy(2, 27, 2, 70, 0.2),
+    "icefall": _Policy(2, 27, 10, 100, 1.0, total_time_share=0.15, probability=0.9, time_warp=80),
 }
 
 
@@ -37,22 +50,34 @@ class Masks(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpecAugment(Options):
-    """An option left as None takes the preset's value. Masks take the utterance's mean unless `mask_value` is set."""
+    """An option left as None takes the preset's value. Masks take the utterance's mean unless `mask_value` is set.
+
+    `time_share` bounds each time mask, and `total_time_share` all of them together, as a share of the row's frames.
+    `probability` is the share of the rows that are changed at all.
+    """
 
     key = "data.augment.specaugment"
 
-    preset: Literal["lb", "ld", "sm", "ss"] = "ld"
+    preset: Preset = "ld"
     freq_masks: int | None = None
     freq_width: int | None = None
     time_masks: int | None = None
     time_width: int | None = None
     time_share: float | None = None
-    time_warp: int = 0
+    time_warp: int = _UNSET
     mask_value: float | None = None
+    total_time_share: float | None = None
+    probability: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.time_warp is _UNSET or self.time_warp is None) and self.preset in get_args(Preset):
+            object.__setattr__(self, "time_warp", _PRESETS[self.preset].time_warp)
+        super().__post_init__()
 
     def check(self) -> None:
-        self.require_not_negative(*_Policy._fields, "time_warp")
-        self.require("time_share", self._policy.time_share <= 1, "a number from 0 to 1")
+        self.require_not_negative(*_Policy._fields)
+        for name in ("time_share", "total_time_share", "probability"):
+            self.require(name, (getattr(self, name) or 0) <= 1, "a number from 0 to 1")
 
     @functools.cached_property
     def _policy(self) -> _Policy:
@@ -66,24 +91,33 @@ class SpecAugment(Options):
 
     @property
     def numbers_needed(self) -> int:
-        """Two random numbers from 0 up to 1 for each mask, and two for the warp."""
-        return 2 * sum(self.mask_counts) + 2
+        """Random numbers from 0 up to 1: one to skip the row if it may be, two for each mask, and two for the warp."""
+        return (self._policy.probability < 1) + 2 * sum(self.mask_counts) + 2
 
     def spans(self, numbers: np.ndarray, frames: np.ndarray, bins: int) -> np.ndarray:
         """For rows of these lengths, each with a row of `numbers`: (rows, masks, 2), those of bins first."""
-        policy, frames = self._policy, frames[:, None]
-        is_in_time = np.arange(sum(self.mask_counts)) >= policy.freq_masks
-        widest_in_time = np.minimum(policy.time_width, (policy.time_share * frames).astype(np.int64))
-        widths = (numbers[:, 0:-2:2] * np.where(is_in_time, widest_in_time, min(policy.freq_width, bins))).astype(
-            np.int64
-        )
-        starts = (numbers[:, 1:-2:2] * (np.where(is_in_time, frames, bins) - widths)).astype(np.int64)
+        policy, frames, count = self._policy, frames[:, None], sum(self.mask_counts)
+        is_in_time, own = np.arange(count) >= policy.freq_masks, numbers[:, -2 * count - 2 : -2]
+        widest = np.where(is_in_time, self._widest_in_time(frames), min(policy.freq_width, bins))
+        widths = (own[:, 0::2] * widest * (numbers[:, :1] < policy.probability)).astype(np.int64)
+        starts = (own[:, 1::2] * (np.where(is_in_time, frames, bins) - widths)).astype(np.int64)
         return np.stack([starts, starts + widths], axis=2)
+
+    def _widest_in_time(self, frames: np.ndarray) -> np.ndarray:
+        """Under a bound on the total, a row uses as few masks as can reach it, and they share it equally."""
+        policy = self._policy
+        widest = np.minimum(policy.time_width, (policy.time_share * frames).astype(np.int64))
+        if policy.total_time_share is None:
+            return widest
+        total = policy.total_time_share * frames
+        used = np.minimum(np.ceil(total / np.maximum(widest, 1)), policy.time_masks)
+        is_used = np.arange(sum(self.mask_counts)) < policy.freq_masks + used
+        return np.minimum(widest, total // np.maximum(used, 1)) * is_used
 
     def masks(self, numbers: np.ndarray, shape: tuple[int, ...]) -> Masks:
         (frames, bins), reach, warp = shape, self.time_warp, None
         spans = self.spans(numbers[None], np.array([frames]), bins)[0].tolist()
-        if 0 < 2 * reach < frames:
+        if 0 < 2 * reach < frames and numbers[0] < self._policy.probability:
             moved = reach + int(numbers[-2] * (frames - 2 * reach))
             warp = moved, moved + int(numbers[-1] * (2 * reach - 1)) - reach + 1
         return Masks(spans[: self._policy.freq_masks], spans[self._policy.freq_masks :], warp)

@@ -2,14 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from speech_datamodule.components import component, stated
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.contracts import Extractor, RandomTransform
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.fbank import Fbank, lhotse_fbank
+from speech_datamodule.features.filterbank import Filterbank
+from speech_datamodule.features.nemo import NemoLogMel
 from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.waveform import Waveform
@@ -25,9 +27,16 @@ from speech_datamodule.features.waveform_augment import (
     WaveformAugment,
     WaveformStep,
 )
+from speech_datamodule.features.whisper import WhisperLogMel
 from speech_datamodule.options import Options
 
-_EXTRACTORS = {"fbank": Fbank, "waveform": Waveform}
+_EXTRACTORS: dict[str, Callable[[], Options]] = {
+    "fbank": Fbank,
+    "lhotse": lhotse_fbank,
+    "nemo": NemoLogMel,
+    "whisper": WhisperLogMel,
+    "waveform": Waveform,
+}
 _TRANSFORMS: dict[str, type[Options]] = {"deltas": Deltas, "delta_deltas": Deltas, "specaugment": SpecAugment}
 _TRANSFORMS |= {
     "speed": Speed,
@@ -55,8 +64,9 @@ def normalize_from(given: Any, extractor: Extractor | Waveform) -> Normalize:
     options = Normalize(mode=given) if isinstance(given, str) else Normalize.of(given)  # type: ignore[arg-type]
     if options.mode != "auto":
         return options
-    mode = "none" if isinstance(extractor, Waveform) else "utterance"
-    return Normalize.of({"mode": mode, "means": options.means, "variances": options.variances})
+    usual = Normalize(mode="none" if isinstance(extractor, Waveform) else "utterance")
+    usual = extractor.usual_normalize if isinstance(extractor, Filterbank) else usual
+    return dataclasses.replace(usual, means=options.means, variances=options.variances)
 
 
 def transforms_from(given: Any, key: str) -> list[Any]:

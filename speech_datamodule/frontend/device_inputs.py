@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from speech_datamodule.errors import SettingsError
-from speech_datamodule.features.batched import DeviceWork, runs_on_device
+from speech_datamodule.features.batched import BatchSteps, DeviceWork, runs_on_device
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.filterbank import Filterbank, is_tuned
 from speech_datamodule.features.normalize import Statistics
 from speech_datamodule.features.specaugment import SpecAugment
+from speech_datamodule.features.whisper import WhisperLogMel
 from speech_datamodule.frontend.inputs import SpeechInputs, SpeechItem
 from speech_datamodule.loading.padding import long_tensor, pad_rows
 from speech_datamodule.rng import Draw
@@ -27,8 +28,8 @@ def _refuse(reason: str) -> SettingsError:
 class DeviceInputs(SpeechInputs):
     def __post_init__(self) -> None:
         first = self.pipelines[0]
-        if type(first.extractor) is not Fbank or first.extractor.dither:
-            raise _refuse("anything but fbank with no dither")
+        if not is_tuned(first.extractor) or getattr(first.extractor, "dither", False):
+            raise _refuse("waveforms, your own extractor or dither")
         if not all(map(runs_on_device, first.steps)):
             raise _refuse("time warping or your own transforms")
         if any(pipeline.steps != first.steps for pipeline in self.pipelines):
@@ -48,13 +49,16 @@ class DeviceInputs(SpeechInputs):
     def fields(self, items: Sequence[SpeechItem]) -> dict[str, Any]:
         pipeline = self.pipelines[0]
         fbank = pipeline.extractor
-        assert isinstance(fbank, Fbank)
+        assert isinstance(fbank, Filterbank)
         frames, width = [fbank.frame_count(len(item.values)) for item in items], fbank.feature_size
-        signals = [fbank.covered(item.values) for item in items]
+        signals = [item.values for item in items]
+        if pipeline.silent_frames:
+            signals = [WhisperLogMel.faded(signal, pipeline.silent_frames) for signal in signals]
+        computed, signals = [fbank.frame_count(len(signal)) for signal in signals], list(map(fbank.covered, signals))
         if any(signal.dtype != np.int16 for signal in signals):
             signals = list(map(as_float, signals))
 
-        tensors = {"samples": pad_rows(signals), "frames": long_tensor(frames)}
+        tensors = {"samples": pad_rows(signals), "frames": long_tensor(frames), "computed": long_tensor(computed)}
         for place, step in enumerate(pipeline.steps):
             if isinstance(step, Deltas):
                 width *= 3
@@ -69,4 +73,5 @@ class DeviceInputs(SpeechInputs):
         steps = self.padded_steps(max(item.shape[0] for item in items))
         # Empty until the batch is moved. Lightning casts it, which tells us the precision that the model wants.
         waiting = torch.empty(len(items), 0, width * pipeline.stack, dtype=torch.float32)
-        return {"inputs": waiting, "_pending": DeviceWork(fbank, pipeline.steps, pipeline.stack, steps, tensors)}
+        work = BatchSteps(fbank, pipeline.steps, pipeline.stack, steps, bool(pipeline.silent_frames))
+        return {"inputs": waiting, "_pending": DeviceWork(work, tensors)}

@@ -102,8 +102,7 @@ class FrontEnd:
             sample_rate,
             self.features.sample_rate,
         )
-        pipeline = Pipeline(self.features, steps, self.n_frames_per_step, self._global_statistics(steps))
-        return torch.from_numpy(pipeline.compute(samples, Draw(self._reader.run.seed, 0, 0), None))
+        return torch.from_numpy(self._pipeline(steps).compute(samples, Draw(self._reader.run.seed, 0, 0), None))
 
     def other_sounds(self) -> dict[str, list[Table]]:
         """The manifests of noises and impulse responses, by config key."""
@@ -120,7 +119,7 @@ class FrontEnd:
         pipelines, width = [], self._extracted_width()
         for table in corpus.tables:
             steps = self._steps([table.name], is_training=is_training)
-            pipelines.append(Pipeline(self.features, steps, self.n_frames_per_step, self._global_statistics(steps)))
+            pipelines.append(self._pipeline(steps))
             if width and self.split_transforms and (found := pipelines[-1].output_width(width)) != self.feature_size:
                 raise SettingsError(
                     f"The transforms of {table.name} give {found} bins, but the model is told {self.feature_size}. "
@@ -144,6 +143,10 @@ class FrontEnd:
         }
         steps = [step for step in self.augment if isinstance(step, WaveformAugment)]
         return Augmenter(steps, sounds, self.features.sample_rate) if steps else None
+
+    def _pipeline(self, steps: Sequence[Any]) -> Pipeline:
+        fixed_frames = round((self._reader.run.batching.pad_to_seconds or 0) / step_seconds(self.features))
+        return Pipeline(self.features, steps, self.n_frames_per_step, self._global_statistics(steps), fixed_frames)
 
     def _sounds(self, key: str, step: Noise | Reverb) -> Table:
         return self._store.once(("sounds", key), lambda: self._reader.other_sounds(step.manifest))

@@ -27,7 +27,10 @@ _BY_UTTERANCE = Normalize(mode="utterance")
 
 
 class SpeechItem(NamedTuple):
-    """A row that is known to be good. `pipeline` is still to be run on `values`, unless it is None."""
+    """A row that is known to be good. `pipeline` is still to be run on `values`, unless it is None.
+
+    Finished `values` are longer than `shape` says if they end in silence that pads them.
+    """
 
     row: int
     shape: tuple[int, ...]
@@ -54,7 +57,7 @@ class SpeechInputs:
         return (
             bool(self.width and native.kernels())
             and not self.augmenter
-            and all(pipeline.works_in_place for pipeline in self.pipelines)
+            and all(pipeline.works_in_place and not pipeline.silent_frames for pipeline in self.pipelines)
         )
 
     def pipeline(self, row: int) -> Pipeline:
@@ -81,8 +84,8 @@ class SpeechInputs:
             shape = pipeline.extracted_shape(signal)
             pipeline.require_steps(shape[0])
             return SpeechItem(row, shape, signal, pipeline, draw, speaker)
-        values = pipeline.compute(signal, draw, speaker)
-        return SpeechItem(row, values.shape, values, None, draw, speaker)
+        values, steps = pipeline.compute_with_length(signal, draw, speaker)
+        return SpeechItem(row, (steps, *values.shape[1:]), values, None, draw, speaker)
 
     def finished(self, row: int, signal: np.ndarray, draw: Draw) -> np.ndarray:
         """One row's input, outside any batch. The signal may be overwritten."""
@@ -100,12 +103,10 @@ class SpeechInputs:
         steps = self.padded_steps(max(item.shape[0] for item in items))
         inputs = allocate((len(items), steps, *items[0].shape[1:]))
         for out, item in zip(inputs.numpy(), items, strict=True):
-            out[item.shape[0] :] = 0
-            filled, values = out[: item.shape[0]], item.values
             if item.pipeline is None:
-                filled[:] = values
+                out[: len(item.values)], out[len(item.values) :] = item.values, 0
             else:
-                item.pipeline.fill(filled, values, item.draw, item.speaker)
+                item.pipeline.fill(out, item.values, item.draw, item.speaker)
         return {"inputs": inputs}
 
     def stored_places(self, rows: np.ndarray) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:

@@ -157,7 +157,7 @@ class BaseDataModule(ConfiguredDataModule):
     def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
         engine, loaders = self._engine, []
         for table in engine.reader.served_tables(role):
-            builder, orders = functools.partial(engine.evaluation_builder, table), engine.evaluation(table).orders
+            builder, orders = functools.partial(engine.evaluation_builder, table, role), engine.evaluation(table).orders
             loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, table.key, orders)))
         return loaders[0] if len(loaders) == 1 else loaders
 

@@ -43,6 +43,8 @@ class Facts:
     is_pack: bool = False
     # Whether its rows are whole files, which no manifest has cut into utterances.
     is_plain_audio: bool = False
+    # Whether its rows have no audio, and are only text for a synthesis model to speak.
+    is_text_only: bool = False
 
     # How the format's own loader reads audio: the channel of rows that name none, how far a span may run past the
     # end of its file, and whether times are cut down to a whole sample rather than rounded.

@@ -14,7 +14,7 @@ _SIGNATURES = {
     "find_flac_frame": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _POINTER]),
     "fill_columns": (None, [_POINTER, _INT, _INT, _INT, _INT, _FLOAT]),
     "read_stored": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _FLOAT, _POINTER, _INT, _INT, _FLOAT, _POINTER]),
-    "normalize": (None, [_POINTER, _POINTER, _INT, _INT, _FLOAT]),
+    "normalize": (None, [_POINTER, _POINTER, _INT, _INT, _FLOAT, _FLOAT]),
 }
 
 

@@ -1,6 +1,5 @@
-/* Kaldi's log mel filterbank. Each vector lane works on a frame of its own, so the FFT needs no shuffles. */
+/* A log mel filterbank. Each vector lane works on a frame of its own, so the FFT needs no shuffles. */
 
-#include <float.h>
 #include <stdlib.h>
 
 #include "vectors.h"
@@ -9,9 +8,10 @@
 typedef struct {
     int64_t window_size, shift, fft_size, filter_count, removes_mean;
     double kept;                  /* 1 less the pre-emphasis coefficient */
-    const float *window;          /* halved, which undoes the doubling in power_spectrum */
+    double offset, floor;         /* a filter gives log(max(energy + offset, floor)) */
+    const float *window;          /* for 16-bit samples, and halved, which undoes the doubling in power_spectrum */
     const float *twiddles;        /* the cosine and sine of -2 pi k / fft_size, for each k */
-    const int32_t *bit_reversed;  /* of each index below fft_size / 2 */
+    const int32_t *places;        /* where fft leaves each frequency below fft_size / 2 */
     const int32_t *filter_spans;  /* each filter's first bin and number of bins */
     const float *filter_weights;  /* those bins' weights, end to end */
 } Filterbank;
@@ -47,9 +47,33 @@ static void shape_frame(const Filterbank *bank, const float *restrict samples, f
     frame[0] = kept * (samples[0] - mean) * window[0];
 }
 
-/* In place, by decimation in frequency, two halvings at a time. The result is in bit-reversed order. */
+/* Transforms five values, `gap` apart, and turns the j-th result by the twiddle at j times `turn`. */
+static inline void five_points(complexes *values, int64_t gap, const float *twiddles, int64_t turn) {
+    const float cosines[] = {0.30901699f, -0.80901699f}, sines[] = {0.95105652f, 0.58778525f};
+    const complexes a = values[0], b = values[gap], c = values[2 * gap], d = values[3 * gap], e = values[4 * gap];
+    const complexes outer_sum = {b.re + e.re, b.im + e.im}, outer_gap = {b.re - e.re, b.im - e.im};
+    const complexes inner_sum = {c.re + d.re, c.im + d.im}, inner_gap = {c.re - d.re, c.im - d.im};
+    values[0] = (complexes){a.re + outer_sum.re + inner_sum.re, a.im + outer_sum.im + inner_sum.im};
+    for (int j = 1; j <= 2; j++) {
+        const float outer_cosine = cosines[j - 1], inner_cosine = cosines[2 - j];
+        const float outer_sine = sines[j - 1], inner_sine = j == 1 ? sines[1] : -sines[0];
+        floats even_re = a.re + outer_sum.re * outer_cosine + inner_sum.re * inner_cosine;
+        floats even_im = a.im + outer_sum.im * outer_cosine + inner_sum.im * inner_cosine;
+        floats odd_re = outer_gap.re * outer_sine + inner_gap.re * inner_sine;
+        floats odd_im = outer_gap.im * outer_sine + inner_gap.im * inner_sine;
+        values[j * gap] = turned(even_re + odd_im, even_im - odd_re, twiddles + j * turn);
+        values[(5 - j) * gap] = turned(even_re - odd_im, even_im + odd_re, twiddles + (5 - j) * turn);
+    }
+}
+
+/* In place, by decimation in frequency: in fifths, then two halvings at a time. `places` gives the result's order. */
 static void fft(complexes *values, int64_t size, const float *twiddles) {
     int64_t span = size;
+    for (; span % 5 == 0; span /= 5) {
+        const int64_t fifth = span / 5, step = 4 * size / span;
+        for (complexes *block = values; block < values + size; block += span)
+            for (int64_t k = 0; k < fifth; k++) five_points(block + k, fifth, twiddles, k * step);
+    }
     for (; span >= 4; span /= 4) {
         const int64_t quarter = span / 4, step = 4 * size / span;
         for (complexes *block = values; block < values + size; block += span) {
@@ -83,7 +107,7 @@ static void fft(complexes *values, int64_t size, const float *twiddles) {
 static void power_spectrum(const Filterbank *bank, const complexes *values, floats *restrict power) {
     const int64_t size = bank->fft_size / 2;
     for (int64_t k = 0; k <= size / 2; k++) {
-        complexes low = values[bank->bit_reversed[k]], high = values[bank->bit_reversed[(size - k) & (size - 1)]];
+        complexes low = values[bank->places[k]], high = values[bank->places[k ? size - k : 0]];
         floats even_re = low.re + high.re, even_im = low.im - high.im;
         complexes odd = turned(low.im + high.im, high.re - low.re, bank->twiddles + 2 * k);
         power[k] = (even_re + odd.re) * (even_re + odd.re) + (even_im + odd.im) * (even_im + odd.im);
@@ -92,9 +116,9 @@ static void power_spectrum(const Filterbank *bank, const complexes *values, floa
 }
 
 /* With x = m 2^e and m near 1, ln x = e ln 2 + 2 atanh((m - 1) / (m + 1)). Five terms reach float precision. */
-static inline floats floored_log(floats x) {
+static inline floats floored_log(floats x, float floor) {
     const int32_t bits_of_root_half = 0x3f3504f3;
-    x = choose(x > FLT_EPSILON, x, (floats){0} + FLT_EPSILON);
+    x = choose(x > floor, x, (floats){0} + floor);
     ints exponent = ((ints)x - bits_of_root_half) >> 23;
     floats mantissa = (floats)((ints)x - exponent * (1 << 23));
     floats s = (mantissa - 1) / (mantissa + 1), square = s * s;
@@ -103,16 +127,17 @@ static inline floats floored_log(floats x) {
 }
 
 static void log_energies(const Filterbank *bank, const floats *power, floats *restrict energies) {
-    const float *weights = bank->filter_weights;
+    const float *weights = bank->filter_weights, offset = bank->offset, floor = bank->floor;
     for (int64_t filter = 0; filter < bank->filter_count; filter++) {
         const floats *bins = power + bank->filter_spans[2 * filter];
         const int32_t count = bank->filter_spans[2 * filter + 1];
-        floats sum = {0};
+        floats sum = (floats){0} + offset;
         for (int32_t bin = 0; bin < count; bin++) sum += bins[bin] * weights[bin];
         weights += count;
         energies[filter] = sum;
     }
-    for (int64_t filter = 0; filter < bank->filter_count; filter++) energies[filter] = floored_log(energies[filter]);
+    for (int64_t filter = 0; filter < bank->filter_count; filter++)
+        energies[filter] = floored_log(energies[filter], floor);
 }
 
 static void write_rows(const floats *energies, int64_t width, int64_t rows, float *out) {

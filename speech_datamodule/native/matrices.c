@@ -27,7 +27,7 @@ static inline void add_up(const float *in, int64_t rows, int64_t stride, const f
 }
 
 static void normalize_columns(const float *in, float *out, int64_t rows, int64_t stride, int64_t width,
-                              double least_variance) {
+                              double least_variance, double unbiased_offset) {
     /* Measured from the first frame, a small spread around a large mean keeps its digits and a constant is 0. */
     float origin[COLUMNS], mean[COLUMNS], scale[COLUMNS];
     double total[COLUMNS] = {0}, total_squares[COLUMNS] = {0};
@@ -44,7 +44,8 @@ static void normalize_columns(const float *in, float *out, int64_t rows, int64_t
     for (int64_t at = 0; at < width; at++) {
         const double average = total[at] / rows, variance = total_squares[at] / rows - average * average;
         mean[at] = average;
-        scale[at] = 1 / sqrt(variance > least_variance ? variance : least_variance);
+        const double floored = variance > least_variance ? variance : least_variance;
+        scale[at] = 1 / (unbiased_offset ? sqrt(floored * rows / (rows - (rows > 1))) + unbiased_offset : sqrt(floored));
     }
     for (int64_t row = 0; row < rows; row++, in += stride, out += stride) {
         for (int64_t at = 0; at < whole; at += LANES)
@@ -53,11 +54,12 @@ static void normalize_columns(const float *in, float *out, int64_t rows, int64_t
     }
 }
 
-/* To a mean of 0 and a variance of 1 in each column. `out` may be `in`. */
-void normalize(const float *in, float *out, int64_t rows, int64_t width, double least_variance) {
+/* To a mean of 0 and a variance of 1 in each column. `out` may be `in`.
+   With an `unbiased_offset`, the divisor is the unbiased standard deviation plus that. */
+void normalize(const float *in, float *out, int64_t rows, int64_t width, double least_variance, double unbiased_offset) {
     for (int64_t first = 0; first < width; first += COLUMNS)
         normalize_columns(in + first, out + first, rows, width, width - first < COLUMNS ? width - first : COLUMNS,
-                          least_variance);
+                          least_variance, unbiased_offset);
 }
 
 void fill_columns(float *values, int64_t rows, int64_t width, int64_t start, int64_t stop, double value) {

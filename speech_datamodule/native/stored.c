@@ -20,7 +20,7 @@
 #define KNOWN_SIZES 64
 
 int all_finite(const int32_t *float_bits, int64_t count);
-void normalize(const float *in, float *out, int64_t rows, int64_t width, double least_variance);
+void normalize(const float *in, float *out, int64_t rows, int64_t width, double least_variance, double unbiased_offset);
 void fill_columns(float *values, int64_t rows, int64_t width, int64_t start, int64_t stop, double value);
 
 typedef struct {
@@ -174,7 +174,7 @@ int read_stored(const Chunk *chunks, int64_t chunk_count, int64_t steps, int64_t
     int is_read = scratch != NULL;
     for (const Chunk *chunk = chunks; is_read && chunk < chunks + chunk_count; chunk++, out += steps * width) {
         is_read = read_chunk(chunk, width, sizes, scratch, out);
-        if (is_read && least_variance > 0) normalize(out, out, chunk->count, width, least_variance);
+        if (is_read && least_variance > 0) normalize(out, out, chunk->count, width, least_variance, 0);
         /* Normalising spreads a NaN or an infinity over its whole column, so then one row tells. */
         is_read = is_read && all_finite((const int32_t *)out, (least_variance > 0 ? 1 : chunk->count) * width);
         mask(out, chunk->count, width, spans + 2 * masks * (chunk - chunks), masks, masks_of_bins, mask_value);

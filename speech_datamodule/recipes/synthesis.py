@@ -28,6 +28,7 @@ class SynthesisModel(ReferenceModel):
 
     def forward(self, batch: TextToSpeechBatch) -> Tensor:
         """With no durations, every token is given the same time."""
+        assert batch.features is not None and batch.feature_lengths is not None
         hidden = self.embed(batch.tokens)
         if batch.speaker_ids is not None:
             hidden = hidden + self.embed(self._first_speaker + batch.speaker_ids)[:, None]
@@ -41,7 +42,9 @@ class SynthesisModel(ReferenceModel):
         return self.project(self.decoder(stretched, batch.feature_lengths))
 
     def loss(self, batch: TextToSpeechBatch) -> Tensor:
+        assert batch.features is not None and batch.feature_lengths is not None
         return (self(batch) - batch.features)[length_mask(batch.feature_lengths, batch.features.shape[1])].abs().mean()
 
     def score(self, batch: TextToSpeechBatch) -> dict[str, tuple]:
+        assert batch.feature_lengths is not None
         return {"loss": (self.loss(batch), batch.feature_lengths.sum())}

@@ -49,7 +49,7 @@ def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:
 def identity(fingerprint: Mapping[str, Any]) -> str:
     """The same for two DataModules with the same settings and manifests."""
     tables = [[table["rows"], *map(table["columns"].get, ("id", "text", "target"))] for table in fingerprint["data"]]
-    return digest([with_later_options(fingerprint["settings"]), tables])
+    return digest([_with_later_settings(fingerprint["settings"]), tables])
 
 
 def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
@@ -60,7 +60,12 @@ def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
     # Under NumPy 1, the first release took the lengths of text as 32-bit numbers.
     if "kept" not in plan and plan["lengths"] == checksum(training.lengths, "<i4"):
         plan["lengths"] = checksum(training.lengths)
-    return saved | {"plan": plan, "settings": with_later_options(saved["settings"])}
+    return saved | {"plan": plan, "settings": _with_later_settings(saved["settings"])}
+
+
+def _with_later_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint from before a setting existed ran without it."""
+    return {"prompt": None} | with_later_options(settings)
 
 
 def differences(

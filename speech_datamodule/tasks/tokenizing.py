@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -16,18 +16,21 @@ from speech_datamodule.options import PathLike
 from speech_datamodule.reporting import log, name_some, progress
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.sampling.filtering import ctc_steps_needed
-from speech_datamodule.text.cached_training import Texts, trained_model
-from speech_datamodule.text.coverage import Coverage, measure_coverage
+from speech_datamodule.text.cached_training import Prompts, Texts, trained_model
+from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE, Coverage, measure_coverage
+from speech_datamodule.text.hub import fetch_tokenizer
 from speech_datamodule.text.options import TokenizerOptions
-from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_members
+from speech_datamodule.text.pretrained import PretrainedTokenizer
+from speech_datamodule.text.prompts import Prompt, PromptEncoder
+from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_members, text_steps
 from speech_datamodule.text.targets import Targets
-from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer, text_steps, tokenizer_state
+from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer
 
 TokenizerSource = TokenizerOptions | TokenizerLike
 TokenizerArgument = TokenizerSource | PathLike | Mapping[str, Any] | None
 
-# How many lines coverage is measured on: for a report, and at a resume.
-MOST_LINES, SAMPLED_LINES = 100_000, 2000
+# How many lines coverage is measured on: for a report, at a resume, and at every start.
+MOST_LINES, SAMPLED_LINES, _LINES_CHECKED = 100_000, 2000, 200
 
 
 def tokenizer_source(given: Any) -> TokenizerSource:
@@ -41,24 +44,40 @@ def tokenizer_source(given: Any) -> TokenizerSource:
         return TokenizerOptions.of(given)
     if missing := missing_members(given):
         raise SettingsError(
-            f"data.tokenizer is a {type(given).__name__} with no {', '.join(missing)}. Add those members."
+            f"data.tokenizer is a {type(given).__name__} with no {', '.join(missing)}. Add those members. "
+            "For one of Hugging Face's, give its name or folder as data.tokenizer.pretrained instead."
         )
     return given
 
 
+def _is_saved_whole(tokenizer: object) -> TypeGuard[Tokenizer | PretrainedTokenizer]:
+    """A user's subclass is not, since it may encode another way."""
+    return type(tokenizer) in (Tokenizer, PretrainedTokenizer)
+
+
 def tokenizer_setting(source: TokenizerSource) -> Any:
     """What `from_checkpoint` must be given to make the tokenizer again. Our own is in the assets."""
-    return TokenizerOptions(**vars(text_steps(source))) if type(source) is Tokenizer else source
+    return TokenizerOptions(**vars(text_steps(source))) if _is_saved_whole(source) else source
 
 
 def make_tokenizer_asset(
-    source: TokenizerSource, texts: Callable[[], Sequence[Texts]], alpha: float, reader: Reader
+    source: TokenizerSource,
+    texts: Callable[[], Sequence[Texts]],
+    alpha: float,
+    reader: Reader,
+    prompt: Prompt | None = None,
 ) -> dict[str, Any]:
+    if isinstance(source, TokenizerOptions) and source.pretrained is not None:
+        name = str(source.pretrained)
+        saved = fetch_tokenizer(name, reader.paths.local(name), source.user_symbols, reader.store.cache)
+        return {"pretrained": saved, **source.steps.to_state()}
     if isinstance(source, TokenizerOptions):
         options, cache, find = source, reader.store.cache, reader.paths.file
-        model = (
-            trained_model(texts(), options, alpha, cache) if options.trains else options.model and find(options.model)
-        )
+        model = options.model and find(options.model)
+        if options.trains:
+            model = trained_model(
+                texts(), options, alpha, cache, Prompts(prompt, reader.tables("train")) if prompt else None
+            )
         source = load_tokenizer(model, options.dictionary and find(options.dictionary), options.steps)
         if (
             options.model
@@ -71,14 +90,16 @@ def make_tokenizer_asset(
                 source.vocab_size,
                 options.vocab_size,
             )
-    return tokenizer_state(source) if type(source) is Tokenizer else {"fingerprint": fingerprint(source)}
+    return source.to_state() if _is_saved_whole(source) else {"fingerprint": fingerprint(source)}
 
 
 def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLike:
     if "fingerprint" not in asset:
-        if type(source) is Tokenizer and tokenizer_state(source) == asset:
-            return source
         options = tokenizer_setting(source)
+        if _is_saved_whole(source) and source.to_state() == asset:
+            return source
+        if isinstance(options, TokenizerOptions) and "pretrained" in asset:
+            return PretrainedTokenizer(asset["pretrained"], options.steps.restored(asset))
         if isinstance(options, TokenizerOptions):
             return restore_tokenizer(asset, options.steps)
     elif not isinstance(source, TokenizerOptions) and fingerprint(source) == asset["fingerprint"]:
@@ -94,7 +115,7 @@ def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: st
     found: dict[str, Any] = {
         f"{key}.sampling": getattr(source, "sampling", None) if type(tokenizer) is Tokenizer else None
     }
-    if type(tokenizer) is Tokenizer and text_steps(tokenizer).has_functions:
+    if _is_saved_whole(tokenizer) and text_steps(tokenizer).has_functions:
         found[f"the digest of what {key}.normalizer and .pre_tokenizer do"] = fingerprint(tokenizer)[:8]
     return found
 
@@ -115,6 +136,11 @@ def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
     tokenizer = targets.tokenizer
     if targets.kind == "ctc" or targets.tag == "none":
         return None
+    if isinstance(tokenizer, PretrainedTokenizer) and targets.tag != "auto":
+        raise SettingsError(
+            f"data.language_tag is {targets.tag}, but a pretrained tokenizer has no such tags. Set it to none, and "
+            "write the model's own in data.prompt, as in <|{target_language}|>."
+        )
     if not isinstance(tokenizer, Tokenizer):
         if targets.tag == "append":
             raise SettingsError("data.language_tag=append needs one of our tokenizers. Set it to prepend or none.")
@@ -133,7 +159,23 @@ def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
     return None
 
 
-def token_counts(table: Table, targets: Targets, asset: dict[str, Any], cache: Cache) -> np.ndarray:
+def check_spelling(table: Table, tokenizer: TokenizerLike) -> str | None:
+    """A warning if a pretrained vocabulary lacks much of the text, as one of capitals lacks the small letters."""
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        return None
+    for name, coverage in table_coverage(table, tokenizer, _LINES_CHECKED).items():
+        if coverage.unknown_rate > MOST_UNKNOWN_SHARE:
+            return (
+                f"The pretrained tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of its tokens "
+                f"are unknown, as in {name_some(word for word, _ in coverage.lost.most_common())}. Fit the text to "
+                "the vocabulary with data.tokenizer.normalizer, as in [remove_punctuation,upper]."
+            )
+    return None
+
+
+def token_counts(
+    table: Table, targets: Targets, prompts: PromptEncoder | None, asset: dict[str, Any], cache: Cache
+) -> np.ndarray:
     """For each row: the length of its target, and the steps that CTC needs for its text."""
     plain = dataclasses.replace(targets, kind="ctc")
 
@@ -144,8 +186,13 @@ def token_counts(table: Table, targets: Targets, asset: dict[str, Any], cache: C
         for index, text in enumerate(progress(table.values("text"), "Counting tokens", total=len(table))):
             ids = plain.encode(text, None)
             counts[index] = len(ids) + added[codes[index]], ctc_steps_needed(ids)
+        if prompts:
+            counts[:, 0] += np.fromiter(
+                (len(prompts.encode(row)) for row in prompts.prompt.all_values(table)), np.int32
+            )
         with path.open("wb") as file:
             np.save(file, counts)
 
     behaviour = [digest(asset), fingerprint(targets.tokenizer), targets.kind, targets.tag]
+    behaviour += [prompts.prompt.template] if prompts else []
     return np.load(cache.file("tokens", [table.cached.name, behaviour], ".npy", write))

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from speech_datamodule.components import function_from
 from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.options import PathLike, checked, local_path
 from speech_datamodule.storage.indexed import TYPES, writing_sequences
@@ -71,7 +72,9 @@ def binarize(
     eos_id = tokenizer.eos_id if tokenizer else Dictionary.eos_id
     appends = kind != "alignments" if append_eos is None else checked("append_eos", append_eos, bool)
     stored = np.dtype(dtype or (np.uint16 if vocab_size and vocab_size <= _MOST_UINT16_SYMBOLS else np.uint32))
-    encode = _encoder(kind, symbols, tokenizer, split, parse_alignment)
+    encode = _encoder(
+        kind, symbols, tokenizer, function_from(split, "split"), function_from(parse_alignment, "parse_alignment")
+    )
 
     def work(block: Block) -> Encoded:
         encoded = encode(block)

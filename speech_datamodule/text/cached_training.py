@@ -21,7 +21,8 @@ from speech_datamodule.sampling.mixing import Mixing, Stratum, draw_ratios, tota
 from speech_datamodule.source import Manifest
 from speech_datamodule.text.blocks import file_lines
 from speech_datamodule.text.options import TokenizerOptions
-from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer
+from speech_datamodule.text.prompts import Prompt
+from speech_datamodule.text.tokenizer import Tokenizer, language_tag, load_tokenizer
 from speech_datamodule.text.training import train_model, warn_of_special_names
 from speech_datamodule.textfile import reading
 
@@ -56,7 +57,22 @@ class Texts(NamedTuple):
             return cls(file_version(path), functools.partial(file_lines, path), [language])
 
 
-def trained_model(sources: Sequence[Texts], options: TokenizerOptions, alpha: float, cache: Cache) -> Path:
+class Prompts(NamedTuple):
+    """The prompts of the training rows, which the model must be able to spell too."""
+
+    prompt: Prompt
+    tables: Sequence[Table]
+
+    def version(self, cache: Cache) -> Any:
+        digests = [
+            [table.column_digest(column, cache) for column in self.prompt.columns_in(table)] for table in self.tables
+        ]
+        return [self.prompt.template, digests]
+
+
+def trained_model(
+    sources: Sequence[Texts], options: TokenizerOptions, alpha: float, cache: Cache, prompts: Prompts | None = None
+) -> Path:
     """`alpha` balances the languages, unless the options have their own."""
     steps, languages = options.steps, sorted({language for source in sources for language in source.languages})
     alpha = 1.0 if len(languages) == 1 else alpha if options.alpha is None else options.alpha
@@ -72,13 +88,21 @@ def trained_model(sources: Sequence[Texts], options: TokenizerOptions, alpha: fl
             has_unk = has_unk or "<unk>" in text
             sentences += [text] * int(count) if text.strip() else []
         warn_of_special_names(options, text_has_unk=has_unk)
-        path.write_bytes(train_model(sentences, characters, list(filter(None, languages)), options))
+        control = [language_tag(language) for language in languages if language]
+        if prompts:
+            tokens, texts = prompts.prompt.vocabulary(prompts.tables)
+            control += [token for token in tokens if token not in (*control, *options.user_symbols)]
+            sentences += texts[: options.max_sentences]
+            characters.update(*texts)
+        path.write_bytes(train_model(sentences, characters, control, options))
 
     # A function can change under the same name, so it is known by what it makes of the text.
     content = [[source.version, list(source.languages)] for source in sources] + [
         steps.has_functions and _digest_of(lines())
     ]
     settings = vars(dataclasses.replace(options, sampling=None, alpha=alpha)) | steps.to_state()
+    del settings["pretrained"]
+    content += [prompts.version(cache)] if prompts else []
     return cache.file("tokenizer", [_TRAINING_VERSION, content, settings], ".model", write)
 
 
@@ -124,6 +148,7 @@ def train_tokenizer(
     Every rank may call it: the first trains, and the others wait and load the result.
     """
     chosen, cache = TokenizerOptions.of(options), Cache(None if cache_dir is None else absolute(cache_dir))
+    chosen.require_unset("train_tokenizer trains one of its own", "pretrained")
     if isinstance(sources, Mapping):
         listed = list(sources.items())
     else:

@@ -1,22 +1,76 @@
 """What is done to text before it is split into pieces, in training and in encoding alike."""
 
 import dataclasses
+import functools
+import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.text.moses import moses_split
 
-Normalizer = Callable[[str], str] | Literal["lower", "upper", "nfc", "nfkc"] | None
+StepName = Literal["lower", "upper", "nfc", "nfkc", "remove_punctuation", "collapse_spaces"]
+# A mapping has a regular expression as its `pattern`, and a `replacement`.
+Step = Callable[[str], str] | StepName | Mapping[str, str]
+Normalizer = Step | Sequence[Step] | None
 PreTokenizer = Callable[[str], str] | Literal["moses"] | None
+
+# The typed one, the printed one, the full-width one, Hebrew's geresh and Armenian's.
+_APOSTROPHES = "'’＇׳՚"
+
+
+class _PunctuationToSpace(dict[int, int]):
+    """A table for `str.translate` that is filled as characters are met."""
+
+    def __missing__(self, code: int) -> int:
+        is_removed = unicodedata.category(chr(code)).startswith("P") and chr(code) not in _APOSTROPHES
+        self[code] = ord(" ") if is_removed else code
+        return self[code]
+
+
+_PUNCTUATION_TO_SPACE = _PunctuationToSpace()
+
+
+def _collapse_spaces(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _remove_punctuation(text: str) -> str:
+    """By Unicode's categories, so vowel signs and accents stay. A word that is only apostrophes is punctuation."""
+    words = text.translate(_PUNCTUATION_TO_SPACE).split()
+    return " ".join(word for word in words if word.strip(_APOSTROPHES))
+
 
 _NAMED: dict[str, Callable[[str], str]] = {
     "lower": str.lower,
     "upper": str.upper,
-    "nfc": lambda text: unicodedata.normalize("NFC", text),
-    "nfkc": lambda text: unicodedata.normalize("NFKC", text),
+    "nfc": functools.partial(unicodedata.normalize, "NFC"),
+    "nfkc": functools.partial(unicodedata.normalize, "NFKC"),
+    "remove_punctuation": _remove_punctuation,
+    "collapse_spaces": _collapse_spaces,
 }
+
+
+def steps_of(normalizer: Normalizer) -> Sequence[Step]:
+    if normalizer is None:
+        return ()
+    return normalizer if isinstance(normalizer, Sequence) and not isinstance(normalizer, str) else [normalizer]
+
+
+def check_normalizer(normalizer: Normalizer, key: str) -> None:
+    for step in steps_of(normalizer):
+        if not isinstance(step, Mapping):
+            continue
+        if set(step) != {"pattern", "replacement"}:
+            raise SettingsError(
+                f"{key} has the step {step}. Give a regular expression as {{pattern: ..., replacement: ...}}, or "
+                "your own function as {_target_: ...}."
+            )
+        try:
+            re.sub(step["pattern"], step["replacement"], "")
+        except (re.error, IndexError) as error:
+            raise SettingsError(f"{key} has the step {step}, which Python's `re` refuses: {error}. Fix it.") from error
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,15 +82,18 @@ class TextSteps:
 
     @property
     def has_functions(self) -> bool:
-        return callable(self.normalizer) or callable(self.pre_tokenizer)
+        return any(map(callable, [*steps_of(self.normalizer), self.pre_tokenizer]))
 
     def normalize(self, text: str) -> str:
         """What decoding should give back."""
         if self.char_format:
-            text = " ".join("".join(" " if unit == "_" else unit for unit in text.split()).split())
-        if self.normalizer is None:
-            return text
-        return (self.normalizer if callable(self.normalizer) else _NAMED[self.normalizer])(text)
+            text = _collapse_spaces("".join(" " if unit == "_" else unit for unit in text.split()))
+        for step in steps_of(self.normalizer):
+            if isinstance(step, str):
+                text = _NAMED[step](text)
+            else:
+                text = step(text) if callable(step) else re.sub(step["pattern"], step["replacement"], text)
+        return text
 
     def __call__(self, text: str) -> str:
         text = self.normalize(text)
@@ -47,17 +104,23 @@ class TextSteps:
         )
 
     def to_state(self) -> dict[str, Any]:
-        """Of a user's function, only the fact that there was one."""
-        return {name: "function" if callable(value) else value for name, value in vars(self).items()}
+        """Of a user's function, or of a list that holds one, only the fact that there was one."""
+        return {name: _saved(value) for name, value in vars(self).items()}
 
     def restored(self, state: dict[str, Any]) -> "TextSteps":
         """The saved steps, with their functions taken from these."""
         saved = {name: state[name] for name in vars(self) if name in state}
         for name in [name for name, value in saved.items() if value == "function"]:
             saved[name] = getattr(self, name)
-            if not callable(saved[name]):
+            if _saved(saved[name]) != "function":
                 raise SettingsError(
                     f"This tokenizer was made with a {name} function, which a checkpoint cannot hold. "
                     f"Give it again, as tokenizer=TokenizerOptions({name}=...)."
                 )
         return TextSteps(**saved)
+
+
+def _saved(value: Any) -> Any:
+    if any(map(callable, steps_of(value))):
+        return "function"
+    return list(value) if isinstance(value, tuple) else value

@@ -2,18 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
-from speech_datamodule.options import Options, PathLike
-from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSteps
+from speech_datamodule.components import function_from
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.options import Options, PathLike, suggestion
+from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, StepName, TextSteps, check_normalizer, steps_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerOptions(Options):
-    """An existing `model`, a fairseq `dictionary`, or both. With neither, a model is trained with the other options."""
+    """A `pretrained` tokenizer of Hugging Face's; or a SentencePiece `model`, a fairseq `dictionary`, or both.
+
+    With none of them, a model is trained with the other options.
+    """
 
     key = "data.tokenizer"
 
+    pretrained: PathLike | None = None
     model: PathLike | None = None
     dictionary: PathLike | None = None
     char_format: bool = False
@@ -36,7 +42,23 @@ class TokenizerOptions(Options):
     eos_id: int = 2
     unk_id: int = 3
 
+    def __post_init__(self) -> None:
+        key, given = f"{self.key}.normalizer", self.normalizer
+        steps = [function_from(step, key) for step in steps_of(given)]
+        for step in steps:
+            if isinstance(step, str) and step not in (names := get_args(StepName)):
+                raise SettingsError(
+                    f"{key} has no step {step!r}. {suggestion(step, names)}Its steps are: {', '.join(names)}, "
+                    "{pattern: ..., replacement: ...}, and your own function."
+                )
+        object.__setattr__(self, "normalizer", steps if steps_of(given) is given else next(iter(steps), None))
+        object.__setattr__(self, "pre_tokenizer", function_from(self.pre_tokenizer, f"{self.key}.pre_tokenizer"))
+        super().__post_init__()
+
     def check(self) -> None:
+        check_normalizer(self.normalizer, f"{self.key}.normalizer")
+        if self.pretrained is not None:
+            self.require_unset("it does not apply to a pretrained tokenizer", "model", "dictionary", "sampling")
         self.require_positive("vocab_size", "max_sentences", "max_piece_length")
         self.require_not_negative("alpha", "sampling", "unk_id")
         self.require("character_coverage", 0.98 <= self.character_coverage <= 1, "a number from 0.98 to 1")
@@ -48,7 +70,7 @@ class TokenizerOptions(Options):
 
     @property
     def trains(self) -> bool:
-        return self.model is None and self.dictionary is None
+        return self.pretrained is None and self.model is None and self.dictionary is None
 
     @property
     def steps(self) -> TextSteps:

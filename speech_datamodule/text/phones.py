@@ -1,13 +1,15 @@
 """Phones, their blanks and their ids, as PaddleSpeech has them."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from speech_datamodule.errors import RowError
+from speech_datamodule.reporting import name_some
 
 Blank = Literal["syllable", "phone", "none"]
 
-BLANK = "<pad>"
+BLANK, UNKNOWN = "<pad>", "<unk>"
 _INITIALS = {*"bpmfdtnlgkhrzcsjqxyw", "zh", "ch", "sh"}
 _PAUSES = {"sp", "spl", "spn", "sil"}
 
@@ -29,5 +31,33 @@ def look_up(name: str, ids: Mapping[str, int], kind: str) -> int:
     return ids[name]
 
 
+def phone_ids(
+    phones: Sequence[Any], places: Sequence[int], ids: Mapping[str, int], *, allows_unknown: bool
+) -> list[int]:
+    """`places` are from `with_blanks`. A phone that is a number is its own id."""
+    symbols = [BLANK if place < 0 else phones[place] for place in places]
+    if allows_unknown and UNKNOWN in ids:
+        symbols = [
+            symbol if symbol in ids or symbol == BLANK or not isinstance(symbol, str) else UNKNOWN for symbol in symbols
+        ]
+    return [look_up(symbol, ids, "phone") if isinstance(symbol, str) else int(symbol) for symbol in symbols]
+
+
+def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int]) -> str | None:
+    """For a warning: those that become <unk>, the commonest first."""
+    unknown = Counter(phone for phone in phones if isinstance(phone, str) and phone not in ids)
+    if not unknown or UNKNOWN not in ids:
+        return None
+    listed = name_some(repr(phone) for phone, _ in unknown.most_common())
+    return f"{unknown.total()} symbol(s) that the model was not trained on, which become {UNKNOWN}: {listed}"
+
+
+def blank_in(rows: Sequence[Sequence[int]], blank_id: int) -> Blank:
+    """How these ids were given their blanks."""
+    if not all(row and row[0] == blank_id for row in rows):
+        return "none"
+    return "phone" if all(len(row) % 2 and set(row[::2]) == {blank_id} for row in rows) else "syllable"
+
+
 def number_phones(phones: Iterable[str]) -> dict[str, int]:
-    return {name: index for index, name in enumerate([BLANK, "<unk>", *sorted({*phones} - {BLANK, "<unk>"})])}
+    return {name: index for index, name in enumerate([BLANK, UNKNOWN, *sorted({*phones} - {BLANK, UNKNOWN})])}

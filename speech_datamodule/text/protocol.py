@@ -1,8 +1,13 @@
 """What a DataModule needs of a tokenizer."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Protocol
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from speech_datamodule.errors import DataError
+from speech_datamodule.text.normalizers import TextSteps
 
 _IDS = ("vocab_size", "pad_id", "bos_id", "eos_id", "unk_id", "blank_id", "decoder_start_id")
 _TRIAL_TEXTS = ("The quick brown fox, 0123456789.", "THE QUICK BROWN FOX", "Où été, größe, señor, да, 語")
@@ -27,6 +32,46 @@ class TokenizerLike(Protocol):
     def encode(self, text: str, language: str | None = None) -> Sequence[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class OwnTokenizer(ABC):
+    """What our SentencePiece and pretrained tokenizers have besides. A checkpoint holds them whole."""
+
+    _steps: TextSteps
+
+    def normalize(self, text: str) -> str:
+        return self._steps.normalize(text)
+
+    @abstractmethod
+    def encode_as_written(self, text: str) -> list[int]:
+        """Without the normalizer and the pre-tokenizer."""
+
+    @abstractmethod
+    def control_ids(self) -> dict[str, int]:
+        """The tokens that a prompt may name, which are no text."""
+
+    @abstractmethod
+    def to_state(self) -> dict[str, Any]:
+        """The whole tokenizer as plain values."""
+
+
+def text_steps(tokenizer: OwnTokenizer) -> TextSteps:
+    """What is done to text before it is split."""
+    return tokenizer._steps
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them, as its one group. With no tokens it matches nothing."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+
+def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
+    listed = ids.tolist() if hasattr(ids, "tolist") else list(map(int, ids))
+    if strays := [token for token in listed if not 0 <= token < vocab_size]:
+        raise DataError(
+            f"Cannot decode the id {strays[0]}: ids run from 0 to {vocab_size - 1}. Cut each row at its length first."
+        )
+    return listed
 
 
 def missing_members(candidate: object) -> list[str]:

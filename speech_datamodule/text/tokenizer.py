@@ -10,7 +10,7 @@ import numpy as np
 import sentencepiece
 
 from speech_datamodule.cache import write_whole
-from speech_datamodule.errors import DataError, ManifestError, SettingsError
+from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.options import PathLike
 from speech_datamodule.reporting import log
 from speech_datamodule.text.coverage import Coverage, measure_coverage
@@ -18,6 +18,7 @@ from speech_datamodule.text.dictionary import SPECIALS, Dictionary
 from speech_datamodule.text.moses import moses_join
 from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSteps
 from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.protocol import OwnTokenizer, checked_ids
 from speech_datamodule.text.streaming import StreamDecoder
 from speech_datamodule.textfile import reading
 
@@ -26,13 +27,15 @@ if TYPE_CHECKING:
 
 _SAMPLED_SPLITS = 32
 _TAG = re.compile(r"<lang:(.+)>")
+# Pieces such as <s>, <|fr|> and [noise]. Those for bytes are written like them, and are text.
+_CONTROL_SHAPE = re.compile(r"(?!<0x..>)(<.+>|\[.+\])")
 
 
 def language_tag(language: str) -> str:
     return f"<lang:{language}>"
 
 
-class Tokenizer:
+class Tokenizer(OwnTokenizer):
     """With a dictionary, ids are the dictionary's; with no model, text is split at white space.
 
     A model's own ids never change. A special id that it lacks is given the next number past its end.
@@ -95,16 +98,18 @@ class Tokenizer:
 
     def encode(self, text: str, language: str | None = None) -> list[int]:
         """The ids of the text, after the language's tag if one is given. There is no end token."""
-        ids = self._processor.encode(self._steps(text)) if self._dictionary is None else self._ids_of(self.split(text))
+        ids = self.encode_as_written(self._steps(text))
         return [self.tag_id(language), *ids] if language else ids
 
-    def normalize(self, text: str) -> str:
-        return self._steps.normalize(text)
+    def encode_as_written(self, text: str) -> list[int]:
+        return self._processor.encode(text) if self._dictionary is None else self._ids_of(self._split(text))
+
+    def control_ids(self) -> dict[str, int]:
+        return {piece: index for index, piece in enumerate(self._pieces) if _CONTROL_SHAPE.fullmatch(piece)}
 
     def split(self, text: str) -> list[str]:
         """The pieces of the text. An unknown one is given as it was written."""
-        text = self._steps(text)
-        return text.split() if self._processor is None else self._processor.encode(text, out_type=str)
+        return self._split(self._steps(text))
 
     def sample(self, text: str, generator: np.random.Generator, alpha: float) -> list[int]:
         """One of the 32 likeliest splits, with odds of its likelihood to the power `alpha`.
@@ -168,6 +173,17 @@ class Tokenizer:
             write_whole(Path(f"{prefix}.model"), self._processor.serialized_model_proto())
         (self._dictionary or self._model_as_dictionary()).save(f"{prefix}.txt")
 
+    def to_state(self) -> dict[str, Any]:
+        processor, dictionary = self._processor, self._dictionary
+        return {
+            "model": None if processor is None else base64.b64encode(processor.serialized_model_proto()).decode(),
+            "dictionary": None if dictionary is None else [list(entry) for entry in dictionary.entries()],
+            **self._steps.to_state(),
+        }
+
+    def _split(self, text: str) -> list[str]:
+        return text.split() if self._processor is None else self._processor.encode(text, out_type=str)
+
     def _model_as_dictionary(self) -> Dictionary:
         """A dictionary has the specials already. One that is also a piece of text gets an entry besides."""
         pieces = self.pieces
@@ -183,13 +199,7 @@ class Tokenizer:
         return [self._dictionary.index(piece) or self.unk_id for piece in pieces]
 
     def _text_ids(self, ids: Iterable[int]) -> list[int]:
-        listed = ids.tolist() if hasattr(ids, "tolist") else list(map(int, ids))
-        if strays := [token for token in listed if not 0 <= token < self.vocab_size]:
-            raise DataError(
-                f"Cannot decode the id {strays[0]}: ids run from 0 to {self.vocab_size - 1}. "
-                "Cut each row at its length first."
-            )
-        return [token for token in listed if token not in self._markers]
+        return [token for token in checked_ids(ids, self.vocab_size) if token not in self._markers]
 
     def _join(self, ids: list[int]) -> str:
         if self._dictionary is None:
@@ -229,21 +239,6 @@ def load_tokenizer(
     model: PathLike | bytes | None, dictionary: PathLike | Dictionary | None, steps: TextSteps
 ) -> Tokenizer:
     return Tokenizer(model, dictionary=dictionary, **vars(steps))
-
-
-def text_steps(tokenizer: Tokenizer) -> TextSteps:
-    """What is done to text before it is split."""
-    return tokenizer._steps
-
-
-def tokenizer_state(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The whole tokenizer as plain values."""
-    processor, dictionary = tokenizer._processor, tokenizer._dictionary
-    return {
-        "model": None if processor is None else base64.b64encode(processor.serialized_model_proto()).decode(),
-        "dictionary": None if dictionary is None else [list(entry) for entry in dictionary.entries()],
-        **tokenizer._steps.to_state(),
-    }
 
 
 def restore_tokenizer(state: dict[str, Any], given: TextSteps) -> Tokenizer:

@@ -11,7 +11,6 @@ from speech_datamodule.errors import SettingsError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.reporting import log
 from speech_datamodule.text.options import TokenizerOptions
-from speech_datamodule.text.tokenizer import language_tag
 
 # The model's bytes depend on the number of threads, so it cannot follow the machine.
 _THREADS = 4
@@ -39,7 +38,7 @@ def warn_of_special_names(options: TokenizerOptions, *, text_has_unk: bool) -> N
 
 
 def train_model(
-    sentences: list[str], characters: set[str], languages: Sequence[str], options: TokenizerOptions
+    sentences: list[str], characters: set[str], control_symbols: Sequence[str], options: TokenizerOptions
 ) -> bytes:
     if not sentences:
         raise SettingsError(
@@ -68,7 +67,7 @@ def train_model(
             normalization_rule_name="identity",
             max_sentence_length=MAX_LINE_BYTES,
             # As control symbols, tags are never produced from a transcript that happens to spell one.
-            control_symbols=[language_tag(language) for language in languages],
+            control_symbols=list(control_symbols),
             user_defined_symbols=list(options.user_symbols),
             bos_id=options.bos_id,
             pad_id=options.pad_id,

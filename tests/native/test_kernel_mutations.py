@@ -162,10 +162,10 @@ def random_spans(rng, count, size):
     return np.where(rng.random(spans.shape) < 0.1, wild, spans)
 
 
-def normalized_by_torch(values):
+def normalized_by_torch(values, options=None):
     out = np.empty_like(values)
     with without_kernels():
-        normalize_utterance(values, out, Normalize())
+        normalize_utterance(values, out, options or Normalize())
     return out
 
 
@@ -264,6 +264,9 @@ def test_fbank_of_odd_sizes():
     def trial(rng):
         # At this rate a millisecond is a sample.
         window, shift = one_of(rng, *ODD_SIZES[4:], 400, 512, 1025), one_of(rng, *ODD_SIZES, 160)
+        # An FFT whose size has fives in it takes other steps.
+        has_fives = rng.random() < 0.4
+        window = one_of(rng, 40, 80, 160, 200, 400, 1000) if has_fives else window
         fbank = Fbank(
             sample_rate=1000,
             frame_length_ms=float(window),
@@ -275,8 +278,9 @@ def test_fbank_of_odd_sizes():
             snip_edges=one_of(rng, True, False),
             low_freq=one_of(rng, 0.0, 20.0, 300.0),
             high_freq=one_of(rng, 0.0, -100.0),
+            round_to_power_of_two=not has_fives,
         )
-        assert is_supported(fbank)
+        assert is_supported(fbank.spec())
         count = max(1, window + shift * (one_of(rng, *ODD_SIZES[:11]) - 1) + one_of(rng, 0, 0, -1, 1, -window))
         samples = rng.integers(-32768, 32768, count).astype(np.int16)
         waveform = torch.from_numpy(one_of(rng, samples, samples / np.float32(32768)))
@@ -295,8 +299,8 @@ def test_normalising_odd_sizes():
         values = random_matrix(rng, one_of(rng, *ODD_SIZES), one_of(rng, *ODD_SIZES))
         source = values.copy()
         out = one_of(rng, source, np.empty_like(source))
-        normalize_utterance(source, out, Normalize())
-        assert_normalized_alike(out, normalized_by_torch(values), values)
+        normalize_utterance(source, out, options := Normalize(mode="utterance", unbiased=one_of(rng, False, True)))
+        assert_normalized_alike(out, normalized_by_torch(values, options), values)
         return "equal"
 
     run_trials(trial)

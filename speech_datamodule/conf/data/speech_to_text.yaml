@@ -18,5 +18,6 @@ split_transforms: {}
 
 targets: seq2seq
 language_tag: auto
+prompt: null
 speakers: true
 n_frames_per_step: 1

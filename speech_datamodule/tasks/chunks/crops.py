@@ -7,7 +7,7 @@ import numpy as np
 
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.features.contracts import Extractor
-from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.filterbank import Filterbank
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.rng import below, uniform
 from speech_datamodule.sampling.chunks import Chunks
@@ -78,8 +78,6 @@ class Framing(NamedTuple):
 
     @classmethod
     def of(cls, extractor: Extractor | Waveform) -> "Framing":
-        if isinstance(extractor, Fbank):
-            return cls(
-                extractor.shift_samples, (extractor.window_samples - extractor.shift_samples) * extractor.snip_edges
-            )
+        if isinstance(extractor, Filterbank):
+            return cls(extractor.shift_samples, extractor.overhang)
         return cls(round(frame_seconds(extractor) * extractor.sample_rate), 0)

@@ -10,7 +10,10 @@ from speech_datamodule.frontend.batch import SpeechBatch
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class SpeechToTextBatch(SpeechBatch):
-    """Rows are longest first. `inputs` is (B, T, F) or (B, samples), padded with 0."""
+    """Rows are longest first. `inputs` is (B, T, F) or (B, samples), padded with 0.
+
+    With `data.prompt`, the first `prompt_lengths` of a row's `targets` are its prompt. In prediction that is all.
+    """
 
     targets: Tensor | None = None
     target_lengths: Tensor | None = None
@@ -20,6 +23,7 @@ class SpeechToTextBatch(SpeechBatch):
     source_languages: list[str] | None = None
     target_languages: list[str] | None = None
     speaker_ids: Tensor | None = None
+    prompt_lengths: Tensor | None = None
 
     def as_fairseq(self) -> dict[str, Any]:
         """The dict that fairseq's speech-to-text models and criteria take."""

@@ -47,6 +47,7 @@ class SpeechToTextDataModule(FrontEndDataModule):
         tokenizer: TokenizerArgument = None,
         targets: TargetKind = "seq2seq",
         language_tag: TagPlace = "auto",
+        prompt: str | None = None,
         speakers: bool | PathLike = True,
         n_frames_per_step: int = 1,
         batching: Batching | Group = None,

@@ -59,7 +59,7 @@ def arguments_from_folder(
     if "_target_" not in _as_mapping(given.get("tokenizer")):
         combine("tokenizer", folder.tokenizer(_as_mapping(given.get("tokenizer"))))
 
-    if isinstance(given.get("features"), str):
+    if given.get("features") in ("fbank", "waveform"):
         given["features"] = {"_target_": f"speech_datamodule.{given['features'].capitalize()}"}
     own = "Waveform" if folder.get("use_audio_input", bool) else "Fbank"
     target = _as_mapping(given.get("features")).get("_target_") or f"speech_datamodule.{own}"
@@ -82,7 +82,8 @@ def arguments_from_folder(
         }
         arguments["split_transforms"] = lists | dict(given.get("split_transforms", {}))
 
-    arguments.setdefault("language_tag", folder.language_tag())
+    has_own_start = given.get("prompt") or _as_mapping(given.get("tokenizer")).get("pretrained")
+    arguments.setdefault("language_tag", "none" if has_own_start else folder.language_tag())
     arguments.setdefault("speakers", folder.file("speaker_set_filename") or False)
     arguments.setdefault("audio_root", folder.file("audio_root"))
     return arguments
@@ -138,11 +139,11 @@ class _FolderConfig:
             dictionary = self._beside("dict.txt")
         pre_tokenizer = self.get("pre_tokenizer.tokenizer", Literal["moses", "space"])
         # The folder's dictionary numbers the folder's pieces, and no other model's.
-        wants_training = override.get("vocab_size") or override.get("model_type")
+        is_replaced = any(map(override.get, ("vocab_size", "model_type", "pretrained")))
         return {
-            "model": None if wants_training else model,
-            "dictionary": None if wants_training or override.get("model") else dictionary,
-            "pre_tokenizer": "moses" if pre_tokenizer == "moses" else None,
+            "model": None if is_replaced else model,
+            "dictionary": None if is_replaced or override.get("model") else dictionary,
+            "pre_tokenizer": "moses" if pre_tokenizer == "moses" and not override.get("pretrained") else None,
             "pre_tokenizer_language": self.get("pre_tokenizer.source_lang", str),
             "model_type": None,
             "vocab_size": None,

@@ -29,6 +29,7 @@ from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
 from speech_datamodule.text.cached_training import Texts, require_text
 from speech_datamodule.text.coverage import Coverage, coverage_table
 from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
 
@@ -44,13 +45,36 @@ class SpeechToText(FrontEndTask):
         self._target_kind: TargetKind = settings.check("targets", TargetKind)
         self._language_tag: TagPlace = settings.check("language_tag", TagPlace)
         self._speaker_source: bool | str = settings.check("speakers", bool | PathLike)
+        self._prompt = self._checked_prompt(settings["prompt"])
+
+    def _checked_prompt(self, template: Any) -> Prompt | None:
+        if template is None or template == "":
+            return None
+        if not isinstance(template, str):
+            raise SettingsError(f"data.prompt is {template!r}. Give text, in quotes if it starts with a bracket.")
+        if self._target_kind == "ctc":
+            raise SettingsError("data.prompt is set, but CTC targets are the text alone. Set data.targets=seq2seq.")
+        if self._language_tag not in ("auto", "none"):
+            raise SettingsError(
+                f"data.prompt and data.language_tag={self._language_tag} would both start the targets. Set the tag "
+                "to none. A prompt can hold it, as <lang:{target_language}>."
+            )
+        self._language_tag = "none"
+        return Prompt(template)
 
     # Batches
 
     def prepare(self, split: Split, source: RowSource) -> None:
         super().prepare(split, source)
         corpus = split.corpus
-        self._targets = self._targets_of(split, samples=split.is_training) if corpus.has("text") else None
+        self._encodes_text = corpus.has("text") and not (self._prompt and split.is_prediction)
+        self._targets = (
+            self._targets_of(split, samples=split.is_training) if self._encodes_text or self._prompt else None
+        )
+        for table in corpus.tables if self._targets and split.is_training else ():
+            split.engine.store.tell(tokenizing.check_spelling(table, self.tokenizer(split.engine)))
+        self._prompts = self._prompts_of(split)
+        self._prompt_columns = list(map(self._prompt.columns_in, corpus.tables)) if self._prompt else []
         self._speakers = self._speakers_of(split) if self._speaker_source and corpus.has("speaker") else None
 
     def load(self, row: Row, draw: Draw) -> SpeechItem:
@@ -82,7 +106,7 @@ class SpeechToText(FrontEndTask):
             )
         return SpeechToTextBatch(
             **self.fields.common(rows),
-            **(self._target_fields(self._targets, texts, languages, draws) if self._targets else {}),
+            **(self._target_fields(self._targets, rows, texts, languages, draws) if self._targets else {}),
             **inputs,
             input_lengths=long_tensor(lengths),
             start_seconds=self.fields.window_starts(rows),
@@ -93,14 +117,22 @@ class SpeechToText(FrontEndTask):
             speaker_ids=speaker_ids,
         )
 
-    @staticmethod
     def _target_fields(
-        targets: Targets, texts: list[str], languages: list[str] | None, draws: list[Draw]
+        self, targets: Targets, rows: list[int], texts: list[str], languages: list[str] | None, draws: list[Draw]
     ) -> dict[str, Any]:
-        encoded = list(map(targets.encode, texts, languages or [""] * len(texts), draws))
+        encoded: list[list[int]] = [[] for _ in rows]
+        if self._encodes_text:
+            encoded = list(map(targets.encode, texts, languages or [""] * len(texts), draws))
+        fields, corpus = {}, self.fields.corpus
+        if self._prompts:
+            places = map(corpus.locate, rows)
+            values = (values_of(corpus.tables[number], self._prompt_columns[number], index) for number, index in places)
+            prompts = list(map(self._prompts.encode, values))
+            encoded = [prompt + ids for prompt, ids in zip(prompts, encoded, strict=True)]
+            fields["prompt_lengths"] = long_tensor(map(len, prompts))
         pad_id = targets.tokenizer.pad_id
         padded, lengths = pad_ids(encoded, pad_id), long_tensor(map(len, encoded))
-        fields = {"targets": padded, "target_lengths": lengths}
+        fields |= {"targets": padded, "target_lengths": lengths}
         if targets.kind == "seq2seq":
             fields["prev_output_tokens"] = decoder_inputs(
                 padded, lengths, list(map(targets.decoder_start, encoded)), pad_id
@@ -131,7 +163,11 @@ class SpeechToText(FrontEndTask):
 
     def _token_counts(self, split: Split) -> np.ndarray:
         targets, asset, cache = self._targets_of(split), self._tokenizer_asset(split.engine), split.engine.store.cache
-        return np.concatenate([tokenizing.token_counts(one, targets, asset, cache) for one in split.corpus.tables]).T
+        prompts, tables = self._prompts_of(split), split.corpus.tables
+        return np.concatenate([tokenizing.token_counts(one, targets, prompts, asset, cache) for one in tables]).T
+
+    def columns_read(self, table: Table) -> list[str]:
+        return self._prompt.columns if self._prompt else []
 
     # Assets
 
@@ -164,7 +200,8 @@ class SpeechToText(FrontEndTask):
             return list(map(Texts.of_table, engine.reader.tables("train")))
 
         def make() -> dict[str, Any]:
-            return tokenizing.make_tokenizer_asset(self._tokenizer_source, texts, engine.mixing.alpha, engine.reader)
+            source, alpha = self._tokenizer_source, engine.mixing.alpha
+            return tokenizing.make_tokenizer_asset(source, texts, alpha, engine.reader, self._prompt)
 
         return engine.store.asset("tokenizer", make)
 
@@ -174,6 +211,14 @@ class SpeechToText(FrontEndTask):
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
         split.engine.store.tell(tokenizing.check_language_tags(targets, split.corpus))
         return targets
+
+    def _prompts_of(self, split: Split) -> PromptEncoder | None:
+        if self._prompt is None:
+            return None
+        prompts = PromptEncoder(self._prompt, self.tokenizer(split.engine))
+        for table in split.corpus.tables:
+            split.engine.store.tell(prompts.check(table))
+        return prompts
 
     def _speakers_of(self, split: Split) -> Mapping[str, int]:
         speakers = self.speakers(split.engine)

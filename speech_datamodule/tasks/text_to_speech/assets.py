@@ -1,5 +1,6 @@
 """The phones, speakers and statistics of a synthesis corpus: from files, or found in the training data."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from speech_datamodule.corpus.labels import number_labels
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import RowError
+from speech_datamodule.errors import DataError, RowError, SettingsError
 from speech_datamodule.frontend.statistics import compute_moments
 from speech_datamodule.manifests.labels import read_id_map
 from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
@@ -17,6 +18,7 @@ from speech_datamodule.reporting import progress
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
 from speech_datamodule.tasks.text_to_speech.records import Synthesis, record_of
+from speech_datamodule.tasks.text_to_speech.spelling import Speller
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
 from speech_datamodule.text import phones
 
@@ -24,6 +26,7 @@ from speech_datamodule.text import phones
 FILES = (*FILES_BESIDE, "pitch_stats", "energy_stats")
 # Those that decide which rows are surveyed, and what they give.
 _IN_CACHE_KEYS = ("batching", "filter", "n_frames_unit", "tokens", "sample_rate", "hop_length", "spectrogram")
+_ROWS_LOOKED_AT = 200
 
 
 class SynthesisAssets:
@@ -79,8 +82,13 @@ class SynthesisAssets:
         return self.reader.paths.file_in(self.reader.first_corpus().tables[0].folder, FILES_BESIDE[name])
 
     def records(self, corpus: Corpus) -> Iterator[dict[str, Any]]:
-        tokens = self.reader.tokens
-        return (record_of(table, index, tokens) for table in corpus.tables for index in range(len(table)))
+        for table in corpus.tables:
+            rows = range(len(table))
+            if table.facts.is_text_only:
+                speller = self.speller()
+                yield from ({"phones": speller.symbols_of_row(table, index)} for index in rows)
+            else:
+                yield from (record_of(table, index, self.reader.tokens) for index in rows)
 
     def token_counts(self, corpus: Corpus, *, with_blanks: bool) -> np.ndarray:
         def count(record: dict[str, Any], blank: Any) -> int:
@@ -95,7 +103,38 @@ class SynthesisAssets:
         blanks = (self._blank(table) if with_blanks else "none" for table in corpus.tables for _ in range(len(table)))
         return np.array(list(map(count, self.records(corpus), blanks)))
 
-    def synthesis(self, corpus: Corpus, scalers: Mapping[str, Scaler]) -> Synthesis:
+    def speller(self) -> Speller:
+        tokens, blank = self.reader.tokens, self._settings["blank"]
+        if "auto" in (tokens, blank):
+            found = self.spelling()
+            tokens, blank = (
+                found["tokens"] if tokens == "auto" else tokens,
+                found["blank"] if blank == "auto" else blank,
+            )
+        return Speller(tokens=tokens, blank=blank, ids=self.symbols()["ids"])
+
+    def spelling(self) -> dict[str, str]:
+        """What `auto` came to mean for `tokens` and for `blank`, which inference must repeat."""
+
+        def find() -> dict[str, str]:
+            try:
+                is_restored = self.reader.store.are_assets_restored
+                table = (self.reader.training_corpus() if is_restored else self.reader.first_corpus()).tables[0]
+            except DataError as error:
+                raise SettingsError(
+                    f"How training turned text into ids is not saved, and its manifest cannot be read. {error} Or "
+                    'say how, as in from_checkpoint(..., tokens="characters", blank="none").'
+                ) from error
+            stage = table.facts.synthesis_stage
+            blank: phones.Blank = "syllable" if stage else "none"
+            if stage == "normalised":
+                rows = [record["text"] for record in itertools.islice(self.records(Corpus([table])), _ROWS_LOOKED_AT)]
+                blank = phones.blank_in(rows, self.symbols()["ids"].get(phones.BLANK, 0))
+            return {"tokens": "phones" if stage or table.column_for("phones") else "characters", "blank": blank}
+
+        return self.reader.store.asset("spelling", find)
+
+    def synthesis(self, corpus: Corpus, scalers: Mapping[str, Scaler], *, allows_unknown: bool = False) -> Synthesis:
         reader = self.reader
         makers = [
             UtteranceMaker(
@@ -104,6 +143,7 @@ class SynthesisAssets:
                 phones=self.symbols()["ids"],
                 speakers=self.speakers(),
                 blank=self._blank(table),
+                allows_unknown=allows_unknown,
             )
             for table in corpus.tables
         ]
@@ -117,6 +157,8 @@ class SynthesisAssets:
 
     def _blank(self, table: Table) -> Any:
         blank = self._settings["blank"]
+        if table.facts.is_text_only and blank == "auto":
+            return self.spelling()["blank"]
         return blank if blank != "auto" else "syllable" if table.facts.synthesis_stage else "none"
 
     def _survey_symbols(self) -> dict[str, Any]:
@@ -124,6 +166,11 @@ class SynthesisAssets:
             ids = read_id_map(path)
             return {"ids": ids, "size": max(ids.values()) + 1}
         corpus = self.reader.first_corpus()
+        if corpus.tables[0].facts.is_text_only:
+            raise SettingsError(
+                "Text to speak needs the symbols that the model was trained on. Make the DataModule with "
+                "from_checkpoint, or set data.train or data.phones."
+            )
         if self.stage == "normalised":
             return {"ids": {}, "size": max(table.facts.largest_token for table in corpus.tables) + 1}
         records = progress(self.records(corpus), "Listing tokens")

@@ -8,11 +8,12 @@ import torch
 from speech_datamodule.corpus.labels import count_classes
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import suggests_arguments
 from speech_datamodule.options import PathLike
+from speech_datamodule.reporting import log
 from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
 from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.sampling.filtering import Filter
@@ -25,7 +26,7 @@ from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
 from speech_datamodule.tasks.text_to_speech.records import Tokens
 from speech_datamodule.tasks.text_to_speech.task import TextToSpeech
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler
-from speech_datamodule.text.phones import Blank
+from speech_datamodule.text.phones import Blank, unknown_phones
 
 
 class TextToSpeechDataModule(BaseDataModule):
@@ -99,6 +100,21 @@ class TextToSpeechDataModule(BaseDataModule):
     @property
     def num_speakers(self) -> int:
         return count_classes(self.speakers)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text as a batch's `tokens` would hold them, with any blanks.
+
+        If the model was trained on phones, give phones with spaces between them. A symbol that training lacked
+        becomes <unk>, with a warning.
+        """
+        speller = self._assets.speller()
+        symbols = speller.symbols(text)
+        if unknown := unknown_phones(symbols, speller.ids):
+            log.warning("The text %r has %s.", text[:60], unknown)
+        try:
+            return speller.encode(symbols)
+        except RowError as error:
+            raise RowError(f"Cannot encode {text[:60]!r}: {error}") from error
 
     def denormalize(self, features: torch.Tensor) -> torch.Tensor:
         """(..., feature_size) back on the scale that a vocoder expects."""

@@ -2,24 +2,31 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from speech_datamodule.components import component
+from speech_datamodule.components import function_from
 from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.errors import RowError
 from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
+from speech_datamodule.manifests.sentences import read_sentences
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.settings import Settings
+from speech_datamodule.source import Source
 from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave, record_of
 from speech_datamodule.tasks.text_to_speech.utterances import read_array
 
 _USUAL_HOP = 256
 _MOST_ROWS_TRIED = 64
+# Text with no audio is batched as if it were spoken at this pace.
+_SECONDS_PER_CHARACTER = 0.07
 
 
 class SynthesisReader(SpeechReader):
@@ -28,11 +35,8 @@ class SynthesisReader(SpeechReader):
     def __init__(self, settings: Settings) -> None:
         rate = settings["sample_rate"]
         super().__init__(settings, Waveform(sample_rate=rate))
-        self.tokens: Tokens = (
-            settings.convert("tokens", lambda given: component(given, "data.tokens", {}))
-            if isinstance(settings["tokens"], Mapping)
-            else settings.check("tokens", Tokens)
-        )
+        settings.convert("tokens", lambda given: function_from(given, "data.tokens"))
+        self.tokens: Tokens = settings.check("tokens", Tokens)
         self.waveforms: bool = settings.check("waveforms", bool)
         self.spectrogram = settings.convert("spectrogram", Spectrogram.of)
         self.spectrogram.require("f_max", (self.spectrogram.f_max or 0) <= rate / 2, "half of data.sample_rate or less")
@@ -58,10 +62,26 @@ class SynthesisReader(SpeechReader):
             )
         return [table]
 
+    def whole_table(self, key: str) -> Table:
+        source = self.sources[key]
+        if [role for role, keys in self.splits.items() if key in keys] == ["predict"] and (
+            given := self._text_in(source)
+        ) is not None:
+            column = (
+                self.tokens if isinstance(self.tokens, str) and self.tokens not in ("auto", "characters") else "phones"
+            )
+            if table := read_sentences(self.store.cache, str(source.name), given, self._options(key), column):
+                table.key = key
+                return table
+        return super().whole_table(key)
+
     def step_seconds(self) -> float:
         return self.hop_length / self.extractor.sample_rate
 
     def declared_lengths(self, table: Table, *, skips: bool = False) -> Lengths:
+        if table.facts.is_text_only:
+            column = "text" if table.has("text") else table.column_for("phones") or "id"
+            return Lengths(pc.utf8_length(table.columns[column]).to_numpy().clip(1), _SECONDS_PER_CHARACTER)
         if table.facts.synthesis_stage:
             return Lengths(table.columns["n_frames"].to_numpy(), self.step_seconds())
         return super().declared_lengths(table, skips=skips)
@@ -80,6 +100,13 @@ class SynthesisReader(SpeechReader):
                 "digest", [table.cached.name, "records"], of_records
             )
         return columns
+
+    def _text_in(self, source: Source) -> Path | pa.Table | None:
+        """The table or the local file that a source names, if it is one."""
+        if not isinstance(source.path, str):
+            return source.path if isinstance(source.path, pa.Table) else None
+        paths = self.paths if source.root is None else self.paths.under(str(source.root))
+        return None if paths.url(source.path) else paths.manifest(source.path)
 
     def _measure_layout(self) -> dict[str, int]:
         # Before any selection, which may itself need the lengths in seconds.

@@ -23,8 +23,9 @@ from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
 from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave
+from speech_datamodule.tasks.text_to_speech.text_only import TextOnly
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, Utterance
-from speech_datamodule.text.phones import BLANK
+from speech_datamodule.text.phones import BLANK, unknown_phones
 
 
 class _Item(NamedTuple):
@@ -43,12 +44,23 @@ class TextToSpeech(BuiltInTask):
 
     # Batches
 
+    def for_split(self, split: Split, source: RowSource) -> Any:
+        assets, table = SynthesisAssets(split.engine), split.corpus.tables[0]
+        if not split.is_training:
+            symbols = (symbol for record in assets.records(split.corpus) for symbol in record.get("phones", ()))
+            if unknown := unknown_phones(symbols, assets.symbols()["ids"]):
+                split.engine.store.tell(f"{table.manifest} has {unknown}.")
+        return TextOnly().for_split(split, source) if table.facts.is_text_only else super().for_split(split, source)
+
     def prepare(self, split: Split, source: RowSource) -> None:
         assets = SynthesisAssets(split.engine)
+        self._batching, self._step_seconds = split.engine.run.batching, assets.reader.step_seconds()
         statistics = assets.statistics()
         scalers = {field: Scaler(statistics[field]) for field in ("feats", "pitch", "energy") if statistics[field]}
-        self._synthesis, self._width = assets.synthesis(split.corpus, scalers), assets.reader.feature_size
-        self._batching, self._step_seconds = split.engine.run.batching, assets.reader.step_seconds()
+        self._synthesis, self._width = (
+            assets.synthesis(split.corpus, scalers, allows_unknown=not split.is_training),
+            assets.reader.feature_size,
+        )
         self._window_frames = self._window_frames if split.is_training else None
 
     def load(self, row: Row, draw: Draw) -> _Item:
@@ -107,6 +119,7 @@ class TextToSpeech(BuiltInTask):
             )
         return TextToSpeechBatch(
             **self.fields.common(rows),
+            texts=self._texts(rows),
             tokens=pad_ids(
                 [utterance.tokens for utterance in utterances], self._synthesis.makers[0].phones.get(BLANK, 0)
             ),
@@ -123,7 +136,13 @@ class TextToSpeech(BuiltInTask):
             speaker_embeddings=embeddings and pad_rows(embeddings),
         )
 
+    def _texts(self, rows: list[int]) -> list[str] | None:
+        """Metadata has only phones or ids where its text would be."""
+        is_metadata = any(table.facts.synthesis_stage for table in self.fields.corpus.tables)
+        return None if is_metadata else self.fields.column("text", rows)
+
     def measure_batch(self, batch: TextToSpeechBatch) -> Usage:
+        assert batch.features is not None and batch.feature_lengths is not None
         return Usage(batch.rows.tolist(), batch.feature_lengths.tolist(), batch.features.shape[1], self._step_seconds)
 
     # Planning
@@ -151,7 +170,7 @@ class TextToSpeech(BuiltInTask):
 
     def make_assets(self, split: Split) -> Mapping[str, Any]:
         assets = SynthesisAssets(split.engine)
-        for make in (assets.reader.layout, assets.symbols, assets.speakers, assets.statistics):
+        for make in (assets.reader.layout, assets.symbols, assets.speakers, assets.statistics, assets.spelling):
             make()
         return {}
 
@@ -163,7 +182,7 @@ class TextToSpeech(BuiltInTask):
         ]
 
     def preview_batch(self, batch: TextToSpeechBatch) -> Preview:
-        return Preview(batch.features[0])
+        return Preview(None if batch.features is None else batch.features[0])
 
     def reads_only_mono_audio(self, table: Table) -> bool:
         return not table.facts.synthesis_stage

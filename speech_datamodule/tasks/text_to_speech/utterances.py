@@ -14,7 +14,7 @@ from speech_datamodule.storage.blob import require_array_size
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.storage.npy import NpyArray, is_npy
 from speech_datamodule.storage.sources import require_finite
-from speech_datamodule.text.phones import BLANK, Blank, look_up, with_blanks
+from speech_datamodule.text.phones import Blank, look_up, phone_ids, with_blanks
 
 # Aligners round each boundary, so durations and pitch may miss the number of frames by this many.
 _TOLERATED_FRAMES = 3
@@ -81,6 +81,8 @@ class UtteranceMaker:
     phones: Mapping[str, int]
     speakers: Mapping[str, int]
     blank: Blank
+    # Outside training, a phone that the map lacks is <unk>.
+    allows_unknown: bool = False
 
     def array(self, value: Any, field: str) -> np.ndarray:
         """From a path, or from numbers written in the record."""
@@ -111,10 +113,7 @@ class UtteranceMaker:
         if not phones:
             raise RowError("it has no phones. Remove the row.")
         places = np.array(with_blanks(phones, self.blank if is_raw else "none"))
-        symbols = [BLANK if place < 0 else phones[place] for place in places.tolist()]
-        tokens = np.array(
-            [look_up(symbol, self.phones, "phone") if isinstance(symbol, str) else symbol for symbol in symbols]
-        )
+        tokens = np.array(phone_ids(phones, places.tolist(), self.phones, allows_unknown=self.allows_unknown))
         speaker = (
             look_up(str(record["speaker"]), self.speakers, "speaker")
             if is_raw and "speaker" in record

@@ -7,5 +7,7 @@ specaugment:
   time_masks: null
   time_width: null
   time_share: null
+  total_time_share: null
+  probability: null
   time_warp: null
   mask_value: null

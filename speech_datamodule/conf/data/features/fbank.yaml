@@ -16,3 +16,4 @@ use_power: null
 use_log_fbank: null
 use_energy: null
 energy_floor: null
+sample_scale: null

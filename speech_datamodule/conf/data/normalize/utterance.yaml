@@ -1,3 +1,4 @@
 mode: utterance
 means: true
 variances: true
+unbiased: false

@@ -1,4 +1,5 @@
 tokenizer:
+  pretrained: null
   model: null
   dictionary: null
   pre_tokenizer: null

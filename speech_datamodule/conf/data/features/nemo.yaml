@@ -1,0 +1,10 @@
+# Null takes the default of the class.
+_target_: speech_datamodule.NemoLogMel
+sample_rate: null
+num_mel_bins: null
+frame_length_ms: null
+frame_shift_ms: null
+fft_size: null
+preemphasis_coefficient: null
+low_freq: null
+high_freq: null

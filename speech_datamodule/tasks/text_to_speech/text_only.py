@@ -1,0 +1,51 @@
+"""Batches of text with no audio, for a synthesis model to speak."""
+
+from typing import NamedTuple
+
+from speech_datamodule.engine.row import Row, RowSource
+from speech_datamodule.engine.split import Split
+from speech_datamodule.loading.padding import long_tensor, pad_ids
+from speech_datamodule.rng import Draw
+from speech_datamodule.tasks.built_in import BuiltInTask
+from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
+from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
+from speech_datamodule.text.phones import BLANK, look_up
+
+
+class _Item(NamedTuple):
+    row: int
+    tokens: list[int]
+    speaker_id: int | None
+
+
+class TextOnly(BuiltInTask):
+    """An evaluation set is one table, so a row's number is its place there."""
+
+    def prepare(self, split: Split, source: RowSource) -> None:
+        assets, (self._table,) = SynthesisAssets(split.engine), split.corpus.tables
+        self._speller, self._speakers = assets.speller(), assets.speakers()
+
+    def load(self, row: Row, draw: Draw) -> _Item:
+        tokens = self._speller.encode(self._speller.symbols_of_row(self._table, row.number))
+        if self._speakers and self._table.has("speaker"):
+            return _Item(
+                row.number, tokens, look_up(self._table.value("speaker", row.number), self._speakers, "speaker")
+            )
+        # A model of one speaker needs no name.
+        return _Item(row.number, tokens, next(iter(self._speakers.values())) if len(self._speakers) == 1 else None)
+
+    def collate(self, items: list[_Item]) -> TextToSpeechBatch:
+        items.sort(key=lambda item: -len(item.tokens))
+        rows, speakers = (
+            [item.row for item in items],
+            [item.speaker_id for item in items if item.speaker_id is not None],
+        )
+        return TextToSpeechBatch(
+            **self.fields.common(rows),
+            texts=self.fields.column("text", rows),
+            tokens=pad_ids([item.tokens for item in items], self._speller.ids.get(BLANK, 0)),
+            token_lengths=long_tensor(len(item.tokens) for item in items),
+            features=None,
+            feature_lengths=None,
+            speaker_ids=long_tensor(speakers) if speakers else None,
+        )

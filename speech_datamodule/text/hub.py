@@ -1,0 +1,98 @@
+"""Fetches a Hugging Face tokenizer once, as plain values that the cache and a checkpoint can hold."""
+
+import base64
+import importlib
+import json
+import tempfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from speech_datamodule.cache import Cache, file_version
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.reporting import log, name_some
+
+STATE_VERSION = 1
+FAST_FILE = "tokenizer.json"
+# A folder with Whisper's tokenizer alone has no config to name this.
+_WHISPER_START = "<|startoftranscript|>"
+
+
+def imported(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise SettingsError(
+            f"A pretrained tokenizer needs {name}. Install it with: pip install 'speech-datamodule[pretrained]'."
+        ) from error
+
+
+def load_with_transformers(name: str) -> Any:
+    return imported("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def fetch_tokenizer(name: str, folder: Path, symbols: Sequence[str], cache: Cache) -> dict[str, Any]:
+    """From `folder` if it exists, and otherwise by `name`. A name is not looked up again while the cache holds it."""
+    if folder.is_dir():
+        key: Any = [[file.name, file_version(file)] for file in sorted(folder.iterdir()) if file.is_file()]
+    elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise SettingsError(
+            f"data.tokenizer.pretrained is {name!r}, which is no folder. Give a folder that save_pretrained wrote, or "
+            "a name such as openai/whisper-tiny."
+        )
+    else:
+        key = name
+    place = str(folder) if folder.is_dir() else name
+    return cache.value("pretrained", [STATE_VERSION, key, list(symbols)], lambda: _fetch(place, symbols))
+
+
+def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
+    log.info("Loading the tokenizer of %s.", name)
+    configs = imported("transformers").PretrainedConfig
+    try:
+        tokenizer, config = load_with_transformers(name), configs.get_config_dict(name)[0]
+    except Exception as error:  # The hub's client and each kind of tokenizer have errors of their own.
+        cause = " ".join(str(error).split())
+        if "trust_remote_code" in cause:
+            cause = "It comes with code of its own, which is never run here. Load it yourself, and give the object."
+        raise SettingsError(f"Cannot load the tokenizer {name!r} of data.tokenizer.pretrained. {cause}") from error
+    ids = tokenizer.get_vocab()
+    marked = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
+    special = sorted({*tokenizer.all_special_tokens, *marked} & ids.keys())
+    # With no vocabulary file, transformers makes a tokenizer of the special tokens alone.
+    if len(ids.keys() - {*special}) < 2:
+        raise SettingsError(f"{name} has no tokenizer's files. Save them there with the tokenizer's save_pretrained.")
+    if missing := [symbol for symbol in symbols if symbol not in ids]:
+        raise SettingsError(
+            f"data.tokenizer.user_symbols has {name_some(missing)}, which {name} lacks. Add them with the "
+            "tokenizer's add_tokens, save it to a folder, and give the model as many more embeddings."
+        )
+    files = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in _files(tokenizer).items()}
+    saved = {"version": STATE_VERSION, "files": files, "special_tokens": special, "symbols": list(symbols)}
+    return saved | _special_ids(name, tokenizer, config.get("decoder_start_token_id", ids.get(_WHISPER_START)))
+
+
+def _files(tokenizer: Any) -> dict[str, bytes]:
+    if tokenizer.is_fast:
+        return {FAST_FILE: tokenizer.backend_tokenizer.to_str().encode()}
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
+    # Where it was loaded from must not make it differ between machines.
+    options = json.loads(files["tokenizer_config.json"])
+    options = {name: value for name, value in options.items() if name not in ("is_local", "local_files_only")}
+    return files | {"tokenizer_config.json": json.dumps(options, sort_keys=True).encode()}
+
+
+def _special_ids(name: str, tokenizer: Any, decoder_start: int | None) -> dict[str, int]:
+    """One that it lacks is replaced by another, since a new id would be past the end of the model's embeddings."""
+
+    def first(*roles: str) -> int | None:
+        return next((found for role in roles if (found := getattr(tokenizer, f"{role}_token_id")) is not None), None)
+
+    if (eos := first("eos", "sep", "pad")) is None:
+        raise SettingsError(f"{name} has no end token and no padding token. Set one, and save the tokenizer again.")
+    ids = {"pad_id": first("pad"), "unk_id": first("unk"), "bos_id": first("bos", "cls", "pad")}
+    ids["decoder_start_id"] = ids["bos_id"] if decoder_start is None else decoder_start
+    return {"eos_id": eos} | {role: eos if found is None else found for role, found in ids.items()}

@@ -1,0 +1,127 @@
+"""`data.prompt`: a template over a row's columns, whose tokens start the row's target."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from speech_datamodule.errors import ManifestError, SettingsError
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.options import suggestion
+from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
+
+_PART = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
+# What can only have been meant as one token.
+_TOKEN_SHAPE = re.compile(r"<\|[^<>]*\|>|<lang:[^<>]*>")
+_MOST_PROMPTS_KEPT = 10_000
+
+Values = tuple[str, ...]
+
+
+class Prompt:
+    """All that stands between braces is a column's name. Nothing is formatted, and nothing is run."""
+
+    def __init__(self, template: str) -> None:
+        # Each column stands between two of the literals.
+        self.template, self.columns, self._literals = template, list[str](), [""]
+        for part in _PART.findall(template):
+            if part in ("{", "}"):
+                raise SettingsError(
+                    f"data.prompt is {template!r}, which has a stray {part}. Write a column as {{name}}, and a brace "
+                    f"that is text as {part * 2}."
+                )
+            if part.startswith("{") and part != "{{":
+                self.columns.append(part[1:-1])
+                self._literals.append("")
+            else:
+                self._literals[-1] += part[0] if part in ("{{", "}}") else part
+
+    def columns_in(self, table: Table) -> list[str]:
+        """The table's names for our columns."""
+        for name in self.columns:
+            if not table.own_column(name):
+                raise ManifestError(
+                    f"data.prompt uses {{{name}}}, but {table.manifest} has no such column. "
+                    f"{suggestion(name, table.headers())}Its columns are: {', '.join(table.headers())}. To give all "
+                    f"of its rows one value, name it as a source with constants, as in "
+                    f'Source("{table.name}", constants={{"{name}": ...}}).'
+                )
+        return [table.require_column(name) for name in self.columns]
+
+    def all_values(self, table: Table) -> Iterator[Values]:
+        columns = self.columns_in(table)
+        return (values_of(table, columns, index) for index in range(len(table)))
+
+    def rows_with_other_tokens(self, table: Table) -> list[int]:
+        """The first row with each set of values that stand inside a token, as in <|{target_language}|>."""
+        tokens, codes = "".join(_TOKEN_SHAPE.findall(self.template)), np.zeros(len(table), np.int64)
+        for name, column in zip(self.columns, self.columns_in(table), strict=True):
+            if f"{{{name}}}" in tokens:
+                own, values = table.categories(column)
+                codes = np.unique(codes * len(values) + own, return_inverse=True)[1]
+        return sorted(np.unique(codes, return_index=True)[1].tolist())
+
+    def cut(self, values: Values, tokens: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
+        """The prompt in parts, each with whether it is one of `tokens`.
+
+        The template must write both ends of a token. So a column can choose a token, and can never bring its own.
+        """
+        text, is_literal = self._literals[0], [True] * len(self._literals[0])
+        for value, literal in zip(values, self._literals[1:], strict=True):
+            text += value + literal
+            is_literal += [False] * len(value) + [True] * len(literal)
+        done = 0
+        for found in tokens.finditer(text):
+            if is_literal[found.start()] and is_literal[found.end() - 1]:
+                yield from [(text[done : found.start()], False), (found[0], True)]
+                done = found.end()
+        yield text[done:], False
+
+    def vocabulary(self, tables: Iterable[Table]) -> tuple[list[str], list[str]]:
+        """For training a tokenizer: the tokens and the plain text of these tables' prompts, each once."""
+        values = {one for table in tables for one in self.all_values(table)}
+        parts = sorted({part for one in values for part in self.cut(one, _TOKEN_SHAPE) if part[0].strip()})
+        return [text for text, is_token in parts if is_token], [text for text, is_token in parts if not is_token]
+
+
+def values_of(table: Table, columns: Sequence[str], index: int) -> Values:
+    return tuple("" if (value := table.value(column, index)) is None else str(value) for column in columns)
+
+
+class PromptEncoder:
+    """A prompt does not go through the normalizer, which is for transcripts."""
+
+    def __init__(self, prompt: Prompt, tokenizer: TokenizerLike) -> None:
+        self.prompt, self._tokenizer = prompt, tokenizer
+        self._token_ids = tokenizer.control_ids() if isinstance(tokenizer, OwnTokenizer) else {}
+        self._tokens = any_of(self._token_ids)
+        self._kept: dict[Values, list[int]] = {}
+
+    def encode(self, values: Values) -> list[int]:
+        if (ids := self._kept.get(values)) is None:
+            tokenizer, ids = self._tokenizer, []
+            as_text = tokenizer.encode_as_written if isinstance(tokenizer, OwnTokenizer) else tokenizer.encode
+            for part, is_token in self.prompt.cut(values, self._tokens):
+                ids += [self._token_ids[part]] if is_token else as_text(part) if part else []
+            if len(self._kept) < _MOST_PROMPTS_KEPT:
+                self._kept[values] = ids
+        return ids
+
+    def check(self, table: Table) -> str | None:
+        """Raises if a row's prompt has a token that the vocabulary lacks. Returns a warning, if there is cause."""
+        tokenizer, columns = self._tokenizer, self.prompt.columns_in(table)
+        if not isinstance(tokenizer, OwnTokenizer):
+            return None
+        for index in self.prompt.rows_with_other_tokens(table):
+            for part, is_token in self.prompt.cut(values_of(table, columns, index), _TOKEN_SHAPE):
+                if is_token and part not in self._token_ids:
+                    raise ManifestError(
+                        f"{table.describe(index)}: its prompt has {part[:80]}, which is no token of this vocabulary. "
+                        f"{suggestion(part[:80], self._token_ids)}Fix the row's columns or data.prompt."
+                    )
+        first = self.encode(values_of(table, columns, 0))
+        if tokenizer.unk_id in first and tokenizer.unk_id not in (tokenizer.eos_id, tokenizer.pad_id):
+            return f"{table.describe(0)}: the tokenizer cannot spell its prompt, so part of that is unknown tokens."
+        if first[:1] == [tokenizer.decoder_start_id] and first[0] not in (tokenizer.bos_id, tokenizer.eos_id):
+            return "data.prompt starts with the decoder's start token, so prev_output_tokens has it twice. Remove it."
+        return None
