@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from speech_datamodule import compose_datamodule, read_manifest
+
 RATE, FRAME, NOTES = 16000, 320, 8
 
 
@@ -24,6 +26,23 @@ def write_toy_corpus(folder: Path) -> Path:
                 print(json.dumps(row | {"duration": len(clean) / RATE}), file=manifest)
                 print(*notes, file=labels)
     return folder
+
+
+def write_digit_translations(folder: Path) -> Path:
+    """A manifest of the demo corpus's Spanish digits, with their English as the text."""
+    spanish, english = (
+        "cero uno dos tres cuatro cinco seis siete ocho nueve",
+        "zero one two three four five six seven eight nine",
+    )
+    words = dict(zip(spanish.split(), english.split(), strict=True))
+    with (folder / "es_en.jsonl").open("w") as manifest:
+        for row in read_manifest("train_es", root=compose_datamodule("data=demo").root).to_pylist():
+            text = " ".join(map(words.get, row["text"].split()))
+            print(
+                json.dumps({"audio": row["audio"], "text": text, "source_language": "es", "language": "en"}),
+                file=manifest,
+            )
+    return folder / "es_en.jsonl"
 
 
 def write_toy_speakers(folder: Path) -> Path:

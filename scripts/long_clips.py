@@ -15,13 +15,14 @@ SAMPLE_RATE = 16000
 FORMATS = ("flac", "wav", "zip")
 
 
-def make_long_clips(manifest, folder, count):
+def make_long_clips(manifest, folder, count, shortest=8, longest=17):
     """Writes flac.tsv, wav.tsv and zip.tsv. Returns the rows of each, and the seconds of audio."""
     with manifest.open(encoding="utf-8") as file:
         prompts = itertools.cycle(list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)))
     rows, seconds = {name: [] for name in FORMATS}, 0.0
+    lengths = np.random.default_rng(0).integers(shortest * SAMPLE_RATE, longest * SAMPLE_RATE, count, endpoint=True)
     with zipfile.ZipFile(folder / "features.zip", "w") as archive:
-        for index, length in enumerate(np.random.default_rng(0).integers(8 * SAMPLE_RATE, 17 * SAMPLE_RATE, count)):
+        for index, length in enumerate(lengths):
             parts, texts = [], []
             while sum(map(len, parts)) < length:
                 prompt = next(prompts)
