@@ -27,7 +27,7 @@ class Whisper(Recogniser):
         # Every row's prompt has the same length here. The decoder's start token comes before it.
         prompts = batch.targets[:, : batch.prompt_lengths[0]]
         starts = torch.nn.functional.pad(prompts, (1, 0), value=self.tokenizer.decoder_start_id)
-        ids = self.model.generate(batch.inputs.mT, decoder_input_ids=starts, max_new_tokens=100)
+        ids = self.model.generate(batch.inputs.mT, decoder_input_ids=starts, max_length=100)
         return [self.tokenizer.decode(row) for row in ids]
 
 

@@ -8,6 +8,8 @@ from torchmetrics.text import WordErrorRate
 
 from speech_datamodule import compose_datamodule
 
+ENGLISH_DEMO = ["data.train=train_en", "data.val={path: dev, where: \"src_lang == 'en'\"}"]
+
 
 def command_line(description, model):
     parser = argparse.ArgumentParser(description=description)
@@ -17,14 +19,10 @@ def command_line(description, model):
     return parser.parse_intermixed_args()
 
 
-def make_data(given, settings, demo=()):
+def make_data(given, settings, demo=ENGLISH_DEMO):
     """With no data.train on the command line, it uses the demo corpus."""
     has_corpus = any(override.startswith("data.train=") for override in given.overrides)
-    corpus = (
-        []
-        if has_corpus
-        else ["data=demo", "data.train=train_en", "data.val={path: dev, where: \"src_lang == 'en'\"}", *demo]
-    )
+    corpus = [] if has_corpus else ["data=demo", *demo]
     return compose_datamodule(*corpus, f"data.tokenizer.pretrained={given.model}", *settings, *given.overrides)
 
 

@@ -56,6 +56,8 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
             cause = "It comes with code of its own, which is never run here. Load it yourself, and give the object."
+        elif not Path(name).is_dir():
+            cause = f"There is no such folder, and Hugging Face's client says: {cause}"
         raise SettingsError(f"Cannot load the tokenizer {name!r} of data.tokenizer.pretrained. {cause}") from error
     ids = tokenizer.get_vocab()
     marked = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)

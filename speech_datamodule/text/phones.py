@@ -48,7 +48,7 @@ def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int]) -> str | None:
     unknown = Counter(phone for phone in phones if isinstance(phone, str) and phone not in ids)
     if not unknown or UNKNOWN not in ids:
         return None
-    listed = name_some(repr(phone) for phone, _ in unknown.most_common())
+    listed = name_some(phone for phone, _ in unknown.most_common())
     return f"{unknown.total()} symbol(s) that the model was not trained on, which become {UNKNOWN}: {listed}"
 
 

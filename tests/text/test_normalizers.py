@@ -1,0 +1,109 @@
+"""Lists of steps, and a `_target_` wherever Python takes a function."""
+
+import pytest
+
+from speech_datamodule import DataError, SpeechToTextDataModule, Tokenizer, compose_datamodule
+from tests.corpora import module, only_batch, write_split
+from tests.jobs import fit
+from tests.resuming import SaveAt
+
+HERE = "tests.text.test_normalizers"
+
+
+def swapped(text, old="a", new="b"):
+    return text.replace(old, new)
+
+
+class Swapper:
+    def __init__(self, new):
+        self.new = new
+
+    def __call__(self, text):
+        return text.replace("a", self.new)
+
+
+def make_swapper(new="m"):
+    return Swapper(new)
+
+
+def read_pairs(path):
+    return [dict(zip(("audio", "text"), line.split("="), strict=True)) for line in path.read_text().splitlines()]
+
+
+def composed(tmp_path, *overrides, text="Ａ cat, isn't it?"):
+    write_split(tmp_path, "train", [0.2], texts=[text])
+    return compose_datamodule("data.train=train", "data.loader.num_workers=0", *overrides)
+
+
+def spelt(data):
+    return data.tokenizer.decode(only_batch(data.train_dataloader()).targets[0])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Well, it isn't “well-known”…", "Well it isn't well known"),
+        ("l’été ' ¿Qué?", "l’été Qué"),
+        ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
+        ("مَرْحَبًا، بِكَ؟", "مَرْحَبًا بِكَ"),
+        ("น้ำ e\u0301 你好。", "น้ำ e\u0301 你好"),
+    ],
+)
+def test_removing_punctuation_keeps_apostrophes_and_marks(tmp_path, text, expected):
+    (tmp_path / "dict.txt").write_text("a 1\n")
+    assert Tokenizer(dictionary="dict.txt", normalizer=["remove_punctuation"]).normalize(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("normalizer=[nfkc,lower,remove_punctuation]", "a cat isn't it"),
+        (r"normalizer=[nfkc,{pattern: '(\w+)\?', replacement: '<\1>'},upper]", "A CAT, ISN'T <IT>"),
+        (f"normalizer._target_={HERE}.swapped", "Ａ cbt, isn't it?"),
+        (f"normalizer={{_target_: {HERE}.swapped, new: u}}", "Ａ cut, isn't it?"),
+        (f"normalizer=[nfkc,lower,{{_target_: {HERE}.Swapper, new: o}}]", "o cot, isn't it?"),
+        (f"normalizer._target_={HERE}.make_swapper", "Ａ cmt, isn't it?"),
+        ("normalizer._target_=builtins.str.title", "Ａ Cat, Isn'T It?"),
+        (f"pre_tokenizer._target_={HERE}.swapped", "Ａ cbt, isn't it?"),
+    ],
+)
+def test_the_config_normalises_targets_and_leaves_the_texts(tmp_path, override, expected):
+    data = composed(tmp_path, "data.tokenizer.model_type=char", f"data.tokenizer.{override}")
+    assert spelt(data) == expected and only_batch(data.train_dataloader()).texts == ["Ａ cat, isn't it?"]
+
+
+def test_the_config_takes_a_reader_and_a_source_of_tokens(tmp_path):
+    (tmp_path / "pairs.list").write_text("train_0.wav=abba\n")
+    reader = ["data.train=pairs.list", f"data.manifest.format._target_={HERE}.read_pairs"]
+    assert spelt(composed(tmp_path, "data.tokenizer.model_type=char", *reader)) == "abba"
+    data = composed(tmp_path, "data=text_to_speech", "data.tokens._target_=builtins.str.split", text="ab cd")
+    assert list(data.phones)[2:] == ["ab", "cd"]
+
+
+def test_a_checkpoint_holds_steps_and_never_imports_a_function(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", [0.2], texts=["A b"])
+    steps = ["lower", {"pattern": "b", "replacement": "c"}]
+    for name, normalizer in (("plain", steps), ("own", [*steps, {"_target_": f"{HERE}.swapped"}])):
+        data = module(root, tokenizer={"model_type": "char", "normalizer": normalizer})
+        fit(data, max_steps=1, callbacks=[SaveAt(tmp_path / name)])
+    plain, own = (tmp_path / name / "1-on_train_batch_end.ckpt" for name in ("plain", "own"))
+    assert SpeechToTextDataModule.from_checkpoint(plain).tokenizer.normalize("A B") == "a c"
+    with pytest.raises(DataError, match="tokenizer"):
+        SpeechToTextDataModule.from_checkpoint(own).tokenizer.encode("a")
+    again = SpeechToTextDataModule.from_checkpoint(own, tokenizer={"normalizer": [*steps, swapped]})
+    assert again.tokenizer.normalize("A B") == "b c"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("normalizer=[lowercase]", "no step 'lowercase'.*lower"),
+        ("normalizer=[{pattern: '(', replacement: ''}]", "`re` refuses"),
+        ("normalizer=[{pattern: a}]", "replacement"),
+        ("normalizer._target_=no.such", "cannot find no.such"),
+        ("normalizer._target_=math.pi", "math.pi"),
+    ],
+)
+def test_a_wrong_step_names_its_key(override, message):
+    with pytest.raises(DataError, match=f"(?s)data.tokenizer.normalizer.*{message}"):
+        compose_datamodule(f"data.tokenizer.{override}")
