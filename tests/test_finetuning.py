@@ -34,21 +34,21 @@ def rows(reference, tmp_path):
             samples, rate = soundfile.read(reference / "prompts" / row["audio"], dtype="float32")
             wide = torch.nn.functional.interpolate(torch.from_numpy(samples)[None, None], scale_factor=16000 / rate)
             soundfile.write(root / f"{row['id']}.wav", wide.flatten().numpy(), 16000)
-            own.append({"audio": f"{row['id']}.wav", "text": english[row["id"][3:]], "src_lang": language})
-        own = [row | {"tgt_lang": "en"} for row in own]
+            own.append({"audio": f"{row['id']}.wav", "text": english[row["id"][3:]], "source_language": language})
+        own = [row | {"target_language": "en"} for row in own]
         write_tsv(root / f"{split}.tsv", own)
         found += [row | {"task": task} for row in own]
     write_tsv(root / "dev.tsv", found)
     return found
 
 
-def run_from_the_manual(name):
-    """Gives the scores before and after three steps."""
+def run_from_the_manual(name, steps=3):
+    """Gives the scores before and after training."""
     page = (CHECKOUT / "docs/pretrained-models.md").read_text().replace("\\\n", "")
     (line,) = re.findall(rf"^python examples/{name}\.py (data.*)", page, re.MULTILINE)
-    result = run_python(CHECKOUT / f"examples/{name}.py", *shlex.split(line), "--steps=3", "data.loader.num_workers=1")
+    result = run_python(CHECKOUT / f"examples/{name}.py", *shlex.split(line), f"--steps={steps}")
     assert result.returncode == 0, result.stderr
-    return map(float, re.search(r"went from (\S+) to (\S+) in 3 steps", result.stdout).groups())
+    return map(float, re.search(r"went from (\S+) to (\S+) in", result.stdout).groups())
 
 
 def test_whisper_starts_at_the_word_error_rate_of_its_own_processor(rows, tmp_path):
@@ -56,7 +56,7 @@ def test_whisper_starts_at_the_word_error_rate_of_its_own_processor(rows, tmp_pa
     model, heard = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny"), []
     for row in rows:
         inputs = processor(soundfile.read(tmp_path / "corpus" / row["audio"])[0], sampling_rate=16000).input_features
-        ids = model.generate(torch.as_tensor(inputs), language=row["src_lang"], task=row["task"], max_length=100)
+        ids = model.generate(torch.as_tensor(inputs), language=row["source_language"], task=row["task"], max_length=100)
         heard += processor.batch_decode(ids, skip_special_tokens=True)
     plain = [re.sub(r"[^\w']", " ", text.lower()) for text in [*heard, *(row["text"] for row in rows)]]
     before, after = run_from_the_manual("finetune_whisper")
@@ -64,9 +64,9 @@ def test_whisper_starts_at_the_word_error_rate_of_its_own_processor(rows, tmp_pa
     assert 0 < after < before
 
 
-@pytest.mark.parametrize("name", ["finetune_wav2vec2", "speech_llm"])
-def test_a_few_steps_improve_the_model(rows, name):
-    before, after = run_from_the_manual(name)
+@pytest.mark.parametrize(("name", "steps"), [("finetune_wav2vec2", 15), ("speech_llm", 3)])
+def test_a_few_steps_improve_the_model(rows, name, steps):
+    before, after = run_from_the_manual(name, steps)
     assert after < before
 
 

@@ -60,6 +60,12 @@ def test_a_released_checkpoint_makes_its_datamodule(name):
     assert_holds(RECORD["runs"][name]["validation"], [release.fields_of(batch) for batch in data.val_dataloader()])
 
 
+def test_a_released_synthesis_checkpoint_encodes_text_as_its_batches_hold_it():
+    data = speech_datamodule.TextToSpeechDataModule.from_checkpoint(checkpoint_of("synthesis"))
+    batch = next(iter(data.val_dataloader()))
+    assert data.encode(batch.texts[0]) == batch.tokens[0, : batch.token_lengths[0]].tolist()
+
+
 @pytest.mark.parametrize("content", release.PACKS)
 def test_a_released_pack_opens_and_a_new_one_equals_it(content):
     release.pack(content, "new")

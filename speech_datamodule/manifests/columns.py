@@ -63,8 +63,7 @@ def report_unmapped(table: Table, options: Manifest) -> str | None:
 
 
 def from_cells(file: NamedCells, names: Names) -> Reading:
-    if _has_spaces_after_separators(file):
-        file.columns = {header: pc.utf8_ltrim(cells, " ") for header, cells in file.columns.items()}
+    file.columns = without_spaces_after_separators(file)
     chosen = {name: next((field for field in fields if field in file.columns), None) for name, fields in names.items()}
     end = chosen.pop("end", None)
     headers = {header: f"extra:{header}" for header in file.columns}
@@ -94,11 +93,11 @@ def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.
     return {"start": starts, "duration": np.where(np.isnan(durations), ends - starts, durations)}
 
 
-def _has_spaces_after_separators(file: NamedCells) -> bool:
+def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
     """As in `a.wav, 1.5, hello`, typed by hand."""
-    if file.separator == "\t":
-        return False
-    return any(pc.all(pc.starts_with(cells, " ")).as_py() for cells in file.columns.values())
+    if file.separator == "\t" or not any(pc.all(pc.starts_with(cells, " ")).as_py() for cells in file.columns.values()):
+        return file.columns
+    return {header: pc.utf8_ltrim(cells, " ") for header, cells in file.columns.items()}
 
 
 def _converted(name: str, header: str, file: NamedCells) -> Any:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from speech_datamodule.cache import Cache, digest
 from speech_datamodule.manifests.caching import cached_table
-from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
+from speech_datamodule.manifests.columns import USUAL_NAMES, with_users, without_spaces_after_separators
 from speech_datamodule.manifests.delimited import DelimitedFile, header_names, plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import json_records
@@ -80,7 +80,7 @@ def _records(given: Path | pa.Table, text_fields: list[str], options: Manifest) 
 
     if isinstance(given, pa.Table):
         return of_table(given)
-    suffix = Path(given.name.removesuffix(".gz")).suffix if given.is_file() else None
+    suffix = Path(given.name.lower().removesuffix(".gz")).suffix if given.is_file() else None
     if suffix == ".txt" and not _is_filelist(given):
         return ((f"line {number}", {"text": line}) for number, line in filled_lines(given))
     if suffix in (".json", ".jsonl"):
@@ -90,5 +90,5 @@ def _records(given: Path | pa.Table, text_fields: list[str], options: Manifest) 
         if (header := header_names(given, [field])) and has_only_text(dict.fromkeys(header)):
             # With one column, nothing else shows that it is a CSV.
             quoting = "spreadsheet" if suffix == ".csv" and options.quoting == "auto" else options.quoting
-            return of_table(pa.table(DelimitedFile(given, [field], quoting).columns))
+            return of_table(pa.table(without_spaces_after_separators(DelimitedFile(given, [field], quoting))))
     return None

@@ -57,6 +57,7 @@ def test_phones_get_the_blanks_of_paddlespeechs_metadata(reference, tmp_path, me
         ("say.txt", "\ufeffb, a\r\n\r\ncab\r\n"),
         ("say.tsv", "text\nb, a\ncab\n"),
         ("say.csv", 'id,text\nsay-1,"b, a"\nsay-2,cab\n'),
+        ("say.CSV", "id; text\nsay-1; b, a\nsay-2; cab\n"),
         ("say.jsonl", '{"text": "b, a"}\n{"text": "cab"}\n'),
     ],
 )

@@ -1,8 +1,12 @@
 """Lists of steps, and a `_target_` wherever Python takes a function."""
 
+import sys
+
+import numpy as np
 import pytest
 
 from speech_datamodule import DataError, SpeechToTextDataModule, Tokenizer, compose_datamodule
+from speech_datamodule.cli.main import main
 from tests.corpora import module, only_batch, write_split
 from tests.jobs import fit
 from tests.resuming import SaveAt
@@ -12,6 +16,10 @@ HERE = "tests.text.test_normalizers"
 
 def swapped(text, old="a", new="b"):
     return text.replace(old, new)
+
+
+def letters(line):
+    return list(line.strip())
 
 
 class Swapper:
@@ -107,3 +115,12 @@ def test_a_checkpoint_holds_steps_and_never_imports_a_function(tmp_path):
 def test_a_wrong_step_names_its_key(override, message):
     with pytest.raises(DataError, match=f"(?s)data.tokenizer.normalizer.*{message}"):
         compose_datamodule(f"data.tokenizer.{override}")
+
+
+def test_binarize_takes_a_function_that_splits(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("abba\n")
+    (tmp_path / "dict.txt").write_text("a 2\nb 2\n")
+    overrides = ["input=a.txt", "dictionary=dict.txt", "output=out", f"split._target_={HERE}.letters"]
+    monkeypatch.setattr(sys, "argv", ["", "binarize", *overrides])
+    main()
+    assert np.fromfile(tmp_path / "out.bin", np.uint16).tolist() == [4, 5, 5, 4, 2]
