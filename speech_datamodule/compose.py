@@ -35,11 +35,13 @@ def compose_config(name: str, overrides: Sequence[str], *, allow_missing: bool =
         with _own_hydra():
             config = hydra.compose(name, list(map(_lenient, overrides)))
             return OmegaConf.to_container(config, resolve=True, throw_on_missing=not allow_missing)  # type: ignore[return-value]
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         message = str(error).split("Config search path")[0].split("\n    full_key")[0].strip() or error.__cause__
         message = without_secrets(str(message))
         for key, _, value in (override.partition("=") for override in overrides):
             message = message.replace(value, "...") if value and key.lstrip("+").startswith("data.remote") else message
+        if any("normalizer" in override and "_target_" in override for override in overrides):
+            message += "\nWhere the normalizer is a list already, give a whole list, as in [{_target_: my.clean}]."
         # The cause would show the credentials again.
         raise SettingsError(f"Cannot use these overrides: {message}\ndocs/configuration.md lists the keys.") from None
 

@@ -26,7 +26,7 @@ def _config(name: str, arguments: list[str]) -> dict[str, Any]:
     if overrides != arguments:
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
         sys.exit()
-    if any(key.endswith("._target_") for key in _keys(overrides)):
+    if any("_target_" in override for override in overrides):
         # So that a user's class is found in the working folder, as it is under `python -m`.
         sys.path.append(os.getcwd())
     return config
@@ -45,6 +45,11 @@ def train(overrides: list[str]) -> None:
     if not {"data.root", "data.train"} & set(_keys(overrides)):
         overrides = [_DEMOS.get(override, override) for override in ["data=speech_to_text", *overrides]]
     config = _config("speech_datamodule", overrides)
+    if config["data"].get("prompt"):
+        raise SettingsError(
+            "train fits a small CTC model, which takes no data.prompt. To fine-tune a pretrained model, see "
+            "docs/pretrained-models.md."
+        )
     if "targets" in config["data"] and "data.targets" not in _keys(overrides):
         config["data"]["targets"] = "ctc"
     if "data.seed_model" not in _keys(overrides):

@@ -46,6 +46,10 @@ class ToolSupport:
         """For `inspect`. By default it shows the row's own audio."""
         return Preview()
 
+    def check_split(self, split: "Split") -> list[Problem]:
+        """What is wrong with one source as a whole."""
+        return []
+
     def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
         """For `check`."""
         return None

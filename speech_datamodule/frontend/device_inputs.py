@@ -31,7 +31,7 @@ class DeviceInputs(SpeechInputs):
         if not is_tuned(first.extractor) or getattr(first.extractor, "dither", False):
             raise _refuse("waveforms, your own extractor or dither")
         if not all(map(runs_on_device, first.steps)):
-            raise _refuse("time warping or your own transforms")
+            raise _refuse("your own transforms, or time warping (SpecAugment's time_warp=0 turns that off)")
         if any(pipeline.steps != first.steps for pipeline in self.pipelines):
             raise _refuse("transforms that differ between training splits")
 

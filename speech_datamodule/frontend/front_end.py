@@ -10,10 +10,12 @@ import torch
 from speech_datamodule.corpus.lengths import probe_rows, step_seconds
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.features.nemo import NemoLogMel
 from speech_datamodule.features.normalize import Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.features.waveform_augment import Noise, OnWaveform, Reverb, Speed, WaveformAugment
+from speech_datamodule.features.whisper import WhisperLogMel
 from speech_datamodule.frontend.augmenting import Augmenter, OtherSounds, steps_with_sounds
 from speech_datamodule.frontend.components import normalize_from, refuse_feature_transforms, transforms_from
 from speech_datamodule.frontend.device_inputs import DeviceInputs
@@ -125,6 +127,7 @@ class FrontEnd:
                     f"The transforms of {table.name} give {found} bins, but the model is told {self.feature_size}. "
                     "Put transforms that change the width in data.transforms, which all splits share."
                 )
+            self._store.tell(self._doubt_about_stored(table))
         by_speaker = any(_normalizers(pipeline.steps, "speaker") for pipeline in pipelines)
         return (DeviceInputs if self.is_on_device else SpeechInputs)(
             rows=self._reader.rows(corpus),
@@ -143,6 +146,17 @@ class FrontEnd:
         }
         steps = [step for step in self.augment if isinstance(step, WaveformAugment)]
         return Augmenter(steps, sounds, self.features.sample_rate) if steps else None
+
+    def _doubt_about_stored(self, table: Table) -> str | None:
+        """Nothing records how stored features were made, and most are Kaldi's fbank."""
+        if not isinstance(self.features, WhisperLogMel | NemoLogMel) or is_named_as_sound(table.value("audio", 0)):
+            return None
+        if not any(probe.width for probe in probe_rows(table, self._reader.locator(table), self._store.cache).values()):
+            return None
+        return (
+            f"{table.manifest} has stored features, which are served as they are. Unless "
+            f"{type(self.features).__name__} made them, the model gets wrong inputs: give a manifest of the audio."
+        )
 
     def _pipeline(self, steps: Sequence[Any]) -> Pipeline:
         fixed_frames = round((self._reader.run.batching.pad_to_seconds or 0) / step_seconds(self.features))

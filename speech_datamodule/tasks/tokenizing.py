@@ -98,6 +98,8 @@ def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLik
         options = tokenizer_setting(source)
         if _is_saved_whole(source) and source.to_state() == asset:
             return source
+        if isinstance(options, TokenizerOptions):
+            _warn_of_unused_steps(options, asset)
         if isinstance(options, TokenizerOptions) and "pretrained" in asset:
             return PretrainedTokenizer(asset["pretrained"], options.steps.restored(asset))
         if isinstance(options, TokenizerOptions):
@@ -108,6 +110,12 @@ def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLik
         "The checkpoint was made with another tokenizer than the one given, so its ids mean something else. "
         "Give the same tokenizer as data.tokenizer."
     )
+
+
+def _warn_of_unused_steps(options: TokenizerOptions, asset: dict[str, Any]) -> None:
+    for name, step in options.steps.to_state().items():
+        if name in ("normalizer", "pre_tokenizer") and step is not None and step != asset.get(name):
+            log.warning("The checkpoint's tokenizer keeps its own %s, so the one that was given is not used.", name)
 
 
 def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: str) -> dict[str, Any]:

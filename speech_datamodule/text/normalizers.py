@@ -92,7 +92,7 @@ class TextSteps:
             if isinstance(step, str):
                 text = _NAMED[step](text)
             else:
-                text = step(text) if callable(step) else re.sub(step["pattern"], step["replacement"], text)
+                text = _applied(step, text) if callable(step) else re.sub(step["pattern"], step["replacement"], text)
         return text
 
     def __call__(self, text: str) -> str:
@@ -100,7 +100,9 @@ class TextSteps:
         if self.pre_tokenizer is None:
             return text
         return (
-            self.pre_tokenizer(text) if callable(self.pre_tokenizer) else moses_split(text, self.pre_tokenizer_language)
+            _applied(self.pre_tokenizer, text)
+            if callable(self.pre_tokenizer)
+            else moses_split(text, self.pre_tokenizer_language)
         )
 
     def to_state(self) -> dict[str, Any]:
@@ -118,6 +120,15 @@ class TextSteps:
                     f"Give it again, as tokenizer=TokenizerOptions({name}=...)."
                 )
         return TextSteps(**saved)
+
+
+def _applied(function: Callable[[str], str], text: str) -> str:
+    if not isinstance(result := function(text), str):
+        raise SettingsError(
+            f"{getattr(function, '__name__', function)} of data.tokenizer gave {result!r:.60} for {text[:60]!r}. "
+            "Make it return text."
+        )
+    return result
 
 
 def _saved(value: Any) -> Any:

@@ -115,10 +115,13 @@ class PromptEncoder:
         for index in self.prompt.rows_with_other_tokens(table):
             for part, is_token in self.prompt.cut(values_of(table, columns, index), _TOKEN_SHAPE):
                 if is_token and part not in self._token_ids:
+                    hint = "A cell is empty. " if part == "<||>" else suggestion(part[:80].lower(), self._token_ids)
                     raise ManifestError(
                         f"{table.describe(index)}: its prompt has {part[:80]}, which is no token of this vocabulary. "
-                        f"{suggestion(part[:80], self._token_ids)}Fix the row's columns or data.prompt."
+                        f"{hint}Fix the row's columns or data.prompt."
                     )
+        if "\\n" in self.prompt.template:
+            return "data.prompt has a backslash and an n, which is no line break. In a shell, quote it as $'...'."
         first = self.encode(values_of(table, columns, 0))
         if tokenizer.unk_id in first and tokenizer.unk_id not in (tokenizer.eos_id, tokenizer.pad_id):
             return f"{table.describe(0)}: the tokenizer cannot spell its prompt, so part of that is unknown tokens."

@@ -119,9 +119,15 @@ class _Check:
                     problems.append(
                         Problem("error", "shared audio", f"It is the training row {self._training_audio[content]!r}.")
                     )
+                if seconds > (most := engine.run.batching.pad_to_seconds or seconds):
+                    problems.append(
+                        Problem("warning", "too long", f"It is over data.batching.pad_to_seconds={most:g}.")
+                    )
                 problems += self._text_problems(table.value("text", index), seconds)
                 yield from (Finding(severity, kind, table.name, name, message) for severity, kind, message in problems)
 
+        for severity, kind, message in engine.task.check_split(engine.evaluation_split(table)):
+            yield Finding(severity, kind, table.name, None, message)
         speakers = set(corpus.distinct("speaker"))
         if is_training:
             self._training_speakers |= speakers

@@ -122,7 +122,7 @@ def _extra_columns(table: Table, asked_for: Sequence[str]) -> dict[str, Column]:
     columns = {}
     for name, column in extras.items():
         header = plain_name(name)
-        if header == (column if column in ("id", "n_frames") else OPTIONAL.get(column)):
+        if header == OPTIONAL.get(column) or (header == column and column in ("id", "n_frames", *OPTIONAL)):
             continue
         if table.is_text(column) and header not in _RESERVED and not header.startswith(packed.JSON_PREFIX):
             columns[header] = _as_text(table, column)

@@ -170,3 +170,11 @@ def test_a_row_is_warped_and_masked_or_left_whole():
     draws = [augment.draw(generator, (1000, 80)) for _ in range(1000)]
     are_masked = [any(stop > start for start, stop in [*masks.bins, *masks.frames]) for masks in draws]
     assert are_masked == [masks.warp is not None for masks in draws] and 550 < sum(are_masked) < 650
+
+
+@pytest.mark.parametrize(("features", "warns"), [("whisper", True), ("nemo", True), ("fbank", False)])
+def test_stored_features_do_not_pass_for_another_models(tmp_path, caplog, features, warns):
+    np.save(tmp_path / "a.npy", np.ones((20, 80), np.float32))
+    (tmp_path / "train.tsv").write_text("id\taudio\tn_frames\ttgt_text\na\ta.npy\t20\tred\n")
+    only_batch(module(tmp_path, features=features).train_dataloader())
+    assert ("has stored features" in caplog.text) == warns

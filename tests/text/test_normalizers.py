@@ -124,3 +124,26 @@ def test_binarize_takes_a_function_that_splits(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", "binarize", *overrides])
     main()
     assert np.fromfile(tmp_path / "out.bin", np.uint16).tolist() == [4, 5, 5, 4, 2]
+
+
+def test_a_function_that_gives_no_text_is_named(tmp_path):
+    with pytest.raises(DataError, match=r"len of data.tokenizer gave .* Make it return text"):
+        spelt(composed(tmp_path, "data.tokenizer.model_type=char", "data.tokenizer.normalizer._target_=builtins.len"))
+
+
+@pytest.mark.parametrize("override", ["._target_=my.clean", "={_target_: my.clean}"])
+def test_a_function_cannot_be_merged_into_a_list(override):
+    with pytest.raises(DataError, match="give a whole list"):
+        compose_datamodule("data.tokenizer.normalizer=[lower]", f"data.tokenizer.normalizer{override}")
+
+
+def test_a_checkpoint_keeps_its_normalizer_and_says_so(tmp_path, caplog):
+    write_split(root := tmp_path / "corpus", "train", [0.2], texts=["A b"])
+    fit(
+        module(root, tokenizer={"model_type": "char", "normalizer": "lower"}),
+        max_steps=1,
+        callbacks=[saver := SaveAt(tmp_path)],
+    )
+    for given, warns in (("lower", False), ("upper", True)):
+        data = SpeechToTextDataModule.from_checkpoint(next(iter(saver.saved)), tokenizer={"normalizer": given})
+        assert data.tokenizer.normalize("A") == "a" and ("keeps its own normalizer" in caplog.text) == warns

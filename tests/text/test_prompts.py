@@ -1,6 +1,8 @@
 import pytest
 
 from speech_datamodule import DataError, Source, SpeechToTextDataModule, compose_datamodule
+from speech_datamodule.tools.checking import check
+from speech_datamodule.tools.packing import pack
 from tests.corpora import module, only_batch, varied, write_split, write_tsv
 from tests.jobs import Recorder, fit, trainer
 from tests.pretrained import rows_of, save_byte_pairs
@@ -117,3 +119,21 @@ def test_a_template_needs_no_quotes_for_hydra(template):
 def test_a_wrong_prompt_names_its_cause(root, theirs, options, message):
     with pytest.raises(DataError, match=message):
         only_batch(prompted(root, **options).train_dataloader())
+
+
+def test_check_finds_a_wrong_prompt_and_a_row_past_the_padding(root, theirs, tmp_path):
+    train = Source("train", constants={"task": "TRANSLATE"})
+    summary, _ = check(prompted(root, train=train, batching={"pad_to_seconds": 0.1}), tmp_path / "check")
+    assert "error: prompt" in summary and "Did you mean '<|translate|>'" in summary and "warning: too long" in summary
+
+
+def test_a_backslash_and_an_n_is_pointed_out(root, theirs, caplog):
+    only_batch(prompted(root, r"a\nb").train_dataloader())
+    assert "which is no line break" in caplog.text
+
+
+def test_a_constant_reaches_the_prompt_of_a_pack(root, theirs, tmp_path):
+    pack(prompted(root, "<|{source_language}|>", train="train"), tmp_path / "packed")
+    source = Source(str(tmp_path / "packed/train.tsv"), constants={"src_lang": "fr"})
+    batch = only_batch(prompted(root, "<|{source_language}|>", train=source).train_dataloader())
+    assert set(batch.targets[:, 0].tolist()) == {theirs.convert_tokens_to_ids("<|fr|>")}

@@ -254,6 +254,18 @@ class SpeechToText(FrontEndTask):
         tokens = [] if batch.targets is None else batch.targets[0].tolist()
         return Preview(batch.inputs[0], " ".join(pieces[token] if pieces else str(token) for token in tokens))
 
+    def check_split(self, split: Split) -> list[Problem]:
+        (table,) = split.corpus.tables
+        if not (self._prompt or getattr(self._tokenizer_source, "pretrained", None)):
+            return []
+        try:
+            tokenizer = self.tokenizer(split.engine)
+            doubts = {"prompt": self._prompt and PromptEncoder(self._prompt, tokenizer).check(table)}
+        except DataError as error:
+            return [Problem("error", "prompt" if self._prompt else "tokenizer", str(error))]
+        doubts["unknown tokens"] = tokenizing.check_spelling(table, tokenizer)
+        return [Problem("warning", kind, message) for kind, message in doubts.items() if message]
+
     def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
         engine = split.engine
 
