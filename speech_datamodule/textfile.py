@@ -6,6 +6,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
@@ -35,17 +36,24 @@ def too_long(path: Path | str, line: int, limit: int = MAX_LINE_BYTES) -> Manife
 def numbered_lines(path: Path, *, keep_ends: bool = False, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
     """Each line with its number, from 1. LF, CRLF and CR end a line; a name ending in .gz is decompressed."""
     with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as binary:
-        text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape", newline="")
-        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), start=1):
-            try:
-                size = len(line.encode())
-            except UnicodeEncodeError:
-                raise not_utf8(path, number) from None
-            if "\0" in line:
-                raise not_utf8(path, number)
-            if size > limit:
-                raise too_long(path, number, limit)
-            yield number, line if keep_ends else line.rstrip("\r\n")
+        yield from lines_in(path, binary, 1, keep_ends=keep_ends, limit=limit)
+
+
+def lines_in(
+    path: Path, binary: Any, first: int, *, keep_ends: bool = False, limit: int = MAX_LINE_BYTES
+) -> Iterator[tuple[int, str]]:
+    """Those of a stretch of the file, which starts at line `first`."""
+    text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape", newline="")
+    for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), start=first):
+        try:
+            size = len(line.encode())
+        except UnicodeEncodeError:
+            raise not_utf8(path, number) from None
+        if "\0" in line:
+            raise not_utf8(path, number)
+        if size > limit:
+            raise too_long(path, number, limit)
+        yield number, line if keep_ends else line.rstrip("\r\n")
 
 
 def filled_lines(path: Path, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:

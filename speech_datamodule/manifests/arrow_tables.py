@@ -32,7 +32,7 @@ from speech_datamodule.manifests.facts import (
 )
 from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.parquet import holds_bytes, read_parquet_files
-from speech_datamodule.manifests.records import COUNTS
+from speech_datamodule.manifests.parts import COUNTS
 from speech_datamodule.manifests.selection import identities
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.manifests.table import Table

@@ -1,9 +1,8 @@
 """Writes tables to the cache: those that are read from files, and those that are derived from another table."""
 
 import copy
-import dataclasses
-import json
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,14 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import Cache, file_version
-from speech_datamodule.manifests.delimited import first_true
+from speech_datamodule.manifests.blocks import Column, first_where, spilling_in
 from speech_datamodule.manifests.facts import Facts, Reading
-from speech_datamodule.manifests.table import CATEGORY_COLUMNS, CONTENT_COLUMNS, Table, digest_of
+from speech_datamodule.manifests.table import CATEGORY_COLUMNS, CONTENT_COLUMNS, Table
+from speech_datamodule.manifests.table_file import Coded, TableWriter, digest_of
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 8
+_TABLE_VERSION = 9
 _THREADS = 8
 
 
@@ -34,25 +34,14 @@ def cached_table(
     """The table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
 
     def write(stem: Path) -> None:
-        with stem.with_suffix(".audio").open("wb") as embedded:
+        with stem.with_suffix(".audio").open("wb") as embedded, spilling_in(stem.parent):
             columns, facts = read(embedded)
         _release_memory()
-        _complete(columns, facts)
-        # Arrow and hashlib let go of Python's lock.
-        stored = dict(zip(columns, map_in_order(_stored, columns.items(), _THREADS), strict=True))
-        del columns
-        _release_memory()
-        if facts.are_labels_speakers:
-            stored["label"] = stored["speaker"]
-        arrays = {key: array for key, (array, _) in stored.items()}
-        facts.digests = {key: digest for key, (_, digest) in stored.items()}
-        batch = pa.record_batch(arrays, metadata={"facts": json.dumps(dataclasses.asdict(facts))})
-        with pa.ipc.new_file(f"{stem}.arrow", batch.schema) as writer:
-            writer.write_batch(batch)
+        _write(stem.with_suffix(".table"), columns, facts)
 
     with reading(manifest):
         versions = [[file.name, file_version(file)] for file in files]
-    cached, _ = cache.files("table", [_TABLE_VERSION, versions, options], (".arrow", ".audio"), write)
+    cached, _ = cache.files("table", [_TABLE_VERSION, versions, options], (".table", ".audio"), write)
     _release_memory()
     return Table(name, manifest, cached)
 
@@ -71,11 +60,20 @@ def some_rows(table: Table, rows: np.ndarray) -> Reading:
     return dict(zip(names, taken, strict=True)), copy.deepcopy(table.facts)
 
 
-def _complete(columns: dict[str, Any], facts: Facts) -> None:
-    """Finds what is found the same way for every format."""
+def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:
+    """It also finds what is found the same way for every format."""
+    columns = {name: cells if isinstance(cells, Column) else pa.array(cells) for name, cells in given.items()}
     facts.are_labels_speakers = "speaker" in columns and "label" not in columns
     if "audio" in columns:
-        facts.first_command = first_true(pc.ends_with(columns["audio"], "|"))
+        facts.first_command = first_where(columns["audio"], lambda some: pc.ends_with(some, "|"))
+    # Hashing lets go of Python's lock, so it goes on while the file is written.
+    with ThreadPoolExecutor(_THREADS) as pool, TableWriter(path) as writer:
+        digests = {name: pool.submit(digest_of, columns[name]) for name in CONTENT_COLUMNS if name in columns}
+        entries = {name: writer.add(_stored(name, cells)) for name, cells in columns.items()}
+        facts.digests = {name: digests[name].result() if name in digests else None for name in columns}
+        if facts.are_labels_speakers:
+            entries["label"], facts.digests["label"] = entries["speaker"], facts.digests["speaker"]
+        writer.finish(entries, facts)
 
 
 def _release_memory() -> None:
@@ -83,17 +81,6 @@ def _release_memory() -> None:
     pa.default_memory_pool().release_unused()
 
 
-def _stored(named: tuple[str, Any]) -> tuple[pa.Array, str | None]:
-    """The column in one piece, and its digest."""
-    name, column = named
-    if not isinstance(column, pa.Array | pa.ChunkedArray):
-        column = pa.array(column)
-    if pa.types.is_string(column.type):
-        column = column.cast(pa.large_string())
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    digest = digest_of(array) if name in CONTENT_COLUMNS else None
-    if isinstance(array, pa.DictionaryArray):
-        # The speakers and labels of rows that were left out must not be counted.
-        used = pc.dictionary_encode(array.indices)
-        return pa.DictionaryArray.from_arrays(used.indices, array.dictionary.take(used.dictionary)), digest
-    return pc.dictionary_encode(array) if name in CATEGORY_COLUMNS else array, digest
+def _stored(name: str, column: Column) -> Column | Coded:
+    _release_memory()
+    return Coded.of(column) if name in CATEGORY_COLUMNS or pa.types.is_dictionary(column.type) else column

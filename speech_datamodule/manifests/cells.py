@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.blocks import converted, first_where
 from speech_datamodule.manifests.delimited import first_true
-from speech_datamodule.manifests.strings import count_repeats, trimmed
+from speech_datamodule.manifests.repeats import earlier_uses
+from speech_datamodule.manifests.strings import trimmed
 
 RowErrorMaker = Callable[[int, str], ManifestError]
 
@@ -47,22 +49,28 @@ class Cells:
 
 def filled(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
     column = trimmed(column)
-    if (row := first_true(pc.equal(pc.binary_length(column), 0))) is not None:
+    if (row := first_where(column, lambda some: pc.equal(pc.binary_length(some), 0))) is not None:
         raise error(row, f"{name} is empty. Fill it in, or remove the row.")
     return column
 
 
 def counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
     """Whole numbers, which may be written as `87.0` or `8.7E+01`."""
-    if pc.all(pc.and_(pc.ascii_is_decimal(column), pc.less_equal(pc.binary_length(column), 12))).as_py():
-        return column.cast(pa.int64())
-    text = trimmed(column)
+    values = converted(column, _whole_numbers)
+    if (row := first_where(values, pc.is_null)) is not None:
+        raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as a whole number, in at most 12 digits.")
+    return values
+
+
+def _whole_numbers(cells: pa.Array) -> pa.Array:
+    """Null for a cell that is none."""
+    if pc.all(pc.and_(pc.ascii_is_decimal(cells), pc.less_equal(pc.binary_length(cells), 12))).as_py():
+        return cells.cast(pa.int64())
+    text = trimmed(cells)
     text = pc.if_else(pc.match_substring_regex(text, _WHOLE_NUMBER), pc.replace_substring(text, ",", "."), "nan")
     values = text.cast(pa.float64())
     usable = pc.and_(pc.equal(pc.floor(values), values), pc.less(values, 1e12))
-    if (row := first_true(pc.invert(usable))) is not None:
-        raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as a whole number, in at most 12 digits.")
-    return values.cast(pa.int64())
+    return pc.if_else(usable, values, None).cast(pa.int64())
 
 
 def optional_counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
@@ -81,9 +89,10 @@ def channels(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.Chu
 def numbers(column: pa.ChunkedArray, name: str, error: RowErrorMaker, *, least: float = 0) -> np.ndarray:
     """Decimal numbers, with a point. Empty cells are NaN."""
     text = trimmed(column)
-    if (row := first_true(pc.invert(pc.match_substring_regex(text, f"^({NUMBER})?$")))) is not None:
+    if (row := first_where(text, lambda some: pc.invert(pc.match_substring_regex(some, f"^({NUMBER})?$")))) is not None:
         raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as seconds, as in 1.5.")
-    values = pc.if_else(pc.equal(text, ""), "nan", text).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    parsed = converted(text, lambda some: pc.if_else(pc.equal(some, ""), "nan", some).cast(pa.float64()))
+    values = parsed.to_numpy(zero_copy_only=False)
     if (row := first_true(pa.array((values < least) | np.isinf(values)))) is not None:
         raise error(row, f"{name} is {values[row]:g}. Write it as seconds, from 0 up.")
     return values
@@ -99,9 +108,8 @@ def repeated_ids(ids: pa.Array | pa.ChunkedArray, error: RowErrorMaker) -> str |
 
 
 def require_unique_ids(ids: pa.Array | pa.ChunkedArray, error: RowErrorMaker) -> None:
-    if repeats := count_repeats(ids):
-        codes = pc.dictionary_encode(pa.chunked_array(ids).combine_chunks()).indices.to_numpy()
-        row = int(np.argmax(codes != np.arange(len(codes))))
+    if (uses := earlier_uses(ids)) is not None:
+        row, repeats = int(np.argmax(uses > 0)), np.count_nonzero(uses)
         raise error(
             row,
             f"the id {ids[row].as_py()!r} is repeated; {repeats} row(s) repeat an id. Give each row its own.",

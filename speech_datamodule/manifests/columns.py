@@ -1,7 +1,7 @@
 """Any CSV, TSV or JSON, through a map from our names to its columns. Most formats are such a map and little more."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.blocks import BLOCK_ROWS, converted, first_where, gathered
 from speech_datamodule.manifests.cells import (
     NamedCells,
     channels,
@@ -22,8 +23,10 @@ from speech_datamodule.manifests.cells import (
 from speech_datamodule.manifests.delimited import DelimitedFile, first_rows, first_true, header_names, plain_name
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.guessing import unknown_manifest
+from speech_datamodule.manifests.json_columns import renamed_parts
 from speech_datamodule.manifests.json_records import is_json, json_records
-from speech_datamodule.manifests.records import COUNTS, LABELS, ROUNDING_SECONDS, SECONDS, TEXTS, from_records, renamed
+from speech_datamodule.manifests.parts import COUNTS, LABELS, SECONDS, TEXTS, from_parts
+from speech_datamodule.manifests.records import ROUNDING_SECONDS
 from speech_datamodule.manifests.strings import joined, trimmed
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
@@ -76,9 +79,10 @@ def from_cells(file: NamedCells, names: Names) -> Reading:
         columns |= _spans(columns, end, file)
     if "id" in columns:
         return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
-    row_numbers = pa.array(np.arange(1, len(columns["audio"]) + 1))
+    count = len(columns["audio"])
+    counted = (pa.array(np.arange(start, min(start + BLOCK_ROWS, count)) + 1) for start in range(0, count, BLOCK_ROWS))
     stem = Path(file.path.name.removesuffix(".gz")).stem
-    return columns | {"id": joined(f"{stem}-", row_numbers)}, Facts(headers=headers, ids="made")
+    return columns | {"id": gathered(joined(f"{stem}-", some) for some in counted)}, Facts(headers=headers, ids="made")
 
 
 def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.ndarray]:
@@ -95,9 +99,12 @@ def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.
 
 def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
     """As in `a.wav, 1.5, hello`, typed by hand."""
-    if file.separator == "\t" or not any(pc.all(pc.starts_with(cells, " ")).as_py() for cells in file.columns.values()):
+    unspaced = (
+        first_where(cells, lambda some: pc.invert(pc.starts_with(some, " "))) for cells in file.columns.values()
+    )
+    if file.separator == "\t" or None not in unspaced:
         return file.columns
-    return {header: pc.utf8_ltrim(cells, " ") for header, cells in file.columns.items()}
+    return {header: converted(cells, lambda some: pc.utf8_ltrim(some, " ")) for header, cells in file.columns.items()}
 
 
 def _converted(name: str, header: str, file: NamedCells) -> Any:
@@ -132,14 +139,10 @@ def read_columns(path: Path, options: Manifest) -> Reading:
 def _read_json(path: Path, names: Names, options: Manifest) -> Reading:
     fields: set[str] = set()
 
-    def rows() -> Iterator[tuple[str, dict[str, Any]]]:
-        for place, record in json_records(path):
-            if not fields and not set(map(plain_name, record)) & set(names["audio"]):
-                raise unknown_manifest(path, record)
-            fields.update(record)
-            yield place, renamed(record, names)
-
-    read = from_records(path, rows())
+    for _, first in itertools.islice(json_records(path), 1):
+        if not set(map(plain_name, first)) & set(names["audio"]):
+            raise unknown_manifest(path, first)
+    read = from_parts(path, renamed_parts(path, names, fields.update))
     present = set(map(plain_name, fields))
     if missing := [column for column in options.columns.values() if plain_name(column) not in present]:
         raise ManifestError(

@@ -5,7 +5,7 @@ import csv
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ import pyarrow.csv
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
+from speech_datamodule.manifests.blocks import blocks, first_where, spilled
 from speech_datamodule.reporting import name_some
 from speech_datamodule.textfile import filled_lines, numbered_lines, reading, too_long
 
@@ -97,7 +98,7 @@ class DelimitedFile:
         self._escape = "\\" if quoting == "backslash" else None
         self._is_quoted = quoting == "spreadsheet" or (quoting == "auto" and looks_quoted)
         with reading(path):
-            cells = self._without_blank_rows(self._parse())
+            cells = self._parse()
         if cells.num_rows == 0:
             raise ManifestError(f"{path} has a header but no rows. Add rows, or leave this manifest out.")
         self._refuse_long_lines(cells)
@@ -123,7 +124,7 @@ class DelimitedFile:
         names = [str(place) for place in range(len(self._header.names))]
         blank = self._header.separator + " \t"
         try:
-            return pyarrow.csv.read_csv(
+            reader = pyarrow.csv.open_csv(
                 self.path,
                 pyarrow.csv.ReadOptions(column_names=names, skip_rows=self._header.line, block_size=4 * MAX_LINE_BYTES),
                 pyarrow.csv.ParseOptions(
@@ -134,6 +135,11 @@ class DelimitedFile:
                     invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+            batches = (self._without_blank_rows(batch) for batch in reader)
+            parts = spilled(dict(zip(names, batch.columns, strict=True)) for batch in batches)
+            return pa.table(
+                {name: pa.chunked_array([part[name] for part in parts], pa.large_string()) for name in names}
             )
         except pa.ArrowInvalid as error:
             # Arrow does not say which line, so find it.
@@ -179,7 +185,7 @@ class DelimitedFile:
         return count
 
     @staticmethod
-    def _without_blank_rows(cells: pa.Table) -> pa.Table:
+    def _without_blank_rows(cells: pa.RecordBatch) -> pa.RecordBatch:
         blank = None
         for column in cells.columns:
             is_blank = pc.or_(pc.equal(pc.binary_length(column), 0), pc.utf8_is_space(column))
@@ -189,10 +195,10 @@ class DelimitedFile:
         return cells.filter(pc.invert(blank))
 
     def _refuse_long_lines(self, cells: pa.Table) -> None:
-        widths = list(map(pc.binary_length, cells.columns))
-        if sum(pc.max(width).as_py() for width in widths) <= MAX_LINE_BYTES:
+        widest = (max(pc.max(pc.binary_length(some)).as_py() for some in blocks(column)) for column in cells.columns)
+        if sum(widest) <= MAX_LINE_BYTES:
             return
-        sizes = functools.reduce(pc.add, widths)
+        sizes = functools.reduce(pc.add, map(pc.binary_length, cells.columns))
         if (row := first_true(pc.greater(sizes, MAX_LINE_BYTES))) is not None:
             raise too_long(self.path, self.line(row))
 
@@ -210,9 +216,12 @@ class DelimitedFile:
                 raise self.error(row, f"column {place + 1} has a value but no name. Name it, or remove the extra cell.")
         return columns
 
+    def _has_any(self, test: Callable[[pa.Array], pa.Array]) -> bool:
+        return any(first_where(column, test) is not None for column in self.columns.values())
+
     def _refuse_open_quotes(self) -> None:
         # Arrow lets an open quote swallow the rows after it, which would be lost without a word.
-        if any(pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py() for column in self.columns.values()):
+        if self._has_any(lambda some: pc.match_substring_regex(some, "[\r\n]")):
             self._count_sound_records()
 
     def _refuse_spreadsheet_quotes(self) -> None:
@@ -225,20 +234,28 @@ class DelimitedFile:
 
     def first_doubtful_quote(self) -> int | None:
         """A row, if every quote is placed as a spreadsheet would place it, so that either reading may be meant."""
-        if not any(pc.any(pc.starts_with(column, '"')).as_py() for column in self.columns.values()):
+        if not self._has_any(lambda some: pc.starts_with(some, '"')):
             return None
         doubled, with_comma, has_bare_comma = [], [], False
         for column in self.columns.values():
-            wrapped = pc.match_substring_regex(column, _QUOTED_CELL)
-            if pc.any(pc.and_not(pc.match_substring(column, '"'), wrapped)).as_py():
+            if (
+                first_where(column, lambda some: pc.and_not(pc.match_substring(some, '"'), _is_wrapped(some)))
+                is not None
+            ):
                 return None
-            commas = pc.match_substring_regex(column, "[,;]")
-            has_bare_comma |= pc.any(pc.and_not(pc.match_substring(column, ","), wrapped)).as_py()
-            doubled.append(first_true(pc.match_substring_regex(column, '^".*"".*"$')))
-            with_comma.append(first_true(pc.and_(wrapped, commas)))
-            if pc.all(wrapped).as_py() and len(column) > 1:
+            bare_comma = first_where(column, lambda some: pc.and_not(pc.match_substring(some, ","), _is_wrapped(some)))
+            has_bare_comma |= bare_comma is not None
+            doubled.append(first_where(column, lambda some: pc.match_substring_regex(some, '^".*"".*"$')))
+            with_comma.append(
+                first_where(column, lambda some: pc.and_(_is_wrapped(some), pc.match_substring_regex(some, "[,;]")))
+            )
+            if first_where(column, lambda some: pc.invert(_is_wrapped(some))) is None and len(column) > 1:
                 doubled.append(0)
         return min((row for row in doubled + ([] if has_bare_comma else with_comma) if row is not None), default=None)
+
+
+def _is_wrapped(cells: pa.Array) -> pa.Array:
+    return pc.match_substring_regex(cells, _QUOTED_CELL)
 
 
 def first_true(mask: pa.Array | pa.ChunkedArray) -> int | None:

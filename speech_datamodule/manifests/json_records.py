@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
-from speech_datamodule.textfile import filled_lines, not_utf8, reading
+from speech_datamodule.textfile import lines_in, not_utf8, numbered_lines, reading
 
 # A whole document may be written on one line.
 _LONGEST_DOCUMENT_BYTES = 1024 * MAX_LINE_BYTES
@@ -54,7 +55,7 @@ def _parse(text: str, path: Path, line: int) -> Any:
         raise ManifestError(f"{path}, line {line}: {problem}. {remedy}.") from error
 
 
-def _is_one_record_a_line(path: Path) -> bool:
+def is_one_record_a_line(path: Path) -> bool:
     first, _, rest = _start(path).replace(b"\r", b"\n").partition(b"\n")
     with contextlib.suppress(ValueError, RecursionError):
         record = json.loads(first)
@@ -64,11 +65,20 @@ def _is_one_record_a_line(path: Path) -> bool:
 
 def json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, after its place in words. A record that is keyed by id gains that `id`."""
-    records: Iterator[tuple[str, Any]]
-    if _is_one_record_a_line(path):
-        records = ((f"line {number}", _parse(line, path, number)) for number, line in filled_lines(path))
-    else:
-        records = _document_records(path)
+    is_lines = is_one_record_a_line(path)
+    return _objects(path, _line_records(path, numbered_lines(path)) if is_lines else _document_records(path))
+
+
+def records_in(path: Path, content: bytes, first_line: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of some of the file's lines."""
+    return _objects(path, _line_records(path, lines_in(path, io.BytesIO(content), first_line)))
+
+
+def _line_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
+    return ((f"line {number}", _parse(line, path, number)) for number, line in lines if line.strip(" \t"))
+
+
+def _objects(path: Path, records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
     for place, record in records:
         if not isinstance(record, dict):
             raise ManifestError(f"{path}, {place}: this is not a JSON object. Give one object for each row.")

@@ -1,6 +1,7 @@
 """Published corpora whose manifest is a plain table. Each is a declaration, and one function reads them all."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.manifests import side_files
+from speech_datamodule.manifests.blocks import converted
 from speech_datamodule.manifests.columns import USUAL_NAMES, Names, from_cells, with_users
 from speech_datamodule.manifests.delimited import DelimitedFile, Header, Quoting, header_names
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.json_records import is_json, json_records
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.json_columns import renamed_parts
+from speech_datamodule.manifests.json_records import is_json
+from speech_datamodule.manifests.parts import from_parts
 from speech_datamodule.source import Manifest
 from speech_datamodule.textfile import filled_lines, numbered_lines
 
@@ -185,7 +188,7 @@ LAYOUTS = {
 def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
     names = with_users(layout.names, options)
     if is_json(path):
-        columns, facts = from_records(path, ((place, renamed(record, names)) for place, record in json_records(path)))
+        columns, facts = from_parts(path, renamed_parts(path, names))
     else:
         header = layout.header_of(path) or _expected_header(layout, path, names)
         file = DelimitedFile(path, header, options.quoting, layout.quoting)
@@ -194,7 +197,8 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
         facts.notes += notes
     for name, pattern, replacement in layout.rewrites:
         if name in columns and (name not in options.columns or layout.rewrites_mapped_columns):
-            columns[name] = pc.replace_substring_regex(columns[name], pattern, replacement)
+            rewrite = functools.partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)
+            columns[name] = converted(columns[name], rewrite)
     found = re.search(layout.languages, path.absolute().as_posix())
     for name, language in found.groupdict().items() if found else ():
         columns.setdefault(name, pa.repeat(pa.scalar(language, pa.large_string()), len(columns["id"])))

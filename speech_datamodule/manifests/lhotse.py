@@ -1,16 +1,22 @@
 """Lhotse's cuts, its Shar folders, or its supervisions with the recordings file beside them."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.blocks import Part
 from speech_datamodule.manifests.columns import with_users
 from speech_datamodule.manifests.facts import PROBLEM, Reading
+from speech_datamodule.manifests.json_blocks import Block, json_parts, require
 from speech_datamodule.manifests.json_records import json_records
+from speech_datamodule.manifests.lhotse_columns import plain_cuts
 from speech_datamodule.manifests.lhotse_cuts import Cut, Record, Refusal, field
 from speech_datamodule.manifests.lhotse_shar import cut_files, shar_members, shar_tars
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.parts import from_parts
+from speech_datamodule.manifests.records import Records, renamed
 from speech_datamodule.source import Manifest
 
 _NAMES = {
@@ -73,25 +79,38 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
         nonlocal uses_features, ignores_features
         cut = Cut(as_cut(record) if pair else record, in_tars)
         uses_features = not cut.has("recording") if uses_features is None else uses_features
-        ignores_features |= cut.has("features") and not uses_features
+        if cut.has("features") and not uses_features:
+            ignores_features = True
         signal = cut.stored_features() if uses_features else cut.audio()
         if uses_features:
             shifts.add(cut.frame_shift)
         return renamed(cut.annotations(), names) | signal
 
-    def rows(file: Path) -> Iterator[tuple[str, Record]]:
+    def rows(in_tars: dict[str, dict[str, str]], records: Records) -> Records:
+        for place, record in records:
+            try:
+                yield place, row(dict(record), in_tars) | {"id": field(record, "id", str | int)}
+            except Refusal as refusal:
+                yield f"{place}, id {record.get('id')!r}", {"id": record.get("id"), PROBLEM: str(refusal)}
+
+    def from_block(block: Block) -> Part:
+        nonlocal ignores_features
+        require(not pair and uses_features is False)
+        part = plain_cuts(block, names)
+        if "features" in block.fields and block.fields["features"].null_count < len(block):
+            ignores_features = True
+        return part
+
+    def parts(file: Path) -> Iterator[Part]:
         nonlocal is_shar
         in_tars = shar_members(file)
         is_shar |= bool(in_tars)
-        for place, record in json_records(file):
-            place, name = f"{file.name}, {place}" if path.is_dir() else place, record.get("id")
-            try:
-                yield place, row(record, in_tars) | {"id": field(record, "id", str | int)}
-            except Refusal as refusal:
-                yield f"{place}, id {name!r}", {"id": name, PROBLEM: str(refusal)}
+        # The first cut must have decided before blocks are read side by side.
+        list(rows(in_tars, itertools.islice(json_records(file), 1)))
+        return json_parts(file, from_block, functools.partial(rows, in_tars), f"{file.name}, " * path.is_dir())
 
     files = [pair[0]] if pair else cut_files(path)
-    columns, facts = from_records(pair[0] if pair else path, (one for file in files for one in rows(file)))
+    columns, facts = from_parts(pair[0] if pair else path, itertools.chain.from_iterable(map(parts, files)))
     if len(shifts) > 1:
         raise ManifestError(f"{path} has features with the frame shifts {sorted(shifts)}. Keep one kind in a manifest.")
     facts.counts_frames, facts.frame_seconds = bool(shifts), min(shifts, default=None)

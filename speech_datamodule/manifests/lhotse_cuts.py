@@ -9,7 +9,7 @@ from speech_datamodule.manifests.facts import FILL, GAIN, INNER_SECONDS, LOWEST_
 
 Record = dict[str, Any]
 
-_TOLERANCE_SECONDS = 0.02
+TOLERANCE_SECONDS = 0.02
 _CHUNK_FRAMES = 500
 _KINDS: dict[Any, str] = {str: "text", list: "a list", dict: "an object"}
 
@@ -80,7 +80,7 @@ class Cut:
         supervisions = sorted(field(self._cut, "supervisions", list, []), key=lambda one: field(one, "start", float))
         for supervision in supervisions:
             overrun = supervision["start"] + field(supervision, "duration", float) - self._cut["duration"]
-            if max(-supervision["start"], overrun) > _TOLERANCE_SECONDS:
+            if max(-supervision["start"], overrun) > TOLERANCE_SECONDS:
                 raise _unsupported(
                     "a supervision that runs outside the cut", "Cut with trim_to_supervisions(keep_overlapping=False)"
                 )
@@ -109,11 +109,11 @@ class Cut:
         if not (transforms or self._paddings or "sampling_rate" in recording):
             return row
         rate = _positive(recording, "sampling_rate")
-        row["duration"] = _on_sample(self._seconds, rate)
-        row |= _altered(transforms, rate, start) if transforms else {"start": _on_sample(start, rate)}
+        row["duration"] = on_sample(self._seconds, rate)
+        row |= _altered(transforms, rate, start) if transforms else {"start": on_sample(start, rate)}
         # A view has exactly the number of samples that Lhotse gives, however resampling rounds it.
         if transforms or self._paddings:
-            row |= {INNER_SECONDS: _on_sample(self._cut["duration"], rate), VIEW_START: -_on_sample(self._before, rate)}
+            row |= {INNER_SECONDS: on_sample(self._cut["duration"], rate), VIEW_START: -on_sample(self._before, rate)}
         return row
 
     def _source(self, recording: Record) -> Record:
@@ -200,7 +200,7 @@ def _samples(seconds: float, rate: float) -> int:
     return math.floor(round(seconds * rate, 8) + 0.5)
 
 
-def _on_sample(seconds: float, rate: float, sample: int | None = None) -> float:
+def on_sample(seconds: float, rate: float, sample: int | None = None) -> float:
     """The time as it is written, unless the reader could round it to another sample than Lhotse does."""
     sample = _samples(seconds, rate) if sample is None else sample
     return seconds if abs(seconds * rate - sample) < 0.499 else sample / rate
@@ -229,7 +229,7 @@ def _altered(transforms: list[tuple[str, Record]], rate: float, start: float) ->
         else:
             gain *= field(arguments, "factor", float)
         lowest = min(lowest, current)
-    start = _on_sample(start, file_rate * speed, _samples(_start_in_file(transforms, rate, start), file_rate))
+    start = on_sample(start, file_rate * speed, _samples(_start_in_file(transforms, rate, start), file_rate))
     return {"start": start, SPEED: speed, GAIN: gain, LOWEST_RATE: lowest}
 
 

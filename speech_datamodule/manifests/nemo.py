@@ -7,11 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.blocks import Part
 from speech_datamodule.manifests.columns import with_users
+from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.json_blocks import Block, json_parts, require
+from speech_datamodule.manifests.json_columns import finished, further_column, own_fields, renamed_columns
 from speech_datamodule.manifests.json_records import json_records
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.parts import from_parts
+from speech_datamodule.manifests.records import Records, renamed
 from speech_datamodule.manifests.splits import shard_files
 from speech_datamodule.manifests.tar_shards import Opener, each_shard, members, open_locally
 from speech_datamodule.source import Manifest
@@ -48,7 +56,8 @@ def tar_folder(folder: str) -> str:
 
 
 def nemo_shards(path: Path) -> list[str]:
-    return sorted({_shard_of(record) for _, record in _records(path) if "shard_id" in record})
+    records = (_implied(file) | record for file in nemo_manifests(path) for _, record in json_records(file))
+    return sorted({_shard_of(record) for record in records if "shard_id" in record})
 
 
 def _number_of(manifest: Path) -> str:
@@ -59,16 +68,13 @@ def _shard_of(record: dict[str, Any]) -> str:
     return f"audio_{record['shard_id']}.tar"
 
 
-def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    for file in nemo_manifests(path):
-        implied = {"shard_id": int(_number_of(file))} if file.parent.name == SHARDED and _number_of(file) else {}
-        for place, record in json_records(file):
-            yield (place if file == path else f"{file.name}, {place}"), (implied | record if implied else record)
+def _implied(file: Path) -> dict[str, int]:
+    return {"shard_id": int(_number_of(file))} if file.parent.name == SHARDED and _number_of(file) else {}
 
 
 def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: Opener = open_locally) -> Reading:
     names, folder = with_users(_NAMES, options), folder or str(path if path.is_dir() else path.parent)
-    left_out = 0
+    left_out: list[int] = []
 
     def index(shard: str) -> dict[str, str]:
         """By the name without its suffix too, which differs from the row's if the audio was encoded again."""
@@ -87,11 +93,27 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
                 return location
         raise ManifestError(f"{path}, {place}: {shard} has no {name!r}. Use the manifest that was made with it.")
 
-    def rows() -> Iterator[tuple[str, dict[str, Any]]]:
-        nonlocal left_out
-        for place, record in _records(path):
-            if record.get("_skipme"):
-                left_out += 1
+    def from_block(file: Path, block: Block) -> Part:
+        require("shard_id" not in block.fields and not _implied(file))
+        count = len(block)
+        if (marks := block.fields.get("_skipme")) is not None:
+            require(marks.type in (pa.string(), pa.bool_(), pa.int64()))
+            block.keep(
+                pc.equal(marks, "" if marks.type == pa.string() else pa.scalar(0).cast(marks.type)).fill_null(True)
+            )
+        part = renamed_columns(block, own_fields(block), names)
+        require(all(field == "label" for field in block.fields if plain_name(field) == "label"))
+        if "label" in block.fields:
+            part |= further_column(block, "extra:label", block.fields["label"], ("label",))
+        part = finished(block, part)
+        left_out.append(count - len(block))
+        return part
+
+    def rows(file: Path, records: Records) -> Records:
+        implied = _implied(file)
+        for place, written in records:
+            if (record := implied | dict(written)).get("_skipme"):
+                left_out.append(1)
                 continue
             # The field stays too, so that data.extras gives a label that is a number as a number.
             row = renamed(record, names) | {"extra:label": record.get("label")}
@@ -102,12 +124,17 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
                 }
             yield place, row
 
+    def parts() -> Iterator[Part]:
+        for file in nemo_manifests(path):
+            prefix = "" if file == path else f"{file.name}, "
+            yield from json_parts(file, functools.partial(from_block, file), functools.partial(rows, file), prefix)
+
     # The count of -sub names starts again in each shard.
-    columns, facts = from_records(path, rows(), ids_may_repeat="id" not in options.columns)
+    columns, facts = from_parts(path, parts(), ids_may_repeat="id" not in options.columns)
     if indices.cache_info().currsize:
         facts.audio_folders = ["" if tar_folder(folder) == folder else ".."]
-    if left_out:
-        facts.notes.append(f"marks {left_out} row(s) with _skipme, and they are left out.")
+    if sum(left_out):
+        facts.notes.append(f"marks {sum(left_out)} row(s) with _skipme, and they are left out.")
     if ":" in facts.headers.get("answer", "") and "text" not in options.columns:
         facts.notes.append("has both text and answer, and text is used. Or add +data.manifest.columns.text=answer.")
     return columns, facts

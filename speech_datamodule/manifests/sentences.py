@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,11 @@ from speech_datamodule.manifests.columns import USUAL_NAMES, with_users, without
 from speech_datamodule.manifests.delimited import DelimitedFile, header_names, plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_records import json_records
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.records import Records, from_records, renamed
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.textfile import filled_lines
-
-Records = Iterable[tuple[str, Mapping[str, Any]]]
 
 _LINES_LOOKED_AT = 20
 _NAMES = ("id", "text", "speaker", "source_language", "target_language")

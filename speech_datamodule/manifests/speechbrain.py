@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from speech_datamodule.manifests.blocks import converted, first_where
 from speech_datamodule.manifests.columns import Names, from_cells, with_users
 from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
 from speech_datamodule.manifests.facts import PROBLEM, Reading
@@ -33,8 +34,9 @@ _OVERSHOOT_SECONDS = 1.0
 
 def without_path_variable(paths: Any) -> Any:
     """What is left is a relative path, which starts at data.root."""
-    has_any = any(pc.any(pc.starts_with(paths, mark)).as_py() for mark in "${")
-    return pc.replace_substring_regex(paths, PATH_VARIABLE, "") if has_any else paths
+    if first_where(paths, lambda some: pc.or_(pc.starts_with(some, "$"), pc.starts_with(some, "{"))) is None:
+        return paths
+    return converted(paths, lambda some: pc.replace_substring_regex(some, PATH_VARIABLE, ""))
 
 
 def read_speechbrain(path: Path, options: Manifest) -> Reading:

@@ -1,7 +1,6 @@
 """The table that every manifest becomes: Arrow, cached and memory-mapped."""
 
 import bisect
-import hashlib
 import itertools
 import json
 import posixpath
@@ -15,11 +14,14 @@ import pyarrow.compute as pc
 
 from speech_datamodule.cache import Cache, put_back
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.blocks import blocks
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.facts import PROBLEM, TEXT_PROBLEM, Facts
+from speech_datamodule.manifests.facts import PROBLEM, TEXT_PROBLEM
 from speech_datamodule.manifests.strings import edges_and_bytes
+from speech_datamodule.manifests.table_file import digest_of, read_table
+from speech_datamodule.mapping import mapped
 from speech_datamodule.options import absolute, suggestion
-from speech_datamodule.storage.embedded import EmbeddedAudio, mapped
+from speech_datamodule.storage.embedded import EmbeddedAudio
 from speech_datamodule.urls import is_url
 
 # Few distinct values, so each is stored once.
@@ -56,11 +58,9 @@ class Table:
         self._content, self._own_embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
         # A derived table is given its parent's.
         self.embedded = self._own_embedded
-        batch = pa.ipc.open_file(self._content).get_batch(0)
-        self._length = batch.num_rows
-        self.columns: dict[str, pa.Array] = dict(zip(batch.schema.names, batch.columns, strict=True))
+        self.columns, self.facts = read_table(self._content)
+        self._length = len(next(iter(self.columns.values())))
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self.facts = Facts(**json.loads(batch.schema.metadata[b"facts"]))
         self._joined = joined
         if joined:
             self.columns |= joined.columns
@@ -106,8 +106,8 @@ class Table:
 
     def values(self, column: str) -> Iterator[Any]:
         """A whole column, without holding a Python object for every row."""
-        for start in range(0, len(self), 10_000):
-            yield from self.columns[column][start : start + 10_000].to_pylist()
+        for block in blocks(self.columns[column]):
+            yield from block.to_pylist()
 
     def categories(self, column: str) -> tuple[np.ndarray, list[str]]:
         """A code for each row, and the value of each code. An absent column is empty text throughout."""
@@ -193,18 +193,6 @@ class Table:
     def problem_columns(self, *, needs_text: bool) -> list[str]:
         """Those that say what is wrong with a row. Most tables have none."""
         return [name for name in (PROBLEM, TEXT_PROBLEM)[: 1 + needs_text] if name in self.columns]
-
-
-def digest_of(array: pa.Array) -> str:
-    content = hashlib.sha1(usedforsecurity=False)
-    array = array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
-    if pa.types.is_large_string(array.type):
-        edges, text = edges_and_bytes(array)
-        content.update(np.diff(edges).astype(np.int32).data)
-        content.update(text[edges[0] : edges[-1]].data)
-    else:
-        content.update(np.ascontiguousarray(array.to_numpy(zero_copy_only=False)).data)
-    return content.hexdigest()[:24]
 
 
 class Corpus:

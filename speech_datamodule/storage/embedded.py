@@ -3,16 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from speech_datamodule.cache import put_back
+from speech_datamodule.mapping import mapped
 from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob
-
-
-def mapped(path: Path) -> pa.Buffer:
-    """The file's bytes. Unlike Python's own mappings, it holds no descriptor."""
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
 
 
 class EmbeddedAudio:

@@ -90,7 +90,7 @@ def test_damaged_files_are_made_again(root, damage):
     options = {"normalize": "global", "filter": {"max_tokens": 50}}
     expected = list(module(root, **options).train_dataloader())
     files = [path for path in (root.parent / "cache").iterdir() if path.suffix not in (".lock", ".sum", ".audio")]
-    assert {path.suffix for path in files} == {".arrow", ".json", ".model", ".npy"}
+    assert {path.suffix for path in files} == {".table", ".json", ".model", ".npy"}
     for path in files:
         path.write_bytes(damage(path.read_bytes()))
     assert_same_batches(module(root, **options).train_dataloader(), expected)

@@ -1,23 +1,31 @@
+from collections import Counter
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from speech_datamodule.manifests.strings import count_repeats, trimmed
+from speech_datamodule.manifests import repeats
+from speech_datamodule.manifests.strings import trimmed
 
 
 @pytest.mark.parametrize("width", [1, 8, 40])
-@pytest.mark.parametrize("grouped_from", [1, 10**9])
-def test_a_repeated_id_is_never_missed_among_many_unsorted_ones(width, grouped_from, monkeypatch):
-    monkeypatch.setattr("speech_datamodule.manifests.strings._MANY_CELLS", grouped_from)
+@pytest.mark.parametrize("collides", [False, True])
+def test_repeats_are_counted_exactly_even_where_hashes_collide(width, collides, monkeypatch):
+    if collides:
+        monkeypatch.setattr(repeats, "_hashes", lambda block: np.zeros(len(block), np.uint64))
     rng = np.random.default_rng(width)
-    ids = [f"{'é' * (n % width)}{n}" for n in rng.permutation(70_000)]
+    ids = ["", *(f"{'é' * (n % width)}{n}" for n in rng.permutation(70_000))]
 
-    def column(values):
-        return pa.chunked_array([values[:100], [], values[100:]], pa.large_string())[1:]
+    def uses(values):
+        return repeats.earlier_uses(pa.chunked_array([["x", *values[:100]], [], values[100:]], pa.large_string())[1:])
 
-    assert count_repeats(column(ids)) == count_repeats(column(sorted(ids))) == 0
-    for first, second in [(1, 2), (99, 69_999), *rng.choice(np.arange(1, 70_000), (10, 2), replace=False)]:
-        assert count_repeats(column([ids[first] if n == second else name for n, name in enumerate(ids)])) == 1
+    assert uses(ids) is None and uses(sorted(ids)) is None
+    assert uses(sorted([*ids, sorted(ids)[99]])).nonzero()[0].tolist() == [100]
+    again, seen, expected = [*ids, "", *(ids[n] for n in rng.integers(0, 500, 900))], Counter(), []
+    for name in again:
+        expected.append(seen[name])
+        seen[name] += 1
+    assert uses(again).tolist() == expected
 
 
 @pytest.mark.parametrize("space", ["", " ", "\t", "\xa0", "\u3000"])

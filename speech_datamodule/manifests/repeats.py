@@ -1,0 +1,77 @@
+"""Finding repeated ids. A hash table of all the ids would take several times their own size."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.manifests.blocks import Column, blocks, gathered
+from speech_datamodule.manifests.strings import edges_and_bytes
+
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+
+
+def earlier_uses(ids: Column) -> np.ndarray | None:
+    """For each cell, how many earlier ones equal it. None if they all differ."""
+    if _is_rising(ids) or (is_suspect := _may_repeat(ids)) is None:
+        return None
+    ends = np.cumsum([len(block) for block in blocks(ids)])
+    suspects = gathered(
+        block.filter(is_suspect[end - len(block) : end]) for block, end in zip(blocks(ids), ends, strict=True)
+    )
+    encoded = pc.dictionary_encode(suspects)
+    del suspects
+    seen, found = np.zeros(len(encoded.chunk(0).dictionary), np.uint32), []
+    for codes in (block.indices.to_numpy() for block in encoded.chunks):
+        order = np.argsort(codes, kind="stable")
+        distinct, firsts, counts = np.unique(codes[order], return_index=True, return_counts=True)
+        found.append(seen[codes])
+        found[-1][order] += (np.arange(len(codes)) - firsts.repeat(counts)).astype(np.uint32)
+        seen[distinct] += counts.astype(np.uint32)
+    uses = np.zeros(len(ids), np.uint32)
+    uses[is_suspect] = np.concatenate(found)
+    return uses if seen.max() > 1 else None
+
+
+def _is_rising(ids: Column) -> bool:
+    """Sorted ids are common, and need no hashing."""
+    last = None
+    for block in blocks(ids):
+        if (last is not None and last >= block[0].as_py()) or pc.greater_equal(block[:-1], block[1:]).true_count:
+            return False
+        last = block[-1].as_py()
+    return True
+
+
+def _may_repeat(ids: Column) -> np.ndarray | None:
+    """True for every cell whose hash another has, and for a few more. None if no two hashes are equal."""
+    hashes = np.concatenate(list(map(_hashes, blocks(ids))))
+    tops = (hashes >> np.uint64(64 - (bits := min(len(ids).bit_length() + 1, 32)))).astype(np.uint32)
+    hashes.sort()
+    if not len(shared := hashes[1:][hashes[1:] == hashes[:-1]]):
+        return None
+    del hashes
+    is_shared = np.zeros(1 << bits, bool)
+    shared >>= np.uint64(64 - bits)
+    is_shared[shared.view(np.int64)] = True
+    return is_shared[tops]
+
+
+def _hashes(block: pa.Array) -> np.ndarray:
+    """Eight bytes of every cell at a time."""
+    edges, content = edges_and_bytes(block.cast(pa.large_string()))
+    padded = np.concatenate([content[edges[0] : edges[-1]], np.zeros(8, np.uint8)])
+    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    places, left = edges[:-1] - edges[0], np.diff(edges)
+    hashes, rows = np.empty(len(block), np.uint64), np.arange(len(block))
+    mixed = left.astype(np.uint64) << np.uint64(56)
+    while len(rows):
+        mixed ^= words[places] if (shortest := left.min()) >= 8 else words[places] & _LOW_BYTES[np.minimum(left, 8)]
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(29)
+        mixed *= np.uint64(0xBF58476D1CE4E5B9)
+        if shortest <= 8:
+            hashes[rows], goes_on = mixed, np.flatnonzero(left > 8)
+            rows, places, left, mixed = rows[goes_on], places[goes_on], left[goes_on], mixed[goes_on]
+        places += 8
+        left -= 8
+    return hashes
