@@ -34,7 +34,10 @@ def digest(value: Any) -> str:
 
 
 def checksum(numbers: np.ndarray, dtype: str = "<i8") -> str:
-    return f"{zlib.crc32(np.ascontiguousarray(numbers, dtype).data):08x}"
+    value = 0
+    for start in range(0, len(numbers), _PIECE_BYTES):
+        value = zlib.crc32(np.ascontiguousarray(numbers[start : start + _PIECE_BYTES], dtype).data, value)
+    return f"{value:08x}"
 
 
 def file_version(path: Path) -> str:

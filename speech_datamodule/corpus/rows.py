@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from speech_datamodule.corpus.lengths import Lengths, frame_seconds
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.limits import MAX_CLIP_SECONDS
+from speech_datamodule.manifests.blocks import first_where
 from speech_datamodule.manifests.facts import FILL, GAIN, INNER_SECONDS, LOWEST_RATE, PROBLEM, SPEED, VIEW_START
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.shared_arrays import by_reference
 from speech_datamodule.storage.clips import FrameClip, SoundClip, are_as_declared, require_length
 from speech_datamodule.storage.locations import Locator, is_named_as_sound, parse_location
 from speech_datamodule.storage.sources import Matrix, Sound
@@ -36,9 +40,17 @@ class SpeechRows:
         self.corpus, self.locators, self.declared, self.extractor = corpus, locators, declared, extractor
         self._stored_frames = list(map(self._frames_if_stored, corpus.tables, declared))
         self._have_spans = [
-            any(table.has(name) and (table.columns[name].to_numpy() > 0).any() for name in _STARTS)
+            any(table.has(name) and first_where(table.columns[name], _is_positive) is not None for name in _STARTS)
             for table in corpus.tables
         ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        declared = [Lengths(by_reference(counts), unit) for counts, unit in self.declared]
+        return vars(self) | {"declared": declared, "_stored_frames": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._stored_frames = list(map(self._frames_if_stored, self.corpus.tables, self.declared))
 
     def lengths(self) -> np.ndarray:
         """Declared, in ticks."""
@@ -157,6 +169,10 @@ class SpeechRows:
         if declared.unit == frame_seconds(self.extractor, table):
             return declared.counts
         return table.columns["n_frames"].to_numpy() if table.has("n_frames") and table.has("duration") else None
+
+
+def _is_positive(cells: pa.Array) -> pa.Array:
+    return pc.greater(cells, 0)
 
 
 def _number(table: Table, column: str, index: int) -> float | None:

@@ -120,7 +120,8 @@ class SpeechReader(Reader):
 
     def rows(self, corpus: Corpus) -> SpeechRows:
         def make() -> SpeechRows:
-            lengths = list(map(self.declared_lengths, corpus.tables))
+            declared = map(self.declared_lengths, corpus.tables)
+            lengths = [Lengths(self.store.share(counts), unit) for counts, unit in declared]
             return SpeechRows(corpus, self.locators(corpus), lengths, self.extractor)
 
         return self.store.once(("rows", *(table.key for table in corpus.tables)), make)

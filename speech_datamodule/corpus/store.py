@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from speech_datamodule.cache import Cache
 from speech_datamodule.options import absolute, local_path
 from speech_datamodule.reporting import log
 from speech_datamodule.settings import Settings
+from speech_datamodule.shared_arrays import shared
 
 Value = TypeVar("Value")
 
@@ -43,6 +46,10 @@ class Store:
         if name not in self._derived:
             self._derived[name] = make()
         return self._derived[name]
+
+    def share(self, array: np.ndarray) -> np.ndarray:
+        """For one that is kept, and has a value for each row. The node's ranks and workers then hold it once."""
+        return shared(self.cache, array)
 
     def has_made(self, name: Any) -> bool:
         return name in self._derived

@@ -28,6 +28,7 @@ from speech_datamodule.sampling.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.sampling.stages import StagedPlan
 from speech_datamodule.sampling.token_caps import by_class_then_length, token_classes
 from speech_datamodule.sampling.training import LengthPlan
+from speech_datamodule.shared_arrays import Share, narrowed
 
 _OVERHANG_SECONDS = 0.025
 _OLD_PLAN = (
@@ -85,20 +86,35 @@ class Measured:
         caps = dataclasses.replace(self.caps, tokens=batching.max_tokens, joint=joint)
         return dataclasses.replace(self, tokens=tokens, too_long=too_long, caps=caps)
 
+    def shared(self, share: Share) -> "Measured":
+        lengths = share(self.lengths)
+        costs = lengths if self.costs is self.lengths else share(self.costs)
+        tokens = None if self.tokens is None else share(self.tokens)
+        return dataclasses.replace(self, lengths=lengths, costs=costs, tokens=tokens)
+
     def training(
-        self, rules: Mapping[str, np.ndarray], mixing: Mixing, batching: Batching, seed: int, version: int
+        self,
+        rules: Mapping[str, np.ndarray],
+        mixing: Mixing,
+        batching: Batching,
+        seed: int,
+        version: int,
+        share: Share = np.asarray,
     ) -> Training:
-        """`rules` marks the rows to drop, under each reason."""
+        """`rules` marks the rows to drop, under each reason. What the plan keeps goes through `share`."""
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
-        rows, strata, stages = np.flatnonzero(kept), _strata(self.corpus, kept, mixing), mixing.stages()
+        rows, stages = share(narrowed(np.flatnonzero(kept))), mixing.stages()
+        strata = _strata(self.corpus, kept, mixing)
+        if len(stages) > 1:
+            strata = [stratum._replace(rows=share(stratum.rows)) for stratum in strata]
         sizes, mixes = total_lengths(strata, self.lengths), list(stages.values())
         keys = [f"the weights of data.mixing.schedule at epoch {epoch}" for epoch in stages]
         keys[0] = "data.mixing.weights" if mixes[0].weights == mixing.weights else keys[0]
         ratios = [draw_ratios(strata, sizes, mix, key) for mix, key in zip(mixes, keys, strict=True)]
         classes = sort_keys = None
         if self.tokens is not None and self.caps.counts_tokens:
-            classes = token_classes(self.costs, self.tokens, rows, self.caps)
-            sort_keys = by_class_then_length(self.costs, classes)
+            classes = share(token_classes(self.costs, self.tokens, rows, self.caps))
+            sort_keys = share(by_class_then_length(self.costs, classes))
         strayed: set[int] = set()
 
         def stage_plan(number: int, scale: float) -> LengthPlan:
@@ -110,7 +126,9 @@ class Measured:
                 if version >= 2:
                     order = self.lengths if sort_keys is None else sort_keys
                     slots = PooledSlots(order, self.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], seed)
-            return LengthPlan(self.costs, slots, self.caps, batching, seed, self.tokens, classes)
+            slots.share(share)
+            (made := LengthPlan(self.costs, slots, self.caps, batching, seed, self.tokens, classes)).share(share)
+            return made
 
         plan = StagedPlan(list(stages), stage_plan, self.caps.row_multiple) if len(stages) > 1 else stage_plan(0, 1)
         shares, reports = {}, []
@@ -183,9 +201,15 @@ def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> list[Stratum]:
         )
     strata = []
     for table, start in zip(corpus.tables, corpus.starts, strict=False):
-        for group, rows in _groups(table, np.flatnonzero(kept[start : start + len(table)]), mixing.by):
+        for group, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), mixing.by):
             target = group.rpartition("-")[2] if mixing.by == "language" else group
-            strata.append(Stratum(group, start + rows, (table.name, short_name(Path(table.name)), target)))
+            strata.append(
+                Stratum(
+                    group,
+                    narrowed(np.add(rows, start, dtype=np.int64)),
+                    (table.name, short_name(Path(table.name)), target),
+                )
+            )
     return strata
 
 

@@ -80,7 +80,8 @@ class Split:
 
     def plan_training(self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None) -> Training:
         engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
-        return measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version)
+        measured = measured.shared(engine.store.share)
+        return measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store.share)
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         return measured.evaluation(self.engine.speech.excluded(self.corpus))

@@ -18,6 +18,7 @@ from speech_datamodule.manifests.table import Corpus
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.shared_arrays import by_reference
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.opening_ahead import Opening, OpeningAhead
 
@@ -46,6 +47,9 @@ class BuildContext:
         # Remote rows are read side by side anyway.
         locators = reader.locators(corpus) if reads == 1 else []
         return cls(corpus=corpus, seed=reader.run.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"substitutes": by_reference(self.substitutes)}
 
     def openings(self, order: WorkOrder) -> Iterator[Opening]:
         for number, index in map(self.corpus.locate, order.rows.tolist() if self.locators else ()):

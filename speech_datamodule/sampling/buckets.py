@@ -65,7 +65,9 @@ def cut_buckets(lengths: np.ndarray, caps: Caps, least_batches: int) -> list[Buc
 class _Cutter:
     def __init__(self, lengths: np.ndarray, caps: Caps, least_batches: int) -> None:
         self.lengths, self.caps, self.least_batches = lengths, caps, least_batches
-        self.totals = np.concatenate([[0.0], np.cumsum(lengths, dtype=np.float64)])
+        self.totals = np.zeros(len(lengths) + 1)
+        self.totals[1:] = lengths
+        np.cumsum(self.totals, out=self.totals)
 
     def cut(self, pair_price: float) -> list[Bucket]:
         buckets, start = [], 0

@@ -54,11 +54,11 @@ def cut(
 ) -> Sequence[WorkOrder]:
     """Consecutive batches of the given sizes, served in the given order. Draws are numbered by place in `rows`."""
     edges = np.concatenate([[0], np.cumsum(sizes)])
-    whole = WorkOrder(rows, epoch, first_draw)
 
     def batch_at(place: int) -> WorkOrder:
         index = place if order is None else order[place]
-        return whole.part(int(edges[index]), int(edges[index + 1]))
+        start = int(edges[index])
+        return WorkOrder(rows[start : edges[index + 1]].astype(np.int64, copy=False), epoch, first_draw + start)
 
     return Lazy(range(len(sizes if order is None else order)), batch_at)
 

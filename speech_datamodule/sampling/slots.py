@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from speech_datamodule.rng import permutation
+from speech_datamodule.shared_arrays import Share, narrowed
 
 # How far an epoch's total length may be from the one asked for, and from another epoch's.
 _MOST_ERROR, _MOST_SWING = 0.1, 0.02
@@ -18,8 +19,14 @@ _HEAVIEST = 1 << 24
 class Slots(Protocol):
     """`bounds` is sorted downward. No row is drawn more than about `most_copies` times in an epoch."""
 
-    bounds: np.ndarray
     most_copies: int
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """Computed anew each time, since only planning needs it."""
+
+    def share(self, share: Share) -> None:
+        """Passes what is kept for each row or slot through `share`."""
 
     def rows(self, epoch: int) -> np.ndarray:
         """The row in each slot, in the order of `bounds`."""
@@ -30,11 +37,18 @@ class Slots(Protocol):
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:
     """The order that sorts the lengths downward, with ties left in place."""
-    steps = (lengths.max(initial=0) - lengths) // max(int(np.gcd.reduce(lengths)), 1)
+    steps = lengths.max(initial=0) - lengths
+    del lengths
+    steps //= max(int(np.gcd.reduce(steps)), 1)
     # NumPy sorts 16-bit keys by radix, many times faster than wider ones, so they are taken 16 bits at a time.
-    order = np.argsort(steps.astype(np.uint16), kind="stable")
-    for shift in range(16, int(steps.max(initial=0)).bit_length(), 16):
-        order = order[np.argsort((steps[order] >> shift).astype(np.uint16), kind="stable")]
+    digits = [steps.astype(np.uint16)]
+    while steps.max(initial=0) >> 16:
+        steps >>= 16
+        digits.append(steps.astype(np.uint16))
+    del steps
+    order = narrowed(np.argsort(digits[0], kind="stable"))
+    for digit in digits[1:]:
+        order = order[np.argsort(digit[order], kind="stable")]
     return order
 
 
@@ -48,12 +62,24 @@ class StratumSlots:
 
     def __init__(self, lengths: np.ndarray, strata: Sequence[tuple[np.ndarray, int]]) -> None:
         self._strata = [(rows[longest_first(lengths[rows])], count) for rows, count in strata]
-        # Epoch 0 has no offset, so it takes the longest row that each slot ever will.
-        bounds = lengths[self._by_stratum(epoch=0)]
-        # The strata are each sorted already, and the stable sort merges such runs in one pass.
-        self._order = np.argsort(-bounds, kind="stable") if len(strata) > 1 else slice(None)
-        self.bounds = bounds[self._order]
+        self._lengths = lengths
+        self._order: np.ndarray | slice = slice(None)
+        if len(strata) > 1:
+            # The strata are each sorted already, and the stable sort merges such runs in one pass.
+            self._order = narrowed(np.argsort(np.negative(bounds := self.bounds, out=bounds), kind="stable"))
         self.most_copies = max(math.ceil(count / len(rows)) for rows, count in strata)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        # Epoch 0 has no offset, so it takes the longest row that each slot ever will.
+        return self._lengths[self.rows(epoch=0)]
+
+    def share(self, share: Share) -> None:
+        # In one piece, so that many small strata are shared too.
+        whole = share(np.concatenate([rows for rows, _ in self._strata]))
+        parts = np.split(whole, np.cumsum([len(rows) for rows, _ in self._strata])[:-1])
+        self._strata = [(rows, count) for rows, (_, count) in zip(parts, self._strata, strict=True)]
+        self._order = self._order if isinstance(self._order, slice) else share(self._order)
 
     def rows(self, epoch: int) -> np.ndarray:
         return self._by_stratum(epoch)[self._order]
@@ -78,14 +104,16 @@ class StratumSlots:
         return is_near and most - least <= max(_MOST_SWING * wanted, longest)
 
     def _by_stratum(self, epoch: int) -> np.ndarray:
-        return np.concatenate(
-            [
-                rows
-                if count == len(rows)
-                else rows[(np.arange(count) * len(rows) + epoch * count % len(rows)) // count]
-                for rows, count in self._strata
-            ]
-        )
+        def taken(rows: np.ndarray, count: int) -> np.ndarray:
+            if count == len(rows):
+                return rows
+            places = np.arange(count)
+            places *= len(rows)
+            places += epoch * count % len(rows)
+            places //= count
+            return rows[places]
+
+        return np.concatenate([taken(rows, count) for rows, count in self._strata])
 
 
 class PooledSlots:
@@ -106,7 +134,14 @@ class PooledSlots:
         self._count = max(1, round(math.fsum(len(rows) * ratio for rows, ratio in strata)))
         self._spacing = int(self._ends[-1]) / self._count
         self._sweep = math.ceil(self._spacing / _HEAVIEST)
-        self.bounds, self.most_copies = costs[self._under_points(0)], math.ceil(highest)
+        self._costs, self.most_copies = costs, math.ceil(highest)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        return self._costs[self._under_points(0)]
+
+    def share(self, share: Share) -> None:
+        self._rows, self._ends = share(self._rows), share(self._ends)
 
     def rows(self, epoch: int) -> np.ndarray:
         sweep, within = divmod(epoch, self._sweep)

@@ -14,6 +14,7 @@ from speech_datamodule.sampling.buckets import Bucket, cut_buckets, sorted_sizes
 from speech_datamodule.sampling.orders import DRAWS_PER_CHANGE, Lazy, WorkOrder, cut
 from speech_datamodule.sampling.slots import Slots, StratumSlots
 from speech_datamodule.sampling.token_caps import Run, runs_by_class
+from speech_datamodule.shared_arrays import Share, narrowed
 
 # Raised when a correction changes what some settings plan. A resumed run keeps the version that it began with.
 # 2: `PooledSlots`, where `StratumSlots` would stray from data.mixing.epoch_hours.
@@ -31,6 +32,7 @@ class LengthPlan:
     batch_count: int
     draw_count: int
     _sizes: np.ndarray
+    _slot_order: np.ndarray | slice
 
     def __init__(
         self,
@@ -45,6 +47,10 @@ class LengthPlan:
         self._lengths, self._tokens, self._classes, self._caps = lengths, tokens, classes, caps
         self._options, self._order, self._seed, self._first_draw = options, options.order, seed, 0
         self._fill(StratumSlots(lengths, slots) if isinstance(slots, Sequence) else slots)
+
+    def share(self, share: Share) -> None:
+        if not isinstance(self._slot_order, slice):
+            self._slot_order = share(narrowed(self._slot_order))
 
     def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
         rows, shuffle = self._rows(epoch)
@@ -98,9 +104,10 @@ class LengthPlan:
             self.batch_count = len(self._sizes)
 
     def _fill(self, slots: Slots, *, in_fewest_batches: bool = False) -> None:
-        runs = [Run(slots.bounds, self._caps)]
-        self._slot_order: np.ndarray | slice = slice(None)
-        if self._classes is not None:
+        self._slot_order = slice(None)
+        if self._classes is None:
+            runs = [Run(slots.bounds, self._caps)]
+        else:
             runs, self._slot_order = runs_by_class(slots, self._lengths, self._classes, self._caps)
         least_batches = max(min(slots.most_copies, _MOST_BATCHES_FOR_COPIES), 2 * (self._options.token_groups or 0))
         self._slots, self._buckets, sizes = slots, list[Bucket](), list[int]()
@@ -118,7 +125,7 @@ class LengthPlan:
                 sizes += itertools.chain.from_iterable(bucket.batch_sizes() for bucket in buckets)
         self._bucket_starts = [0, *itertools.accumulate(bucket.slots for bucket in self._buckets)]
         self._sizes = np.array(sizes, dtype=np.int64)
-        self.batch_count, self.draw_count = len(sizes), len(slots.bounds)
+        self.batch_count, self.draw_count = len(sizes), self._bucket_starts[-1]
 
     def _rows(self, epoch: int) -> tuple[np.ndarray, Callable[[int], None]]:
         """The row in each slot, and what puts a bucket of them in order.
