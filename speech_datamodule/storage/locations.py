@@ -21,7 +21,7 @@ from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.sounds.opening import open_sound
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sources import Matrix, Sound
-from speech_datamodule.urls import is_url, without_secrets
+from speech_datamodule.urls import is_http, is_url, without_secrets, without_signature
 
 Result = TypeVar("Result")
 
@@ -129,7 +129,16 @@ class Locator:
         try:
             return self._retried(location, attempt)
         except RowError as error:
-            raise type(error)(f"{without_secrets(location)}: {error}." if location else f"{error}.") from error
+            shown = without_secrets(without_signature(location) if any(map(is_http, self.folders)) else location)
+            raise type(error)(f"{shown}: {error}." if location else f"{error}.") from error
+
+    def join(self, folder: str, path: str) -> str:
+        """Where a path from a manifest leads, if it starts in that folder."""
+        if is_url(path):
+            return path
+        if self._remote and is_url(folder) and not os.path.isabs(path):
+            return self._remote.below(folder, path, self.folders)
+        return os.path.join(folder, path)
 
     def blob(self, path: str, offset: int = 0, size: int | None = None, partly: bool = False) -> Blob:
         if not path:
@@ -168,7 +177,7 @@ class Locator:
             failures += 1
 
     def _open(self, folder: str, path: str, offset: int, size: int | None, partly: bool) -> Blob:
-        path = path if is_url(path) else os.path.join(folder, path)
+        path = self.join(folder, path)
         if self._remote and is_url(path):
             return self._remote.blob(path, offset, size, partly=partly, retried=functools.partial(self._retried, path))
         return FileBlob(path, offset, size)

@@ -4,24 +4,33 @@ import contextlib
 import dataclasses
 import errno
 import os
+import posixpath
+import re
+import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
 from speech_datamodule.cache import atomic, digest
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.options import Options
+from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
 from speech_datamodule.storage.ranged import RangedBlob, Retried
-from speech_datamodule.urls import without_secrets
+from speech_datamodule.urls import child_url, is_http, may_be_relative_url, without_secrets
 
 # The cache is kept in folders of about this size, so that making room never lists much of it.
 _CACHE_FOLDER_BYTES = 1 << 26
-_MOST_SIZES_KEPT = 100_000
+_MOST_ANSWERS_KEPT = 100_000
+# These log in to the URL's host, and their one connection serves one thread at a time.
+_ONE_CONNECTION = ("ftp", "sftp", "ssh")
+_LOGIN_FAILURES = ("error_perm: 530", "AuthenticationException")
+# Asked for a range, these would fetch megabytes more.
+_READING_AHEAD = ("hf://", "ftp://")
 
 
 class _RangesIgnored(RowError):
@@ -47,23 +56,64 @@ class RemoteFiles:
         self.options, self._cache_folder = options, cache_folder / "remote"
         self._secrets: dict[str, tuple[str, str]] = {}
         self._file_systems: dict[tuple[int, str], Any] = {}
+        self._locks: dict[tuple[int, str], threading.Lock] = {}
         self._sizes: dict[str, int] = {}
+        self._are_names: dict[tuple[str, ...], bool] = {}
+        self._versions: dict[str, set[str]] = {}
+        # The file systems whose listings have been dropped. None where older listings will do.
+        self._refreshed: set[tuple[int, str]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_file_systems": {}}
+        return vars(self) | {"_file_systems": {}, "_locks": {}}
 
     def afresh(self) -> "RemoteFiles":
         """With the same access, and nothing remembered or kept of any file."""
         fresh = RemoteFiles(dataclasses.replace(self.options, cache_gigabytes=None), self._cache_folder.parent)
         fresh._secrets, fresh._file_systems = self._secrets, self._file_systems
+        fresh._locks, fresh._versions, fresh._refreshed = self._locks, self._versions, set()
         return fresh
+
+    def note_version(self, url: str, version: str) -> None:
+        """Of a file or a whole folder. What was kept of another version is then not used."""
+        self._versions.setdefault(url, set()).add(version)
+
+    def _noted_versions(self, url: str) -> list[str]:
+        found: list[str] = []
+        while self._versions and url:
+            found += sorted(self._versions.get(url, ()))
+            url = url.rpartition("/")[0]
+        return found
+
+    def below(
+        self, folder: str, name: str, others: Sequence[str] = (), exists: Callable[[str], bool] | None = None
+    ) -> str:
+        """The URL of a relative path. One such as `a%20b.wav` may be a name or be escaped, so the server is asked.
+
+        `others` are the further folders in which the path is looked for. It has one meaning in all of them.
+        """
+        if is_http(folder) and may_be_relative_url(name):
+            folders = sorted({folder, *filter(is_http, others)})
+            if (is_name := self._are_names.get(key := (name, *folders))) is None:
+                if len(self._are_names) >= _MOST_ANSWERS_KEPT:
+                    self._are_names.clear()
+                is_name = self._are_names[key] = _is_name(name, folders, exists or self._has_file)
+            if not is_name:
+                return posixpath.join(folder, name)
+        return child_url(folder, name)
+
+    def _has_file(self, url: str) -> bool:
+        with self.request(url) as (file_system, path):
+            return web.has_file(file_system, path)
 
     def hide(self, url: str) -> str:
         """The URL without its credentials. Requests to it, beside it or under it get them back."""
         parts, public = urlsplit(url), without_secrets(url)
         if public != url:
             scope = public.rpartition("/")[0] if "." in parts.path.rpartition("/")[2] else public.rstrip("/")
-            secret = "".join(parts.netloc.rpartition("@")[:2]), f"?{parts.query}" if parts.query else ""
+            # A pattern's credentials hold from the folder that it starts in.
+            scope = re.sub(r"/[^/]*\*.*", "", scope)
+            user = "".join(parts.netloc.rpartition("@")[:2]) if "@" not in urlsplit(public).netloc else ""
+            secret = user, f"?{parts.query}" if parts.query and "?" not in public else ""
             # A signed URL holds for its own file alone, so that one keeps its own whatever its neighbours have.
             self._secrets[f"{scope}/"] = self._secrets[f"{public}/"] = secret
         return public
@@ -73,30 +123,60 @@ class RemoteFiles:
         """Yields the file system and the path. Every failure becomes an OSError that holds no credentials."""
         scope = max((scope for scope in self._secrets if f"{url}/".startswith(scope)), key=len, default="")
         user, query = self._secrets.get(scope, ("", ""))
-        file_system = self._file_system(protocol := url.partition("://")[0])
+        protocol, _, rest = url.partition("://")
+        host, _, path = rest.partition("/")
         try:
-            yield file_system, url.replace("://", f"://{user}", 1) + query
+            if protocol in _ONE_CONNECTION:
+                with self._connection(protocol, user + host) as file_system:
+                    yield file_system, f"/{path}"
+            else:
+                has_query = is_http(url) and "?" in url
+                yield self._file_system(protocol), f"{protocol}://{user}{rest}{'' if has_query else query}"
+        except SettingsError:
+            raise
         except Exception as error:
             # Asked for a size over HTTP, fsspec calls every failure a missing file.
             raise _plain_error(
                 (protocol.startswith("http") and isinstance(error, FileNotFoundError) and error.__cause__) or error
             ) from None
 
-    def _file_system(self, protocol: str) -> Any:
+    @contextlib.contextmanager
+    def _connection(self, protocol: str, host: str) -> Iterator[Any]:
+        key = (os.getpid(), f"{protocol}://{host}")
+        with self._locks.setdefault(key, threading.Lock()):
+            try:
+                yield self._file_system(protocol, host)
+            except FileNotFoundError:
+                raise
+            except Exception:
+                # The server may have closed it, so a retry logs in again.
+                self._file_systems.pop(key, None)
+                raise
+
+    def _file_system(self, protocol: str, host: str = "") -> Any:
         import fsspec
 
         if "::" in protocol:
             raise SettingsError(
                 f"{protocol}:// is a chained URL. Give a plain one, and see data.remote.cache_gigabytes."
             )
-        if (key := (os.getpid(), protocol)) not in self._file_systems:
+        if (key := (os.getpid(), f"{protocol}://{host}")) not in self._file_systems:
             options = self.options.storage_options
             if options.keys() <= set(fsspec.available_protocols()):
                 options = options.get(protocol, {})
+            if protocol in _ONE_CONNECTION:
+                options = {**_login(host), **options, "skip_instance_cache": True}
             try:
                 self._file_systems[key] = fsspec.filesystem(protocol, **options)
             except (ImportError, ValueError) as error:
-                raise SettingsError(f"Cannot read {protocol}:// URLs: {error}. Install the `remote` extra.") from None
+                remedy = "Install the `remote` extra for HTTP and S3, or else the protocol's own package"
+                raise SettingsError(f"Cannot read {protocol}:// URLs: {error}. {remedy}.") from None
+        if self._refreshed is not None and key not in self._refreshed:
+            # fsspec keeps listings for as long as the process lives, and answers from them about single files too.
+            with self._locks.setdefault((key[0], ""), threading.Lock()):
+                if key not in self._refreshed:
+                    self._file_systems[key].invalidate_cache()
+                    self._refreshed.add(key)
         return self._file_systems[key]
 
     def blob(self, url: str, offset: int, size: int | None, *, partly: bool, retried: Retried) -> Blob:
@@ -107,7 +187,7 @@ class RemoteFiles:
                     lambda start, count: self.read(url, offset + start, count),
                     slice_size(self.size(url), offset, None) if size is None else size,
                     retried,
-                    [url, offset],
+                    [url, offset, *self._noted_versions(url)],
                 )
             except _RangesIgnored:
                 if offset:
@@ -117,16 +197,19 @@ class RemoteFiles:
 
     def size(self, url: str) -> int:
         if (size := self._sizes.get(url)) is None:
-            if len(self._sizes) >= _MOST_SIZES_KEPT:
+            if len(self._sizes) >= _MOST_ANSWERS_KEPT:
                 self._sizes.clear()
             with self.request(url) as (file_system, path):
-                size = self._sizes[url] = int(file_system.size(path))
+                size = file_system.size(path)
+            if size is None:
+                raise _RangesIgnored("the server does not tell its size. Serve it as it is, with no Content-Encoding")
+            size = self._sizes[url] = int(size)
         return size
 
     def read(self, url: str, offset: int, size: int | None) -> bytes:
         if not self.options.cache_gigabytes:
             return self._fetch(url, offset, size)
-        budget, name = int(self.options.cache_gigabytes * 1e9), digest([url, offset, size])
+        budget, name = int(self.options.cache_gigabytes * 1e9), digest([url, offset, size, *self._noted_versions(url)])
         folders = max(1, budget // _CACHE_FOLDER_BYTES)
         path = self._cache_folder / str(folders) / str(int(name, 16) % folders) / name
         with contextlib.suppress(OSError):
@@ -141,11 +224,12 @@ class RemoteFiles:
         return content
 
     def _fetch(self, url: str, offset: int, size: int | None) -> bytes:
+        exactly = {"cache_type": "none"} if url.startswith(_READING_AHEAD) else {}
         with self.request(url) as (file_system, path):
             content = (
                 file_system.cat_file(path)
                 if size is None
-                else file_system.cat_file(path, start=offset, end=offset + size)
+                else file_system.cat_file(path, start=offset, end=offset + size, **exactly)
             )
         if size is None or len(content) == size:
             return content
@@ -155,11 +239,34 @@ class RemoteFiles:
         raise OSError(errno.EIO, "the answer was cut short")
 
 
+def _is_name(name: str, folders: Sequence[str], exists: Callable[[str], bool]) -> bool:
+    """Whether a file has exactly that name. There must then be none at the URL that the name also spells."""
+    named = next(filter(exists, (child_url(folder, name) for folder in folders)), None)
+    if named and (other := next(filter(exists, (posixpath.join(folder, name) for folder in folders)), None)):
+        both = f"{_without_escaped_query(named)} and {without_secrets(other)}"
+        raise RowError(f"it could mean both {both}. Write the full URL of the one that you mean")
+    return named is not None
+
+
+def _without_escaped_query(text: str) -> str:
+    """A signature is still a secret where it was tried as part of a name."""
+    return re.sub(r"%3F[^\s'\"]*=[^\s'\"]*", "%3F...", text)
+
+
+def _login(host: str) -> dict[str, Any]:
+    """From `user:password@host:port`."""
+    parts = urlsplit(f"//{host}")
+    names = {"username": parts.username, "password": parts.password}
+    given = {"host": parts.hostname, "port": parts.port} | {key: unquote(name or "") for key, name in names.items()}
+    return {key: value for key, value in given.items() if value}
+
+
 def _plain_error(error: BaseException) -> Exception:
-    status, said = getattr(error, "status", None), without_secrets(f"{type(error).__name__}: {error}")[:200]
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    said = _without_escaped_query(without_secrets(f"{type(error).__name__}: {error}"))[:200]
+    if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "there is no such file")
-    if isinstance(error, PermissionError) or status in (401, 403):
+    if isinstance(error, PermissionError) or status in (401, 403) or said.startswith(_LOGIN_FAILURES):
         return PermissionError(errno.EACCES, "access is denied")
     if isinstance(error, TypeError) and "keyword argument" in said:
         return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")

@@ -1,0 +1,53 @@
+"""What each file system says of a file that shows whether it has changed."""
+
+import datetime
+import email.utils
+import time
+from collections.abc import Mapping
+from typing import Any
+
+# Each of these changes at every write. In order: the Hub's repositories and buckets, Google Cloud Storage, S3 and
+# HTTP, Azure, and two more of HTTP's.
+_MARKS = ("blob_id", "xet_hash", "generation", "ETag", "etag", "Content-MD5", "Digest")
+# HTTP, SFTP and local files, FTP, and others.
+_TIMES = ("Last-Modified", "mtime", "modify", "LastModified", "last_modified")
+# How far a server's clock may be from ours, where it does not tell its own.
+_CLOCK_ERROR_SECONDS = 1
+_FINE_TICK_SECONDS = 0.02
+
+
+def version_of(details: Mapping[str, Any]) -> str | None:
+    """From fsspec's details of a file. Returns None if they cannot show a change that keeps the size.
+
+    A time tells only the second, so for a file that was just written this waits until that second is over. What is
+    read after that cannot be replaced under the same time.
+    """
+    mark = next((str(details[name]) for name in _MARKS if details.get(name)), "")
+    written = next(filter(None, (_timestamp(details.get(name)) for name in _TIMES)), None)
+    # A weak ETag, or one of nginx's, holds no more than the time and the size.
+    is_only_a_time = written and mark.startswith(("W/", f'"{int(written):x}-'))
+    if mark and not is_only_a_time:
+        return f"{details.get('size')} {mark} {details.get('Last-Modified', '')}"
+    if written is None:
+        return None
+    now, tick = _timestamp(details.get("Date")), 1.0
+    if now is None:
+        now, tick = time.time(), _FINE_TICK_SECONDS if written % 1 else 1 + _CLOCK_ERROR_SECONDS
+    if written > now + _CLOCK_ERROR_SECONDS:
+        return None
+    time.sleep(max(0, written + tick - now))
+    return f"{details.get('size')} {mark} {written}"
+
+
+def _timestamp(value: Any) -> float | None:
+    if isinstance(value, datetime.datetime):
+        return value.timestamp()
+    if isinstance(value, int | float):
+        return value
+    try:
+        if str(value)[:14].isdecimal():
+            # FTP's MLSD. The time in its older LIST has no seconds, and is not understood here.
+            return datetime.datetime.strptime(f"{value[:14]}Z", "%Y%m%d%H%M%S%z").timestamp()
+        return email.utils.parsedate_to_datetime(str(value)).timestamp() if str(value).endswith("GMT") else None
+    except ValueError:
+        return None
