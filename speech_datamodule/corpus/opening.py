@@ -27,10 +27,9 @@ def open_source(
         table = read_arrow(cache, name, path, options)
     elif not isinstance(path, str):
         table = _files(name, list(map(str, path)), paths, cache, options)  # type: ignore[arg-type]
-    elif (url := paths.url(path)) and is_named_as_sound(url):
-        table = _files(name, [path], paths, cache, options)
-    elif url:
-        table = paths.remote_manifests().table(name, url, options, wants_audio, label_file)
+    elif url := paths.url(path):
+        remote = paths.remote_manifests().table(name, url, options, wants_audio, label_file)
+        table = _files(name, [path], paths, cache, options) if remote is None else remote
     else:
         found = paths.manifest(path)
         labels = label_file(found if found.is_dir() else found.parent)

@@ -3,17 +3,18 @@
 import copy
 import os
 import posixpath
+import re
 from pathlib import Path
 
 from speech_datamodule.cache import Cache
-from speech_datamodule.errors import ManifestError
+from speech_datamodule.errors import ManifestError, RowError
 from speech_datamodule.manifests.formats import SUFFIXES
 from speech_datamodule.manifests.remote import RemoteManifests
 from speech_datamodule.manifests.splits import find_manifest
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import PathLike, absolute, checked
 from speech_datamodule.storage.remote import Remote, RemoteFiles
-from speech_datamodule.urls import is_url
+from speech_datamodule.urls import is_url, without_signature
 
 
 class Paths:
@@ -50,7 +51,21 @@ class Paths:
         """Returns the URL of a split or a file, or None if it is local."""
         if is_url(name):
             return name
-        return posixpath.join(self.root_url, name) if self.root_url and not os.path.isabs(name) else None
+        return self._join(self.root_url, name) if self.root_url and not os.path.isabs(name) else None
+
+    def _join(self, folder: Path | str, name: str) -> str:
+        if is_url(name):
+            return name
+        if not is_url(folder) or os.path.isabs(name):
+            return os.path.join(folder, name)
+        try:
+            # Object stores do not understand "./".
+            return self.remote.below(str(folder), re.sub(r"^(\.(/+|$))+", "", name), exists=self._exists)
+        except RowError as error:
+            raise ManifestError(f"{without_signature(name)}: {str(error).rstrip('.')}.") from error
+
+    def _exists(self, url: str) -> bool:
+        return self.remote_manifests().exists(url)
 
     def remote_manifests(self) -> RemoteManifests:
         return RemoteManifests(self.remote, self._cache, self._retries)
@@ -60,7 +75,7 @@ class Paths:
         return find_manifest(split, self.root, SUFFIXES)
 
     def under_root(self, name: PathLike) -> str:
-        return os.path.join(self.root_url or self.root, name)
+        return self._join(self.root_url or self.root, os.fspath(name))
 
     def file(self, path: PathLike) -> Path:
         """A file that an option names. If it is remote, this is a local copy."""
@@ -73,7 +88,7 @@ class Paths:
 
     def file_in(self, folder: Path | str, name: str) -> Path | None:
         """A local copy if the folder is remote, and None if there is no such file."""
-        if is_url(path := os.path.join(folder, name)):
+        if is_url(path := self._join(folder, name)):
             return self.remote_manifests().file(path)
         return Path(path) if os.path.exists(path) else None
 
@@ -103,7 +118,8 @@ class Paths:
             usual = [self._given_root, table.folder]
         else:
             usual = [*filter(None, [self.root_url]), table.folder, self._launch_folder]
-        stated = [_below(folder, name) for folder in (table.folder, *usual) for name in table.facts.audio_folders]
+        names = table.facts.audio_folders
+        stated = [self._below(folder, name) for folder in (table.folder, *usual) for name in names]
         return [*first, *stated, *usual]
 
     def local(self, name: str) -> Path:
@@ -111,10 +127,9 @@ class Paths:
         path = Path(name).expanduser()
         return self.root / path if (self.root / path).exists() else self._launch_folder / path
 
-
-def _below(folder: Path | str, name: str) -> str:
-    """A server does not understand `..`, so it is taken out."""
-    if is_url(name) or os.path.isabs(name):
-        return name
-    scheme, separator, rest = str(folder).rpartition("://")
-    return scheme + separator + posixpath.normpath(posixpath.join(rest, name))
+    def _below(self, folder: Path | str, name: str) -> str:
+        """A server does not understand `..`, so it is taken out."""
+        if is_url(name) or os.path.isabs(name):
+            return name
+        scheme, separator, rest = self._join(folder, name).rpartition("://")
+        return scheme + separator + posixpath.normpath(rest)

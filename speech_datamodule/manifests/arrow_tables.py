@@ -5,7 +5,6 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -37,8 +36,8 @@ from speech_datamodule.manifests.selection import identities
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.source import Manifest
-from speech_datamodule.storage.locations import EMBEDDED, parse_location
-from speech_datamodule.urls import is_url
+from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
+from speech_datamodule.urls import is_http, is_url
 
 _METADATA = b"speech_datamodule"
 _NAMES = {**USUAL_NAMES, **{name: [name] for name in (*COUNTS, "cmvn")}}
@@ -136,7 +135,7 @@ def _as_json(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array(([json.dumps(cell, default=str) for cell in part] for part in parts), pa.large_string())
 
 
-def as_arrow(table: Table, folders: Sequence[str]) -> pa.Table:
+def as_arrow(table: Table, locator: Locator) -> pa.Table:
     """The table as a user sees it. Its audio has absolute paths, so that it can be mixed with others or saved."""
     shown: dict[str, Any] = {}
     for column, cells in table.columns.items():
@@ -148,12 +147,12 @@ def as_arrow(table: Table, folders: Sequence[str]) -> pa.Table:
         cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
         if table.is_text(column) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
             cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
-        shown[name] = _absolute(cells, folders) if column in ("audio", "cmvn") else _typed(column, cells)
+        shown[name] = _absolute(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
     if table.facts.ids == "made":
         shown[IDENTITY] = identities(table)
     if TEXT_PROBLEM in shown:
         shown["text"] = pc.if_else(pc.equal(shown.pop(TEXT_PROBLEM), ""), shown["text"], None)
-    facts = dataclasses.replace(table.facts, audio_folders=list(folders), digests={})
+    facts = dataclasses.replace(table.facts, audio_folders=list(locator.folders), digests={})
     order = sorted(shown, key=lambda name: (name != "id", name != "audio", name.startswith("_")))
     return pa.table({name: shown[name] for name in order}, metadata={_METADATA: json.dumps(dataclasses.asdict(facts))})
 
@@ -174,8 +173,13 @@ def _typed(column: str, cells: pa.Array) -> pa.Array:
     return cells
 
 
-def _absolute(locations: pa.Array, folders: Sequence[str]) -> pa.Array:
+def _absolute(locations: pa.Array, locator: Locator) -> pa.Array:
     """The first file in each folder shows where that folder is."""
+    folders = locator.folders
+
+    def url_of(start: str, location: str) -> str:
+        path = parse_location(location)[0]
+        return locator.retrying(location, lambda: locator.join(start, path)) + location[len(path) :]
 
     def start_of(location: str) -> str:
         path = parse_location(location)[0]
@@ -186,4 +190,9 @@ def _absolute(locations: pa.Array, folders: Sequence[str]) -> pa.Array:
     groups = pc.dictionary_encode(pc.if_else(is_fixed, "/", pc.replace_substring_regex(locations, "[^/]*$", "")))
     firsts = locations.take(pc.index_in(pa.array(range(len(groups.dictionary)), pa.int32()), groups.indices))
     starts = pa.array(map(start_of, firsts.to_pylist()), pa.large_string()).take(groups.indices)
-    return pc.if_else(is_fixed, locations, joined(starts, locations))
+    absolute = pc.if_else(is_fixed, locations, joined(starts, locations))
+    if not any(map(is_http, folders)):
+        return absolute
+    is_special = pc.and_not(pc.match_substring_regex(locations, "[%#?]"), is_fixed)
+    urls = map(url_of, starts.filter(is_special).to_pylist(), locations.filter(is_special).to_pylist())
+    return pc.replace_with_mask(absolute, is_special, pa.array(urls, absolute.type))

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -25,15 +25,26 @@ from speech_datamodule.textfile import filled_lines, reading
 _NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folder1"]}
 # The first that exists is the transcript.
 _TRANSCRIPTS = (".normalized.txt", ".txt", ".lab", ".TXT", ".LAB")
+_NO_TRANSCRIPT = "it has no .txt or .lab beside it, though other files do. Add one"
 _MANIFESTS = (".csv", ".tsv", ".json", ".jsonl", ".scp", ".parquet", ".stm", "transcripts.txt")
 _TIMED_LINE = re.compile(r"\d+(\.\d+)?\s+\d+(\.\d+)?\s+\S.*")
 # TIMIT starts each transcript with its first and last sample.
 _SAMPLE_RANGE = re.compile(r"^0 \d{4,} (?=\D)")
 
 
+class Storage:
+    """Where the files are. This one is the local disk."""
+
+    def versions(self, paths: Sequence[str]) -> Iterable[object]:
+        return map(_status, paths)
+
+    def transcripts(self, paths: Sequence[str]) -> Iterable[tuple[str, str]]:
+        return map(read_transcript, paths)
+
+
 def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> Table:
     """A file, a pattern or a folder. A row's id is its path below the folder."""
-    notes, listed = [], None
+    listed = None
     with reading(path):
         if path.is_dir():
             folder, found = path, list(_files_below(path))
@@ -44,59 +55,74 @@ def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> T
             folder = fixed_part(path)
             matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
             found = [match for match in matches if os.path.isfile(os.path.join(folder, match))]
-    ids = sorted(set(filter(is_named_as_sound, found)))
+    ids, notes = audio_among(path, found, is_folder=bool(listed))
+    files = [(file, os.path.join(folder, file)) for file in ids]
+    return read_audio_files(cache, name, path, files, options, listed=listed, notes=notes, has_folders=True)
+
+
+def audio_among(path: Path | str, found: Sequence[str], *, is_folder: bool) -> tuple[list[str], list[str]]:
+    """The audio among the files of a folder or a pattern, and the notes on the other files."""
+    ids, notes, last = sorted(set(filter(is_named_as_sound, found))), [], Path(path).name
     if not ids:
         raise ManifestError(
             f"{path} holds no audio files, and is no corpus of a layout that docs/formats.md lists. "
             "Check the path, or name a manifest inside it."
         )
-    if listed and (splits := mixed_splits(dict.fromkeys(file.partition("/")[0] for file in ids if "/" in file))):
+    if is_folder and (splits := mixed_splits(dict.fromkeys(file.partition("/")[0] for file in ids if "/" in file))):
         raise ManifestError(
-            f"{path} holds several splits: {name_some(splits)}. Name one, as in {path.name}/{splits[0]}, "
-            f"or take them all with {path.name}/**/*."
+            f"{path} holds several splits: {name_some(splits)}. Name one, as in {last}/{splits[0]}, "
+            f"or take them all with {last}/**/*."
         )
-    if listed and (manifests := sorted(file for file in found if file.endswith(_MANIFESTS))):
+    if is_folder and (manifests := sorted(file for file in found if file.endswith(_MANIFESTS))):
         notes.append(f"is read as plain audio, without {name_some(manifests, most=3)}. To use a manifest, name it.")
-    files = [(file, os.path.join(folder, file)) for file in ids]
-    return read_audio_files(cache, name, path, files, options, listed=listed, notes=notes, has_folders=True)
+    return ids, notes
 
 
 def read_audio_files(
     cache: Cache,
     name: str,
-    origin: Path,
+    origin: Path | str,
     files: Sequence[tuple[str, str]],
     options: Manifest,
     *,
     listed: set[str] | None = None,
     notes: Sequence[str] = (),
     has_folders: bool = False,
+    storage: Storage | None = None,
 ) -> Table:
     """`files` are ids and their absolute paths or URLs. `listed` are the files that exist, if that is known."""
     exists = os.path.isfile if listed is None else listed.__contains__
     stems = (os.path.splitext(audio)[0] for _, audio in files)
     transcripts = [next(filter(exists, (stem + suffix for suffix in _TRANSCRIPTS)), None) for stem in stems]
+    present, storage = list(filter(None, transcripts)), storage or Storage()
 
     def read() -> Reading:
         ids, audio = (pa.array(column, pa.large_string()) for column in zip(*files, strict=True))
         cells, problems = {"id": ids, "audio": audio}, []
         if has_folders:
             cells |= _folder_columns([one for one, _ in files])
-        if any(transcripts):
-            texts, problems = map(list, zip(*map(_transcript, transcripts), strict=True))
+        if present:
+            found = iter(storage.transcripts(present))
+            pairs = (next(found) if transcript else ("", _NO_TRANSCRIPT) for transcript in transcripts)
+            texts, problems = map(list, zip(*pairs, strict=True))
             problems = [problem and f"{one}: {problem}" for (one, _), problem in zip(files, problems, strict=True)]
             cells["text"] = pa.array(texts, pa.large_string())
-        columns, facts = from_cells(Cells(origin, cells, lambda row: files[row][0]), with_users(_NAMES, options))
+        columns, facts = from_cells(Cells(Path(origin), cells, lambda row: files[row][0]), with_users(_NAMES, options))
         facts.notes, facts.is_plain_audio = [*facts.notes, *notes], True
         return columns | ({TEXT_PROBLEM: problems} if any(problems) else {}), facts
 
     # Lengths are cached under the table's name, so it must change when any file does.
     listing = xxhash.xxh3_128()
+    rows = zip(files, transcripts, strict=True)
+    versions = iter(storage.versions([path for (_, audio), text in rows for path in (audio, text) if path]))
     for (one, audio), transcript in zip(files, transcripts, strict=True):
-        listing.update(repr((one, audio, _status(audio), transcript, transcript and _status(transcript))).encode())
+        listing.update(repr((one, audio, next(versions), transcript, transcript and next(versions))).encode())
     key = ["audio", listing.hexdigest(), dict(options.columns), list(notes), has_folders]
     try:
         return cached_table(cache, name, origin, lambda _: read(), key, [])
+    except ManifestError as error:
+        # A Path drops one of a URL's two slashes.
+        raise ManifestError(str(error).replace(str(Path(origin)), str(origin))) from error
     except UnicodeEncodeError as error:
         raise ManifestError(f"{origin}: the file name {error.object!r} is not UTF-8. Rename it.") from None
 
@@ -136,10 +162,8 @@ def _folder_columns(ids: Sequence[str]) -> dict[str, pa.Array]:
     return {name: pa.array(cells, pa.large_string()) for name, cells in columns.items()}
 
 
-def _transcript(path: str | None) -> tuple[str, str]:
+def read_transcript(path: str) -> tuple[str, str]:
     """The text, and the problem with it if there is one."""
-    if path is None:
-        return "", "it has no .txt or .lab beside it, though other files do. Add one"
     try:
         lines = [line for _, line in filled_lines(Path(path))]
     except ManifestError as error:

@@ -1,167 +1,151 @@
 """Manifests and shards by URL. A manifest is copied into the cache, and then read like any other."""
 
 import contextlib
-import functools
 import posixpath
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.cache import Cache, digest, file_version
-from speech_datamodule.errors import DeniedError, ManifestError, RowError
+import pyarrow as pa
+import xxhash
+
+from speech_datamodule.cache import Cache, file_version
+from speech_datamodule.errors import DeniedError, ManifestError
 from speech_datamodule.manifests.caching import cached_table
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.formats import SUFFIXES, read_speech_manifest
+from speech_datamodule.manifests.formats import read_speech_manifest
 from speech_datamodule.manifests.guessing import notes_on_unused
 from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, scp_names
 from speech_datamodule.manifests.lhotse import name_of_other_half
 from speech_datamodule.manifests.nemo import nemo_manifests, nemo_shards, read_nemo, tar_folder
 from speech_datamodule.manifests.recognising import recognise
+from speech_datamodule.manifests.remote_audio import read_remote_audio
+from speech_datamodule.manifests.remote_copies import Copies
+from speech_datamodule.manifests.remote_splits import Found, find_split, must_be_local
 from speech_datamodule.manifests.side_files import LABEL_SUFFIXES
-from speech_datamodule.manifests.splits import MANIFESTS_INSIDE, expand_braces
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.tar_shards import read_webdataset
-from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 from speech_datamodule.source import Manifest
-from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.textfile import filled_lines
+from speech_datamodule.urls import name_in
 
-_VERSION_FIELDS = ("size", "ETag", "LastModified", "Last-Modified", "mtime", "generation", "Content-MD5")
+# Their readers look around in the corpus's folders.
+_LOCAL_FORMATS = {"mustc": "a MuST-C manifest", "mls": "an MLS manifest"}
 
 
 class RemoteManifests:
-    """Nothing here lists a folder, which many servers do not allow."""
+    """It sees the storage as it is when it first asks, so make one for each look-up."""
 
     def __init__(self, files: RemoteFiles, cache: Cache, retries: int) -> None:
-        self._files, self._cache = files, cache
-        self._locator = Locator(["."], retries=retries, remote=files.afresh())
-        self._copy = functools.cache(self._fetch)
+        self._cache, self._listings = cache, Listings(files, retries)
+        self._copies = Copies(self._listings, cache)
 
     def file(self, url: str) -> Path | None:
         """A local copy under the same name, or None if there is no such file."""
-        folder, name = posixpath.split(url)
-        path = self._mirror(folder, [name]) / name
-        return path if path.exists() else None
+        path = self._copies.mirror([url]) / name_in(url)
+        return path if path.is_file() else None
+
+    def exists(self, url: str) -> bool:
+        """Whether the URL is that of a file, a split, or a folder that can be listed."""
+        with contextlib.suppress(ManifestError, DeniedError):
+            found = find_split(self._listings, url, scp_names("auto", True), "audio")
+            return found.kind == "audio tree" or self._listings.is_file((found.files or [url])[0])
+        return False
 
     def table(
         self, name: str, url: str, options: Manifest, wants_audio: bool, label_file: Callable[[str], Path | None]
+    ) -> Table | None:
+        """Returns None for a single audio file. `label_file` is given the manifest's folder."""
+        found = find_split(self._listings, url, scp_names(options.kaldi_source, wants_audio), options.format)
+        if found.kind == "audio tree":
+            return read_remote_audio(self._cache, name, found.url, options, self._listings)
+        if found.kind == "audio file":
+            return None
+        if found.kind == "tars":
+            shards, key = list(found.files), dict(options.columns)
+            return self._indexed(name, found.url, shards, lambda: read_webdataset(shards, options, self._open), key)
+        return self._copied(name, found, options, wants_audio, label_file)
+
+    def _copied(
+        self, name: str, found: Found, options: Manifest, wants_audio: bool, label_file: Callable[[str], Path | None]
     ) -> Table:
-        """`label_file` is given the manifest's folder."""
-        if url.endswith(".tar"):
-            shards = expand_braces(url)
-            key = self._shard_versions(shards), dict(options.columns)
-            return cached_table(self._cache, name, url, lambda _: read_webdataset(shards, options, self._open), key, [])
-        url = self._find(url, scp_names(options.kaldi_source, wants_audio))
-        folder, file_name = posixpath.split(url)
-        local = self._mirror(folder, [*expand_braces(file_name), *_companions(file_name)])
-        path = local / file_name
+        url, (folder, last) = found.url, posixpath.split(found.url)
+        beside = [posixpath.join(folder, other) for other in _companions(last) if other != last]
+        local = self._copies.mirror([*found.files, *beside], found.subfolders)
         try:
+            path = local / name_in(url)
             kind = recognise(path, options) if options.format == "auto" else options.format
+            _require_readable(url, path, kind)
             if kind == "nemo":
-                return self._nemo_table(name, url, path, options)
-            if kind == "wav2vec":
-                labels = [Path(file_name).with_suffix(suffix).name for suffix in LABEL_SUFFIXES]
-                path = (local := self._mirror(folder, [file_name, *labels])) / file_name
-            table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
+                table = self._nemo_table(name, url, path, options)
+            else:
+                if kind == "wav2vec":
+                    labels = [posixpath.splitext(url)[0] + suffix for suffix in LABEL_SUFFIXES]
+                    path = (local := self._copies.mirror([url, *labels])) / name_in(url)
+                table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error
-        return Table(name, url, table.cached)
+        table = Table(name, url, table.cached)
+        table.facts.repeated_ids = table.facts.repeated_ids and table.facts.repeated_ids.replace(str(local), folder)
+        return table
 
     def _nemo_table(self, name: str, url: str, path: Path, options: Manifest) -> Table:
         """Its tars are indexed where they are."""
 
-        def read(_: object) -> Reading:
+        def read() -> Reading:
             columns, facts = read_nemo(path, options, folder, self._open)
             facts.notes += notes_on_unused((columns, facts))
             return columns, facts
 
-        folder, version = posixpath.dirname(url), list(map(file_version, nemo_manifests(path)))
+        folder = posixpath.dirname(url)
+        # In sharded_manifests, a manifest's name tells its tar.
+        version = [path.parent.name, *([file.name, file_version(file)] for file in nemo_manifests(path))]
         shards = self._cache.value("shards", version, lambda: nemo_shards(path))
         urls = [posixpath.join(tar_folder(folder), shard) for shard in shards]
-        return cached_table(
-            self._cache, name, url, read, [url, version, self._shard_versions(urls), dict(options.columns)], []
-        )
+        return self._indexed(name, url, urls, read, [url, version, dict(options.columns)])
 
-    def _find(self, url: str, scps: Sequence[str]) -> str:
-        candidates = [url]
-        if not url.endswith((*SUFFIXES, ".scp")):
-            candidates = [url + suffix for suffix in SUFFIXES]
-            candidates += [posixpath.join(url, name) for name in (*MANIFESTS_INSIDE, *scps)]
-        denials = []
-        for candidate in candidates:
-            try:
-                if self._copy(expand_braces(candidate)[0]):
-                    return candidate
-            except DeniedError as error:
-                denials.append(error)
-        if denials:
-            raise denials[0]
-        raise ManifestError(
-            f"There is no manifest at {url}. Check the URL. Shards must be named, as in s-{{000..009}}.tar, "
-            "and a folder of loose files must be packed."
-        )
-
-    def _mirror(self, folder: str, names: Sequence[str]) -> Path:
-        """A local folder with those of the files that exist. Readers go by a file's name and by its neighbours."""
-        copies, denied = {}, []
-        for name in names:
-            try:
-                if copy := self._copy(posixpath.join(folder, name)):
-                    copies[name] = copy
-            except DeniedError:
-                denied.append(name)
-        if denied:
-            log.warning("Access to %s in %s is denied, which is taken to mean absent.", ", ".join(denied), folder)
-        mirror = self._cache.folder / f"mirror-{digest({name: copy.name for name, copy in copies.items()})}"
-        mirror.mkdir(parents=True, exist_ok=True)
-        for name, copy in copies.items():
-            with contextlib.suppress(FileExistsError):
-                (mirror / name).symlink_to(Path("..", copy.name))
-        return mirror
-
-    def _fetch(self, url: str) -> Path | None:
-        def download() -> bytes | None:
-            with contextlib.suppress(FileNotFoundError), self._files.request(url) as (file_system, path):
-                return file_system.cat_file(path)
-            return None
-
-        def write(path: Path) -> None:
-            whole = self._locator.retrying(url, download) if content is None else content
-            if whole is None:
-                raise ManifestError(f"{url} was removed while it was being read. Check what else writes there.")
-            path.write_bytes(whole)
-
-        version, content = self._version(url), None
-        # A server that tells only the size cannot show that the file is unchanged, so it is fetched to see.
-        if len(version) <= 1 and (content := self._locator.retrying(url, download)) is None:
-            return None
-        return self._cache.file("copy", [url, version, zlib.crc32(content or b"")], ".bytes", write)
-
-    def _version(self, url: str) -> dict[str, str]:
-        with contextlib.suppress(OSError, RowError), self._files.request(url) as (file_system, path):
-            details = file_system.info(path, refresh=True) if url.startswith("s3") else file_system.info(path)
-            return {field: str(details[field]) for field in _VERSION_FIELDS if field in details}
-        return {}
-
-    def _shard_versions(self, urls: Sequence[str]) -> list[Any]:
+    def _indexed(self, name: str, url: str, tars: Sequence[str], read: Callable[[], Reading], key: Any) -> Table:
         """An index of offsets must never outlive its tar, and members in another order leave the size as it was."""
-
-        def version_of(url: str) -> list[Any]:
-            if len(version := self._version(url)) > 1:
-                return [url, version]
-            with self._open(url) as file:
-                return [url, file.read(1 << 12).hex(), file.seek(0, 2)]
-
-        return list(map_in_order(version_of, urls, self._files.options.concurrency))
+        versions = self._listings.each(self._listings.version, tars)
+        if all(versions):
+            table = cached_table(self._cache, name, url, lambda _: read(), [tars, versions, key], [])
+        else:
+            reading = read()
+            log.warning(
+                "The server gives no ETag or usable time for %s, so the tars of %s are indexed at every start. "
+                "To start quickly, have it send one.",
+                tars[versions.index(None)],
+                name,
+            )
+            table = cached_table(self._cache, name, url, lambda _: reading, [tars, _content_hash(reading), key], [])
+        for tar, version in zip(tars, versions, strict=True):
+            self._listings.files.note_version(tar, version or table.cached.name)
+        return table
 
     @contextlib.contextmanager
     def _open(self, url: str) -> Iterator[Any]:
-        with self._locator.retrying(url, lambda: self._locator.blob(url, partly=True)) as blob:
+        locator = self._listings.locator
+        with locator.retrying(url, lambda: locator.blob(url, partly=True)) as blob:
             yield blob.for_decoder()
 
 
 def _companions(name: str) -> Sequence[str]:
     """The files that a reader may look for beside this one."""
     return FILES_BESIDE_SCP if name.endswith(".scp") else [name_of_other_half(name)]
+
+
+def _require_readable(url: str, path: Path, kind: Any) -> None:
+    if isinstance(kind, str) and kind in _LOCAL_FORMATS:
+        raise must_be_local(url, _LOCAL_FORMATS[kind])
+    if kind == "list" and next(filled_lines(path), (0, ""))[1].endswith(".tar"):
+        raise ManifestError(f"{url} is a list of shards, which must be local. Name the shards, as in shards/*.tar.")
+
+
+def _content_hash(reading: Reading) -> str:
+    table, sink = pa.table(reading[0]), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return xxhash.xxh3_128_hexdigest(memoryview(sink.getvalue()))

@@ -1,5 +1,6 @@
 """From what a user writes for a split to the manifests that it means."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -13,7 +14,9 @@ from speech_datamodule.reporting import name_some
 MANIFESTS_INSIDE = ("metadata.jsonl", "tarred_audio_manifest.json")
 _BRACES = re.compile(r"\{(?:(\d{1,6})\.\.(\d{1,6})|([^{}]*,[^{}]*))\}")
 _HUB_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})\b.*")
-_SHARD_SUFFIXES = (".parquet", ".tar")
+SHARD_SUFFIXES = (".parquet", ".tar")
+# A pattern that ends in one of these is of manifests, and any other is of audio.
+PATTERN_SUFFIXES = (*SHARD_SUFFIXES, ".json", ".jsonl")
 _ROLE_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "val"),
@@ -41,16 +44,16 @@ def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
     for candidate in (*files, *(path / inside for inside in MANIFESTS_INSIDE), path):
         if candidate.exists():
             return candidate
-    if path.name.endswith((*_SHARD_SUFFIXES, ".json", ".jsonl")):
+    if path.name.endswith(PATTERN_SUFFIXES):
         if _matches(path):
             return path
     elif glob.has_magic(name) and next(glob.iglob(os.path.expanduser(name), root_dir=root, recursive=True), None):
         return path
     for folder in (path.parent, path.parent / "data"):
-        for suffix in _SHARD_SUFFIXES:
-            pattern = folder / f"{glob.escape(path.name)}-[0-9][0-9][0-9][0-9][0-9]-of-*{suffix}"
+        for suffix in SHARD_SUFFIXES:
+            pattern = folder / hub_pattern(path.name, suffix)
             if shards := _matches(pattern):
-                _require_every_shard(shards)
+                require_every_shard(folder, [shard.name for shard in shards])
                 return pattern
     if glob.has_magic(name):
         raise ManifestError(f"No file matches {name!r} in {root}. Check data.root. To search subfolders, use **/.")
@@ -60,6 +63,10 @@ def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
         f"There is no manifest {name!r} in {root}, with or without a suffix such as {suffixes[0]}.{hint} "
         "Check data.root and the split's name."
     )
+
+
+def hub_pattern(split: str, suffix: str) -> str:
+    return f"{glob.escape(split)}-[0-9][0-9][0-9][0-9][0-9]-of-*{suffix}"
 
 
 def fixed_part(pattern: Path) -> Path:
@@ -87,15 +94,20 @@ def shard_files(path: Path, suffix: str) -> list[Path]:
     if not path.is_dir():
         return [path] if path.exists() else _matches(path)
     shards = _matches(path / f"*{suffix}")
-    hub_splits = {shard["split"] for file in shards if (shard := _HUB_SHARD.fullmatch(file.name))}
-    splits = sorted(hub_splits) if len(hub_splits) > 1 else mixed_splits(file.name for file in shards)
+    require_one_split(path, [shard.name for shard in shards], suffix)
+    return shards
+
+
+def require_one_split(folder: Path | str, names: Sequence[str], suffix: str) -> None:
+    """The shards in a folder must be all those of one split."""
+    hub_splits = {shard["split"] for name in names if (shard := _HUB_SHARD.fullmatch(name))}
+    splits = sorted(hub_splits) if len(hub_splits) > 1 else mixed_splits(names)
     if splits:
         raise ManifestError(
-            f"{path} holds several splits: {name_some(splits)}. "
-            f"Name the shards of one, as in {path.name}/{re.sub(r'[0-9]{3,}.*', '*' + suffix, splits[0])}."
+            f"{folder} holds several splits: {name_some(splits)}. "
+            f"Name the shards of one, as in {Path(folder).name}/{re.sub(r'[0-9]{3,}.*', '*' + suffix, splits[0])}."
         )
-    _require_every_shard(shards)
-    return shards
+    require_every_shard(folder, names)
 
 
 def mixed_splits(names: Iterable[str]) -> list[str]:
@@ -109,23 +121,33 @@ def mixed_splits(names: Iterable[str]) -> list[str]:
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """Only the last part of the path is a pattern. Every name that its braces spell must match."""
-    found = {name: sorted(glob.glob(name, root_dir=pattern.parent)) for name in expand_braces(pattern.name)}
+    """Only the last part of the path is a pattern."""
+    found = {name: glob.glob(name, root_dir=pattern.parent) for name in expand_braces(pattern.name)}
+    return [pattern.parent / file for file in _all_matched(pattern, found)]
+
+
+def matching_names(place: str, pattern: str, names: Sequence[str]) -> list[str]:
+    """As `_matches`, among the names that a listing gave. `place` is what an error calls the pattern."""
+    return _all_matched(place, {name: fnmatch.filter(names, name) for name in expand_braces(pattern)})
+
+
+def _all_matched(pattern: Path | str, found: dict[str, list[str]]) -> list[str]:
+    """Every name that a pattern's braces spell must match, if any does."""
     missing = [name for name, files in found.items() if not files]
     if missing and len(missing) < len(found):
         raise ManifestError(f"{pattern} lacks {name_some(missing)}. Copy them there, or narrow the pattern.")
-    return [pattern.parent / file for files in found.values() for file in files]
+    return [file for files in found.values() for file in sorted(files)]
 
 
-def _require_every_shard(files: Sequence[Path]) -> None:
+def require_every_shard(folder: Path | str, names: Sequence[str]) -> None:
     """A download that stopped half way, or an older one left beside it, would otherwise pass for the split."""
-    shards = [shard for file in files if (shard := _HUB_SHARD.fullmatch(file.name))]
+    shards = [shard for name in names if (shard := _HUB_SHARD.fullmatch(name))]
     for shard in shards:
         if int(shard["count"]) != len(shards):
             raise ManifestError(
-                f"{files[0].parent} has {len(shards)} shard(s) of {shard['split']!r}, but {shard[0]} is one of "
+                f"{folder} has {len(shards)} shard(s) of {shard['split']!r}, but {shard[0]} is one of "
                 f"{int(shard['count'])}. Download the split again, or take the ones there by naming "
-                f"{shard['split']}-*{files[0].suffix}."
+                f"{shard['split']}-*{Path(names[0]).suffix}."
             )
 
 

@@ -1,0 +1,134 @@
+"""Copies of remote manifests in the cache. A file is downloaded again only if it may have changed."""
+
+import contextlib
+import functools
+import gzip
+import os
+import posixpath
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from speech_datamodule.cache import Cache, digest, file_version, write_whole
+from speech_datamodule.errors import CacheError, DeniedError, ManifestError
+from speech_datamodule.manifests.nemo import SHARDED
+from speech_datamodule.parallel import map_in_order
+from speech_datamodule.reporting import log
+from speech_datamodule.storage import web
+from speech_datamodule.storage.listing import Listings
+from speech_datamodule.urls import is_http, name_in
+
+_DOWNLOADS_AT_ONCE = 8
+_BLOCK_BYTES = 1 << 20
+_GZIP_START = b"\x1f\x8b"
+
+
+class Copies:
+    def __init__(self, listings: Listings, cache: Cache) -> None:
+        self._listings, self._cache = listings, cache
+        self._copy = functools.cache(self._fetch)
+
+    def mirror(self, urls: Sequence[str], subfolders: Sequence[str] = ()) -> Path:
+        """A local folder with those of one folder's files that exist. Readers go by a file's name and neighbours."""
+        denied, folder = [], posixpath.dirname(urls[0])
+
+        def exists(url: str) -> bool:
+            try:
+                return self._listings.is_file(url)
+            except DeniedError:
+                denied.append(name_in(url))
+                return False
+
+        urls = list(dict.fromkeys(urls))
+        present = [url for url, is_there in zip(urls, self._listings.each(exists, urls), strict=True) if is_there]
+        if denied:
+            names = ", ".join(sorted(denied))
+            log.warning("Access to %s in %s is denied, which is taken to mean absent.", names, folder)
+        fetched = map_in_order(self._copy, present, min(_DOWNLOADS_AT_ONCE, self._listings.files.options.concurrency))
+        copies = dict(zip(map(name_in, present), fetched, strict=True))
+        content = {name: copy.name for name, copy in copies.items()} | dict.fromkeys(subfolders, "")
+        mirror = self._cache.folder / f"mirror-{digest(content)}"
+        # NeMo's reader goes by the name of this folder too.
+        mirror = mirror / SHARDED if name_in(folder) == SHARDED else mirror
+        mirror.mkdir(parents=True, exist_ok=True)
+        for name in subfolders:
+            (mirror / name).mkdir(exist_ok=True)
+        for name, copy in copies.items():
+            with contextlib.suppress(FileExistsError):
+                (mirror / name).symlink_to(os.path.relpath(copy, mirror))
+        return mirror
+
+    def _fetch(self, url: str) -> Path:
+        if version := self._listings.version(url):
+            return self._kept([url, version], functools.partial(self._download, url))
+        # Nothing shows that the file is unchanged, so it is fetched to see.
+        with self._scratch_file() as fresh:
+            self._download(url, fresh)
+            return self._kept([url, _content_hash(fresh)], fresh.replace)
+
+    def _kept(self, key: list[str], write: Callable[[Path], object]) -> Path:
+        """The cache reads a whole entry to check it. A copy that is untouched since then need not be read again."""
+        note = self._cache.folder / f"copy-{digest(key)}.checked"
+        with contextlib.suppress(OSError, ValueError):
+            name, version = note.read_text().split()
+            if file_version(self._cache.folder / name) == version:
+                return self._cache.folder / name
+        copy = self._cache.file("copy", key, ".bytes", write)
+        write_whole(note, f"{copy.name} {file_version(copy)}".encode())
+        return copy
+
+    @contextlib.contextmanager
+    def _scratch_file(self) -> Iterator[Path]:
+        try:
+            self._cache.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(".partial", ".copy-", self._cache.folder) as folder:
+                yield Path(folder, "entry")
+        except OSError as error:
+            raise CacheError(
+                f"Cannot write in {self._cache.folder}: {error}. "
+                "Free some space, or set data.cache_dir to a writable folder."
+            ) from error
+
+    def _download(self, url: str, target: Path) -> None:
+        is_gzip = url.endswith(".gz")
+
+        def download(file_system: Any, path: str) -> bool:
+            file_system.get_file(path, str(target), **(web.undecoded(file_system) if is_gzip and is_http(url) else {}))
+            return True
+
+        if not self._listings.ask(url, download):
+            raise ManifestError(f"{url} was removed while it was being read. Check what else writes there.")
+        if is_gzip:
+            _make_gzip_once(target)
+
+
+def _content_hash(path: Path) -> str:
+    value = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            value.update(block)
+    return value.hexdigest()
+
+
+def _make_gzip_once(path: Path) -> None:
+    """On its way here, a .gz file may have been unpacked, or packed a second time."""
+    other = path.with_name("repacked")
+    with path.open("rb") as file:
+        is_packed = file.read(2) == _GZIP_START
+        file.seek(0)
+        if not is_packed:
+            with gzip.GzipFile(other, "wb", compresslevel=1, mtime=0) as packed:
+                shutil.copyfileobj(file, packed, _BLOCK_BYTES)
+            other.replace(path)
+            return
+        # The manifest's reader reports a damaged file.
+        with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.open(file) as inner:
+            if inner.peek(2).startswith(_GZIP_START):
+                with other.open("wb") as unpacked:
+                    shutil.copyfileobj(inner, unpacked, _BLOCK_BYTES)
+                other.replace(path)
