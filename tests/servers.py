@@ -1,14 +1,27 @@
-"""An HTTP server on loopback that honours ranges, and can be slow or drop connections."""
+"""An HTTP server on loopback that honours ranges. It can be slow, drop connections, mark versions and list folders."""
 
 import contextlib
+import hashlib
+import html
 import http.server
 import re
 import threading
 import time
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+def index_page(folder):
+    """With the links to other places that Apache's has."""
+    names = [quote(path.name) + "/" * path.is_dir() for path in folder.iterdir()]
+    links = ["?C=N;O=D", "../", "/", "//example.invalid/a.wav", *names]
+    return "".join(f'<a href="{html.escape(link)}">a name</a>' for link in links).encode()
+
+
+def etag(path):
+    return {"ETag": f'"{hashlib.sha1(path.read_bytes()).hexdigest()}"'}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -18,16 +31,31 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if server.failures:
             self.send_error(server.failures.pop())
             return
-        path = server.folder / parts.path.lstrip("/")
+        path = server.folder / unquote(parts.path).lstrip("/")
         query = server.query.format(name=path.name)
+        server.asked.append((self.command, unquote(parts.path)))
+        if self.command == "HEAD" and not server.allows_head:
+            self.send_error(403)
+            return
+        if server.lists and parts.query == query and path.is_dir():
+            self.send_whole(index_page(path), {"Content-Type": "text/html"})
+            return
         if parts.query != query or not path.is_file():
             self.send_error(server.status_of_missing if parts.query == query else 403)
+            return
+        if server.encodes and path.name.endswith(server.encodes):
+            server.requests += [(parts.path, 0)] * (self.command == "GET")
+            self.send_whole(server.encode(path.read_bytes()), server.marks(path) | server.encoding)
             return
         size, span = path.stat().st_size, re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         span = span if server.honours_ranges else None
         start, stop = (int(span[1]), min(int(span[2]) + 1, size)) if span else (0, size)
         self.send_response(206 if span else 200)
         self.send_header("Content-Length", str(stop - start))
+        if span:
+            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
+        for name, value in server.marks(path).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
             server.requests.append((parts.path, start))
@@ -39,6 +67,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def send_whole(self, content, headers, status=200):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
     def log_message(self, *_):
         pass
 
@@ -46,13 +82,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class _Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
     delay, drops, drops_from, query, honours_ranges = 0, False, 0, "", True
+    lists, allows_head = False, True
 
 
 @contextlib.contextmanager
-def serving(folder):
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+def serving(folder, handler=Handler, **settings):
+    with _Server(("127.0.0.1", 0), handler) as server:
         server.folder, server.requests, server.url = folder, [], f"http://127.0.0.1:{server.server_port}"
         server.sizes, server.failures, server.status_of_missing = [], [], 404
+        server.asked, server.marks = [], lambda path: {}
+        # Files whose names end in `encodes` are sent as `encode` makes them, with the headers in `encoding`.
+        server.encodes, server.encode, server.encoding = "", bytes, {"Content-Encoding": "gzip"}
+        vars(server).update(settings)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield server

@@ -18,6 +18,7 @@ from speech_datamodule.tools.packing import pack
 from tests.corpora import assert_same_batches, module, varied, write_split
 from tests.jobs import TIMEOUT_SECONDS, free_port
 from tests.kaldi_data import chunk_module
+from tests.remote_data import rows, shard, table_of, texts, write_corpus
 from tests.resuming import assert_resumes_from_every_step
 from tests.tools.test_pack import OPTIONS, batches, write_kaldi
 
@@ -101,6 +102,34 @@ def test_s3_gives_the_local_batches_and_resumes_exactly(access, tmp_path):
     assert_same_batches(
         make("s3://speech", remote={"storage_options": access}).train_dataloader(), make(tmp_path).train_dataloader()
     )
+
+
+@pytest.mark.long
+def test_patterns_and_folders(access, tmp_path):
+    names, bucket = write_corpus(tmp_path / "all"), s3fs.S3FileSystem(**access)
+    for path in filter(os.path.isfile, (tmp_path / "all").rglob("*")):
+        bucket.pipe_file(f"speech/{path.relative_to(tmp_path)}", path.read_bytes())
+    for name in names:
+        assert rows("s3://speech/all", name, storage_options=access) == rows(tmp_path / "all", name), name
+
+
+@pytest.mark.long
+def test_a_second_start_gets_no_object_and_sees_another_writers_change(access, monkeypatch):
+    writer, calls, call = s3fs.S3FileSystem(**access, skip_instance_cache=True), [], s3fs.S3FileSystem._call_s3
+
+    async def counted(self, method, *args, **kwargs):
+        calls.append(method)
+        return await call(self, method, *args, **kwargs)
+
+    def start():
+        calls.clear()
+        return [texts("s3://speech/new", name, storage_options=access) for name in ("*.tar", "s.tar", "m.tsv")]
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    for text in ("old", "new"):
+        writer.pipe({"speech/new/s.tar": shard(1, text), "speech/new/m.tsv": table_of("a.wav", text=text).encode()})
+        assert start() == [[text]] * 3 and "get_object" in calls
+        assert start() == [[text]] * 3 and "get_object" not in calls and len(calls) <= 3
 
 
 @pytest.mark.parametrize("access", [minio], indirect=True)

@@ -1,0 +1,98 @@
+"""The Hub's own file system, against a mock Hub on loopback."""
+
+import hashlib
+import json
+import re
+import socket
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import pytest
+
+from tests.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
+from tests.servers import Handler, serving
+
+constants = pytest.importorskip("huggingface_hub.constants")
+ROOT = "hf://datasets/org/speech"
+
+
+class Hub(Handler):
+    def do_GET(self):
+        parts, folder = urlsplit(self.path), self.server.folder
+        if file := re.fullmatch(r"/datasets/org/speech/resolve/main(/.*)", parts.path):
+            self.path = file[1]
+            super().do_GET()
+        elif tree := re.fullmatch(r"/api/datasets/org/speech/tree/main/?(.*)", parts.path):
+            if not (start := folder / unquote(tree[1])).is_dir():
+                self.send_whole(b"{}", {"X-Error-Code": "EntryNotFound"}, 404)
+                return
+            found = start.rglob("*") if "recursive=true" in parts.query.lower() else start.iterdir()
+            self.send_whole(json.dumps(list(map(self.entry, found))).encode(), {})
+        elif re.fullmatch(r"/api/datasets/org/speech(/revision/main)?", parts.path):
+            self.send_whole(b'{"id": "org/speech"}', {})
+        else:
+            self.send_whole(b"{}", {"X-Error-Code": "RepoNotFound"}, 404)
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        """The details of some paths."""
+        names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        found = [self.entry(path) for name in names if (path := self.server.folder / name).exists()]
+        self.send_whole(json.dumps(found).encode(), {})
+
+    def entry(self, path):
+        content = b"" if path.is_dir() else path.read_bytes()
+        return {
+            "type": "directory" if path.is_dir() else "file",
+            "path": str(path.relative_to(self.server.folder)),
+            "size": len(content),
+            "oid": hashlib.sha1(content).hexdigest(),
+        }
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *args, **kwargs):
+        if host != "127.0.0.1":
+            pytest.fail(f"A request was meant for {host}, and not for the mock.")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setenv("no_proxy", "*")
+    with serving(tmp_path / "corpus", Hub) as server:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        server.access = {"storage_options": {"endpoint": server.url, "token": False}}
+        yield server
+
+
+def test_a_second_start_downloads_only_the_shard_that_changed(hub):
+    for number in range(2):
+        put(hub.folder / f"data/train-0000{number}-of-00002.parquet", parquet(number, "old"))
+    put(hub.folder / "s.tar", shard(1, "old"))
+
+    def start():
+        hub.requests.clear()
+        return texts(ROOT, "train", **hub.access) + texts(ROOT, "s.tar", **hub.access)
+
+    assert start() == ["old"] * 3 and len(hub.requests) > 2
+    assert start() == ["old"] * 3 and hub.requests == []
+    put(hub.folder / "data/train-00001-of-00002.parquet", parquet(1, "new"))
+    assert start() == ["old", "new", "old"] and hub.requests == [("/data/train-00001-of-00002.parquet", 0)]
+    put(hub.folder / "s.tar", shard(1, "new"))
+    assert start() == ["old", "new", "new"]
+
+
+def test_a_row_of_a_tar_fetches_only_itself(hub):
+    put(hub.folder / "s.tar", tar({"a.wav": wav(1), "a.bin": bytes(1 << 20)}))
+    opened(ROOT, "s.tar", **hub.access)
+    hub.sizes.clear()
+    assert levels(ROOT, "s.tar", **hub.access) == [1] and hub.sizes == [len(wav(1))]
+
+
+def test_patterns_and_folders(hub):
+    for name in write_corpus(hub.folder):
+        assert rows(ROOT, name, **hub.access) == rows(hub.folder, name), name
+    assert levels(f"{ROOT}@main", "tree", **hub.access) == levels(hub.folder, "tree")
