@@ -1,24 +1,25 @@
-"""From nothing to the first planned batch against Arrow's bare read, and the memory of each further process.
+"""From nothing to the first planned batch, against Arrow's bare read or Lhotse's lazy pass.
 
-python scripts/benchmark_scale.py [--rows 1000000] [--rounds 5]
+python scripts/benchmark_scale.py [--rows 1000000] [--rounds 5] [--only tsv nemo]
 """
 
 import argparse
-import multiprocessing
-import os
 import shutil
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
+import pyarrow.json
 import soundfile
-from timing import times_as_long
+from large_corpora import TEXT, in_new_process, speech, write_dictionary, write_manifest, write_recordings
+from timing import drain, times_as_long
 
-from speech_datamodule import KaldiChunkDataModule, Source, SpeechToTextDataModule
+from speech_datamodule import KaldiChunkDataModule, Source
 
-TEXT = "and so the little fox went down to the river where the old mill stood among the willows by the bend"
+JSON_FILES = {"nemo": "nemo.json", "jsonl": "plain.jsonl", "lhotse": "cuts.jsonl.gz"}
+CASES = ("kaldi", "tsv", "sources", *JSON_FILES)
 
 
 def write_corpus(folder, rows):
@@ -43,51 +44,36 @@ def write_corpus(folder, rows):
         with (folder / name).open("w") as file:
             file.write("id\taudio\tn_frames\ttgt_text\tspeaker\ttgt_lang\n" * (name == "train.tsv"))
             file.writelines(map(line, range(rows)))
-    (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in set(TEXT.split())))
+    write_dictionary(folder)
 
 
-def speech(folder, train="train"):
-    options = {"tokenizer": {"dictionary": "dict.txt"}, "mixing": {"alpha": 0.5}, "loader": {"num_workers": 2}}
-    return SpeechToTextDataModule(root=folder, train=train, cache_dir=folder / "cache", **options)
+def read_tables(files, separator):
+    return [pyarrow.csv.read_csv(file, parse_options=pyarrow.csv.ParseOptions(delimiter=separator)) for file in files]
 
 
-def status_megabytes(field):
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1000
+def lhotse_pass(path):
+    import lhotse
+
+    return lambda: drain(lhotse.load_manifest_lazy(path))
 
 
-def in_new_process(work):
-    """Seconds, user CPU seconds and peak megabytes. A process that has started before has its memory ready."""
-
-    def measure():
-        before, start = status_megabytes("VmRSS"), time.perf_counter()
-        work()
-        results.put((time.perf_counter() - start, os.times().user, status_megabytes("VmHWM") - before))
-
-    context = multiprocessing.get_context("fork")
-    results, process = context.Queue(), context.Process(target=measure)
-    process.start()
-    result = results.get(timeout=600)
-    process.join()
-    return result
-
-
-def start_up(title, folder, make, files, separator, rounds):
-    options = pyarrow.csv.ParseOptions(delimiter=separator)
+def start_up(title, folder, make, peer, given):
     contenders = {
-        "Arrow": lambda: [pyarrow.csv.read_csv(file, parse_options=options) for file in files],
+        "peer": peer,
         "cold": lambda: make().plan(world_size=8)[0],
         "warm": lambda: make().plan(world_size=8)[0],
         "warm, 1,024 ranks": lambda: make().plan(world_size=1024)[0],
     }
     figures = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for _ in range(given.rounds):
         shutil.rmtree(folder / "cache", ignore_errors=True)
         for name, work in contenders.items():
             figures[name].append(in_new_process(work))
     seconds = {name: [taken for taken, _, _ in measured] for name, measured in figures.items()}
     for name, measured in figures.items():
-        (taken, user, peak), ratio = np.median(measured, axis=0), times_as_long(seconds, name, "Arrow")
-        print(f"{title:<7}{name:<19}{taken:6.2f} s, {ratio:4.1f} times Arrow's; user CPU {user:5.2f} s, {peak:5.0f} MB")
+        (taken, user, peak), ratio = np.median(measured, axis=0), times_as_long(seconds, name, "peer")
+        memory = f"{peak:5.0f} MB, {peak * 1e6 / given.rows:4.0f} bytes a row"
+        print(f"{title:<7}{name:<19}{taken:6.2f} s, {ratio:5.2f} times the peer's; user CPU {user:5.2f} s, {memory}")
 
 
 def selections(folder, rounds):
@@ -115,60 +101,27 @@ def selections(folder, rounds):
         )
 
 
-def megabytes(process):
-    return int(Path(f"/proc/{process}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) / 1000
-
-
-def run_rank(rank, folder, barrier, sizes):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-    multiprocessing.set_start_method("fork", force=True)
-    loader = speech(folder).train_dataloader()
-    for _ in zip(range(20), loader, strict=False):
-        pass
-    barrier.wait()
-    sizes.put([megabytes(os.getpid()), *(megabytes(worker.pid) for worker in loader._iterator._workers)])
-    barrier.wait()
-
-
-def memory(folder):
-    """The proportional set size of 2 ranks of 2 workers."""
-    speech(folder).prepare_data()
-    context = multiprocessing.get_context("spawn")
-    barrier, sizes = context.Barrier(2), context.Queue()
-    ranks = [context.Process(target=run_rank, args=(rank, folder, barrier, sizes)) for rank in range(2)]
-    for rank in ranks:
-        rank.start()
-    measured = [sizes.get(timeout=600) for _ in ranks]
-    for rank in ranks:
-        rank.join()
-    return np.array(measured)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as large, tempfile.TemporaryDirectory() as small:
-        folder = Path(large)
-        in_new_process(lambda: write_corpus(folder, given.rows))
-        write_corpus(Path(small), 10_000)
-        kaldi = sorted((folder / "kaldi").iterdir())
-        start_up(
-            "Kaldi",
-            folder,
-            lambda: KaldiChunkDataModule(train=folder / "kaldi", cache_dir=folder / "cache"),
-            kaldi,
-            " ",
-            given.rounds,
-        )
-        start_up("TSV", folder, lambda: speech(folder), [folder / "train.tsv"], "\t", given.rounds)
-        selections(folder, given.rounds)
-        full, base = memory(folder), memory(Path(small))
-    print(f"Proportional set size in MB, as [rank, worker, worker]: {full.round().tolist()}")
-    print(
-        f"Bytes a row over a corpus of 10,000, for each process: {((full - base) * 1e6 / given.rows).round().tolist()}"
-    )
+    with tempfile.TemporaryDirectory() as temporary:
+        write_recordings(folder := Path(temporary))
+        if {"kaldi", "tsv", "sources"} & set(given.only):
+            in_new_process(lambda: write_corpus(folder, given.rows))
+        if "kaldi" in given.only:
+            make = partial(KaldiChunkDataModule, train=folder / "kaldi", cache_dir=folder / "cache")
+            start_up("kaldi", folder, make, partial(read_tables, sorted((folder / "kaldi").iterdir()), " "), given)
+        if "tsv" in given.only:
+            start_up("tsv", folder, partial(speech, folder), partial(read_tables, [folder / "train.tsv"], "\t"), given)
+        if "sources" in given.only:
+            selections(folder, given.rounds)
+        for kind in filter(JSON_FILES.get, given.only):
+            in_new_process(partial(write_manifest, path := folder / JSON_FILES[kind], given.rows))
+            peer = lhotse_pass(path) if kind == "lhotse" else partial(pyarrow.json.read_json, path)
+            start_up(kind, folder, partial(speech, folder, path.name), peer, given)
 
 
 if __name__ == "__main__":

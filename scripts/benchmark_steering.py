@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import torch
-from benchmark_scale import in_new_process, write_corpus
+from benchmark_scale import write_corpus
+from large_corpora import in_new_process
 from timing import race, times_as_long
 
 from speech_datamodule import SpeechToTextDataModule

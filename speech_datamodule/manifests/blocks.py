@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -49,6 +50,16 @@ def converted(column: Column, convert: Callable[[pa.Array], pa.Array]) -> Column
     return (
         convert(column) if isinstance(column, pa.Array) or not len(column) else gathered(map(convert, blocks(column)))
     )
+
+
+def taken(array: pa.Array, rows: np.ndarray) -> Column:
+    def pieces() -> Iterator[pa.Array]:
+        for start in range(0, len(rows), BLOCK_ROWS):
+            yield array.take(rows[start : start + BLOCK_ROWS])
+            release(array)
+
+    # A dictionary would be written again with every piece.
+    return array.take(rows) if pa.types.is_dictionary(array.type) or not len(rows) else gathered(pieces())
 
 
 def gathered(arrays: Iterable[pa.Array]) -> pa.ChunkedArray:

@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import Cache, file_version
-from speech_datamodule.manifests.blocks import Column, first_where, spilling_in
+from speech_datamodule.manifests.blocks import Column, first_where, spilling_in, taken
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.table import CATEGORY_COLUMNS, CONTENT_COLUMNS, Table
 from speech_datamodule.manifests.table_file import Coded, TableWriter, digest_of
-from speech_datamodule.parallel import map_in_order
 from speech_datamodule.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
@@ -56,8 +55,7 @@ def derived_table(cache: Cache, parent: Table, options: Any, derive: Callable[[]
 def some_rows(table: Table, rows: np.ndarray) -> Reading:
     """The columns of those rows, and a copy of the facts. It is what `derive` starts from."""
     names = [name for name in table.columns if name != "label" or not table.facts.are_labels_speakers]
-    taken = map_in_order(lambda name: table.columns[name].take(rows), names, _THREADS)
-    return dict(zip(names, taken, strict=True)), copy.deepcopy(table.facts)
+    return {name: taken(table.columns[name], rows) for name in names}, copy.deepcopy(table.facts)
 
 
 def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:

@@ -11,6 +11,7 @@ import xxhash
 
 from speech_datamodule.cache import Cache, checksum
 from speech_datamodule.errors import ManifestError, SettingsError
+from speech_datamodule.manifests.blocks import Column, blocks, gathered
 from speech_datamodule.manifests.caching import derived_table, some_rows
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading
@@ -19,7 +20,6 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.where import Condition
 from speech_datamodule.source import Source
 
-_HASHED_AT_ONCE = 1 << 16
 _LANGUAGES = ("source_language", "target_language")
 # The columns of ours that can be set, under each name that they go by.
 _CONSTANTS = {
@@ -65,17 +65,17 @@ def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | N
     return chosen
 
 
-def identities(table: Table) -> pa.Array:
+def identities(table: Table) -> Column:
     """What stands for each row, whatever the order of the rows. An id that we made up may depend on that order."""
     columns = table.columns
     if IDENTITY in columns:
         return columns[IDENTITY]
     if table.facts.ids == "numbered":
-        return pc.replace_substring_regex(columns["id"], r"#\d+$", "")
+        return gathered(pc.replace_substring_regex(ids, r"#\d+$", "") for ids in blocks(columns["id"]))
     if table.facts.ids == "given":
         return columns["id"]
-    starts = [columns[name].cast(pa.large_string()) for name in ("start", "first_sample") if name in columns]
-    return joined(columns["audio"], *starts, separator=" ")
+    parts = (blocks(columns[name]) for name in ("audio", "start", "first_sample") if name in columns)
+    return gathered(joined(*some, separator=" ") for some in zip(*parts, strict=True))
 
 
 def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
@@ -84,8 +84,12 @@ def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
     cells = identities(table) if column == "id" else table.columns[column]
     if isinstance(cells, pa.DictionaryArray):
         return _hashed(cells.dictionary)[cells.indices.to_numpy()[rows]]
-    cells = cells.take(rows).cast(pa.large_string())
-    if column.startswith("json:"):
+    return np.concatenate([_places_of(some, is_json=column.startswith("json:")) for some in blocks(cells)])[rows]
+
+
+def _places_of(cells: pa.Array, *, is_json: bool) -> np.ndarray:
+    cells = cells.cast(pa.large_string())
+    if is_json:
         # A value must fall in the same part whether its column is stored as JSON or as text.
         distinct = pc.dictionary_encode(cells)
         values = [json.loads(cell) if cell[0] in '"n' else cell for cell in distinct.dictionary.to_pylist()]
@@ -94,10 +98,8 @@ def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
 
 
 def _hashed(texts: pa.Array) -> np.ndarray:
-    hashes, cells = np.empty(len(texts), dtype=np.uint64), texts.cast(pa.large_binary())
-    for start in range(0, len(cells), _HASHED_AT_ONCE):
-        some = cells[start : start + _HASHED_AT_ONCE].to_numpy(zero_copy_only=False)
-        hashes[start : start + len(some)] = np.fromiter(map(xxhash.xxh3_64_intdigest, some), np.uint64, len(some))
+    cells = (cell for some in blocks(texts.cast(pa.large_binary())) for cell in some.to_numpy(zero_copy_only=False))
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, cells), np.uint64, len(texts))
     # The top 53 bits, which a float holds exactly.
     return (hashes >> np.uint64(11)) / 2.0**53
 

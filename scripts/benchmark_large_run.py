@@ -1,0 +1,137 @@
+"""A run on a very large NeMo manifest: a cold start, a warm one, batches, a checkpoint, a resume and a new epoch.
+
+python scripts/benchmark_large_run.py [--rows 100000000] [--folder DIR] [--only workers]
+
+A hundred million rows need 55 GB of disk. Each step has a new process, and its memory is counted from that one's start.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import shutil
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from large_corpora import in_new_process, megabytes, speech, write_manifest, write_recordings
+from lightning.pytorch import LightningModule, Trainer
+
+MANIFEST, STEPS = "nemo.json", 300
+STAGES = ("start", "workers", "resume")
+
+
+class Model(LightningModule):
+    """It notes when each batch came, and what it held."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.times, self.ids = torch.nn.Parameter(torch.ones(1)), [], []
+
+    def training_step(self, batch, batch_index):
+        self.times.append(time.perf_counter())
+        self.ids.append(batch.ids)
+        if batch_index == STEPS - 1:
+            workers = (child.pid for child in multiprocessing.active_children())
+            self.held = [megabytes("Pss_Anon", process, "smaps_rollup") for process in ("self", *workers)]
+        return self.weight * batch.inputs.mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def corpus(folder, method="fork"):
+    """With the default tokenizer, which is trained."""
+    loader = {"num_workers": 2, "multiprocessing_context": method}
+    return speech(folder, MANIFEST, tokenizer={"vocab_size": 40}, loader=loader, on_error="skip")
+
+
+def fit(data, steps, ckpt_path=None, **options):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = Trainer(max_steps=steps, accelerator="cpu", **quiet, **options)
+    trainer.fit(model := Model(), data, ckpt_path=ckpt_path)
+    return trainer, model
+
+
+def start(folder):
+    (data := corpus(folder)).setup("fit")
+    data.plan(world_size=8)[0]
+
+
+def hold(folder, method):
+    (folder / "held.txt").write_text(" ".join(map(str, fit(corpus(folder, method), STEPS)[1].held)))
+
+
+def save(folder):
+    trainer, model = fit(data := corpus(folder), STEPS)
+    print(
+        f"  {(STEPS - 1) / (model.times[-1] - model.times[0]):.0f} batches a second, of {len(data.plan()):,} an epoch"
+    )
+    began = time.perf_counter()
+    trainer.save_checkpoint(path := folder / "saved.ckpt")
+    print(f"  saving took {time.perf_counter() - began:.1f} s, for {path.stat().st_size / 1e6:.1f} MB")
+
+
+def resume(folder):
+    began = time.perf_counter()
+    _, model = fit(data := corpus(folder), STEPS + 2, folder / "saved.ckpt")
+    print(f"  the first batch came after {model.times[0] - began:.1f} s")
+    assert model.ids[0] == data.batch_at(0, STEPS).ids
+
+
+def end_epoch(folder):
+    times = fit(corpus(folder), 2 * STEPS, limit_train_batches=STEPS)[1].times
+    pause, after = times[STEPS] - times[STEPS - 1], times[-1] - times[STEPS]
+    print(f"  {pause:.1f} s between epochs; the next {STEPS} batches took {after:.1f} s")
+
+
+def measured(title, work, rows):
+    seconds, _, peak = in_new_process(work)
+    print(f"{title}: {seconds:.1f} s, and a peak of {peak:,.0f} MB, or {peak * 1e6 / rows:.0f} bytes a row", flush=True)
+
+
+def compare_held(large, small, rows):
+    """Anonymous memory in training, beyond that for 10,000 rows. Pages that processes share are divided among them."""
+    for method in ("fork", "spawn", "forkserver"):
+        held = []
+        for folder in (large, small):
+            in_new_process(partial(hold, folder, method))
+            held.append([float(value) for value in (folder / "held.txt").read_text().split()])
+        more = (sum(held[0]) - sum(held[1])) * 1e6 / rows
+        sizes = [[round(value) for value in one] for one in held]
+        print(f"{method}: the rank and its workers hold {sizes[0]} MB, against {sizes[1]}: {more:.1f} bytes a row more")
+
+
+def written(folder, rows):
+    if not (folder / MANIFEST).exists():
+        write_recordings(folder)
+        in_new_process(partial(write_manifest, folder / MANIFEST, rows))
+    return folder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=100_000_000)
+    parser.add_argument("--folder", type=Path, help="keeps the corpus for another run")
+    parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES)
+    given = parser.parse_args()
+    for name in ("speech_datamodule", "lightning.pytorch"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = written(given.folder or Path(temporary, "large"), given.rows)
+        if "start" in given.only:
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            measured("A cold start", partial(start, folder), given.rows)
+            measured("A warm start", partial(start, folder), given.rows)
+            print(f"The cache holds {sum(path.stat().st_size for path in (folder / 'cache').iterdir()) / 1e9:.1f} GB.")
+        if "workers" in given.only:
+            in_new_process(partial(start, small := written(Path(temporary, "small"), 10_000)))
+            compare_held(folder, small, given.rows)
+        if "resume" in given.only:
+            for title, work in (("Training and saving", save), ("Resuming", resume), ("Two short epochs", end_epoch)):
+                measured(title, partial(work, folder), given.rows)
+
+
+if __name__ == "__main__":
+    main()

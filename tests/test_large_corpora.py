@@ -1,0 +1,79 @@
+"""What only a large corpus reaches: spilling to disk, shared arrays, and the memory that each row costs."""
+
+import pickle
+import re
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from speech_datamodule import mapping, shared_arrays
+from speech_datamodule.cache import Cache
+from speech_datamodule.manifests import blocks
+from tests.corpora import assert_same_batches, module, varied, write_split
+from tests.jobs import CHECKOUT, run_python
+
+
+def treat_as_large(monkeypatch):
+    for owner in (mapping, shared_arrays):
+        monkeypatch.setattr(owner, "LARGE_BYTES", 1)
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 3)
+    monkeypatch.setattr(blocks, "_MOST_BYTES_IN_MEMORY", 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mixing": {"alpha": 0.3}, "on_error": "skip"},
+        {"mixing": {"epoch_hours": 0.001, "schedule": [{"epoch": 1, "alpha": 0}]}, "normalize": "global"},
+        {"batching": {"max_tokens": 40, "order": "sorted", "pad_to_multiple": 4, "costliest_first": True}},
+    ],
+)
+def test_the_ways_of_a_large_corpus_change_no_batch_and_no_checkpoint(tmp_path, monkeypatch, options):
+    for language, count in (("en", 14), ("fr", 5)):
+        write_split(tmp_path / "corpus", language, varied(count), language=language)
+
+    def run():
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        data = module(tmp_path / "corpus", train=["en", "fr"], **options)
+        return [batch for _ in range(2) for batch in data.train_dataloader()], data.state_dict()
+
+    batches, state = run()
+    assert not list((tmp_path / "cache").glob("array-*"))
+    treat_as_large(monkeypatch)
+    assert_same_batches((large := run())[0], batches)
+    assert large[1] == state and list((tmp_path / "cache").glob("array-*"))
+
+
+def test_a_shared_array_is_pickled_as_its_place_and_outlives_the_cache(tmp_path):
+    values = np.arange(1_000_000)
+    first, second = (shared_arrays.shared(Cache(tmp_path / "cache"), values.copy()) for _ in range(2))
+    assert len(list((tmp_path / "cache").glob("array-*.bytes"))) == 1 and not second.flags.writeable
+    shutil.rmtree(tmp_path / "cache")
+    assert len(sent := pickle.dumps(shared_arrays.by_reference(first[5:]))) < 1000
+    assert np.array_equal(pickle.loads(sent), values[5:])
+
+
+def test_an_array_stays_in_memory_where_the_cache_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert shared_arrays.shared(Cache(tmp_path / "file/cache"), values := np.arange(1_000_000)) is values
+
+
+def test_only_the_pages_of_a_file_are_given_back(tmp_path):
+    values = np.arange(1_000_000)
+    values.tofile(tmp_path / "values")
+    for buffer in (pa.py_buffer(values.copy()), mapping.mapped(tmp_path / "values")):
+        mapping.drop_pages(buffer)
+        assert np.array_equal(np.frombuffer(buffer, np.int64), values)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_ten_million_rows_keep_to_their_memory(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.jobs.TIMEOUT_SECONDS", 850)
+    result = run_python(CHECKOUT / "scripts/benchmark_large_run.py", "--rows=10000000")
+    assert result.returncode == 0, result.stderr
+    assert int(re.search(r"A cold start.* (\d+) bytes a row", result.stdout)[1]) < 100
+    held = list(map(float, re.findall(r"(\S+) bytes a row more", result.stdout)))
+    assert len(held) == 3 and max(held) < 20
