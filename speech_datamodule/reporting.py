@@ -14,11 +14,18 @@ if log.level == logging.NOTSET:
 _fallback = logging.StreamHandler()
 _fallback.addFilter(lambda _: not logging.getLogger().handlers)
 log.addHandler(_fallback)
+_bar_options: dict[str, Any] = {"delay": 1.0, "leave": False}
+
+
+def keep_quiet() -> None:
+    """For a process whose messages another one gives."""
+    log.setLevel(logging.ERROR)
+    _bar_options["disable"] = True
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> "tqdm[Any]":
     """A progress bar that appears only once the work has taken a second."""
-    return tqdm(items, desc=description, delay=1.0, leave=False, **options)
+    return tqdm(items, desc=description, **_bar_options, **options)
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
