@@ -2,19 +2,18 @@
 
 import math
 from collections import Counter
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from speech_datamodule.cache import Cache
+from speech_datamodule.corpus.headers import Headers
 from speech_datamodule.errors import RowError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.job import Job
 from speech_datamodule.manifests.facts import PROBLEM, WINDOW_START
 from speech_datamodule.manifests.table import Table
-from speech_datamodule.parallel import map_in_order
-from speech_datamodule.reporting import progress
 from speech_datamodule.storage.locations import Locator, is_named_as_sound
 from speech_datamodule.storage.sources import Matrix, Sound
 
@@ -22,8 +21,6 @@ FramesUnit = Literal["auto", "frames", "samples"]
 
 FRAME_SECONDS = 0.01
 _ROWS_PROBED, _MOST_ROWS_TRIED = 5, 64
-# Headers are mostly a wait for storage, so more threads than cores pay.
-HEADER_THREADS, HEADERS_PER_TASK = 16, 64
 
 
 class Lengths(NamedTuple):
@@ -91,23 +88,16 @@ def declared_lengths(
 ) -> Lengths:
     if table.has(WINDOW_START):
         return Lengths(table.columns["duration"].to_numpy(), 1.0)
-    if table.has("n_frames") and not table.has("duration"):
+    if _has_only_counts(table):
         unit = "frames" if table.facts.counts_frames else unit
         counts = table.columns["n_frames"].to_numpy()
         counts = counts.clip(0) if table.has(PROBLEM) else counts
         return Lengths(counts, _seconds_per_count(table, locator, cache, extractor, unit))
-    seconds = table.columns["duration"].to_numpy() if "duration" in table.columns else np.full(len(table), np.nan)
-    firsts, lasts = (
-        table.columns[name].to_numpy().clip(0) if table.has(name) else np.zeros(len(table), dtype=np.int64)
-        for name in ("first_sample", "last_sample")
-    )
-    # A span in samples has no length in seconds until its file's rate is known.
-    if firsts.any() or lasts.any():
-        seconds = np.where((firsts > 0) | (lasts > 0), np.nan, seconds)
+    seconds, firsts, lasts = _stated_spans(table)
     unknown = np.flatnonzero(np.isnan(seconds))
     if len(unknown) == 0:
         return Lengths(seconds, 1.0)
-    counts, _, rates = _headers(table, locator, cache, unknown, skips=skips).T
+    counts, _, rates = _headers(table, locator, cache, unknown, skips=skips).load().T
     # A span that has no end runs to the end of its file.
     counts = (np.where((lasts > firsts)[unknown] & (rates > 0), lasts[unknown], counts) - firsts[unknown]).clip(0)
     if len(unknown) == len(table) and not rates.any():
@@ -117,6 +107,31 @@ def declared_lengths(
     if "start" in table.columns:
         seconds[unknown] = np.maximum(seconds[unknown] - np.nan_to_num(table.columns["start"].to_numpy()[unknown]), 0)
     return Lengths(seconds, 1.0)
+
+
+def read_lengths_together(table: Table, locator: Locator, cache: Cache, job: Job, *, skips: bool) -> None:
+    """Puts the headers that `declared_lengths` will need in the cache of every rank."""
+    if table.has(WINDOW_START) or _has_only_counts(table) or table.facts.is_text_only or table.facts.synthesis_stage:
+        return
+    if len(unknown := np.flatnonzero(np.isnan(_stated_spans(table)[0]))):
+        _headers(table, locator, cache, unknown, skips=skips).read_together(job)
+
+
+def _has_only_counts(table: Table) -> bool:
+    return table.has("n_frames") and not table.has("duration")
+
+
+def _stated_spans(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's seconds, or NaN where its header must tell, and its first and last sample."""
+    seconds = table.columns["duration"].to_numpy() if table.has("duration") else np.broadcast_to(np.nan, len(table))
+    firsts, lasts = (
+        table.columns[name].to_numpy().clip(0) if table.has(name) else np.zeros(len(table), dtype=np.int64)
+        for name in ("first_sample", "last_sample")
+    )
+    # A span in samples has no length in seconds until its file's rate is known.
+    if firsts.any() or lasts.any():
+        seconds = np.where((firsts > 0) | (lasts > 0), np.nan, seconds)
+    return seconds, firsts, lasts
 
 
 def _seconds_per_count(
@@ -138,32 +153,13 @@ def _seconds_per_count(
     return Counter(reading(*probe) for probe in probe_rows(table, locator, cache).items()).most_common(1)[0][0]
 
 
-def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, *, skips: bool) -> np.ndarray:
-    """Read once and cached. A row that could not be read is all zeros, and is tried again at every start."""
+def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, *, skips: bool) -> Headers:
+    def read(index: int) -> Header:
+        try:
+            return read_header(table, locator, index)
+        except RowError as error:
+            if not skips:
+                raise RowError(f"{error} To pass over bad rows, set data.on_error=skip.") from error
+            return Header(0, 0, 0)
 
-    def read_some(some: np.ndarray) -> list[Header]:
-        headers = []
-        for index in some.tolist():
-            try:
-                headers.append(read_header(table, locator, index))
-            except RowError as error:
-                if not skips:
-                    raise RowError(f"{error} To pass over bad rows, set data.on_error=skip.") from error
-                headers.append(Header(0, 0, 0))
-        return headers
-
-    def read_all(wanted: np.ndarray) -> np.ndarray:
-        tasks = np.array_split(wanted, -(-len(wanted) // HEADERS_PER_TASK))
-        parts = progress(
-            map_in_order(read_some, tasks, HEADER_THREADS), f"Reading the lengths of {table.name}", total=len(tasks)
-        )
-        return np.concatenate([np.array(part, dtype=np.int64) for part in parts])
-
-    def write(path: Path) -> None:
-        with path.open("wb") as file:
-            np.save(file, read_all(indices))
-
-    headers = np.load(cache.file("headers", [table.cached.name, locator.folders], ".npy", write))
-    if (failed := ~headers.any(axis=1)).any():
-        headers[failed] = read_all(indices[failed])
-    return headers
+    return Headers(read, indices, cache, [table.cached.name, locator.folders], f"Reading the lengths of {table.name}")

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from speech_datamodule.cache import Cache, checksum
-from speech_datamodule.corpus.lengths import HEADER_THREADS, HEADERS_PER_TASK
+from speech_datamodule.corpus.headers import HEADER_THREADS, HEADERS_PER_TASK
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import LengthError, RowError
 from speech_datamodule.manifests.speechbrain import PATH_VARIABLE

@@ -13,7 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import checksum
-from speech_datamodule.corpus.lengths import FramesUnit, Lengths, declared_lengths, frame_seconds, step_seconds
+from speech_datamodule.corpus.lengths import (
+    FramesUnit,
+    Lengths,
+    declared_lengths,
+    frame_seconds,
+    read_lengths_together,
+    step_seconds,
+)
 from speech_datamodule.corpus.naming import named, sources_of
 from speech_datamodule.corpus.opening import open_source
 from speech_datamodule.corpus.reader import Reader
@@ -22,6 +29,7 @@ from speech_datamodule.corpus.windows import Windows, cut_into_windows
 from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.job import Job
 from speech_datamodule.manifests.columns import report_unmapped
 from speech_datamodule.manifests.facts import ALTERATIONS
 from speech_datamodule.manifests.selection import needs_seconds, selected
@@ -109,10 +117,18 @@ class SpeechReader(Reader):
         return list(map(self.locator, corpus.tables))
 
     def declared_lengths(self, table: Table, *, skips: bool = False) -> Lengths:
-        skips = skips or self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None
+        skips = skips or self._skips_bad_headers()
         return declared_lengths(
             table, self.locator(table), self.store.cache, self.extractor, self._n_frames_unit, skips=skips
         )
+
+    def read_lengths_together(self, key: str, job: Job) -> None:
+        """Afterwards, each rank finds the source's lengths in its cache."""
+        if needs_seconds(self.sources[key]):
+            whole = self.whole_table(key)
+            read_lengths_together(whole, self.locator(whole), self.store.cache, job, skips=True)
+        table = self.table(key)
+        read_lengths_together(table, self.locator(table), self.store.cache, job, skips=self._skips_bad_headers())
 
     def step_seconds(self) -> float:
         """One frame of the features, or one sample of a waveform."""
@@ -155,6 +171,9 @@ class SpeechReader(Reader):
             lines = filled_lines(self.paths.file(self.run.filter.exclude or ""))
             self.listed_ids = pa.array([line for _, line in lines], pa.large_string())
         return pc.is_in(table.columns["id"], self.listed_ids).to_numpy(False)
+
+    def _skips_bad_headers(self) -> bool:
+        return self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None
 
     def _options(self, key: str) -> Manifest:
         return Manifest.of(self.sources[key].manifest or self._manifest)
