@@ -7,9 +7,11 @@ from typing import Any
 
 import yaml
 
+from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.paddle_flags import as_overrides
 from speech_datamodule.compose import compose_config, make_datamodule
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.job import Job
 from speech_datamodule.options import local_path
 
 _DEMOS = {
@@ -40,6 +42,12 @@ def _output(config: dict[str, Any], default: str) -> Path:
     return local_path("output", config["output"] or default).absolute()
 
 
+def _say(job: Job, text: str) -> None:
+    if job.rank == 0:
+        # Now, since a launcher ends every rank as soon as one exits with an error.
+        print(text, flush=True)
+
+
 def train(overrides: list[str]) -> None:
     """Fit a small reference model; with no data given, on the demo corpus."""
     if not {"data.root", "data.train"} & set(_keys(overrides)):
@@ -63,17 +71,23 @@ def train(overrides: list[str]) -> None:
 
 def prepare(overrides: list[str]) -> None:
     """Fill the cache, and print a summary of the data."""
-    print(make_datamodule(_config("speech_datamodule", overrides)["data"]).summary())
+    with launched_job() as job:
+        config = _config("speech_datamodule", overrides)
+
+        from speech_datamodule.tools import preparing
+
+        _say(job, preparing.prepare(make_datamodule(config["data"]), job))
 
 
 def check(overrides: list[str]) -> None:
     """Read every row, and report what is wrong."""
-    config = _config("speech_datamodule", overrides)
+    with launched_job() as job:
+        config = _config("speech_datamodule", overrides)
 
-    from speech_datamodule.tools import checking
+        from speech_datamodule.tools import checking
 
-    summary, errors = checking.check(make_datamodule(config["data"]), _output(config, "check"))
-    print(summary)
+        summary, errors = checking.check(make_datamodule(config["data"]), _output(config, "check"), job=job)
+        _say(job, summary)
     sys.exit(1 if errors else 0)
 
 
@@ -108,13 +122,14 @@ def replay(overrides: list[str]) -> None:
 
 def pack(overrides: list[str]) -> None:
     """Turn a corpus into a few large shards with a manifest."""
-    config = _config("speech_datamodule", overrides)
+    with launched_job() as job:
+        config = _config("speech_datamodule", overrides)
 
-    from speech_datamodule.tools import packing
+        from speech_datamodule.tools import packing
 
-    output = _output(config, "packed")
-    for split, manifest in packing.pack(make_datamodule(config["data"]), output, **config["pack"]).items():
-        print(f"Packed {split} as {manifest}.")
+        output = _output(config, "packed")
+        for split, manifest in packing.pack(make_datamodule(config["data"]), output, job=job, **config["pack"]).items():
+            _say(job, f"Packed {split} as {manifest}.")
 
 
 def binarize(overrides: list[str]) -> None:

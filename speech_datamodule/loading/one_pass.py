@@ -26,11 +26,15 @@ def each_row(
 
 
 def each_order(
-    builder: BatchBuilder, orders: Sequence[WorkOrder], loader: Loader, description: str
+    builder: BatchBuilder, orders: Sequence[WorkOrder], loader: Loader, description: str, cores: int | None = None
 ) -> Iterator[BatchResult]:
+    """`cores` is this process's share, where other ranks are reading too."""
+    if not orders:
+        return
     if loader.num_workers is None:
         # No model is running, so every core may read.
-        loader = dataclasses.replace(loader, num_workers=min(usable_cores(), len(orders)) if len(orders) > 1 else 0)
+        workers = min(cores or usable_cores(), len(orders))
+        loader = dataclasses.replace(loader, num_workers=workers if len(orders) > 1 else 0)
     arguments: dict[str, Any] = loader_arguments(loader, len(orders), 1, feeds_gpu=False) | {"pin_memory": False}
     answers = torch.utils.data.DataLoader(
         builder, sampler=orders, collate_fn=operator.itemgetter(0), generator=torch.Generator(), **arguments

@@ -1,33 +1,31 @@
 """Reads every row of a corpus, and reports what is wrong with it."""
 
-import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from speech_datamodule.cache import write_whole
-from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.cache import digest, write_whole
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.task_builder import TaskBuilder
-from speech_datamodule.engine.tool_support import Problem
-from speech_datamodule.errors import DataError, LengthError, RowError
+from speech_datamodule.errors import CacheError, DataError, RanksDifferError, WorkerError
+from speech_datamodule.job import Job
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
-from speech_datamodule.loading.builder import BatchBuilder, BuildContext
-from speech_datamodule.loading.one_pass import each_row
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.receipts import Receipts
 from speech_datamodule.reporting import format_table, name_some
-from speech_datamodule.rng import Draw
-from speech_datamodule.storage.sources import as_float
-from speech_datamodule.storage.views import AlteredSound, Clip, ResampledSound
+from speech_datamodule.resume.agreement import summarize_assets
+from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.resume.own_settings import own_settings
+from speech_datamodule.tools.examining import Examination, Examined, RowProblems
+from speech_datamodule.tools.preparing import read_lengths_of
+from speech_datamodule.tools.repeats import find_repeats
+from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
 
-_SILENT_PEAK = 10 ** (-60 / 20)
-_CLIPPED_LEVEL, _CLIPPED_SHARE = 0.999, 0.01
-_CHARACTERS_PER_SECOND = (0.5, 40)
+# Part of each receipt file's name. Raise it when a row's result changes.
+_RECEIPT_VERSION = 1
+_NO_EFFECT_ON_FINDINGS = ("cache_dir", "loader", "remote")
 
 
 class Finding(NamedTuple):
@@ -38,128 +36,111 @@ class Finding(NamedTuple):
     message: str
 
 
-class _Row(NamedTuple):
-    problems: list[Problem]
-    seconds: float = 0
-    content: bytes | None = None
-
-
-class _Examiner(BatchBuilder[tuple[int, _Row]]):
-    """Looks at the row's audio if there are `rows`, and loads it as the task would if there is a `builder`."""
-
-    def __init__(self, context: BuildContext, rows: SpeechRows | None, builder: TaskBuilder | None) -> None:
-        super().__init__(context)
-        self._rows, self._builder = rows, builder
-
-    def load(self, row: int, draw: Draw) -> tuple[int, _Row]:
-        try:
-            if problem := self.corpus.problem(row, needs_text=False):
-                raise RowError(problem)
-            found = self._rows.use(row, self._examine) if self._rows else _Row([])
-            if self._builder:
-                self._builder.load(row, draw)
-            return row, found
-        except RowError as error:
-            kind = "wrong length" if isinstance(error, LengthError) else "unreadable"
-            return row, _Row([Problem("error", kind, str(error))])
-
-    def _examine(self, clip: Clip) -> _Row:
-        assert self._rows
-        values, problems, rate = clip.whole(), [], self._rows.extractor.sample_rate
-        if clip.sound:
-            levels = np.abs(values := as_float(values))
-            if clip.sound.sample_rate != rate and not isinstance(clip.sound, AlteredSound | ResampledSound):
-                problems.append(
-                    Problem(
-                        "warning", "wrong rate", f"It is at {clip.sound.sample_rate} Hz, and is resampled to {rate}."
-                    )
-                )
-            if levels.max(initial=0) < _SILENT_PEAK:
-                return _Row([*problems, Problem("error", "silent", "Its peak is below -60 dB.")], clip.seconds)
-            if (share := np.mean(levels >= _CLIPPED_LEVEL)) > _CLIPPED_SHARE:
-                problems.append(Problem("warning", "clipped", f"{share:.0%} of its samples are at full scale."))
-        return _Row(problems, clip.seconds, hashlib.blake2b(values.tobytes(), digest_size=12).digest())
-
-
 class _Check:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.rows = engine, 0
-        self._training_audio: dict[bytes, str] = {}
-        self._training_speakers: set[str] = set()
-        self._split_of_id: dict[str, str] = {}
+    """Every rank examines rows, and the first keeps what they find."""
 
-    def findings(self) -> Iterator[Finding]:
+    def __init__(self, engine: Engine, output: Path, job: Job) -> None:
+        self._engine, self._output, self._job = engine, output, job
+        # In the report's order.
+        self._parts: list[Examined | Finding] = []
+        self._training_speakers: set[str] = set()
+        # Now, before the counters and caches inside a user's components have changed.
+        settings = {name: value for name, value in engine.settings.items() if name not in _NO_EFFECT_ON_FINDINGS}
+        self._settings = [describe(settings), own_settings(settings, "data")]
+
+    def run(self) -> None:
         reader = self._engine.reader
         for role, keys in reader.splits.items():
             for key in keys:
                 try:
-                    for table in reader.tables_of(key):
-                        yield from self._of_table(table, role == "train")
+                    with self._job.together():
+                        read_lengths_of(self._engine, key, self._job)
+                        for table in reader.tables_of(key):
+                            self._examine(table, role == "train")
+                except (CacheError, RanksDifferError, WorkerError):
+                    # These say nothing about the data, and the receipts must stay for the next run.
+                    raise
                 except DataError as error:
-                    yield Finding("error", "manifest", key, None, str(error))
+                    self._parts.append(Finding("error", "manifest", key, None, str(error)))
 
-    def _of_table(self, table: Table, is_training: bool) -> Iterator[Finding]:
-        engine, corpus, seen = self._engine, Corpus([table]), set[str]()
-        examiner = _Examiner(
-            BuildContext.of(engine.reader, corpus),
-            engine.speech.rows(corpus) if engine.is_speech and not table.facts.synthesis_stage else None,
-            None if engine.task.reads_only_mono_audio(table) else engine.evaluation_builder(table),
-        )
-        for built in each_row(examiner, np.arange(len(table)), engine.run.loader, f"Checking {table.name}"):
-            for index, (problems, seconds, content) in built.batch:
-                name, self.rows = table.value("id", index), self.rows + 1
-                if name in seen:
-                    problems.append(Problem("error", "repeated id", "An earlier row has this id."))
-                elif self._split_of_id.setdefault(name, table.name) != table.name:
-                    problems.append(Problem("warning", "repeated id", f"{self._split_of_id[name]} has this id too."))
-                seen.add(name)
-                if content and is_training:
-                    self._training_audio[content] = name
-                elif content in self._training_audio:
-                    problems.append(
-                        Problem("error", "shared audio", f"It is the training row {self._training_audio[content]!r}.")
-                    )
-                if seconds > (most := engine.run.batching.pad_to_seconds or seconds):
-                    problems.append(
-                        Problem("warning", "too long", f"It is over data.batching.pad_to_seconds={most:g}.")
-                    )
-                problems += self._text_problems(table.value("text", index), seconds)
-                yield from (Finding(severity, kind, table.name, name, message) for severity, kind, message in problems)
+    def examined(self) -> list[Examined]:
+        return [part for part in self._parts if isinstance(part, Examined)]
 
-        for severity, kind, message in engine.task.check_split(engine.evaluation_split(table)):
+    def findings(self) -> Iterator[Finding]:
+        repeats_of_tables = iter(find_repeats(self.examined()))
+        for part in self._parts:
+            if isinstance(part, Finding):
+                yield part
+                continue
+            table, repeats = part.table, next(repeats_of_tables)
+            for row in sorted(part.problems.keys() | repeats.keys()):
+                name, own = table.value("id", row), part.problems.get(row, RowProblems([], []))
+                for severity, kind, message in (*own.of_loading, *repeats.get(row, ()), *own.of_fit):
+                    yield Finding(severity, kind, table.name, name, message)
+
+    def _examine(self, table: Table, is_training: bool) -> None:
+        examination, assets = Examination(self._engine, table, self._job), self._assets(table)
+        if examination.rows:
+            require_same_lengths(examination.rows, self._job)
+        require_same(self._job, {"the tokenizer or the labels": assets})
+        if self._job.rank == 0:
+            key = [_RECEIPT_VERSION, table.key, self._version(table), examination.piece_size, self._settings, assets]
+            self._parts.append(found := Examined(table, is_training))
+            examination.run(found, Receipts(self._output / f".check-{digest(key)}.receipts"))
+        else:
+            examination.run(None, None)
+        # On every rank, since it can make assets, which are compared again at the next table.
+        self._parts += self._of_whole_table(table, is_training)
+
+    def _version(self, table: Table) -> object:
+        if not self._engine.is_speech:
+            return table.content_digests()
+        return [table.version, self._engine.speech.locator(table).folders]
+
+    def _assets(self, table: Table) -> dict[str, str]:
+        """Digests of those that the rows are checked with. A tokenizer's file can change while its name stays."""
+        engine = self._engine
+        if table.has("text"):
+            # Only so that the task makes its tokenizer, if it has one.
+            engine.task.check_transcript(engine.first_split(), "", 1.0)
+        return {name: summary["digest"] for name, summary in summarize_assets(engine.store.assets).items()}
+
+    def _of_whole_table(self, table: Table, is_training: bool) -> Iterator[Finding]:
+        for severity, kind, message in self._engine.task.check_split(self._engine.evaluation_split(table)):
             yield Finding(severity, kind, table.name, None, message)
-        speakers = set(corpus.distinct("speaker"))
+        speakers = set(Corpus([table]).distinct("speaker"))
         if is_training:
             self._training_speakers |= speakers
         elif shared := sorted(speakers & self._training_speakers):
             yield Finding("warning", "shared speakers", table.name, None, f"Training has {name_some(shared)} too.")
 
-    def _text_problems(self, text: str | None, seconds: float) -> Iterator[Problem]:
-        if text is not None and not text.strip():
-            yield Problem("error", "empty text", "Its transcript is empty.")
-        if not (text and text.strip() and seconds):
-            return
-        if not _CHARACTERS_PER_SECOND[0] <= (pace := len(text) / seconds) <= _CHARACTERS_PER_SECOND[1]:
-            yield Problem("warning", "characters per second", f"It has {pace:.1f} characters a second.")
-        if problem := self._engine.task.check_transcript(self._engine.first_split(), text, seconds):
-            yield problem
 
+def check(module: BaseDataModule, output: Path, *, job: Job | None = None) -> tuple[str, int]:
+    """Writes report.json and exclude.txt in `output`. Returns a summary, and the number of errors.
 
-def check(module: BaseDataModule, output: Path) -> tuple[str, int]:
-    """Writes report.json and exclude.txt in `output`. Returns a summary, and the number of errors."""
-    engine = engine_of(module)
+    Run again after an interruption, it goes on from where it was.
+    """
+    engine, job = engine_of(module), job or Job()
     if not any(engine.reader.splits.values()):
         engine.reader.require("train")
     engine.reader.is_lenient = True
-    findings = list((run := _Check(engine)).findings())
+    require_same_data(engine, job, {"the command": "check"})
+    (run := _Check(engine, output, job)).run()
+    return job.broadcast(_report(run, output) if job.rank == 0 else ("", 0))
+
+
+def _report(run: _Check, output: Path) -> tuple[str, int]:
+    findings, rows = list(run.findings()), sum(found.count for found in run.examined())
     errors = [finding for finding in findings if finding.severity == "error"]
-    report = {"rows": run.rows, "errors": len(errors), "findings": [finding._asdict() for finding in findings]}
+    report = {"rows": rows, "errors": len(errors), "findings": [finding._asdict() for finding in findings]}
     write_whole(output / "report.json", json.dumps(report, ensure_ascii=False, indent=1).encode())
     write_whole(
         output / "exclude.txt", "".join(f"{name}\n" for name in dict.fromkeys(f.id for f in errors if f.id)).encode()
     )
-
-    return _summary(findings, run.rows, output), len(errors)
+    # Nothing shows that an audio file was changed in place, so only an interrupted run may keep its results.
+    for path in output.glob(".check-*.receipts"):
+        Receipts(path).remove()
+    return _summary(findings, rows, output), len(errors)
 
 
 def _summary(findings: list[Finding], rows: int, output: Path) -> str:

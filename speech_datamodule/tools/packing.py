@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
@@ -13,11 +14,12 @@ from typing import Literal
 import numpy as np
 import soundfile
 
-from speech_datamodule.cache import atomic, digest, write_whole
+from speech_datamodule.cache import atomic, checksum, digest, write_whole
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import DataError, RowError, SettingsError
 from speech_datamodule.features.pipeline import Pipeline
+from speech_datamodule.job import Job
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
 from speech_datamodule.manifests import packed
@@ -25,26 +27,35 @@ from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import checked
+from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.tasks.text_to_speech.records import record_of
 from speech_datamodule.tools.pack_tsv import write_tsv
+from speech_datamodule.tools.preparing import read_lengths
+from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
 
 Content = Literal["audio", "flac", "features"]
 
+_WAV_HEADER_BYTES = 128
+
 
 def pack(
-    module: BaseDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10
+    module: BaseDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10, job: Job | None = None
 ) -> dict[str, Path]:
     """Returns the new manifest of each split. Run again after an interruption, it keeps the shards that are done."""
+    job = job or Job()
     content = checked("pack.content", content, Content)
     if checked("pack.shard_hours", shard_hours, float) <= 0:
         raise SettingsError(f"pack.shard_hours is {shard_hours}. Set it to more than 0.")
     if not (engine := engine_of(module)).is_speech:
         raise SettingsError("pack is for speech. To turn text into a few large files, use binarize.")
+    require_same_data(engine, job, {"the command": "pack", "pack.content": content, "pack.shard_hours": shard_hours})
+    _require_shared(output, job)
+    read_lengths(engine, job)
     engine.reader.first_corpus()
     tables = {
         table.key: table
@@ -65,7 +76,9 @@ def pack(
     try:
         output.mkdir(parents=True, exist_ok=True)
         for name, table in tables.items():
-            _pack_table(engine, table, manifests[name], content, shard_hours)
+            _pack_table(engine, table, manifests[name], content, shard_hours, job)
+        if job.rank > 0:
+            return manifests
         for file_name, source in engine.task.files_beside_pack(engine.first_split()).items():
             write_whole(output / file_name, source.read_bytes())
         for manifest in manifests.values():
@@ -73,6 +86,14 @@ def pack(
     except OSError as error:
         raise DataError(f"Cannot write in {output}: {error}. Check the folder and its free space.") from error
     return manifests
+
+
+def _require_shared(output: Path, job: Job) -> None:
+    if others := job.firsts_in(output)[1:]:
+        raise SettingsError(
+            f"Rank {name_some(others)} cannot see what rank 0 writes in {output}, or cannot write there. Every rank "
+            "writes a part of the pack, so set output to a folder that all machines share."
+        )
 
 
 def _would_overwrite(engine: Engine, table: Table, manifest: Path) -> bool:
@@ -97,7 +118,7 @@ def _distinct_stems(splits: Sequence[str]) -> list[str]:
     raise SettingsError(f"Two of the splits {splits} differ only in their suffix. Pack them into separate outputs.")
 
 
-def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, shard_hours: float) -> None:
+def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, shard_hours: float, job: Job) -> None:
     rows, is_metadata = engine.speech.rows(corpus := Corpus([table])), table.facts.synthesis_stage
     if not engine.front_end and content == "features" and not is_metadata:
         raise SettingsError(
@@ -105,9 +126,13 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
         )
     excluded = engine.speech.excluded(corpus)
     kept = np.arange(len(table)) if excluded is None else np.flatnonzero(~excluded)
+    require_same_lengths(rows, job)
+    require_same(job, {f"the rows that data.filter.exclude leaves of {table.name}": checksum(kept)})
     lengths = rows.lengths()[kept]
     sizes = np.unique((np.cumsum(lengths) - lengths) // (shard_hours * 3600 * TICKS_PER_SECOND), return_counts=True)[1]
     key = digest([packed.VERSION, table.cached.name, rows.locators[0].folders, content, describe(rows.extractor)])
+    # Each node may have a copy of the manifest, which its cache knows by another name.
+    key = job.broadcast(key)
     context = engine.context(engine.evaluation_split(table))
     files = (
         functools.partial(_record_files, table, rows.locators[0])
@@ -115,9 +140,12 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
         else functools.partial(_signal_file, rows, content, context.needs_text)
     )
     # Until the end, no manifest may point into shards that are being replaced.
-    manifest.unlink(missing_ok=True)
-    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run.loader)
-    if is_metadata:
+    if job.rank == 0:
+        manifest.unlink(missing_ok=True)
+    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run.loader, job)
+    if job.rank > 0:
+        deque(placed, maxlen=0)
+    elif is_metadata:
         _write_metadata(manifest, table, placed)
     else:
         write_tsv(manifest, rows, placed, engine.columns_read(table), engine.store.cache)
@@ -137,8 +165,19 @@ def _signal_file(rows: SpeechRows, content: Content, needs_text: bool, row: int,
     # FLAC holds 16 bits exactly. Floats stay floats unless FLAC was asked for, so that nothing is rounded.
     kind, subtype = ("FLAC", "PCM_16") if values.dtype == np.int16 else ("WAV", "FLOAT")
     soundfile.write(file, values, rows.extractor.sample_rate, subtype, format=kind)
+    if kind == "WAV":
+        _clear_time(file)
     # fairseq's n_frames counts what the model is given.
     return Packed({kind.lower(): file.getvalue()}, Pipeline(rows.extractor).extracted_shape(values)[0])
+
+
+def _clear_time(wav: io.BytesIO) -> None:
+    """libsndfile puts the time of writing in a float WAV's PEAK chunk, so no two packs would be the same."""
+    wav.seek(0)
+    if (place := wav.read(_WAV_HEADER_BYTES).partition(b"data")[0].find(b"PEAK")) >= 0:
+        # After the chunk's name, size and version.
+        wav.seek(place + 12)
+        wav.write(bytes(4))
 
 
 def _record_files(table: Table, locator: Locator, row: int, draw: Draw) -> Packed:

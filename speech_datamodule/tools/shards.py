@@ -1,24 +1,26 @@
 """Writes a table's rows to uncompressed zips, one to a worker, and keeps those that an earlier run finished."""
 
+import functools
 import glob
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from speech_datamodule.cache import atomic, write_whole
 from speech_datamodule.errors import DataError
+from speech_datamodule.job import Job
 from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
 from speech_datamodule.loading.one_pass import each_order
 from speech_datamodule.reporting import log
 from speech_datamodule.rng import Draw
 from speech_datamodule.run_settings import Loader
-from speech_datamodule.sampling.orders import WorkOrder, cut
+from speech_datamodule.sampling.orders import Lazy, WorkOrder, cut
 
 
 class Packed(NamedTuple):
@@ -42,6 +44,13 @@ def remove_receipts(stem: Path) -> None:
         receipt.unlink()
 
 
+def _placed_rows(result: bytes) -> Iterator[Placed]:
+    problems, rows = json.loads(result)
+    for _, problem in problems:
+        log.warning("Leaving out %s", problem)
+    return (Placed(*placed) for placed in rows)
+
+
 class ShardWriter(BatchBuilder[tuple[int, Packed]]):
     """A work order is a shard. Its receipt is written last, and marks it as done for whatever `key` stands for."""
 
@@ -49,17 +58,22 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
         super().__init__(context)
         self._packed, self._stem, self._key = packed, stem, key
 
-    def write_all(self, rows: np.ndarray, sizes: np.ndarray, loader: Loader) -> Iterator[Placed]:
-        """`sizes` are how many of the rows each shard takes."""
+    def write_all(self, rows: np.ndarray, sizes: np.ndarray, loader: Loader, job: Job) -> Iterator[Placed]:
+        """`sizes` are how many of the rows each shard takes. Every rank must iterate; only the first gets the rows."""
         orders = cut(rows, sizes, epoch=0)
-        self._remove_leftovers({self._shard(order).name for order in orders})
-        return self._written(orders, loader)
+        # No rank may begin a shard until this is done.
+        with job.together():
+            if job.rank == 0:
+                self._remove_leftovers({self._shard(order).name for order in orders})
+        results = job.spread(len(orders), functools.partial(self._written, orders, loader, job.cores()))
+        return (placed for result in results if job.rank == 0 for placed in _placed_rows(result))
 
-    def _written(self, orders: Sequence[WorkOrder], loader: Loader) -> Iterator[Placed]:
-        for built in each_order(self, orders, loader, f"Packing {self.corpus.tables[0].name}"):
-            for _, problem in built.problems:
-                log.warning("Leaving out %s", problem)
-            yield from (Placed(*placed) for placed in built.batch)
+    def _written(
+        self, orders: Sequence[WorkOrder], loader: Loader, cores: int, numbers: range
+    ) -> Generator[bytes, None, None]:
+        own = Lazy(numbers, orders.__getitem__)
+        for built in each_order(self, own, loader, f"Packing {self.corpus.tables[0].name}", cores):
+            yield json.dumps([built.problems, built.batch]).encode()
 
     def load(self, row: int, draw: Draw) -> tuple[int, Packed]:
         return row, self._packed(row, draw)
@@ -69,12 +83,11 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
         receipt, key = shard.with_name(f".{shard.name}.json"), [self._key, zlib.crc32(order.rows.tobytes())]
         try:
             done = json.loads(receipt.read_text()) if receipt.exists() and shard.exists() else {}
-            if done.get("key") != key or done["size"] != shard.stat().st_size:
+            if done.get("key") != key or done["size"] != shard.stat().st_size or self._has_more(order, done, built):
                 receipt.unlink(missing_ok=True)
+                built.problems.clear()
                 done = {"key": key, "rows": self._write(order, shard, built), "size": shard.stat().st_size}
-                # A row that was left out may have been fixed by the next run.
-                if not built.problems:
-                    write_whole(receipt, json.dumps(done).encode())
+                write_whole(receipt, json.dumps(done).encode())
             built.batch = done["rows"]
         except OSError as error:
             built.error = DataError(f"Cannot write {shard}: {error}. Check the folder and its free space.")
@@ -82,13 +95,19 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
             built.error = error
         return built
 
+    def _has_more(self, order: WorkOrder, done: dict[str, Any], built: BatchResult) -> bool:
+        """Whether a row that was left out of a finished shard has been fixed since."""
+        left_out = np.flatnonzero(~np.isin(order.rows, [row for row, *_ in done["rows"]]))
+        return any(self.load_all(order.part(place, place + 1), built) for place in left_out.tolist())
+
     def _shard(self, order: WorkOrder) -> Path:
         return Path(f"{self._stem}-{order.first_draw:09d}.zip")
 
     def _remove_leftovers(self, wanted: set[str]) -> None:
         """Of a run that was killed, or that cut other shards."""
         stem = re.escape(self._stem.name)
-        ours = re.compile(rf"{stem}-\d{{9}}\.zip|\.{stem}(-\d{{9}}\.zip|\.tsv|\.jsonl|\.cmvn\.ark)\.\w+\.partial")
+        written = rf"{stem}(-\d{{9}}\.zip|\.tsv|\.jsonl|\.cmvn\.ark)|\.{stem}-\d{{9}}\.zip\.json"
+        ours = re.compile(rf"{stem}-\d{{9}}\.zip|\.({written})\.\w+\.partial")
         for path in self._stem.parent.iterdir():
             if ours.fullmatch(path.name) and path.name not in wanted:
                 path.unlink()

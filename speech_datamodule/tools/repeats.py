@@ -1,0 +1,59 @@
+"""The part of `check` that compares rows: repeated ids, and evaluation audio that training has too."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from speech_datamodule.engine.tool_support import Problem
+from speech_datamodule.tools.examining import Examined
+
+_LOOKED_UP_AT_ONCE = 1 << 20
+
+
+def find_repeats(tables: Sequence[Examined]) -> list[dict[int, list[Problem]]]:
+    """For each table, the problems by row. Only rows whose hashes recur become Python objects."""
+    found: list[dict[int, list[Problem]]] = [defaultdict(list) for _ in tables]
+    for number, row, problem in (*_repeated_ids(tables), *_shared_audio(tables)):
+        found[number][row].append(problem)
+    return found
+
+
+def _repeated_ids(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Problem]]:
+    repeated = _recurring([examined.hashes["id"][: examined.count] for examined in tables])
+    split_of_id: dict[str, str] = {}
+    for number, examined in enumerate(tables):
+        table, seen = examined.table, set[str]()
+        for row in _rows_with(examined, "id", repeated):
+            name = table.value("id", row)
+            if name in seen:
+                yield number, row, Problem("error", "repeated id", "An earlier row has this id.")
+            elif split_of_id.setdefault(name, table.name) != table.name:
+                yield number, row, Problem("warning", "repeated id", f"{split_of_id[name]} has this id too.")
+            seen.add(name)
+
+
+def _shared_audio(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Problem]]:
+    repeated = _recurring([examined.hashes["audio"][: examined.count] for examined in tables])
+    training: dict[tuple[int, int], str] = {}
+    for number, examined in enumerate(tables):
+        for row in _rows_with(examined, "audio", repeated[repeated != 0]):
+            content = examined.hashes[row].item()[1:]
+            if examined.is_training:
+                training[content] = examined.table.value("id", row)
+            elif content in training:
+                yield number, row, Problem("error", "shared audio", f"It is the training row {training[content]!r}.")
+
+
+def _recurring(parts: list[np.ndarray]) -> np.ndarray:
+    """The values that occur more than once, sorted."""
+    values = np.concatenate([np.zeros(0, np.uint64), *parts])
+    values.sort()
+    return np.unique(values[1:][values[1:] == values[:-1]])
+
+
+def _rows_with(examined: Examined, field: str, wanted: np.ndarray) -> Iterator[int]:
+    for first in range(0, examined.count if len(wanted) else 0, _LOOKED_UP_AT_ONCE):
+        values = examined.hashes[field][first : min(first + _LOOKED_UP_AT_ONCE, examined.count)]
+        nearest = wanted[np.searchsorted(wanted, values).clip(max=len(wanted) - 1)]
+        yield from (first + np.flatnonzero(nearest == values)).tolist()
