@@ -21,6 +21,8 @@ FramesUnit = Literal["auto", "frames", "samples"]
 
 FRAME_SECONDS = 0.01
 _ROWS_PROBED, _MOST_ROWS_TRIED = 5, 64
+# Every rank works out all the lengths, so its temporary arrays must stay small.
+_ROWS_AT_ONCE = 1 << 16
 
 
 class Lengths(NamedTuple):
@@ -97,15 +99,18 @@ def declared_lengths(
     unknown = np.flatnonzero(np.isnan(seconds))
     if len(unknown) == 0:
         return Lengths(seconds, 1.0)
-    counts, _, rates = _headers(table, locator, cache, unknown, skips=skips).load().T
-    # A span that has no end runs to the end of its file.
-    counts = (np.where((lasts > firsts)[unknown] & (rates > 0), lasts[unknown], counts) - firsts[unknown]).clip(0)
-    if len(unknown) == len(table) and not rates.any():
-        return Lengths(counts, frame_seconds(extractor, table))
+    headers, step = _headers(table, locator, cache, unknown, skips=skips).load(), frame_seconds(extractor, table)
+    if len(unknown) == len(table) and not headers[:, 2].any():
+        return Lengths((headers[:, 0] - firsts).clip(0), step)
     seconds = seconds.copy()
-    seconds[unknown] = np.where(rates > 0, counts / np.maximum(rates, 1), counts * frame_seconds(extractor, table))
-    if "start" in table.columns:
-        seconds[unknown] = np.maximum(seconds[unknown] - np.nan_to_num(table.columns["start"].to_numpy()[unknown]), 0)
+    for first in range(0, len(unknown), _ROWS_AT_ONCE):
+        rows, (counts, _, rates) = unknown[first : first + _ROWS_AT_ONCE], headers[first : first + _ROWS_AT_ONCE].T
+        # A span that has no end runs to the end of its file.
+        counts = (np.where((lasts[rows] > firsts[rows]) & (rates > 0), lasts[rows], counts) - firsts[rows]).clip(0)
+        seconds[rows] = np.where(rates > 0, counts / np.maximum(rates, 1), counts * step)
+        if table.has("start"):
+            starts = table.columns["start"].take(rows).to_numpy()
+            seconds[rows] = np.maximum(seconds[rows] - np.nan_to_num(starts), 0)
     return Lengths(seconds, 1.0)
 
 
@@ -125,7 +130,7 @@ def _stated_spans(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's seconds, or NaN where its header must tell, and its first and last sample."""
     seconds = table.columns["duration"].to_numpy() if table.has("duration") else np.broadcast_to(np.nan, len(table))
     firsts, lasts = (
-        table.columns[name].to_numpy().clip(0) if table.has(name) else np.zeros(len(table), dtype=np.int64)
+        table.columns[name].to_numpy().clip(0) if table.has(name) else np.broadcast_to(np.int64(0), len(table))
         for name in ("first_sample", "last_sample")
     )
     # A span in samples has no length in seconds until its file's rate is known.
