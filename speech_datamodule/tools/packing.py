@@ -29,6 +29,7 @@ from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import checked
 from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.resume.own_settings import own_settings
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.locations import Locator, parse_location
@@ -130,9 +131,10 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
     require_same(job, {f"the rows that data.filter.exclude leaves of {table.name}": checksum(kept)})
     lengths = rows.lengths()[kept]
     sizes = np.unique((np.cumsum(lengths) - lengths) // (shard_hours * 3600 * TICKS_PER_SECOND), return_counts=True)[1]
-    key = digest([packed.VERSION, table.cached.name, rows.locators[0].folders, content, describe(rows.extractor)])
+    settings = [content, engine.run.seed, describe(rows.extractor), own_settings(rows.extractor, "data.features")]
+    source = [table.cached.name, rows.locators[0].folders, rows.declared[0].unit]
     # Each node may have a copy of the manifest, which its cache knows by another name.
-    key = job.broadcast(key)
+    key = job.broadcast(digest([packed.VERSION, source, settings]))
     context = engine.context(engine.evaluation_split(table))
     files = (
         functools.partial(_record_files, table, rows.locators[0])

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from speech_datamodule import job
 from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.main import main
 from speech_datamodule.corpus import lengths
@@ -271,6 +272,22 @@ def test_an_error_in_writing_the_manifest_stops_every_rank(records):
 
 
 @pytest.mark.long
+def test_pieces_of_several_batches_give_the_same_result(records):
+    plant_faults(records)
+    command = arguments("check", "data.val=dev")
+    run(command, "s")
+    expected = taken("check")
+    run_ranks(2, with_large_pieces, Path.cwd(), [[*command, "data.cache_dir=a"]] * 2)
+    assert taken("check") == expected and cached_headers("a") == cached_headers("s")
+
+
+def with_large_pieces(folder, commands):
+    """As for a large corpus: 128 rows to a piece, and a short last one."""
+    job._USUAL_PIECES, lengths._ROWS_AT_ONCE = 2, 50
+    return as_rank(folder, commands, None, None)
+
+
+@pytest.mark.long
 def test_text_is_checked_on_two_ranks(tmp_path):
     (tmp_path / "train.en").write_text("".join(f"{word} {word}\n" for word in WORDS * 10))
     command = ["check", "data=text", "data.root=.", "data.train=train", "data.pairs=en"]
@@ -291,15 +308,15 @@ def test_srun_is_known_by_its_variables(records):
 def test_one_process_in_an_allocation_works_alone(monkeypatch, more):
     for name, value in {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", **more}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("speech_datamodule.cli.launching._join", lambda job: pytest.fail("It waits for others."))
-    with launched_job() as job:
-        assert job.size == 1
+    monkeypatch.setattr("speech_datamodule.cli.launching._join", lambda _: pytest.fail("It waits for others."))
+    with launched_job() as joined:
+        assert joined.size == 1
 
 
 def share_of_cores(affinities):
     os.sched_getaffinity = lambda _: affinities[int(os.environ["RANK"])]
-    with launched_job() as job:
-        return job.cores()
+    with launched_job() as joined:
+        return joined.cores()
 
 
 def test_ranks_divide_only_the_cores_that_they_share():

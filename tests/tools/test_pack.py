@@ -77,6 +77,18 @@ def test_a_row_that_was_left_out_is_packed_once_it_is_mended(root, tmp_path):
     assert_same_batches(batches(tmp_path / "packed"), batches(root))
 
 
+def test_a_finished_shard_is_written_again_if_a_row_that_it_lacks_is_fixed(root, tmp_path):
+    write_split(root, "dev", [1])
+    (root / "train_3.wav").rename(tmp_path / "away.wav")
+    (tmp_path / "packed/dev.tsv").mkdir(parents=True)
+    with pytest.raises(DataError, match="Cannot write"):
+        pack(module(root, val="dev", on_error="skip"), tmp_path / "packed")
+    assert list((tmp_path / "packed").glob(".train-*.json"))
+    (tmp_path / "away.wav").rename(root / "train_3.wav")
+    pack(module(root, on_error="skip"), tmp_path / "packed")
+    assert sum(map(len, batches(tmp_path / "packed"))) == 14
+
+
 def write_records(root, texts):
     root.mkdir(exist_ok=True)
     lines = []
