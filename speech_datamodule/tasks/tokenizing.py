@@ -1,8 +1,7 @@
 """A DataModule's tokenizer: given, loaded, or trained once through the cache."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -13,16 +12,20 @@ from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.errors import CheckpointError, SettingsError
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import PathLike
-from speech_datamodule.reporting import log, name_some, progress
+from speech_datamodule.reporting import log, name_some
 from speech_datamodule.resume.checkpoint import describe
-from speech_datamodule.sampling.filtering import ctc_steps_needed
-from speech_datamodule.text.cached_training import Prompts, Texts, trained_model
+from speech_datamodule.run_settings import Loader
+from speech_datamodule.tasks.counting import counted
+from speech_datamodule.text.cached_training import Prompts, trained_model
 from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE, Coverage, measure_coverage
+from speech_datamodule.text.encoders import encode_texts
 from speech_datamodule.text.hub import fetch_tokenizer
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.prompts import Prompt, PromptEncoder
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_members, text_steps
+from speech_datamodule.text.scanning import spread_rows, text_blocks, texts_at
+from speech_datamodule.text.sentences import Texts
 from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer
 
@@ -130,13 +133,13 @@ def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: st
 
 def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINES) -> dict[str, Coverage]:
     """For each language, over evenly spread rows."""
+    if not table.has("text"):
+        return {}
     codes, languages = table.categories("target_language")
-    coverages = {}
-    for code, language in enumerate(languages if table.has("text") else ()):
-        rows = np.flatnonzero(codes == code)
-        texts = table.texts("text", rows[:: -(-len(rows) // most)])
-        coverages[f"{table.key} {language}".strip()] = measure_coverage(tokenizer, texts)
-    return coverages
+    return {
+        f"{table.key} {language}".strip(): measure_coverage(tokenizer, texts_at(table.columns["text"], rows))
+        for language, rows in zip(languages, spread_rows(codes, len(languages), most), strict=True)
+    }
 
 
 def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
@@ -182,25 +185,23 @@ def check_spelling(table: Table, tokenizer: TokenizerLike) -> str | None:
 
 
 def token_counts(
-    table: Table, targets: Targets, prompts: PromptEncoder | None, asset: dict[str, Any], cache: Cache
+    table: Table, targets: Targets, prompts: PromptEncoder | None, asset: dict[str, Any], cache: Cache, loader: Loader
 ) -> np.ndarray:
     """For each row: the length of its target, and the steps that CTC needs for its text."""
-    plain = dataclasses.replace(targets, kind="ctc")
-
-    def write(path: Path) -> None:
-        codes, languages = table.categories("target_language")
-        added = [len(targets.encode("", language)) - len(plain.encode("", None)) for language in languages]
-        counts = np.empty((len(table), 2), dtype=np.int32)
-        for index, text in enumerate(progress(table.values("text"), "Counting tokens", total=len(table))):
-            ids = plain.encode(text, None)
-            counts[index] = len(ids) + added[codes[index]], ctc_steps_needed(ids)
-        if prompts:
-            counts[:, 0] += np.fromiter(
-                (len(prompts.encode(row)) for row in prompts.prompt.all_values(table)), np.int32
-            )
-        with path.open("wb") as file:
-            np.save(file, counts)
-
     behaviour = [digest(asset), fingerprint(targets.tokenizer), targets.kind, targets.tag]
     behaviour += [prompts.prompt.template] if prompts else []
-    return np.load(cache.file("tokens", [table.cached.name, behaviour], ".npy", write))
+    count = functools.partial(_count_tokens, targets, prompts)
+    return counted(table, count, loader, cache, [table.cached.name, behaviour])
+
+
+def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table, rows: range) -> np.ndarray:
+    parts, tokenizer = [], targets.tokenizer
+    for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
+        encoded = encode_texts(tokenizer, block.to_pylist())
+        parts.append(np.column_stack([encoded.lengths, encoded.ctc_steps()]))
+    counts, (codes, languages) = np.concatenate(parts), table.categories("target_language")
+    added = np.array([len(targets.encode("", language)) for language in languages]) - len(tokenizer.encode(""))
+    counts[:, 0] += added[codes[rows.start : rows.stop]]
+    if prompts:
+        counts[:, 0] += prompts.lengths(table, rows)
+    return counts

@@ -1,60 +1,27 @@
 """Training a tokenizer once, through the cache, from manifests or text files."""
 
 import dataclasses
-import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from speech_datamodule.cache import Cache, digest, file_version
+from speech_datamodule.cache import Cache
 from speech_datamodule.manifests.formats import is_manifest, read_speech_manifest
-from speech_datamodule.manifests.guessing import missing_text
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.text_columns import read_text_column
 from speech_datamodule.options import PathLike, absolute
-from speech_datamodule.reporting import progress
-from speech_datamodule.sampling.mixing import Mixing, Stratum, draw_ratios, total_lengths
+from speech_datamodule.reporting import log, progress
 from speech_datamodule.source import Manifest
-from speech_datamodule.text.blocks import file_lines
+from speech_datamodule.text.alphabet import Alphabet
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.prompts import Prompt
+from speech_datamodule.text.sentences import Sentences, Texts
 from speech_datamodule.text.tokenizer import Tokenizer, language_tag, load_tokenizer
-from speech_datamodule.text.training import train_model, warn_of_special_names
-from speech_datamodule.textfile import reading
+from speech_datamodule.text.training import TooLittleTextError, train_model, warn_of_special_names
 
 # Part of the key. Raise it when training gives another model for the same text and options.
 _TRAINING_VERSION = 2
-
-
-def require_text(table: Table) -> None:
-    if not table.has("text"):
-        raise missing_text(table.manifest, table.headers())
-
-
-class Texts(NamedTuple):
-    """`version` changes whenever the text does. `codes` are each line's place in `languages`, if there are several."""
-
-    version: Any
-    lines: Callable[[], Iterable[str]]
-    languages: Sequence[str] = ("",)
-    codes: np.ndarray | None = None
-
-    @classmethod
-    def of_table(cls, table: Table) -> "Texts":
-        require_text(table)
-        codes, languages = table.categories("target_language")
-        return cls(
-            [table.digest("text"), table.digest("target_language")], lambda: table.values("text"), languages, codes
-        )
-
-    @classmethod
-    def of_file(cls, path: Path, language: str = "") -> "Texts":
-        with reading(path):
-            return cls(file_version(path), functools.partial(file_lines, path), [language])
 
 
 class Prompts(NamedTuple):
@@ -77,56 +44,56 @@ def trained_model(
     steps, languages = options.steps, sorted({language for source in sources for language in source.languages})
     alpha = 1.0 if len(languages) == 1 else alpha if options.alpha is None else options.alpha
 
-    def lines() -> Iterator[str]:
-        return map(steps, itertools.chain.from_iterable(source.lines() for source in sources))
-
     def write(path: Path) -> None:
-        copies = _copies(sources, languages, alpha, options.max_sentences)
-        sentences, characters, has_unk = [], set[str](), False
-        for text, count in zip(progress(lines(), "Reading text", total=len(copies)), copies, strict=True):
-            characters.update(text)
-            has_unk = has_unk or "<unk>" in text
-            sentences += [text] * int(count) if text.strip() else []
-        warn_of_special_names(options, text_has_unk=has_unk)
-        control = [language_tag(language) for language in languages if language]
-        if prompts:
-            tokens, texts = prompts.prompt.vocabulary(prompts.tables)
-            control += [token for token in tokens if token not in (*control, *options.user_symbols)]
-            sentences += texts[: options.max_sentences]
-            characters.update(*texts)
-        path.write_bytes(train_model(sentences, characters, control, options))
+        path.write_bytes(_train(Sentences(sources, languages, alpha), options, prompts))
 
     # A function can change under the same name, so it is known by what it makes of the text.
+    lines = (line for source in sources for block in source.blocks() for line in block.to_pylist())
     content = [[source.version, list(source.languages)] for source in sources] + [
-        steps.has_functions and _digest_of(lines())
+        steps.has_functions and _digest_of(map(steps, lines))
     ]
     settings = vars(dataclasses.replace(options, sampling=None, alpha=alpha)) | steps.to_state()
-    del settings["pretrained"]
+    del settings["pretrained"], settings["sample_large_corpus"]
     content += [prompts.version(cache)] if prompts else []
+    content += [["sampled", [source.own_rows for source in sources]]] if _may_sample(options) else []
     return cache.file("tokenizer", [_TRAINING_VERSION, content, settings], ".model", write)
 
 
-def _copies(sources: Sequence[Texts], languages: list[str], alpha: float, most: int | None) -> np.ndarray:
-    """How often each line is trained on. SentencePiece's own subsampling differs between processes even when seeded."""
-    sizes = [np.fromiter(map(len, source.lines()), dtype=np.int64) for source in sources]
-    codes = np.concatenate(
-        [
-            np.array([languages.index(name) for name in source.languages])[
-                np.zeros_like(size) if source.codes is None else source.codes
-            ]
-            for source, size in zip(sources, sizes, strict=True)
-        ]
-    )
-    strata = [Stratum(name, rows) for code, name in enumerate(languages) if len(rows := np.flatnonzero(codes == code))]
-    ratios = (
-        draw_ratios(strata, total_lengths(strata, np.concatenate(sizes)), Mixing(alpha=alpha)) if strata else np.ones(0)
-    )
-    # No line is left out for the sake of balance: the largest language keeps all of its own.
-    wanted = [round(len(stratum.rows) * ratio / min(ratios)) for stratum, ratio in zip(strata, ratios, strict=True)]
-    total, copies = sum(wanted), np.zeros(len(codes), dtype=np.int64)
-    for (_, rows, _), count in zip(strata, wanted, strict=True):
-        copies[rows] = np.diff(np.arange(len(rows) + 1) * (count * min(total, most or total) // total) // len(rows))
-    return copies
+def _may_sample(options: TokenizerOptions) -> bool:
+    """A `max_sentences` of the user's own says how much to train on."""
+    return options.sample_large_corpus and options.max_sentences == TokenizerOptions().max_sentences
+
+
+def _train(sentences: Sentences, options: TokenizerOptions, prompts: Prompts | None) -> bytes:
+    steps, control = options.steps, [language_tag(language) for language in sentences.languages if language]
+    alphabet, prompt_texts = Alphabet(steps), list[str]()
+    for block in progress(sentences.blocks(), "Reading text"):
+        alphabet.add(block)
+    warn_of_special_names(options, text_has_unk=alphabet.has_unk)
+    characters = alphabet.characters
+    if prompts:
+        tokens, prompt_texts, of_prompts = prompts.prompt.vocabulary(prompts.tables, options.max_sentences)
+        control += [token for token in tokens if token not in (*control, *options.user_symbols)]
+        characters = characters | of_prompts
+
+    def train_on(most: int | None, prompt_stride: int = 1) -> bytes:
+        lines: list[str] = []
+        for line, copies in sentences.chosen(most):
+            lines += [text] * copies if (text := steps(line)).strip() else []
+        return train_model(lines + prompt_texts[::prompt_stride], characters, control, options)
+
+    allowed = sentences.count(options.max_sentences)
+    if _may_sample(options) and (enough := sentences.enough_for(options.vocab_size)) and enough < allowed:
+        log.info(
+            "The tokenizer is trained on %d of %d sentences. For all, set data.tokenizer.sample_large_corpus=false.",
+            enough,
+            allowed,
+        )
+        try:
+            return train_on(enough, prompt_stride=allowed // enough)
+        except TooLittleTextError:
+            log.info("Those sentences cannot fill the vocabulary, so all are taken.")
+    return train_on(options.max_sentences)
 
 
 def _digest_of(texts: Iterator[str]) -> str:
@@ -156,8 +123,7 @@ def train_tokenizer(
 
     def texts(language: str, path: Path) -> Texts:
         if column:
-            lines = read_text_column(path, column)
-            return Texts(digest(lines), lambda: lines, [language])
+            return Texts.of_lines(read_text_column(path, column), language)
         if not is_manifest(path):
             return Texts.of_file(path, language)
         found = Texts.of_table(read_speech_manifest(cache, path.name, path, Manifest(), False, None))

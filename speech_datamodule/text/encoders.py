@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.text.blocks import Block, Splitter
 from speech_datamodule.text.dictionary import Dictionary, count_words
-from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.protocol import TokenizerLike, text_steps
 from speech_datamodule.text.tokenizer import Tokenizer
 
 
@@ -28,6 +28,12 @@ class Encoded(NamedTuple):
 
     def line_of(self, place: int) -> int:
         return int(np.searchsorted(np.cumsum(self.lengths), place, side="right"))
+
+    def ctc_steps(self) -> np.ndarray:
+        """For each line: a step for each token, and a blank between two that are the same."""
+        ends, repeats = np.cumsum(self.lengths), np.flatnonzero(self.ids[1:] == self.ids[:-1])
+        lines = np.searchsorted(ends, repeats, side="right")
+        return self.lengths + np.bincount(lines[repeats + 1 < ends[lines]], minlength=len(ends))
 
     def reversed(self) -> "Encoded":
         ends = np.cumsum(self.lengths)
@@ -52,19 +58,33 @@ class WordEncoder:
         return Encoded(self._ids[places.fill_null(-1).to_numpy()], lengths, replaced)
 
 
+def encode_texts(tokenizer: TokenizerLike, texts: list[str]) -> Encoded:
+    """What `encode` gives for each text."""
+    # A user's subclass may encode another way.
+    if not texts or type(tokenizer) is not Tokenizer or tokenizer._dictionary is not None:
+        return Encoded.of([list(tokenizer.encode(text)) for text in texts])
+    steps = text_steps(tokenizer)
+    # One thread, since the callers' workers already take the cores.
+    rows = tokenizer._processor.encode(
+        texts if steps.is_empty else list(map(steps, texts)), return_type="numpy", num_threads=1
+    )
+    return Encoded(np.concatenate(rows, dtype=np.int64), np.fromiter(map(len, rows), np.int64, len(rows)), Counter())
+
+
 @dataclasses.dataclass(frozen=True)
 class TextEncoder:
     tokenizer: TokenizerLike
 
     def __call__(self, block: Block) -> Encoded:
-        texts, tokenizer, replaced = block.texts(), self.tokenizer, Counter[str]()
-        sequences = [list(tokenizer.encode(text)) for text in texts]
+        texts, tokenizer = block.texts(), self.tokenizer
+        encoded = encode_texts(tokenizer, texts)
         if isinstance(tokenizer, Tokenizer):
-            for text, ids in zip(texts, sequences, strict=True):
-                if tokenizer.unk_id in ids:
-                    pieces = zip(tokenizer.split(text), ids, strict=True)
-                    replaced.update(piece for piece, token in pieces if token == tokenizer.unk_id and piece != "<unk>")
-        return Encoded.of(sequences, replaced)
+            ends, unknown = np.cumsum(encoded.lengths), tokenizer.unk_id
+            for line in np.unique(np.searchsorted(ends, np.flatnonzero(encoded.ids == unknown), side="right")):
+                ids = encoded.ids[ends[line] - encoded.lengths[line] : ends[line]].tolist()
+                pieces = zip(tokenizer.split(texts[line]), ids, strict=True)
+                encoded.replaced.update(piece for piece, token in pieces if token == unknown and piece != "<unk>")
+        return encoded
 
 
 def encode_ids(block: Block) -> Encoded:

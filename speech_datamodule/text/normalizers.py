@@ -84,6 +84,10 @@ class TextSteps:
     def has_functions(self) -> bool:
         return any(map(callable, [*steps_of(self.normalizer), self.pre_tokenizer]))
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.char_format or steps_of(self.normalizer) or self.pre_tokenizer)
+
     def normalize(self, text: str) -> str:
         """What decoding should give back."""
         if self.char_format:

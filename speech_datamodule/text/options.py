@@ -31,6 +31,7 @@ class TokenizerOptions(Options):
     vocab_size: int = 1000
     user_symbols: Sequence[str] = ()
     max_sentences: int | None = 2_000_000
+    sample_large_corpus: bool = True
     alpha: float | None = None
     byte_fallback: bool = False
     character_coverage: float = 1.0

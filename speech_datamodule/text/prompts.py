@@ -9,6 +9,7 @@ from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import suggestion
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
+from speech_datamodule.text.scanning import distinct_rows
 
 _PART = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
 # What can only have been meant as one token.
@@ -48,18 +49,15 @@ class Prompt:
                 )
         return [table.require_column(name) for name in self.columns]
 
-    def all_values(self, table: Table) -> Iterator[Values]:
-        columns = self.columns_in(table)
-        return (values_of(table, columns, index) for index in range(len(table)))
-
     def rows_with_other_tokens(self, table: Table) -> list[int]:
         """The first row with each set of values that stand inside a token, as in <|{target_language}|>."""
-        tokens, codes = "".join(_TOKEN_SHAPE.findall(self.template)), np.zeros(len(table), np.int64)
-        for name, column in zip(self.columns, self.columns_in(table), strict=True):
-            if f"{{{name}}}" in tokens:
-                own, values = table.categories(column)
-                codes = np.unique(codes * len(values) + own, return_inverse=True)[1]
-        return sorted(np.unique(codes, return_index=True)[1].tolist())
+        tokens, first_rows = "".join(_TOKEN_SHAPE.findall(self.template)), dict[Values, int]()
+        named = zip(self.columns, self.columns_in(table), strict=True)
+        columns = [column for name, column in named if f"{{{name}}}" in tokens]
+        for rows, _ in distinct_rows(table, columns, range(len(table))):
+            for index in sorted(rows):
+                first_rows.setdefault(values_of(table, columns, index), index)
+        return list(first_rows.values())
 
     def cut(self, values: Values, tokens: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
         """The prompt in parts, each with whether it is one of `tokens`.
@@ -77,11 +75,24 @@ class Prompt:
                 done = found.end()
         yield text[done:], False
 
-    def vocabulary(self, tables: Iterable[Table]) -> tuple[list[str], list[str]]:
-        """For training a tokenizer: the tokens and the plain text of these tables' prompts, each once."""
-        values = {one for table in tables for one in self.all_values(table)}
-        parts = sorted({part for one in values for part in self.cut(one, _TOKEN_SHAPE) if part[0].strip()})
-        return [text for text, is_token in parts if is_token], [text for text, is_token in parts if not is_token]
+    def vocabulary(self, tables: Iterable[Table], most: int | None = None) -> tuple[list[str], list[str], set[str]]:
+        """For training a tokenizer: the prompts' tokens, their first `most` plain texts, and the characters of all.
+
+        Tokens and texts are sorted, and each is given once.
+        """
+        tokens, texts, characters = set[str](), set[str](), set[str]()
+        for table in tables:
+            columns = self.columns_in(table)
+            for rows, _ in distinct_rows(table, columns, range(len(table))):
+                parts = {part for index in rows for part in self.cut(values_of(table, columns, index), _TOKEN_SHAPE)}
+                plain = [text for text, is_token in parts if not is_token and text.strip()]
+                tokens.update(text for text, is_token in parts if is_token)
+                texts.update(plain)
+                characters.update(*plain)
+                # A column of free text gives every row a prompt of its own.
+                if most and len(texts) > 2 * most:
+                    texts = set(sorted(texts)[:most])
+        return sorted(tokens), sorted(texts)[:most], characters
 
 
 def values_of(table: Table, columns: Sequence[str], index: int) -> Values:
@@ -106,6 +117,16 @@ class PromptEncoder:
             if len(self._kept) < _MOST_PROMPTS_KEPT:
                 self._kept[values] = ids
         return ids
+
+    def lengths(self, table: Table, rows: range) -> np.ndarray:
+        """The number of tokens in each row's prompt."""
+        columns = self.prompt.columns_in(table)
+        return np.concatenate(
+            [
+                np.array([len(self.encode(values_of(table, columns, index))) for index in distinct])[codes]
+                for distinct, codes in distinct_rows(table, columns, rows)
+            ]
+        )
 
     def check(self, table: Table) -> str | None:
         """Raises if a row's prompt has a token that the vocabulary lacks. Returns a warning, if there is cause."""

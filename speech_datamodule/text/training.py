@@ -20,6 +20,10 @@ _OTHER_UNKNOWN_NAME = "<unknown_piece>"
 _MARKERS = {"<s>": "bos_id", "<pad>": "pad_id", "</s>": "eos_id"}
 
 
+class TooLittleTextError(SettingsError):
+    """More text might cure it."""
+
+
 def warn_of_special_names(options: TokenizerOptions, *, text_has_unk: bool) -> None:
     if text_has_unk and not any("<unk>" in symbol for symbol in options.user_symbols):
         log.warning(
@@ -41,7 +45,7 @@ def train_model(
     sentences: list[str], characters: set[str], control_symbols: Sequence[str], options: TokenizerOptions
 ) -> bytes:
     if not sentences:
-        raise SettingsError(
+        raise TooLittleTextError(
             "There is no text to train a tokenizer on. Fill the text column, or set data.tokenizer.model."
         )
     log.info("Training a %s tokenizer on %d sentences.", options.model_type, len(sentences))
@@ -85,7 +89,7 @@ def train_model(
 def _explain(message: str, options: TokenizerOptions) -> SettingsError:
     asked = f"data.tokenizer.vocab_size is {options.vocab_size}"
     if most := re.search(r"set it to a value <= (\d+)", message):
-        return SettingsError(f"{asked}, more than this text can fill. Set it to at most {most[1]}.")
+        return TooLittleTextError(f"{asked}, more than this text can fill. Set it to at most {most[1]}.")
     if least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", message):
         return SettingsError(f"{asked}, too few for the text's characters. Set it to at least {least[1]}.")
     return SettingsError(f"SentencePiece could not train a model: {message} Check the options of data.tokenizer.")

@@ -25,12 +25,13 @@ from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.settings import Settings
 from speech_datamodule.tasks import tokenizing
 from speech_datamodule.tasks.built_in import FrontEndTask
+from speech_datamodule.tasks.counting import as_columns
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
-from speech_datamodule.text.cached_training import Texts, require_text
 from speech_datamodule.text.coverage import Coverage, coverage_table
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
 from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.sentences import Texts, require_text
 from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
 
 _USUAL_CTC_SUBSAMPLING = 4
@@ -163,8 +164,8 @@ class SpeechToText(FrontEndTask):
 
     def _token_counts(self, split: Split) -> np.ndarray:
         targets, asset, cache = self._targets_of(split), self._tokenizer_asset(split.engine), split.engine.store.cache
-        prompts, tables = self._prompts_of(split), split.corpus.tables
-        return np.concatenate([tokenizing.token_counts(one, targets, prompts, asset, cache) for one in tables]).T
+        prompts, tables, loader = self._prompts_of(split), split.corpus.tables, split.engine.run.loader
+        return as_columns([tokenizing.token_counts(one, targets, prompts, asset, cache, loader) for one in tables])
 
     def columns_read(self, table: Table) -> list[str]:
         return self._prompt.columns if self._prompt else []

@@ -22,10 +22,10 @@ from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary,
 from speech_datamodule.tasks.text.table import TextTable
 from speech_datamodule.text.binarizing import binarize
 from speech_datamodule.text.blocks import file_lines
-from speech_datamodule.text.cached_training import Texts
 from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint
+from speech_datamodule.text.sentences import Texts
 from speech_datamodule.textfile import reading
 from speech_datamodule.urls import is_url
 
@@ -71,17 +71,20 @@ class TextReader(Reader):
             splits = next(filter(None, map(self._files_of_role, self.splits)), [])
             sources, targets = [split.source for split in splits if split.source], [split.target for split in splits]
             sides = (sources or targets) if name == "source_tokenizer" else targets
+            of_rows = sides
             if isinstance(source, TokenizerOptions) and source.trains and any(side.is_binarized for side in sides):
                 source = dataclasses.replace(
                     source, dictionary=find_dictionary([side for side in sides if side.is_binarized])
                 )
             elif not has_own:
-                sides = sources + targets
+                sides, of_rows = sources + targets, targets
 
             def texts() -> Sequence[Texts]:
                 self.require("train")
                 return [
-                    Texts.of_file(side.path, side.language) for side in dict.fromkeys(sides) if not side.is_binarized
+                    Texts.of_file(side.path, side.language, own_rows=side in of_rows)
+                    for side in dict.fromkeys(sides)
+                    if not side.is_binarized
                 ]
 
             return tokenizing.make_tokenizer_asset(source, texts, self._alpha, self)

@@ -9,16 +9,18 @@ import numpy as np
 
 from speech_datamodule.corpus.labels import number_labels
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import DataError, RowError, SettingsError
+from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.frontend.statistics import compute_moments
 from speech_datamodule.manifests.labels import read_id_map
 from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import progress
 from speech_datamodule.resume.checkpoint import describe
+from speech_datamodule.tasks.counting import as_columns, counted
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
 from speech_datamodule.tasks.text_to_speech.records import Synthesis, record_of
 from speech_datamodule.tasks.text_to_speech.spelling import Speller
+from speech_datamodule.tasks.text_to_speech.token_counts import PhoneCounter
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
 from speech_datamodule.text import phones
 
@@ -90,18 +92,18 @@ class SynthesisAssets:
             else:
                 yield from (record_of(table, index, self.reader.tokens) for index in rows)
 
-    def token_counts(self, corpus: Corpus, *, with_blanks: bool) -> np.ndarray:
-        def count(record: dict[str, Any], blank: Any) -> int:
-            if "phones" not in record:
-                return len(record.get("text", ()))
-            try:
-                return len(phones.with_blanks(record["phones"], blank))
-            except RowError:
-                # It is reported when the row is loaded.
-                return len(record["phones"])
+    def token_counts(self, corpus: Corpus) -> np.ndarray:
+        """Each row's tokens without blanks, and with them."""
 
-        blanks = (self._blank(table) if with_blanks else "none" for table in corpus.tables for _ in range(len(table)))
-        return np.array(list(map(count, self.records(corpus), blanks)))
+        def of_table(table: Table) -> np.ndarray:
+            speller = self.speller() if table.facts.is_text_only else None
+            tokens, blank = speller.tokens if speller else self.reader.tokens, self._blank(table)
+            # A function can change under the same name.
+            key = None if callable(tokens) else ["synthesis", table.version, tokens, blank]
+            count = PhoneCounter(tokens, blank, speller)
+            return counted(table, count, self._engine.run.loader, self.reader.store.cache, key)
+
+        return as_columns(list(map(of_table, corpus.tables)))
 
     def speller(self) -> Speller:
         tokens, blank = self.reader.tokens, self._settings["blank"]

@@ -150,14 +150,14 @@ class TextToSpeech(BuiltInTask):
     def plan_training(self, split: Split) -> Training:
         run, rules, tokens = split.engine.run, split.filter_rules(), None
         if run.filter.max_tokens or run.batching.needs_tokens:
-            assets = SynthesisAssets(split.engine)
-            rules |= token_rules(tokens := assets.token_counts(split.corpus, with_blanks=False), run.filter)
-            tokens = assets.token_counts(split.corpus, with_blanks=True) if run.batching.caps_tokens else tokens
+            plain, with_blanks = SynthesisAssets(split.engine).token_counts(split.corpus)
+            rules |= token_rules(plain, run.filter)
+            tokens = with_blanks if run.batching.caps_tokens else plain
         return split.plan_training(split.measure(tokens=tokens), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
         is_capped = split.engine.run.batching.caps_tokens
-        tokens = SynthesisAssets(split.engine).token_counts(split.corpus, with_blanks=True) if is_capped else None
+        tokens = SynthesisAssets(split.engine).token_counts(split.corpus)[1] if is_capped else None
         return split.plan_evaluation(split.measure(tokens=tokens))
 
     def columns_read(self, table: Table) -> list[str]:

@@ -8,6 +8,7 @@ tokenizer:
   vocab_size: 1000
   user_symbols: []
   max_sentences: 2000000
+  sample_large_corpus: true
   char_format: false
   normalizer: null
   sampling: null

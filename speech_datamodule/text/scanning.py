@@ -1,0 +1,70 @@
+"""Passes over a table's columns, a block of rows at a time, so that memory does not grow with the table."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.manifests.table import Table
+
+_BLOCK_ROWS = 1 << 15
+
+
+def _blocks(column: pa.Array) -> Iterator[pa.Array]:
+    for start in range(0, len(column), _BLOCK_ROWS):
+        yield column[start : start + _BLOCK_ROWS]
+
+
+def text_blocks(column: pa.Array) -> Iterator[pa.Array]:
+    for block in _blocks(column):
+        yield block.cast(pa.large_string())
+
+
+def texts_at(column: pa.Array, rows: np.ndarray) -> Iterator[str]:
+    """`rows` must be sorted."""
+    start = 0
+    for block in _blocks(column):
+        first, last = np.searchsorted(rows, [start, start + len(block)])
+        if first < last:
+            yield from block.take(rows[first:last] - start).to_pylist()
+        start += len(block)
+
+
+def places_in_group(codes: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have its code. `counted` carries the totals from one block to the next."""
+    counts, order = np.bincount(codes, minlength=len(counted)), np.argsort(codes, kind="stable")
+    places = np.empty(len(codes), np.int64)
+    places[order] = np.arange(len(codes)) + np.repeat(counted + counts - np.cumsum(counts), counts)
+    counted += counts
+    return places
+
+
+def spread_rows(codes: np.ndarray, groups: int, most: int) -> list[np.ndarray]:
+    """For each code, at most that many of its rows, evenly spread."""
+    starts = range(0, len(codes), _BLOCK_ROWS)
+    totals, counted, chosen = np.zeros(groups, np.int64), np.zeros(groups, np.int64), []
+    for start in starts:
+        totals += np.bincount(codes[start : start + _BLOCK_ROWS], minlength=groups)
+    strides = -(-totals // most)
+    for start in starts:
+        block = codes[start : start + _BLOCK_ROWS]
+        chosen.append(start + np.flatnonzero(places_in_group(block, counted) % strides[block] == 0))
+    rows = np.concatenate(chosen)
+    of_rows = codes[rows]
+    return [rows[of_rows == code] for code in range(groups)]
+
+
+def distinct_rows(table: Table, columns: Sequence[str], rows: range) -> Iterator[tuple[list[int], np.ndarray]]:
+    """For each block: the first row with each set of values in these columns, and which of them each row equals."""
+    if not columns:
+        yield [rows.start], np.broadcast_to(np.int64(0), len(rows))
+        return
+    start, (first, *others) = rows.start, (table.columns[name] for name in columns)
+    for block in _blocks(first[rows.start : rows.stop]):
+        codes = np.zeros(len(block), np.int64)
+        for cells in (block, *(other[start : start + len(block)] for other in others)):
+            own = pc.dictionary_encode(cells).indices.fill_null(-1).to_numpy().astype(np.int64) + 1
+            _, firsts, codes = np.unique(codes * (own.max() + 1) + own, return_index=True, return_inverse=True)
+        yield (start + firsts).tolist(), codes
+        start += len(block)

@@ -1,0 +1,108 @@
+import itertools
+import os
+
+import numpy as np
+import pytest
+
+from speech_datamodule import Dictionary, Tokenizer, train_tokenizer
+from speech_datamodule.cache import Cache
+from speech_datamodule.run_settings import Loader
+from speech_datamodule.sampling.filtering import ctc_steps_needed
+from speech_datamodule.tasks import counting
+from speech_datamodule.tasks.text_to_speech.token_counts import PhoneCounter
+from speech_datamodule.tasks.tokenizing import token_counts
+from speech_datamodule.text import scanning
+from speech_datamodule.text.prompts import Prompt, PromptEncoder
+from speech_datamodule.text.targets import Targets
+from tests.text.test_large_corpora import table_of
+from tests.text.test_tokenizer_training import Bytes
+
+# Tokens repeat inside a row, and across the ends of rows, which CTC does not mind.
+TEXTS = ["tall", "ll", "", "l", "Red red", "語語 é", "", "d", "d d"] * 3
+LANGUAGES, NOTES = ["en", "fr", "en"] * 9, ["a", "tall tale"] * 13 + ["red"]
+
+
+class Doubled(Tokenizer):
+    def encode(self, text, language=None):
+        return super().encode(text, language) * 2
+
+
+class ProcessIds(Bytes):
+    """Gives one token in the process that made it, and two in any other."""
+
+    def __init__(self):
+        super().__init__()
+        self.home = os.getpid()
+
+    def encode(self, text, language=None):
+        return [1] if os.getpid() == self.home else [1, 2]
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.setattr(counting, "_ROWS_AT_ONCE", 10)
+    monkeypatch.setattr(scanning, "_BLOCK_ROWS", 4)
+    return table_of(tmp_path / "train.tsv", tgt_text=TEXTS, tgt_lang=LANGUAGES, note=NOTES)
+
+
+@pytest.fixture
+def model(tmp_path):
+    (path := tmp_path / "text.txt").write_text("tall red tale\n")
+    train_tokenizer({"en": path}, model_type="char", add_dummy_prefix=False).save(tmp_path / "spm")
+    return tmp_path / "spm.model"
+
+
+def test_counts_are_those_of_each_rows_target(tmp_path, table, model):
+    words = Dictionary([("d", 1), ("l", 1)])
+    ours = [Tokenizer(model), Tokenizer(model, normalizer="lower"), Tokenizer(model, dictionary=words)]
+    cases = itertools.product([*ours, Tokenizer(dictionary=words), Doubled(model), Bytes()], ["ctc", "seq2seq"], [0, 1])
+    for number, (tokenizer, kind, has_prompt) in enumerate(cases):
+        targets, prompts = Targets(tokenizer, kind, "auto"), PromptEncoder(Prompt("{note} "), tokenizer)
+        expected = [
+            [
+                len(targets.encode(text, language)) + has_prompt * len(prompts.encode((note,))),
+                ctc_steps_needed(tokenizer.encode(text)),
+            ]
+            for text, language, note in zip(TEXTS, LANGUAGES, NOTES, strict=True)
+        ]
+        cache = Cache(tmp_path / str(number))
+        counts = token_counts(table, targets, prompts if has_prompt else None, {}, cache, Loader())
+        assert counts.tolist() == expected, number
+
+
+@pytest.mark.parametrize(("least", "workers", "tokens"), [(27, 2, 2), (28, 2, 1), (27, 0, 1)])
+def test_workers_count_a_large_table(tmp_path, table, monkeypatch, least, workers, tokens):
+    monkeypatch.setattr(counting, "_LEAST_ROWS_FOR_WORKERS", least)
+    targets, loader = Targets(ProcessIds(), "ctc", "none"), Loader(num_workers=workers)
+    assert token_counts(table, targets, None, {}, Cache(tmp_path), loader)[:, 1].tolist() == [tokens] * 27
+
+
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+def test_workers_give_the_same_counts(tmp_path, table, model, monkeypatch, start):
+    monkeypatch.setattr(counting, "_LEAST_ROWS_FOR_WORKERS", 1)
+    targets = Targets(Tokenizer(model), "seq2seq", "auto")
+    arguments = table, targets, PromptEncoder(Prompt("{note}"), targets.tokenizer), {}
+    inline = token_counts(*arguments, Cache(tmp_path / "a"), Loader(num_workers=0))
+    loader = Loader(num_workers=2, multiprocessing_context=start)
+    assert token_counts(*arguments, Cache(tmp_path / "b"), loader).tolist() == inline.tolist()
+
+
+def test_counts_are_made_once_and_mapped(tmp_path, table):
+    asked = []
+
+    def count(_, rows):
+        asked.extend(rows)
+        return np.column_stack([rows, rows])
+
+    for _ in range(2):
+        columns = counting.as_columns([counts := counting.counted(table, count, Loader(), Cache(tmp_path), "key")])
+    assert asked == columns[1].tolist() == list(range(27))
+    assert isinstance(counts.base, np.memmap) and np.shares_memory(columns, counts)
+
+
+@pytest.mark.parametrize("blank", ["none", "phone"])
+def test_synthesis_counts_characters_as_it_counts_a_functions_symbols(table, blank):
+    expected = [[len(text), 2 * len(text) + 1 if blank == "phone" else len(text)] for text in TEXTS[3:]]
+    for tokens in ("auto", "characters", list):
+        assert PhoneCounter(tokens, blank, None)(table, range(3, 27)).tolist() == expected
+    assert PhoneCounter("note", blank, None)(table, range(2))[:, 0].tolist() == [1, 2]
