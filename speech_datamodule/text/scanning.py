@@ -6,25 +6,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.manifests.blocks import BLOCK_ROWS, blocks
 from speech_datamodule.manifests.table import Table
-
-_BLOCK_ROWS = 1 << 15
-
-
-def _blocks(column: pa.Array) -> Iterator[pa.Array]:
-    for start in range(0, len(column), _BLOCK_ROWS):
-        yield column[start : start + _BLOCK_ROWS]
 
 
 def text_blocks(column: pa.Array) -> Iterator[pa.Array]:
-    for block in _blocks(column):
+    for block in blocks(column):
         yield block.cast(pa.large_string())
 
 
 def texts_at(column: pa.Array, rows: np.ndarray) -> Iterator[str]:
     """`rows` must be sorted."""
     start = 0
-    for block in _blocks(column):
+    for block in blocks(column):
         first, last = np.searchsorted(rows, [start, start + len(block)])
         if first < last:
             yield from block.take(rows[first:last] - start).to_pylist()
@@ -42,13 +36,13 @@ def places_in_group(codes: np.ndarray, counted: np.ndarray) -> np.ndarray:
 
 def spread_rows(codes: np.ndarray, groups: int, most: int) -> list[np.ndarray]:
     """For each code, at most that many of its rows, evenly spread."""
-    starts = range(0, len(codes), _BLOCK_ROWS)
+    starts = range(0, len(codes), BLOCK_ROWS)
     totals, counted, chosen = np.zeros(groups, np.int64), np.zeros(groups, np.int64), []
     for start in starts:
-        totals += np.bincount(codes[start : start + _BLOCK_ROWS], minlength=groups)
+        totals += np.bincount(codes[start : start + BLOCK_ROWS], minlength=groups)
     strides = -(-totals // most)
     for start in starts:
-        block = codes[start : start + _BLOCK_ROWS]
+        block = codes[start : start + BLOCK_ROWS]
         chosen.append(start + np.flatnonzero(places_in_group(block, counted) % strides[block] == 0))
     rows = np.concatenate(chosen)
     of_rows = codes[rows]
@@ -61,7 +55,7 @@ def distinct_rows(table: Table, columns: Sequence[str], rows: range) -> Iterator
         yield [rows.start], np.broadcast_to(np.int64(0), len(rows))
         return
     start, (first, *others) = rows.start, (table.columns[name] for name in columns)
-    for block in _blocks(first[rows.start : rows.stop]):
+    for block in blocks(first[rows.start : rows.stop]):
         codes = np.zeros(len(block), np.int64)
         for cells in (block, *(other[start : start + len(block)] for other in others)):
             own = pc.dictionary_encode(cells).indices.fill_null(-1).to_numpy().astype(np.int64) + 1

@@ -41,7 +41,8 @@ class ProcessIds(Bytes):
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     monkeypatch.setattr(counting, "_ROWS_AT_ONCE", 10)
-    monkeypatch.setattr(scanning, "_BLOCK_ROWS", 4)
+    monkeypatch.setattr(scanning, "BLOCK_ROWS", 4)
+    monkeypatch.setattr("speech_datamodule.manifests.blocks.BLOCK_ROWS", 4)
     return table_of(tmp_path / "train.tsv", tgt_text=TEXTS, tgt_lang=LANGUAGES, note=NOTES)
 
 

@@ -44,7 +44,8 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(sentences, "_LEAST_ROWS_TO_SAMPLE", 100)
     monkeypatch.setattr(sentences, "_LEAST_CHARACTERS", 600)
     monkeypatch.setattr(sentences, "_CHARACTERS_FOR_PIECE", 0)
-    monkeypatch.setattr(scanning, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(scanning, "BLOCK_ROWS", 7)
+    monkeypatch.setattr("speech_datamodule.manifests.blocks.BLOCK_ROWS", 7)
 
 
 @pytest.fixture
