@@ -2,7 +2,7 @@
 
 python scripts/benchmark_large_run.py [--rows 100000000] [--folder DIR] [--only workers]
 
-A hundred million rows need 55 GB of disk. Each step has a new process, and its memory is counted from that one's start.
+A hundred million rows need 70 GB of disk. Each step has a new process, and its memory is counted from that one's start.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import multiprocessing
 import shutil
 import tempfile
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -116,6 +117,7 @@ def main():
     parser.add_argument("--folder", type=Path, help="keeps the corpus for another run")
     parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES)
     given = parser.parse_args()
+    warnings.simplefilter("ignore")
     for name in ("speech_datamodule", "lightning.pytorch"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as temporary:

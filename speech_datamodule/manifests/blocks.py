@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -46,6 +46,17 @@ def first_where(column: Column, test: Callable[[pa.Array], pa.Array]) -> int | N
     return None
 
 
+def are_equal(first: Column, second: Column) -> bool:
+    start, other = 0, pa.chunked_array(second)
+    for block in blocks(first):
+        if not (some := other.slice(start, len(block))).equals(pa.chunked_array([block])):
+            return False
+        start += len(block)
+        for chunk in some.chunks:
+            release(chunk)
+    return start == len(second)
+
+
 def converted(column: Column, convert: Callable[[pa.Array], pa.Array]) -> Column:
     return (
         convert(column) if isinstance(column, pa.Array) or not len(column) else gathered(map(convert, blocks(column)))
@@ -64,6 +75,11 @@ def taken(array: pa.Array, rows: np.ndarray) -> Column:
 
 def gathered(arrays: Iterable[pa.Array]) -> pa.ChunkedArray:
     return pa.chunked_array([part[""] for part in spilled({"": array} for array in arrays)])
+
+
+def text_columns(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> list[pa.ChunkedArray]:
+    parts = spilled(dict(zip(names, batch.columns, strict=True)) for batch in batches)
+    return [pa.chunked_array([part[name] for part in parts], pa.large_string()) for name in names]
 
 
 @contextlib.contextmanager

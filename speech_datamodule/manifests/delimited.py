@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
-from speech_datamodule.manifests.blocks import blocks, first_where, spilled
+from speech_datamodule.manifests.blocks import blocks, first_where, text_columns
 from speech_datamodule.reporting import name_some
 from speech_datamodule.textfile import filled_lines, numbered_lines, reading, too_long
 
@@ -136,11 +136,7 @@ class DelimitedFile:
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
             )
-            batches = (self._without_blank_rows(batch) for batch in reader)
-            parts = spilled(dict(zip(names, batch.columns, strict=True)) for batch in batches)
-            return pa.table(
-                {name: pa.chunked_array([part[name] for part in parts], pa.large_string()) for name in names}
-            )
+            return pa.table(text_columns(map(self._without_blank_rows, reader), names), names)
         except pa.ArrowInvalid as error:
             # Arrow does not say which line, so find it.
             if self._count_sound_records() == 0:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.blocks import Column, converted, first_where
 from speech_datamodule.manifests.cells import counts, numbers, require_unique_ids
 from speech_datamodule.manifests.delimited import first_true
 from speech_datamodule.manifests.facts import Facts, Reading
@@ -122,14 +123,12 @@ class KaldiData:
         # Another scp in the folder may hold other matrices, such as ranges of these.
         if self.scp.name == "feats.scp" and (frames := self._file("utt2num_frames")):
             columns["n_frames"] = frames.for_keys(ids, counts(frames.values, "the number of frames", frames.error))
-        parts = pc.split_pattern(locations, ":", max_splits=1, reverse=True)
-        if pc.min(pc.list_value_length(parts)).as_py() == 2:
-            offsets = pc.list_element(parts, 1)
-            if pc.all(pc.ascii_is_decimal(offsets)).as_py():
-                columns |= {
-                    "archive": pc.list_element(parts, 0),
-                    "offset": counts(offsets, "the offset", entries.error),
-                }
+        parts = converted(locations, lambda some: pc.split_pattern(some, ":", max_splits=1, reverse=True))
+        if first_where(parts, lambda some: pc.less(pc.list_value_length(some), 2)) is None:
+            offsets = converted(parts, lambda some: pc.list_element(some, 1))
+            if first_where(offsets, lambda some: pc.invert(pc.ascii_is_decimal(some))) is None:
+                columns["archive"] = converted(parts, lambda some: pc.list_element(some, 0))
+                columns["offset"] = counts(offsets, "the offset", entries.error)
         return columns
 
     def _audio_columns(self, recordings: KeyedFile) -> dict[str, Any]:
@@ -144,26 +143,27 @@ class KaldiData:
             return columns
 
         fields = segments.fields(3, 4)
-        start = numbers(pc.list_element(fields, 1), "the start", segments.error)
-        end = numbers(pc.list_element(fields, 2), "the end", segments.error, least=-1)
+        start = numbers(fields[1], "the start", segments.error)
+        end = numbers(fields[2], "the end", segments.error, least=-1)
         if (row := first_true(pa.array((end <= start) & (end != -1)))) is not None:
             raise segments.error(row, "the end is not after the start. Fix it; -1 is the recording's end.")
         columns = {
             "id": segments.unique_keys(),
-            "audio": looked_up(pc.list_element(fields, 0), recordings.unique_keys(), recordings.values, self.scp),
+            "audio": looked_up(fields[0], recordings.unique_keys(), recordings.values, self.scp),
             "start": start,
             "duration": np.where(end == -1, np.nan, end - start),
         }
-        if pc.max(pc.list_value_length(fields)).as_py() == 4:
-            columns["channel"] = counts(pc.list_element(segments.fields(4), 3), "the channel", segments.error)
+        if len(fields) == 4:
+            columns["channel"] = counts(fields[3], "the channel", segments.error)
         return columns
 
 
-def _direct(file: KeyedFile, ids: pa.Array, *, required: bool = True) -> pa.Array:
-    return file.for_keys(ids, file.only_field(), required=required).fill_null("")
+def _direct(file: KeyedFile, ids: Column, *, required: bool = True) -> Column:
+    values = file.for_keys(ids, file.only_field(), required=required)
+    return values.fill_null("") if values.null_count else values
 
 
-def _read_labels(path: Path, ids: pa.Array) -> tuple[pa.Array, bool]:
+def _read_labels(path: Path, ids: Column) -> tuple[Column, bool]:
     """Each id's label, empty where it has none, and whether the labels are numbers to be kept as they are."""
     file = KeyedFile(path, holds_lists=not path.name.startswith("utt2"))
     # A Kaldi folder must label every utterance. A label file of its own may pick some of an scp's.
@@ -171,7 +171,7 @@ def _read_labels(path: Path, ids: pa.Array) -> tuple[pa.Array, bool]:
     if path.name.startswith("utt2") or ("2utt" not in path.name and pc.is_in(file.keys[:1], ids)[0].as_py()):
         return _direct(file, ids, required=required), False
 
-    lists, labels = pc.ascii_split_whitespace(file.values), file.keys
+    lists, labels = pc.ascii_split_whitespace(file.values.combine_chunks()), file.keys
     is_numbered = path.name.startswith("label") or (
         "2utt" not in path.name and pc.all(pc.ascii_is_decimal(labels)).as_py()
     )

@@ -1,6 +1,7 @@
 """Kaldi's text tables: a key, white space, and the rest of the line."""
 
 import contextlib
+import functools
 import itertools
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import pyarrow.csv
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
+from speech_datamodule.manifests.blocks import Column, are_equal, blocks, converted, first_where, text_columns
 from speech_datamodule.manifests.cells import require_unique_ids
 from speech_datamodule.manifests.delimited import first_true
-from speech_datamodule.manifests.strings import is_visible_ascii
+from speech_datamodule.manifests.strings import is_visible_ascii, joined
 from speech_datamodule.reporting import name_some
 from speech_datamodule.textfile import filled_lines, reading
 
@@ -31,55 +33,50 @@ class KeyedFile:
         number, _ = next(itertools.islice(filled_lines(self.path, self._longest), row, None))
         return ManifestError(f"{self.path}, line {number}: {problem}")
 
-    def unique_keys(self) -> pa.Array:
+    def unique_keys(self) -> Column:
         require_unique_ids(self.keys, self.error)
         return self.keys
 
-    def fields(self, *counts: int) -> pa.Array:
-        """The values split at white space, into one of these numbers of fields."""
-        fields = pc.ascii_split_whitespace(self.values)
-        is_allowed = pc.is_in(pc.list_value_length(fields), pa.array(counts, pa.int32()))
-        if (row := first_true(pc.invert(is_allowed))) is not None:
-            raise self.error(row, f"{len(fields[row])} field(s) follow the key, not {counts[0]}. Fix that line.")
-        return fields
+    def fields(self, *counts: int) -> list[Column]:
+        """A column for each word of the values. All must have the same number, which is one of these."""
+        lists, allowed = converted(self.values, pc.ascii_split_whitespace), pa.array(counts, pa.int32())
+        sizes = converted(lists, pc.list_value_length)
+        if (row := first_true(pc.invert(pc.is_in(sizes, allowed)))) is not None:
+            raise self.error(row, f"{sizes[row]} field(s) follow the key, not {counts[0]}. Fix that line.")
+        if pc.min(sizes) != pc.max(sizes):
+            return self.fields(pc.max(sizes).as_py())
+        return [converted(lists, functools.partial(_element, place)) for place in range(sizes[0].as_py())]
 
-    def only_field(self) -> pa.Array:
-        return self.values if self._has_one_field else pc.list_element(self.fields(1), 0)
+    def only_field(self) -> Column:
+        return self.values if self._has_one_field else self.fields(1)[0]
 
-    def for_keys(self, keys: pa.Array, values: pa.Array | None = None, *, required: bool = True) -> pa.Array:
+    def for_keys(self, keys: Column, values: Column | None = None, *, required: bool = True) -> Column:
         """The value of each key, or what `values` holds in its row. Null where it has none."""
         values = self.values if values is None else values
-        if self.keys.equals(keys):
+        if are_equal(self.keys, keys):
             return values
         return looked_up(keys, self.unique_keys(), values, self.path if required else None)
 
-    def _read_pairs(self) -> list[pa.Array] | None:
+    def _read_pairs(self) -> list[pa.ChunkedArray] | None:
         """The usual table, of two words and one space on each line, needs no splitting of ours."""
         columns = self._read_columns(" ", ["key", "value"])
-        for column in columns or ():
-            sizes = pc.min_max(pc.binary_length(column)).as_py()
-            if not (sizes["min"] and 2 * sizes["max"] < self._longest and is_visible_ascii(column)):
+        for block in (block for column in columns or () for block in blocks(column)):
+            sizes = pc.min_max(pc.binary_length(block)).as_py()
+            if not (sizes["min"] and 2 * sizes["max"] < self._longest and is_visible_ascii(block)):
                 return None
-        return columns and [column.combine_chunks() for column in columns]
+        return columns if columns and len(columns[0]) else None
 
-    def _split_lines(self, allow_empty_values: bool) -> list[pa.Array]:
-        lines = pc.ascii_trim_whitespace(self._read_lines())
-        lines = lines.filter(pc.greater(pc.binary_length(lines), 0)).combine_chunks()
-        if len(lines) == 0:
+    def _split_lines(self, allow_empty_values: bool) -> list[pa.ChunkedArray]:
+        keys, values = text_columns(map(_keys_and_values, blocks(self._read_lines())), ["key", "value"])
+        if len(keys) == 0:
             raise ManifestError(f"{self.path} is empty. Fill it, or remove it.")
-        parts = pc.ascii_split_whitespace(lines, max_splits=1)
-        if (row := first_true(pc.less(pc.list_value_length(parts), 2))) is not None:
-            if not allow_empty_values:
-                raise self.error(
-                    row, f"{lines[row].as_py()[:60]!r} is a key alone. Put a space and its value after it."
-                )
-            parts = pc.ascii_split_whitespace(pc.binary_join_element_wise(lines, _text(""), _text(" ")), max_splits=1)
-        keys, values = pc.list_element(parts, 0), pc.list_element(parts, 1)
-        return [keys, values if row is None else pc.ascii_rtrim_whitespace(values)]
+        if not allow_empty_values and (row := first_where(values, lambda some: pc.equal(some, ""))) is not None:
+            raise self.error(row, f"{keys[row].as_py()[:60]!r} is a key alone. Put a space and its value after it.")
+        return [keys, values]
 
     def _read_lines(self) -> pa.ChunkedArray:
         columns = self._read_columns("\x1f", ["line"])
-        if columns and (pc.max(pc.binary_length(columns[0])).as_py() or 0) <= self._longest:
+        if columns and first_where(columns[0], lambda some: pc.greater(pc.binary_length(some), self._longest)) is None:
             return columns[0]
         # Arrow does not say which line is at fault. Reading them one by one does.
         return pa.chunked_array([[line for _, line in filled_lines(self.path, self._longest)]], pa.large_string())
@@ -87,20 +84,28 @@ class KeyedFile:
     def _read_columns(self, separator: str, names: list[str]) -> list[pa.ChunkedArray] | None:
         with reading(self.path), contextlib.suppress(pa.ArrowInvalid):
             block_size = min(2 * self._longest, self.path.stat().st_size + 4)
-            return pyarrow.csv.read_csv(
+            reader = pyarrow.csv.open_csv(
                 self.path,
                 pyarrow.csv.ReadOptions(column_names=names, block_size=block_size),
                 pyarrow.csv.ParseOptions(delimiter=separator, quote_char=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            ).columns
+            )
+            return text_columns(reader, names)
         return None
 
 
-def _text(value: str) -> pa.Scalar:
-    return pa.scalar(value, pa.large_string())
+def _element(place: int, lists: pa.Array) -> pa.Array:
+    return pc.list_element(lists, place)
 
 
-def looked_up(wanted: pa.Array, keys: pa.Array, values: pa.Array, required_in: Path | None) -> pa.Array:
+def _keys_and_values(lines: pa.Array) -> pa.RecordBatch:
+    """A key alone gets an empty value."""
+    lines = pc.ascii_trim_whitespace(lines)
+    parts = pc.ascii_split_whitespace(joined(lines.filter(pc.not_equal(lines, "")), " "), max_splits=1)
+    return pa.record_batch([_element(0, parts), pc.ascii_rtrim_whitespace(_element(1, parts))], ["key", "value"])
+
+
+def looked_up(wanted: Column, keys: Column, values: Column, required_in: Path | None) -> Column:
     places = pc.index_in(wanted, keys)
     if required_in and places.null_count:
         missing = pc.unique(wanted.filter(places.is_null()))
@@ -108,4 +113,4 @@ def looked_up(wanted: pa.Array, keys: pa.Array, values: pa.Array, required_in: P
             f"{required_in} lacks {len(missing)} key(s): {name_some(missing[:5].to_pylist(), len(missing))}. "
             "Add them, or run Kaldi's fix_data_dir.sh."
         )
-    return values.take(places)
+    return converted(places, pa.chunked_array(values).combine_chunks().take)

@@ -119,13 +119,13 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
         blank = {pa.float64(): math.nan, pa.int64(): -1}.get(kind_of(name), "")
         return whole(name, lambda part: _cells(part, name).fill_null(blank))
 
-    def are_equal(key: str, other: str) -> bool:
+    def is_same(key: str, other: str) -> bool:
         return all(p.get(key) is p.get(other) or _cells(p, key).equals(_cells(p, other)) for p in _each(parts))
 
     def further(name: str) -> str:
         field, text = name.removeprefix("extra:").lower(), TEXT + name
         if JSON + name not in keys:
-            if same := next((one for one in (*TEXTS, *LABELS) if one in keys and are_equal(text, one)), None):
+            if same := next((one for one in (*TEXTS, *LABELS) if one in keys and is_same(text, one)), None):
                 return same
             if not _has_gaps(parts, text):
                 columns[f"extra:{field}"] = pa.chunked_array([part[text] for part in parts])
