@@ -14,6 +14,9 @@ _TIME_TO_JOIN = datetime.timedelta(minutes=30)
 # A rank may wait for hours while another parses a manifest. One that dies is noticed by its closed connection.
 _TIME_TO_ANSWER = datetime.timedelta(days=14)
 _FIRST_SLURM_PORT, _SLURM_PORTS = 15000, 10000
+# Kept until the process ends. Freeing a group waits for gloo's threads while holding Python's lock, and in torch 2.6
+# one of them may still need that lock to free the last message.
+_groups_left: list[object] = []
 
 
 @contextlib.contextmanager
@@ -40,6 +43,7 @@ def launched_job() -> Iterator[Job]:
         job.wait()
         sys.exit(1)
     finally:
+        _groups_left.append(torch.distributed.group.WORLD)
         torch.distributed.destroy_process_group()
 
 

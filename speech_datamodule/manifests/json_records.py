@@ -51,6 +51,8 @@ def _parse(text: str, path: Path, line: int) -> Any:
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         problem = getattr(error, "msg", error)
+        if isinstance(error, json.JSONDecodeError) and error.msg.endswith(" at"):
+            problem = f"{error.msg} column {error.colno}"
         remedy = "Write one record on each line" if problem == "Extra data" else "Fix the JSON there"
         raise ManifestError(f"{path}, line {line}: {problem}. {remedy}.") from error
 

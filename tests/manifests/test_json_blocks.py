@@ -140,6 +140,7 @@ GOOD = b'{"audio_filepath": "a.wav", "duration": 1.5, "text": "red"}'
     ("line", "message"),
     [
         (GOOD[:-1], "Expecting"),
+        (GOOD[:-3], "Unterminated string starting at column 54"),
         (GOOD + GOOD, "Extra data"),
         (GOOD[:-1] + b', "text": "blue"}', "the key 'text' is repeated"),
         (b'{"text": null, ' + GOOD[1:], "the key 'text' is repeated"),
@@ -148,7 +149,7 @@ GOOD = b'{"audio_filepath": "a.wav", "duration": 1.5, "text": "red"}'
         (GOOD[:-1] + b', "a": ' + b"[" * 10**5 + b"]" * 10**5 + b"}", "maximum recursion"),
         (b"[1]", "this is not a JSON object"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_fault_in_a_later_block_names_its_line(tmp_path, monkeypatch, name, line, message):
     monkeypatch.setattr(json_blocks, "_BLOCK_BYTES", 5000)

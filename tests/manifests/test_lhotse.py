@@ -7,6 +7,7 @@ import lhotse
 import numpy as np
 import pytest
 import soundfile
+import torch
 from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 
 from speech_datamodule import DataError, Waveform
@@ -131,7 +132,7 @@ def assert_equal_features(folder, cuts, *arguments, tolerance=0, **options):
     assert ours.keys() == {cut.id for cut in cuts}
     for cut in cuts:
         theirs = cut.load_features().astype(np.float32)
-        np.testing.assert_allclose(ours[cut.id], theirs, rtol=0, atol=tolerance, strict=True)
+        torch.testing.assert_close(ours[cut.id], theirs, rtol=0, atol=tolerance)
 
 
 # Audio
@@ -371,7 +372,7 @@ def test_a_random_crop_is_that_part_of_the_whole_row(tmp_path):
         for batch in crops.train_dataloader():
             for name, start, crop in zip(batch.ids, batch.starts.tolist(), batch.inputs.numpy(), strict=True):
                 starts[name].add(start)
-                np.testing.assert_allclose(crop, rows[name][start : start + 3000], rtol=0, atol=1e-5, strict=True)
+                torch.testing.assert_close(crop, rows[name][start : start + 3000], rtol=0, atol=1e-5)
                 if name in ("c0", "c1", "c2"):
                     np.testing.assert_array_equal(crop, cuts[name][start : start + 3000])
                 elif (theirs := cuts[name][start : start + 3000]).any():
