@@ -204,6 +204,9 @@ def test_prompts_are_found_in_every_block(tmp_path, small_limits):
 def test_no_pass_holds_as_much_as_a_number_for_each_row(tmp_path, trained_on, monkeypatch):
     monkeypatch.setattr(sentences, "_LEAST_CHARACTERS", 10_000)
     monkeypatch.setattr(sentences, "_CHARACTERS_FOR_PIECE", 1)
+    # Small blocks, so that what one of them takes does not count as memory for each row.
+    for name in ("text.scanning", "manifests.blocks"):
+        monkeypatch.setattr(f"speech_datamodule.{name}.BLOCK_ROWS", 1 << 14)
     rows = 2_000_000
     with (tmp_path / "train.tsv").open("w") as file:
         file.write("id\taudio\tn_frames\ttgt_text\ttgt_lang\n")
