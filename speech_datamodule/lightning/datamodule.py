@@ -1,4 +1,4 @@
-"""The one Lightning DataModule that all of ours are. It only connects an engine to Lightning's hooks."""
+"""The base of all our DataModules. It only connects an engine to Lightning's hooks."""
 
 import functools
 from collections.abc import Sequence
@@ -26,6 +26,15 @@ _ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test
 
 
 class BaseDataModule(ConfiguredDataModule):
+    """Every DataModule has these members, besides Lightning's hooks.
+
+    They work on any rank and at any time. The first process to need something prepares it, under the cache's lock.
+    Settings are fixed once the DataModule is made, and can be read as attributes, such as `data.batching`.
+
+    Members: `plan`, `batch_at`, `summary`, `split_names`, `epoch`, `skipped`, `hparams`, `state_dict`,
+    `load_state_dict`, `use_checkpoint`, `from_checkpoint`, `load_from_checkpoint`.
+    """
+
     def _connect(self, engine: Engine) -> None:
         super()._connect(engine)
         self._tracker = Tracker(self, engine, self._record)
@@ -68,11 +77,16 @@ class BaseDataModule(ConfiguredDataModule):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """The position in training, the settings, and all that a model depends on."""
+        """Returns the position in training, the settings and the assets, as plain values."""
         state = self._record.to_state() | self._tracker.to_state()
         return {checkpoint.FORMAT_KEY: 2 if "earlier" in state["place"] else 1, "kind": self._kind} | state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Goes on from a saved state. A Trainer calls this when it resumes; call it yourself in a plain loop.
+
+        Args:
+            state_dict: What `state_dict()` returned, on any rank.
+        """
         checkpoint.require_format(state_dict, self._kind)
         self._engine.store.restore(state_dict["assets"])
         self._tracker.unchecked_state = None
@@ -86,12 +100,25 @@ class BaseDataModule(ConfiguredDataModule):
     # The rest of the public interface
 
     def plan(self, epoch: int = 0, world_size: int = 1) -> Sequence[np.ndarray]:
-        """The row numbers of each training batch. Batch k goes to rank k % world_size."""
+        """Returns the row numbers of each training batch of an epoch, without making any batch.
+
+        Rows are numbered through the training manifests in order, before filtering.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            world_size: The number of ranks. Batch k goes to rank `k % world_size`.
+        """
         orders = self._engine.whole_epoch(epoch, world_size)
         return Lazy(range(len(orders)), lambda index: orders[index].rows)
 
     def batch_at(self, epoch: int = 0, index: int = 0, world_size: int = 1) -> Any:
-        """The batch of `plan(epoch, world_size)[index]`, as training gets it. No other row is read."""
+        """Returns one training batch as the model gets it, with its augmentation. No other row is read.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            index: The batch's place in `plan(epoch, world_size)`.
+            world_size: The number of ranks.
+        """
         orders = self._engine.whole_epoch(epoch, world_size)
         if not -len(orders) <= index < len(orders):
             raise SettingsError(
@@ -102,17 +129,15 @@ class BaseDataModule(ConfiguredDataModule):
     def use_checkpoint(self, ckpt_path: PathLike | None, trainer: Trainer | None = None) -> str | None:
         """Takes the tokenizer, statistics and labels of the checkpoint that `fit` will resume.
 
-        Call it before you size the model, so that a new corpus cannot change `vocab_size` or `num_classes`:
-
-            data.use_checkpoint("last", trainer)
-            trainer.fit(MyModel(data.vocab_size), datamodule=data, ckpt_path="last")
+        Call it before you size the model, so that a new corpus cannot change `vocab_size` or `num_classes`. See
+        docs/long-runs.md.
 
         Args:
             ckpt_path: What `fit` will be given. Nothing happens if that leads to no checkpoint.
-            trainer: Needed for "last", and for SLURM's own checkpoint.
+            trainer: The Trainer, which is needed to find `"last"` or SLURM's own checkpoint.
 
         Returns:
-            The checkpoint's path, or None.
+            The checkpoint's path, or None if there is none.
         """
         if trainer is None and ckpt_path in ("last", "best", "hpc"):
             raise SettingsError(
@@ -127,22 +152,29 @@ class BaseDataModule(ConfiguredDataModule):
 
     @property
     def epoch(self) -> int:
-        """The epoch that training is in, or was last in."""
+        """The epoch that training is in, or was last in. With no Trainer, each pass over the loader is a new epoch."""
         return self._tracker.position().epoch
 
     @property
     def skipped(self) -> dict[str, int]:
-        """Totals over all ranks and resumes: rows skipped in `training` and `evaluation`, and `substitutes` taken."""
+        """The numbers of rows skipped in `training` and in `evaluation`, over all ranks and resumes.
+
+        `substitutes` counts the rows that stood in for a training batch with no good row.
+        """
         return self._tracker.ledger.totals()
 
     def split_names(self, role: str) -> list[str]:
-        """The names of the sources of "train", "val", "test" or "predict". Each evaluation loader has one."""
+        """Returns the names of the sources. For evaluation, they are in the order of `dataloader_idx`.
+
+        Args:
+            role: `"train"`, `"val"`, `"test"` or `"predict"`.
+        """
         if role not in ROLES:
             raise SettingsError(f"split_names was given {role!r}. Give one of {', '.join(ROLES)}.")
         return self._engine.reader.names(role)
 
     def summary(self) -> str:
-        """Prepares everything, and describes it."""
+        """Prepares everything, and returns the description that the `prepare` command prints."""
         self._prepare(ROLES)
         return self._engine.summary()
 
@@ -174,11 +206,16 @@ class FrontEndDataModule(BaseDataModule):
 
     @property
     def feature_size(self) -> int:
-        """The last dimension of the model's input; 1 for waveforms."""
+        """The size of the last axis of the model's input, or 1 for waveforms."""
         return self._front_end.feature_size
 
     def inputs_from(self, waveform: torch.Tensor | np.ndarray, sample_rate: int) -> torch.Tensor:
-        """One mono waveform, from -1 to 1, as an evaluation batch would hold it."""
+        """Returns the model's input for one waveform, as an evaluation batch would hold it.
+
+        Args:
+            waveform: Mono samples from -1 to 1.
+            sample_rate: Their sample rate. They are resampled if the features need another.
+        """
         return self._front_end.inputs_from(waveform, sample_rate)
 
     @property

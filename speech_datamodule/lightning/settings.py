@@ -1,4 +1,4 @@
-"""A DataModule's settings as Lightning and its users meet them: fixed once made, logged, and read from checkpoints."""
+"""A DataModule's settings: they are fixed once it is made, given to loggers, and read back from checkpoints."""
 
 import copy
 import functools
@@ -27,7 +27,7 @@ _HIDDEN = ("root", *ROLES, "cache_dir", "remote")
 
 
 def suggests_arguments(constructor: Constructor) -> Constructor:
-    """Python's own error for an unknown argument suggests nothing."""
+    """Makes the error for an unknown argument suggest the nearest name."""
     known = list(inspect.signature(constructor).parameters)[1:]
 
     @functools.wraps(constructor)
@@ -44,7 +44,7 @@ def suggests_arguments(constructor: Constructor) -> Constructor:
 
 
 def engine_of(module: "ConfiguredDataModule") -> Engine:
-    """For the tools and the recipes. It is no member, so that it stays out of the public interface."""
+    """Gives the tools and recipes a DataModule's engine. As a method, it would be part of the public interface."""
     return module._engine
 
 
@@ -107,7 +107,15 @@ class ConfiguredDataModule(LightningDataModule):
 
     @classmethod
     def from_checkpoint(cls: type[Module], path: PathLike, **overrides: Any) -> Module:
-        """The DataModule that made the checkpoint, with its assets. It reads no corpus until batches are asked for."""
+        """Makes the DataModule that wrote a checkpoint, with its settings and assets.
+
+        It needs no corpus and no cache until you ask for batches.
+
+        Args:
+            path: The checkpoint's path or URL, or the folder of a sharded checkpoint.
+            **overrides: Arguments that replace the saved ones, such as `predict`. The tokenizer, statistics and labels
+                are always the checkpoint's. Objects and functions of your own must be passed again.
+        """
         state = state_in(read_plain(path, overrides.get("remote")), path, cls._kind)
         module = cls._from_settings(state, overrides)
         module._adopt(state, with_position=False)
@@ -122,7 +130,17 @@ class ConfiguredDataModule(LightningDataModule):
         weights_only: bool | None = None,
         **overrides: Any,
     ) -> Module:
-        """As `from_checkpoint`. A plain loop over the training loader also goes on from the checkpoint's position."""
+        """Does what `from_checkpoint` does, and a plain loop over the training loader goes on from the saved position.
+
+        A subclass that calls `save_hyperparameters` is made from those, as in Lightning.
+
+        Args:
+            checkpoint_path: The checkpoint's path or URL, or an open file.
+            map_location: Passed on to Lightning when it makes the DataModule from saved hyperparameters.
+            hparams_file: A file of hyperparameters, as in Lightning.
+            weights_only: Passed on to Lightning, like `map_location`.
+            **overrides: Arguments that replace the saved ones.
+        """
         content = read_plain(checkpoint_path, overrides.get("remote"))
         has_own_constructor = not is_built_in(next(parent for parent in cls.__mro__ if "__init__" in vars(parent)))
         if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
@@ -149,7 +167,10 @@ class ConfiguredDataModule(LightningDataModule):
 
     @property
     def hparams(self) -> MutableMapping[str, Any]:
-        """The settings as plain values, unless a subclass has called `save_hyperparameters`."""
+        """The settings as plain values, unless a subclass has called `save_hyperparameters`.
+
+        Lightning also gives them to loggers. A key that the model has too is logged as `data.<key>`.
+        """
         if "_hparams" not in vars(self):
             self._hparams = AttributeDict({} if self._saves_own_hparams else self._logged_settings())
         return self._hparams

@@ -25,13 +25,32 @@ from speech_datamodule.tasks.audio.crops import Crop
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels
 from speech_datamodule.tasks.audio.reader import AudioReader
 from speech_datamodule.tasks.audio.task import AudioTask
+from speech_datamodule.tasks.shared_arguments import describes_shared_arguments
 
 
+@describes_shared_arguments
 class AudioDataModule(FrontEndDataModule):
-    """Serves `AudioBatch`: for self-supervised models, vocoders, codecs, enhancement, separation and classification.
+    """Serves `AudioBatch`, for self-supervised models, vocoders, codecs, enhancement, separation and classification.
 
-    Its input is the waveform unless `features` says otherwise. docs/audio.md describes `crop`, `columns`, `channels`,
-    `label` and `frame_labels`, and docs/configuration.md the other arguments.
+    See docs/audio.md.
+
+    Members: `feature_size`, `num_classes`, `labels`, `inputs_from`.
+
+    Args:
+        crop: The random crop that training takes of each row: a `Crop`, or a mapping of its options.
+        columns: Further columns of audio, which are cropped in the same place. Each must last as long as the row's
+            audio, within 0.1 s, and is cut or padded to the same number of samples. `audio` is the main column itself.
+        channels: Which channels to serve. None is mono: the channel that the manifest names, or else the mean. A
+            number picks one, counting from 0. A list or `"all"` gives (B, channels, samples), for plain waveforms
+            only. A further column that is mono stays mono.
+        label: The column that holds each row's class, or None for no labels. `auto` is the column `label`, or else
+            the speaker, if the manifest has one.
+        frame_labels: Labels for each frame, such as HuBERT's units: a `FrameLabels`, or a mapping of its options.
+        features: As for the other DataModules, but None is the waveform at 16 kHz.
+
+    Example:
+        data = AudioDataModule(root="corpus", train="audio", crop=Crop(seconds=0.5), batching=Batching(max_rows=8))
+        batch = next(iter(data.train_dataloader()))  # batch.inputs is (8, 8000)
     """
 
     _kind = "AudioDataModule"
@@ -79,11 +98,12 @@ class AudioDataModule(FrontEndDataModule):
 
     @property
     def labels(self) -> Mapping[str, int]:
-        """The number of each label. It is empty if the training rows have none."""
+        """The number that stands for each label. It is empty if the training rows have none."""
         return self._engine.task_assets()["labels"]
 
     @property
     def num_classes(self) -> int:
+        """The number of labels."""
         return len(self.labels)
 
 

@@ -23,12 +23,32 @@ from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
 from speech_datamodule.tasks.chunks.reader import LabelledReader
 from speech_datamodule.tasks.chunks.task import Chunking
+from speech_datamodule.tasks.shared_arguments import describes_shared_arguments
 
 _CHUNKS_PER_BATCH = 128
 
 
+@describes_shared_arguments
 class KaldiChunkDataModule(FrontEndDataModule):
-    """Serves `ChunkBatch`. docs/configuration.md describes each argument, under the config key of its name."""
+    """Serves `ChunkBatch`: labelled chunks of utterances, for speaker and language identification.
+
+    It reads Kaldi's folders and every other speech manifest. See docs/speakers.md.
+
+    Members: `feature_size`, `num_classes`, `labels`, `inputs_from`.
+
+    Args:
+        chunks: How chunks are drawn: a `Chunks`, or a mapping of its options.
+        labels: A label file, which is looked for beside each scp file and then under the root. None is the first of
+            `utt2spk`, `spk2utt`, `label2utt` and `utt2lang` that exists. Other manifests use their `label` column, or
+            else their speakers.
+        batching: As for the other DataModules, but `max_rows` counts chunks. Unless you set them, it is 128 and there
+            is no cap in seconds.
+
+    Example:
+        data = KaldiChunkDataModule(root="corpus", train="kaldi/train", chunks=Chunks(min_frames=80, max_frames=120))
+        batch = next(iter(data.train_dataloader()))
+        print(batch.inputs.shape, batch.labels, data.num_classes)
+    """
 
     _kind = "KaldiChunkDataModule"
 
@@ -71,11 +91,12 @@ class KaldiChunkDataModule(FrontEndDataModule):
 
     @property
     def labels(self) -> Mapping[str, int]:
-        """The number of each label."""
+        """The number that stands for each label in `batch.labels`."""
         return Chunking.labels(self._engine)
 
     @property
     def num_classes(self) -> int:
+        """The number of outputs that a classifier needs."""
         return count_classes(self.labels)
 
 

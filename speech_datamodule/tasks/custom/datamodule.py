@@ -30,13 +30,32 @@ from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
 from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
+from speech_datamodule.tasks.shared_arguments import describes_shared_arguments
 
 
+@describes_shared_arguments
 class TaskDataModule(FrontEndDataModule):
-    """Serves the batches of your own `Task`, as docs/tasks.md teaches.
+    """Serves the batches of your own `Task`. See docs/tasks.md.
 
-    docs/configuration.md describes each argument, under the config key of its name. `features`, `normalize`,
-    `transforms` and `augment` apply where the task calls `row.features`.
+    `features`, `normalize`, `transforms` and `augment` apply where the task calls `row.features`.
+
+    Members: `assets`, `feature_size`, `inputs_from`.
+
+    Args:
+        task: An instance of your subclass of `Task`. In a config, name the class in `data.task._target_`, and set its
+            fields beside that.
+        extras: Must be empty. Read `row[column]` in your task's `load` instead.
+
+    Example:
+        class Samples(Task):
+            def load(self, row, draw):
+                return row.audio()
+
+            def collate(self, items):
+                return pad(items)
+
+        data = TaskDataModule(Samples(), root="corpus", train="train_en")
+        samples, lengths = next(iter(data.train_dataloader()))
     """
 
     _kind = "TaskDataModule"
@@ -80,7 +99,7 @@ class TaskDataModule(FrontEndDataModule):
 
     @property
     def assets(self) -> Mapping[str, Any]:
-        """What the task's `make_assets` gave, or a checkpoint's copy of that."""
+        """What the task's `make_assets` returned, or a checkpoint's copy of that."""
         return self._engine.task_assets()
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:

@@ -22,6 +22,7 @@ from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
 from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
+from speech_datamodule.tasks.shared_arguments import describes_shared_arguments
 from speech_datamodule.tasks.speech_to_text.fairseq import arguments_from_folder
 from speech_datamodule.tasks.speech_to_text.task import SpeechToText
 from speech_datamodule.tasks.tokenizing import TokenizerArgument
@@ -30,8 +31,31 @@ from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.targets import TagPlace, TargetKind
 
 
+@describes_shared_arguments
 class SpeechToTextDataModule(FrontEndDataModule):
-    """Serves `SpeechToTextBatch`. docs/configuration.md describes each argument, under the config key of its name."""
+    """Serves `SpeechToTextBatch`, for speech recognition and translation. See docs/speech-to-text.md.
+
+    Members: `feature_size`, `vocab_size`, `tokenizer`, `speakers`, `coverage`, `inputs_from`, `from_fairseq`.
+
+    Args:
+        tokenizer: A `TokenizerOptions` or a mapping of its options, the path of a SentencePiece model, or a tokenizer
+            object. None trains SentencePiece on the training text, once.
+        targets: `seq2seq` targets end with the end token, and come with `prev_output_tokens`. `ctc` targets have
+            neither, and no language tag. The `train` command chooses `ctc`.
+        language_tag: Where a target names its language. `prepend` puts `<lang:xx>` first. `append` puts `<s>` first,
+            and the tag after `</s>`. Both refuse a language that has no tag. `auto` prepends if the vocabulary has
+            tags, and uses `<unk>`, with a warning, for a language that training lacked. `none` adds no tag.
+        prompt: A template over columns, such as `"<|{target_language}|>"`, whose tokens start each target. See
+            docs/pretrained-models.md.
+        speakers: True numbers the training speakers in sorted order; any other speaker gets -100, with a warning.
+            False numbers none. A path is a file with one name on each line.
+        n_frames_per_step: Joins this many frames into one step of input, and drops the frames that are left over.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", val="dev", tokenizer={"vocab_size": 30})
+        batch = next(iter(data.train_dataloader()))
+        print(batch.inputs.shape, batch.texts[0])
+    """
 
     _kind = "SpeechToTextDataModule"
 
@@ -82,7 +106,13 @@ class SpeechToTextDataModule(FrontEndDataModule):
     def from_fairseq(
         cls, *, root: PathLike, config_yaml: PathLike = "config.yaml", **overrides: Any
     ) -> "SpeechToTextDataModule":
-        """Set up from a fairseq folder's own config. An override beats that file, which beats our default."""
+        """Makes a DataModule from a fairseq folder's own config. See docs/from-fairseq.md.
+
+        Args:
+            root: The folder that fairseq's preparation wrote.
+            config_yaml: The config's name in that folder.
+            **overrides: Any other argument of the constructor, such as `train`. It replaces what the config says.
+        """
         if root is None:
             raise SettingsError("data.root is not set. Name the fairseq folder there.")
         access = {name: overrides[name] for name in ("cache_dir", "remote", "bad_rows") if name in overrides}
@@ -92,19 +122,21 @@ class SpeechToTextDataModule(FrontEndDataModule):
 
     @property
     def tokenizer(self) -> TokenizerLike:
+        """The tokenizer of the targets. It is trained or loaded when it is first needed."""
         return self._task.tokenizer(self._engine)
 
     @property
     def vocab_size(self) -> int:
+        """The number of token ids, with the special tokens and the CTC blank."""
         return self.tokenizer.vocab_size
 
     @property
     def speakers(self) -> Mapping[str, int]:
-        """The number of each speaker, as in `speaker_ids`."""
+        """The number that stands for each speaker in `batch.speaker_ids`."""
         return self._task.speakers(self._engine)
 
     def coverage(self) -> dict[str, Coverage]:
-        """For each split and language, over at most 100,000 rows."""
+        """Measures how well the tokenizer covers each split and language, on at most 100,000 rows of each."""
         return self._task.tokenizer_coverage(self._engine.first_split())
 
     @property

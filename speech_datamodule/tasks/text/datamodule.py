@@ -13,6 +13,7 @@ from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
 from speech_datamodule.source import Names
+from speech_datamodule.tasks.shared_arguments import describes_shared_arguments
 from speech_datamodule.tasks.text.reader import TextReader
 from speech_datamodule.tasks.text.task import TextTask
 from speech_datamodule.tasks.tokenizing import TokenizerArgument
@@ -22,8 +23,33 @@ from speech_datamodule.text.protocol import TokenizerLike
 _TOKENS_PER_BATCH = 4096
 
 
+@describes_shared_arguments
 class TextDataModule(BaseDataModule):
-    """Serves `TextBatch`. docs/text.md describes each argument, under the config key of its name."""
+    """Serves `TextBatch`, for language models and text translation. See docs/text.md.
+
+    Members: `vocab_size`, `tokenizer`, `source_vocab_size`, `source_tokenizer`, `coverage`.
+
+    Args:
+        train: The name that the training files start with, as in fairseq: `train` finds `train.en` and `train.fr`,
+            raw or binarized. Give several as a list, or as one string with commas.
+        pairs: The language pairs to read, such as `["en-fr"]`, or single languages for a language model. None is every
+            pair that fairseq binarized under the split's name, or else one file as a single side.
+        alignments: Also reads word alignments, from `train.align.en-fr` or `train.align`.
+        tokenizer: A `TokenizerOptions` or a mapping of its options, the path of a SentencePiece model, or a tokenizer
+            object. None trains SentencePiece on raw text, and uses the dictionary beside binarized text.
+        source_tokenizer: The same, for a separate source vocabulary. None uses `tokenizer` for both sides.
+        language_tag: `prepend` starts each target with `<lang:xx>`. `auto` does so if the vocabulary has tags. `none`
+            adds no tag.
+        batching: As for the other DataModules, but the cap is `max_tokens`: rows times the longest side. It is 4096
+            unless you set it. The options in seconds or frames are refused.
+        filter: As for the other DataModules, but only `max_tokens` applies.
+        mixing: As for the other DataModules, but shares are counted in tokens.
+
+    Example:
+        data = TextDataModule(root="corpus/text", train="train", pairs=["en-de"], tokenizer={"vocab_size": 40})
+        batch = next(iter(data.train_dataloader()))
+        print(batch.sources.shape, batch.targets.shape)
+    """
 
     _kind = "TextDataModule"
 
@@ -59,23 +85,26 @@ class TextDataModule(BaseDataModule):
 
     @property
     def tokenizer(self) -> TokenizerLike:
-        """Of the targets, and of the sources unless they have their own."""
+        """The tokenizer of the targets, and of the sources unless they have their own."""
         return TextReader.of(self._engine).tokenizer("tokenizer")
 
     @property
     def source_tokenizer(self) -> TokenizerLike:
+        """The tokenizer of the sources."""
         return TextReader.of(self._engine).tokenizer("source_tokenizer")
 
     @property
     def vocab_size(self) -> int:
+        """The number of token ids of the targets."""
         return self.tokenizer.vocab_size
 
     @property
     def source_vocab_size(self) -> int:
+        """The number of token ids of the sources."""
         return self.source_tokenizer.vocab_size
 
     def coverage(self) -> dict[str, Coverage]:
-        """Of each file of raw text, over its first 100,000 lines."""
+        """Measures how well the tokenizer covers each file of raw text, on its first 100,000 lines."""
         return TextReader.of(self._engine).coverage()
 
 

@@ -21,6 +21,7 @@ from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
 from speech_datamodule.source import Manifest, Splits
 from speech_datamodule.storage.remote import Remote
+from speech_datamodule.tasks.shared_arguments import describes_shared_arguments
 from speech_datamodule.tasks.text_to_speech.assets import FILES, SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
 from speech_datamodule.tasks.text_to_speech.records import Tokens
@@ -29,8 +30,39 @@ from speech_datamodule.tasks.text_to_speech.utterances import Scaler
 from speech_datamodule.text.phones import Blank, unknown_phones
 
 
+@describes_shared_arguments
 class TextToSpeechDataModule(BaseDataModule):
-    """Serves `TextToSpeechBatch`. docs/text-to-speech.md describes each argument, under the config key of its name."""
+    """Serves `TextToSpeechBatch`, for speech synthesis. See docs/text-to-speech.md.
+
+    It reads PaddleSpeech's metadata, raw or normalised. From any other manifest, it computes spectrograms.
+
+    Members: `feature_size`, `hop_length`, `vocab_size`, `phones`, `num_speakers`, `speakers`, `encode`, `denormalize`.
+
+    Args:
+        stats: A `.npy` file with the features' means and scales. A feature whose scale is 0 is only centred. None
+            computes them from the training set.
+        pitch_stats: The same for raw pitch. With None, pitch is served as it is.
+        energy_stats: The same for raw energy. With None, energy is served as it is.
+        phones: A file of `name id` lines that numbers the phones. None numbers those of the training set.
+        speakers: The same for speakers.
+        normalize: Whether features are normalised. None does so for raw metadata, or when `stats` is given. True
+            computes statistics for audio too.
+        blank: Where a blank is put between tokens: after each pinyin `syllable`, after each `phone`, or `none`. `auto`
+            is `syllable` for raw metadata, and `none` for audio.
+        tokens: Where a manifest of audio gets its tokens: the name of a column of phones, `characters`, or a function
+            from text to symbols or ids. `auto` is the column `phones` if there is one, and otherwise `characters`.
+        sample_rate: Audio is resampled to this rate. A sound file that metadata names must have it already.
+        hop_length: The samples in a frame. Every waveform must match its frames to within one hop. None takes it
+            from stored features and their waveforms, and is 256 for audio.
+        spectrogram: How features are computed from audio: a `Spectrogram`, or a mapping of its options.
+        waveforms: Whether batches hold the waveforms. False saves reading them.
+        window_frames: In training, each waveform is a random window of this many frames. None serves it whole.
+
+    Example:
+        data = TextToSpeechDataModule(root="corpus", train="train_de", sample_rate=16000)
+        batch = next(iter(data.train_dataloader()))
+        print(batch.tokens.shape, batch.features.shape, batch.waveforms.shape)
+    """
 
     _kind = "TextToSpeechDataModule"
 
@@ -79,33 +111,40 @@ class TextToSpeechDataModule(BaseDataModule):
 
     @property
     def feature_size(self) -> int:
+        """The number of bins in a frame."""
         return self._assets.reader.feature_size
 
     @property
     def hop_length(self) -> int:
+        """The number of samples in a frame."""
         return self._assets.reader.hop_length
 
     @property
     def phones(self) -> Mapping[str, int]:
+        """The id of each phone or character."""
         return self._assets.symbols()["ids"]
 
     @property
     def vocab_size(self) -> int:
+        """The number of token ids, with the blank."""
         return self._assets.symbols()["size"]
 
     @property
     def speakers(self) -> Mapping[str, int]:
+        """The number that stands for each speaker in `batch.speaker_ids`."""
         return self._assets.speakers()
 
     @property
     def num_speakers(self) -> int:
+        """The size that a table of speaker embeddings needs."""
         return count_classes(self.speakers)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a text as a batch's `tokens` would hold them, with any blanks.
+        """Returns the ids of a text as a batch's `tokens` would hold them, with any blanks.
 
-        If the model was trained on phones, give phones with spaces between them. A symbol that training lacked
-        becomes <unk>, with a warning.
+        Args:
+            text: The text. If the model was trained on phones, give phones with spaces between them. A symbol that
+                training lacked becomes `<unk>`, with a warning.
         """
         speller = self._assets.speller()
         symbols = speller.symbols(text)
@@ -117,7 +156,11 @@ class TextToSpeechDataModule(BaseDataModule):
             raise RowError(f"Cannot encode {text[:60]!r}: {error}") from error
 
     def denormalize(self, features: torch.Tensor) -> torch.Tensor:
-        """(..., feature_size) back on the scale that a vocoder expects."""
+        """Undoes the normalisation, so that features are on the scale that a vocoder expects.
+
+        Args:
+            features: A tensor whose last axis has `feature_size` bins, such as the model's output.
+        """
         statistics = self._assets.statistics()
         if statistics["feats"] is None:
             if statistics["is_normalised"]:
