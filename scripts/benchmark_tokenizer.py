@@ -44,7 +44,8 @@ def cpu_seconds():
     return sum(os.times()[:4])
 
 
-def in_new_process(work, *arguments):
+def in_spawned_process(work, *arguments):
+    """A forked one would count this process's memory in its peak."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
@@ -61,7 +62,7 @@ def compare_training(folder, vocab_size, alpha, languages):
     figures = {}
     for name, samples in {"whole": False, "sample": True}.items():
         options = TokenizerOptions(vocab_size=vocab_size, alpha=alpha, sample_large_corpus=samples)
-        model, seconds, peak = in_new_process(train, folder, options)
+        model, seconds, peak = in_spawned_process(train, folder, options)
         coverages = (Tokenizer(model).coverage(rows_of(language, HELD_OUT_ROWS, seed=0)) for language in languages)
         figures[name] = np.array([seconds, peak, *(coverage.tokens_per_word for coverage in coverages)])
     print(f"\nTraining {vocab_size:,} pieces\n  {'':<22}{'whole':>10}{'sample':>10}{'ratio':>10}")
@@ -85,7 +86,7 @@ def compare_counting(folder, rounds):
     def count(workers, table, targets, cache):
         return token_counts(table, targets, None, {}, cache, Loader(num_workers=workers))
 
-    model = in_new_process(train, folder, TokenizerOptions())[0]
+    model = in_spawned_process(train, folder, TokenizerOptions())[0]
     table, targets = table_in(folder), Targets(Tokenizer(model), "ctc", "none")
     contenders = {
         "row by row": count_row_by_row,
@@ -123,7 +124,7 @@ def main():
         folder = Path(temporary)
         write_manifest(folder / "train.tsv", arguments.rows, arguments.languages)
         # Parsing has a peak of its own, which is not the tokenizer's.
-        in_new_process(parse, folder)
+        in_spawned_process(parse, folder)
         for vocab_size in arguments.vocab_sizes if arguments.only != "counting" else ():
             compare_training(folder, vocab_size, arguments.alpha, arguments.languages)
         if arguments.only != "training":

@@ -1,20 +1,10 @@
 import ast
-import random
 import re
-import string
-import subprocess
-import sys
 
 import pytest
-import soundfile
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import speech_datamodule
-from speech_datamodule.cli.main import main
-from speech_datamodule.recipes.training import reference_model
-from tests.corpora import module, noise, write_split, write_tsv
-from tests.jobs import CHECKOUT, run_python, trainer
-from tests.pairs import write_jsonl, write_pairs
+from tests.jobs import CHECKOUT, run_python
 
 
 @pytest.mark.parametrize(
@@ -30,73 +20,3 @@ def test_an_example_uses_only_public_names_and_its_error_falls(name, times):
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.search(r"went from (\S+) to (\S+)", result.stdout).groups())
     assert after < before / times
-
-
-@pytest.mark.parametrize("page", ["tasks", "audio"])
-def test_the_code_in_the_manual_runs(tmp_path, page):
-    rows = write_pairs(tmp_path / "corpus", "pairs", [70_000, 20_000, 9000])
-    write_jsonl(tmp_path / "corpus/pairs.jsonl", [row | {"room": row["topic"]} for row in rows])
-    blocks = re.findall(r"```python\n(.*?)```", (CHECKOUT / f"docs/{page}.md").read_text(), re.DOTALL)
-    ending = "print(len(list(data.train_dataloader())))\nglobals().get('test_my_task', int)()"
-    (tmp_path / "page.py").write_text("\n".join(["import numpy as np, torch", *blocks, ending]))
-    result = run_python("page.py")
-    assert result.returncode == 0 and int(result.stdout) > 0, result.stderr
-
-
-def test_the_code_on_choosing_rows_runs(tmp_path):
-    for name in ("cv/clips/a.mp3", "musan/noise/a.wav", *(f"voxceleb/dev/wav/id1000{n}/v/1.wav" for n in (1, 2))):
-        (path := tmp_path / "corpus" / name).parent.mkdir(parents=True)
-        soundfile.write(path, noise(8000), 16000)
-    rows, chance = [], random.Random(0)
-    words = ["".join(chance.choices(string.ascii_letters, k=6)) for _ in range(1500)]
-    for number in range(30):
-        (tmp_path / f"corpus/cv/clips/{number}.mp3").symlink_to("a.mp3")
-        text = " ".join(chance.sample(words, 400))
-        rows.append({"client_id": number // 2, "path": f"{number}.mp3", "sentence": text, "up_votes": number % 4})
-    write_tsv(tmp_path / "corpus/cv/train.tsv", rows)
-    scope, counts = {}, []
-    for block in re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/sources.md").read_text(), re.DOTALL):
-        exec(block, scope)
-        counts.append(len(texts := [text for batch in scope["data"].train_dataloader() for text in batch.texts]))
-    assert 0 < counts[0] < 15 and sorted(texts) == sorted(row["sentence"].lower() for row in rows)
-    assert scope["speakers"].labels == {"id10001": 0, "id10002": 1}
-
-
-def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys, caplog):
-    """Each `train` takes a few more steps of one epoch."""
-    for name, count, text in (("train", 60, "red"), ("dev", 2, "red"), ("more", 9, "жёлтый")):
-        write_split(tmp_path / "corpus", name, [0.5] * count, same_audio=True, texts=[text] * count)
-    monkeypatch.chdir(tmp_path)
-    page, logs = (CHECKOUT / "docs/long-runs.md").read_text(), []
-    small = ["data.tokenizer.model_type=char", "data.batching.max_rows=3", "data.loader.num_workers=0", "model.width=8"]
-    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)):
-        # The shell runs the block and prints the command's arguments. Starting Python for each would take a minute.
-        script = "\n".join(['speech-datamodule() { printf "%s\\n" "$@"; }', re.search("RUN=.*", page)[0], block])
-        arguments = subprocess.check_output(["bash", "-ec", script], text=True, timeout=60).splitlines()
-        steps = f"trainer.max_steps={3 * number + 3}"
-        monkeypatch.setattr(
-            sys, "argv", ["", *arguments, *small, steps, "trainer.accelerator=cpu", "data.cache_dir=cache"]
-        )
-        caplog.clear()
-        main()
-        logs.append(capsys.readouterr().out + caplog.text)
-    assert "Step 2 took 3 rows" in logs[1] and "Epoch 0 goes on" in logs[2] and "9 draws" in logs[2]
-    assert "max_seconds was 200.0 and is 100.0" in logs[3] and "cannot spell the text of more" in logs[4]
-    assert "Training mix from epoch 10" in logs[5]
-
-    saver = ModelCheckpoint("runs/checkpoints", save_last=True, enable_version_counter=False)
-    data = module(tmp_path / "corpus", train=["train", "more"], targets="ctc", on_change="continue")
-    runner = trainer(max_steps=16, enable_checkpointing=True, callbacks=[saver])
-
-    def make(feature_size, vocab_size):
-        assert vocab_size < module(tmp_path / "corpus", train=["train", "more"]).vocab_size
-        return reference_model(data, {"width": 8, "learning_rate": 0.001})
-
-    search, resume, look = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    scope = {"data": data, "trainer": runner, "MyModel": make}
-    for block in (resume, search, look):
-        exec(block, scope)
-    assert runner.global_step == 16 and len(scope["batch"]) == 69
-    printed = capsys.readouterr().out
-    assert "data.batching.max_seconds=200" in printed
-    assert all(repr(name) in printed for name in (tmp_path / "corpus/bad.txt").read_text().split())

@@ -1,10 +1,6 @@
-import re
-from pathlib import Path
-
 import hydra
 import pytest
 
-import speech_datamodule
 from speech_datamodule import (
     AudioDataModule,
     DataError,
@@ -18,7 +14,6 @@ from speech_datamodule import (
 from speech_datamodule.compose import compose_config
 from tests.corpora import only_batch, write_split
 
-DOCS = Path(__file__).parents[2] / "docs"
 MODULES = {
     "speech_to_text": SpeechToTextDataModule,
     "kaldi_chunks": KaldiChunkDataModule,
@@ -32,25 +27,6 @@ MODULES = {
 def test_the_configs_defaults_are_the_constructors(name):
     composed, plain = compose_datamodule(f"data={name}"), MODULES[name]()
     assert composed.state_dict()["settings"] == plain.state_dict()["settings"] and composed.loader == plain.loader
-
-
-def keys(config, prefix):
-    for name, value in config.items():
-        if not name.startswith("_"):
-            yield from keys(value, f"{prefix}.{name}") if isinstance(value, dict) and value else [f"{prefix}.{name}"]
-
-
-@pytest.mark.parametrize("name", MODULES)
-def test_every_key_is_documented(name):
-    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", pages))))
-    config = compose_config("speech_datamodule", [f"data={name}"])["data"]
-    assert [key for key in keys(config, "data") if key.rsplit(".", 1)[1] not in documented] == []
-
-
-def test_every_public_name_exists_and_is_documented():
-    for name in speech_datamodule.__all__:
-        assert getattr(speech_datamodule, name).__name__ == name and f"`{name}" in (DOCS / "api.md").read_text()
 
 
 @pytest.mark.parametrize("value", ["[a,b]", "a,b", "'a, b'"])
@@ -109,9 +85,3 @@ def test_composing_inside_a_hydra_app_leaves_that_app_alone(tmp_path):
 def test_a_wrong_override_names_its_key(override, message):
     with pytest.raises(DataError, match=message):
         compose_datamodule(override)
-
-
-def test_every_test_that_the_docs_name_exists():
-    tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (DOCS / "guarantees.md").read_text())
-    assert named and [name for name in named if f"def {name}(" not in tests] == []

@@ -1,0 +1,65 @@
+site_name: speech_datamodule
+site_description: Fast, exact Lightning DataModules for speech
+use_directory_urls: false
+hooks: [scripts/docs_hook.py]
+watch: [README.md, CONTRIBUTING.md, examples]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+not_in_nav: examples/*
+
+nav:
+  - Home: index.md
+  - Learn:
+      - install.md
+      - tutorial.md
+      - hydra-app.md
+      - concepts.md
+  - Train a model:
+      - speech-to-text.md
+      - pretrained-models.md
+      - speakers.md
+      - audio.md
+      - text-to-speech.md
+      - text.md
+      - tasks.md
+      - prediction.md
+      - examples/index.md
+  - Shape the data:
+      - sources.md
+      - tools.md
+      - batches.md
+      - features.md
+      - extending.md
+  - Run at scale:
+      - scale.md
+      - long-runs.md
+  - Coming from:
+      - fairseq: from-fairseq.md
+      - Lhotse or NeMo: from-lhotse-or-nemo.md
+      - SpeechBrain: from-speechbrain.md
+      - Kaldi: from-kaldi.md
+  - Reference:
+      - configuration.md
+      - api.md
+      - commands.md
+      - formats.md
+      - audio-files.md
+      - guarantees.md
+      - performance.md
+  - Develop:
+      - contributing.md
+      - architecture.md

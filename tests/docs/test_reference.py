@@ -1,0 +1,81 @@
+"""The docstrings, and the pages that are generated from them."""
+
+import inspect
+import re
+import shutil
+import textwrap
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+import speech_datamodule
+from speech_datamodule import SpeechToTextDataModule, demo_corpus
+from speech_datamodule.compose import compose_config
+from tests.jobs import CHECKOUT, run_python, trainer
+
+PUBLIC = {name: getattr(speech_datamodule, name) for name in speech_datamodule.__all__}
+EXAMPLES = {name: textwrap.dedent(inspect.getdoc(one).partition("\nExample:\n")[2]) for name, one in PUBLIC.items()}
+
+
+class AnyModel(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_index):
+        return self.weight**2
+
+    def predict_step(self, batch, batch_index):
+        return batch.ids
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """What docs/api.md says that the examples assume."""
+    folder = tmp_path_factory.mktemp("examples")
+    shutil.copytree(demo_corpus(), folder / "corpus")
+    data = SpeechToTextDataModule(
+        root=folder / "corpus", train="train_de", tokenizer={"vocab_size": 30}, cache_dir=folder / "cache"
+    )
+    (runner := trainer(max_steps=3)).fit(AnyModel(), datamodule=data)
+    runner.save_checkpoint(folder / "last.ckpt")
+    return folder
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_in_a_docstring_runs(name, prepared, tmp_path):
+    assert PUBLIC[name].__name__ == name
+    code = compile(EXAMPLES[name], name, "exec")
+    assert EXAMPLES[name]
+    if EXAMPLES[name].startswith("# Needs "):
+        pytest.skip(EXAMPLES[name].partition("\n")[0])
+    for file in ("corpus", "last.ckpt"):
+        (tmp_path / file).symlink_to(prepared / file)
+    exec(code, PUBLIC | {"__name__": __name__, "torch": torch, "Trainer": Trainer, "model": AnyModel()})
+
+
+def test_the_reference_is_up_to_date():
+    result = run_python(CHECKOUT / "scripts/make_reference.py", "--check")
+    assert result.returncode == 0, result.stderr
+
+
+def keys(config):
+    for name, value in config.items():
+        if not name.startswith("_"):
+            yield from keys(value) if isinstance(value, dict) and value else [name]
+
+
+@pytest.mark.parametrize("name", ["speech_to_text", "kaldi_chunks", "audio", "text", "text_to_speech"])
+def test_every_key_of_a_config_has_its_row(name):
+    rows = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert set(keys(compose_config("speech_datamodule", [f"data={name}"])["data"])) - set(rows) == set()
+
+
+def test_every_test_that_the_docs_name_exists():
+    tests = "".join(path.read_text() for path in CHECKOUT.glob("tests/**/test_*.py"))
+    named = re.findall(r"`(test_\w+)`", (CHECKOUT / "docs/guarantees.md").read_text())
+    assert named and [name for name in named if f"def {name}(" not in tests] == []
