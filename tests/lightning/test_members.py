@@ -11,7 +11,7 @@ from speech_datamodule import (
     TextToSpeechDataModule,
     demo_corpus,
 )
-from tests.corpora import module, write_split
+from tests.corpora import write_split
 from tests.jobs import Recorder, trainer
 
 
@@ -38,7 +38,7 @@ def test_denormalize_leaves_features_alone_that_were_not_normalised():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: module(".").split_names("dev"), "Give one of train, val, test, predict"),
+        (lambda: SpeechToTextDataModule().split_names("dev"), "Give one of train, val, test, predict"),
         (lambda: SpeechToTextDataModule.from_fairseq(root=None), "data.root is not set"),
         (lambda: TextToSpeechDataModule(hop_length=0), "data.hop_length is 0"),
         (lambda: KaldiChunkDataModule(augment=[OnWaveform(abs, stretch=(0.9, 1))]), "change a chunk's length"),

@@ -106,8 +106,8 @@ def _make_engine(settings: Settings) -> Engine:
     front_end = FrontEnd(settings, reader)
     batching.require("max_rows", bool(batching.max_rows or batching.max_seconds), "a number of chunks")
     batching.require("order", batching.order != "sorted", "bucketed; chunks are always shuffled")
-    batching.require_unset("chunks are drawn at random lengths", "quadratic_seconds", "token_groups")
-    batching.require_unset("chunks have no text", "max_tokens", "max_joint_size")
+    batching.require_unset("chunks are drawn at random lengths", "quadratic_seconds")
+    batching.require_no_tokens("chunks have no text")
     for name in ("balance_ranks", "costliest_first"):
         batching.require(name, not getattr(batching, name), "false; chunks are drawn at random lengths")
     if any(isinstance(step, OnWaveform) and step.stretch != (1, 1) for step in front_end.augment):
