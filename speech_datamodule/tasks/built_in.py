@@ -1,4 +1,4 @@
-"""What our own tasks have in common."""
+"""What the built-in tasks have in common."""
 
 import copy
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ Same = TypeVar("Same", bound="BuiltInTask")
 
 
 class BatchFields:
-    """Looks up what the built-in batches say about their rows."""
+    """Looks up the fields of a batch that come straight from the manifests."""
 
     def __init__(self, corpus: Corpus, extras: Sequence[str]) -> None:
         self.corpus, self._extras = corpus, extras
@@ -34,7 +34,7 @@ class BatchFields:
         return {"ids": self.column("id", rows), "rows": long_tensor(rows), "extras": extras}
 
     def column(self, name: str, rows: Sequence[int]) -> Any:
-        """The text of each row, or None where no manifest has the column."""
+        """Returns each row's cell as text, or None if no manifest has the column."""
         return self.corpus.texts(name, np.array(rows)) if self.corpus.has(name) else None
 
     def window_starts(self, rows: Sequence[int]) -> list[float]:
@@ -54,7 +54,7 @@ class BuiltInTask(Task):
         return task
 
     def prepare(self, split: Split, source: RowSource) -> None:
-        """Takes what `load` and `collate` need of this split."""
+        """Stores what `load` and `collate` need for this split."""
 
     def columns_read(self, table: Table) -> list[str]:
         return []
@@ -64,7 +64,7 @@ class BuiltInTask(Task):
 
 
 class FrontEndTask(BuiltInTask):
-    """Its batches are a `SpeechBatch`."""
+    """A task whose inputs go through the front end, and whose batches are subclasses of `SpeechBatch`."""
 
     inputs: SpeechInputs
 

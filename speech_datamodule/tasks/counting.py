@@ -1,4 +1,4 @@
-"""Two numbers for each row of a table, counted on the loader's workers and kept in the cache."""
+"""Computes two counts for each row of a table on the loader's workers, and caches them."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +15,11 @@ from speech_datamodule.rng import Draw
 from speech_datamodule.run_settings import Loader
 from speech_datamodule.sampling.orders import Lazy, WorkOrder
 
-# Gives an array of shape (rows, 2). Spawned workers must be able to unpickle it.
+# Returns an array of shape (rows, 2). Spawned workers must be able to unpickle it.
 Count = Callable[[Table, range], np.ndarray]
 
 _ROWS_AT_ONCE = 1 << 13
-# Fewer rows are counted in about the time that workers take to start.
+# Counting fewer rows than this takes about as long as starting the workers.
 _LEAST_ROWS_FOR_WORKERS = 50_000
 
 
@@ -36,7 +36,7 @@ class _Counter(BatchBuilder[np.ndarray]):
 
 
 def counted(table: Table, count: Count, loader: Loader, cache: Cache, key: Any) -> np.ndarray:
-    """Memory-mapped from the cache. With no `key`, nothing is cached."""
+    """Returns the counts, memory-mapped from the cache. If `key` is None, nothing is cached."""
     if key is None:
         return np.concatenate(list(_parts(table, count, loader)))
 
@@ -50,7 +50,7 @@ def counted(table: Table, count: Count, loader: Loader, cache: Cache, key: Any) 
 
 
 def as_columns(counts: Sequence[np.ndarray]) -> np.ndarray:
-    """The counts of several tables, with the shape (2, rows). Those of a single table are not copied."""
+    """Joins the counts of several tables into the shape (2, rows). A single table's are not copied."""
     return (counts[0] if len(counts) == 1 else np.concatenate(counts)).T
 
 

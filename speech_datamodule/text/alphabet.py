@@ -1,4 +1,4 @@
-"""Every character of a corpus, as it is after the normalizer and the pre-tokenizer."""
+"""Collects every character that a corpus has after the normalizer and the pre-tokenizer."""
 
 import re
 import sys
@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from speech_datamodule.manifests.strings import edges_and_bytes
 from speech_datamodule.text.normalizers import TextSteps, steps_of
 
-# Not marks, yet they depend on their neighbours: sigma's case does, and Hangul and Kirat Rai letters compose.
+# These are not combining marks, but they too depend on their neighbours: the lower case of sigma depends on its place
+# in the word, and Hangul and Kirat Rai letters compose.
 _DEPENDENT_LETTERS = re.compile("[σ\u1160-\u11ff\U00016d63-\U00016d6a]")
 
 
@@ -20,8 +21,8 @@ class _Characters:
         self._is_seen = np.zeros(sys.maxunicode + 1, bool)
 
     def new_in(self, content: bytes) -> list[str]:
-        """The characters of this UTF-8 that no earlier call has met."""
-        # Taking ASCII out leaves valid UTF-8, and of most text very little.
+        """Returns the characters in this UTF-8 text that no earlier call has seen."""
+        # Removing known ASCII bytes leaves valid UTF-8, and for most text leaves very little to decode.
         rest = content.translate(None, np.flatnonzero(self._is_seen[:128]).astype(np.uint8).tobytes())
         codes = np.frombuffer(rest.decode().encode("utf-32-le"), "<u4")
         new = np.unique(codes[~self._is_seen[codes]])
@@ -30,10 +31,10 @@ class _Characters:
 
 
 class Alphabet:
-    """`has_unk` says whether the text spells <unk>.
+    """Collects the `characters` of a text, a block at a time. `has_unk` says whether the text contains <unk>.
 
-    With only named steps, most characters always become the same thing. So the steps are applied only to the rows
-    with a character that may still give something new.
+    If every step is a named one, most characters always become the same thing. The steps are then applied only to
+    the rows that have a character which may still produce something new.
     """
 
     def __init__(self, steps: TextSteps) -> None:
@@ -42,8 +43,8 @@ class Alphabet:
         self._are_steps_named = not (steps.char_format or steps.pre_tokenizer) and all(
             isinstance(step, str) for step in steps_of(steps.normalizer)
         )
-        # What each character may become, or None where its neighbours decide.
-        self._open: dict[str, set[str] | None] = {}
+        # What each character that may still add something becomes, or None if that depends on its neighbours.
+        self._pending: dict[str, set[str] | None] = {}
 
     def add(self, block: pa.Array) -> None:
         if not self._steps.is_empty:
@@ -56,18 +57,18 @@ class Alphabet:
             self.has_unk = pc.any(pc.match_substring(block, "<unk>")).as_py()
 
     def _rows_that_may_add(self, block: pa.Array) -> pa.Array:
-        self._open |= {character: self._outcome(character) for character in self._written.new_in(_bytes_of(block))}
-        self._open = {
+        self._pending |= {character: self._becomes(character) for character in self._written.new_in(_bytes_of(block))}
+        self._pending = {
             character: made
-            for character, made in self._open.items()
+            for character, made in self._pending.items()
             if made is None or not made <= self.characters or ("<" in made and not self.has_unk)
         }
-        if not self._open:
+        if not self._pending:
             return block[:0]
-        listed = "".join(f"\\x{{{ord(character):x}}}" for character in self._open)
+        listed = "".join(f"\\x{{{ord(character):x}}}" for character in self._pending)
         return block.filter(pc.match_substring_regex(block, f"[{listed}]"))
 
-    def _outcome(self, character: str) -> set[str] | None:
+    def _becomes(self, character: str) -> set[str] | None:
         parts = unicodedata.normalize("NFKD", character)
         if unicodedata.category(parts[0]).startswith("M") or _DEPENDENT_LETTERS.match(parts.casefold()):
             return None

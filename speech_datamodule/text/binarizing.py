@@ -1,4 +1,4 @@
-"""Text files to fairseq's `.bin` and `.idx`."""
+"""Converts text files to fairseq's `.bin` and `.idx`."""
 
 import contextlib
 import dataclasses
@@ -59,7 +59,39 @@ def binarize(
     parse_alignment: Callable[[str], Iterable[int]] | None = None,
     byte_range: tuple[int, int] | None = None,
 ) -> BinarizeSummary:
-    """Writes `<output>.bin` and `.idx`, or calls `output` with each line's ids. docs/text.md describes the options."""
+    """Converts a text file to fairseq's `<output>.bin` and `<output>.idx`.
+
+    The files are written atomically, and memory use does not grow with the input. Only LF ends a line, and a file
+    whose lines all end in CR alone is refused. See docs/text.md.
+
+    Args:
+        input: A text file with one sequence on each line. If its name ends in `.gz`, it is decompressed as it is
+            read.
+        output: The path of the two files, without a suffix. In Python it may instead be a function, which is called
+            with each line's ids as an array.
+        dictionary: A fairseq `Dictionary` or its path, which gives the ids.
+        model: The path of a SentencePiece model, or a tokenizer. With one, the input is raw text. Without one, the
+            input is already split into the dictionary's symbols.
+        kind: What each line holds: `words`, `ids`, or `alignments` such as `0-0 1-2`.
+        append_eos: Adds the end token to each line. None means true, except for alignments.
+        reverse: Reverses each line, before the end token is added.
+        workers: The number of threads, each of which takes blocks of lines. The output does not depend on it.
+        dtype: The name of the integer type to store. None means `uint16` for a vocabulary of under 65,500 symbols,
+            and otherwise `uint32`.
+        split: Your own function from a line to its words. None splits at white space.
+        parse_alignment: Your own function from a line of alignments to a flat list of its numbers.
+        byte_range: Reads only the lines that start in this (start, stop) range of bytes. None reads the whole file.
+            It is only available in Python, and not for `.gz`.
+
+    Returns:
+        A summary with the numbers of `sequences` and of `tokens` (end tokens included), and `replaced`, which counts
+        each word that became `<unk>`. Summaries can be added together.
+
+    Example:
+        dictionary = Dictionary.build("corpus/text/train.en")
+        summary = binarize("corpus/text/train.en", "bin/train.en", dictionary=dictionary)
+        print(summary.sequences, summary.tokens)
+    """
     source = Path(checked("input", input, PathLike))
     kind, reverse = checked("kind", kind, Kind), checked("reverse", reverse, bool)
     if checked("workers", workers, int) < 1:
@@ -68,7 +100,9 @@ def binarize(
         raise SettingsError(f"dtype is {dtype!r}. Choose from {', '.join(TYPES.values())}.")
     symbols = dictionary if isinstance(dictionary, Dictionary | None) else Dictionary.load(dictionary)
     tokenizer = Tokenizer(model, dictionary=symbols) if isinstance(model, PathLike) else model
-    vocab_size = None if kind == "alignments" else tokenizer.vocab_size if tokenizer else len(symbols or ()) or None
+    vocab_size = None
+    if kind != "alignments" and (tokenizer or symbols):
+        vocab_size = tokenizer.vocab_size if tokenizer else len(symbols or ())
     eos_id = tokenizer.eos_id if tokenizer else Dictionary.eos_id
     appends = kind != "alignments" if append_eos is None else checked("append_eos", append_eos, bool)
     stored = np.dtype(dtype or (np.uint16 if vocab_size and vocab_size <= _MOST_UINT16_SYMBOLS else np.uint32))
@@ -105,7 +139,7 @@ def _encoder(
     if tokenizer:
         return TextEncoder(tokenizer)
     if dictionary is None:
-        raise SettingsError("Words need a vocabulary. Give a dictionary, a SentencePiece model, or both.")
+        raise SettingsError("Binarizing words needs a vocabulary. Give a dictionary, a SentencePiece model, or both.")
     return WordEncoder(dictionary, split)
 
 
@@ -116,7 +150,8 @@ def _require_in_range(block: Block, encoded: Encoded, dtype: np.dtype, vocab_siz
         if (outside := (encoded.ids > min(largest, 2**63 - 1)) | (encoded.ids < 0)).any():
             place = int(outside.argmax())
             raise block.error(
-                encoded.line_of(place), f"the id {encoded.ids[place]} is past {name}. Check the dictionary and dtype."
+                encoded.line_of(place),
+                f"the id {encoded.ids[place]} is outside {name}. Check the dictionary and dtype.",
             )
 
 

@@ -1,4 +1,4 @@
-"""A text file as blocks of whole lines, for workers to take. Only LF ends a line. A .gz is decompressed."""
+"""Reads a text file, plain or gzipped, as blocks of whole lines that threads can share. Only LF ends a line."""
 
 import codecs
 import contextlib
@@ -26,20 +26,22 @@ _BLOCK_BYTES = 1 << 21
 
 
 class Block:
-    """Whole lines. `start` is their place in the text, in bytes."""
+    """Some whole lines of a file. `start` is their byte offset in the text."""
 
     def __init__(self, path: Path, start: int, content: bytes) -> None:
         self._path, self._start = path, start
         content = content if self._start else content.removeprefix(codecs.BOM_UTF8)
         if not self._start and content.endswith(b"\r") and b"\r" in content.rstrip(b"\r") and b"\n" not in content:
-            raise ManifestError(f"{path}: its lines end in CR alone, so it would be one line. Save it with LF.")
+            raise ManifestError(
+                f"{path}: its lines end in CR alone, so it would be read as one line. Save it with LF line endings."
+            )
         content += b"\n" * bool(content and not content.endswith(b"\n"))
         edges = np.append(0, np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n")) + 1)
         if np.diff(edges).max(initial=0) > MAX_LINE_BYTES:
             raise too_long(path, self._line_number(int(np.argmax(np.diff(edges) > MAX_LINE_BYTES))))
         self.lines = pa.LargeStringArray.from_buffers(len(edges) - 1, pa.py_buffer(edges), pa.py_buffer(content))
         try:
-            # UTF-16 with no BOM is valid UTF-8, but for its NULs.
+            # UTF-16 with no byte order mark can be valid UTF-8, so it is detected from its NUL bytes.
             fault = content.find(b"\0")
             content.decode()
         except UnicodeDecodeError as error:
@@ -51,7 +53,7 @@ class Block:
         return [line.rstrip("\r\n") for line in self.lines.to_pylist()]
 
     def words(self, split: Splitter | None = None) -> tuple[pa.Array, np.ndarray]:
-        """All the words, and how many each line has."""
+        """Returns all the words, and the number of words on each line."""
         if split:
             lists = pa.array([list(split(text)) for text in self.texts()], pa.list_(pa.large_string()))
             return lists.flatten(), pc.list_value_length(lists).to_numpy()
@@ -79,7 +81,7 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ManifestError(
                 f"Cannot decompress {path}: {error}. Copy or download it again; "
-                "if it is plain text, take .gz off its name."
+                "if it is plain text, remove .gz from its name."
             ) from error
 
 
@@ -89,7 +91,7 @@ def _whole_lines(file: io.BufferedIOBase, size: int) -> bytes:
 
 
 def _block_at(path: Path, start: int, stop: int) -> Block:
-    """The lines that start in a range of bytes."""
+    """Returns the lines that start in a range of bytes."""
     with _opened(path) as file:
         if start:
             file.seek(start - 1)
@@ -110,7 +112,7 @@ def _map_gzipped(path: Path, work: Callable[[Block], Result], workers: int) -> I
     try:
         yield from map_in_order(lambda part: work(Block(path, *part)), progress(parts, f"Reading {path.name}"), workers)
     except ManifestError:
-        # Damage looks like a bad line until the checksum at the end is read.
+        # A damaged archive can look like a bad line. Read on to the checksum, so that the real cause is reported.
         for _ in parts:
             pass
         raise
@@ -119,7 +121,7 @@ def _map_gzipped(path: Path, work: Callable[[Block], Result], workers: int) -> I
 def map_blocks(
     path: Path, work: Callable[[Block], Result], *, workers: int = 1, byte_range: tuple[int, int] | None = None
 ) -> Iterator[Result]:
-    """Results in the file's order. Workers are threads, as Arrow and SentencePiece let go of Python's lock."""
+    """Yields `work(block)` for each block, in order. Threads suffice, as Arrow and SentencePiece release the GIL."""
     if path.suffix == ".gz":
         if byte_range:
             raise SettingsError(f"{path} is gzipped, so it has no byte ranges. Leave out byte_range, or gunzip it.")

@@ -1,4 +1,4 @@
-"""Training a tokenizer once, through the cache, from manifests or text files."""
+"""Trains a tokenizer on manifests or text files, and caches the result."""
 
 import dataclasses
 import hashlib
@@ -20,12 +20,12 @@ from speech_datamodule.text.sentences import Sentences, Texts
 from speech_datamodule.text.tokenizer import Tokenizer, language_tag, load_tokenizer
 from speech_datamodule.text.training import TooLittleTextError, train_model, warn_of_special_names
 
-# Part of the key. Raise it when training gives another model for the same text and options.
+# Part of the cache key. Raise it when training gives a different model for the same text and options.
 _TRAINING_VERSION = 2
 
 
 class Prompts(NamedTuple):
-    """The prompts of the training rows, which the model must be able to spell too."""
+    """The prompts of the training rows, which the tokenizer must also be able to encode."""
 
     prompt: Prompt
     tables: Sequence[Table]
@@ -40,14 +40,14 @@ class Prompts(NamedTuple):
 def trained_model(
     sources: Sequence[Texts], options: TokenizerOptions, alpha: float, cache: Cache, prompts: Prompts | None = None
 ) -> Path:
-    """`alpha` balances the languages, unless the options have their own."""
+    """Returns the cached model's path. `alpha` balances the languages, unless the options set their own."""
     steps, languages = options.steps, sorted({language for source in sources for language in source.languages})
     alpha = 1.0 if len(languages) == 1 else alpha if options.alpha is None else options.alpha
 
     def write(path: Path) -> None:
         path.write_bytes(_train(Sentences(sources, languages, alpha), options, prompts))
 
-    # A function can change under the same name, so it is known by what it makes of the text.
+    # A function can change and keep its name, so the key has a digest of its output instead.
     lines = (line for source in sources for block in source.blocks() for line in block.to_pylist())
     content = [[source.version, list(source.languages)] for source in sources] + [
         steps.has_functions and _digest_of(map(steps, lines))
@@ -60,7 +60,7 @@ def trained_model(
 
 
 def _may_sample(options: TokenizerOptions) -> bool:
-    """A `max_sentences` of the user's own says how much to train on."""
+    """A user who changes `max_sentences` has chosen how much text to train on."""
     return options.sample_large_corpus and options.max_sentences == TokenizerOptions().max_sentences
 
 
@@ -72,9 +72,9 @@ def _train(sentences: Sentences, options: TokenizerOptions, prompts: Prompts | N
     warn_of_special_names(options, text_has_unk=alphabet.has_unk)
     characters = alphabet.characters
     if prompts:
-        tokens, prompt_texts, of_prompts = prompts.prompt.vocabulary(prompts.tables, options.max_sentences)
+        tokens, prompt_texts, prompt_characters = prompts.prompt.vocabulary(prompts.tables, options.max_sentences)
         control += [token for token in tokens if token not in (*control, *options.user_symbols)]
-        characters = characters | of_prompts
+        characters = characters | prompt_characters
 
     def train_on(most: int | None, prompt_stride: int = 1) -> bytes:
         lines: list[str] = []
@@ -85,14 +85,15 @@ def _train(sentences: Sentences, options: TokenizerOptions, prompts: Prompts | N
     allowed = sentences.count(options.max_sentences)
     if _may_sample(options) and (enough := sentences.enough_for(options.vocab_size)) and enough < allowed:
         log.info(
-            "The tokenizer is trained on %d of %d sentences. For all, set data.tokenizer.sample_large_corpus=false.",
+            "The tokenizer is trained on %d of %d sentences. To use them all, set "
+            "data.tokenizer.sample_large_corpus=false.",
             enough,
             allowed,
         )
         try:
             return train_on(enough, prompt_stride=allowed // enough)
         except TooLittleTextError:
-            log.info("Those sentences cannot fill the vocabulary, so all are taken.")
+            log.info("Those sentences cannot fill the vocabulary, so training starts again without sampling.")
     return train_on(options.max_sentences)
 
 
@@ -110,12 +111,29 @@ def train_tokenizer(
     cache_dir: PathLike | None = None,
     **options: Any,
 ) -> Tokenizer:
-    """From text files, manifests, or a `column` of CSV or JSON. A mapping gives each file's language.
+    """Trains a SentencePiece tokenizer, or loads it from the cache if it has been trained before.
 
-    Every rank may call it: the first trains, and the others wait and load the result.
+    The result is cached under the text and the options, so every rank may call this: the first one trains, and the
+    others wait and load the result. A DataModule trains its own tokenizer, so you need this only to use one on its
+    own. See docs/text.md.
+
+    Args:
+        sources: A text file (plain or `.gz`) or a manifest in any format that we read, or a list of them. A mapping
+            from language to file also gives each language a tag.
+        column: The column that holds the text, in a CSV file or a JSON file. None detects what each file is.
+        cache_dir: Where the model is cached. None is the user's cache folder.
+        **options: The options of `TokenizerOptions` that control training, such as `vocab_size`, `model_type` and
+            `normalizer`. `pretrained` is refused.
+
+    Returns:
+        The `Tokenizer`.
+
+    Example:
+        tokenizer = train_tokenizer("corpus/text/train.en", model_type="bpe", vocab_size=40)
+        tokenizer.save("out/spm")  # writes out/spm.model and out/spm.txt
     """
     chosen, cache = TokenizerOptions.of(options), Cache(None if cache_dir is None else absolute(cache_dir))
-    chosen.require_unset("train_tokenizer trains one of its own", "pretrained")
+    chosen.require_unset("train_tokenizer always trains a new tokenizer", "pretrained")
     if isinstance(sources, Mapping):
         listed = list(sources.items())
     else:

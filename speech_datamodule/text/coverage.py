@@ -1,4 +1,4 @@
-"""How well a tokenizer covers some text."""
+"""Measures how well a tokenizer covers some text."""
 
 import dataclasses
 from collections import Counter
@@ -13,12 +13,16 @@ MOST_UNKNOWN_SHARE = 0.005
 
 @dataclasses.dataclass(frozen=True)
 class Coverage:
-    """`lost` counts the words that do not survive encoding and decoding."""
+    """`lost` counts the words that do not survive encoding and decoding.
+
+    If only part of a split was measured, `sample` says in words which part.
+    """
 
     words: int
     tokens: int
     unknown: int
     lost: Counter[str]
+    sample: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def unknown_rate(self) -> float:
@@ -50,4 +54,6 @@ def coverage_table(coverages: Mapping[str, Coverage]) -> str:
         for name, c in coverages.items()
         if c.lost
     ]
-    return "\n".join([format_table(["coverage", "words", "tokens per word", "unknown", "words lost"], rows), *lost])
+    samples = [f"The figures for {name} are from a sample: {c.sample}." for name, c in coverages.items() if c.sample]
+    table = format_table(["coverage", "words", "tokens per word", "unknown", "words lost"], rows)
+    return "\n".join([table, *samples, *lost])

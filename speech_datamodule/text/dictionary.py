@@ -13,7 +13,7 @@ from speech_datamodule.cache import write_whole
 from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.options import PathLike
 from speech_datamodule.text.blocks import Splitter, map_blocks
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.textfile import numbered_lines
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _ENTRY = re.compile(r"(.+) (-?\d+)( #fairseq:overwrite)?", re.DOTALL)
@@ -25,7 +25,26 @@ def count_words(words: pa.Array) -> Counter[str]:
 
 
 class Dictionary:
-    """Ids 0 to 3 are the special symbols; the entries follow in order."""
+    """A fairseq dictionary: a list of symbols, each with a count, whose positions are their ids.
+
+    Ids 0 to 3 are `<s>`, `<pad>`, `</s>` and `<unk>`, and the entries follow in order. `len(dictionary)` is the
+    number of ids, `dictionary[id]` is a symbol, and `symbol in dictionary` says whether it has one. The files match
+    fairseq's byte for byte. See docs/text.md.
+
+    Members: `load`, `build`, `save`, `index`, `entries`, `symbols`, `counts`.
+
+    Args:
+        entries: The (symbol, count) pairs that follow the four special symbols.
+
+    Attributes:
+        symbols: The symbol of each id.
+        counts: The count of each id.
+
+    Example:
+        dictionary = Dictionary.build("corpus/text/train.en", min_count=2)
+        dictionary.save("dict.en.txt")
+        assert Dictionary.load("dict.en.txt")[dictionary.index("three")] == "three"
+    """
 
     bos_id, pad_id, eos_id, unk_id = range(4)
 
@@ -37,9 +56,17 @@ class Dictionary:
 
     @classmethod
     def load(cls, path: PathLike) -> "Dictionary":
+        """Reads a dictionary file.
+
+        Args:
+            path: A file of `symbol count` lines. A line that repeats a symbol must end with `#fairseq:overwrite`.
+        """
         entries, seen = [], set(SPECIALS)
-        for number, line in filled_lines(Path(path)):
-            entry = _ENTRY.fullmatch(line)
+        for number, written in numbered_lines(Path(path)):
+            if not (line := written.strip(" \t")):
+                continue
+            # In a dictionary of characters, the symbol itself may be a space or a tab.
+            entry = _ENTRY.fullmatch(line) or _ENTRY.fullmatch(written)
             if not entry:
                 raise ManifestError(f"{path}, line {number}: {line[:60]!r} is not `symbol count`. Fix that line.")
             symbol, count, overwrites = entry.groups()
@@ -65,7 +92,17 @@ class Dictionary:
         workers: int = 1,
         split: Splitter | None = None,
     ) -> "Dictionary":
-        """By falling count, then by symbol. `max_size` includes the specials, and comes before the padding."""
+        """Counts the words of text files, and orders them by falling count and then by symbol, as fairseq does.
+
+        Args:
+            files: A text file or several, plain or `.gz`.
+            min_count: Leaves out the words that occur less often than this.
+            max_size: The most symbols to keep, counting the four special ones but not the padding that `multiple`
+                adds. None is no limit.
+            multiple: Pads the size to a multiple of this, with `madeupword0000` and so on.
+            workers: The number of threads. The result does not depend on it.
+            split: Your own function from a line to its words. None splits at white space.
+        """
         if min(multiple, workers) < 1:
             raise SettingsError(f"multiple is {multiple} and workers is {workers}. Set both to 1 or more.")
         counts = Counter[str]()
@@ -77,15 +114,16 @@ class Dictionary:
             key=lambda entry: (-entry[1], entry[0]),
         )
         entries = entries if max_size is None else entries[: max(0, max_size - len(SPECIALS))]
-        fillers = (symbol for number in itertools.count() if (symbol := f"madeupword{number:04d}") not in dict(entries))
-        return cls(
-            [
-                *entries,
-                *((symbol, 0) for symbol in itertools.islice(fillers, -(len(entries) + len(SPECIALS)) % multiple)),
-            ]
-        )
+        taken, missing = dict(entries), -(len(entries) + len(SPECIALS)) % multiple
+        fillers = ((symbol, 0) for number in itertools.count() if (symbol := f"madeupword{number:04d}") not in taken)
+        return cls([*entries, *itertools.islice(fillers, missing)])
 
     def save(self, path: PathLike) -> None:
+        """Writes the dictionary in fairseq's format, atomically.
+
+        Args:
+            path: The file to write. Its folder is made if it is missing.
+        """
         seen, lines = set(SPECIALS), []
         for symbol, count in self.entries():
             lines.append(f"{symbol} {count}{' #fairseq:overwrite' * (symbol in seen)}\n")
@@ -102,8 +140,13 @@ class Dictionary:
         return symbol in self._ids
 
     def index(self, symbol: str) -> int:
-        """The symbol's id, or `unk_id`."""
+        """Returns a symbol's id, or the id of `<unk>` if the dictionary lacks it.
+
+        Args:
+            symbol: A word or a piece.
+        """
         return self._ids.get(symbol, self.unk_id)
 
     def entries(self) -> list[tuple[str, int]]:
+        """Returns the (symbol, count) pairs in order, without the four special symbols."""
         return list(zip(self.symbols, self.counts, strict=True))[len(SPECIALS) :]

@@ -1,4 +1,4 @@
-"""A block of lines as ids: from words, raw text, ids or alignments."""
+"""Turns a block of lines into ids. The lines may be words, raw text, ids or alignments."""
 
 import dataclasses
 import itertools
@@ -17,6 +17,8 @@ from speech_datamodule.text.tokenizer import Tokenizer
 
 
 class Encoded(NamedTuple):
+    """The ids of some lines end to end, each line's number of ids, and the words that became <unk>."""
+
     ids: np.ndarray
     lengths: np.ndarray
     replaced: Counter[str]
@@ -30,7 +32,7 @@ class Encoded(NamedTuple):
         return int(np.searchsorted(np.cumsum(self.lengths), place, side="right"))
 
     def ctc_steps(self) -> np.ndarray:
-        """For each line: a step for each token, and a blank between two that are the same."""
+        """Returns the outputs that CTC needs for each line: one for each token, and a blank between repeats."""
         ends, repeats = np.cumsum(self.lengths), np.flatnonzero(self.ids[1:] == self.ids[:-1])
         lines = np.searchsorted(ends, repeats, side="right")
         return self.lengths + np.bincount(lines[repeats + 1 < ends[lines]], minlength=len(ends))
@@ -59,12 +61,12 @@ class WordEncoder:
 
 
 def encode_texts(tokenizer: TokenizerLike, texts: list[str]) -> Encoded:
-    """What `encode` gives for each text."""
-    # A user's subclass may encode another way.
+    """Gives the same ids as calling `encode` on each text, but faster for a plain SentencePiece model."""
+    # A user's subclass may override `encode`.
     if not texts or type(tokenizer) is not Tokenizer or tokenizer._dictionary is not None:
         return Encoded.of([list(tokenizer.encode(text)) for text in texts])
     steps = text_steps(tokenizer)
-    # One thread, since the callers' workers already take the cores.
+    # One thread, since the caller's workers already use every core.
     rows = tokenizer._processor.encode(
         texts if steps.is_empty else list(map(steps, texts)), return_type="numpy", num_threads=1
     )
@@ -105,4 +107,4 @@ def _require(block: Block, words: pa.Array, lengths: np.ndarray, pattern: str, w
     place = pc.index(pc.match_substring_regex(words, pattern), False).as_py()
     if place >= 0:
         line = Encoded(lengths, lengths, Counter()).line_of(place)
-        raise block.error(line, f"{words[place].as_py()[:40]!r} is not {wanted}. Fix it, or choose another kind.")
+        raise block.error(line, f"{words[place].as_py()[:40]!r} is not {wanted}. Fix the line, or set another kind.")

@@ -15,7 +15,7 @@ from speech_datamodule.reporting import log, name_some
 
 STATE_VERSION = 1
 FAST_FILE = "tokenizer.json"
-# A folder with Whisper's tokenizer alone has no config to name this.
+# The decoder's start token, for a folder that has Whisper's tokenizer but not the model's config, which names it.
 _WHISPER_START = "<|startoftranscript|>"
 
 
@@ -33,13 +33,13 @@ def load_with_transformers(name: str) -> Any:
 
 
 def fetch_tokenizer(name: str, folder: Path, symbols: Sequence[str], cache: Cache) -> dict[str, Any]:
-    """From `folder` if it exists, and otherwise by `name`. A name is not looked up again while the cache holds it."""
+    """Loads from `folder` if it exists, and otherwise from the hub by `name`. A cached name is not looked up again."""
     if folder.is_dir():
         key: Any = [[file.name, file_version(file)] for file in sorted(folder.iterdir()) if file.is_file()]
     elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise SettingsError(
-            f"data.tokenizer.pretrained is {name!r}, which is no folder. Give a folder that save_pretrained wrote, or "
-            "a name such as openai/whisper-tiny."
+            f"data.tokenizer.pretrained is {name!r}, which is not a folder. Give a folder that save_pretrained wrote, "
+            "or a name such as openai/whisper-tiny."
         )
     else:
         key = name
@@ -64,11 +64,11 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
     special = sorted({*tokenizer.all_special_tokens, *marked} & ids.keys())
     # With no vocabulary file, transformers makes a tokenizer of the special tokens alone.
     if len(ids.keys() - {*special}) < 2:
-        raise SettingsError(f"{name} has no tokenizer's files. Save them there with the tokenizer's save_pretrained.")
+        raise SettingsError(f"{name} has no tokenizer files. Save them there with the tokenizer's save_pretrained.")
     if missing := [symbol for symbol in symbols if symbol not in ids]:
         raise SettingsError(
             f"data.tokenizer.user_symbols has {name_some(missing)}, which {name} lacks. Add them with the "
-            "tokenizer's add_tokens, save it to a folder, and give the model as many more embeddings."
+            "tokenizer's add_tokens, save it to a folder, and resize the model's embeddings to match."
         )
     files = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in _files(tokenizer).items()}
     saved = {"version": STATE_VERSION, "files": files, "special_tokens": special, "symbols": list(symbols)}
@@ -81,14 +81,14 @@ def _files(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
-    # Where it was loaded from must not make it differ between machines.
+    # These two options record where it was loaded from, and the saved state must be the same on every machine.
     options = json.loads(files["tokenizer_config.json"])
     options = {name: value for name, value in options.items() if name not in ("is_local", "local_files_only")}
     return files | {"tokenizer_config.json": json.dumps(options, sort_keys=True).encode()}
 
 
 def _special_ids(name: str, tokenizer: Any, decoder_start: int | None) -> dict[str, int]:
-    """One that it lacks is replaced by another, since a new id would be past the end of the model's embeddings."""
+    """A missing special id is replaced by another one, since the model has no embedding for a new id."""
 
     def first(*roles: str) -> int | None:
         return next((found for role in roles if (found := getattr(tokenizer, f"{role}_token_id")) is not None), None)

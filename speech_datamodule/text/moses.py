@@ -1,4 +1,4 @@
-"""Moses tokenisation before SentencePiece, as fairseq's `pre_tokenizer` does it."""
+"""Applies Moses tokenisation before SentencePiece, as fairseq's `pre_tokenizer` does."""
 
 import functools
 from typing import Any

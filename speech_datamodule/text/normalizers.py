@@ -1,4 +1,4 @@
-"""What is done to text before it is split into pieces, in training and in encoding alike."""
+"""The steps that change text before it is split into pieces, both in training and in encoding."""
 
 import dataclasses
 import functools
@@ -16,12 +16,12 @@ Step = Callable[[str], str] | StepName | Mapping[str, str]
 Normalizer = Step | Sequence[Step] | None
 PreTokenizer = Callable[[str], str] | Literal["moses"] | None
 
-# The typed one, the printed one, the full-width one, Hebrew's geresh and Armenian's.
+# The ASCII, typographic and full-width apostrophes, the Hebrew geresh, and the Armenian apostrophe.
 _APOSTROPHES = "'’＇׳՚"
 
 
 class _PunctuationToSpace(dict[int, int]):
-    """A table for `str.translate` that is filled as characters are met."""
+    """A table for `str.translate` that looks each character up the first time it is seen."""
 
     def __missing__(self, code: int) -> int:
         is_removed = unicodedata.category(chr(code)).startswith("P") and chr(code) not in _APOSTROPHES
@@ -37,7 +37,7 @@ def _collapse_spaces(text: str) -> str:
 
 
 def _remove_punctuation(text: str) -> str:
-    """By Unicode's categories, so vowel signs and accents stay. A word that is only apostrophes is punctuation."""
+    """Goes by Unicode category, so vowel signs and accents stay. A word made only of apostrophes is removed."""
     words = text.translate(_PUNCTUATION_TO_SPACE).split()
     return " ".join(word for word in words if word.strip(_APOSTROPHES))
 
@@ -70,7 +70,9 @@ def check_normalizer(normalizer: Normalizer, key: str) -> None:
         try:
             re.sub(step["pattern"], step["replacement"], "")
         except (re.error, IndexError) as error:
-            raise SettingsError(f"{key} has the step {step}, which Python's `re` refuses: {error}. Fix it.") from error
+            raise SettingsError(
+                f"{key} has the step {step}, which Python's `re` refuses: {error}. Fix its pattern or replacement."
+            ) from error
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ class TextSteps:
         return not (self.char_format or steps_of(self.normalizer) or self.pre_tokenizer)
 
     def normalize(self, text: str) -> str:
-        """What decoding should give back."""
+        """Returns the text that decoding should give back."""
         if self.char_format:
             text = _collapse_spaces("".join(" " if unit == "_" else unit for unit in text.split()))
         for step in steps_of(self.normalizer):
@@ -110,11 +112,11 @@ class TextSteps:
         )
 
     def to_state(self) -> dict[str, Any]:
-        """Of a user's function, or of a list that holds one, only the fact that there was one."""
+        """A user's function cannot be saved, so it, or a list that holds one, is saved as the word "function"."""
         return {name: _saved(value) for name, value in vars(self).items()}
 
     def restored(self, state: dict[str, Any]) -> "TextSteps":
-        """The saved steps, with their functions taken from these."""
+        """Returns the saved steps, taking from this object any functions that could not be saved."""
         saved = {name: state[name] for name in vars(self) if name in state}
         for name in [name for name, value in saved.items() if value == "function"]:
             saved[name] = getattr(self, name)
@@ -129,7 +131,7 @@ class TextSteps:
 def _applied(function: Callable[[str], str], text: str) -> str:
     if not isinstance(result := function(text), str):
         raise SettingsError(
-            f"{getattr(function, '__name__', function)} of data.tokenizer gave {result!r:.60} for {text[:60]!r}. "
+            f"{getattr(function, '__name__', function)} of data.tokenizer returned {result!r:.60} for {text[:60]!r}. "
             "Make it return text."
         )
     return result

@@ -12,9 +12,54 @@ from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, StepNam
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerOptions(Options):
-    """A `pretrained` tokenizer of Hugging Face's; or a SentencePiece `model`, a fairseq `dictionary`, or both.
+    """Chooses a tokenizer, or sets how one is trained.
 
-    With none of them, a model is trained with the other options.
+    Give a `pretrained` Hugging Face tokenizer, or else a SentencePiece `model`, a fairseq `dictionary` or both. With
+    none of them, a DataModule trains SentencePiece on its training text, with a tag for each target language, and
+    the options from `model_type` on control that training. Unicode is not normalised unless you ask for it. See
+    docs/text.md and docs/pretrained-models.md.
+
+    Args:
+        pretrained: A tokenizer's name on Hugging Face, or a folder that `save_pretrained` wrote. It cannot be used
+            with `model`, `dictionary` or `sampling`.
+        model: An existing SentencePiece `.model` file. Its ids never change, and special ids that it lacks are added
+            after its last piece.
+        dictionary: A fairseq dictionary file, which then gives the ids. With no `model`, text is split at white
+            space.
+        char_format: The text is written as characters, with `_` between words: `h i _ y o u`.
+        normalizer: A step, or a list of steps that run in order, in both training and encoding. A step is `nfc`,
+            `nfkc`, `lower`, `upper`, `remove_punctuation`, `collapse_spaces`, a regular expression as
+            `{pattern: ..., replacement: ...}`, or your own function. `batch.texts` stay as they were written.
+        pre_tokenizer: Runs after the normalizer: `moses`, which needs the `moses` extra, or your own function.
+        pre_tokenizer_language: The language whose rules Moses uses.
+        sampling: Turns on subword sampling in speech-to-text training, for unigram models. Each draw takes one of
+            the 32 likeliest splits, with odds equal to its likelihood to this power, and is keyed like every other
+            random choice. None is off. BPE dropout is not offered, because it cannot be seeded.
+        model_type: The kind of SentencePiece model to train: `unigram`, `bpe` or `char`.
+        vocab_size: The number of pieces. `char` ignores it.
+        user_symbols: Pieces that are never split, such as `<noise>` or `<unk>`. They are matched after the
+            normalizer and the pre-tokenizer. With `pretrained`, they are the control tokens that text may produce.
+        max_sentences: The most sentences to train on, evenly spread through the corpus. The characters of the other
+            sentences are still covered. None is no limit.
+        sample_large_corpus: Trains on only as many sentences as the vocabulary needs, if the corpus has 100,000 rows
+            or more and `max_sentences` has its default.
+        alpha: Repeats the text of small languages, by the same rule as `Mixing`, so that they are not split into
+            single letters. None takes `data.mixing.alpha`, or 1 in `train_tokenizer`.
+        byte_fallback: Encodes unknown characters as their bytes, which takes 256 pieces of the vocabulary.
+        character_coverage: The share of the text's characters that get a piece, from 0.98 to 1.
+        max_piece_length: The most characters in a piece. SpeechBrain uses 10.
+        split_by_whitespace: Keeps each piece within one word, as in SentencePiece.
+        add_dummy_prefix: Adds a space before the text, so that the first word is split like any other, as in
+            SentencePiece.
+        bos_id: The id of `<s>`, which is also the CTC blank. The four default ids are fairseq's. -1 leaves the token
+            out of the SentencePiece model, and it then gets an id after the model's last piece.
+        pad_id: The id of `<pad>`, or -1 as for `bos_id`.
+        eos_id: The id of `</s>`, or -1 as for `bos_id`.
+        unk_id: The id of `<unk>`.
+
+    Example:
+        options = TokenizerOptions(model_type="bpe", vocab_size=40, normalizer=["nfkc", "lower"])
+        data = SpeechToTextDataModule(root="corpus", train="train_en", tokenizer=options)
     """
 
     key = "data.tokenizer"
@@ -66,7 +111,7 @@ class TokenizerOptions(Options):
         ids = [self.bos_id, self.pad_id, self.eos_id, self.unk_id]
         for name, value in zip(("bos_id", "pad_id", "eos_id"), ids, strict=False):
             self.require(
-                name, value == -1 or (value >= 0 and ids.count(value) == 1), "an id of its own, or -1 for none"
+                name, value == -1 or (value >= 0 and ids.count(value) == 1), "an id that no other token has, or -1"
             )
 
     @property

@@ -1,4 +1,4 @@
-"""Phones, their blanks and their ids, as PaddleSpeech has them."""
+"""Adds blanks to phones and numbers them, as PaddleSpeech does."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,12 +15,15 @@ _PAUSES = {"sp", "spl", "spn", "sil"}
 
 
 def with_blanks(phones: Sequence[str | int], blank: Blank) -> list[int]:
-    """For each token, its place in `phones`, or -1 for a blank."""
+    """Returns each token's position in `phones`, or -1 for a blank."""
     places = [] if blank == "none" else [-1]
     for place, phone in enumerate(phones):
         is_final = blank == "syllable" and phone not in _INITIALS and phone not in _PAUSES
         if is_final and not str(phone).endswith(tuple("12345")):
-            raise RowError(f"the final {phone!r} has no tone from 1 to 5. Add it, or set blank to phone or none.")
+            raise RowError(
+                f"the pinyin final {phone!r} has no tone from 1 to 5. Add the tone. "
+                "If these phones are not pinyin, set blank to phone or none."
+            )
         places += [place, -1] if is_final or blank == "phone" else [place]
     return places
 
@@ -34,7 +37,7 @@ def look_up(name: str, ids: Mapping[str, int], kind: str) -> int:
 def phone_ids(
     phones: Sequence[Any], places: Sequence[int], ids: Mapping[str, int], *, allows_unknown: bool
 ) -> list[int]:
-    """`places` are from `with_blanks`. A phone that is a number is its own id."""
+    """`places` come from `with_blanks`. A phone that is already a number is used as its own id."""
     symbols = [BLANK if place < 0 else phones[place] for place in places]
     if allows_unknown and UNKNOWN in ids:
         symbols = [
@@ -44,7 +47,7 @@ def phone_ids(
 
 
 def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int]) -> str | None:
-    """For a warning: those that become <unk>, the commonest first."""
+    """Lists the phones that will become <unk>, commonest first, as part of a warning. Returns None if none will."""
     unknown = Counter(phone for phone in phones if isinstance(phone, str) and phone not in ids)
     if not unknown or UNKNOWN not in ids:
         return None
@@ -53,7 +56,7 @@ def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int]) -> str | None:
 
 
 def blank_in(rows: Sequence[Sequence[int]], blank_id: int) -> Blank:
-    """How these ids were given their blanks."""
+    """Detects which `blank` setting produced these rows of ids."""
     if not all(row and row[0] == blank_id for row in rows):
         return "none"
     return "phone" if all(len(row) % 2 and set(row[::2]) == {blank_id} for row in rows) else "syllable"

@@ -17,7 +17,7 @@ _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
 
 
 class _Fast:
-    """Through `tokenizers`, which starts in a fraction of the time that `transformers` takes."""
+    """Uses the `tokenizers` library, which starts in a fraction of the time that `transformers` takes."""
 
     def __init__(self, content: bytes) -> None:
         self._theirs = imported("tokenizers").Tokenizer.from_buffer(content)
@@ -36,7 +36,7 @@ class _Fast:
 
 
 class _Slow:
-    """For those that exist only in Python, such as CTC vocabularies."""
+    """Uses `transformers`, for tokenizers that exist only in Python, such as CTC vocabularies."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +48,7 @@ class _Slow:
         return self._theirs.get_vocab()
 
     def encode(self, text: str, has_control: bool) -> list[int]:
-        # Splitting special tokens would also split a CTC vocabulary's longer symbols, so it is not the rule.
+        # Splitting special tokens would also split a CTC vocabulary's longer symbols, so it is done only if needed.
         return self._theirs.convert_tokens_to_ids(self._theirs.tokenize(text, split_special_tokens=has_control))
 
     def decode(self, ids: list[int]) -> str:
@@ -56,7 +56,7 @@ class _Slow:
 
 
 class PretrainedTokenizer(OwnTokenizer):
-    """Its ids are Hugging Face's, but text never gives a control token, and nothing is added around the text."""
+    """Gives Hugging Face's ids, except that text never produces a control token and nothing is added around it."""
 
     def __init__(self, saved: dict[str, Any], steps: TextSteps) -> None:
         if saved["version"] > STATE_VERSION:
@@ -79,21 +79,21 @@ class PretrainedTokenizer(OwnTokenizer):
         self._any_marker, self._any_symbol = any_of(self._markers.values()), any_of(saved["symbols"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Hugging Face's own pickles forget an option, and may point into a folder that is gone.
+        # Pickling Hugging Face's object loses an option, and may keep the path of a deleted folder.
         return PretrainedTokenizer, (self._saved, self._steps)
 
     @property
     def pieces(self) -> list[str]:
-        """By id."""
+        """The piece of each id."""
         by_id = {index: piece for piece, index in self._ids.items()}
         return [by_id.get(index, "") for index in range(self.vocab_size)]
 
     def encode(self, text: str, language: str | None = None) -> list[int]:
-        """The ids of the text alone. A pretrained model is told its language by `data.prompt`."""
+        """Returns the ids of the text alone. `language` is ignored: a pretrained model gets that from `data.prompt`."""
         return self.encode_as_written(self._steps(text))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text, without control tokens. Repeated ids stay, so merge a CTC model's first."""
+        """Returns the text, without control tokens. Repeated ids are kept, so merge a CTC model's repeats first."""
         return self._backend.decode(
             [token for token in checked_ids(ids, self.vocab_size) if token not in self._markers]
         )
@@ -115,9 +115,9 @@ class PretrainedTokenizer(OwnTokenizer):
         if self._markers.keys().isdisjoint(ids):
             return ids
         # Some vocabularies hold their control tokens as ordinary pieces too.
-        return [spelt for token in ids for spelt in self._spelt(token)]
+        return [piece for token in ids for piece in self._as_characters(token)]
 
-    def _spelt(self, token: int) -> list[int]:
+    def _as_characters(self, token: int) -> list[int]:
         if token not in self._markers:
             return [token]
         return [self._ids.get(character, self.unk_id) for character in self._markers[token]]

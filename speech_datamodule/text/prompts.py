@@ -12,7 +12,7 @@ from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
 from speech_datamodule.text.scanning import distinct_rows
 
 _PART = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
-# What can only have been meant as one token.
+# Text of this shape can only be meant as one token.
 _TOKEN_SHAPE = re.compile(r"<\|[^<>]*\|>|<lang:[^<>]*>")
 _MOST_PROMPTS_KEPT = 10_000
 
@@ -20,16 +20,16 @@ Values = tuple[str, ...]
 
 
 class Prompt:
-    """All that stands between braces is a column's name. Nothing is formatted, and nothing is run."""
+    """A parsed template. Whatever is between braces is a column's name; nothing is formatted or run."""
 
     def __init__(self, template: str) -> None:
-        # Each column stands between two of the literals.
+        # Literal text and columns alternate, so there is one more literal than there are columns.
         self.template, self.columns, self._literals = template, list[str](), [""]
         for part in _PART.findall(template):
             if part in ("{", "}"):
                 raise SettingsError(
-                    f"data.prompt is {template!r}, which has a stray {part}. Write a column as {{name}}, and a brace "
-                    f"that is text as {part * 2}."
+                    f"data.prompt is {template!r}, which has a stray {part}. Write a column as {{name}}, and a "
+                    f"literal brace as {part * 2}."
                 )
             if part.startswith("{") and part != "{{":
                 self.columns.append(part[1:-1])
@@ -38,7 +38,7 @@ class Prompt:
                 self._literals[-1] += part[0] if part in ("{{", "}}") else part
 
     def columns_in(self, table: Table) -> list[str]:
-        """The table's names for our columns."""
+        """Returns the table's own name for each column of the template."""
         for name in self.columns:
             if not table.own_column(name):
                 raise ManifestError(
@@ -49,8 +49,8 @@ class Prompt:
                 )
         return [table.require_column(name) for name in self.columns]
 
-    def rows_with_other_tokens(self, table: Table) -> list[int]:
-        """The first row with each set of values that stand inside a token, as in <|{target_language}|>."""
+    def rows_with_distinct_tokens(self, table: Table) -> list[int]:
+        """Returns the first row for each set of values that fill in a token, as in <|{target_language}|>."""
         tokens, first_rows = "".join(_TOKEN_SHAPE.findall(self.template)), dict[Values, int]()
         named = zip(self.columns, self.columns_in(table), strict=True)
         columns = [column for name, column in named if f"{{{name}}}" in tokens]
@@ -60,9 +60,9 @@ class Prompt:
         return list(first_rows.values())
 
     def cut(self, values: Values, tokens: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
-        """The prompt in parts, each with whether it is one of `tokens`.
+        """Yields the prompt in parts, each with whether it is one of `tokens`.
 
-        The template must write both ends of a token. So a column can choose a token, and can never bring its own.
+        Both ends of a token must come from the template. So a column can choose a token, but can never insert one.
         """
         text, is_literal = self._literals[0], [True] * len(self._literals[0])
         for value, literal in zip(values, self._literals[1:], strict=True):
@@ -76,9 +76,9 @@ class Prompt:
         yield text[done:], False
 
     def vocabulary(self, tables: Iterable[Table], most: int | None = None) -> tuple[list[str], list[str], set[str]]:
-        """For training a tokenizer: the prompts' tokens, their first `most` plain texts, and the characters of all.
+        """Returns what a tokenizer is trained on: the prompts' tokens, `most` of their plain texts, and all characters.
 
-        Tokens and texts are sorted, and each is given once.
+        The tokens and the texts are sorted and have no repeats.
         """
         tokens, texts, characters = set[str](), set[str](), set[str]()
         for table in tables:
@@ -100,7 +100,7 @@ def values_of(table: Table, columns: Sequence[str], index: int) -> Values:
 
 
 class PromptEncoder:
-    """A prompt does not go through the normalizer, which is for transcripts."""
+    """Encodes prompts. They skip the normalizer, which is meant for transcripts."""
 
     def __init__(self, prompt: Prompt, tokenizer: TokenizerLike) -> None:
         self.prompt, self._tokenizer = prompt, tokenizer
@@ -119,7 +119,7 @@ class PromptEncoder:
         return ids
 
     def lengths(self, table: Table, rows: range) -> np.ndarray:
-        """The number of tokens in each row's prompt."""
+        """Returns the number of tokens in each row's prompt."""
         columns = self.prompt.columns_in(table)
         return np.concatenate(
             [
@@ -129,23 +129,23 @@ class PromptEncoder:
         )
 
     def check(self, table: Table) -> str | None:
-        """Raises if a row's prompt has a token that the vocabulary lacks. Returns a warning, if there is cause."""
+        """Raises if a row's prompt has a token that the vocabulary lacks. Returns a warning, or None."""
         tokenizer, columns = self._tokenizer, self.prompt.columns_in(table)
         if not isinstance(tokenizer, OwnTokenizer):
             return None
-        for index in self.prompt.rows_with_other_tokens(table):
+        for index in self.prompt.rows_with_distinct_tokens(table):
             for part, is_token in self.prompt.cut(values_of(table, columns, index), _TOKEN_SHAPE):
                 if is_token and part not in self._token_ids:
                     hint = "A cell is empty. " if part == "<||>" else suggestion(part[:80].lower(), self._token_ids)
                     raise ManifestError(
-                        f"{table.describe(index)}: its prompt has {part[:80]}, which is no token of this vocabulary. "
+                        f"{table.describe(index)}: its prompt has {part[:80]}, which is not in the vocabulary. "
                         f"{hint}Fix the row's columns or data.prompt."
                     )
         if "\\n" in self.prompt.template:
-            return "data.prompt has a backslash and an n, which is no line break. In a shell, quote it as $'...'."
+            return "data.prompt has a backslash and an n, not a line break. In a shell, quote the override as $'...'."
         first = self.encode(values_of(table, columns, 0))
         if tokenizer.unk_id in first and tokenizer.unk_id not in (tokenizer.eos_id, tokenizer.pad_id):
-            return f"{table.describe(0)}: the tokenizer cannot spell its prompt, so part of that is unknown tokens."
+            return f"{table.describe(0)}: the tokenizer cannot encode all of its prompt, which gets unknown tokens."
         if first[:1] == [tokenizer.decoder_start_id] and first[0] not in (tokenizer.bos_id, tokenizer.eos_id):
             return "data.prompt starts with the decoder's start token, so prev_output_tokens has it twice. Remove it."
         return None

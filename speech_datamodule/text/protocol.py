@@ -1,4 +1,4 @@
-"""What a DataModule needs of a tokenizer."""
+"""The interface that a DataModule needs from a tokenizer."""
 
 import hashlib
 import re
@@ -35,33 +35,38 @@ class TokenizerLike(Protocol):
 
 
 class OwnTokenizer(ABC):
-    """What our SentencePiece and pretrained tokenizers have besides. A checkpoint holds them whole."""
+    """The further methods of our SentencePiece and pretrained tokenizers, which a checkpoint saves in full."""
 
     _steps: TextSteps
 
     def normalize(self, text: str) -> str:
+        """Returns the text after the normalizer, which is what decoding its ids should give back.
+
+        Args:
+            text: The text as it is written in the corpus.
+        """
         return self._steps.normalize(text)
 
     @abstractmethod
     def encode_as_written(self, text: str) -> list[int]:
-        """Without the normalizer and the pre-tokenizer."""
+        """Encodes without the normalizer and the pre-tokenizer."""
 
     @abstractmethod
     def control_ids(self) -> dict[str, int]:
-        """The tokens that a prompt may name, which are no text."""
+        """Returns the id of each control token that a prompt may name."""
 
     @abstractmethod
     def to_state(self) -> dict[str, Any]:
-        """The whole tokenizer as plain values."""
+        """Returns the whole tokenizer as plain values."""
 
 
 def text_steps(tokenizer: OwnTokenizer) -> TextSteps:
-    """What is done to text before it is split."""
+    """Returns the steps that the tokenizer applies to text before splitting it."""
     return tokenizer._steps
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of them, as its one group. With no tokens it matches nothing."""
+    """Returns a pattern that matches the longest of the tokens, as its one group, or nothing if there are none."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
 
 
@@ -79,12 +84,12 @@ def missing_members(candidate: object) -> list[str]:
 
 
 def fingerprint(tokenizer: TokenizerLike) -> str:
-    """Tells a user's tokenizer from another by how it behaves, since its insides are unknown."""
+    """Identifies a tokenizer by how it encodes and decodes some samples, since a user's own cannot be saved."""
 
     def outcome(call: str, argument: object) -> object:
         try:
             result = getattr(tokenizer, call)(argument)
-        except Exception:  # A small vocabulary may refuse the trial, and that too is behaviour.
+        except Exception:  # A small vocabulary may refuse a sample, which also helps to identify it.
             return None
         return result if isinstance(result, str) else [int(token) for token in result]
 

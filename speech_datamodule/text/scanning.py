@@ -1,4 +1,4 @@
-"""Passes over a table's columns, a block of rows at a time, so that memory does not grow with the table."""
+"""Scans a table's columns a block of rows at a time, so that memory does not grow with the table."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,7 @@ def text_blocks(column: pa.Array) -> Iterator[pa.Array]:
 
 
 def texts_at(column: pa.Array, rows: np.ndarray) -> Iterator[str]:
-    """`rows` must be sorted."""
+    """Yields the text of each of `rows`, which must be sorted."""
     start = 0
     for block in blocks(column):
         first, last = np.searchsorted(rows, [start, start + len(block)])
@@ -26,7 +26,7 @@ def texts_at(column: pa.Array, rows: np.ndarray) -> Iterator[str]:
 
 
 def places_in_group(codes: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have its code. `counted` carries the totals from one block to the next."""
+    """Returns for each row how many earlier rows have its code. `counted` carries the totals from block to block."""
     counts, order = np.bincount(codes, minlength=len(counted)), np.argsort(codes, kind="stable")
     places = np.empty(len(codes), np.int64)
     places[order] = np.arange(len(codes)) + np.repeat(counted + counts - np.cumsum(counts), counts)
@@ -34,23 +34,27 @@ def places_in_group(codes: np.ndarray, counted: np.ndarray) -> np.ndarray:
     return places
 
 
-def spread_rows(codes: np.ndarray, groups: int, most: int) -> list[np.ndarray]:
-    """For each code, at most that many of its rows, evenly spread."""
-    starts = range(0, len(codes), BLOCK_ROWS)
-    totals, counted, chosen = np.zeros(groups, np.int64), np.zeros(groups, np.int64), []
-    for start in starts:
+def group_sizes(codes: np.ndarray, groups: int) -> np.ndarray:
+    """Returns the number of rows with each code."""
+    totals = np.zeros(groups, np.int64)
+    for start in range(0, len(codes), BLOCK_ROWS):
         totals += np.bincount(codes[start : start + BLOCK_ROWS], minlength=groups)
-    strides = -(-totals // most)
-    for start in starts:
+    return totals
+
+
+def spread_rows(codes: np.ndarray, totals: np.ndarray, most: int) -> list[np.ndarray]:
+    """Returns for each code at most `most` of its rows, evenly spread. `totals` come from `group_sizes`."""
+    strides, counted, chosen = -(-totals // most), np.zeros_like(totals), []
+    for start in range(0, len(codes), BLOCK_ROWS):
         block = codes[start : start + BLOCK_ROWS]
         chosen.append(start + np.flatnonzero(places_in_group(block, counted) % strides[block] == 0))
     rows = np.concatenate(chosen)
-    of_rows = codes[rows]
-    return [rows[of_rows == code] for code in range(groups)]
+    ends = np.cumsum(group_sizes(codes[rows], len(totals)))
+    return np.split(rows[np.argsort(codes[rows], kind="stable")], ends[:-1])
 
 
 def distinct_rows(table: Table, columns: Sequence[str], rows: range) -> Iterator[tuple[list[int], np.ndarray]]:
-    """For each block: the first row with each set of values in these columns, and which of them each row equals."""
+    """Yields for each block the first row with each set of values in these columns, and which one each row equals."""
     if not columns:
         yield [rows.start], np.broadcast_to(np.int64(0), len(rows))
         return

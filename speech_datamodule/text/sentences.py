@@ -1,4 +1,4 @@
-"""The text that a tokenizer is trained from, and how often each of its lines is taken."""
+"""The text that a tokenizer is trained on, and how often each of its lines is used."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,9 +28,10 @@ def require_text(table: Table) -> None:
 
 
 class Texts(NamedTuple):
-    """`version` changes whenever the text does. `codes` are each line's place in `languages`, if there are several.
+    """One source of training text.
 
-    The source side of pairs has no `own_rows`, since its lines and the target's are the same rows of the corpus.
+    `version` changes whenever the text does. If there are several `languages`, `codes` gives each line's index in
+    them. `own_rows` is false for the source side of text pairs, whose rows are already counted by the target side.
     """
 
     version: Any
@@ -62,7 +63,7 @@ class Texts(NamedTuple):
 class Sentences:
     """Chooses evenly spread lines, with the languages balanced by `alpha`.
 
-    SentencePiece's own subsampling differs between processes even when seeded.
+    SentencePiece's own subsampling is not used, because it differs between processes even when seeded.
     """
 
     def __init__(self, sources: Sequence[Texts], languages: list[str], alpha: float) -> None:
@@ -77,16 +78,16 @@ class Sentences:
         if len(present := np.flatnonzero(self._lines)):
             strata = [Stratum(languages[code], np.zeros(0, np.int64)) for code in present]
             ratios = draw_ratios(strata, np.maximum(self._characters[present], 1.0), Mixing(alpha=alpha))
-            # No line is left out for the sake of balance: the largest language keeps all of its own.
+            # Balancing only repeats lines and never drops them, so the largest language keeps each line once.
             self._balanced[present] = np.rint(self._lines[present] * ratios / min(ratios))
 
     def count(self, most: int | None) -> int:
-        """How many lines are chosen under that limit."""
+        """Returns how many lines are chosen, given a limit of `most`."""
         total = int(self._balanced.sum())
         return min(total, most or total)
 
     def enough_for(self, vocab_size: int) -> int | None:
-        """How many lines give about as good a vocabulary as all do. None for a corpus that is quick to train on."""
+        """Returns how many lines give about as good a vocabulary as all of them, or None for a small corpus."""
         if self._corpus_rows < _LEAST_ROWS_TO_SAMPLE:
             return None
         sizes = zip(self._characters.tolist(), self._balanced.tolist(), self._lines.tolist(), strict=True)
@@ -94,11 +95,11 @@ class Sentences:
         return -(-max(_LEAST_CHARACTERS, _CHARACTERS_FOR_PIECE * vocab_size) * self.count(None) // max(held, 1))
 
     def blocks(self) -> Iterator[pa.Array]:
-        """All the lines."""
+        """Yields all the lines, in blocks."""
         return (block for source in self._sources for block in source.blocks())
 
     def chosen(self, most: int | None) -> Iterator[tuple[str, int]]:
-        """The lines to train on, each with its number of copies."""
+        """Yields the lines to train on, each with its number of copies."""
         count, total, counted = self.count(most), self.count(None), np.zeros_like(self._lines)
         shares = np.array([balanced * count // max(total, 1) for balanced in self._balanced.tolist()])
         for source in self._sources:

@@ -1,4 +1,4 @@
-"""Decoding a stream of ids chunk by chunk."""
+"""Decodes a stream of ids chunk by chunk."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class StreamDecoder:
-    """The results of `decode`, and then of `finish`, join to exactly the whole decode."""
+    """Joining the results of every `decode`, and then of `finish`, gives the same text as decoding all the ids."""
 
     def __init__(
         self,
@@ -18,7 +18,7 @@ class StreamDecoder:
     ) -> None:
         self._text_ids, self._join, self._pieces, self._unk_id = text_ids, join, pieces, unk_id
         self._held: list[int] = []
-        # What stands for the text so far. Only the very start of a text loses its space.
+        # Ids that stand in for the text so far. Without them, each chunk would lose its leading space.
         self._before: list[int] = []
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -28,7 +28,7 @@ class StreamDecoder:
         return self._emit(waiting[:ready])
 
     def finish(self) -> str:
-        """Empty, unless the stream stopped in the middle of a character."""
+        """Returns what is left, which is empty unless the stream stopped in the middle of a character."""
         held, self._held = self._held, []
         return self._emit(held)
 

@@ -1,4 +1,4 @@
-"""A transcript as the ids that a model is trained to give."""
+"""Turns a transcript into the ids that a model is trained to predict."""
 
 import dataclasses
 from typing import Literal

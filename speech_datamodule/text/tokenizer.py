@@ -1,4 +1,4 @@
-"""Text to ids and back, through a SentencePiece model, a fairseq dictionary, or both."""
+"""Converts text to ids and back, through a SentencePiece model, a fairseq dictionary, or both."""
 
 import base64
 import re
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _SAMPLED_SPLITS = 32
 _TAG = re.compile(r"<lang:(.+)>")
-# Pieces such as <s>, <|fr|> and [noise]. Those for bytes are written like them, and are text.
+# Matches pieces such as <s>, <|fr|> and [noise], but not byte pieces such as <0x41>, which are text.
 _CONTROL_SHAPE = re.compile(r"(?!<0x..>)(<.+>|\[.+\])")
 
 
@@ -36,9 +36,36 @@ def language_tag(language: str) -> str:
 
 
 class Tokenizer(OwnTokenizer):
-    """With a dictionary, ids are the dictionary's; with no model, text is split at white space.
+    """Converts text to ids and back, through a SentencePiece model, a fairseq dictionary, or both.
 
-    A model's own ids never change. A special id that it lacks is given the next number past its end.
+    A `.model` file does not hold the last four arguments, so give them again when you load one. See docs/text.md.
+
+    Members: `encode`, `decode`, `split`, `normalize`, `sample`, `encode_batch`, `decode_batch`, `stream`, `coverage`,
+    `pieces`, `languages`, `tag_id`, `save`, `vocab_size`, `bos_id`, `pad_id`, `eos_id`, `unk_id`, `blank_id`,
+    `decoder_start_id`.
+
+    Args:
+        model: A SentencePiece `.model` file, or its bytes. Its ids never change, and special ids that it lacks are
+            added after its last piece. With no model, text is split at white space.
+        dictionary: A fairseq `Dictionary` or its path, which then gives the ids.
+        char_format: The text is written as characters, with `_` between words: `h i _ y o u`.
+        normalizer: A step or a list of steps, as in `TokenizerOptions`.
+        pre_tokenizer: Runs after the normalizer: `moses`, which needs the `moses` extra, or your own function.
+        pre_tokenizer_language: The language whose rules Moses uses.
+
+    Attributes:
+        vocab_size: The number of ids, with the special ones.
+        bos_id: The id of the start token, `<s>`.
+        pad_id: The id of the padding token, `<pad>`.
+        eos_id: The id of the end token, `</s>`.
+        unk_id: The id of an unknown piece.
+        blank_id: The CTC blank, which is `bos_id`.
+        decoder_start_id: The id that starts `prev_output_tokens`, which is `eos_id`, as in fairseq.
+
+    Example:
+        train_tokenizer("corpus/text/train.en", model_type="bpe", vocab_size=40).save("spm")
+        tokenizer = Tokenizer("spm.model", normalizer="lower")
+        assert tokenizer.decode(tokenizer.encode("Three four")) == "three four"
     """
 
     def __init__(
@@ -65,7 +92,7 @@ class Tokenizer(OwnTokenizer):
             self._pieces = list(self._dictionary.symbols)
             self.bos_id, self.pad_id, self.eos_id, self.unk_id = range(4)
             if self._processor is not None and self._dictionary.index("<unk>") != self.unk_id:
-                # <unk> is text here, so the unknown id is decoded by the model's name for it.
+                # This dictionary has <unk> as ordinary text, so the unknown id takes the model's own name for it.
                 self._pieces[self.unk_id] = self._processor.id_to_piece(self._processor.unk_id())
         else:
             self._pieces = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
@@ -80,15 +107,20 @@ class Tokenizer(OwnTokenizer):
 
     @property
     def languages(self) -> list[str]:
-        """The languages that have a tag."""
+        """The languages that have a tag, such as `<lang:fr>`, in the vocabulary."""
         return list(self._tags)
 
     @property
     def pieces(self) -> list[str]:
-        """By id."""
+        """The piece of each id."""
         return list(self._pieces)
 
     def tag_id(self, language: str) -> int:
+        """Returns the id of a language's tag.
+
+        Args:
+            language: One of `languages`.
+        """
         if language not in self._tags:
             raise SettingsError(
                 f"The vocabulary has no {language_tag(language)}; it has tags for {self.languages}. "
@@ -97,7 +129,12 @@ class Tokenizer(OwnTokenizer):
         return self._tags[language]
 
     def encode(self, text: str, language: str | None = None) -> list[int]:
-        """The ids of the text, after the language's tag if one is given. There is no end token."""
+        """Returns the ids of a text, with no end token.
+
+        Args:
+            text: The text, before the normalizer.
+            language: Puts this language's tag first. None adds no tag.
+        """
         ids = self.encode_as_written(self._steps(text))
         return [self.tag_id(language), *ids] if language else ids
 
@@ -108,26 +145,37 @@ class Tokenizer(OwnTokenizer):
         return {piece: index for index, piece in enumerate(self._pieces) if _CONTROL_SHAPE.fullmatch(piece)}
 
     def split(self, text: str) -> list[str]:
-        """The pieces of the text. An unknown one is given as it was written."""
+        """Returns the pieces of a text. An unknown piece is returned as it was written.
+
+        Args:
+            text: The text, before the normalizer.
+        """
         return self._split(self._steps(text))
 
     def sample(self, text: str, generator: np.random.Generator, alpha: float) -> list[int]:
-        """One of the 32 likeliest splits, with odds of its likelihood to the power `alpha`.
+        """Returns the ids of one of the text's 32 likeliest splits, chosen at random. It needs a unigram model.
 
-        SentencePiece's own sampling cannot be seeded, so it only lists the splits and `generator` chooses.
+        Args:
+            text: The text, before the normalizer.
+            generator: Makes the choice. SentencePiece's own sampling is not used, because it cannot be seeded.
+            alpha: A split's odds are its likelihood to this power.
         """
         try:
             splits = self._processor.nbest_encode_as_ids(self._steps(text), _SAMPLED_SPLITS)
         except (RuntimeError, AttributeError, ValueError) as error:
             raise SettingsError(
-                "Only a unigram model lists other splits. Set data.tokenizer.sampling to null."
+                "Subword sampling needs a unigram model. Set data.tokenizer.sampling to null."
             ) from error
         scores = alpha * np.array([sum(map(self._processor.get_score, split)) for split in splits], dtype=np.float64)
         chosen = splits[np.argmax(scores + generator.gumbel(size=len(splits)))] if splits else []
         return chosen if self._dictionary is None else self._ids_of(map(self._processor.id_to_piece, chosen))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text, without padding, start and end tokens, or language tags."""
+        """Returns the text of some ids, without padding, start and end tokens, or language tags.
+
+        Args:
+            ids: The ids of one row, as a list, an array or a tensor.
+        """
         text = self._join(self._text_ids(ids))
         return moses_join(text, self._steps.pre_tokenizer_language) if self._steps.pre_tokenizer == "moses" else text
 
@@ -139,7 +187,17 @@ class Tokenizer(OwnTokenizer):
         *,
         padding: int = 0,
     ) -> tuple["Tensor", "Tensor"]:
-        """From padded indices of words or characters, to padded ids and their relative lengths."""
+        """Encodes a padded batch of word or character indices, as SpeechBrain's tokenizer does.
+
+        Args:
+            labels: (B, T) indices of words, or of characters with `char_format`.
+            relative_lengths: (B,) each row's length as a share of T.
+            index_to_label: The word or character of each index.
+            padding: The value that pads the result.
+
+        Returns:
+            The padded ids, and their relative lengths.
+        """
         import torch
 
         rows = [self.encode(" ".join(index_to_label[index] for index in row)) for row in _cut(labels, relative_lengths)]
@@ -152,22 +210,49 @@ class Tokenizer(OwnTokenizer):
     def decode_batch(
         self, ids: "Tensor | Iterable[Iterable[int]]", relative_lengths: "Tensor | None" = None
     ) -> list[list[str]]:
-        """The words of each row."""
+        """Returns the words of each row.
+
+        Args:
+            ids: A padded (B, T) tensor, or a list of ids for each row.
+            relative_lengths: (B,) each row's length as a share of T. None decodes whole rows.
+        """
         return [self.decode(row).split() for row in (ids if relative_lengths is None else _cut(ids, relative_lengths))]
 
     def stream(self) -> StreamDecoder:
+        """Returns a decoder for ids that arrive in chunks. It cannot be used with the Moses pre-tokenizer.
+
+        Call its `decode(ids)` for each chunk, and then its `finish()`. Wherever the chunks are cut, the results join
+        to the same text as decoding all the ids at once.
+        """
         if self._steps.pre_tokenizer == "moses":
-            raise SettingsError("Moses joins words by looking ahead, so it cannot be streamed. Decode the whole text.")
+            raise SettingsError(
+                "Moses needs later words to detokenize, so it cannot stream. Use decode on all the ids."
+            )
         return StreamDecoder(self._text_ids, self._join, self._pieces, self.unk_id)
 
     def coverage(self, texts: Iterable[str]) -> Coverage:
+        """Measures how well the vocabulary covers some text.
+
+        Args:
+            texts: The sentences to measure.
+
+        Returns:
+            An object with the numbers of `words`, `tokens` and `unknown` tokens, the `unknown_rate` and the
+            `tokens_per_word`. Its `lost` counts each word that does not survive encoding and decoding.
+        """
         return measure_coverage(self, texts)
 
     def save(self, prefix: PathLike) -> None:
-        """Writes `<prefix>.model`, and `<prefix>.txt` as a fairseq dictionary."""
+        """Writes the SentencePiece model as `<prefix>.model`, and a fairseq dictionary as `<prefix>.txt`.
+
+        Args:
+            prefix: The path of the two files, without a suffix.
+        """
         if self._steps != TextSteps():
             log.warning(
-                "%s.model does not hold the steps before SentencePiece. Give them again when you load it.", prefix
+                "%s.model does not hold the normalizer, the pre-tokenizer or char_format. Give them again when you "
+                "load it.",
+                prefix,
             )
         if self._processor is not None:
             write_whole(Path(f"{prefix}.model"), self._processor.serialized_model_proto())
@@ -185,7 +270,7 @@ class Tokenizer(OwnTokenizer):
         return text.split() if self._processor is None else self._processor.encode(text, out_type=str)
 
     def _model_as_dictionary(self) -> Dictionary:
-        """A dictionary has the specials already. One that is also a piece of text gets an entry besides."""
+        """A dictionary always starts with the special symbols. One that is also a piece of text is listed again."""
         pieces = self.pieces
         if "<unk>" in pieces:
             pieces[self.unk_id] = "<unk>"

@@ -1,4 +1,4 @@
-"""Training a SentencePiece model, with the same bytes as the result on every machine."""
+"""Trains a SentencePiece model, whose bytes are the same on every machine."""
 
 import io
 import re
@@ -12,8 +12,9 @@ from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.reporting import log
 from speech_datamodule.text.options import TokenizerOptions
 
-# The model's bytes depend on the number of threads, so it cannot follow the machine.
+# The model's bytes depend on the number of threads, so that number is fixed.
 _THREADS = 4
+# A `char` model is given a size above the number of Unicode characters, so that it keeps every one.
 _ANY_ALPHABET = 1_200_000
 # SentencePiece refuses a user's symbol that has the name of its own unknown piece.
 _OTHER_UNKNOWN_NAME = "<unknown_piece>"
@@ -21,7 +22,7 @@ _MARKERS = {"<s>": "bos_id", "<pad>": "pad_id", "</s>": "eos_id"}
 
 
 class TooLittleTextError(SettingsError):
-    """More text might cure it."""
+    """Training failed in a way that more text might fix."""
 
 
 def warn_of_special_names(options: TokenizerOptions, *, text_has_unk: bool) -> None:
@@ -33,8 +34,8 @@ def warn_of_special_names(options: TokenizerOptions, *, text_has_unk: bool) -> N
     for symbol, name in _MARKERS.items():
         if symbol in options.user_symbols and getattr(options, name) >= 0:
             log.warning(
-                "data.tokenizer.user_symbols has %s, so id %d is that text and the tokenizer's %s moves past the "
-                "model's last piece. Remove the symbol unless your text holds it.",
+                "data.tokenizer.user_symbols has %s, so id %d stands for that text, and the tokenizer's %s moves past "
+                "the model's last piece. Remove the symbol unless your text contains it.",
                 symbol,
                 getattr(options, name),
                 name,
@@ -49,10 +50,10 @@ def train_model(
             "There is no text to train a tokenizer on. Fill the text column, or set data.tokenizer.model."
         )
     log.info("Training a %s tokenizer on %d sentences.", options.model_type, len(sentences))
-    # A character that only unchosen sentences hold becomes a sentence of its own, so that it is never unknown.
+    # A character that is only in sentences outside the sample is added as a sentence, so that it is never unknown.
     required = characters if options.character_coverage == 1 else set()
     unseen = sorted(required.difference(*sentences))
-    # The model stores every option that is given, so even the usual name would change its bytes.
+    # The model stores every option that is passed, so passing even the default name would change its bytes.
     renamed: dict[str, Any] = {"unk_piece": _OTHER_UNKNOWN_NAME} if "<unk>" in options.user_symbols else {}
     model = io.BytesIO()
     try:
@@ -70,7 +71,7 @@ def train_model(
             required_chars="".join(sorted(c for c in required if c.isprintable() and c not in " ▁▅")),
             normalization_rule_name="identity",
             max_sentence_length=MAX_LINE_BYTES,
-            # As control symbols, tags are never produced from a transcript that happens to spell one.
+            # As control symbols, tags are never produced from a transcript that happens to contain one.
             control_symbols=list(control_symbols),
             user_defined_symbols=list(options.user_symbols),
             bos_id=options.bos_id,

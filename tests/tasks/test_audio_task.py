@@ -207,13 +207,19 @@ def test_labels_that_do_not_fit_are_refused(root, changed, message):
         list(audio_module(root, **LINED_UP).train_dataloader())
 
 
+def test_frame_labels_in_a_column_are_never_rounded(root, rows):
+    write_jsonl(root / "train.jsonl", [rows[0] | {"units": [unit + 0.5 for unit in rows[0]["units"]]}])
+    with pytest.raises(DataError, match=r"'train0'.*not all whole numbers"):
+        list(audio_module(root, frame_labels={"column": "units", "rate": 50}).train_dataloader())
+
+
 def test_each_split_has_its_own_labels_and_prediction_needs_none(root, rows):
     write_jsonl(root / "new.jsonl", [{"audio": rows[0]["audio"]}])
     batch = only_batch(audio_module(root, predict="new", **LINED_UP).predict_dataloader())
     assert batch.frame_labels is None and batch.audio == {}
     with pytest.raises(DataError, match=r"There is no new\.km"):
         audio_module(root, val="new", **LINED_UP).val_dataloader()
-    with pytest.raises(DataError, match=r"both train and new .* Put \{split\}"):
+    with pytest.raises(DataError, match=r"Both train and new .* Put \{split\}"):
         audio_module(root, val="new", frame_labels={"file": "train.km", "rate": 50}).plan()
 
 

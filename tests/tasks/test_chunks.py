@@ -1,6 +1,7 @@
 import functools
 import re
 import resource
+import struct
 import tracemalloc
 from collections import Counter
 
@@ -176,12 +177,57 @@ def test_a_fault_in_a_folder_is_named(root, name, change, message):
         chunk_module(root).setup("fit")
 
 
+def test_training_needs_labels(root):
+    (root / "train/utt2spk").unlink()
+    with pytest.raises(DataError, match=r"has no labels. Add utt2spk"):
+        chunk_module(root).setup("fit")
+
+
+def test_a_corpus_whose_speed_is_already_perturbed_gets_no_clashing_classes(recorded, tmp_path):
+    data = recorded({"u": "0 1", "v": "1 2"}, augment="speed", chunks={"new_speaker_per_speed": True})
+    write_table(tmp_path / "train/utt2spk", {"u": "ann", "v": "sp0.9-ann"})
+    with pytest.raises(DataError, match=r"'sp0.9-ann', so its speed has been perturbed already"):
+        data.setup("fit")
+
+
 def test_utterance_normalisation_uses_the_chunks_own_frames(root, either_arithmetic):
     batch = next(iter(chunk_module(root, chunks=SHORT, normalize="utterance").train_dataloader()))
     for chunk, length in zip(batch.inputs, batch.input_lengths.tolist(), strict=True):
         np.testing.assert_allclose(
             chunk[:length, 0], (np.arange(length) - (length - 1) / 2) / np.arange(length).std(), atol=1e-5
         )
+
+
+def cmvn_statistics(frames):
+    """As compute-cmvn-stats writes them: the sums and the count, then the sums of squares."""
+    return np.array([[*frames.sum(0), len(frames)], [*(frames**2).sum(0), 0]])
+
+
+@pytest.mark.parametrize("source", ["cmvn.scp", "computed by speaker", "global file", "computed globally"])
+def test_chunks_are_normalised_by_the_statistics_of_whole_utterances(tmp_path, either_arithmetic, source):
+    rng, keys = np.random.default_rng(0), ["a-0", "a-1", "b-0"]
+    matrices = {key: rng.normal(3 * n, 1 + n, (40 + n, 3)).astype(np.float32) for n, key in enumerate(keys)}
+    write_folder(tmp_path / "train", matrices)
+    mode, stats = "global" if "global" in source else "speaker", None
+    frames = {
+        speaker: np.concatenate([one for key, one in matrices.items() if mode == "global" or key[0] == speaker])
+        for speaker in "ab"
+    }
+    if "computed" not in source:
+        # Statistics of other frames, so that the result shows whether the file was read.
+        frames = {speaker: 2 * some.astype(float) + 1 for speaker, some in frames.items()}
+        written = {speaker: cmvn_statistics(some) for speaker, some in frames.items()}
+        locations = write_archive(tmp_path / "train/cmvn.ark", written, "DM")
+        if mode == "speaker":
+            write_table(tmp_path / "train/cmvn.scp", locations)
+        else:
+            stats = f"train/{locations['a']}"
+    data = chunk_module(tmp_path, chunks=SHORT | {"repeat": 5}, normalize={"mode": mode, "stats": stats})
+    batch = only_batch(data.train_dataloader())
+    for key, chunk, start, length in zip(batch.ids, batch.inputs, batch.starts, batch.input_lengths, strict=True):
+        expected = (matrices[key] - frames[key[0]].mean(0)) / frames[key[0]].std(0)
+        np.testing.assert_allclose(chunk[:length], expected[start : start + length], atol=1e-4)
+        assert not chunk[length:].any()
 
 
 def test_speaker_normalisation_equals_kaldis(reference, either_arithmetic):
@@ -261,6 +307,15 @@ def test_commands_run_only_when_allowed(recorded, tmp_path):
     assert (batch.inputs[0] * 32768).tolist() == noise(48000)[:16000].tolist()
     with pytest.raises(DataError, match=r"'u'.*status 3: 'it broke'"):
         list(recorded({"u": "0 1"}, "echo it broke >&2; exit 3 |", allow_commands=True).val_dataloader())
+
+
+@pytest.mark.parametrize("size", [0x7FFFFFFF, 0xFFFFFFFF])
+def test_a_command_may_write_a_wav_whose_header_has_no_true_length(recorded, tmp_path, size):
+    """A program that writes to a pipe cannot go back to fill in the sizes."""
+    header = struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", size, b"WAVEfmt ", 16, 1, 1, 16000, 32000, 2, 16, b"data", size)
+    (tmp_path / "streamed.wav").write_bytes(header + noise(4000).astype("<i2").tobytes())
+    batch = only_batch(recorded({"u": "0 -1"}, "cat streamed.wav |", allow_commands=True).val_dataloader())
+    assert (batch.inputs[0] * 32768).tolist() == noise(4000).tolist()
 
 
 def test_a_streamed_wav_from_a_command(reference, recorded):

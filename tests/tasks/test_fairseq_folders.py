@@ -115,6 +115,17 @@ def test_paths_of_another_machine_are_found_beside_the_config(folder):
     assert only_batch(folder(config).train_dataloader()).speaker_ids.tolist() == [2, 1]
 
 
+def test_a_speaker_that_the_folders_list_lacks_is_an_error(folder):
+    (folder.root / "names.txt").write_text("s0\n")
+    with pytest.raises(DataError, match=r"train.tsv has 1 speaker.*'s1'.*names.txt"):
+        list(folder({"speaker_set_filename": "names.txt"}).train_dataloader())
+
+
+def test_features_that_are_named_in_python_keep_the_folders_rate(folder):
+    config = {"use_sample_rate": 8000, "transforms": {"*": ["delta_deltas"]}}
+    assert only_batch(folder(config, features="waveform").val_dataloader()).inputs.shape == (1, 4120)
+
+
 def test_transforms_are_looked_up_by_name_then_role_then_star(folder):
     def mean(transforms):
         return abs(only_batch(folder({"transforms": transforms}).val_dataloader()).inputs.mean())
@@ -173,6 +184,9 @@ def test_yaml_as_people_type_it(folder, text):
         ("use_audio_input: 'false'\n", "true or false"),
         ("sampling_alpha:0.5\n", "not a YAML mapping"),
         ("bpe_tokenizer: {bpe: fastbpe}\n", "fastbpe"),
+        ("bpe_tokenizer: {bpe: sentencepiece}\n", "no sentencepiece_model"),
+        ("waveform_transforms: {_train: [noiseaugment]}\n", "waveform_transforms is not supported"),
+        ("prepend_tgt_lang_tag: true\nprepend_bos_and_append_tgt_lang_tag: true\n", "turns on both"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_names_the_cause(folder, text, cause):

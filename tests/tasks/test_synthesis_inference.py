@@ -83,6 +83,15 @@ def test_a_table_names_speakers_and_the_writer_keeps_its_order(root, tmp_path):
     assert [(row[0], row[-1]) for row in rows] == [("x", "2"), ("y", "1")]
 
 
+def test_new_text_goes_through_the_function_that_training_used_and_keeps_to_the_cap(root):
+    (root / "say.txt").write_text("ab\nbc\ncab\n")
+    data = tts(root, train="train", predict="say.txt", tokens=lambda text: text[::-1], batching={"max_tokens": 5})
+    batches = list(map(tokens_of, data.predict_dataloader()))
+    assert sorted(batches, key=len) == [{"cab": [5, 4, 6]}, {"ab": [5, 4], "bc": [6, 5]}]
+    with pytest.raises(DataError, match="no text to speak"):
+        data.encode("")
+
+
 def test_rows_with_audio_are_still_predicted_with_it(root):
     assert only_batch(tts(root, train="train", predict="train.tsv").predict_dataloader()).features.shape[0] == 3
 

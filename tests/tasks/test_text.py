@@ -6,9 +6,12 @@ from collections import Counter
 import pytest
 
 from speech_datamodule import Batching, DataError, Dictionary, TextDataModule, binarize
+from speech_datamodule.tasks.text.reader import TextReader
+from speech_datamodule.text.coverage import coverage_table
 from tests.corpora import WORDS, only_batch
 from tests.jobs import command, fit, run_ranks
 from tests.resuming import SaveAt, assert_resumes_from_every_step
+from tests.text.indexed_files import write_indexed
 
 
 def text_module(root, workers=0, **options):
@@ -43,6 +46,55 @@ def test_fairseqs_own_files_are_served_as_they_are(reference, tmp_path):
         lines = (reference / f"text/dev.{language}").read_text().splitlines()
         for row, ids, length in zip(batch.rows, padded.tolist(), lengths.tolist(), strict=True):
             assert ids == [*map(dictionary.index, lines[row].split()), 2] + [1] * (len(ids) - length)
+
+
+@pytest.fixture
+def binarized(tmp_path):
+    """As fairseq-preprocess leaves a folder, with a dictionary for each language."""
+    (root := tmp_path / "bin").mkdir()
+    (root / "dict.en.txt").write_text("yes 2\nno 1\nthanks 1\n")
+    (root / "dict.fr.txt").write_text("non 2\noui 1\n")
+    write_indexed(root / "dev.en-fr.en", [[4, 2], [5, 6, 2]])
+    write_indexed(root / "dev.en-fr.fr", [[5, 5, 3, 2], [4, 2]], "i")
+    write_indexed(root / "dev.align.en-fr", [[0, 0, 0, 1], [1, 0]], "I")
+    return root
+
+
+def test_binarized_pairs_and_alignments_are_found_and_served_as_they_are(binarized):
+    data = text_module(binarized, val="dev", alignments=True)
+    batch = only_batch(data.val_dataloader())
+    assert batch.ids == ["dev.en-fr:2", "dev.en-fr:1"] and (data.source_vocab_size, data.vocab_size) == (7, 6)
+    assert data.split_names("val") == ["dev.en-fr"]
+    assert batch.sources.tolist() == [[5, 6, 2], [4, 2, 1]] and batch.source_lengths.tolist() == [3, 2]
+    assert batch.targets.tolist() == [[4, 2, 1, 1], [5, 5, 3, 2]] and batch.target_lengths.tolist() == [2, 4]
+    assert batch.prev_output_tokens.tolist() == [[2, 4, 1, 1], [2, 5, 5, 3]]
+    assert batch.alignments.tolist() == [[0, 1, 0], [1, 0, 0], [1, 0, 1]]
+    assert data.source_tokenizer.decode(batch.sources[0]) == "no thanks"
+    assert data.tokenizer.decode(batch.targets[0]) == "non"
+
+
+def test_a_binarized_pair_can_be_read_in_the_other_direction(binarized):
+    data = text_module(binarized, val="dev", pairs="fr-en")
+    batch = only_batch(data.val_dataloader())
+    assert batch.sources.tolist() == [[5, 5, 3, 2], [4, 2, 1, 1]] and batch.target_languages == ["en", "en"]
+    assert [data.tokenizer.decode(ids) for ids in batch.targets] == ["yes", "no thanks"]
+
+
+def test_binarized_text_needs_one_dictionary_for_each_side(binarized):
+    write_indexed(binarized / "dev.en-de.en", [[4, 2]])
+    write_indexed(binarized / "dev.en-de.de", [[4, 2]])
+    with pytest.raises(DataError, match=r"dev.en-de.de.bin has no dictionary beside it"):
+        list(text_module(binarized, val="dev").val_dataloader())
+    (binarized / "dict.de.txt").write_text("ja 1\n")
+    with pytest.raises(DataError, match=r"dict.de.txt and .*dict.fr.txt differ"):
+        list(text_module(binarized, val="dev").val_dataloader())
+
+
+def test_coverage_says_when_it_read_only_the_first_lines(root):
+    data = text_module(root, train="train", pairs="en-fr,en-de", tokenizer={"model_type": "char"})
+    table = coverage_table(TextReader.of(data._engine).coverage(most=6))
+    assert re.findall(r"for (\S+) are from a sample: its first 6 lines", table) == ["train.en-fr.en", "train.en-fr.fr"]
+    assert "sample" not in data.summary()
 
 
 def test_tags_decoder_inputs_and_alignments(tmp_path):
@@ -82,6 +134,23 @@ def test_sides_of_different_lengths_are_an_error(root):
     (root / "train.en-de.de").write_text("eins\n")
     with pytest.raises(DataError, match=r"en-de.en has 6 and .*en-de.de has 1"):
         text_module(root, train="train", pairs="en-de", tokenizer={"model_type": "char"}).setup("fit")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pairs": "en-es"}, r"There is no .*train.en-es.en or "),
+        ({"pairs": "en-pt-br"}, "use _ inside a code"),
+        ({"pairs": "en-fr,de"}, "not both"),
+        ({"val": "empty"}, "empty.txt is empty"),
+        ({"tokenizer": {"sampling": 0.1}}, "sampling cannot apply"),
+    ],
+)
+def test_a_mistake_is_named(root, options, message):
+    (root / "empty.txt").write_text("")
+    (root / "dict.txt").write_text("red 1\n")
+    with pytest.raises(DataError, match=message):
+        list(text_module(root, **{"val": "train", "tokenizer": {"dictionary": "dict.txt"}} | options).val_dataloader())
 
 
 def mixed(root, workers=0, **options):
@@ -128,7 +197,7 @@ def test_the_checkpoint_stands_alone_and_notices_changed_text(root, tmp_path):
         (".idx", lambda content: content[:-8] + bytes(8), "a.idx, sequence 3"),
         (".bin", lambda content: content[:-2], "a.bin ends at byte 12"),
         (".bin", lambda content: content + content, "a.bin ends at byte 28"),
-        (".bin", lambda content: content[:-2] + b"\x09\0", "line 3: .*a.bin has an id past the vocabulary of 5"),
+        (".bin", lambda content: content[:-2] + b"\x09\0", "line 3: .*a.bin has an id outside the vocabulary of 5"),
     ],
 )
 def test_a_cut_or_mismatched_file_is_named_with_its_place(root, suffix, change, message):

@@ -142,6 +142,8 @@ def test_what_is_computed_is_saved_and_gives_the_same_batches(write, tmp_path, b
         ({"pitch": [1] * 40}, None, "pitch has 40 values"),
         ({"phones": ["n", "zz4", "sp"]}, None, "phone 'zz4'"),
         ({"phones": ["n", "i", "sp"]}, None, "final 'i' has no tone"),
+        ({"pitch": ["high", 0, 0]}, None, "pitch is not a .npy file or a list of numbers"),
+        ({"phones": []}, None, "no phones"),
         ({"speaker": "who"}, None, "speaker 'who'"),
         ({"feats_lengths": 100}, None, "feats_lengths is 100"),
         ({}, np.ones((2, 5)), "4 bins, but the statistics have 5"),
@@ -165,6 +167,37 @@ def test_a_cap_on_tokens_counts_the_blanks(write, blank, rows):
     data = tts(write(count=30), val="metadata.jsonl", blank=blank, batching={"max_tokens": 21})
     for batches in (list(data.train_dataloader()), list(data.val_dataloader())):
         assert max(map(len, batches)) == rows and max(batch.tokens.numel() for batch in batches) <= 21
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"spk_emb": [1, 2]}, r"'u\d' has no spk_emb, though other rows do"),
+        ({"pitch": [1] * 553}, "pitch both by phone and by frame"),
+        ({"feats": "wide.npy"}, "4 bins, but the corpus has 5"),
+    ],
+)
+def test_rows_that_cannot_share_a_batch_are_named(write, changes, message):
+    np.save((root := write(**changes)) / "wide.npy", np.ones((553, 5)))
+    with pytest.raises(DataError, match=message):
+        list(tts(root, val="metadata.jsonl", normalize=False).val_dataloader())
+
+
+def test_a_wave_may_be_an_audio_file(write):
+    soundfile.write((root := write(1, wave="a.flac")) / "a.flac", noise(5530), 22050)
+    assert (only_batch(tts(root).train_dataloader()).waveforms[0] * 32768).tolist() == noise(5530).tolist()
+
+
+def test_a_cap_on_tokens_counts_the_ids_of_normalised_metadata(write, tmp_path):
+    normalize(write(count=6) / "metadata.jsonl", "out", blank="phone")
+    batches = tts(tmp_path / "out", val="metadata.jsonl", batching={"max_tokens": 14}).val_dataloader()
+    assert [batch.tokens.shape for batch in batches] == [(2, 7)] * 3
+
+
+def test_statistics_of_another_shape_are_refused(write, tmp_path):
+    np.save("columns.npy", np.ones((4, 2)))
+    with pytest.raises(DataError, match=r"columns.npy is not a .npy of two rows"):
+        list(tts(write(1), stats=tmp_path / "columns.npy").train_dataloader())
 
 
 def test_a_zero_scale_only_centres(write, tmp_path):

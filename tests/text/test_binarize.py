@@ -1,15 +1,17 @@
 import itertools
 import json
-import shutil
 import struct
 import sys
 from collections import Counter
 
 import numpy as np
 import pytest
+import sentencepiece
 
 from speech_datamodule import DataError, Dictionary, Tokenizer, binarize
+from tests.corpora import WORDS
 from tests.jobs import command
+from tests.text.indexed_files import indexed_files
 
 RECIPES = {
     "plain": ("dev.fr", {}),
@@ -50,13 +52,65 @@ def test_files_and_summaries_equal_fairseqs(reference, tmp_path, name, workers):
     assert counts == json.loads((expected / "summary.json").read_text())[name]
 
 
-def test_the_command_binarizes(reference, tmp_path):
-    shutil.copy(reference / "text/expected/dict.fr.txt", tmp_path)
-    result = command(
-        "binarize", f"input={reference}/text/dev.fr", "dictionary=dict.fr.txt", "output=bin/dev", "workers=2"
+def test_the_command_binarizes(tmp_path):
+    (tmp_path / "dev.fr").write_text("oui non\nsi\n")
+    (tmp_path / "dict.fr.txt").write_text("non 2\noui 1\n")
+    result = command("binarize", "input=dev.fr", "dictionary=dict.fr.txt", "output=bin/dev", "workers=2")
+    assert "2 sequences, 5 tokens, 1 replaced" in result.stdout, result.stderr
+    assert (tmp_path / "bin/dev.bin").read_bytes() == indexed_files([[5, 4, 2], [3, 2]])[".bin"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"multiple": 1}, "b 3\nZ 2\na 2\né 2\nrare 1\n"),
+        ({"min_count": 2, "multiple": 5}, "b 3\nZ 2\na 2\né 2\nmadeupword0000 0\nmadeupword0001 0\n"),
+        ({"max_size": 7, "workers": 3}, "b 3\nZ 2\na 2\nmadeupword0000 0\n"),
+    ],
+)
+def test_a_dictionary_is_ordered_by_count_then_symbol_and_padded(tmp_path, options, expected):
+    (tmp_path / "one").write_bytes("é b a\n<unk> Z\tb\n\n".encode())
+    (tmp_path / "two").write_bytes("rare a é  Z b".encode())
+    Dictionary.build(["one", "two"], **options).save("built.txt")
+    Dictionary.load("built.txt").save("loaded.txt")
+    assert (tmp_path / "built.txt").read_bytes() == (tmp_path / "loaded.txt").read_bytes() == expected.encode()
+    assert Dictionary.load("built.txt").symbols == ["<s>", "<pad>", "</s>", "<unk>", *expected.split()[::2]]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(
+    ("text", "options", "expected", "kind", "replaced"),
+    [
+        ("a b b\n\nzz a <unk> zz\n", {}, [[5, 4, 4, 2], [2], [3, 5, 3, 3, 2]], "H", {"zz": 2}),
+        ("a b b\n\nzz a\n", {"reverse": True}, [[4, 4, 5, 2], [2], [5, 3, 2]], "H", {"zz": 1}),
+        ("a b b\n\nb\n", {"reverse": True, "append_eos": False}, [[4, 4, 5], [], [4]], "H", {}),
+        ("a\nb a\n", {"dtype": "int64"}, [[5, 2], [4, 5, 2]], "q", {}),
+        ("5 4\n3\n", {"kind": "ids"}, [[5, 4, 2], [3, 2]], "H", {}),
+        ("0-0 1-12\n\n3-1\n", {"kind": "alignments"}, [[0, 0, 1, 12], [], [3, 1]], "I", {}),
+    ],
+    ids=["words", "reversed", "reversed with no end", "int64", "ids", "alignments"],
+)
+def test_the_files_have_the_bytes_of_the_format(tmp_path, workers, text, options, expected, kind, replaced):
+    (tmp_path / "a.txt").write_text(text)
+    (tmp_path / "dict.txt").write_text("b 9\na 4\n")
+    summary = binarize("a.txt", "bin/out", dictionary="dict.txt", workers=workers, **options)
+    assert {path.suffix: path.read_bytes() for path in (tmp_path / "bin").iterdir()} == indexed_files(expected, kind)
+    assert (summary.sequences, summary.tokens, summary.replaced) == (len(expected), sum(map(len, expected)), replaced)
+
+
+def test_raw_text_takes_its_pieces_from_a_model_and_its_ids_from_any_dictionary(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(WORDS), model_prefix="spm", model_type="bpe", vocab_size=30, minloglevel=2
     )
-    assert "94 sequences, 914 tokens, 277 replaced" in result.stdout, result.stderr
-    assert (tmp_path / "bin/dev.bin").read_bytes() == (reference / "text/expected/plain.bin").read_bytes()
+    model, lines = sentencepiece.SentencePieceProcessor(model_file="spm.model"), ["red one", "", "tall 語 two"]
+    (tmp_path / "raw").write_bytes("\r\n".join(lines).encode())
+    assert sequences("raw", model="spm.model")[0] == [[*ids, model.eos_id()] for ids in model.encode(lines)]
+
+    ids = {model.id_to_piece(own): place for place, own in enumerate(range(29, 2, -1), start=4)}
+    found, summary = sequences("raw", model="spm.model", dictionary=Dictionary((piece, 1) for piece in ids))
+    assert found == [[*(ids.get(piece, 3) for piece in pieces), 2] for pieces in model.encode(lines, out_type=str)]
+    assert str(summary).startswith(f"3 sequences, {sum(map(len, found))} tokens, 1 replaced by <unk>")
+    assert summary.replaced == {"語": 1}
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -111,9 +165,9 @@ def test_the_type_follows_the_vocabulary(tmp_path, size, code):
     ("last_line", "options", "message"),
     [
         (b"caf\xe9", {"kind": "ids"}, "not UTF-8"),
-        (b"4294967296", {"kind": "ids"}, "the id 4294967296 is past the range of uint32"),
-        (b"70000", {"kind": "ids", "dtype": "uint16"}, "past the range of uint16"),
-        (b"5", {"kind": "ids", "dictionary": Dictionary([("a", 1)])}, "past the vocabulary of 5"),
+        (b"4294967296", {"kind": "ids"}, "the id 4294967296 is outside the range of uint32"),
+        (b"70000", {"kind": "ids", "dtype": "uint16"}, "outside the range of uint16"),
+        (b"5", {"kind": "ids", "dictionary": Dictionary([("a", 1)])}, "outside the vocabulary of 5"),
         (b"-1", {"kind": "ids"}, "'-1' is not a whole number"),
         (b"1" * 2**21, {"kind": "ids"}, "longer than the limit"),
     ],
@@ -143,3 +197,33 @@ def test_lines_that_end_in_cr_alone_are_not_taken_for_one(tmp_path, workers):
     (tmp_path / "a.txt").write_bytes(b"1 2\r3\r4 5\r")
     with pytest.raises(DataError, match=r"a.txt: its lines end in CR alone"):
         binarize("a.txt", "out", kind="ids", workers=workers)
+
+
+def test_a_dictionary_of_characters_keeps_its_space_when_saved(tmp_path):
+    (tmp_path / "a.txt").write_text("a b\ta 1\n")
+    Dictionary.build("a.txt", split=list, multiple=1).save("dict.txt")
+    assert Dictionary.load("dict.txt").entries() == [(" ", 2), ("a", 2), ("\t", 1), ("1", 1), ("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("a 1\nb\t2\n", "line 2: .* is not `symbol count`"), (" 5\n", "line 1"), (" \n\n", "dict.txt is empty")],
+)
+def test_a_file_that_is_not_a_dictionary_is_refused(tmp_path, content, message):
+    (tmp_path / "dict.txt").write_text(content)
+    with pytest.raises(DataError, match=message):
+        Dictionary.load("dict.txt")
+
+
+@pytest.mark.parametrize(
+    ("output", "options", "message"),
+    [
+        ("out", {}, "needs a vocabulary"),
+        ("out", {"kind": "ids", "dtype": "float32"}, "dtype is 'float32'. Choose from"),
+        ("a.txt/out", {"kind": "ids"}, "Cannot write a.txt/out.bin"),
+    ],
+)
+def test_a_mistake_in_the_options_is_named(tmp_path, output, options, message):
+    (tmp_path / "a.txt").write_text("1\n")
+    with pytest.raises(DataError, match=message):
+        binarize("a.txt", output, **options)

@@ -15,9 +15,11 @@ from speech_datamodule.cache import Cache
 from speech_datamodule.manifests.formats import read_speech_manifest
 from speech_datamodule.run_settings import Loader
 from speech_datamodule.source import Manifest
-from speech_datamodule.tasks.tokenizing import table_coverage, token_counts
+from speech_datamodule.tasks.text_checks import table_coverage
+from speech_datamodule.tasks.tokenizing import token_counts
 from speech_datamodule.text import cached_training, scanning, sentences
 from speech_datamodule.text.alphabet import Alphabet
+from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.prompts import Prompt, PromptEncoder
@@ -188,6 +190,8 @@ def test_coverage_is_measured_on_evenly_spread_rows_of_each_language(tmp_path, s
         "train en": tokenizer.coverage(english[::9]),
         "train fr": tokenizer.coverage(texts[::15]),
     }
+    printed = coverage_table(table_coverage(table, tokenizer, most=20))
+    assert "train en are from a sample: 20 of 80 rows, evenly spread" in printed and printed.count("sample") == 1
 
 
 def test_prompts_are_found_in_every_block(tmp_path, small_limits):
@@ -195,7 +199,7 @@ def test_prompts_are_found_in_every_block(tmp_path, small_limits):
     notes = ["ø" if row == 20 else f"n{39 - row:02d}" for row in range(40)]
     table = table_of(tmp_path / "train.tsv", tgt_lang=["en"] * 21 + ["fr"] * 19, task=tasks, note=notes)
     prompt = Prompt("<|{target_language}|><|{task}|>{note}")
-    assert prompt.rows_with_other_tokens(table) == [0, 1, 21, 22, 38]
+    assert prompt.rows_with_distinct_tokens(table) == [0, 1, 21, 22, 38]
     tokens = ["<|a|>", "<|b|>", "<|en|>", "<|fr|>", "<|late|>"]
     assert prompt.vocabulary([table], most=3) == (tokens, ["n00", "n01", "n02"], set("".join(notes)))
 

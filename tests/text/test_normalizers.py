@@ -127,7 +127,7 @@ def test_binarize_takes_a_function_that_splits(tmp_path, monkeypatch):
 
 
 def test_a_function_that_gives_no_text_is_named(tmp_path):
-    with pytest.raises(DataError, match=r"len of data.tokenizer gave .* Make it return text"):
+    with pytest.raises(DataError, match=r"len of data.tokenizer returned .* Make it return text"):
         spelt(composed(tmp_path, "data.tokenizer.model_type=char", "data.tokenizer.normalizer._target_=builtins.len"))
 
 

@@ -47,6 +47,12 @@ def test_a_control_token_in_a_transcript_is_text(root, theirs, text):
         assert max(ids) < theirs.convert_tokens_to_ids(CONTROL[0]) and theirs.decode(ids) == text
 
 
+def test_one_datamodules_tokenizer_can_be_given_to_another(root, theirs):
+    first = pretrained(root)
+    assert first.tokenizer.pieces == theirs.convert_ids_to_tokens(range(len(theirs)))
+    assert_same_batches(module(root, tokenizer=first.tokenizer).train_dataloader(), first.train_dataloader())
+
+
 def test_user_symbols_let_transcripts_hold_a_control_token(root, theirs):
     tokenizer = pretrained(root, tokenizer={"user_symbols": ["<|0.00|>"]}).tokenizer
     assert tokenizer.encode("<|0.00|>red") == theirs.encode("<|0.00|>red")
@@ -133,12 +139,12 @@ def test_a_tokenizers_own_code_is_never_run(root):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"name": "./nowhere"}, "is no folder"),
-        ({"name": "model/tokenizer.json"}, "is no folder"),
-        ({"name": "empty"}, "Cannot load the tokenizer|no tokenizer's files"),
+        ({"name": "./nowhere"}, "is not a folder"),
+        ({"name": "model/tokenizer.json"}, "is not a folder"),
+        ({"name": "empty"}, "Cannot load the tokenizer|no tokenizer files"),
         ({"tokenizer": {"sampling": 0.1}}, "sampling.*pretrained"),
         ({"tokenizer": {"user_symbols": ["<noise>"]}}, "'<noise>', which .* lacks"),
-        ({"language_tag": "prepend"}, "write the model's own in data.prompt"),
+        ({"language_tag": "prepend"}, "write the model's own tag in data.prompt"),
     ],
 )
 def test_a_wrong_setting_names_its_remedy(root, theirs, options, message):

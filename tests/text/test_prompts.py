@@ -111,8 +111,8 @@ def test_a_template_needs_no_quotes_for_hydra(template):
         ({"prompt": "{task.__class__}"}, "no such column"),
         ({"prompt": "{task!r:>9}"}, "no such column"),
         ({"prompt": "{task"}, "stray {"),
-        ({"prompt": "<|{speaker}|>"}, r"train.tsv.*train0.*<\|s0\|>, which is no token"),
-        ({"targets": "ctc"}, "CTC targets are the text alone"),
+        ({"prompt": "<|{speaker}|>"}, r"train.tsv.*train0.*<\|s0\|>, which is not in the vocabulary"),
+        ({"targets": "ctc"}, "CTC targets cannot have one"),
         ({"language_tag": "prepend"}, "would both start the targets"),
     ],
 )
@@ -129,7 +129,7 @@ def test_check_finds_a_wrong_prompt_and_a_row_past_the_padding(root, theirs, tmp
 
 def test_a_backslash_and_an_n_is_pointed_out(root, theirs, caplog):
     only_batch(prompted(root, r"a\nb").train_dataloader())
-    assert "which is no line break" in caplog.text
+    assert "not a line break" in caplog.text
 
 
 def test_a_constant_reaches_the_prompt_of_a_pack(root, theirs, tmp_path):

@@ -6,8 +6,10 @@ import pytest
 import sentencepiece
 import torch
 
-from speech_datamodule import DataError, SpeechToTextDataModule, Tokenizer, train_tokenizer
-from tests.corpora import WORDS, assert_same_batches, module, write_split, write_tsv
+from speech_datamodule import DataError, Dictionary, SpeechToTextDataModule, Tokenizer, train_tokenizer
+from speech_datamodule.text.normalizers import TextSteps
+from speech_datamodule.text.tokenizer import restore_tokenizer
+from tests.corpora import WORDS, assert_same_batches, module, only_batch, write_split, write_tsv
 from tests.jobs import run_ranks
 
 LINES = [" ".join(np.random.default_rng(seed).choice(WORDS, 5)) for seed in range(80)]
@@ -105,6 +107,27 @@ def test_a_saved_tokenizer_keeps_its_ids_here_and_through_its_dictionary(text):
     assert again.encode("north x tall") == expected and again.pieces == tokenizer.pieces and again.languages == ["en"]
 
 
+@pytest.mark.parametrize("is_path", [False, True])
+def test_a_datamodule_takes_a_tokenizer_or_the_path_of_a_model(tmp_path, text, is_path):
+    write_split(tmp_path / "corpus", "train", [0.2], texts=["north tall"])
+    (tokenizer := train_tokenizer(text, model_type="bpe", vocab_size=30)).save("spm")
+    data = module(tmp_path / "corpus", tokenizer=tmp_path / "spm.model" if is_path else tokenizer)
+    expected = sentencepiece.SentencePieceProcessor(model_file="spm.model").encode("north tall", add_eos=True)
+    assert only_batch(data.train_dataloader()).targets.tolist() == [expected]
+
+
+def test_what_a_tokenizer_cannot_do_is_refused_or_warned_of(tmp_path, caplog):
+    tokenizer = Tokenizer(dictionary=Dictionary([("a", 1)]), normalizer=lambda text: text.lower())
+    with pytest.raises(DataError, match="Cannot decode the id -100"):
+        tokenizer.decode([4, -100])
+    with pytest.raises(DataError, match="no <lang:fr>"):
+        tokenizer.encode("a", language="fr")
+    with pytest.raises(DataError, match="made with a normalizer function"):
+        restore_tokenizer(tokenizer.to_state(), TextSteps())
+    tokenizer.save("words")
+    assert "does not hold the normalizer" in caplog.text and (tmp_path / "words.txt").read_text() == "a 1\n"
+
+
 def test_fairseqs_model_keeps_its_ids(reference):
     path = reference / "prompts/spm_unigram600.model"
     assert Tokenizer(path).encode("Bonjour.") == sentencepiece.SentencePieceProcessor(model_file=str(path)).encode(
@@ -118,6 +141,25 @@ def test_balancing_keeps_a_small_language_from_being_spelt_out(reference):
         return SpeechToTextDataModule(root=reference / "prompts", **options).coverage()["train_ru ru"].tokens_per_word
 
     assert tokens_per_word(0) < 0.7 * tokens_per_word(1)
+
+
+def test_balancing_gives_a_small_language_more_of_the_pieces(tmp_path, text):
+    small = [line.upper() for line in LINES[:4]]
+    (tmp_path / "b.txt").write_text("\n".join(small))
+
+    def tokens_per_word(alpha):
+        tokenizer = train_tokenizer({"en": text, "xx": "b.txt"}, model_type="bpe", vocab_size=70, alpha=alpha)
+        return tokenizer.coverage(small).tokens_per_word
+
+    assert tokens_per_word(0) < 0.8 * tokens_per_word(1)
+
+
+@pytest.mark.parametrize(("given", "has_hint"), [("openai/whisper-tiny", True), ("saved", True), ("a/b.model", False)])
+def test_a_hugging_face_name_given_as_a_model_points_to_pretrained(tmp_path, given, has_hint):
+    (tmp_path / "corpus/saved").mkdir(parents=True)
+    with pytest.raises(DataError, match=given) as caught:
+        module(tmp_path / "corpus", train=None, tokenizer=given).tokenizer.encode("")
+    assert (f"set data.tokenizer.pretrained={given}" in str(caught.value)) == has_hint
 
 
 def test_a_normalizer_applies_to_training_and_encoding_and_is_part_of_the_key(text):

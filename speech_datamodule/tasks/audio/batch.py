@@ -1,4 +1,4 @@
-"""What a model of audio receives."""
+"""The batch of `AudioDataModule`."""
 
 import dataclasses
 
@@ -9,10 +9,30 @@ from speech_datamodule.frontend.batch import SpeechBatch
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class AudioBatch(SpeechBatch):
-    """`inputs` is (B, samples), (B, channels, samples) or (B, T, F), padded with 0.
+    """A batch of audio or of crops of it, from `AudioDataModule`. See docs/audio.md.
 
-    `starts` is each crop's first sample in its row, and `sample_lengths` its number of samples. `audio` has the same
-    samples of each column in `data.columns`, untouched by the front end. `frame_labels` is padded with -100.
+    Attributes:
+        ids: Each row's id.
+        rows: (B,) each row's number. Rows are counted through the set's manifests in order, before filtering.
+        extras: A list of the rows' values for each column in `data.extras`.
+        skipped: The ids of the rows that could not be read, with `data.on_error=skip`.
+        inputs: (B, samples), (B, channels, samples), or (B, T, F) with features such as `fbank`. It is padded with 0.
+        input_lengths: (B,) each row's number of samples or frames in `inputs`.
+        start_seconds: Where each crop or window starts in its row, in seconds, as a list.
+        starts: (B,) where each crop starts in its row, in samples.
+        sample_lengths: (B,) each crop's number of samples.
+        audio: A tensor for each name in `data.columns`, with the same samples of that column. These are never
+            normalised or augmented.
+        labels: (B,) each row's class, or None if there are no labels. A row with no label, or with one that the
+            training data lacks, has -100.
+        frame_labels: (B, frames) the labels that go with each crop, or None without `data.frame_labels`. It is padded
+            with -100, which torch's losses ignore.
+        frame_label_lengths: (B,) each crop's number of frame labels, or None.
+
+    Example:
+        data = AudioDataModule(root="corpus", train="train_de", crop=Crop(seconds=0.5), loader={"num_workers": 0})
+        batch = next(iter(data.train_dataloader()))
+        print(batch.inputs.shape, batch.starts, batch.labels)
     """
 
     starts: Tensor

@@ -1,4 +1,4 @@
-"""Which samples of a row a draw takes."""
+"""Chooses which samples of a row each draw takes."""
 
 import dataclasses
 import math
@@ -13,16 +13,28 @@ from speech_datamodule.rng import Draw, keyed_integer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Crop(Options):
-    """A random crop in training, and whole rows or windows of the same size in evaluation.
+    """Takes a random crop of each row in training, and whole rows or windows of the crop's size in evaluation.
+
+    Each epoch takes a new crop, and only that part of the file is decoded. Batches are planned and mixed by the
+    cropped lengths, and filtered by the whole ones. Speed perturbation cannot be used with a crop. See docs/audio.md.
 
     Args:
-        samples: The crop's size, at the rate of `features`. Give this or `seconds`.
+        samples: The crop's size in samples, at the rate of `features`. Give this or `seconds`. With neither, and
+            without `to_shortest`, rows are not cropped.
         seconds: The crop's size in seconds.
-        to_shortest: Crops each training batch to its shortest row, so that it has no padding.
+        to_shortest: Crops each training batch to its shortest row, so that it has no padding. A size is then the
+            upper limit.
         grid: Crops start at a multiple of this many samples.
-        short: What becomes of a row that is shorter than the crop: it stays `whole`, is repeated, or is dropped.
-        evaluation: `whole` rows, or `windows` that cover each row.
-        overlap: The share of a window that the next one repeats.
+        short: What happens to a row that is shorter than the crop. `whole` pads it to the batch's longest row, or to
+            `batching.pad_to_seconds`. `repeat` repeats it until it is long enough. `drop` leaves it out of training.
+        evaluation: `whole` serves whole rows. `windows` serves windows of the crop's size, which cover every sample.
+            The last window is moved back to end with the row, and may be a little shorter if starts must keep to a
+            grid or to frame labels.
+        overlap: The share of a window that the next one repeats, from 0 up to but not including 1.
+
+    Example:
+        crop = Crop(seconds=1, short="repeat", evaluation="windows")
+        data = AudioDataModule(root="corpus", train="train_en", val="dev", crop=crop)
     """
 
     key = "data.crop"
@@ -50,7 +62,7 @@ class Crop(Options):
 
 
 class Cropper:
-    """A `Crop` in samples. `label_period` is the fewest samples that hold a whole number of frame labels."""
+    """Applies a `Crop` at one sample rate. `label_period` is the fewest samples that hold a whole number of labels."""
 
     def __init__(self, crop: Crop, sample_rate: int, label_period: int) -> None:
         self.size = crop.samples or (max(1, round(crop.seconds * sample_rate)) if crop.seconds else None)
@@ -59,7 +71,7 @@ class Cropper:
             crop.require("grid", self.grid <= self.size, "the crop's size or less, so that windows cover each row")
 
     def random_span(self, length: int, size: int, draw: Draw, purpose: str) -> Span | None:
-        """None for a row that needs no crop."""
+        """Returns a random span of `size` samples, or None if the row is no longer than that."""
         if length <= size:
             return None
         choices = (length - size) // self.grid + 1
@@ -70,7 +82,7 @@ class Cropper:
         return 1 + -(-np.maximum(lengths - self.size, 0) // self._hop)
 
     def window(self, length: int, place: int) -> Span | None:
-        """The last one is moved back, so that it ends with the row and is as full as the grid allows."""
+        """Returns the row's window number `place`. The last is moved back, to be as full as the grid allows."""
         assert self.size
         if length <= self.size:
             return None

@@ -13,15 +13,27 @@ from speech_datamodule.options import Options, PathLike
 
 # A convolutional encoder gives a frame or two fewer than the audio's length times its rate.
 _MOST_SECONDS_APART, _MOST_FRAMES_APART = 0.1, 2
-# A rate such as 86.13 is a rounded one. The hop that it stands for is a whole number of samples, or a simple fraction.
+# A rate such as 86.13 has been rounded. The true hop is a whole number of samples, or a simple fraction.
 _LARGEST_DENOMINATOR = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FrameLabels(Options):
-    """Whole numbers at `rate` a second, from a `column` of the manifest or from a `file` with a line for each row.
+    """Reads labels at a fixed rate, such as HuBERT's clusters, and crops them with the audio.
 
-    In `file`, `{split}` stands for the manifest's name without its suffix, as in "{split}.km".
+    The labels are whole numbers, from either a `column` or a `file`. Crops then start only where a label starts. A
+    row is bad if its labels and its audio differ in length by more than both 0.1 s and two labels. See docs/audio.md.
+
+    Args:
+        column: A manifest column that holds a list of whole numbers, or the numbers with spaces between them.
+        file: A file with a line of such numbers for each row of the manifest, in order. `{split}` stands for the
+            manifest's name without its suffix, as in `{split}.km`. The file is looked for beside the manifest, and
+            then under the root.
+        rate: The number of labels in a second. It is required with `column` or `file`.
+
+    Example:
+        labels = FrameLabels(file="{split}.km", rate=50)
+        data = AudioDataModule(root="corpus", train="train_en", crop=Crop(seconds=1), frame_labels=labels)
     """
 
     key = "data.frame_labels"
@@ -52,7 +64,7 @@ class LabelCutter:
         return round(samples * self._rate / self._sample_rate)
 
     def cut(self, cell: Any, part: Part) -> np.ndarray:
-        """The labels of that part of the row. Where they end before its audio does, the rest are -100."""
+        """Returns the labels for that part of the row. If they end before its audio does, the rest are -100."""
         labels = cell.split() if isinstance(cell, str) else cell
         if not isinstance(labels, list):
             raise RowError(
@@ -67,7 +79,7 @@ class LabelCutter:
         first, count = self.count(part.span.start), self.count(part.span.size)
         wanted, out = labels[first : first + count], np.full(count, UNKNOWN_LABEL, dtype=np.int64)
         try:
-            # By way of text, so that 1.5 and true are refused rather than rounded.
+            # Converting through text refuses 1.5 and true, where int() alone would round them.
             out[: len(wanted)] = list(map(int, map(str, wanted)))
         except (ValueError, OverflowError) as error:
             raise RowError(f"its frame labels are not all whole numbers ({error}). Give each class a number.") from None

@@ -1,4 +1,4 @@
-"""One label for each row, from any column."""
+"""Reads one class label for each row, from any column."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.table import Corpus, Table
 
 
-def number_labels(corpus: Corpus, header: str) -> dict[str, int]:
-    """In sorted order. Whole numbers are sorted by value, so the labels 0 to 11 keep their numbers."""
+def number_classes(corpus: Corpus, header: str) -> dict[str, int]:
+    """Numbers the labels in sorted order. Whole numbers are sorted by value, so 0 to 11 keep their numbers."""
     for table in corpus.tables if header != "auto" else ():
         table.require_column(header)
     names = {name for table in corpus.tables for name in labels_in(table, header)[1] if name}
@@ -21,9 +21,13 @@ def number_labels(corpus: Corpus, header: str) -> dict[str, int]:
     return {name: number for number, name in enumerate(ordered)}
 
 
+def _label_column(table: Table, header: str) -> str:
+    return "label" if header == "auto" else table.column_for(header) or ""
+
+
 def labels_in(table: Table, header: str) -> tuple[np.ndarray, list[str]]:
-    """A code for each row, and each code's label as text. A row with no label has empty text."""
-    column = "label" if header == "auto" else table.column_for(header) or ""
+    """Returns a code for each row, and each code's label as text. A missing label is the empty string."""
+    column = _label_column(table, header)
     codes, cells = table.categories(column)
     values = [json.loads(cell) if column.startswith("json:") else cell for cell in cells]
     if wrong := [code for code, value in enumerate(values) if isinstance(value, list | dict | float)]:
@@ -35,7 +39,7 @@ def labels_in(table: Table, header: str) -> tuple[np.ndarray, list[str]]:
 
 
 class RowLabels:
-    """Looks up the numbers of rows' labels. `unknown` are the labels that have none."""
+    """Looks up each row's class number. `unknown` lists the labels that have no number."""
 
     def __init__(self, corpus: Corpus, header: str, numbers: Mapping[str, int]) -> None:
         self._corpus, self._header = corpus, header
@@ -48,6 +52,6 @@ class RowLabels:
         labels = np.empty(len(rows), dtype=np.int64)
         for number, places, indices in self._corpus.by_table(rows):
             table = self._corpus.tables[number]
-            codes, _ = table.coded("label" if self._header == "auto" else table.column_for(self._header) or "")
+            codes, _ = table.coded(_label_column(table, self._header))
             labels[places] = self._numbers[number][codes[indices]]
         return labels

@@ -22,7 +22,7 @@ class AudioReader(SpeechReader):
         self._pattern = frame_labels.file and os.fspath(frame_labels.file)
 
     def whole_table(self, key: str) -> Table:
-        """The lines belong to the whole manifest's rows, so they are joined before any are left out."""
+        """The file has a line for every row of the manifest, so it is joined before any rows are left out."""
         table = super().whole_table(key)
         if not self._pattern or not any(key in keys for keys in self.splits.values()):
             return table
@@ -39,7 +39,7 @@ class AudioReader(SpeechReader):
             )
         if others:
             raise SettingsError(
-                f"The frame labels of both {table.name} and {others[0].name} would be {path}. Put {{split}} in "
+                f"Both {table.name} and {others[0].name} would take their frame labels from {path}. Put {{split}} in "
                 "data.frame_labels.file, as in {split}.km, or keep each file beside its manifest."
             )
         labels = cached_table(

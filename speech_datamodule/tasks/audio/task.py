@@ -1,4 +1,4 @@
-"""Crops of audio, with whatever lines up with them: other columns, a label and frame labels."""
+"""The task that serves crops of audio, with the other columns, class label and frame labels that go with them."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ from speech_datamodule.storage.sources import as_float
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
-from speech_datamodule.tasks.audio.labels import RowLabels, number_labels
+from speech_datamodule.tasks.audio.labels import RowLabels, number_classes
 from speech_datamodule.tasks.built_in import FrontEndTask
 
 
@@ -67,7 +67,7 @@ class AudioTask(FrontEndTask):
         if not split.is_training and self._crop.evaluation == "windows":
             counts = self._window_counts(split)
             self._first_windows = np.cumsum(counts) - counts
-        # Prediction needs no targets, so it does without the columns that its manifest lacks.
+        # Prediction needs no targets, so it skips the columns that its manifest lacks.
         if split.is_only_predicted:
             self._columns = [name for name in self._columns if corpus.tables[0].column_for(name)]
             self._cutter = self._cutter if corpus.tables[0].column_for(self._frame_column or "") else None
@@ -92,7 +92,7 @@ class AudioTask(FrontEndTask):
         if self._crop.short == "repeat" and is_cropped and size and part.span.start == 0 and len(samples) < size:
             item = self._repeated(item, size)
         if self._crop.to_shortest and draw.is_training:
-            # Now, while a row that is too short for one frame can still be skipped.
+            # Checked here, since a row that is too short for one frame cannot be skipped once it is in `collate`.
             pipeline = self.inputs.pipeline(row.number)
             pipeline.require_steps(pipeline.extracted_shape(item.sounds[0])[0])
             return item
@@ -103,7 +103,7 @@ class AudioTask(FrontEndTask):
             shortest = min(len(item.sounds[0]) for item in items)
             items = [self._prepared(self._shortened(item, shortest)) for item in items]
         rows, sample_lengths = [item.row for item in items], [len(item.sounds[0]) for item in items]
-        # Where the inputs are waveforms, the other columns are padded like them.
+        # If the inputs are waveforms, the other columns are padded to the same length.
         is_waveform = self.inputs.width is None
         samples = self.inputs.padded_steps(max(sample_lengths)) if is_waveform else max(sample_lengths)
         if prepared := [item.prepared for item in items if item.prepared]:
@@ -152,7 +152,7 @@ class AudioTask(FrontEndTask):
         return item._replace(start=item.start + span.start, sounds=sounds, frame_labels=labels)
 
     def _prepared(self, item: _Item) -> _Item:
-        """Several channels do not go through the front end."""
+        """Runs the front end on a mono row. Audio with several channels skips it."""
         samples = item.sounds[0]
         return item._replace(prepared=self.inputs.item(item.row, samples, item.draw)) if samples.ndim == 1 else item
 
@@ -223,7 +223,7 @@ class AudioTask(FrontEndTask):
     # Assets and tools
 
     def make_assets(self, split: Split) -> Mapping[str, Any]:
-        return {"labels": number_labels(split.corpus, self._label) if self._label else {}}
+        return {"labels": number_classes(split.corpus, self._label) if self._label else {}}
 
     def summary_sections(self, split: Split) -> list[str]:
         return [f"Classes: {len(labels)}."] if (labels := split.assets["labels"]) else []

@@ -1,4 +1,4 @@
-"""What a speaker or language classifier receives."""
+"""The batch of `KaldiChunkDataModule`."""
 
 import dataclasses
 
@@ -9,7 +9,30 @@ from speech_datamodule.frontend.batch import SpeechBatch
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class ChunkBatch(SpeechBatch):
-    """`inputs` is (B, T, F), (B, F, T) or (B, samples), padded with 0. `starts` is each chunk's first frame."""
+    """A batch of chunks of utterances and their labels, from `KaldiChunkDataModule`.
+
+    Members: `relative_lengths`.
+
+    Attributes:
+        ids: Each row's id.
+        rows: (B,) each row's number. Rows are counted through the set's manifests in order, before filtering.
+        extras: A list of the rows' values for each column in `data.extras`.
+        skipped: The ids of the rows that could not be read, with `data.on_error=skip`.
+        inputs: (B, T, F), or (B, F, T) with `chunks.channels_first`, or (B, samples) for waveforms. It is padded
+            with 0.
+        input_lengths: (B,) each chunk's number of frames or samples.
+        start_seconds: Where each chunk starts in its utterance, in seconds, as a list.
+        starts: (B,) each chunk's first frame in its utterance.
+        labels: (B,) each chunk's class, or None if there are no labels. A label that the training data lacks is -100.
+        speakers: Each chunk's speaker as the corpus names it, or None if it names none.
+        channels_first: Whether `inputs` is (B, F, T).
+
+    Example:
+        chunks = Chunks(min_frames=50, max_frames=80)
+        data = KaldiChunkDataModule(root="corpus", train="kaldi/dev", chunks=chunks, loader={"num_workers": 0})
+        batch = next(iter(data.train_dataloader()))
+        print(batch.inputs.shape, batch.relative_lengths, batch.labels)
+    """
 
     starts: Tensor
     labels: Tensor | None = None
@@ -18,7 +41,8 @@ class ChunkBatch(SpeechBatch):
 
     @property
     def relative_lengths(self) -> Tensor:
-        """Computed when asked for, so that training in low precision cannot round it."""
+        """(B,) each chunk's length as a share of the padded length."""
+        # It is not a field, so that training in low precision cannot round it.
         return self.input_lengths.float() / self.inputs.shape[2 if self.channels_first else 1]
 
     def finish_on_device(self) -> None:

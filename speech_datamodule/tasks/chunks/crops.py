@@ -1,4 +1,4 @@
-"""Which frames of an utterance a draw takes."""
+"""Chooses which frames of an utterance each draw takes."""
 
 import dataclasses
 from typing import NamedTuple, Protocol
@@ -13,18 +13,19 @@ from speech_datamodule.rng import below, uniform
 from speech_datamodule.sampling.chunks import Chunks
 from speech_datamodule.sampling.orders import WorkOrder
 
+# A length that asks for the whole utterance.
 WHOLE = 2**40
 
 
 class CropRequests(NamedTuple):
-    """Each draw's length, and where it starts: a fraction of the room that is left, or else a frame."""
+    """Each draw's length and start. The start is a fraction of the spare frames, or else a fixed frame."""
 
     lengths: np.ndarray
     fractions: np.ndarray
     frames: np.ndarray
 
     def within(self, available: np.ndarray | int, which: slice | int = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and lengths in utterances of that many frames."""
+        """Returns the starts and lengths, in utterances that have `available` frames."""
         lengths = np.minimum(self.lengths[which], available)
         room = available - lengths
         return np.minimum((self.fractions[which] * (room + 1)).astype(np.int64) + self.frames[which], room), lengths
@@ -50,8 +51,8 @@ class RandomSpans:
         )
 
 
-class Windows:
-    """Evaluation: whole utterances, or windows that cover them. The last window is moved back to end with the row."""
+class WindowSpans:
+    """Whole utterances for evaluation, or windows that cover them. The last one is moved back to end with the row."""
 
     def __init__(self, options: Chunks, frames: np.ndarray) -> None:
         self._size = options.window_frames or WHOLE

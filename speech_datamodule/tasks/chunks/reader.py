@@ -19,7 +19,7 @@ class LabelledReader(SpeechReader):
         self._labels: str | None = settings.check("labels", PathLike | None)
 
     def label_file(self, folder: Path | str) -> Path | None:
-        """It need not exist, since a pack holds its labels itself."""
+        """Returns where the label file would be. It need not exist, since a pack holds its own labels."""
         return self.paths.file_beside(folder, self._labels) if self._labels else None
 
     def tables_of(self, key: str) -> list[Table]:
@@ -28,7 +28,7 @@ class LabelledReader(SpeechReader):
         has_own_column = used is None and "label" in table.facts.headers.values()
         if wanted and used != wanted and not has_own_column:
             raise SettingsError(
-                f"data.labels is {wanted}, but {table.manifest} is no Kaldi folder, and its labels are "
+                f"data.labels is {wanted}, but {table.manifest} is not a Kaldi folder, and its labels are "
                 f"{f'those of {used}' if used else 'its speakers'}. Pack it again with data.labels set, or name "
                 "a column in data.manifest.columns.label."
             )

@@ -1,4 +1,4 @@
-"""Random chunks of labelled utterances."""
+"""The task that serves random chunks of labelled utterances."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.storage.views import Clip
 from speech_datamodule.tasks.built_in import FrontEndTask
 from speech_datamodule.tasks.chunks.batch import ChunkBatch
-from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, Windows
+from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, WindowSpans
 
 
 class Chunking(FrontEndTask):
@@ -47,21 +47,24 @@ class Chunking(FrontEndTask):
             assert isinstance(plan, ChunkPlan)
             self._spans = RandomSpans(self._options, plan.stride, engine.run.seed)
         else:
-            self._spans = Windows(self._options, _declared_frames(split))
+            self._spans = WindowSpans(self._options, _declared_frames(split))
         self._labels = self.labels(engine) if split.corpus.has("label") else None
         if self._labels is not None and (unknown := unknown_labels(split.corpus, "label", self._labels)):
             engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
             first = next(iter(self._labels))
             if any(_at_speed(first, speed) not in self._labels for speed in _speeds(engine)):
-                raise SettingsError("The checkpoint has no classes for these speeds. Keep the speeds that it had.")
+                raise SettingsError(
+                    "The checkpoint has no classes for these speeds. Set data.augment.speed.factors to the ones "
+                    "that it was trained with."
+                )
 
     def load(self, row: Row, draw: Draw) -> tuple[SpeechItem, int, float]:
         requests = self._spans.requests(WorkOrder(np.array([row.number]), draw.epoch, draw.number))
         wanted, speed = int(requests.lengths[0]), self.inputs.augmenter.speed(draw) if self.inputs.augmenter else 1
 
         def read(clip: Clip) -> tuple[np.ndarray, int, int | None]:
-            """The signal, its first frame in the utterance, and the length that it is to have at its new speed."""
+            """Returns the signal, its first frame in the utterance, and the length that it must have at its speed."""
             if wanted == WHOLE:
                 return clip.whole(), 0, None
             shift, overhang = self._framing if clip.sound else (1, 0)
@@ -86,7 +89,7 @@ class Chunking(FrontEndTask):
         return self._batch([item.row for item in speech], self.inputs.fields(speech), lengths, starts, speeds)
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> ChunkBatch | None:
-        """Stored features are read straight into the batch."""
+        """Reads stored features straight into the batch. Returns None if the rows must go through `load`."""
         if not (stored := self.inputs.stored_places(order.rows)):
             return None
         (files, places), requests = stored, self._spans.requests(order)
@@ -163,7 +166,7 @@ class Chunking(FrontEndTask):
         hours = frames[rows].sum() * frame_seconds(engine.speech.extractor) / 3600
         classes = count_classes(self.labels(engine))
         report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
-        # So that a batch is split between its speakers.
+        # If a batch must be split, this keeps each speaker's chunks together.
         multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
         return Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
 
@@ -171,7 +174,7 @@ class Chunking(FrontEndTask):
         if (size := self._options.window_frames) is None:
             return split.plan_evaluation(split.measure())
         split.engine.run.filter.require_unset("windows cover every row", "exclude")
-        counts = Windows(self._options, _declared_frames(split)).counts
+        counts = WindowSpans(self._options, _declared_frames(split)).counts
         return Evaluation(window_batches(counts, _chunks_per_batch(split.engine, size)))
 
     # Assets
@@ -194,19 +197,19 @@ class Chunking(FrontEndTask):
 
 
 def _speeds(engine: Engine) -> list[float]:
-    """Every factor that a training chunk can be given."""
+    """Returns every speed factor that a training chunk can be given."""
     assert engine.front_end
     factors = [step.factors for step in engine.front_end.augment if isinstance(step, Speed)]
     return sorted(set(map(math.prod, itertools.product(*factors))))
 
 
 def _at_speed(label: str, speed: float) -> str:
-    """Named as Kaldi's recipes name it."""
+    """Returns the label's name at that speed, as Kaldi's recipes write it."""
     return label if speed == 1 else f"sp{speed:g}-{label}"
 
 
 def _with_speeds(numbers: dict[str, int], speeds: list[float]) -> dict[str, int]:
-    """The labels keep their numbers, and all of them follow again for each other speed."""
+    """Adds a copy of every label for each speed other than 1. The original labels keep their numbers."""
     others, count = [speed for speed in speeds if speed != 1], count_classes(numbers)
     if not others:
         raise SettingsError("data.chunks.new_speaker_per_speed is true, but no speed changes. Add data/augment=speed.")

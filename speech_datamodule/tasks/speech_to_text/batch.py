@@ -1,4 +1,4 @@
-"""What a recognition or translation model receives."""
+"""The batch of `SpeechToTextDataModule`."""
 
 import dataclasses
 from typing import Any
@@ -10,9 +10,38 @@ from speech_datamodule.frontend.batch import SpeechBatch
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class SpeechToTextBatch(SpeechBatch):
-    """Rows are longest first. `inputs` is (B, T, F) or (B, samples), padded with 0.
+    """A batch of speech and its text, from `SpeechToTextDataModule`.
 
-    With `data.prompt`, the first `prompt_lengths` of a row's `targets` are its prompt. In prediction that is all.
+    The rows are sorted longest first. A field is None if the corpus has no such column. Take masks from the lengths,
+    and never from `pad_id`.
+
+    Members: `as_fairseq`.
+
+    Attributes:
+        ids: Each row's id.
+        rows: (B,) each row's number. Rows are counted through the set's manifests in order, before filtering.
+        extras: A list of the rows' values for each column in `data.extras`.
+        skipped: The ids of the rows that could not be read, with `data.on_error=skip`.
+        inputs: (B, T, F) features, or (B, samples) for waveforms. It is padded with 0.
+        input_lengths: (B,) each row's number of frames or samples.
+        start_seconds: Where each window starts in its row, in seconds, as a list. It is 0 for a whole row.
+        targets: (B, U) token ids, padded with the tokenizer's `pad_id`. With `data.targets=seq2seq` they include the
+            end token, and any language tag or prompt. In prediction with a prompt, they are the prompt alone.
+        target_lengths: (B,) each row's number of tokens in `targets`.
+        prev_output_tokens: (B, U) the decoder's input: its start token, and then `targets` without their last token.
+            It is None with `data.targets=ctc`.
+        texts: Each row's target text as it was written, before the normalizer.
+        source_texts: Each row's text in the spoken language, for translation.
+        source_languages: Each row's spoken language.
+        target_languages: The language of each row's target text.
+        speaker_ids: (B,) each row's speaker, numbered as in `data.speakers`. A speaker that the training data lacks
+            is -100.
+        prompt_lengths: (B,) how many of each row's `targets` are its prompt, or None without `data.prompt`.
+
+    Example:
+        data = SpeechToTextDataModule.from_checkpoint("last.ckpt", loader={"num_workers": 0})
+        batch = next(iter(data.train_dataloader()))
+        print(batch.inputs.shape, data.tokenizer.decode(batch.targets[0, : batch.target_lengths[0]]))
     """
 
     targets: Tensor | None = None
@@ -26,7 +55,7 @@ class SpeechToTextBatch(SpeechBatch):
     prompt_lengths: Tensor | None = None
 
     def as_fairseq(self) -> dict[str, Any]:
-        """The dict that fairseq's speech-to-text models and criteria take."""
+        """Returns the batch as the dict that fairseq's speech-to-text models and criteria take."""
         return {
             "id": self.rows,
             "net_input": {

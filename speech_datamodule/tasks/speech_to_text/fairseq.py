@@ -1,4 +1,4 @@
-"""A fairseq folder's config.yaml as the arguments of SpeechToTextDataModule."""
+"""Turns a fairseq folder's config.yaml into the arguments of `SpeechToTextDataModule`."""
 
 import difflib
 import os
@@ -42,7 +42,7 @@ _UNSUPPORTED_KEYS = ("waveform_transforms", "dataset_transforms")
 def arguments_from_folder(
     root: PathLike, config: str, find: Callable[[str], Path | None], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`find` gives the local file for a path or a URL, if there is one."""
+    """`find` returns the local file for a path or a URL, or None if there is no such file."""
     folder = _FolderConfig(config, find)
     given = {name: value for name, value in stated(overrides).items() if value != {"from_folder": True}}
     arguments = {"root": root, **given}
@@ -50,7 +50,7 @@ def arguments_from_folder(
     def combine(name: str, from_folder: Mapping[str, Any]) -> None:
         override = given.get(name, {})
         if isinstance(override, Mapping):
-            # A null that the folder has no say in, such as no cap in seconds, keeps its meaning.
+            # A null for a key that the folder does not set keeps its own meaning, such as no cap in seconds.
             unset = {key: value for key, value in from_folder.items() if override.get(key) is None}
             arguments[name] = {k: v for k, v in {**override, **unset}.items() if v is not None or k not in unset}
 
@@ -101,18 +101,18 @@ class _FolderConfig:
         for key, value in self._content.items():
             if key in _UNSUPPORTED_KEYS and value:
                 raise ManifestError(f"{path}: {key} is not supported. Remove it, and see data/augment.")
-            # Other tasks keep their own keys in this file, so only a near miss is taken for a slip.
+            # Other fairseq tasks keep their own keys in this file, so only a near miss counts as a typo.
             if key not in _KEYS and (meant := difflib.get_close_matches(str(key).lower(), _KEYS, 1, cutoff=0.9)):
                 raise ManifestError(f"{path}: there is no setting {key!r}. Write {meant[0]!r} if that was meant.")
 
     def get(self, key: str, hint: Any) -> Any:
-        """The value at a dotted key, or None."""
+        """Returns the value at a dotted key, checked against `hint`, or None."""
         section, _, name = key.rpartition(".")
         holder = (self.get(section, Mapping[str, Any]) or {}) if section else self._content
         return checked(f"{self._path}: {key}", holder.get(name), hint | None)
 
     def file(self, key: str) -> str | None:
-        """The file as written where it exists, and otherwise the one of that name beside the config."""
+        """Returns the path as written if it exists, and otherwise the file of that name beside the config."""
         written = self.get(key, str)
         if not written or is_url(written):
             return written or None
@@ -126,7 +126,9 @@ class _FolderConfig:
         prepends = self.get("prepend_tgt_lang_tag", bool)
         appends = self.get("prepend_bos_and_append_tgt_lang_tag", bool)
         if prepends and appends:
-            raise ManifestError(f"{self._path} turns on both language tag options. Keep one.")
+            raise ManifestError(
+                f"{self._path} turns on both prepend_tgt_lang_tag and prepend_bos_and_append_tgt_lang_tag. Keep one."
+            )
         return "prepend" if prepends else "append" if appends else "none"
 
     def tokenizer(self, override: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +140,7 @@ class _FolderConfig:
         if dictionary is None and self._find(self._beside("dict.txt")):
             dictionary = self._beside("dict.txt")
         pre_tokenizer = self.get("pre_tokenizer.tokenizer", Literal["moses", "space"])
-        # The folder's dictionary numbers the folder's pieces, and no other model's.
+        # The folder's dictionary fits only the folder's own model.
         is_replaced = any(map(override.get, ("vocab_size", "model_type", "pretrained")))
         return {
             "model": None if is_replaced else model,
@@ -153,7 +155,7 @@ class _FolderConfig:
         old, new = (
             self.get(key, Mapping[str, Sequence[str] | None]) or {} for key in ("transforms", "feature_transforms")
         )
-        # fairseq looks each of the two up for a split, and runs one after the other.
+        # fairseq looks a split up under both keys, and runs the two lists one after the other.
         made: dict[str, Any] = {}
         lists = {}
         for split in {**old, **new}:

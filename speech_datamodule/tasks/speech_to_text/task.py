@@ -1,4 +1,4 @@
-"""Speech and its text: recognition and translation."""
+"""The task that serves speech and its text, for recognition and translation."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,7 +23,7 @@ from speech_datamodule.sampling.filtering import ctc_steps_needed
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.settings import Settings
-from speech_datamodule.tasks import tokenizing
+from speech_datamodule.tasks import text_checks, tokenizing
 from speech_datamodule.tasks.built_in import FrontEndTask
 from speech_datamodule.tasks.counting import as_columns
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
@@ -54,11 +54,11 @@ class SpeechToText(FrontEndTask):
         if not isinstance(template, str):
             raise SettingsError(f"data.prompt is {template!r}. Give text, in quotes if it starts with a bracket.")
         if self._target_kind == "ctc":
-            raise SettingsError("data.prompt is set, but CTC targets are the text alone. Set data.targets=seq2seq.")
+            raise SettingsError("data.prompt is set, but CTC targets cannot have one. Set data.targets=seq2seq.")
         if self._language_tag not in ("auto", "none"):
             raise SettingsError(
-                f"data.prompt and data.language_tag={self._language_tag} would both start the targets. Set the tag "
-                "to none. A prompt can hold it, as <lang:{target_language}>."
+                f"data.prompt and data.language_tag={self._language_tag} would both start the targets. Set "
+                "data.language_tag=none. To keep the tag, write <lang:{target_language}> in the prompt."
             )
         self._language_tag = "none"
         return Prompt(template)
@@ -73,7 +73,7 @@ class SpeechToText(FrontEndTask):
             self._targets_of(split, samples=split.is_training) if self._encodes_text or self._prompt else None
         )
         for table in corpus.tables if self._targets and split.is_training else ():
-            split.engine.store.tell(tokenizing.check_spelling(table, self.tokenizer(split.engine)))
+            split.engine.store.tell(text_checks.check_unknown_tokens(table, self.tokenizer(split.engine)))
         self._prompts = self._prompts_of(split)
         self._prompt_columns = list(map(self._prompt.columns_in, corpus.tables)) if self._prompt else []
         self._speakers = self._speakers_of(split) if self._speaker_source and corpus.has("speaker") else None
@@ -87,7 +87,7 @@ class SpeechToText(FrontEndTask):
         return self._batch(drawn, self.inputs.fields(items), lengths)
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> SpeechToTextBatch | None:
-        """Stored features are read straight into the batch."""
+        """Reads stored features straight into the batch. Returns None if the rows must go through `load`."""
         if not (stored := self.inputs.stored_places(order.rows)):
             return None
         (files, places), drawn = stored, list(draws)
@@ -155,7 +155,10 @@ class SpeechToText(FrontEndTask):
                 outputs = split.ticks // ticks(engine.step_seconds() * subsampling / least_stretch)
                 rules[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
         if engine.run.batching.caps_tokens and getattr(self._tokenizer_source, "sampling", None):
-            engine.store.tell("data.tokenizer.sampling makes targets longer than the caps count them. Leave some room.")
+            engine.store.tell(
+                "The caps on tokens do not count the extra tokens that data.tokenizer.sampling adds, so a batch can "
+                "exceed them. Set them lower to leave room."
+            )
         return split.plan_training(split.measure(tokens=tokens), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
@@ -210,7 +213,7 @@ class SpeechToText(FrontEndTask):
         source = self._tokenizer_source
         sampling = source.sampling if samples and isinstance(source, TokenizerOptions) else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
-        split.engine.store.tell(tokenizing.check_language_tags(targets, split.corpus))
+        split.engine.store.tell(text_checks.check_language_tags(targets, split.corpus))
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:
@@ -241,11 +244,11 @@ class SpeechToText(FrontEndTask):
     def tokenizer_coverage(self, split: Split) -> dict[str, Coverage]:
         reader = split.engine.reader
         tables = [table for role in reader.splits for table in reader.tables(role) if table.has("text")]
-        found = (tokenizing.table_coverage(table, self.tokenizer(split.engine)) for table in tables)
+        found = (text_checks.table_coverage(table, self.tokenizer(split.engine)) for table in tables)
         return {name: coverage for of_table in found for name, coverage in of_table.items()}
 
     def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
-        return tokenizing.table_coverage(table, self.tokenizer(split.engine), tokenizing.SAMPLED_LINES)
+        return text_checks.table_coverage(table, self.tokenizer(split.engine), text_checks.SAMPLED_LINES)
 
     def costliest_settings(self) -> dict[str, Any]:
         return {"batching": {"costliest_first": "joint"}}
@@ -261,11 +264,11 @@ class SpeechToText(FrontEndTask):
             return []
         try:
             tokenizer = self.tokenizer(split.engine)
-            doubts = {"prompt": self._prompt and PromptEncoder(self._prompt, tokenizer).check(table)}
+            warnings = {"prompt": self._prompt and PromptEncoder(self._prompt, tokenizer).check(table)}
         except DataError as error:
             return [Problem("error", "prompt" if self._prompt else "tokenizer", str(error))]
-        doubts["unknown tokens"] = tokenizing.check_spelling(table, tokenizer)
-        return [Problem("warning", kind, message) for kind, message in doubts.items() if message]
+        warnings["unknown tokens"] = text_checks.check_unknown_tokens(table, tokenizer)
+        return [Problem("warning", kind, message) for kind, message in warnings.items() if message]
 
     def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
         engine = split.engine
@@ -287,5 +290,5 @@ class SpeechToText(FrontEndTask):
         if steps >= needed:
             return None
         is_fatal = self._target_kind == "ctc" and not engine.run.filter.ctc_subsampling
-        message = f"It needs {needed} outputs, and gives {steps} at a subsampling of {subsampling}."
+        message = f"Its text needs {needed} outputs, but its audio gives {steps} at a subsampling of {subsampling}."
         return Problem("error" if is_fatal else "warning", "too short for CTC", message)

@@ -9,7 +9,7 @@ from speech_datamodule.errors import ManifestError, SettingsError
 
 
 class Side(NamedTuple):
-    """`path` is raw text, which may be gzipped, or what comes before `.bin` and `.idx`."""
+    """One language's file. `path` is raw text, which may be gzipped, or the prefix of a `.bin` and an `.idx`."""
 
     path: Path
     language: str
@@ -39,7 +39,10 @@ def _side(candidates: list[str], language: str) -> Side:
 
 
 def find_text_splits(name: str, root: Path, pairs: list[str], *, wants_alignments: bool) -> list[TextSplit]:
-    """One for each of `pairs`. With none given, for each that fairseq binarized, or else the one file of that name."""
+    """Returns a split for each of `pairs`.
+
+    With no `pairs`, it returns one for each pair that fairseq binarized, or else the single file of that name.
+    """
     prefix = re.sub(r"\.(bin|idx)$", "", str(root / name))
     if not pairs:
         found = (
@@ -68,7 +71,7 @@ def find_text_splits(name: str, root: Path, pairs: list[str], *, wants_alignment
 
 
 def find_dictionary(sides: list[Side]) -> Path:
-    """The one that fairseq-preprocess left beside binarized text."""
+    """Returns the dictionary that fairseq-preprocess left beside the binarized text."""
     found = []
     for side in sides:
         candidates = [side.path.parent / f"dict.{side.language}.txt", side.path.parent / "dict.txt"]

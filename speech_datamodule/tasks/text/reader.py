@@ -1,4 +1,4 @@
-"""Opens text splits as tables. Raw text is binarized on the way, so the tokenizers are here too."""
+"""Opens text splits as tables. It binarizes raw text as it does so, and so it also holds the tokenizers."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from speech_datamodule.parallel import usable_cores
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Source
 from speech_datamodule.storage.indexed import IndexedSequences
-from speech_datamodule.tasks import tokenizing
+from speech_datamodule.tasks import text_checks, tokenizing
 from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary, find_text_splits
 from speech_datamodule.tasks.text.table import TextTable
 from speech_datamodule.text.binarizing import binarize
@@ -47,7 +47,7 @@ class TextReader(Reader):
         if getattr(self._sources["tokenizer"], "sampling", None) is not None:
             raise SettingsError("data.tokenizer.sampling cannot apply to text that is binarized once. Set it to null.")
         if len({"-" in pair for pair in self._pairs}) > 1:
-            raise SettingsError(f"data.pairs is {self._pairs}. Give either pairs or single languages.")
+            raise SettingsError(f"data.pairs is {self._pairs}. Give either pairs or single languages, but not both.")
 
     @classmethod
     def of(cls, engine: Engine) -> "TextReader":
@@ -71,18 +71,18 @@ class TextReader(Reader):
             splits = next(filter(None, map(self._files_of_role, self.splits)), [])
             sources, targets = [split.source for split in splits if split.source], [split.target for split in splits]
             sides = (sources or targets) if name == "source_tokenizer" else targets
-            of_rows = sides
+            counted_sides = sides
             if isinstance(source, TokenizerOptions) and source.trains and any(side.is_binarized for side in sides):
                 source = dataclasses.replace(
                     source, dictionary=find_dictionary([side for side in sides if side.is_binarized])
                 )
             elif not has_own:
-                sides, of_rows = sources + targets, targets
+                sides, counted_sides = sources + targets, targets
 
             def texts() -> Sequence[Texts]:
                 self.require("train")
                 return [
-                    Texts.of_file(side.path, side.language, own_rows=side in of_rows)
+                    Texts.of_file(side.path, side.language, own_rows=side in counted_sides)
                     for side in dict.fromkeys(sides)
                     if not side.is_binarized
                 ]
@@ -91,10 +91,17 @@ class TextReader(Reader):
 
         return self.store.asset(name, make)
 
-    def coverage(self, only: str | None = None, most: int = tokenizing.MOST_LINES) -> dict[str, Coverage]:
-        """Of the first lines of every split, or of the one that is named."""
+    def coverage(self, only: str | None = None, most: int = text_checks.MOST_LINES) -> dict[str, Coverage]:
+        """Measures the first `most` lines of each raw text file, in every split or in the one named by `only`."""
+
+        def measure(path: Path, tokenizer: TokenizerLike) -> Coverage:
+            lines = file_lines(path)
+            coverage = measure_coverage(tokenizer, itertools.islice(lines, most))
+            has_more = next(lines, None) is not None
+            return dataclasses.replace(coverage, sample=f"its first {most:,} lines" if has_more else None)
+
         return {
-            side.path.name: measure_coverage(self.tokenizer(name), itertools.islice(file_lines(side.path), most))
+            side.path.name: measure(side.path, self.tokenizer(name))
             for role in self.splits
             for split in self._files_of_role(role)
             for side, name in ((split.source, "source_tokenizer"), (split.target, "tokenizer"))

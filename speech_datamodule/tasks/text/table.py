@@ -1,4 +1,4 @@
-"""A split of binarized text as a table. Its rows are its lines, so nothing is stored for them."""
+"""Presents a split of binarized text as a table. Each line is a row, so the table stores nothing of its own."""
 
 import zlib
 from collections.abc import Sequence

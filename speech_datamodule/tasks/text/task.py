@@ -1,4 +1,4 @@
-"""Binarized text, alone or in pairs."""
+"""The task that serves binarized text, alone or in pairs."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import Caps
 from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.tasks import tokenizing
+from speech_datamodule.tasks import text_checks
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text.batch import TextBatch
 from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
@@ -58,14 +58,15 @@ class TextTask(BuiltInTask):
         for side, tokenizer in self._tokenizers.items():
             if side in ids and _has_id_outside(ids[side], tokenizer.vocab_size):
                 raise RowError(
-                    f"{table.origins[side]} has an id past the vocabulary of {tokenizer.vocab_size}. "
+                    f"{table.origins[side]} has an id outside the vocabulary of {tokenizer.vocab_size}. "
                     "Use the dictionary that it was binarized with."
                 )
         tag, pairs = self._tags[number], ids.get("alignments")
         if pairs is not None:
             if len(pairs) % 2 or (pairs.reshape(-1, 2) >= (len(ids["source"]), len(ids["target"]))).any():
                 raise RowError(
-                    f"{table.origins['alignments']} aligns a position past a sentence's end. Align the same tokens."
+                    f"{table.origins['alignments']} aligns a position past a sentence's end. Make the alignments from "
+                    "the same tokens as the text."
                 )
             pairs = pairs.reshape(-1, 2) + np.array([0, len(tag)])
         return TextItem(
@@ -130,10 +131,10 @@ class TextTask(BuiltInTask):
         )
 
     def _tags_of(self, split: Split) -> list[list[int]]:
-        """The ids that each table's targets start with."""
+        """Returns for each table the ids that its targets start with: a language tag, or nothing."""
         tokenizer = TextReader.of(split.engine).tokenizer("tokenizer")
         targets = Targets(tokenizer, "seq2seq", self._language_tag)
-        split.engine.store.tell(tokenizing.check_language_tags(targets, split.corpus))
+        split.engine.store.tell(text_checks.check_language_tags(targets, split.corpus))
         plain = len(tokenizer.encode("")) + 1
         return [targets.encode("", table.value("target_language", 0))[:-plain] for table in split.corpus.tables]
 
@@ -155,7 +156,7 @@ class TextTask(BuiltInTask):
         return Preview(tokens=" → ".join(texts))
 
     def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
-        return TextReader.of(split.engine).coverage(table.name, tokenizing.SAMPLED_LINES)
+        return TextReader.of(split.engine).coverage(table.name, text_checks.SAMPLED_LINES)
 
     def reads_only_mono_audio(self, table: Table) -> bool:
         return False

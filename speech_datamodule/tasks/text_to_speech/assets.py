@@ -1,4 +1,4 @@
-"""The phones, speakers and statistics of a synthesis corpus: from files, or found in the training data."""
+"""Finds the phones, speakers and statistics of a synthesis corpus, in files or from the training data."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,7 @@ from speech_datamodule.text import phones
 
 # The settings that name a file.
 FILES = (*FILES_BESIDE, "pitch_stats", "energy_stats")
-# Those that decide which rows are surveyed, and what they give.
+# The settings that decide which rows are scanned for phones and statistics, and what is found in them.
 _IN_CACHE_KEYS = ("batching", "filter", "n_frames_unit", "tokens", "sample_rate", "hop_length", "spectrogram")
 _ROWS_LOOKED_AT = 200
 
@@ -37,7 +37,7 @@ class SynthesisAssets:
         self._engine, self._settings, self.reader = engine, engine.settings, engine.reader
 
     def symbols(self) -> dict[str, Any]:
-        """The `ids` of the phones, and the vocabulary's `size`."""
+        """Returns the `ids` of the phones, and the vocabulary's `size`."""
         return self.reader.store.asset("phones", lambda: self._cached("phones", self._survey_symbols))
 
     def speakers(self) -> Mapping[str, int]:
@@ -49,7 +49,7 @@ class SynthesisAssets:
         return self.reader.store.asset("speakers", number)
 
     def statistics(self) -> dict[str, Any]:
-        """The means and scales of `feats`, `pitch` and `energy`, each of which may be None."""
+        """Returns the means and scales of `feats`, `pitch` and `energy`, each of which may be None."""
 
         def compute() -> list[list[float]]:
             corpus, rows = self.reader.training_corpus(), self._engine.training_rows()
@@ -76,7 +76,7 @@ class SynthesisAssets:
         return self.reader.first_corpus().tables[0].facts.synthesis_stage
 
     def file(self, name: str) -> Path | None:
-        """The one that the setting names, or else the one that the normaliser left beside its metadata."""
+        """Returns the file that a setting names, or else the one that the normaliser left beside its metadata."""
         if self._settings[name]:
             return self.reader.paths.file(self._settings[name])
         if name not in FILES_BESIDE or self.stage != "normalised":
@@ -93,12 +93,12 @@ class SynthesisAssets:
                 yield from (record_of(table, index, self.reader.tokens) for index in rows)
 
     def token_counts(self, corpus: Corpus) -> np.ndarray:
-        """Each row's tokens without blanks, and with them."""
+        """Returns each row's number of tokens without blanks, and with them."""
 
         def of_table(table: Table) -> np.ndarray:
             speller = self.speller() if table.facts.is_text_only else None
             tokens, blank = speller.tokens if speller else self.reader.tokens, self._blank(table)
-            # A function can change under the same name.
+            # A function can change and keep its name, so its counts are not cached.
             key = None if callable(tokens) else ["synthesis", table.version, tokens, blank]
             count = PhoneCounter(tokens, blank, speller)
             return counted(table, count, self._engine.run.loader, self.reader.store.cache, key)
@@ -116,7 +116,7 @@ class SynthesisAssets:
         return Speller(tokens=tokens, blank=blank, ids=self.symbols()["ids"])
 
     def spelling(self) -> dict[str, str]:
-        """What `auto` came to mean for `tokens` and for `blank`, which inference must repeat."""
+        """Returns what `auto` resolved to in training for `tokens` and `blank`, since inference must use the same."""
 
         def find() -> dict[str, str]:
             try:
@@ -124,8 +124,9 @@ class SynthesisAssets:
                 table = (self.reader.training_corpus() if is_restored else self.reader.first_corpus()).tables[0]
             except DataError as error:
                 raise SettingsError(
-                    f"How training turned text into ids is not saved, and its manifest cannot be read. {error} Or "
-                    'say how, as in from_checkpoint(..., tokens="characters", blank="none").'
+                    "The checkpoint does not record how training turned text into ids, and the training manifest "
+                    f"cannot be read. {error} You can instead give both settings, as in "
+                    'from_checkpoint(..., tokens="characters", blank="none").'
                 ) from error
             stage = table.facts.synthesis_stage
             blank: phones.Blank = "syllable" if stage else "none"
@@ -170,7 +171,7 @@ class SynthesisAssets:
         corpus = self.reader.first_corpus()
         if corpus.tables[0].facts.is_text_only:
             raise SettingsError(
-                "Text to speak needs the symbols that the model was trained on. Make the DataModule with "
+                "Encoding new text needs the symbols that the model was trained on. Make the DataModule with "
                 "from_checkpoint, or set data.train or data.phones."
             )
         if self.stage == "normalised":

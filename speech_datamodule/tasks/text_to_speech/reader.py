@@ -30,7 +30,7 @@ _SECONDS_PER_CHARACTER = 0.07
 
 
 class SynthesisReader(SpeechReader):
-    """Metadata counts frames, so its rows have no length in seconds until the hop is known."""
+    """PaddleSpeech's metadata counts frames, so its rows have no length in seconds until the hop is known."""
 
     def __init__(self, settings: Settings) -> None:
         rate = settings["sample_rate"]
@@ -57,8 +57,8 @@ class SynthesisReader(SpeechReader):
         table = self.table(key)
         if table.facts.headers.get("text") == "text" and ":" in (table.column_for("normalized_text") or ""):
             self.store.tell(
-                f"{table.manifest} has both text and normalized_text, and text is used. NeMo's synthesis models take "
-                "the other: +data.manifest.columns.text=normalized_text."
+                f"{table.manifest} has both text and normalized_text, and text is used. NeMo's synthesis models use "
+                "normalized_text; to do the same, set +data.manifest.columns.text=normalized_text."
             )
         return [table]
 
@@ -88,7 +88,7 @@ class SynthesisReader(SpeechReader):
 
     def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
         def of_records() -> str:
-            # Of the arrays, only which ones a record has: their paths may change.
+            # The arrays' paths may change, so the digest has only which arrays each record has.
             total = hashlib.sha256()
             for record in map(json.loads, table.values("extra:record")):
                 total.update(repr([record.get("durations"), [name in record for name in ARRAY_FIELDS]]).encode())
@@ -102,20 +102,20 @@ class SynthesisReader(SpeechReader):
         return columns
 
     def _text_in(self, source: Source) -> Path | pa.Table | None:
-        """The table or the local file that a source names, if it is one."""
+        """Returns the Arrow table or the local file that a source names, or None for anything else."""
         if not isinstance(source.path, str):
             return source.path if isinstance(source.path, pa.Table) else None
         paths = self.paths if source.root is None else self.paths.under(str(source.root))
         return None if paths.url(source.path) else paths.manifest(source.path)
 
     def _measure_layout(self) -> dict[str, int]:
-        # Before any selection, which may itself need the lengths in seconds.
+        # This reads the whole table, since selecting rows may itself need their lengths in seconds.
         key = next((key for keys in self.splits.values() for key in keys), None)
         table, failures = self.first_corpus().tables[0] if key is None else self.whole_table(key), []
         if not table.facts.synthesis_stage:
             return {"width": self.spectrogram.feature_size, "hop_length": _USUAL_HOP}
         locator = self.locator(table)
-        # The longest rows tell the hop most exactly.
+        # The longest rows give the best estimate of the hop.
         for index in np.argsort(-table.columns["n_frames"].to_numpy(), kind="stable")[:_MOST_ROWS_TRIED].tolist():
             record, hop = record_of(table, index, self.tokens), _USUAL_HOP
             try:

@@ -1,4 +1,4 @@
-"""A row of any manifest as a text-to-speech record, and its features and waveform."""
+"""Turns a row of any manifest into a text-to-speech record, and loads its features and waveform."""
 
 import dataclasses
 import json
@@ -21,12 +21,14 @@ Tokens = str | Callable[[str], Sequence[str] | Sequence[int]]
 
 
 def record_of(table: Table, index: int, tokens: Tokens) -> dict[str, Any]:
-    """Metadata as it was written; or a row of any other manifest, in the form of raw metadata."""
+    """Returns a row of PaddleSpeech's metadata as it was written, or any other row in the form of raw metadata."""
     if table.facts.synthesis_stage:
         return json.loads(table.value("extra:record", index))
     column = table.column_for("phones" if tokens == "auto" else tokens) if isinstance(tokens, str) else None
     if not column and not (table.has("text") and (callable(tokens) or tokens in ("auto", "characters"))):
-        raise SettingsError(f"{table.manifest} has no column for data.tokens={tokens}. Add it, or choose other tokens.")
+        raise SettingsError(
+            f"{table.manifest} has no column for data.tokens={tokens}. Add the column, or change data.tokens."
+        )
     written = table.value(column or "text", index) or ""
     if callable(tokens):
         written = tokens(written)
@@ -39,7 +41,7 @@ def record_of(table: Table, index: int, tokens: Tokens) -> dict[str, Any]:
 def read_wave(locator: Locator, location: str, sample_rate: int) -> np.ndarray:
     def decode(source: Sound | Matrix) -> np.ndarray:
         if not isinstance(source, Sound) or source.sample_rate != sample_rate:
-            found = f"at {source.sample_rate} Hz" if isinstance(source, Sound) else "not sound"
+            found = f"at {source.sample_rate} Hz" if isinstance(source, Sound) else "not audio"
             raise RowError(
                 f"it is {found}, but data.sample_rate is {sample_rate}. Set the rate that the features were made at"
             )
@@ -60,7 +62,7 @@ class Synthesis:
     hop_length: int
 
     def raw(self, row: int) -> tuple[dict[str, Any], np.ndarray, np.ndarray | None]:
-        """The record, its features before normalising, and the waveform if they were computed from it."""
+        """Returns the record, its features before normalising, and the waveform if they were computed from it."""
         number, index = self.rows.corpus.locate(row)
         record = record_of(self.rows.corpus.tables[number], index, self.tokens)
         if "feats" in record:

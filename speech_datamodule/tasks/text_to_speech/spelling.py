@@ -1,4 +1,4 @@
-"""Text that has no recording, as the ids that training would have given it."""
+"""Encodes text that has no recording into the ids that training would have given it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class Speller:
         return list(text) if self.tokens == "characters" else text.split()
 
     def symbols_of_row(self, table: Table, index: int) -> list[Any]:
-        """Where phones are needed and have no column, the text must be phones."""
+        """If the model needs phones and the table has no column of them, the text itself must be phones."""
         takes_phones = isinstance(self.tokens, str) and self.tokens != "characters"
         column = table.column_for(self.tokens) if takes_phones else None  # type: ignore[arg-type]
         written = table.value(column or "text", index) or ""

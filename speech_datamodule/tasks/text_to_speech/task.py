@@ -1,4 +1,4 @@
-"""Phones, their spectrogram and their waveform."""
+"""The task that serves phones or characters, with their spectrogram and waveform."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -74,8 +74,8 @@ class TextToSpeech(BuiltInTask):
             if abs(len(wave) - len(features) * hop) > hop:
                 raise RowError(
                     f"{record['wave']} has {len(wave)} samples for {len(features)} frames, about "
-                    f"{len(wave) / len(features):.0f} "
-                    f"a frame, but data.hop_length is {hop}. Set the hop that the features were made with."
+                    f"{len(wave) / len(features):.0f} a frame, but data.hop_length is {hop}. "
+                    "Set it to the hop that the features were made with."
                 )
         if wave is not None and self._window_frames:
             start = int(draw.generator("window").integers(max(0, len(features) - self._window_frames) + 1))
@@ -94,7 +94,7 @@ class TextToSpeech(BuiltInTask):
                 lacking = rows[[value is None for value in values].index(True)]
                 raise DataError(
                     f"{self.fields.corpus.describe(lacking)} has no {name}, though other rows do. "
-                    "Give it to all or none."
+                    "Give it to every row or to none."
                 )
             return None if missing else values
 
@@ -105,7 +105,8 @@ class TextToSpeech(BuiltInTask):
             by_token = all(len(value) == len(u.tokens) for value, u in zip(values, utterances, strict=True))
             if not by_token and any(len(value) != len(u.features) for value, u in zip(values, utterances, strict=True)):
                 raise DataError(
-                    f"{self.fields.corpus.describe(rows[0])}: its batch has {name} both by phone and by frame. Use one."
+                    f"{self.fields.corpus.describe(rows[0])}: its batch has {name} both by phone and by frame. "
+                    "Give every row the same kind."
                 )
             return pad_rows(values, 0 if by_token else frames)
 
@@ -115,7 +116,8 @@ class TextToSpeech(BuiltInTask):
         embeddings = all_or_none("spk_emb", [item.embedding for item in items])
         if embeddings and len(set(map(len, embeddings))) > 1:
             raise DataError(
-                f"{self.fields.corpus.describe(rows[0])}: its batch has spk_emb of several sizes. Use one extractor."
+                f"{self.fields.corpus.describe(rows[0])}: its batch has spk_emb of several sizes. "
+                "Make all the speaker embeddings with one model."
             )
         return TextToSpeechBatch(
             **self.fields.common(rows),
@@ -137,7 +139,7 @@ class TextToSpeech(BuiltInTask):
         )
 
     def _texts(self, rows: list[int]) -> list[str] | None:
-        """Metadata has only phones or ids where its text would be."""
+        """Returns None for PaddleSpeech's metadata, which has phones or ids in place of text."""
         is_metadata = any(table.facts.synthesis_stage for table in self.fields.corpus.tables)
         return None if is_metadata else self.fields.column("text", rows)
 

@@ -19,7 +19,7 @@ class _Item(NamedTuple):
 
 
 class TextOnly(BuiltInTask):
-    """An evaluation set is one table, so a row's number is its place there."""
+    """Serves one evaluation set. That is a single table, so a row's number is also its index in the table."""
 
     def prepare(self, split: Split, source: RowSource) -> None:
         assets, (self._table,) = SynthesisAssets(split.engine), split.corpus.tables
@@ -31,7 +31,7 @@ class TextOnly(BuiltInTask):
             return _Item(
                 row.number, tokens, look_up(self._table.value("speaker", row.number), self._speakers, "speaker")
             )
-        # A model of one speaker needs no name.
+        # If the model has only one speaker, the row need not name it.
         return _Item(row.number, tokens, next(iter(self._speakers.values())) if len(self._speakers) == 1 else None)
 
     def collate(self, items: list[_Item]) -> TextToSpeechBatch:

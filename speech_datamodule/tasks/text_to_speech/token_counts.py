@@ -1,4 +1,4 @@
-"""How many tokens each row of a synthesis corpus has, without blanks and with them."""
+"""Counts the tokens of each row of a synthesis corpus, without blanks and with them."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,7 @@ from speech_datamodule.text.scanning import text_blocks
 
 @dataclasses.dataclass(frozen=True)
 class PhoneCounter:
-    """A table of text with no recordings has a `speller`."""
+    """`speller` is set only for a table of text with no recordings."""
 
     tokens: Tokens
     blank: Blank
@@ -47,5 +47,5 @@ class PhoneCounter:
         try:
             return len(phones), len(with_blanks(phones, self.blank))
         except RowError:
-            # It is reported when the row is loaded.
+            # The error is reported later, when the row is loaded.
             return len(phones), len(phones)

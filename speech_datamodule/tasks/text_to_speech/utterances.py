@@ -1,4 +1,4 @@
-"""One text-to-speech record as arrays. The normaliser and the DataModule share this, so they give the same values."""
+"""Turns a text-to-speech record into arrays. The normaliser and the DataModule share this, so their values match."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _TOLERATED_FRAMES = 3
 
 
 def read_array(locator: Locator, location: str) -> np.ndarray | None:
-    """A .npy file as float32, or None if the file is something else."""
+    """Reads a .npy file as float32. Returns None for any other kind of file."""
 
     def read() -> np.ndarray | None:
         with locator.blob(*parse_location(location)[:3]) as blob:
@@ -36,7 +36,7 @@ def read_array(locator: Locator, location: str) -> np.ndarray | None:
 
 
 def read_scaler(path: Path) -> list[list[float]]:
-    """PaddleSpeech's statistics: the means, then the scales."""
+    """Reads PaddleSpeech's statistics: a row of means, and then a row of scales."""
     rows = read_array(Locator([path.parent]), str(path))
     if rows is None or rows.ndim != 2 or len(rows) != 2 or (rows[1] < 0).any():
         raise ManifestError(f"{path} is not a .npy of two rows, the means and the scales. Compute it again.")
@@ -51,11 +51,11 @@ class Scaler:
         self.scale = np.where(scale > 0, scale, np.float32(1))
 
     def apply(self, values: np.ndarray, name: str) -> np.ndarray:
-        """In place."""
+        """Normalises the values in place, and returns them."""
         if (width := values.shape[1] if values.ndim == 2 else 1) != len(self.mean):
             raise DataError(
-                f"{name} has {width} bins, but the statistics have {len(self.mean)}. Give the ones made from these "
-                f"features."
+                f"{name} has {width} bins, but the statistics have {len(self.mean)}. "
+                "Give statistics that were computed from these features."
             )
         values -= self.mean
         values /= self.scale
@@ -85,7 +85,7 @@ class UtteranceMaker:
     allows_unknown: bool = False
 
     def array(self, value: Any, field: str) -> np.ndarray:
-        """From a path, or from numbers written in the record."""
+        """Reads an array from a path, or from numbers that are written in the record."""
         try:
             values = (
                 read_array(self.locator, value)
@@ -103,7 +103,7 @@ class UtteranceMaker:
         if values.ndim != 2 or not len(values) or abs(len(values) - record["feats_lengths"]) > _TOLERATED_FRAMES:
             raise RowError(
                 f"{record['feats']} has the shape {values.shape}, but feats_lengths is {record['feats_lengths']}. "
-                f"Fix it."
+                "Correct feats_lengths, or extract the features again."
             )
         return values
 
@@ -128,7 +128,7 @@ class UtteranceMaker:
             )
 
         def spread(values: np.ndarray) -> np.ndarray:
-            """A blank lasts no time and has no pitch."""
+            """Gives each token its phone's value, and each blank 0."""
             return np.append(values, values.dtype.type(0))[places]
 
         def contour(field: str) -> np.ndarray | None:
@@ -140,7 +140,7 @@ class UtteranceMaker:
             if not len(values) or abs(len(values) - len(features)) > _TOLERATED_FRAMES:
                 raise RowError(
                     f"its {field} has {len(values)} values for {len(phones)} phones and {len(features)} frames. "
-                    f"Extract it again."
+                    "Extract it again."
                 )
             return np.pad(values[: len(features)], (0, max(0, len(features) - len(values))), mode="edge")
 
@@ -149,6 +149,7 @@ class UtteranceMaker:
 
 
 def _fitted(written: Sequence[int], phones: int, frames: int) -> np.ndarray:
+    """Returns the durations, adjusted at the end so that they sum to `frames`."""
     durations = np.array(written, dtype=np.int64)
     if len(durations) != phones or durations.min() < 0 or abs(durations.sum() - frames) > _TOLERATED_FRAMES:
         raise RowError(

@@ -1,0 +1,72 @@
+"""Checks that a tokenizer suits a corpus: that it covers the text, and has a tag for each language."""
+
+import dataclasses
+
+from speech_datamodule.errors import SettingsError
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.reporting import name_some
+from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE, Coverage, measure_coverage
+from speech_datamodule.text.pretrained import PretrainedTokenizer
+from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.scanning import group_sizes, spread_rows, texts_at
+from speech_datamodule.text.targets import Targets
+from speech_datamodule.text.tokenizer import Tokenizer
+
+# Coverage is measured on at most this many lines: for a report, at a resume, and at every start.
+MOST_LINES, SAMPLED_LINES, _LINES_CHECKED = 100_000, 2000, 200
+
+
+def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINES) -> dict[str, Coverage]:
+    """Returns the coverage of each language, measured on at most `most` evenly spread rows."""
+    if not table.has("text"):
+        return {}
+    codes, languages = table.categories("target_language")
+    totals, coverages = group_sizes(codes, len(languages)), {}
+    for language, total, rows in zip(languages, totals.tolist(), spread_rows(codes, totals, most), strict=True):
+        coverage = measure_coverage(tokenizer, texts_at(table.columns["text"], rows))
+        sample = f"{len(rows):,} of {total:,} rows, evenly spread" if len(rows) < total else None
+        coverages[f"{table.key} {language}".strip()] = dataclasses.replace(coverage, sample=sample)
+    return coverages
+
+
+def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
+    """Raises if a tag that the settings require is missing. Returns a warning, or None."""
+    tokenizer = targets.tokenizer
+    if targets.kind == "ctc" or targets.tag == "none":
+        return None
+    if isinstance(tokenizer, PretrainedTokenizer) and targets.tag != "auto":
+        raise SettingsError(
+            f"data.language_tag is {targets.tag}, but a pretrained tokenizer has no such tags. Set it to none, and "
+            "write the model's own tag in data.prompt, as in <|{target_language}|>."
+        )
+    if not isinstance(tokenizer, Tokenizer):
+        if targets.tag == "append":
+            raise SettingsError("data.language_tag=append does not work with your own tokenizer. Use prepend or none.")
+        return None
+    for table in corpus.tables:
+        languages = table.categories("target_language")[1]
+        missing = [language for language in languages if language not in tokenizer.languages]
+        if missing and targets.tag != "auto":
+            lacking = name_some(f"<lang:{language}>" for language in missing if language)
+            problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
+            raise SettingsError(
+                f"{table.manifest} {problem}. Give each row a language that has a tag, or set data.language_tag=none."
+            )
+        if any(missing) and tokenizer.languages:
+            lacking = name_some(filter(None, missing))
+            return f"The vocabulary has no tag for {lacking} in {table.name}, so <unk> is used instead."
+    return None
+
+
+def check_unknown_tokens(table: Table, tokenizer: TokenizerLike) -> str | None:
+    """Returns a warning if a pretrained vocabulary lacks much of the text, such as all its lower-case letters."""
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        return None
+    for name, coverage in table_coverage(table, tokenizer, _LINES_CHECKED).items():
+        if coverage.unknown_rate > MOST_UNKNOWN_SHARE:
+            return (
+                f"The pretrained tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of its tokens "
+                f"are unknown, as in {name_some(word for word, _ in coverage.lost.most_common())}. Match the text to "
+                "the vocabulary with data.tokenizer.normalizer, as in [remove_punctuation,upper]."
+            )
+    return None
