@@ -105,8 +105,7 @@ class Cache:
 
         `write` is given a stem, and makes one file for each suffix.
         """
-        name = f"{kind}-{digest([_LAYOUT_VERSION, key])}"
-        paths, seal = [self.folder / f"{name}{suffix}" for suffix in suffixes], self.folder / f"{name}.sum"
+        name, paths, seal = self._entry(kind, key, suffixes)
         if self._are_whole(paths, seal):
             return paths
         try:
@@ -133,10 +132,20 @@ class Cache:
             ) from error
         return paths
 
+    def find(self, kind: str, key: Any, suffix: str) -> Path | None:
+        """Returns the entry's file, or None if it is absent or damaged. It writes nothing and waits for no lock."""
+        _, paths, seal = self._entry(kind, key, [suffix])
+        return paths[0] if self._are_whole(paths, seal) else None
+
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
         """As `file`, for a value that JSON can hold."""
         path = self.file(kind, key, ".json", lambda partial: partial.write_text(json.dumps(compute())))
         return json.loads(path.read_text())
+
+    def _entry(self, kind: str, key: Any, suffixes: Sequence[str]) -> tuple[str, list[Path], Path]:
+        """Returns the entry's name, its files, and the file that holds their checksums."""
+        name = f"{kind}-{digest([_LAYOUT_VERSION, key])}"
+        return name, [self.folder / f"{name}{suffix}" for suffix in suffixes], self.folder / f"{name}.sum"
 
     @staticmethod
     def _are_whole(paths: list[Path], seal: Path) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,9 @@ from typing import Any
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
+
+# A file's format and header are detected from this many lines.
+SAMPLE_LINES = 20
 
 
 @contextlib.contextmanager
@@ -20,6 +24,13 @@ def reading(path: Path | str) -> Iterator[None]:
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise ManifestError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Opens a user's file in binary mode, and decompresses it if its name ends in .gz."""
+    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        yield file
 
 
 def not_utf8(path: Path | str, line: int) -> ManifestError:
@@ -35,7 +46,7 @@ def too_long(path: Path | str, line: int, limit: int = MAX_LINE_BYTES) -> Manife
 
 def numbered_lines(path: Path, *, keep_ends: bool = False, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
     """Each line with its number, from 1. LF, CRLF and CR end a line; a name ending in .gz is decompressed."""
-    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as binary:
+    with open_bytes(path) as binary:
         yield from lines_in(path, binary, 1, keep_ends=keep_ends, limit=limit)
 
 
@@ -59,3 +70,8 @@ def lines_in(
 def filled_lines(path: Path, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, without the spaces and tabs around them."""
     return ((number, content) for number, line in numbered_lines(path, limit=limit) if (content := line.strip(" \t")))
+
+
+def first_lines(path: Path) -> list[str]:
+    """Returns the first few of `filled_lines`, for detecting the file's format."""
+    return [line for _, line in itertools.islice(filled_lines(path), SAMPLE_LINES)]

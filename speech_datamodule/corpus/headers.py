@@ -1,6 +1,5 @@
 """The headers of a table's rows: read once, by one process or a whole job, and cached."""
 
-import contextlib
 import functools
 import itertools
 from collections import deque
@@ -19,10 +18,6 @@ from speech_datamodule.reporting import progress
 # Headers are mostly a wait for storage, so more threads than cores pay.
 HEADER_THREADS, HEADERS_PER_TASK = 16, 64
 _NUMBER, _FIELDS = np.dtype("<i8"), 3
-
-
-class _NotCachedError(Exception):
-    pass
 
 
 class Headers:
@@ -47,7 +42,7 @@ class Headers:
 
     def read_together(self, job: Job) -> None:
         """Fills each rank's cache. The ranks first complete the receipts, so that they never meet under a lock."""
-        cached = self._cached()
+        cached = self._cache.find("headers", self._key, ".npy")
         are_warm = job.gather(cached is not None)
         if all(are_warm):
             return
@@ -70,14 +65,6 @@ class Headers:
             result = job.broadcast(piece.astype(_NUMBER).tobytes(), source)
             if receipts:
                 receipts.add(number, result)
-
-    def _cached(self) -> Path | None:
-        def refuse(path: Path) -> None:
-            raise _NotCachedError
-
-        with contextlib.suppress(_NotCachedError):
-            return self._cache.file("headers", self._key, ".npy", refuse)
-        return None
 
     def _file(self) -> Path:
         def write(path: Path) -> None:

@@ -8,7 +8,7 @@ from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.fbank import Fbank
-from speech_datamodule.manifests.arrow_tables import as_arrow
+from speech_datamodule.manifests.arrow_export import as_arrow
 from speech_datamodule.options import PathLike
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Splits

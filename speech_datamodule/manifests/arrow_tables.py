@@ -1,29 +1,23 @@
-"""Arrow tables in memory: those that users give as a source, and those that `read_manifest` gives them."""
+"""Reads an Arrow table that a user gives as a source."""
 
-import contextlib
 import dataclasses
-import io
 import json
-import os
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
-import xxhash
 
 from speech_datamodule.cache import Cache
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.caching import cached_table
+from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.cells import Cells
 from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import (
     ALTERATIONS,
-    IDENTITY,
     INTERNAL,
-    MANIFEST_ROW,
     PROBLEM,
     TEXT_PROBLEM,
     Facts,
@@ -32,38 +26,19 @@ from speech_datamodule.manifests.facts import (
 from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.parquet import holds_bytes, read_parquet_files
 from speech_datamodule.manifests.parts import COUNTS
-from speech_datamodule.manifests.selection import identities
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.source import Manifest
-from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
-from speech_datamodule.urls import is_http, is_url
 
-_METADATA = b"speech_datamodule"
+# `read_manifest` keeps the table's facts under this key of the schema's metadata.
+METADATA_KEY = b"speech_datamodule"
 _NAMES = {**USUAL_NAMES, **{name: [name] for name in (*COUNTS, "cmvn")}}
-# These only repeat the audio column, to save time.
-_NOT_SHOWN = ("archive", "offset", MANIFEST_ROW)
-_NOT_RELATIVE = r"^$|^/|^[\w+.:-]+://|\|$"
-
-
-class _Hasher(io.RawIOBase):
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, content: Any) -> int:
-        self.hash.update(content)
-        return len(content)
 
 
 def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> Table:
     origin = Path(f"the Arrow table {name!r}")
     if given.num_rows == 0:
         raise ManifestError(f"{origin} has no rows. Add rows, or leave it out.")
-    with pa.ipc.new_stream(hasher := _Hasher(), given.schema) as writer:
-        writer.write_table(given)
 
     def read(embedded: BinaryIO) -> Reading:
         if not any(map(holds_bytes, given.schema)):
@@ -71,7 +46,7 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
         pyarrow.parquet.write_table(given, file := pa.BufferOutputStream(), compression="none")
         return read_parquet_files(origin, [(Path(name), pa.BufferReader(file.getvalue()))], options, embedded)
 
-    return cached_table(cache, name, origin, read, ["arrow", name, hasher.hash.hexdigest(), dict(options.columns)], [])
+    return cached_table(cache, name, origin, read, ["arrow", name, table_hash(given), dict(options.columns)], [])
 
 
 def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
@@ -104,7 +79,7 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     text = next((arrays[name] for name in names["text"] if name in arrays), None)
     if text is not None and text.null_count:
         columns[TEXT_PROBLEM] = _problems(text.is_null(), "it has no text, though other rows do")
-    if saved := (given.schema.metadata or {}).get(_METADATA):
+    if saved := (given.schema.metadata or {}).get(METADATA_KEY):
         earlier = Facts(**json.loads(saved))
         headers = {header: column for header, column in earlier.headers.items() if column in columns} | facts.headers
         ids = earlier.ids if facts.ids == "given" else facts.ids
@@ -133,66 +108,3 @@ def _as_json(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return column.cast(pa.large_string()).fill_null("null")
     parts = (column[start : start + 10_000].to_pylist() for start in range(0, len(column), 10_000))
     return pa.chunked_array(([json.dumps(cell, default=str) for cell in part] for part in parts), pa.large_string())
-
-
-def as_arrow(table: Table, locator: Locator) -> pa.Table:
-    """The table as a user sees it. Its audio has absolute paths, so that it can be mixed with others or saved."""
-    shown: dict[str, Any] = {}
-    for column, cells in table.columns.items():
-        name = column.partition(":")[2] or column
-        if column in _NOT_SHOWN or (column == "label" and table.facts.are_labels_speakers):
-            continue
-        if ":" in column and name in table.columns and name not in _NOT_SHOWN:
-            name = f"original_{name}"
-        cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
-        if table.is_text(column) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
-            cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
-        shown[name] = _absolute(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
-    if table.facts.ids == "made":
-        shown[IDENTITY] = identities(table)
-    if TEXT_PROBLEM in shown:
-        shown["text"] = pc.if_else(pc.equal(shown.pop(TEXT_PROBLEM), ""), shown["text"], None)
-    facts = dataclasses.replace(table.facts, audio_folders=list(locator.folders), digests={})
-    order = sorted(shown, key=lambda name: (name != "id", name != "audio", name.startswith("_")))
-    return pa.table({name: shown[name] for name in order}, metadata={_METADATA: json.dumps(dataclasses.asdict(facts))})
-
-
-def _typed(column: str, cells: pa.Array) -> pa.Array:
-    """Numbers as numbers, and null for what is missing."""
-    if not pa.types.is_large_string(cells.type):
-        return pc.if_else(pc.less(cells, 0) if pa.types.is_integer(cells.type) else pc.is_nan(cells), None, cells)
-    if column.startswith("json:"):
-        # A column of mixed types stays as JSON text.
-        with contextlib.suppress(pa.ArrowException, OverflowError):
-            return pa.array(map(json.loads, cells.to_pylist()))
-    elif column.startswith("extra:") and pc.any(is_filled := pc.not_equal(cells, "")).as_py():
-        # An id such as 007 must keep its zeros, and a long one its digits.
-        for kind, decimals in ((pa.int64(), ""), (pa.float64(), r"(\.\d+([eE][-+]?\d+)?)?")):
-            if pc.all(pc.match_substring_regex(cells, rf"^(-?(0|[1-9]\d{{0,14}}){decimals})?$")).as_py():
-                return pc.if_else(is_filled, cells, None).cast(kind)
-    return cells
-
-
-def _absolute(locations: pa.Array, locator: Locator) -> pa.Array:
-    """The first file in each folder shows where that folder is."""
-    folders = locator.folders
-
-    def url_of(start: str, location: str) -> str:
-        path = parse_location(location)[0]
-        return locator.retrying(location, lambda: locator.join(start, path)) + location[len(path) :]
-
-    def start_of(location: str) -> str:
-        path = parse_location(location)[0]
-        found = (folder for folder in folders if is_url(folder) or os.path.exists(os.path.join(folder, path)))
-        return next(found, folders[0]).rstrip("/") + "/"
-
-    is_fixed = pc.match_substring_regex(locations, _NOT_RELATIVE)
-    groups = pc.dictionary_encode(pc.if_else(is_fixed, "/", pc.replace_substring_regex(locations, "[^/]*$", "")))
-    firsts = locations.take(pc.index_in(pa.array(range(len(groups.dictionary)), pa.int32()), groups.indices))
-    starts = pa.array(map(start_of, firsts.to_pylist()), pa.large_string()).take(groups.indices)
-    absolute = pc.if_else(is_fixed, locations, joined(starts, locations))
-    if not any(map(is_http, folders)):
-        return absolute
-    is_special = pc.and_not(pc.match_substring_regex(locations, "[%#?]"), is_fixed)
-    urls = map(url_of, starts.filter(is_special).to_pylist(), locations.filter(is_special).to_pylist())
-    return pc.replace_with_mask(absolute, is_special, pa.array(urls, absolute.type))

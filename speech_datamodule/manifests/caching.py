@@ -1,6 +1,7 @@
 """Writes tables to the cache: those that are read from files, and those that are derived from another table."""
 
 import copy
+import io
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from speech_datamodule.cache import Cache, file_version
 from speech_datamodule.manifests.blocks import Column, first_where, spilling_in, taken
@@ -56,6 +58,25 @@ def some_rows(table: Table, rows: np.ndarray) -> Reading:
     """The columns of those rows, and a copy of the facts. It is what `derive` starts from."""
     names = [name for name in table.columns if name != "label" or not table.facts.are_labels_speakers]
     return {name: taken(table.columns[name], rows) for name in names}, copy.deepcopy(table.facts)
+
+
+def table_hash(table: pa.Table) -> str:
+    """Hashes the table's schema and content for a cache key, without copying the table."""
+    with pa.ipc.new_stream(hasher := _Hasher(), table.schema) as writer:
+        writer.write_table(table)
+    return hasher.hash.hexdigest()
+
+
+class _Hasher(io.RawIOBase):
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self.hash.update(content)
+        return len(content)
 
 
 def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:

@@ -17,13 +17,12 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.manifests.blocks import blocks, first_where, text_columns
 from speech_datamodule.reporting import name_some
-from speech_datamodule.textfile import filled_lines, numbered_lines, reading, too_long
+from speech_datamodule.textfile import SAMPLE_LINES, first_lines, numbered_lines, reading, too_long
 
 # With "backslash", quotes are text, and a backslash makes the next character plain text.
 Quoting = Literal["auto", "none", "spreadsheet", "backslash"]
 
 _SEPARATORS = "\t,;|"
-_HEADER_WITHIN_LINES = 20
 _QUOTED_CELL = r'^"([^"]|"")*"$'
 
 
@@ -40,10 +39,13 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
 
 
-def find_header(path: Path, required: Sequence[str]) -> Header:
-    """The first line that names the required columns. A title or blank lines may come before it."""
+def find_header(path: Path, required: Sequence[str], remedy: Callable[[list[str]], str] | None = None) -> Header:
+    """Finds the first line that names the required columns. A title or blank lines may come before it.
+
+    `remedy` is given the names in the closest line, and returns the advice for the error.
+    """
     nearest: list[str] = []
-    for number, line in itertools.islice(numbered_lines(path), _HEADER_WITHIN_LINES):
+    for number, line in itertools.islice(numbered_lines(path), SAMPLE_LINES):
         for separator in _SEPARATORS:
             names = [plain_name(cell) for cell in line.split(separator)]
             if set(required) <= set(names):
@@ -53,11 +55,13 @@ def find_header(path: Path, required: Sequence[str]) -> Header:
     if not nearest:
         raise ManifestError(f"{path} is empty. Give it a header and at least one row.")
     missing = [name for name in required if name not in nearest]
-    raise ManifestError(
-        f"{path}: the header lacks {len(missing)} column(s), {name_some(missing)}; it has "
-        f"{name_some((name[:60] for name in nearest), most=12)}. "
+    usual_remedy = (
         f"Start the file with a line of tab-separated names that include {', '.join(required)}, "
         "or name your own in data.manifest.columns."
+    )
+    raise ManifestError(
+        f"{path}: the header lacks {len(missing)} column(s), {name_some(missing)}; it has "
+        f"{name_some((name[:60] for name in nearest), most=12)}. {remedy(nearest) if remedy else usual_remedy}"
     )
 
 
@@ -70,7 +74,7 @@ def header_names(path: Path, required: Sequence[str]) -> list[str]:
 
 def first_rows(path: Path) -> list[list[str]]:
     """The cells of the first two rows of a table whose header is not known."""
-    lines = [line for _, line in itertools.islice(filled_lines(path), _HEADER_WITHIN_LINES)]
+    lines = first_lines(path)
     if not lines:
         return []
     # A title above the table has fewer cells than the rows have.
@@ -139,7 +143,7 @@ class DelimitedFile:
             return pa.table(text_columns(map(self._without_blank_rows, reader), names), names)
         except pa.ArrowInvalid as error:
             # Arrow does not say which line, so find it.
-            if self._count_sound_records() == 0:
+            if self._count_valid_records() == 0:
                 return pa.table({name: pa.array([], pa.large_string()) for name in names})
             raise ManifestError(f"{self.path} cannot be parsed: {error}. Fix that row.") from error
 
@@ -167,7 +171,7 @@ class DelimitedFile:
                 "inside the cell, or set data.manifest.quoting=none if quotes are part of the text."
             ) from error
 
-    def _count_sound_records(self) -> int:
+    def _count_valid_records(self) -> int:
         expected, count = len(self._header.names), 0
         for number, cells in self._records():
             if len(cells) != expected:
@@ -218,7 +222,7 @@ class DelimitedFile:
     def _refuse_open_quotes(self) -> None:
         # Arrow lets an open quote swallow the rows after it, which would be lost without a word.
         if self._has_any(lambda some: pc.match_substring_regex(some, "[\r\n]")):
-            self._count_sound_records()
+            self._count_valid_records()
 
     def _refuse_spreadsheet_quotes(self) -> None:
         if (row := self.first_doubtful_quote()) is not None:

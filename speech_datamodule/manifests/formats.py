@@ -13,13 +13,13 @@ from speech_datamodule.manifests.columns import read_columns
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.fairseq_tsv import read_fairseq_tsv
 from speech_datamodule.manifests.guessing import notes_on_unused
-from speech_datamodule.manifests.kaldi_folder import KaldiData
+from speech_datamodule.manifests.kaldi_folder import KaldiData, is_scp
 from speech_datamodule.manifests.layouts import LAYOUTS, Layout, read_layout
 from speech_datamodule.manifests.lhotse import lhotse_files, read_lhotse
 from speech_datamodule.manifests.librispeech import librispeech_files, read_librispeech
 from speech_datamodule.manifests.ljspeech import ljspeech_files, read_ljspeech, wav_folder
 from speech_datamodule.manifests.mustc import has_flac_talks, mustc_files, read_mustc
-from speech_datamodule.manifests.nemo import nemo_files, read_nemo
+from speech_datamodule.manifests.nemo import SHARDED, nemo_files, read_nemo
 from speech_datamodule.manifests.paddle_tts import read_paddle_tts
 from speech_datamodule.manifests.parquet import parquet_files, read_parquet
 from speech_datamodule.manifests.path_list import listed_shards, read_path_list
@@ -68,7 +68,7 @@ _FORMATS = {
     ),
     "ljspeech": _Format(read_ljspeech, ljspeech_files, wav_folder),
     "mustc": _Format(read_mustc, mustc_files, has_flac_talks),
-    "nemo": _Format(read_nemo, nemo_files, lambda path: [path.is_dir(), path.parent.name == "sharded_manifests"]),
+    "nemo": _Format(read_nemo, nemo_files, lambda path: [path.is_dir(), path.parent.name == SHARDED]),
     "paddlespeech": _Format(lambda path, _: read_paddle_tts(path), has_free_fields=False),
     "speechbrain": _Format(read_speechbrain),
     "webdataset": _Format(
@@ -81,7 +81,7 @@ _FORMATS = {
 
 def is_manifest(path: Path) -> bool:
     """As opposed to plain text."""
-    return path.is_dir() or path.name.endswith((*SUFFIXES, ".scp"))
+    return path.is_dir() or path.name.endswith(SUFFIXES) or is_scp(path.name)
 
 
 def read_speech_manifest(

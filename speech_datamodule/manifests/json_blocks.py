@@ -5,7 +5,6 @@ times faster, and gives up on a block with anything unusual. The second names th
 """
 
 import functools
-import gzip
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ from speech_datamodule.manifests.json_records import is_one_record_a_line, json_
 from speech_datamodule.manifests.records import Records, parts_of
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.parallel import map_in_order, usable_cores
-from speech_datamodule.textfile import reading
+from speech_datamodule.textfile import open_bytes
 
 _BLOCK_BYTES, _MOST_THREADS = 1 << 22, 8
 # Arrow makes a column for every key that it meets, and has no limit on depth.
@@ -126,7 +125,7 @@ def json_parts(
 
 def _whole_lines(path: Path) -> Iterator[_Lines]:
     number = 1
-    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+    with open_bytes(path) as file:
         rest = file.read(3).removeprefix(b"\xef\xbb\xbf")
         while content := b"".join([rest, file.read(_BLOCK_BYTES), file.readline(MAX_LINE_BYTES + 2)]):
             rest = b""

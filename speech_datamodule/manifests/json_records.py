@@ -1,7 +1,6 @@
 """Records in JSON: one on each line, a list of them, or an object that keys them by id."""
 
 import contextlib
-import gzip
 import io
 import json
 from collections import Counter
@@ -11,14 +10,14 @@ from typing import Any
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
-from speech_datamodule.textfile import lines_in, not_utf8, numbered_lines, reading
+from speech_datamodule.textfile import lines_in, not_utf8, numbered_lines, open_bytes
 
 # A whole document may be written on one line.
 _LONGEST_DOCUMENT_BYTES = 1024 * MAX_LINE_BYTES
 
 
 def _read(path: Path, most: int) -> bytes:
-    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+    with open_bytes(path) as file:
         return file.read(most)
 
 

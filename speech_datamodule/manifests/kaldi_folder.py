@@ -24,8 +24,12 @@ _OVERSHOOT_SECONDS = 0.5
 _SEVERAL_FILES = re.compile(r".*\.(wav|flac|sph) +\S+\.(wav|flac|sph)")
 
 
+def is_scp(name: str) -> bool:
+    return name.lower().endswith(".scp")
+
+
 def is_kaldi_data(path: Path) -> bool:
-    return path.suffix == ".scp" or (path / "feats.scp").is_file() or (path / "wav.scp").is_file()
+    return is_scp(path.name) or (path / "feats.scp").is_file() or (path / "wav.scp").is_file()
 
 
 def scp_names(source: str, wants_audio: bool) -> list[str]:
@@ -58,7 +62,7 @@ class KaldiData:
 
     def read(self) -> Reading:
         entries = KeyedFile(self.scp)
-        is_audio = self.scp.name.startswith("wav") or not entries.values[0].as_py().rstrip("]")[-1:].isdigit()
+        is_audio = self._name.startswith("wav") or not entries.values[0].as_py().rstrip("]")[-1:].isdigit()
         columns = self._audio_columns(entries) if is_audio else self._feature_columns(entries)
         ids = columns["id"]
         if text := self._file("text", allow_empty_values=True):
@@ -74,7 +78,7 @@ class KaldiData:
             columns["speaker"] = (
                 _read_labels(speaker_file, ids)[0] if speaker_file and not is_same else columns["label"]
             )
-        if self.scp.name == "feats.scp" and (statistics := self._file("cmvn.scp")):
+        if self._name == "feats.scp" and (statistics := self._file("cmvn.scp")):
             # compute_cmvn_stats.sh keys them by speaker, unless it was asked for each utterance's own.
             by_utterance = statistics.for_keys(ids, required=False) if len(statistics.keys) >= len(ids) else None
             if "speaker" in columns and (by_utterance is None or by_utterance.null_count):
@@ -85,12 +89,16 @@ class KaldiData:
         facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels, channel=0)
         facts.overshoot_seconds = _OVERSHOOT_SECONDS if "start" in columns else 0
         facts.frame_seconds = None if is_audio else self._frame_shift()
-        if self.scp.name == "feats.scp" and self._first_of(("vad.scp",)):
+        if self._name == "feats.scp" and self._first_of(("vad.scp",)):
             facts.notes.append(
                 "has a vad.scp, which is not applied, so pauses are served too. To drop them, run Kaldi's "
                 "select-voiced-frames first."
             )
         return columns, facts
+
+    @property
+    def _name(self) -> str:
+        return self.scp.name.lower()
 
     def _frame_shift(self) -> float | None:
         """As the folder states it, or else as its durations and its numbers of frames show it."""
@@ -102,7 +110,7 @@ class KaldiData:
             return float(lines[0][1])
         paths = [self._first_of((name,)) for name in ("utt2dur", "utt2num_frames")]
         firsts = [next(filled_lines(path), (0, ""))[1].split() for path in paths if path]
-        if self.scp.name != "feats.scp" or list(map(len, firsts)) != [2, 2] or firsts[0][0] != firsts[1][0]:
+        if self._name != "feats.scp" or list(map(len, firsts)) != [2, 2] or firsts[0][0] != firsts[1][0]:
             return None
         if not all(re.fullmatch(r"\d+\.?\d*", value) and float(value) for _, value in firsts):
             return None
@@ -121,7 +129,7 @@ class KaldiData:
         ids, locations = entries.unique_keys(), entries.values
         columns = {"id": ids, "audio": locations}
         # Another scp in the folder may hold other matrices, such as ranges of these.
-        if self.scp.name == "feats.scp" and (frames := self._file("utt2num_frames")):
+        if self._name == "feats.scp" and (frames := self._file("utt2num_frames")):
             columns["n_frames"] = frames.for_keys(ids, counts(frames.values, "the number of frames", frames.error))
         parts = converted(locations, lambda some: pc.split_pattern(some, ":", max_splits=1, reverse=True))
         if first_where(parts, lambda some: pc.less(pc.list_value_length(some), 2)) is None:

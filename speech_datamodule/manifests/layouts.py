@@ -19,9 +19,7 @@ from speech_datamodule.manifests.json_columns import renamed_parts
 from speech_datamodule.manifests.json_records import is_json
 from speech_datamodule.manifests.parts import from_parts
 from speech_datamodule.source import Manifest
-from speech_datamodule.textfile import filled_lines, numbered_lines
-
-_LINES_LOOKED_AT = 20
+from speech_datamodule.textfile import SAMPLE_LINES, filled_lines, numbered_lines
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,7 @@ class Layout:
         if found := next((names for names in self.signatures if header_names(path, names)), None):
             return found
         filled = ((number, line.split("\t")) for number, line in numbered_lines(path) if line.strip(' \t"'))
-        rows = list(itertools.islice(filled, self.skips, _LINES_LOOKED_AT if self.headless else 0))
+        rows = list(itertools.islice(filled, self.skips, SAMPLE_LINES if self.headless else 0))
         # What is skipped was a title, if a header follows it.
         if self.skips and rows and len(rows[0][1]) > 1 and not re.search(r"\d", "".join(rows[0][1])):
             return None

@@ -6,12 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from speech_datamodule.manifests.facts import FILL, GAIN, INNER_SECONDS, LOWEST_RATE, SPEED, VIEW_START
+from speech_datamodule.manifests.records import decimal_problem
 
 Record = dict[str, Any]
 
 TOLERANCE_SECONDS = 0.02
 _CHUNK_FRAMES = 500
-_KINDS: dict[Any, str] = {str: "text", list: "a list", dict: "an object"}
+_KINDS: dict[Any, str] = {
+    str: "text",
+    float: "a number",
+    list: "a list",
+    dict: "an object",
+    str | int: "text or a whole number",
+    int | list: "a whole number or a list",
+}
 
 
 class Refusal(Exception):
@@ -29,10 +37,10 @@ def field(record: Any, name: str, kind: Any, default: Any = None) -> Any:
         return default
     is_number = type(value) in (int, float) and abs(value) < 1e12  # type: ignore[arg-type]
     if not (is_number if kind is float else isinstance(value, kind)):
-        found = (
-            "missing or null" if value is None else f"{str(value)[:40]!r}, which is not {_KINDS.get(kind, 'a number')}"
-        )
-        raise Refusal(f"its {name} is {found}. Fix that field, or export the manifest again")
+        found = "missing or null" if value is None else f"{str(value)[:40]!r}, which is not {_KINDS[kind]}"
+        is_decimal_name = type(value) is float and kind == str | int
+        problem = decimal_problem(name, value) if is_decimal_name else f"{name} is {found}"  # type: ignore[arg-type]
+        raise Refusal(f"its {problem}. Fix that field, or export the manifest again")
     return value
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from speech_datamodule.manifests.tar_shards import members, open_locally
 
-_SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
+SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
 
 
 def shar_cuts(folder: Path) -> list[Path]:
@@ -15,14 +15,14 @@ def shar_cuts(folder: Path) -> list[Path]:
 
 def shar_tars(cuts: Path) -> dict[str, Path]:
     """Those beside a file of cuts, by the field that they hold."""
-    if not (name := _SHAR_CUTS.fullmatch(cuts.name)):
+    if not (name := SHAR_CUTS.fullmatch(cuts.name)):
         return {}
     tars = {kind: cuts.with_name(f"{kind}{name[1]}.tar") for kind in ("recording", "features")}
     return {kind: tar for kind, tar in tars.items() if tar.exists()}
 
 
 def cut_files(path: Path) -> list[Path]:
-    return [file for file in sorted(path.iterdir()) if _SHAR_CUTS.fullmatch(file.name)] if path.is_dir() else [path]
+    return [file for file in sorted(path.iterdir()) if SHAR_CUTS.fullmatch(file.name)] if path.is_dir() else [path]
 
 
 def shar_members(cuts: Path) -> dict[str, dict[str, str]]:

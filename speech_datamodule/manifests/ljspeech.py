@@ -14,10 +14,9 @@ from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.textfile import filled_lines, first_lines
 
 _NAMES = {"text": ["text", "normalized_text", "raw_text"], "speaker": ["speaker"]}
-_LINES_LOOKED_AT = 20
 _FIRST_CELLS_OF_HEADERS = ("id", "file", "file_name", "filename", "audio", "audio_file", "wav")
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
@@ -38,7 +37,7 @@ def is_ljspeech(path: Path, options: Manifest) -> bool:
     is_usual = file.name == "metadata.csv" and wav_folder(file) == "wavs/"
     if not file.is_file() or (path.is_dir() and not is_usual):
         return False
-    first = [line for _, line in itertools.islice(filled_lines(file), _LINES_LOOKED_AT) if line.strip("| \t")]
+    first = [line for line in first_lines(file) if line.strip("| \t")]
     rows = [line.split("|") for line in first if "|" in line]
     if not rows:
         # A folder can mean nothing else, and the reader's error names the line.

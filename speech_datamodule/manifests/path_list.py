@@ -13,14 +13,12 @@ from speech_datamodule.manifests.tar_shards import read_webdataset
 from speech_datamodule.options import absolute
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.textfile import filled_lines, first_lines
 from speech_datamodule.urls import is_url
-
-_LINES_LOOKED_AT = 20
 
 
 def is_path_list(path: Path) -> bool:
-    lines = [line for _, line in itertools.islice(filled_lines(path), _LINES_LOOKED_AT)]
+    lines = first_lines(path)
     are_paths = all(is_named_as_sound(line) or line.endswith(".tar") for line in lines)
     return bool(lines) and are_paths and not any(all(mark in line for line in lines) for mark in "\t|")
 

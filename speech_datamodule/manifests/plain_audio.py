@@ -73,7 +73,7 @@ def audio_among(path: Path | str, found: Sequence[str], *, is_folder: bool) -> t
             f"{path} holds several splits: {name_some(splits)}. Name one, as in {last}/{splits[0]}, "
             f"or take them all with {last}/**/*."
         )
-    if is_folder and (manifests := sorted(file for file in found if file.endswith(_MANIFESTS))):
+    if is_folder and (manifests := sorted(file for file in found if file.lower().endswith(_MANIFESTS))):
         notes.append(f"is read as plain audio, without {name_some(manifests, most=3)}. To use a manifest, name it.")
     return ids, notes
 

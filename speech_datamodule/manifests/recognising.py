@@ -15,6 +15,7 @@ from speech_datamodule.manifests.ljspeech import is_ljspeech
 from speech_datamodule.manifests.nemo import nemo_manifests
 from speech_datamodule.manifests.parquet import parquet_files
 from speech_datamodule.manifests.path_list import is_path_list
+from speech_datamodule.manifests.splits import TABLES_INSIDE
 from speech_datamodule.manifests.tar_shards import tar_files
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
@@ -52,9 +53,7 @@ def manifest_in(folder: Path) -> Path:
         return transcripts
     if is_ljspeech(folder, Manifest()) or shar_cuts(folder):
         return folder
-    inside = [
-        file for name in ("metadata.csv", "metadata.txt", "data.list", "raw.list") if (file := folder / name).is_file()
-    ]
+    inside = [file for name in TABLES_INSIDE if (file := folder / name).is_file()]
     if inside and not (parquet_files(folder) or tar_files(folder) or librispeech_files(folder)):
         return inside[0]
     return folder

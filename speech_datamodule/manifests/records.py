@@ -139,8 +139,16 @@ def _checked(name: str, value: Any) -> Any:
     return int(number)
 
 
+def decimal_problem(name: str, value: float) -> str:
+    """pandas writes a column of whole numbers as 20.0 if it has a gap. We do not guess whether that is 20 or "20.0"."""
+    problem = f"{name} is the decimal number {value!r}, but must be text or a whole number"
+    return f'{problem}, such as "{value:.0f}" or {value:.0f}' if value.is_integer() else problem
+
+
 def _text(name: str, value: Any) -> str:
     text = str(value)
+    if type(value) is float:
+        raise ValueError(decimal_problem(name, value))
     has_lone_surrogate = not text.isprintable() and text != text.encode(errors="replace").decode()
     if type(value) not in (str, int) or has_lone_surrogate:
         raise ValueError(f"{name} is {text[:40]!r}, which is not text")

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import xxhash
 
 from speech_datamodule.cache import Cache, file_version
 from speech_datamodule.errors import DeniedError, ManifestError
-from speech_datamodule.manifests.caching import cached_table
+from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.formats import read_speech_manifest
 from speech_datamodule.manifests.guessing import notes_on_unused
-from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, scp_names
+from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, is_scp, scp_names
 from speech_datamodule.manifests.lhotse import name_of_other_half
 from speech_datamodule.manifests.nemo import nemo_manifests, nemo_shards, read_nemo, tar_folder
 from speech_datamodule.manifests.recognising import recognise
@@ -120,7 +119,8 @@ class RemoteManifests:
                 tars[versions.index(None)],
                 name,
             )
-            table = cached_table(self._cache, name, url, lambda _: reading, [tars, _content_hash(reading), key], [])
+            content = table_hash(pa.table(reading[0]))
+            table = cached_table(self._cache, name, url, lambda _: reading, [tars, content, key], [])
         for tar, version in zip(tars, versions, strict=True):
             self._listings.files.note_version(tar, version or table.cached.name)
         return table
@@ -134,7 +134,7 @@ class RemoteManifests:
 
 def _companions(name: str) -> Sequence[str]:
     """The files that a reader may look for beside this one."""
-    return FILES_BESIDE_SCP if name.endswith(".scp") else [name_of_other_half(name)]
+    return FILES_BESIDE_SCP if is_scp(name) else [name_of_other_half(name)]
 
 
 def _require_readable(url: str, path: Path, kind: Any) -> None:
@@ -142,10 +142,3 @@ def _require_readable(url: str, path: Path, kind: Any) -> None:
         raise must_be_local(url, _LOCAL_FORMATS[kind])
     if kind == "list" and next(filled_lines(path), (0, ""))[1].endswith(".tar"):
         raise ManifestError(f"{url} is a list of shards, which must be local. Name the shards, as in shards/*.tar.")
-
-
-def _content_hash(reading: Reading) -> str:
-    table, sink = pa.table(reading[0]), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return xxhash.xxh3_128_hexdigest(memoryview(sink.getvalue()))

@@ -4,18 +4,20 @@ import dataclasses
 import fnmatch
 import glob
 import posixpath
-import re
 from collections.abc import Sequence
 from typing import Literal
 from urllib.parse import unquote
 
 from speech_datamodule.errors import DeniedError, ManifestError
 from speech_datamodule.manifests.formats import SUFFIXES
+from speech_datamodule.manifests.kaldi_folder import is_scp
+from speech_datamodule.manifests.lhotse_shar import SHAR_CUTS
 from speech_datamodule.manifests.nemo import SHARDED
 from speech_datamodule.manifests.splits import (
     MANIFESTS_INSIDE,
     PATTERN_SUFFIXES,
     SHARD_SUFFIXES,
+    TABLES_INSIDE,
     expand_braces,
     hub_pattern,
     matching_names,
@@ -27,7 +29,6 @@ from speech_datamodule.storage.listing import Listings, is_folder
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.urls import child_url, is_http, name_in
 
-_TABLES_INSIDE = ("metadata.csv", "metadata.txt", "data.list", "raw.list")
 _SHARD_FORMATS = {".parquet": "parquet", ".tar": "webdataset"}
 
 
@@ -84,7 +85,7 @@ def must_be_local(url: str, what: str) -> ManifestError:
 
 
 def _candidates(url: str, scps: Sequence[str]) -> list[str]:
-    if url.endswith((*SUFFIXES, ".scp", ".tar")) or is_named_as_sound(url):
+    if url.endswith((*SUFFIXES, ".tar")) or is_scp(url) or is_named_as_sound(url):
         return [url]
     inside = [posixpath.join(url, name) for name in (*MANIFESTS_INSIDE, *scps)]
     # With a suffix, the name of a host or a bucket would be that of another one.
@@ -104,7 +105,7 @@ def _is_there(listings: Listings, url: str) -> bool:
     if not listings.is_file(first):
         return False
     # Asked for a folder, a web server gives its index page.
-    return first.endswith((*SUFFIXES, ".scp")) or not (listings.details(first) or {}).get("is_page")
+    return first.endswith(SUFFIXES) or is_scp(first) or not (listings.details(first) or {}).get("is_page")
 
 
 def _of_files(url: str, files: Sequence[str]) -> Found:
@@ -147,13 +148,13 @@ def _in_folder(listings: Listings, folder: str, wanted_format: object) -> Found:
         raise must_be_local(folder, "a MuST-C folder")
     if "transcripts.txt" in names and "audio" in subfolders:
         raise must_be_local(folder, "an MLS folder")
-    if any(re.fullmatch(r"cuts(\.\d+)?\.jsonl(\.gz)?", name) for name in names) and fnmatch.filter(names, "*.tar"):
+    if any(map(SHAR_CUTS.fullmatch, names)) and fnmatch.filter(names, "*.tar"):
         raise must_be_local(folder, "a Shar folder")
     for suffix, kind in _SHARD_FORMATS.items():
         if wanted_format in ("auto", kind) and (shards := fnmatch.filter(names, f"*{suffix}")):
             require_one_split(folder, shards, suffix)
             return these(shards)
-    if table := next((name for name in _TABLES_INSIDE if name in names), None):
+    if table := next((name for name in TABLES_INSIDE if name in names), None):
         return Found("manifests", url := child_url(folder, table), [url], sorted(subfolders & {"wav", "wavs"}))
     if name_in(folder) == SHARDED and (manifests := fnmatch.filter(names, "manifest_*.json")):
         return these(manifests)

@@ -1,6 +1,5 @@
 """Text with no audio, for a synthesis model to speak: lines of a file, or a table with a column of text or phones."""
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,9 +17,8 @@ from speech_datamodule.manifests.records import Records, from_records, renamed
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.textfile import filled_lines, first_lines
 
-_LINES_LOOKED_AT = 20
 _NAMES = ("id", "text", "speaker", "source_language", "target_language")
 _AUDIO_FIELD = re.compile(r".*(audio|wav|path|file|feats|recording|supervisions).*|speech|tracks")
 
@@ -55,7 +53,7 @@ def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Man
 
 def _is_filelist(path: Path) -> bool:
     """Its lines have fields, or paths of audio. The first may be a header."""
-    lines = [line for _, line in itertools.islice(filled_lines(path), _LINES_LOOKED_AT)]
+    lines = first_lines(path)
     are_rows = (
         "|" in line or "\t" in line or any(map(is_named_as_sound, line.split(","))) for line in lines[1:] or lines
     )

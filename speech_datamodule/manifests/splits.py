@@ -11,7 +11,10 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.options import PathLike, checked
 from speech_datamodule.reporting import name_some
 
+# A folder that has one of these files stands for that file.
 MANIFESTS_INSIDE = ("metadata.jsonl", "tarred_audio_manifest.json")
+# So does a folder with one of these, unless it also holds shards.
+TABLES_INSIDE = ("metadata.csv", "metadata.txt", "data.list", "raw.list")
 _BRACES = re.compile(r"\{(?:(\d{1,6})\.\.(\d{1,6})|([^{}]*,[^{}]*))\}")
 _HUB_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})\b.*")
 SHARD_SUFFIXES = (".parquet", ".tar")
