@@ -1,4 +1,4 @@
-"""Files that are made once, under a lock, and never read unless they are whole."""
+"""Cached files. Each is made once, under a lock, and is checked to be complete before it is read."""
 
 import contextlib
 import hashlib
@@ -20,16 +20,16 @@ from speech_datamodule.errors import CacheError, DataError
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 
-# Part of every name. Raise it when entries are sealed another way, or older ones would be taken for damaged.
+# Part of every name. Raise it when the checksums are made another way, or older entries would look damaged.
 _LAYOUT_VERSION = 3
 _HASH_WHOLE_BELOW_BYTES = 1 << 22
-# Of a larger entry, such as a corpus's embedded audio, only the size and this much of the start are checked.
+# For a larger entry, such as a corpus's embedded audio, only the size and this many leading bytes are checked.
 _MOST_CHECKED_BYTES = 1 << 32
 _BLOCK_BYTES, _PIECE_BYTES, _THREADS = 1 << 24, 1 << 18, 4
 
 
 def digest(value: Any) -> str:
-    """A short name for anything that JSON can hold."""
+    """Returns a short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -41,9 +41,9 @@ def checksum(numbers: np.ndarray, dtype: str = "<i8") -> str:
 
 
 def file_version(path: Path) -> str:
-    """Changes whenever the file does.
+    """Returns a value that changes whenever the file does.
 
-    A small file can be rewritten within one tick of the file system's clock, so it is known by its content.
+    A small file can be rewritten within one tick of the file system's clock, so its content is hashed.
     """
     status = path.stat()
     if status.st_size < _HASH_WHOLE_BELOW_BYTES:
@@ -72,13 +72,13 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def put_back(path: Path, content: Any) -> None:
-    """Writes a cached file again from our mapping of it, if it has been deleted and a new process is to open it."""
+    """Restores a deleted cache file from our memory map of it, so that a new process can open it."""
     if not path.exists():
         write_whole(path, content)
 
 
 def _checksum(path: Path) -> bytes:
-    """The size, and the XXH3 of each block. Blocks are read side by side."""
+    """Returns the file's size and the XXH3 of each block. Blocks are read in parallel."""
     size = path.stat().st_size
 
     def of_block(start: int) -> str:
@@ -101,31 +101,31 @@ class Cache:
         return self.files(kind, key, [suffix], lambda stem: write(Path(f"{stem}{suffix}")))[0]
 
     def files(self, kind: str, key: Any, suffixes: Sequence[str], write: Callable[[Path], object]) -> list[Path]:
-        """The entry for `key`. The first process to find it absent or damaged calls `write`; the others wait.
+        """Returns the entry for `key`. The first process to find it absent or damaged calls `write`; others wait.
 
         `write` is given a stem, and makes one file for each suffix.
         """
-        name, paths, seal = self._entry(kind, key, suffixes)
-        if self._are_whole(paths, seal):
+        name, paths, sums = self._entry(kind, key, suffixes)
+        if self._are_whole(paths, sums):
             return paths
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / f"{name}.lock"):
-                if self._are_whole(paths, seal):
+                if self._are_whole(paths, sums):
                     return paths
-                if paths[0].exists() and seal.exists():
-                    log.warning("The cached file %s is damaged, and is made again.", paths[0])
-                # What a killed writer left.
-                shutil.rmtree(workshop := self.folder / f".{name}.partial", ignore_errors=True)
-                workshop.mkdir()
+                if paths[0].exists() and sums.exists():
+                    log.warning("The cached file %s is damaged, and will be made again.", paths[0])
+                # Remove whatever a killed writer left.
+                shutil.rmtree(scratch := self.folder / f".{name}.partial", ignore_errors=True)
+                scratch.mkdir()
                 try:
-                    write(workshop / "entry")
-                    made = [workshop / f"entry{suffix}" for suffix in suffixes]
-                    seal.write_bytes(b" ".join(map(_checksum, made)))
+                    write(scratch / "entry")
+                    made = [scratch / f"entry{suffix}" for suffix in suffixes]
+                    sums.write_bytes(b" ".join(map(_checksum, made)))
                     for partial, path in zip(made, paths, strict=True):
                         os.replace(partial, path)
                 finally:
-                    shutil.rmtree(workshop, ignore_errors=True)
+                    shutil.rmtree(scratch, ignore_errors=True)
         except OSError as error:
             raise CacheError(
                 f"Cannot write {paths[0]}: {error}. Free some space, or set data.cache_dir to a writable folder."
@@ -134,11 +134,11 @@ class Cache:
 
     def find(self, kind: str, key: Any, suffix: str) -> Path | None:
         """Returns the entry's file, or None if it is absent or damaged. It writes nothing and waits for no lock."""
-        _, paths, seal = self._entry(kind, key, [suffix])
-        return paths[0] if self._are_whole(paths, seal) else None
+        _, paths, sums = self._entry(kind, key, [suffix])
+        return paths[0] if self._are_whole(paths, sums) else None
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
-        """As `file`, for a value that JSON can hold."""
+        """Like `file`, for a value that JSON can hold."""
         path = self.file(kind, key, ".json", lambda partial: partial.write_text(json.dumps(compute())))
         return json.loads(path.read_text())
 
@@ -148,8 +148,8 @@ class Cache:
         return name, [self.folder / f"{name}{suffix}" for suffix in suffixes], self.folder / f"{name}.sum"
 
     @staticmethod
-    def _are_whole(paths: list[Path], seal: Path) -> bool:
+    def _are_whole(paths: list[Path], sums: Path) -> bool:
         try:
-            return seal.read_bytes() == b" ".join(map(_checksum, paths))
+            return sums.read_bytes() == b" ".join(map(_checksum, paths))
         except OSError:
             return False

@@ -1,4 +1,4 @@
-"""Files that are mapped into memory, and giving back the pages that a pass over one has touched."""
+"""Maps files into memory, and releases the pages that a scan has touched."""
 
 import ctypes
 import dataclasses
@@ -15,7 +15,7 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 @dataclasses.dataclass(eq=False)
 class Mapping:
-    """Of a large file. It lives as long as any slice of it."""
+    """The memory map of a large file. It stays alive as long as any slice of it does."""
 
     path: Path
     content: pa.Buffer
@@ -25,7 +25,7 @@ _large = weakref.WeakValueDictionary[tuple[int, int], Mapping]()
 
 
 def mapped(path: Path) -> pa.Buffer:
-    """The file's bytes. Unlike Python's own mappings, it holds no descriptor."""
+    """Maps the file's bytes. Unlike Python's `mmap`, this keeps no file descriptor open."""
     with pa.memory_map(str(path)) as file:
         content = file.read_buffer()
     if content.size < LARGE_BYTES:
@@ -40,7 +40,7 @@ def mapping_at(address: int) -> Mapping | None:
 
 
 def drop_pages(buffer: pa.Buffer) -> None:
-    """If it is part of a large mapped file, it stops counting as this process's memory until it is read again."""
+    """Releases a buffer's pages if it is part of a large mapped file. They are read again when next used."""
     # Any other memory would lose its content.
     if mapping_at(buffer.address):
         before = buffer.address % mmap.PAGESIZE

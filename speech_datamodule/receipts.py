@@ -1,4 +1,4 @@
-"""One file that keeps the results of a long pass's first pieces, so that a killed run need not repeat them."""
+"""Saves the results of a long job's finished pieces in one file, so that a killed run need not repeat them."""
 
 import contextlib
 import os
@@ -10,22 +10,22 @@ from typing import BinaryIO
 
 from speech_datamodule.errors import CacheError
 
-# Before each result: the piece's number, the result's size, and its checksum.
+# Each result is preceded by the piece's number, the result's size and its checksum.
 _HEAD = struct.Struct("<QQI")
 
 
 class Receipts:
-    """The name of the file must stand for all that the results depend on.
+    """A receipt is one piece's saved result. The file's name must identify everything that the results depend on.
 
-    A kill can cut the last receipt short, and two runs can write to one file. Either way, reading ends at the first
-    receipt that is not whole or not the next, so work may be repeated but no result is wrong.
+    A kill can cut the last receipt short, and two runs can write to one file. Either way, reading stops at the first
+    receipt that is incomplete or out of order, so work may be repeated but no result is wrong.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def recover(self) -> int:
-        """Drops what cannot be used, and returns the number of finished pieces."""
+        """Drops the receipts that cannot be used, and returns the number of finished pieces."""
         count = size = 0
         for result in self.results():
             count, size = count + 1, size + _HEAD.size + len(result)
@@ -60,7 +60,7 @@ def _whole_results(file: BinaryIO) -> Iterator[bytes]:
     expected, file_size = 0, os.fstat(file.fileno()).st_size
     while len(head := file.read(_HEAD.size)) == _HEAD.size:
         number, size, crc = _HEAD.unpack(head)
-        # Zeros, which a crashed machine can leave, would pass for an empty result.
+        # Zeros, which a crashed machine can leave, would look like an empty result.
         if number != expected or not 0 < size <= file_size or zlib.crc32(result := file.read(size)) != crc:
             return
         yield result

@@ -1,4 +1,4 @@
-"""What a user writes for a split: where its rows are, how they are read, and which of them are wanted."""
+"""The options that describe a split: where its rows are, how they are read, and which of them are wanted."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -56,7 +56,30 @@ _COLUMNS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest(Options):
-    """How manifests are read, where the file itself leaves doubt."""
+    """Sets how manifests are read, where the file itself leaves doubt.
+
+    It applies to every source that has no `manifest` of its own. docs/formats.md describes each format.
+
+    Args:
+        format: One of the formats in docs/formats.md. `auto` detects each manifest's format from its content. It can
+            also be your own function, which takes the path and returns one dict for each row, under the standard column
+            names. That function is run at every start. In a config, name it with `_target_`.
+        columns: Maps standard column names to your own, as in `{"audio": "file"}`, or
+            `+data.manifest.columns.audio=file` on the command line. The standard names are `id`, `audio`, `start`,
+            `duration`, `end`, `channel`, `n_frames`, `text`, `source_text`, `speaker`, `label`, `source_language` and
+            `target_language`. A manifest in a known format that lacks a mapped column keeps its own, with a warning.
+        quoting: What quotes mean in a TSV or CSV. With `none` they are text, and with `spreadsheet` they enclose cells.
+            `auto` means `none` for a TSV, and `spreadsheet` for another separator or a quoted header. It refuses a TSV
+            that could be either, and reads a published corpus's table with that corpus's own quoting.
+        kaldi_source: Whether a Kaldi folder's rows come from `feats.scp` (`feats`) or `wav.scp` (`wav`). `auto` prefers
+            `feats.scp`. It prefers `wav.scp` if the input is the waveform, and for `data=audio` and `data=task`.
+        lhotse_source: Whether a Lhotse cut's `recording` or its stored `features` are read. `auto` reads the recordings
+            if the first cut has one, and warns if that leaves stored features unused.
+
+    Example:
+        manifest = Manifest(columns={"text": "speaker"})  # reads the column `speaker` as the text
+        data = SpeechToTextDataModule(root="corpus", train="train_en", manifest=manifest)
+    """
 
     key = "data.manifest"
 
@@ -76,20 +99,34 @@ class Manifest(Options):
 
 @dataclasses.dataclass(frozen=True)
 class Source(Options):
-    """Some or all of the rows of a manifest or a folder. It can stand wherever the name of a split can.
+    """Selects some or all of the rows of a manifest or a folder. It is accepted wherever the name of a split is.
 
-        train = Source("cv/train.tsv", where="up_votes >= 2", part=(0, 0.95), by="speaker")
-        val = Source("cv/train.tsv", name="held_out", part=(0.95, 1), by="speaker")
+    A row that a source leaves out never reaches the tokenizer, the statistics or the label maps. The selection is
+    cached. In a config, a source is a mapping with the same keys. It works for every DataModule but `TextDataModule`,
+    whose files have no columns. See docs/sources.md.
 
     Args:
-        path: The name of a split; an audio file, or a list, a pattern or a folder of them; or an Arrow table.
-        name: What the logs, the mixing weights and `split_names` call it. By default it is the path.
-        where: A condition on the columns and on `seconds`, written as in Python. It is parsed, and never run.
-        part: A range from 0 to 1. A row is kept if the hash of its `by` value falls in it.
-        by: The column that `part` goes by. Rows that share a value stay together. By default it is the id.
-        constants: Columns that have one value in every row, such as a language.
-        root: Replaces `data.root` for this source.
-        manifest: Replaces `data.manifest` for this source.
+        path: The name of a split, a manifest or a corpus's folder; an audio file, or a list, a pattern or a folder of
+            audio files; or a `pyarrow.Table`.
+        name: What the logs, `mixing.weights`, `split_transforms` and `split_names` call this source. None means the
+            path, and a second source with that path in the same list is `path#2`.
+        where: A condition that a row must meet, written as in Python. It can name the manifest's own columns, the
+            standard ones and `seconds`. It is parsed, and never run as code. None keeps every row.
+        part: A range within 0 to 1, such as `(0, 0.9)`. A row is kept if the hash of its `by` value is at least the
+            first number and less than the second. The hash does not depend on the seed, the order of the rows or the
+            other rows. None keeps every row.
+        by: The column that `part` hashes. Rows that share a value stay together. None means the id.
+        constants: Columns that have the same value in every row, such as `{"language": "fr", "task": "translate"}`.
+            They replace the manifest's own, after `where` and `part` have been applied. `language` sets the target
+            language, and the source language too if the two were the same. `channel` picks one channel of every row.
+        root: Replaces `data.root` for this source. None uses the DataModule's.
+        manifest: Replaces `data.manifest` for this source: a `Manifest`, or a mapping of its options. None uses the
+            DataModule's.
+
+    Example:
+        train = Source("train_en", where="seconds < 2", part=(0, 0.8), by="speaker")
+        val = Source("train_en", name="held_out", part=(0.8, 1), by="speaker")
+        data = SpeechToTextDataModule(root="corpus", train=train, val=val)
     """
 
     key = "Source"
@@ -117,13 +154,13 @@ class Source(Options):
             object.__setattr__(self, "manifest", Manifest.of(self.manifest))
         self.require("path", isinstance(self.path, pa.Table) or bool(self.path), "a manifest, a folder or audio files")
         is_range = self.part is None or (len(self.part) == 2 and 0 <= self.part[0] < self.part[1] <= 1)
-        self.require("part", is_range, "two rising numbers from 0 to 1, as in [0, 0.1]")
+        self.require("part", is_range, "two increasing numbers from 0 to 1, as in [0, 0.1]")
         if self.by is not None and self.part is None:
             raise SettingsError(f"Source.by is {self.by!r}, but there is no part. Add one, as in part=[0, 0.9].")
 
     @classmethod
     def of(cls, given: Any) -> "Source":
-        """A Source as it is, or one made from a mapping of its options or from a path alone."""
+        """Returns a Source unchanged, or makes one from a mapping of its options or from a path alone."""
         if not isinstance(given, Mapping):
             return given if isinstance(given, cls) else cls(given)
         options = {name: value for name, value in given.items() if name != "_target_" and value is not None}

@@ -1,4 +1,4 @@
-"""Lines of a UTF-8 file, with errors that name the line."""
+"""Reads the lines of a UTF-8 file, with errors that name the line."""
 
 import contextlib
 import gzip
@@ -45,7 +45,7 @@ def too_long(path: Path | str, line: int, limit: int = MAX_LINE_BYTES) -> Manife
 
 
 def numbered_lines(path: Path, *, keep_ends: bool = False, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
-    """Each line with its number, from 1. LF, CRLF and CR end a line; a name ending in .gz is decompressed."""
+    """Yields each line with its number, from 1. LF, CRLF and CR end a line. A .gz file is decompressed."""
     with open_bytes(path) as binary:
         yield from lines_in(path, binary, 1, keep_ends=keep_ends, limit=limit)
 
@@ -53,7 +53,7 @@ def numbered_lines(path: Path, *, keep_ends: bool = False, limit: int = MAX_LINE
 def lines_in(
     path: Path, binary: Any, first: int, *, keep_ends: bool = False, limit: int = MAX_LINE_BYTES
 ) -> Iterator[tuple[int, str]]:
-    """Those of a stretch of the file, which starts at line `first`."""
+    """Yields the numbered lines of `binary`, a part of the file that starts at line `first`."""
     text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape", newline="")
     for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), start=first):
         try:
@@ -68,7 +68,7 @@ def lines_in(
 
 
 def filled_lines(path: Path, limit: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, without the spaces and tabs around them."""
+    """Yields the numbered lines that are not blank, without the spaces and tabs around them."""
     return ((number, content) for number, line in numbered_lines(path, limit=limit) if (content := line.strip(" \t")))
 
 

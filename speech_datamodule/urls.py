@@ -1,11 +1,11 @@
-"""Telling a URL from a path, turning a file's name into a URL and back, and showing a URL safely."""
+"""Detects URLs, converts between file names and URLs, and removes secrets from URLs."""
 
 import posixpath
 import re
 from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"[\w+.:-]+://")
-# Before the @ of an Azure URL stands its container, which is no secret.
+# In an Azure URL, the part before the @ is the container, which is not a secret.
 _USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)://[^/\s]*@")
 _WITH_QUERY = re.compile(r"([\w+.-]*://[^\s?'\"]*)\?([^\s'\"]*)")
 _EXTENSION = re.compile(r"\.[A-Za-z0-9]{1,8}$")
@@ -24,7 +24,7 @@ def is_http(url: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """Takes the user, password and query out of any URL in the text."""
+    """Removes the user, password and query from any URL in the text."""
     text = _USER.sub("://", text)
     if is_url(text) and "?" in text:
         # A URL on its own may have spaces.
@@ -38,17 +38,17 @@ def _without_query(url: str, query: str) -> str:
 
 
 def without_signature(name: str) -> str:
-    """A relative path without a query such as that of `a.wav?signature=1`."""
+    """Removes the query from a relative path such as `a.wav?signature=1`."""
     return re.sub(r"(\.[A-Za-z0-9]{1,8})\?[^/=]*=.*", r"\1", name)
 
 
 def child_url(folder: str, name: str) -> str:
-    """The URL of the file with exactly that name or relative path."""
+    """Returns the URL of the file in that folder with exactly that name or relative path."""
     return posixpath.join(folder, _SPECIAL.sub(lambda found: quote(found[0]), name) if is_http(folder) else name)
 
 
 def name_in(url: str) -> str:
-    """The last part of a URL, as a file's name."""
+    """Returns the last part of a URL as a file name."""
     name = posixpath.basename(url)
     plain = unquote(name) if is_http(url) else name
     return name if "/" in plain or "\0" in plain else plain

@@ -1,4 +1,4 @@
-"""The headers of a table's rows: read once, by one process or a whole job, and cached."""
+"""Reads the audio headers of a table's rows once, in one process or across a job, and caches them."""
 
 import functools
 import itertools
@@ -15,13 +15,13 @@ from speech_datamodule.parallel import map_in_order
 from speech_datamodule.receipts import Receipts
 from speech_datamodule.reporting import progress
 
-# Headers are mostly a wait for storage, so more threads than cores pay.
+# Reading a header mostly waits for storage, so it pays to have more threads than cores.
 HEADER_THREADS, HEADERS_PER_TASK = 16, 64
 _NUMBER, _FIELDS = np.dtype("<i8"), 3
 
 
 class Headers:
-    """`read` gives the three numbers of the row at an index, or zeros for a bad row that is to be passed over."""
+    """`read` returns the three numbers of the row at an index, or zeros for a bad row that is to be skipped."""
 
     def __init__(
         self, read: Callable[[int], tuple[int, int, int]], indices: np.ndarray, cache: Cache, key: Any, description: str
@@ -32,8 +32,8 @@ class Headers:
         self._receipts = Receipts(cache.folder / f"headers-{digest([key, self._piece_size])}.receipts")
 
     def load(self) -> np.ndarray:
-        """One line for each index. A row that could not be read is all zeros, and is tried again at every start."""
-        # Mapped, so that a node's ranks share it. What is written to it stays in this process.
+        """Returns three numbers for each index. An unreadable row is all zeros, and is tried again at every start."""
+        # Mapped, so that a node's ranks share it. Writes to it stay in this process.
         headers = np.asarray(np.load(self._file(), mmap_mode="c"))
         if len(failed := np.flatnonzero(~headers.any(axis=1))):
             again = b"".join(self._pieces(self._indices[failed], range(-(-len(failed) // self._piece_size))))
@@ -41,7 +41,10 @@ class Headers:
         return headers
 
     def read_together(self, job: Job) -> None:
-        """Fills each rank's cache. The ranks first complete the receipts, so that they never meet under a lock."""
+        """Fills each rank's cache.
+
+        The ranks complete the receipts first, so that none waits for another under a lock.
+        """
         cached = self._cache.find("headers", self._key, ".npy")
         are_warm = job.gather(cached is not None)
         if all(are_warm):

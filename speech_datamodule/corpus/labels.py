@@ -1,11 +1,11 @@
-"""Numbers for speakers, and for other labels."""
+"""Assigns numbers to speakers and other labels."""
 
 from collections.abc import Mapping
 
 from speech_datamodule.manifests.table import Corpus
 from speech_datamodule.reporting import name_some
 
-# What torch's losses ignore, so an unknown label is never trained or scored as another one.
+# torch's losses ignore this index, so an unknown label is never trained or scored as another one.
 UNKNOWN_LABEL = -100
 
 
@@ -19,7 +19,7 @@ def count_classes(numbers: Mapping[str, int]) -> int:
 
 
 def unknown_labels(corpus: Corpus, column: str, numbers: Mapping[str, int]) -> str | None:
-    """The start of a message, where the corpus has labels with no number."""
+    """Returns the start of a message if the corpus has labels with no number, and otherwise None."""
     unknown = [name for name in corpus.distinct(column) if name not in numbers]
     tables = (table for table in corpus.tables if unknown and not set(unknown).isdisjoint(table.categories(column)[1]))
     where = ", ".join(str(table.manifest) for table in tables)

@@ -1,4 +1,4 @@
-"""How long each row is declared to be: by its manifest or, where that is silent, by its header."""
+"""Finds each row's declared length: from its manifest, or from its file's header if the manifest has none."""
 
 import math
 from collections import Counter
@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
 
 
 class Header(NamedTuple):
-    """Stored features have a width, and sound has a rate; the other is 0."""
+    """Stored features have a width, and audio has a sample rate. The other field is 0."""
 
     length: int
     width: int
@@ -45,7 +45,7 @@ def step_seconds(extractor: Extractor | Waveform) -> float:
 
 
 def frame_seconds(extractor: Extractor | Waveform, table: Table | None = None) -> float:
-    """One frame of the table's stored features: as its manifest says, or else as the settings say."""
+    """Returns the seconds in one stored frame, as the table's manifest states it or else as the settings do."""
     usual = FRAME_SECONDS if isinstance(extractor, Waveform) else step_seconds(extractor)
     stated = None if table is None else table.facts.frame_seconds
     # Kaldi writes 12.5 ms as 0.012.
@@ -65,7 +65,7 @@ def read_header(table: Table, locator: Locator, index: int) -> Header:
 
 
 def probe_rows(table: Table, locator: Locator, cache: Cache) -> dict[int, Header]:
-    """The headers of a few rows, spread over the table."""
+    """Returns the headers of a few rows, spread over the table."""
 
     def probe() -> list[list[int]]:
         spread = np.unique(np.linspace(0, len(table) - 1, _MOST_ROWS_TRIED).astype(int)).tolist()
@@ -127,7 +127,7 @@ def _has_only_counts(table: Table) -> bool:
 
 
 def _stated_spans(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's seconds, or NaN where its header must tell, and its first and last sample."""
+    """Returns each row's seconds (NaN where its header must be read), first sample and last sample."""
     seconds = table.columns["duration"].to_numpy() if table.has("duration") else np.broadcast_to(np.nan, len(table))
     firsts, lasts = (
         table.columns[name].to_numpy().clip(0) if table.has(name) else np.broadcast_to(np.int64(0), len(table))
@@ -142,7 +142,7 @@ def _stated_spans(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _seconds_per_count(
     table: Table, locator: Locator, cache: Cache, extractor: Extractor | Waveform, unit: str
 ) -> float:
-    """Frames and samples are so far apart that the nearest reading of a few rows is safe."""
+    """Detects the unit of `n_frames`. Frames and samples differ so much that a few rows are enough to tell."""
     if unit == "samples":
         return 1 / extractor.sample_rate
     if unit == "frames":
@@ -164,7 +164,7 @@ def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, 
             return read_header(table, locator, index)
         except RowError as error:
             if not skips:
-                raise RowError(f"{error} To pass over bad rows, set data.on_error=skip.") from error
+                raise RowError(f"{error} To skip bad rows, set data.on_error=skip.") from error
             return Header(0, 0, 0)
 
     return Headers(read, indices, cache, [table.cached.name, locator.folders], f"Reading the lengths of {table.name}")

@@ -1,4 +1,4 @@
-"""From what a user wrote for a role to its sources, each with a name."""
+"""Turns what a user wrote for `train`, `val`, `test` or `predict` into named sources."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from speech_datamodule.storage.locations import is_named_as_sound
 
 
 def sources_of(role: str, given: Any, paths: Paths) -> list[Source]:
-    """Several audio files are one source, and not a split each. No source keeps any credentials."""
+    """Several audio files become one source, not one each. Credentials are removed from every source."""
     is_list = isinstance(given, Sequence) and not isinstance(given, str)
     items = list(given) if is_list else [given]
     if not any(isinstance(item, Source | Mapping | pa.Table) for item in items):
@@ -27,13 +27,13 @@ def sources_of(role: str, given: Any, paths: Paths) -> list[Source]:
         sources = [one for one in sources if not (one.is_only_a_name and is_named_as_sound(str(one.path)))]
         sources.insert(place, Source([str(one.path) for one in files]))
     for source in sources:
-        # Now, so that a mistake in a condition is reported before any manifest is read.
+        # Parse the condition now, so that a mistake in it is reported before any manifest is read.
         needs_seconds(source)
     return sources
 
 
 def named(role: str, sources: Sequence[Source]) -> list[Source]:
-    """Where two different sources would have one name by default, the later ones are numbered: a, a#2."""
+    """Names each source. If different sources would get the same default name, the later ones are numbered: a, a#2."""
     by_name: dict[str, Source] = {}
     result = []
     for source in sources:

@@ -1,4 +1,4 @@
-"""From a source to the table of all its rows, wherever they are."""
+"""Opens a source as a table of all its rows, whether it is local, remote or in memory."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +21,7 @@ LabelFile = Callable[[Path | str], Path | None]
 def open_source(
     source: Source, paths: Paths, cache: Cache, options: Manifest, wants_audio: bool, label_file: LabelFile
 ) -> Table:
-    """`label_file` gives the file with the labels of the Kaldi data in a folder, if that is not utt2spk."""
+    """`label_file` returns the file that labels the Kaldi data in a folder, or None to use the folder's own."""
     name, path, paths = str(source.name), source.path, paths if source.root is None else paths.under(str(source.root))
     if isinstance(path, pa.Table):
         table = read_arrow(cache, name, path, options)
@@ -41,7 +41,7 @@ def open_source(
 def _files(name: str, files: list[str], paths: Paths, cache: Cache, options: Manifest) -> Table:
     if other := next((file for file in files if not is_named_as_sound(file)), None):
         raise SettingsError(
-            f"The source {name} is a list with {other!r} in it, which is not named as audio. A Source takes a list "
+            f"The source {name} is a list with {other!r} in it, which has no audio extension. A Source takes a list "
             "of audio files only. Make a Source for each manifest."
         )
     located = [(file, paths.url(file) or str(paths.local(file))) for file in files]

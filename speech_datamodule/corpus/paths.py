@@ -1,4 +1,4 @@
-"""Where each path in the settings and in a manifest is looked for. No other file decides this."""
+"""Decides where each path in the settings and in a manifest is looked for. No other file does."""
 
 import copy
 import os
@@ -32,11 +32,11 @@ class Paths:
 
     @property
     def given_root(self) -> Path | str | None:
-        """`data.root` as a checkpoint holds it."""
+        """`data.root` in the form that a checkpoint saves."""
         return self.root_url or self._given_root
 
     def under(self, root: str) -> "Paths":
-        """For a source with a root of its own. A relative one is looked for as any file is."""
+        """Returns the paths for a source with its own root. A relative root is looked for like any other file."""
         paths = copy.copy(self)
         paths.root_url = None if os.path.isabs(root) else self.url(root)
         paths._given_root = None if paths.root_url else absolute(self.local(root))
@@ -44,7 +44,7 @@ class Paths:
         return paths
 
     def without_credentials(self, name: str) -> str:
-        """A name that is safe to log and to save. Requests get the credentials back."""
+        """Returns a name that is safe to log and to save. The credentials are added back for requests."""
         return self.remote.hide(name) if is_url(name) else name
 
     def url(self, name: str) -> str | None:
@@ -71,14 +71,14 @@ class Paths:
         return RemoteManifests(self.remote, self._cache, self._retries)
 
     def manifest(self, split: str) -> Path:
-        """The file or folder that a local split's name means."""
+        """Returns the file or folder that a local split's name refers to."""
         return find_manifest(split, self.root, SUFFIXES)
 
     def under_root(self, name: PathLike) -> str:
         return self._join(self.root_url or self.root, os.fspath(name))
 
     def file(self, path: PathLike) -> Path:
-        """A file that an option names. If it is remote, this is a local copy."""
+        """Returns the file that an option names, or a local copy if it is remote."""
         name = self.without_credentials(os.fspath(path))
         if (url := self.url(name)) and (fetched := self.remote_manifests().file(url)):
             return fetched
@@ -87,26 +87,26 @@ class Paths:
         return self.local(name)
 
     def file_in(self, folder: Path | str, name: str) -> Path | None:
-        """A local copy if the folder is remote, and None if there is no such file."""
+        """Returns the file, a local copy if the folder is remote, or None if there is no such file."""
         if is_url(path := self._join(folder, name)):
             return self.remote_manifests().file(path)
         return Path(path) if os.path.exists(path) else None
 
     def file_beside(self, folder: Path | str, name: str) -> Path:
-        """A file that belongs to one manifest, whose folder is tried first. The file need not exist."""
+        """Finds a file that belongs to one manifest, trying the manifest's folder first. The file need not exist."""
         if is_url(name):
             return self.file(name)
         name = os.path.expanduser(name)
         return self.file_in(folder, name) or self.file_in("", self.under_root(name)) or self._launch_folder / name
 
     def other_split(self, manifest: PathLike) -> str:
-        """The split name for a manifest that an option names, such as a list of noises."""
+        """Returns the split name for a manifest that an option names, such as a list of noises."""
         name = self.without_credentials(os.fspath(manifest))
         is_local_file = not is_url(name) and not self.root_url and self.local(name).exists()
         return str(self.local(name)) if is_local_file else name
 
     def audio_folders(self, table: Table, audio_root: str | None) -> list[Path | str]:
-        """Where the relative paths inside a manifest start, in the order in which they are tried."""
+        """Returns the folders in which a manifest's relative paths are looked for, in order."""
         first: list[Path | str] = [self.url(audio_root) or self.local(audio_root)] if audio_root else []
         usual: list[Path | str]
         if table.root is not None:
@@ -123,12 +123,12 @@ class Paths:
         return [*first, *stated, *usual]
 
     def local(self, name: str) -> Path:
-        """Under the root if it is there, and otherwise from where the job was launched."""
+        """Returns the path under the root if it exists there, and otherwise under the launch folder."""
         path = Path(name).expanduser()
         return self.root / path if (self.root / path).exists() else self._launch_folder / path
 
     def _below(self, folder: Path | str, name: str) -> str:
-        """A server does not understand `..`, so it is taken out."""
+        """Joins the two and resolves `..`, which servers do not understand."""
         if is_url(name) or os.path.isabs(name):
             return name
         scheme, separator, rest = self._join(folder, name).rpartition("://")

@@ -1,4 +1,4 @@
-"""A manifest as an Arrow table, for users to look at or to change."""
+"""Reads a manifest as an Arrow table, for users to look at or change."""
 
 from typing import Any
 
@@ -25,15 +25,27 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def read_manifest(path: Splits, *, root: PathLike | None = None, cache_dir: PathLike | None = None) -> pa.Table:
-    """The rows of a manifest or a folder, under the standard column names. A `Source` accepts the result.
+    """Reads any source as a `pyarrow.Table`, to look at or to change. The result can be used as a split.
 
-        table = read_manifest("cv/train.tsv")
-        data = SpeechToTextDataModule(train=Source(table.filter(pc.field("up_votes") >= 2)))
+    Bad rows stay in the table, with their faulty cells blank and the reason in `_problem` or `_text_problem`. They, and
+    repeated ids, are refused only when the table is used as a split. Keep the table's metadata and the columns whose
+    names start with `_`: they hold such things as a Lhotse cut's speed. See docs/sources.md.
 
     Args:
         path: Anything that names one split. Give a `Source` to select rows, or to say how the manifest is read.
-        root: As a DataModule's.
-        cache_dir: As a DataModule's.
+        root: The folder or URL where a relative `path` starts. Paths inside the manifest are tried there, and then
+            beside the manifest. None means the launch folder.
+        cache_dir: Where the parsed manifest is cached. None means the user's cache folder.
+
+    Returns:
+        A table with the standard columns and the manifest's own. Its audio paths are absolute.
+
+    Example:
+        import pyarrow.compute as pc
+
+        table = read_manifest("train_en", root="corpus")
+        short = table.filter(pc.field("n_frames") < 200)
+        data = SpeechToTextDataModule(train=Source(short, name="short"))
     """
     reader = SpeechReader(Settings(_DEFAULTS, train=path, root=root, cache_dir=cache_dir), Fbank())
     if len(reader.splits["train"]) != 1:

@@ -1,4 +1,4 @@
-"""From the names of the splits to their tables."""
+"""Turns the names of the splits into tables."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ ROLES = ("train", "val", "test", "predict")
 
 
 class Reader(ABC):
-    """There is one kind for speech and one for text. A role is one of `ROLES`, and has a list of splits."""
+    """There is one subclass for speech and one for text. A role is one of `ROLES`, and has a list of splits."""
 
     def __init__(self, settings: Settings) -> None:
         self.run, self.store = RunSettings(settings), Store(settings)
         remote = Remote.of(settings.get("remote"))
         self.paths = Paths(settings["root"], self.store.cache, remote, self.run.bad_rows.retries)
-        # For each role, the keys of its sources. A key is the name, unless another role has another source so named.
+        # The keys of each role's sources. A key is the name, unless another role has a different source of that name.
         self.splits: dict[str, list[str]] = {}
         self.sources: dict[str, Source] = {}
         for role in ROLES:
@@ -40,21 +40,21 @@ class Reader(ABC):
     def tables_of(self, key: str) -> list[Table]: ...
 
     def add(self, source: Source, use: str) -> str:
-        """Returns the key of a source that has a name."""
+        """Registers a named source, and returns its key."""
         key = str(source.name)
         while self.sources.setdefault(key, source) != source:
             key = f"{key} ({use})"
         return key
 
     def is_only_predicted(self, table: Table) -> bool:
-        """If so, it needs no text and no labels."""
+        """Whether the table is used only for prediction, and so needs no text or labels."""
         return not any(table.key in self.splits[role] for role in ROLES[:3])
 
     def tables(self, role: str) -> list[Table]:
         return [table for key in self.splits[role] for table in self.tables_of(key)]
 
     def served_tables(self, role: str) -> list[Table]:
-        """Those that loaders read. They differ from `tables` where rows are cut into windows."""
+        """Returns the tables that loaders read. They differ from `tables` where rows are cut into windows."""
         return self.tables(role)
 
     def names(self, role: str) -> list[str]:
@@ -69,7 +69,7 @@ class Reader(ABC):
         return self.store.once("corpus", lambda: Corpus(self.tables("train")))
 
     def first_corpus(self) -> Corpus:
-        """The training corpus, or else the first evaluation set."""
+        """Returns the training corpus, or else the first evaluation set."""
         role = next((role for role, names in self.splits.items() if names), "train")
         return self.training_corpus() if role == "train" else Corpus(self.tables(role)[:1])
 
@@ -78,13 +78,13 @@ class Reader(ABC):
         return 1
 
     def locators(self, corpus: Corpus) -> list[Locator]:
-        """For each table, what opens its audio. Empty where rows have none."""
+        """Returns what opens each table's audio. The list is empty for rows with no audio."""
         return []
 
     def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
-        """For a checkpoint: the digests of these columns, where `Table.content_digests` lacks them."""
+        """Returns the digests that a checkpoint needs for these columns, beyond `Table.content_digests`."""
         return {}
 
     def plan_facts(self, corpus: Corpus) -> dict[str, Any]:
-        """For a checkpoint: what can explain a difference between two plans."""
+        """Returns values for a checkpoint to save, which can later explain why two plans differ."""
         return {}

@@ -1,4 +1,4 @@
-"""Reading the rows of a speech corpus."""
+"""Reads the rows of a speech corpus."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from speech_datamodule.urls import without_secrets
 Result = TypeVar("Result")
 AnyClip = TypeVar("AnyClip", SoundClip, FrameClip)
 
-# A row this long is mostly read for a chunk of it, and otherwise a few more requests do not count.
+# A row this long is usually read for one chunk. If it is read whole, a few more requests hardly matter.
 _LONG_SECONDS = 60
 _STARTS = ("start", "first_sample", VIEW_START)
 
@@ -53,7 +53,7 @@ class SpeechRows:
         self._stored_frames = list(map(self._frames_if_stored, self.corpus.tables, self.declared))
 
     def lengths(self) -> np.ndarray:
-        """Declared, in ticks."""
+        """Returns each row's declared length, in ticks."""
         lengths = np.empty(len(self.corpus), dtype=np.int64)
         for start, (counts, unit) in zip(self.corpus.starts, self.declared, strict=False):
             part = counts * (unit * TICKS_PER_SECOND)
@@ -63,7 +63,7 @@ class SpeechRows:
         return lengths
 
     def declared_seconds(self, number: int, index: int) -> float:
-        """Of the row at `index` in table `number`."""
+        """Returns the declared length of the row at `index` in table `number`."""
         counts, unit = self.declared[number]
         return float(counts[index]) * unit
 
@@ -72,13 +72,13 @@ class SpeechRows:
         return self._have_spans[number] or self.declared_seconds(number, index) > _LONG_SECONDS
 
     def channel(self, number: int, index: int) -> int | None:
-        """The channel that the manifest or its format names, or None for the mean of all."""
+        """Returns the channel that the manifest or its format names, or None for the mean of all."""
         table = self.corpus.tables[number]
         channel = table.value("channel", index)
         return table.facts.channel if channel is None or channel < 0 else channel
 
     def sound_clip(self, sound: Sound, number: int, index: int, sample_rate: int) -> SoundClip | View:
-        """The row's span of an open file, altered as its manifest says."""
+        """Returns the row's span of an open file, with any speed, gain or padding that its manifest asks for."""
         table, seconds = self.corpus.tables[number], self._inner_seconds(number, index)
         first, start = table.value("first_sample", index), _number(table, "start", index)
         if first is not None and (first > 0 or (table.value("last_sample", index) or 0) > 0):
@@ -96,7 +96,7 @@ class SpeechRows:
         return self._viewed(clip, number, index, 1 / sample_rate)
 
     def _inner_seconds(self, number: int, index: int) -> float:
-        """The declared length, before any padding or window."""
+        """Returns the declared length before any padding or window."""
         return _number(self.corpus.tables[number], INNER_SECONDS, index) or self.declared_seconds(number, index)
 
     def _viewed(self, clip: AnyClip, number: int, index: int, step: float) -> AnyClip | View:
@@ -117,7 +117,7 @@ class SpeechRows:
                 return self.sound_clip(source, number, index, self.extractor.sample_rate)
             if isinstance(self.extractor, Waveform):
                 raise SettingsError(
-                    f"{table.describe(index)} is stored features, but the input is to be the waveform. "
+                    f"{table.describe(index)} is stored features, but the input is set to the waveform. "
                     "Choose data/features=fbank, or a manifest of audio."
                 )
             step = frame_seconds(self.extractor, table)
@@ -127,11 +127,11 @@ class SpeechRows:
         return self.locators[number].read(location, lambda source: use(clip(source)), partly=partly)
 
     def read(self, row: int) -> np.ndarray:
-        """Samples at the extractor's rate (1-D), or stored frames (2-D)."""
+        """Returns samples at the extractor's rate (1-D), or stored frames (2-D)."""
         return self.use(row, lambda clip: clip.whole())
 
     def stored_places(self, rows: np.ndarray, width: int) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:
-        """If the rows look like stored features: their files, and for each row (file, offset, declared frames)."""
+        """Returns the rows' files and each row's (file, offset, declared frames), or None if not stored features."""
         places = np.empty((len(rows), 3), dtype=np.int64)
         files: list[tuple[Locator, str]] = []
         for number, which, indices in self.corpus.by_table(rows):
@@ -176,6 +176,6 @@ def _is_positive(cells: pa.Array) -> pa.Array:
 
 
 def _number(table: Table, column: str, index: int) -> float | None:
-    """None where the row has none."""
+    """Returns the row's number in that column, or None if it has none."""
     value = table.value(column, index)
     return None if value is None or math.isnan(value) else value

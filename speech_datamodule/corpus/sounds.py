@@ -18,7 +18,7 @@ from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.storage.views import View
 
 Result = TypeVar("Result")
-# None is the mean of the channels, or the one that the manifest names. A list or "all" keeps a channel axis.
+# None means the channel that the manifest names, or else the mean of all. A list or "all" keeps a channel axis.
 ChannelChoice = int | list[int] | Literal["all"] | None
 
 # Two codecs pad the same recording differently, by less than this.
@@ -26,14 +26,14 @@ _MOST_SECONDS_APART = 0.1
 
 
 class Span(NamedTuple):
-    """In samples at the wanted rate."""
+    """A start and a size, in samples at the requested rate."""
 
     start: int
     size: int
 
 
 class Part(NamedTuple):
-    """The span that was chosen of the main column, and the whole row's true length."""
+    """The chosen span of the main audio column, and the true length of the whole row."""
 
     span: Span
     seconds: float
@@ -59,7 +59,7 @@ class RowSounds:
         return self._open("audio", channels, read)
 
     def locate(self, choose: Callable[[int], Span | None]) -> Part:
-        """The part that `main` would read, from the header alone."""
+        """Returns the part that `main` would read, using only the header."""
 
         def find(sound: Sound) -> Part:
             clip = self._clip(sound)
@@ -69,14 +69,14 @@ class RowSounds:
         return self._open("audio", None, find)
 
     def aligned(self, column: str, main: Part, channels: ChannelChoice, *, mono_will_do: bool = False) -> np.ndarray:
-        """The same part of another column, with the same number of samples."""
+        """Reads the same part of another column, with the same number of samples."""
 
         def read(sound: Sound) -> np.ndarray:
             clip = self._clip(sound)
             if abs(clip.seconds - main.seconds) > _MOST_SECONDS_APART + 1e-9:
                 raise LengthError(
                     f"the column {column!r} lasts {clip.seconds:.2f} s, but the row's audio lasts {main.seconds:.2f} "
-                    "s. Give both one length. If they are not meant to line up, use row.audio(..., aligned=False)"
+                    "s. Make them the same length. If they are not meant to line up, use row.audio(..., aligned=False)"
                 )
             # The main column has been checked against the manifest, and this one against the main column.
             clip.accept_length()
@@ -88,14 +88,14 @@ class RowSounds:
         return self._open(column, channels, read, mono_will_do=mono_will_do or channels is None)
 
     def separate(self, column: str, choose: Callable[[int], Span | None], channels: ChannelChoice) -> np.ndarray:
-        """A file that has nothing to do with the row's span or length, such as an enrolment utterance."""
+        """Reads a file that is independent of the row's span and length, such as an enrolment utterance."""
 
         def read(sound: Sound) -> np.ndarray:
             clip = SoundClip(sound, sound.sample_count / sound.sample_rate, None, self._rate)
             span = choose(clip.length)
             return clip.whole() if span is None else clip.part(*span)
 
-        return self._open(column, channels, read, is_of_the_row=False)
+        return self._open(column, channels, read, follows_row=False)
 
     def _clip(self, sound: Sound) -> SoundClip | View:
         return self._rows.sound_clip(sound, self._number, self._index, self._rate)
@@ -107,7 +107,7 @@ class RowSounds:
         use: Callable[[Sound], Result],
         *,
         mono_will_do: bool = False,
-        is_of_the_row: bool = True,
+        follows_row: bool = True,
     ) -> Result:
         def with_channels(source: Sound | Matrix) -> Result:
             if not isinstance(source, Sound):
@@ -116,11 +116,11 @@ class RowSounds:
                 source.channels = list(range(source.channel_count)) if isinstance(channels, list | str) else None
             elif channels is not None:
                 source.channels = channels
-            elif is_of_the_row:
+            elif follows_row:
                 source.channels = self._rows.channel(self._number, self._index)
             return use(source)
 
-        partly = is_of_the_row and self._rows.is_read_in_part(self._number, self._index)
+        partly = follows_row and self._rows.is_read_in_part(self._number, self._index)
         return self._rows.locators[self._number].read(self._location(column), with_channels, partly=partly)
 
     def _location(self, column: str) -> str:
@@ -131,7 +131,10 @@ class RowSounds:
 
 
 def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarray:
-    """These rows' numbers of samples at the extractor's rate, by their headers. A bad row has its declared number."""
+    """Returns the rows' lengths in samples at the extractor's rate, from their headers.
+
+    A bad row gets its declared length.
+    """
     rate = rows.extractor.sample_rate
 
     def length(row: int) -> int:
@@ -151,6 +154,6 @@ def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarr
 
 
 def fitted(samples: np.ndarray, count: int) -> np.ndarray:
-    """Cut to `count` samples, or filled up with silence. A lossy file may end a little before its header says."""
+    """Trims or zero-pads to `count` samples. A lossy file may end a little before its header says."""
     missing = count - len(samples)
     return samples[:count] if missing <= 0 else np.pad(samples, [(0, missing)] + [(0, 0)] * (samples.ndim - 1))

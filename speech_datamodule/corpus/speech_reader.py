@@ -58,14 +58,14 @@ class SpeechReader(Reader):
         self._allow_commands: bool = settings.check("allow_commands", bool)
         settings.check("audio_root", PathLike | None)
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
-        # Those of data.filter.exclude.
+        # The ids that data.filter.exclude lists.
         self.listed_ids: pa.Array | None = None
 
     def tables_of(self, key: str) -> list[Table]:
         return [self.table(key)]
 
     def table(self, key: str, *, is_for_use: bool = True) -> Table:
-        """The rows that the source selects."""
+        """Returns the rows that the source selects."""
         return self.store.once(("table", key), lambda: self._read(key, is_for_use))
 
     def served_tables(self, role: str) -> list[Table]:
@@ -75,7 +75,7 @@ class SpeechReader(Reader):
         return [self.store.once(("windows", one.key), functools.partial(self._in_windows, one)) for one in tables]
 
     def other_sounds(self, given: Any) -> Table:
-        """Noises or impulse responses. The corpus's data.manifest is used only if they cannot be read without it."""
+        """Reads noises or impulse responses. data.manifest is used only if they cannot be read without it."""
         path = self.paths.other_split(given) if isinstance(given, PathLike) else None
         sources = sources_of("augment", [path] if path else given, self.paths)
         if len(sources) != 1:
@@ -90,7 +90,7 @@ class SpeechReader(Reader):
             raise ManifestError(f"A step's manifest in data.augment cannot be used. {error}") from error
 
     def whole_table(self, key: str) -> Table:
-        """All the rows of the source's manifest."""
+        """Returns all the rows of the source's manifest, before any selection."""
         source, is_sound = self.sources[key], not any(key in keys for keys in self.splits.values())
         label_file = (lambda _: None) if is_sound else self.label_file
         table = open_source(
@@ -100,7 +100,7 @@ class SpeechReader(Reader):
         return table
 
     def label_file(self, folder: Path | str) -> Path | None:
-        """The file that holds the labels of the Kaldi data in this folder, if it is not utt2spk."""
+        """Returns the file that labels the Kaldi data in this folder, or None to use the folder's own."""
         return None
 
     def locator(self, table: Table) -> Locator:
@@ -123,7 +123,7 @@ class SpeechReader(Reader):
         )
 
     def read_lengths_together(self, key: str, job: Job) -> None:
-        """Afterwards, each rank finds the source's lengths in its cache."""
+        """Reads the source's lengths across the job, so that each rank then finds them in its cache."""
         if needs_seconds(self.sources[key]):
             whole = self.whole_table(key)
             read_lengths_together(whole, self.locator(whole), self.store.cache, job, skips=True)
@@ -131,7 +131,7 @@ class SpeechReader(Reader):
         read_lengths_together(table, self.locator(table), self.store.cache, job, skips=self._skips_bad_headers())
 
     def step_seconds(self) -> float:
-        """One frame of the features, or one sample of a waveform."""
+        """Returns the seconds in one frame of the features, or in one sample of a waveform."""
         return step_seconds(self.extractor)
 
     def rows(self, corpus: Corpus) -> SpeechRows:
@@ -143,7 +143,7 @@ class SpeechReader(Reader):
         return self.store.once(("rows", *(table.key for table in corpus.tables)), make)
 
     def excluded(self, corpus: Corpus) -> np.ndarray | None:
-        """For each row, whether data.filter.exclude listed it when it was first read. It may be edited during a run."""
+        """Returns whether data.filter.exclude lists each row. That file is read once, as it may be edited in a run."""
         if self.run.filter.exclude is None:
             return None
         return np.concatenate([self._excluded(table) for table in corpus.tables])
@@ -196,7 +196,7 @@ class SpeechReader(Reader):
     def _selected(self, table: Table, source: Source) -> Table:
         if not needs_seconds(source):
             return selected(self.store.cache, table, source, None, keeps_seconds=False)
-        # A row that cannot be read may yet be left out, so it is no error here.
+        # The selection may leave out an unreadable row, so that is not an error yet.
         counts, unit = self.declared_lengths(table, skips=True)
         seconds = np.where(counts > 0, np.round(counts * unit, 9), np.nan)
         return selected(self.store.cache, table, source, seconds, keeps_seconds=unit == 1)
@@ -230,12 +230,12 @@ class SpeechReader(Reader):
     def _notes(self, table: Table, key: str) -> Iterator[str]:
         if (shift := frame_seconds(self.extractor, table)) != frame_seconds(self.extractor):
             yield (
-                f"has a frame_shift of {shift:g} s, which its lengths are counted in. Set "
+                f"has a frame_shift of {shift:g} s, and its lengths are counted in such frames. Set "
                 f"data.features.frame_shift_ms={shift * 1000:g}, so that padding and filters count the same way."
             )
         if table.facts.first_command is not None and table.has("start"):
             yield (
-                "takes spans of what commands write, so each span runs its command on the whole recording. "
+                "takes spans of the output of commands, so each span runs its command on the whole recording. "
                 "`speech-datamodule pack` would do that once, and make training much faster."
             )
         if key not in self.splits["train"] and key not in self.splits["predict"]:
@@ -243,6 +243,6 @@ class SpeechReader(Reader):
         column = table.column_for("split") if key in self.splits["train"] else None
         if column and (splits := mixed_splits(table.categories(column)[1])):
             yield (
-                f"has rows of the splits {name_some(splits)}, and all are trained on. To choose, give a source "
+                f"has rows of the splits {name_some(splits)}, and all are trained on. To choose one, give a source "
                 "with where=\"split == 'train'\"."
             )

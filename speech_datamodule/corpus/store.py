@@ -1,4 +1,4 @@
-"""What a DataModule has made so far: its assets, and the values that follow from them."""
+"""Holds what a DataModule has made so far: its assets, and the values derived from them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -33,7 +33,7 @@ class Store:
         self._derived: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        # For ddp_spawn. What is derived is quicker to make again from the cache than to send.
+        # ddp_spawn pickles this. Derived values are quicker to rebuild from the cache than to send.
         return vars(self) | {"_derived": {}}
 
     def asset(self, name: str, make: Callable[[], Value]) -> Value:
@@ -42,13 +42,13 @@ class Store:
         return self.assets[name]
 
     def once(self, name: Any, make: Callable[[], Value]) -> Value:
-        """A value that follows from the settings and the assets. It is dropped if a checkpoint brings other assets."""
+        """Keeps a value derived from the settings and the assets. It is dropped if a checkpoint brings other assets."""
         if name not in self._derived:
             self._derived[name] = make()
         return self._derived[name]
 
     def share(self, array: np.ndarray) -> np.ndarray:
-        """For one that is kept, and has a value for each row. The node's ranks and workers then hold it once."""
+        """Shares a long-lived array with a value for each row, so that a node's ranks and workers hold it once."""
         return shared(self.cache, array)
 
     def has_made(self, name: Any) -> bool:

@@ -24,12 +24,24 @@ _SHORTEST_LAST_SECONDS = 1.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Windows(Options):
-    """How long recordings are cut for prediction.
+    """Sets how long recordings are cut into windows for prediction.
+
+    `SpeechToTextDataModule` and `TaskDataModule` cut the rows of `predict`. Validation and test rows stay whole, since
+    a transcript cannot be cut. A window keeps its row's id and has no text. `batch.start_seconds` says where each one
+    starts in its row; in your own task that is `row.start_seconds`.
+
+    Only the window is decoded, and features and `utterance` normalisation are computed for it alone. The windows cover
+    the whole row. If the last would be under a second, it takes the end of the one before it. See docs/prediction.md.
 
     Args:
-        seconds: The longest window. "auto" cuts plain audio at 30 s, and leaves the rows of a manifest whole.
-            None leaves every row whole.
-        overlap_seconds: How much of a window the next one repeats.
+        seconds: The length of the longest window, from 0.1 up. `auto` cuts plain audio at 30 s, or at
+            `batching.max_seconds` or `batching.pad_to_seconds` if that is less. It leaves the rows of a manifest whole,
+            unless an overlap is set. None leaves every row whole.
+        overlap_seconds: How much of a window the next one repeats. Merging the repeated words is left to you.
+
+    Example:
+        windows = Windows(seconds=1, overlap_seconds=0.25)
+        data = SpeechToTextDataModule.from_checkpoint("last.ckpt", predict="dev", windows=windows)
     """
 
     key = "data.windows"
@@ -61,7 +73,7 @@ class Windows(Options):
 
 
 def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache) -> Table:
-    """The table of `rows` itself, if none of them is longer than `size` seconds."""
+    """Returns the table of windows, or the original table if no row is longer than `size` seconds."""
     (table,), (declared,), rate = rows.corpus.tables, rows.declared, rows.extractor.sample_rate
     seconds = declared.counts * float(declared.unit)
     if len(long := np.flatnonzero(seconds > size + 1e-9)) == 0:
@@ -81,7 +93,7 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
         repeats[long] = counts
         parents = np.arange(len(table)).repeat(repeats)
         is_window, (columns, facts) = np.isin(parents, long), some_rows(table, parents)
-        # A row's transcript is not that of its window.
+        # A row's transcript does not apply to one of its windows.
         for name in ("text", "source_text", TEXT_PROBLEM):
             columns.pop(name, None)
         inner, view_start = (_numbers(columns.get(name), len(parents)) for name in (INNER_SECONDS, VIEW_START))
@@ -100,7 +112,7 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
 
 
 def _spans(lengths: np.ndarray, size: int, overlap: int, shortest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The number of windows in each row, and then each window's start and size."""
+    """Returns the number of windows in each row, each window's start, and each window's size."""
     hop = size - overlap
     counts = 1 + -(-np.maximum(lengths - size, 0) // hop)
     lasts = np.cumsum(counts) - 1

@@ -25,7 +25,7 @@ _NOT_RELATIVE = r"^$|^/|^[\w+.:-]+://|\|$"
 
 
 def as_arrow(table: Table, locator: Locator) -> pa.Table:
-    """The table as a user sees it. Its audio has absolute paths, so that it can be mixed with others or saved."""
+    """Returns the table as a user sees it. Audio paths are absolute, so that it can be saved or joined to others."""
     shown: dict[str, Any] = {}
     for column, cells in table.columns.items():
         name = column.partition(":")[2] or column
@@ -49,7 +49,7 @@ def as_arrow(table: Table, locator: Locator) -> pa.Table:
 
 
 def _typed(column: str, cells: pa.Array) -> pa.Array:
-    """Numbers as numbers, and null for what is missing."""
+    """Converts numeric text to numbers, and missing values to null."""
     if not pa.types.is_large_string(cells.type):
         return pc.if_else(pc.less(cells, 0) if pa.types.is_integer(cells.type) else pc.is_nan(cells), None, cells)
     if column.startswith("json:"):

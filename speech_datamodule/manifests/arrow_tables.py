@@ -52,7 +52,7 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
 def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     arrays = {plain_name(name): column for name, column in zip(given.column_names, given.columns, strict=True)}
     if len(arrays) < given.num_columns:
-        raise ManifestError(f"{origin} has two columns of one name, among {given.column_names}. Rename one.")
+        raise ManifestError(f"{origin} has two columns with the same name, among {given.column_names}. Rename one.")
     internal = {name: arrays.pop(name) for name in INTERNAL if name in arrays}
     names = with_users(_NAMES, options)
     if not arrays.keys() & names["audio"]:

@@ -1,4 +1,4 @@
-"""Working on columns a block of rows at a time, so that memory does not grow with the manifest."""
+"""Processes columns a block of rows at a time, so that memory does not grow with the manifest."""
 
 import contextlib
 import contextvars
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from speech_datamodule.mapping import drop_pages, mapped
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
-# Some rows: an array for each column.
+# Some rows of a table, as an array for each column.
 Part: TypeAlias = dict[str, pa.Array]
 
 BLOCK_ROWS = 1 << 16
@@ -24,7 +24,7 @@ _spill_folder = contextvars.ContextVar[Path | None]("spill_folder", default=None
 
 
 def blocks(column: Column) -> Iterator[pa.Array]:
-    """Slices of the column. Once a slice has been used, the mapped pages under it are given back."""
+    """Yields slices of the column. Once a slice has been used, its mapped pages are released."""
     for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
         for start in range(0, len(chunk), BLOCK_ROWS):
             yield (block := chunk[start : start + BLOCK_ROWS])
@@ -32,7 +32,7 @@ def blocks(column: Column) -> Iterator[pa.Array]:
 
 
 def release(array: pa.Array) -> None:
-    """Its whole buffers, since the system maps more around a page than was asked for."""
+    """Releases the array's whole buffers, since the system also maps pages around the ones that were read."""
     for buffer in filter(None, array.buffers()):
         drop_pages(buffer)
 
@@ -84,7 +84,7 @@ def text_columns(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> lis
 
 @contextlib.contextmanager
 def spilling_in(folder: Path) -> Iterator[None]:
-    """Says where `spilled` may write. The system's temporary folder is often small, or is itself memory."""
+    """Sets where `spilled` may write. The system's temporary folder is often small, or is itself in memory."""
     token = _spill_folder.set(folder)
     try:
         yield
@@ -93,7 +93,7 @@ def spilling_in(folder: Path) -> Iterator[None]:
 
 
 def spilled(parts: Iterable[Part]) -> list[Part]:
-    """All the parts: in memory if they are few, and otherwise mapped from a file that is gone when they are."""
+    """Collects the parts: in memory if they are small, and otherwise mapped from a temporary file."""
     remaining, kept, size = iter(parts), list[Part](), 0
     for part in remaining:
         kept.append(part)

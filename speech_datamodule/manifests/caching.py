@@ -32,7 +32,7 @@ def cached_table(
     options: Any,
     files: Iterable[Path],
 ) -> Table:
-    """The table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
+    """Returns the table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
 
     def write(stem: Path) -> None:
         with stem.with_suffix(".audio").open("wb") as embedded, spilling_in(stem.parent):
@@ -48,14 +48,14 @@ def cached_table(
 
 
 def derived_table(cache: Cache, parent: Table, options: Any, derive: Callable[[], Reading]) -> Table:
-    """A table that stands in for `parent`. `options` are all that `derive` depends on, besides the parent."""
+    """Returns a table that replaces `parent`. `options` must cover all that `derive` uses besides the parent."""
     table = cached_table(cache, parent.name, parent.manifest, lambda _: derive(), [parent.version, options], [])
     table.key, table.root, table.embedded = parent.key, parent.root, parent.embedded
     return table
 
 
 def some_rows(table: Table, rows: np.ndarray) -> Reading:
-    """The columns of those rows, and a copy of the facts. It is what `derive` starts from."""
+    """Returns the columns of those rows and a copy of the facts, as a starting point for `derive`."""
     names = [name for name in table.columns if name != "label" or not table.facts.are_labels_speakers]
     return {name: taken(table.columns[name], rows) for name in names}, copy.deepcopy(table.facts)
 
@@ -80,12 +80,12 @@ class _Hasher(io.RawIOBase):
 
 
 def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:
-    """It also finds what is found the same way for every format."""
+    """Writes the table, and fills in the facts that are found the same way for every format."""
     columns = {name: cells if isinstance(cells, Column) else pa.array(cells) for name, cells in given.items()}
     facts.are_labels_speakers = "speaker" in columns and "label" not in columns
     if "audio" in columns:
         facts.first_command = first_where(columns["audio"], lambda some: pc.ends_with(some, "|"))
-    # Hashing lets go of Python's lock, so it goes on while the file is written.
+    # Hashing releases the GIL, so it runs while the file is written.
     with ThreadPoolExecutor(_THREADS) as pool, TableWriter(path) as writer:
         digests = {name: pool.submit(digest_of, columns[name]) for name in CONTENT_COLUMNS if name in columns}
         entries = {name: writer.add(_stored(name, cells)) for name, cells in columns.items()}
@@ -96,7 +96,7 @@ def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:
 
 
 def _release_memory() -> None:
-    """Arrow keeps what it has freed, where neither the next stage's threads nor NumPy can use it."""
+    """Arrow keeps freed memory in its pool, where neither the next stage's threads nor NumPy can use it."""
     pa.default_memory_pool().release_unused()
 
 

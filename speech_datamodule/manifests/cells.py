@@ -1,4 +1,4 @@
-"""Checks on whole columns. `error` makes the exception for a row, so that each format can name its own place."""
+"""Checks and parses whole columns. `error` makes a row's exception, so that each format can say where the row is."""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,7 +25,7 @@ CHANNEL_LETTERS = {"A": 0, "B": 1}
 
 
 class NamedCells(Protocol):
-    """Columns of text, by their plain names. `DelimitedFile` is one."""
+    """Columns of text, keyed by `plain_name`. `DelimitedFile` implements this."""
 
     path: Path
     separator: str
@@ -36,7 +36,7 @@ class NamedCells(Protocol):
 
 @dataclasses.dataclass
 class Cells:
-    """Those that do not come from a delimited file. `place` says where a row is."""
+    """Columns of text that do not come from a delimited file. `place` describes where a row is."""
 
     path: Path
     columns: dict[str, Any]
@@ -55,7 +55,7 @@ def filled(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.Chunk
 
 
 def counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
-    """Whole numbers, which may be written as `87.0` or `8.7E+01`."""
+    """Parses whole numbers, which may be written as `87.0` or `8.7E+01`."""
     values = converted(column, _whole_numbers)
     if (row := first_where(values, pc.is_null)) is not None:
         raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as a whole number, in at most 12 digits.")
@@ -63,7 +63,7 @@ def counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.Chunk
 
 
 def _whole_numbers(cells: pa.Array) -> pa.Array:
-    """Null for a cell that is none."""
+    """Returns null for a cell that is not a whole number."""
     if pc.all(pc.and_(pc.ascii_is_decimal(cells), pc.less_equal(pc.binary_length(cells), 12))).as_py():
         return cells.cast(pa.int64())
     text = trimmed(cells)
@@ -74,7 +74,7 @@ def _whole_numbers(cells: pa.Array) -> pa.Array:
 
 
 def optional_counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
-    """As `counts`, with -1 for an empty cell."""
+    """Like `counts`, with -1 for an empty cell."""
     is_empty = pc.equal(trimmed(column), "")
     return pc.if_else(is_empty, -1, counts(pc.if_else(is_empty, "0", column), name, error))
 
@@ -87,7 +87,7 @@ def channels(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.Chu
 
 
 def numbers(column: pa.ChunkedArray, name: str, error: RowErrorMaker, *, least: float = 0) -> np.ndarray:
-    """Decimal numbers, with a point. Empty cells are NaN."""
+    """Parses numbers with a decimal point. Empty cells become NaN."""
     text = trimmed(column)
     if (row := first_where(text, lambda some: pc.invert(pc.match_substring_regex(some, f"^({NUMBER})?$")))) is not None:
         raise error(row, f"{name} is {column[row].as_py()[:40]!r}. Write it as seconds, as in 1.5.")
@@ -99,7 +99,7 @@ def numbers(column: pa.ChunkedArray, name: str, error: RowErrorMaker, *, least: 
 
 
 def repeated_ids(ids: pa.Array | pa.ChunkedArray, error: RowErrorMaker) -> str | None:
-    """The message that training would stop with. It is kept with the table, so that `check` can read on."""
+    """Returns the error message if ids repeat. It is saved with the table, so that `check` can keep reading."""
     try:
         require_unique_ids(ids, error)
     except ManifestError as refusal:

@@ -1,4 +1,4 @@
-"""Any CSV, TSV or JSON, through a map from our names to its columns. Most formats are such a map and little more."""
+"""Reads any CSV, TSV or JSON through a map from our column names to its own. Most formats add little to this."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -43,17 +43,20 @@ USUAL_NAMES: Names = {
 
 
 def with_users(names: Names, options: Manifest) -> Names:
-    """The user's columns come first."""
+    """Puts the names from data.manifest.columns before the format's own."""
     theirs = {name: [plain_name(column)] for name, column in options.columns.items()}
     return {name: [*theirs.get(name, ()), *names.get(name, ())] for name in {**names, **theirs}}
 
 
 def report_unmapped(table: Table, options: Manifest) -> str | None:
-    """One map serves every source, so a column that this one lacks may be meant for another, or be mistyped."""
+    """Returns a warning if the table lacks a mapped column.
+
+    One map serves every source, so the column may be meant for another source, or may be mistyped.
+    """
     if table.facts.is_pack:
         return None
     present = set(map(plain_name, table.facts.headers))
-    # The audio is also a tar's extension, and is never guessed where there is a choice.
+    # `audio` is not checked: it may name a tar member's extension, and it is never guessed where there is a choice.
     absent = [
         column for name, column in options.columns.items() if name != "audio" and plain_name(column) not in present
     ]
@@ -61,7 +64,7 @@ def report_unmapped(table: Table, options: Manifest) -> str | None:
         return None
     return (
         f"{table.manifest} has no column {name_some(absent)}, so it is read by its format's own columns. "
-        "If that is not meant, fix data.manifest.columns."
+        "If that is not what you want, fix data.manifest.columns."
     )
 
 
@@ -86,7 +89,7 @@ def from_cells(file: NamedCells, names: Names) -> Reading:
 
 
 def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.ndarray]:
-    """The start and the duration of each row. One with an end and no start begins with its file."""
+    """Returns each row's start and duration. A row with an end and no start begins at the start of its file."""
     ends = _seconds(end, file)
     starts, durations = (columns.get(name, np.full(len(ends), np.nan)) for name in SECONDS)
     starts = np.where(np.isnan(ends), starts, np.nan_to_num(starts))
@@ -98,7 +101,7 @@ def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.
 
 
 def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
-    """As in `a.wav, 1.5, hello`, typed by hand."""
+    """Removes the spaces in a hand-typed file such as `a.wav, 1.5, hello`."""
     unspaced = (
         first_where(cells, lambda some: pc.invert(pc.starts_with(some, " "))) for cells in file.columns.values()
     )
@@ -120,7 +123,7 @@ def _converted(name: str, header: str, file: NamedCells) -> Any:
 
 def _seconds(header: str, file: NamedCells) -> np.ndarray:
     cells = file.columns[header]
-    # Where a semicolon parts the cells, the comma is the decimal mark.
+    # Where the separator is a semicolon, the comma is the decimal mark.
     if file.separator == ";":
         cells = pc.replace_substring(cells, ",", ".")
     return numbers(cells, header, file.error)

@@ -1,4 +1,4 @@
-"""Tab, comma and semicolon separated files, as programs, spreadsheets and people save them."""
+"""Reads files separated by tabs, commas, semicolons or bars, as programs, spreadsheets and people save them."""
 
 import contextlib
 import csv
@@ -31,7 +31,7 @@ class Header(NamedTuple):
     separator: str
     names: list[str]
     is_quoted: bool = False
-    # The file has none, and its rows start after `line`.
+    # True if the file has no header. Its rows then start after `line`.
     is_implied: bool = False
 
 
@@ -66,14 +66,14 @@ def find_header(path: Path, required: Sequence[str], remedy: Callable[[list[str]
 
 
 def header_names(path: Path, required: Sequence[str]) -> list[str]:
-    """The names in the header that has the required ones. Empty if there is no such header."""
+    """Returns the names in the header that has the required ones, or an empty list if there is none."""
     with contextlib.suppress(ManifestError):
         return find_header(path, required).names
     return []
 
 
 def first_rows(path: Path) -> list[list[str]]:
-    """The cells of the first two rows of a table whose header is not known."""
+    """Returns the cells of the first two rows of a table whose header is not known."""
     lines = first_lines(path)
     if not lines:
         return []
@@ -87,7 +87,7 @@ class DelimitedFile:
     """The cells of a file as text, by lower-case column name. Blank rows are left out.
 
     `required` are the columns that the header must have. For a file with no header, give a `Header` in their place.
-    `published` is how the format's maker quotes. It is what "auto" means, unless the file was plainly saved again.
+    `published` is the quoting in the corpus's official files. "auto" means that, unless the file was clearly re-saved.
     """
 
     def __init__(
@@ -111,14 +111,14 @@ class DelimitedFile:
             self._refuse_spreadsheet_quotes()
         if self._is_quoted:
             self._refuse_open_quotes()
-        # A spreadsheet takes the maker's backslashes for text, and saves them again.
+        # A spreadsheet treats the original backslashes as text, and saves them again.
         if self._is_quoted and published == "backslash":
             self.columns = {
                 name: pc.replace_substring_regex(cells, r'\\(["\\])', r"\1") for name, cells in self.columns.items()
             }
 
     def line(self, row: int) -> int:
-        """The line that a row starts on. It reads the file again, so it is for errors only."""
+        """Returns the line that a row starts on. It reads the file again, so use it for errors only."""
         return next(itertools.islice(self._records(), row, None))[0]
 
     def error(self, row: int, problem: str) -> ManifestError:
@@ -220,7 +220,7 @@ class DelimitedFile:
         return any(first_where(column, test) is not None for column in self.columns.values())
 
     def _refuse_open_quotes(self) -> None:
-        # Arrow lets an open quote swallow the rows after it, which would be lost without a word.
+        # Arrow lets an open quote swallow the rows after it, which would be lost silently.
         if self._has_any(lambda some: pc.match_substring_regex(some, "[\r\n]")):
             self._count_valid_records()
 
@@ -233,7 +233,7 @@ class DelimitedFile:
             )
 
     def first_doubtful_quote(self) -> int | None:
-        """A row, if every quote is placed as a spreadsheet would place it, so that either reading may be meant."""
+        """Returns an ambiguous row if every quote sits where a spreadsheet would put it, and otherwise None."""
         if not self._has_any(lambda some: pc.starts_with(some, '"')):
             return None
         doubled, with_comma, has_bare_comma = [], [], False

@@ -9,13 +9,13 @@ from typing import Any, Literal
 PROBLEM, TEXT_PROBLEM = "_problem", "_text_problem"
 # What `Source.part` hashes in place of an id that we made up.
 IDENTITY = "_identity"
-# The file is played this much faster, is multiplied by this, and has been resampled down to this rate on the way.
+# The speed factor, the gain, and the lowest sample rate that the audio has been resampled to on the way.
 SPEED, GAIN, LOWEST_RATE = "_speed", "_gain", "_lowest_rate"
-# The row is a window on a clip of INNER_SECONDS, from VIEW_START seconds. What lies outside the clip is FILL.
+# The row is a window on a clip of INNER_SECONDS, starting at VIEW_START seconds. Outside the clip it holds FILL.
 INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
 # Where a window for prediction starts in the row that it was cut from.
 WINDOW_START = "_window_start"
-# Which row of its manifest a selected row is.
+# A selected row's index in its manifest.
 MANIFEST_ROW = "_manifest_row"
 # These hold numbers, with NaN where they do not apply.
 ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
@@ -24,15 +24,15 @@ INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS)
 
 @dataclasses.dataclass(kw_only=True)
 class Facts:
-    """They are stored with the cached table, as JSON."""
+    """The facts are stored with the cached table, as JSON."""
 
     # For each of the manifest's own column names, the table's column that holds it.
     headers: dict[str, str] = dataclasses.field(default_factory=dict)
     # The digest of each column that decides what is trained on.
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    # The error to raise if ids repeat. It is not raised by the reader, so that `check` can read on.
+    # The error to raise if ids repeat. The reader does not raise it, so that `check` can keep reading.
     repeated_ids: str | None = None
-    # Warnings about what was not honoured. Each follows the manifest's path in a sentence.
+    # Warnings about what was ignored. Each is the rest of a sentence that starts with the manifest's path.
     notes: list[str] = dataclasses.field(default_factory=list)
     # "made" if the rows had no ids, and "numbered" if repeated ones were told apart as a, a#2, a#3.
     ids: Literal["given", "made", "numbered"] = "given"
@@ -53,7 +53,7 @@ class Facts:
     truncates_times: bool = False
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False
-    # Of stored features, if the manifest states it.
+    # The seconds in one frame of stored features, if the manifest states it.
     frame_seconds: float | None = None
 
     # Whether the manifest has no labels, so that its speakers stand in for them.

@@ -10,7 +10,7 @@ from speech_datamodule.manifests.guessing import override
 from speech_datamodule.source import Manifest
 
 REQUIRED = ("id", "audio", "n_frames")
-# By our names.
+# Our name for each optional column, and fairseq's.
 OPTIONAL = {
     "text": "tgt_text",
     "speaker": "speaker",
@@ -26,7 +26,8 @@ def read_fairseq_tsv(path: Path, options: Manifest) -> Reading:
     header = find_header(path, REQUIRED, _remedy)
     if packed.VERSION_COLUMN not in header.names:
         return from_cells(DelimitedFile(path, REQUIRED, options.quoting), with_users(_NAMES, options))
-    # Options that were meant for its source do not apply, unless another program has saved it and left doubt.
+    # The options describe the corpus that was packed. They apply only if another program has re-saved the pack with
+    # ambiguous quotes.
     file = DelimitedFile(path, REQUIRED, "spreadsheet" if header.is_quoted else "none")
     if not header.is_quoted and file.first_doubtful_quote() is not None:
         file = DelimitedFile(path, REQUIRED, options.quoting)

@@ -39,7 +39,7 @@ SUFFIXES = (".tsv", ".csv", ".json", ".jsonl", ".jsonl.gz", ".parquet", ".tsv.gz
 @dataclasses.dataclass(frozen=True)
 class _Format:
     read: Callable[[Path, Manifest], Reading]
-    # The table is made again when any of these files changes, or what `surroundings` gives.
+    # The table is made again when any of these files changes, or when the result of `surroundings` does.
     files: Callable[[Path], list[Path]] = lambda path: [path]
     surroundings: Callable[[Path], Any] = lambda path: None
     # Whether users add fields of their own, which may have a meaning that we do not know.
@@ -80,7 +80,7 @@ _FORMATS = {
 
 
 def is_manifest(path: Path) -> bool:
-    """As opposed to plain text."""
+    """Whether the path names a manifest or a corpus's folder, as opposed to plain text."""
     return path.is_dir() or path.name.endswith(SUFFIXES) or is_scp(path.name)
 
 

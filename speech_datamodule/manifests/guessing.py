@@ -1,4 +1,4 @@
-"""What to tell a user whose manifest, or one of its columns, is not understood."""
+"""Builds the errors and warnings for a manifest or a column that is not understood."""
 
 import re
 import shlex
@@ -30,7 +30,8 @@ _LIKELY_NAMES = {
 }
 _TIMES, _CHANNELS = r"^\d*\.?\d*$|^null$", r'^"?([0-9]|[AB])?"?$|^null$'
 _THE_REST = "all that follows each start"
-# Fields that would change the samples or the text. With each: what its cells look like, and what we serve without it.
+# Fields that would change the samples or the text. Each has our column for it, a pattern for its cells, and what the
+# user gets while it is unused.
 _FIELDS_WITH_A_MEANING = {
     **dict.fromkeys(["channel", "channel_id", "channel_selector"], ("channel", _CHANNELS, "the mean of the channels")),
     **dict.fromkeys(["start", "offset", "start_time", "begin_time", "begin"], ("start", _TIMES, "whole files")),
@@ -49,12 +50,12 @@ _FIELDS_WITH_A_MEANING = {
 
 
 def override(columns: Mapping[str, str]) -> str:
-    """As it is typed on a command line."""
+    """Returns the overrides for data.manifest.columns, as they are typed on a command line."""
     return " ".join(shlex.quote(f"+data.manifest.columns.{ours}={_for_hydra(name)}") for ours, name in columns.items())
 
 
 def _for_hydra(name: str) -> str:
-    """Without quotes it refuses brackets and other alphabets, and takes 1 for a number."""
+    """Without quotes, Hydra refuses brackets and other alphabets, and reads 1 as a number."""
     return name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else '"' + name.replace('"', '\\"') + '"'
 
 
@@ -64,7 +65,7 @@ def likely_column(ours: str, names: list[str]) -> str | None:
 
 
 def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
-    """For a table with no column that is known to be the audio."""
+    """Returns the error for a table with no known audio column, with a guess at how to read it."""
     names = [name for name in first_row if name.strip()]
     if any(map(is_named_as_sound, names)):
         header = ["audio" if is_named_as_sound(name) else "text" if " " in name.strip() else "..." for name in names]
@@ -82,7 +83,7 @@ def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
             guesses[ours] = sounds[0]
     if "text" not in guesses:
         sentences = [name for name in names if name not in sounds and " " in str(first_row[name]).strip()]
-        # Of several, one may be a note or a title.
+        # If there are several, one may be a note or a title.
         guesses |= {"text": sentences[0]} if len(sentences) == 1 else {}
     found = f"{path} is in no format that we know, and names no audio. Its columns are: "
     found += f"{name_some((name[:60] for name in names), most=30)}."
@@ -93,7 +94,7 @@ def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
     return ManifestError(
         f"{found} This would probably read it, if its times are in seconds: {override(needed)}\n"
         f"In Python, that is manifest=Manifest(columns={needed})."
-        + (f"\nThat leaves out {unused}. Map any that is the text, the start or the end too." if unused else "")
+        + (f"\nThat leaves out {unused}. If one is the text, the start or the end, map it too." if unused else "")
     )
 
 
@@ -108,7 +109,7 @@ def missing_text(manifest: Path | str, names: list[str]) -> ManifestError:
 
 
 def notes_on_unused(read: Reading) -> list[str]:
-    """A warning for each field that may say which samples or text are meant, and that the reader did not use."""
+    """Returns a warning for each unused field that may say which samples or text are meant."""
     (columns, facts), notes = read, []
     is_served = {
         "whole files": "start" not in columns and "first_sample" not in columns,
@@ -121,6 +122,6 @@ def notes_on_unused(read: Reading) -> list[str]:
         cells = pc.utf8_trim_whitespace(pc.unique(columns[column]))
         says_nothing = pc.is_in(cells, pa.array(["", "null", *(["0", "0.0"] if form == _TIMES else [])]))
         if not pc.all(says_nothing).as_py() and pc.all(pc.match_substring_regex(cells, form)).as_py():
-            remedy = f"To use it, add {override({ours: field})}" if ours else "If that is not meant, apply it first"
+            remedy = f"To use it, add {override({ours: field})}" if ours else "To use it, apply it to your data first"
             notes.append(f"has the field {field!r}, which is not used, so you get {served}. {remedy}.")
     return notes

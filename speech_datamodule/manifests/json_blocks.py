@@ -1,7 +1,7 @@
-"""JSON lines, parsed by Arrow a block at a time, on several threads.
+"""Parses JSON lines with Arrow, a block at a time, on several threads.
 
-A reader gives two ways to make a block into a part: from Arrow's columns, and from Python's records. The first is many
-times faster, and gives up on a block with anything unusual. The second names the line of any fault.
+A reader supplies two ways to turn a block into a part: from Arrow's columns, and from Python's records. The first is
+many times faster, and gives up on a block with anything unusual. The second names the line of any fault.
 """
 
 import functools
@@ -38,7 +38,7 @@ def require(condition: object) -> None:
 
 
 class _Lines(NamedTuple):
-    """They all end in LF. Line k is `content[edges[k] : edges[k + 1]]`, and is line `first + k` of its file."""
+    """Lines that all end in LF. Line k is `content[edges[k] : edges[k + 1]]`, and is line `first + k` of its file."""
 
     content: bytes
     edges: np.ndarray
@@ -46,7 +46,7 @@ class _Lines(NamedTuple):
 
 
 class Block:
-    """Some lines of a file: their text, their places in words, and a column for each field that any of them has."""
+    """Some lines of a file: their text, their places for errors, and a column for each field that any of them has."""
 
     def __init__(self, lines: _Lines, prefix: str) -> None:
         content, edges, first_line = lines
@@ -66,7 +66,7 @@ class Block:
         self.lines = pa.Array.from_buffers(pa.large_string(), len(filled), [None, starts, pa.py_buffer(content)])
         self.lines.validate(full=True)
         if b"\\" in content:
-            # Half a surrogate pair.
+            # An escape may hold half a surrogate pair, which is not valid UTF-8.
             table.validate(full=True)
 
     def __len__(self) -> int:
@@ -81,7 +81,7 @@ class Block:
         return list(map(json.loads, self.lines.to_pylist()))
 
     def as_json(self, cells: pa.Array, path: tuple[str | int, ...]) -> pa.Array:
-        """What `json.dumps` gives for each value of the field at that path."""
+        """Returns what `json.dumps` would for each value of the field at that path."""
         if cells.type in (pa.int64(), pa.bool_()):
             return cells.cast(pa.large_string()).fill_null("null")
         if cells.type != pa.float64():
@@ -152,7 +152,7 @@ def _parsed(content: bytes) -> pa.Table:
 
 
 def _without_times(kind: pa.DataType) -> pa.DataType:
-    """Arrow takes text that looks like a date for one."""
+    """Replaces timestamps with strings, since Arrow parses any text that looks like a date."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
     if pa.types.is_list(kind):

@@ -1,4 +1,4 @@
-"""What records.py does to each record, done to a block's whole columns. The two must give the same part."""
+"""Does to a block's whole columns what records.py does to each record. The two must produce the same part."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +15,14 @@ from speech_datamodule.manifests.strings import is_visible_ascii, joined
 # A field's cells, and its path in the record.
 Field = tuple[pa.Array, tuple[str | int, ...]]
 
-# What Python's `strip` removes, which is not quite what Arrow calls white space. None lies past U+3000.
+# What Python's `strip` removes, which is not quite what Arrow calls white space. None is above U+3000.
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
 def renamed_parts(
     path: Path, names: Mapping[str, Sequence[str]], note: Callable[[Iterable[str]], object] = list
 ) -> Iterator[Part]:
-    """Of a format that is only other names for our columns. `note` is given the fields that are met."""
+    """Reads a format that only has other names for our columns. `note` is called with the fields that are seen."""
 
     def rows(records: Records) -> Records:
         for place, record in records:
@@ -74,7 +74,7 @@ def further_column(block: Block, name: str, cells: pa.Array, path: tuple[str | i
 
 
 def checked(name: str, cells: pa.Array) -> pa.Array:
-    """The cells as our column of that name holds them."""
+    """Returns the cells in the type that our column of that name has."""
     if name in (*TEXTS, *LABELS):
         require(cells.type in (pa.string(), pa.large_string(), pa.int64()))
         cells = cells if cells.type == pa.large_string() else cells.cast(pa.large_string())
@@ -86,7 +86,7 @@ def checked(name: str, cells: pa.Array) -> pa.Array:
 
 
 def finished(block: Block, part: Part) -> Part:
-    """With each row's place and id."""
+    """Adds each row's place and id to the part."""
     require("audio" in part and not part["audio"].null_count and pc.min(pc.binary_length(part["audio"])).as_py())
     ids = part.get("id")
     is_made = pa.repeat(True, len(block)) if ids is None else pc.equal(pc.binary_length(ids), 0).fill_null(True)

@@ -1,4 +1,4 @@
-"""Records in JSON: one on each line, a list of them, or an object that keys them by id."""
+"""Reads records from JSON: one on each line, a list of them, or an object that keys them by id."""
 
 import contextlib
 import io
@@ -26,14 +26,14 @@ def _start(path: Path) -> bytes:
 
 
 def is_json(path: Path) -> bool:
-    """A file that is named as JSON and starts otherwise counts too, so that its error speaks of JSON."""
+    """A file with a JSON suffix counts however it starts, so that its error is about JSON."""
     start = _start(path)[:1]
     is_named_so = path.name.removesuffix(".gz").endswith((".json", ".jsonl"))
     return start in (b"{", b"[") or (is_named_so and start != b"")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    # json would keep the last of two equal keys, and so lose a row without a word.
+    # json would keep the last of two equal keys, and so lose a row silently.
     record = dict(pairs)
     if len(record) < len(pairs):
         repeated = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
@@ -65,13 +65,13 @@ def is_one_record_a_line(path: Path) -> bool:
 
 
 def json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, after its place in words. A record that is keyed by id gains that `id`."""
+    """Yields each record's place, such as "line 3", and the record. A record keyed by id gains that `id`."""
     is_lines = is_one_record_a_line(path)
     return _objects(path, _line_records(path, numbered_lines(path)) if is_lines else _document_records(path))
 
 
 def records_in(path: Path, content: bytes, first_line: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Those of some of the file's lines."""
+    """Like `json_records`, for some of the file's lines."""
     return _objects(path, _line_records(path, lines_in(path, io.BytesIO(content), first_line)))
 
 

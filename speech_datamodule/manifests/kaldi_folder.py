@@ -1,4 +1,4 @@
-"""Kaldi data folders, and a bare scp with a label file."""
+"""Reads Kaldi data folders, and a bare scp with a label file."""
 
 import dataclasses
 import re
@@ -33,7 +33,7 @@ def is_kaldi_data(path: Path) -> bool:
 
 
 def scp_names(source: str, wants_audio: bool) -> list[str]:
-    """In the order in which a folder's are tried."""
+    """Returns the names of the scp files to look for in a folder, in order."""
     if source != "auto":
         return [f"{source}.scp"]
     return ["wav.scp", "feats.scp"] if wants_audio else ["feats.scp", "wav.scp"]
@@ -101,7 +101,7 @@ class KaldiData:
         return self.scp.name.lower()
 
     def _frame_shift(self) -> float | None:
-        """As the folder states it, or else as its durations and its numbers of frames show it."""
+        """Returns the frame shift that the folder states, or else the one that its durations and frame counts imply."""
         if (path := self._first_of(("frame_shift",))) and (lines := list(filled_lines(path))):
             if not re.fullmatch(r"0?\.\d*[1-9]\d*", lines[0][1]):
                 raise ManifestError(
@@ -114,7 +114,7 @@ class KaldiData:
             return None
         if not all(re.fullmatch(r"\d+\.?\d*", value) and float(value) for _, value in firsts):
             return None
-        # Other ratios are what is left once pauses have been dropped, and do not tell the shift.
+        # Any other ratio comes from dropping pauses, and says nothing about the shift.
         seconds, frames = (float(value) for _, value in firsts)
         return next((shift for shift in (0.02, 0.03, 0.04) if frames > 50 and abs(seconds / shift - frames) < 3), None)
 
@@ -172,7 +172,7 @@ def _direct(file: KeyedFile, ids: Column, *, required: bool = True) -> Column:
 
 
 def _read_labels(path: Path, ids: Column) -> tuple[Column, bool]:
-    """Each id's label, empty where it has none, and whether the labels are numbers to be kept as they are."""
+    """Returns each id's label (empty if it has none), and whether the labels are numbers to keep as they are."""
     file = KeyedFile(path, holds_lists=not path.name.startswith("utt2"))
     # A Kaldi folder must label every utterance. A label file of its own may pick some of an scp's.
     required = path.name in ("utt2spk", "spk2utt", "utt2lang")

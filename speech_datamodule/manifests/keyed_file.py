@@ -1,4 +1,4 @@
-"""Kaldi's text tables: a key, white space, and the rest of the line."""
+"""Reads Kaldi's text tables, whose lines have a key, white space and a value."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ class KeyedFile:
         return self.keys
 
     def fields(self, *counts: int) -> list[Column]:
-        """A column for each word of the values. All must have the same number, which is one of these."""
+        """Splits the values into a column for each word. All must have the same number of words, one of `counts`."""
         lists, allowed = converted(self.values, pc.ascii_split_whitespace), pa.array(counts, pa.int32())
         sizes = converted(lists, pc.list_value_length)
         if (row := first_true(pc.invert(pc.is_in(sizes, allowed)))) is not None:
@@ -51,14 +51,14 @@ class KeyedFile:
         return self.values if self._has_one_field else self.fields(1)[0]
 
     def for_keys(self, keys: Column, values: Column | None = None, *, required: bool = True) -> Column:
-        """The value of each key, or what `values` holds in its row. Null where it has none."""
+        """Returns the value of each key, or what `values` holds in its row. It is null for a missing key."""
         values = self.values if values is None else values
         if are_equal(self.keys, keys):
             return values
         return looked_up(keys, self.unique_keys(), values, self.path if required else None)
 
     def _read_pairs(self) -> list[pa.ChunkedArray] | None:
-        """The usual table, of two words and one space on each line, needs no splitting of ours."""
+        """The fast path for the usual table, which has two words and one space on each line."""
         columns = self._read_columns(" ", ["key", "value"])
         for block in (block for column in columns or () for block in blocks(column)):
             sizes = pc.min_max(pc.binary_length(block)).as_py()
@@ -99,7 +99,7 @@ def _element(place: int, lists: pa.Array) -> pa.Array:
 
 
 def _keys_and_values(lines: pa.Array) -> pa.RecordBatch:
-    """A key alone gets an empty value."""
+    """A key with nothing after it gets an empty value."""
     lines = pc.ascii_trim_whitespace(lines)
     parts = pc.ascii_split_whitespace(joined(lines.filter(pc.not_equal(lines, "")), " "), max_splits=1)
     return pa.record_batch([_element(0, parts), pc.ascii_rtrim_whitespace(_element(1, parts))], ["key", "value"])

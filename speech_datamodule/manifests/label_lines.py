@@ -1,4 +1,4 @@
-"""Files with one line for each row of a manifest, such as the frame labels in fairseq's .km."""
+"""Reads files with one line for each row of a manifest, such as the frame labels in fairseq's .km."""
 
 import itertools
 import re

@@ -26,12 +26,12 @@ from speech_datamodule.textfile import SAMPLE_LINES, filled_lines, numbered_line
 class Layout:
     # For each of our columns, the file's names for it. The first that it has is taken.
     names: Names
-    # It is this layout if its header has all the names of one of these.
+    # A file has this layout if its header has all the names in any one of these.
     signatures: Sequence[Sequence[str]] = ()
     # For a file with no header: the pattern of a row, and the names of its cells. `skips` lines come before the rows.
     headless: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     skips: int = 0
-    # The maker's own.
+    # The quoting in the corpus's official files.
     quoting: Quoting = "auto"
     # Our column, a pattern, and what replaces it. They are applied in turn, by default not to a column that the
     # user has mapped.
@@ -42,17 +42,17 @@ class Layout:
     # Where relative paths start, from the manifest's folder. {stem} is the manifest's name without its suffix.
     audio_folders: Sequence[str] = ("",)
     channel: int | None = None
-    # The other files that belong to a manifest, and what adds their columns to its own and returns warnings.
+    # `beside` lists the other files that belong to a manifest. `join` adds their columns and returns warnings.
     beside: Callable[[Path], list[Path]] = lambda path: []
     join: Callable[[DelimitedFile], list[str]] = lambda file: []
 
     def header_of(self, path: Path) -> Header | Sequence[str] | None:
-        """What `DelimitedFile` needs, if the file has this layout."""
+        """Returns what `DelimitedFile` needs if the file has this layout, and otherwise None."""
         if found := next((names for names in self.signatures if header_names(path, names)), None):
             return found
         filled = ((number, line.split("\t")) for number, line in numbered_lines(path) if line.strip(' \t"'))
         rows = list(itertools.islice(filled, self.skips, SAMPLE_LINES if self.headless else 0))
-        # What is skipped was a title, if a header follows it.
+        # If a header follows the skipped line, that line was only a title.
         if self.skips and rows and len(rows[0][1]) > 1 and not re.search(r"\d", "".join(rows[0][1])):
             return None
         for pattern, names in self.headless.items():
@@ -66,7 +66,7 @@ class Layout:
 
 
 def _bare(cells: list[str]) -> str:
-    """The row without the quotes and the empty last cells that a spreadsheet adds."""
+    """Returns the row without the quotes and the empty last cells that a spreadsheet adds."""
     return "\t".join(cell.strip(' "') for cell in cells).rstrip("\t")
 
 
@@ -210,7 +210,7 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
 
 
 def _notes_on_quotes(file: DelimitedFile) -> list[str]:
-    """No error, since the maker's own file may look like this, and must be read as it is."""
+    """This is only a warning, since the official file may look like this, and must be read as it is."""
     if not file.is_as_published or (row := file.first_doubtful_quote()) is None:
         return []
     return [
@@ -220,7 +220,7 @@ def _notes_on_quotes(file: DelimitedFile) -> list[str]:
 
 
 def _expected_header(layout: Layout, path: Path, names: Names) -> Header | Sequence[str]:
-    """For a file that the user says has this layout. If it does not fit, the error then says what is lacking."""
+    """Returns the header to require if the user named this layout, so that the error says what is missing."""
     if layout.headless:
         return Header(layout.skips, "\t", list(next(iter(layout.headless.values()))), is_implied=True)
     mapped = [names["audio"][0], names["text"][0]]

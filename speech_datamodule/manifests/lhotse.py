@@ -1,4 +1,4 @@
-"""Lhotse's cuts, its Shar folders, or its supervisions with the recordings file beside them."""
+"""Reads Lhotse's cuts, its Shar folders, or its supervisions with the recordings file beside them."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ _NAMES = {
 
 
 def _pair(path: Path) -> tuple[Path, Path] | None:
-    """The supervisions and the recordings, if either was named."""
+    """Returns the supervisions and the recordings if `path` is either of them, and otherwise None."""
     if path.is_dir():
         return None
     first = next((record for _, record in json_records(path)), {})
@@ -44,7 +44,7 @@ def _pair(path: Path) -> tuple[Path, Path] | None:
 
 
 def name_of_other_half(name: str) -> str:
-    """Of the recordings that go with these supervisions, or the reverse."""
+    """Returns the name of the recordings file that goes with a supervisions file, or the reverse."""
     ours, other = ("supervisions", "recordings") if "supervisions" in name else ("recordings", "supervisions")
     return name.replace(ours, other)
 
@@ -52,7 +52,10 @@ def name_of_other_half(name: str) -> str:
 def _beside(path: Path, ours: str, other: str) -> Path:
     beside = path.with_name(name_of_other_half(path.name))
     if beside == path or not beside.exists():
-        raise ManifestError(f"{path} holds Lhotse {ours}. Put the {other} beside it, named alike but for that word.")
+        raise ManifestError(
+            f"{path} holds Lhotse {ours}. Put the {other} beside it, under the same name with "
+            f"{other!r} in place of {ours!r}."
+        )
     return beside
 
 
@@ -105,7 +108,7 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
         nonlocal is_shar
         in_tars = shar_members(file)
         is_shar |= bool(in_tars)
-        # The first cut must have decided before blocks are read side by side.
+        # The first cut must have decided before blocks are read in parallel.
         list(rows(in_tars, itertools.islice(json_records(file), 1)))
         return json_parts(file, from_block, functools.partial(rows, in_tars), f"{file.name}, " * path.is_dir())
 
@@ -118,6 +121,6 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
     if ignores_features and options.lhotse_source == "auto":
         facts.notes.append(
             "has stored features, which are ignored: its recordings are read. To use the features, set "
-            "data.manifest.lhotse_source=features. To say that this is meant, set it to recording."
+            "data.manifest.lhotse_source=features. To silence this warning, set it to recording."
         )
     return columns, facts

@@ -1,6 +1,6 @@
-"""What lhotse_cuts.py does to each cut, done to a whole block of the commonest kind.
+"""Does to a whole block what lhotse_cuts.py does to each cut, for the most common kind of cut.
 
-That is a cut with one supervision, of a recording that is one file of one channel and has no transforms.
+That is a cut with one supervision, whose recording is one file with one channel and no transforms.
 """
 
 from collections.abc import Mapping, Sequence
@@ -59,7 +59,7 @@ def _whole(fields: Fields, name: str) -> pa.Array:
 
 
 def _only(fields: Fields, name: str) -> pa.Array:
-    """The one item of each row's list."""
+    """Returns the single item of each row's list."""
     lists = _whole(fields, name)
     require(pa.types.is_list(lists.type) and (np.diff(lists.offsets) == 1).all() and not lists.values.null_count)
     return lists.flatten()

@@ -1,4 +1,4 @@
-"""One Lhotse cut as a row: its annotations, and its audio or its stored features."""
+"""Turns one Lhotse cut into a row: its annotations, and its audio or its stored features."""
 
 import math
 import os
@@ -27,7 +27,7 @@ class Refusal(Exception):
 
 
 def _unsupported(what: str, remedy: str = "Write it out first, as with CutSet.save_audios") -> Refusal:
-    return Refusal(f"it uses {what}, which cannot be honoured here. {remedy}")
+    return Refusal(f"it uses {what}, which is not supported. {remedy}")
 
 
 def field(record: Any, name: str, kind: Any, default: Any = None) -> Any:
@@ -63,7 +63,7 @@ class Cut:
         return bool(self._cut.get(name))
 
     def _without_padding(self, cut: Record, kind: Any) -> tuple[Record, float, float]:
-        """The cut inside, the seconds before it, and the seconds of the whole."""
+        """Returns the inner cut, the seconds of padding before it, and the seconds of the whole."""
         if kind in (None, "MonoCut", "MultiCut", "Cut") and "tracks" not in cut:
             return cut, 0, field(cut, "duration", float)
         if kind not in (None, "MixedCut"):
@@ -177,7 +177,7 @@ class Cut:
         return row
 
     def _frames(self, seconds: float) -> int:
-        """As Lhotse counts them."""
+        """Counts frames as Lhotse does."""
         rate = _positive(self._cut["features"], "sampling_rate")
         hop = max(1, round(self.frame_shift * rate))
         return (round(seconds * rate) + hop // 2) // hop
@@ -204,18 +204,18 @@ class Cut:
 
 
 def _samples(seconds: float, rate: float) -> int:
-    """As Lhotse counts them: a half goes up."""
+    """Counts samples as Lhotse does, which rounds a half up."""
     return math.floor(round(seconds * rate, 8) + 0.5)
 
 
 def on_sample(seconds: float, rate: float, sample: int | None = None) -> float:
-    """The time as it is written, unless the reader could round it to another sample than Lhotse does."""
+    """Returns the time as written, unless our reader could round it to a different sample than Lhotse does."""
     sample = _samples(seconds, rate) if sample is None else sample
     return seconds if abs(seconds * rate - sample) < 0.499 else sample / rate
 
 
 def _transforms(recording: Record) -> list[tuple[str, Record]]:
-    """The name and the arguments of each."""
+    """Returns the name and the arguments of each of the recording's transforms."""
     transforms = field(recording, "transforms", list, [])
     names = [field(transform, "name", str) for transform in transforms]
     if unknown := [name for name in names if name not in ("Resample", "Speed", "Volume")]:
@@ -224,7 +224,7 @@ def _transforms(recording: Record) -> list[tuple[str, Record]]:
 
 
 def _altered(transforms: list[tuple[str, Record]], rate: float, start: float) -> Record:
-    """Any chain of them comes down to one speed, one gain, and the lowest rate that the sound has passed through."""
+    """Reduces a chain of transforms to one speed, one gain, and the lowest rate that the audio passes through."""
     resamplings = (arguments for name, arguments in transforms if name == "Resample")
     file_rate = _positive(first, "source_sampling_rate") if (first := next(resamplings, None)) is not None else rate
     speed, gain, lowest, current = 1.0, 1.0, file_rate, file_rate

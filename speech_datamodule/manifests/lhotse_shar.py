@@ -14,7 +14,7 @@ def shar_cuts(folder: Path) -> list[Path]:
 
 
 def shar_tars(cuts: Path) -> dict[str, Path]:
-    """Those beside a file of cuts, by the field that they hold."""
+    """Returns the tars beside a file of cuts, keyed by the field that they hold."""
     if not (name := SHAR_CUTS.fullmatch(cuts.name)):
         return {}
     tars = {kind: cuts.with_name(f"{kind}{name[1]}.tar") for kind in ("recording", "features")}
@@ -26,7 +26,7 @@ def cut_files(path: Path) -> list[Path]:
 
 
 def shar_members(cuts: Path) -> dict[str, dict[str, str]]:
-    """For each of those fields, where each cut's is."""
+    """Returns the location of each cut's recording and features in those tars."""
     return {
         kind: {
             os.path.splitext(member.name)[0]: f"{tar.name}:{member.offset_data}:{member.size}"

@@ -15,7 +15,7 @@ from speech_datamodule.textfile import filled_lines
 
 
 def librispeech_files(folder: Path) -> list[Path]:
-    # Unlike Path.glob, this follows links to folders and passes over hidden files.
+    # Unlike Path.glob, this follows links to folders and skips hidden files.
     files = sorted(map(Path, glob.glob("**/*.trans.txt", root_dir=folder, recursive=True)))
     if splits := mixed_splits(file.parents[2].as_posix() for file in files if len(file.parts) > 3):
         raise ManifestError(

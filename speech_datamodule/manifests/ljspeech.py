@@ -1,4 +1,4 @@
-"""LJSpeech's `id|text|normalised text` with no header and no quoting, and the like from Coqui and Piper."""
+"""Reads LJSpeech's `id|text|normalised text`, with no header or quoting, and Coqui's and Piper's variants."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ def ljspeech_files(path: Path) -> list[Path]:
 
 
 def wav_folder(path: Path) -> str:
-    """What comes before a row's name in its path."""
+    """Returns the prefix that comes before a row's name in its audio path."""
     folder = ljspeech_files(path)[0].parent
     return next((name for name in ("wavs/", "wav/") if (folder / name).is_dir()), "")
 
@@ -90,7 +90,7 @@ def read_ljspeech(path: Path, options: Manifest) -> Reading:
 
 
 def _has_speakers_second(rows: list[list[str]]) -> bool:
-    """As in Piper's `id|speaker|text`. LJSpeech has the same text twice, of which the first may be a number."""
+    """Detects Piper's `id|speaker|text`. LJSpeech has the same text twice, and the first may be a number."""
     seconds, thirds = {cells[1] for cells in rows}, {cells[2] for cells in rows}
     if not rows or any(cells[1].casefold() == cells[2].casefold() for cells in rows):
         return False
@@ -110,7 +110,7 @@ def _cells(file: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _is_heading(cells: list[str]) -> bool:
-    """A title, which has no text beside it, or a header."""
+    """Whether the line is a header, or a title with no text beside it."""
     return not any(cells[1:]) or plain_name(cells[0]) in _FIRST_CELLS_OF_HEADERS
 
 

@@ -40,7 +40,7 @@ def has_flac_talks(path: Path) -> bool:
 
 
 def _languages(path: Path) -> list[str]:
-    """The source and the target, by the name of the pair's folder or else by the text files."""
+    """Returns the source and target languages, from the name of the pair's folder or else from the text files."""
     beside = (file.suffix[1:] for file in path.parent.glob(f"{glob.escape(path.stem)}.*"))
     present = sorted(name for name in beside if re.fullmatch("[a-z]{2,3}", name) and name != "yml")
     for folder in path.absolute().parents:
@@ -52,7 +52,7 @@ def _languages(path: Path) -> list[str]:
         return sorted(present, key=lambda language: language != "en")
     if len(present) > 1:
         raise ManifestError(
-            f"{path} has texts in {name_some(present)}, and which is spoken is not clear. Keep the split under a "
+            f"{path} has texts in {name_some(present)}, and the spoken one is not clear. Keep the split under a "
             "folder that is named for its pair, as in es-fr/data/train."
         )
     return present * 2
@@ -87,7 +87,7 @@ def read_mustc(path: Path, options: Manifest) -> Reading:
 
 
 def _ids(segments: list[dict[str, Any]], *, by_value: bool) -> list[str]:
-    """fairseq's: a talk's segments are numbered in the order of their offsets, which for MuST-C it sorts as text."""
+    """Returns fairseq's ids. It numbers a talk's segments by their offsets, which for MuST-C it sorts as text."""
     talks, ids = defaultdict(list), [""] * len(segments)
     for index, segment in enumerate(segments):
         offset = str(segment.get("offset"))

@@ -34,12 +34,12 @@ _NAMES = {
     "source_language": ["source_lang", "lang"],
     "target_language": ["target_lang", "lang"],
 }
-# It holds a manifest for each tar, and lies in the folder of the tars.
+# This folder holds a manifest for each tar, and is inside the folder of the tars.
 SHARDED = "sharded_manifests"
 
 
 def nemo_manifests(path: Path) -> list[Path]:
-    """The file, the matches of a pattern, or a folder's manifest_0.json and its fellows."""
+    """Returns the file, the matches of a pattern, or a folder's manifest_0.json, manifest_1.json and so on."""
     if not path.is_dir():
         return shard_files(path, ".json")
     numbered = [file for file in path.glob("manifest_*.json") if _number_of(file) and path.name == SHARDED]
@@ -77,7 +77,7 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
     left_out: list[int] = []
 
     def index(shard: str) -> dict[str, str]:
-        """By the name without its suffix too, which differs from the row's if the audio was encoded again."""
+        """Also keys each member without its suffix, which differs from the row's if the audio was re-encoded."""
         found = members(os.path.join(tar_folder(folder), shard), opener)
         places = {member.name: f"{shard}:{member.offset_data}:{member.size}" for member, _ in found}
         return {os.path.splitext(name)[0]: place for name, place in places.items()} | places
@@ -136,5 +136,7 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
     if sum(left_out):
         facts.notes.append(f"marks {sum(left_out)} row(s) with _skipme, and they are left out.")
     if ":" in facts.headers.get("answer", "") and "text" not in options.columns:
-        facts.notes.append("has both text and answer, and text is used. Or add +data.manifest.columns.text=answer.")
+        facts.notes.append(
+            "has both text and answer, and text is used. To use answer, add +data.manifest.columns.text=answer."
+        )
     return columns, facts

@@ -12,7 +12,7 @@ from speech_datamodule.manifests.facts import Reading
 VERSION_COLUMN, VERSION = "pack_version", "1"
 SECONDS_COLUMN, NUMBERED_LABEL_COLUMN, STATISTICS_COLUMN = "declared_seconds", "numbered_label", "cmvn_stats"
 LABEL_FILE_COLUMN, FRAME_SECONDS_COLUMN = "label_file", "stored_frame_seconds"
-# Before the name of an extra column whose cells are JSON.
+# The prefix of an extra column whose cells are JSON.
 JSON_PREFIX = "json:"
 
 NAMES = {"duration": [SECONDS_COLUMN], "label": [NUMBERED_LABEL_COLUMN, "label"], "cmvn": [STATISTICS_COLUMN]}

@@ -64,7 +64,7 @@ def _rows(
     classes = {name: dict(enumerate(features[name]["names"])) for name in _of_type(features, "ClassLabel")}
     audio = _audio_column(file, parquet, _of_type(features, "Audio"), options)
     names = with_users(_NAMES, options)
-    # Such audio is the clip itself, so a `start` tells where it was cut from.
+    # Such audio is already the clip, so a `start` only says where it was cut from.
     is_clip = pa.types.is_struct(schema.field(audio).type) or holds_bytes(schema.field(audio)) or audio == "file_name"
     if is_clip and "start" not in options.columns:
         names = {name: fields for name, fields in names.items() if name != "start"}
@@ -101,7 +101,7 @@ def holds_bytes(field: pa.Field) -> bool:
 
 
 def _is_sound(parquet: pyarrow.parquet.ParquetFile, field: pa.Field, features: dict[str, Any]) -> bool:
-    """As the dataset declares, or else by the column's first file. Images and the like are not worth copying."""
+    """Goes by what the dataset declares, or else by the column's first file. Other bytes are not worth copying."""
     if field.name in _of_type(features, "Audio"):
         return True
     if not holds_bytes(field):
@@ -131,7 +131,7 @@ def _audio_column(file: Path, parquet: pyarrow.parquet.ParquetFile, sounds: list
 
 
 def _location(audio: Any, embedded: BinaryIO) -> Any:
-    """From a path, a file's bytes, or a struct of `bytes` and `path` or of `array` and `sampling_rate`."""
+    """Takes a path, a file's bytes, or a struct of `bytes` and `path` or of `array` and `sampling_rate`."""
     if isinstance(audio, dict):
         audio = audio.get("bytes") or _wav_of_samples(audio) or audio.get("path")
     if isinstance(audio, bytes):

@@ -25,7 +25,7 @@ LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language
 SECONDS = ("start", "duration")
 COUNTS = ("n_frames", "channel", "first_sample", "last_sample")
 OURS = frozenset((*TEXTS, *LABELS, *SECONDS, *COUNTS))
-# Every part also says where each row is, in words, and whether its id was made up.
+# Every part also has each row's place, such as "line 3", and whether its id was made up.
 PLACE, IS_MADE = "place", "is made"
 TEXT, JSON = "text of ", "json of "
 
@@ -85,7 +85,7 @@ def _with_gaps_named(part: Part, name: str, problem: str) -> pa.Array:
 
 
 def _number_ids(parts: list[Part], may_repeat: bool) -> bool:
-    """Returns whether that is sure to have left them all distinct."""
+    """Numbers repeated ids in place. Returns whether all ids are now sure to be distinct."""
     is_all = may_repeat or not any(part[IS_MADE].false_count for part in _each(parts))
     if is_all:
         names = pa.chunked_array([part["id"] for part in parts])
@@ -107,12 +107,14 @@ def _number_ids(parts: list[Part], may_repeat: bool) -> bool:
 
 
 def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, str]]:
-    """The columns, and which one holds each field. A field that equals a column of ours is not stored again."""
+    """Returns the columns, and which one holds each field. A field that equals one of ours is not stored again."""
     keys = set[str]().union(*parts)
 
-    def whole(key: str, mended: Callable[[Part], pa.Array]) -> pa.ChunkedArray:
+    def whole(key: str, fill_gaps: Callable[[Part], pa.Array]) -> pa.ChunkedArray:
         return (
-            gathered(map(mended, _each(parts))) if _has_gaps(parts, key) else pa.chunked_array([p[key] for p in parts])
+            gathered(map(fill_gaps, _each(parts)))
+            if _has_gaps(parts, key)
+            else pa.chunked_array([p[key] for p in parts])
         )
 
     def ours(name: str) -> pa.ChunkedArray:

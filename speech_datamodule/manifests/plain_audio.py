@@ -1,4 +1,4 @@
-"""Audio with no manifest: a file, a list of files, a pattern or a folder tree. Transcripts may lie beside it."""
+"""Audio with no manifest: a file, a list of files, a pattern or a folder tree. Transcripts may be beside it."""
 
 import glob
 import os
@@ -33,7 +33,7 @@ _SAMPLE_RANGE = re.compile(r"^0 \d{4,} (?=\D)")
 
 
 class Storage:
-    """Where the files are. This one is the local disk."""
+    """Looks up versions and transcripts on the local disk. A subclass does so for remote storage."""
 
     def versions(self, paths: Sequence[str]) -> Iterable[object]:
         return map(_status, paths)
@@ -43,7 +43,7 @@ class Storage:
 
 
 def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> Table:
-    """A file, a pattern or a folder. A row's id is its path below the folder."""
+    """Reads a file, a pattern or a folder. A row's id is its path below the folder."""
     listed = None
     with reading(path):
         if path.is_dir():
@@ -61,11 +61,11 @@ def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> T
 
 
 def audio_among(path: Path | str, found: Sequence[str], *, is_folder: bool) -> tuple[list[str], list[str]]:
-    """The audio among the files of a folder or a pattern, and the notes on the other files."""
+    """Returns the audio among the files of a folder or a pattern, and warnings about the other files."""
     ids, notes, last = sorted(set(filter(is_named_as_sound, found))), [], Path(path).name
     if not ids:
         raise ManifestError(
-            f"{path} holds no audio files, and is no corpus of a layout that docs/formats.md lists. "
+            f"{path} holds no audio files, and has none of the layouts that docs/formats.md lists. "
             "Check the path, or name a manifest inside it."
         )
     if is_folder and (splits := mixed_splits(dict.fromkeys(file.partition("/")[0] for file in ids if "/" in file))):
@@ -128,7 +128,7 @@ def read_audio_files(
 
 
 def _files_below(folder: Path) -> Iterator[str]:
-    """Links are followed, unless they lead back up. Hidden files and folders are passed over."""
+    """Follows links, unless they lead back up. Skips hidden files and folders."""
     waiting: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(folder),))]
     while waiting:
         below, above = waiting.pop()
@@ -145,7 +145,7 @@ def _files_below(folder: Path) -> Iterator[str]:
 
 
 def _status(path: str) -> tuple[int, int, int] | None:
-    """None for a URL, or for a file that is missing. That is reported when its row is read."""
+    """Returns None for a URL or a missing file. A missing file is reported when its row is read."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -154,7 +154,7 @@ def _status(path: str) -> tuple[int, int, int] | None:
 
 
 def _folder_columns(ids: Sequence[str]) -> dict[str, pa.Array]:
-    """`folder1` is the outermost folder of each file, and `folder` the one that it lies in."""
+    """`folder1` is the outermost folder of each file, and `folder` is the innermost."""
     folders = [name.split("/")[:-1] for name in ids]
     depth = max(map(len, folders))
     columns = {f"folder{level + 1}": [(one[level:] or [""])[0] for one in folders] for level in range(depth)}
@@ -163,7 +163,7 @@ def _folder_columns(ids: Sequence[str]) -> dict[str, pa.Array]:
 
 
 def read_transcript(path: str) -> tuple[str, str]:
-    """The text, and the problem with it if there is one."""
+    """Returns the text and the problem with it, which is empty if there is none."""
     try:
         lines = [line for _, line in filled_lines(Path(path))]
     except ManifestError as error:

@@ -1,4 +1,4 @@
-"""Tells a manifest's format from its content."""
+"""Detects a manifest's format from its content."""
 
 import itertools
 from pathlib import Path
@@ -43,7 +43,7 @@ _SIGNATURES = {
 
 
 def manifest_in(folder: Path) -> Path:
-    """The one file that describes a corpus's folder. It is the folder itself if there is none."""
+    """Returns the one file that describes a corpus's folder, or the folder itself if there is none."""
     if is_kaldi_data(folder):
         return folder
     segments = sorted(folder.glob("txt/*.yaml")) if (folder / "wav").is_dir() else []
@@ -124,7 +124,7 @@ def _recognise_lines(path: Path, options: Manifest) -> str:
         return "common_voice"
     if is_path_list(path):
         return "list"
-    # A fairseq header with one name mistyped must not pass for something else.
+    # A fairseq header with one name mistyped must not be taken for another format.
     is_like_fairseq = any(name.startswith(("tgt_", "n_frames")) for name in names) or (
         not names and header_names(path, ["n_frames"])
     )

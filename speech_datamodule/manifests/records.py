@@ -1,4 +1,4 @@
-"""From one dict for each row, under our names, to parts of the table."""
+"""Turns one dict for each row, under our column names, into parts of the table."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from speech_datamodule.manifests.parts import (
     kind_of,
 )
 
-# Each with its place in words.
+# Each record comes with its place, such as "line 3".
 Records = Iterable[tuple[str, Mapping[str, Any]]]
 
 # A duration and an end may differ by this much, since each was rounded.
@@ -39,7 +39,7 @@ _PART_ROWS = 1 << 14
 
 @functools.lru_cache(maxsize=4096)
 def spellings(field: str) -> tuple[str, str]:
-    """As it is matched against a reader's names, and as it is kept."""
+    """Returns the name that is matched against a reader's names, and the name under which the field is kept."""
     return plain_name(field), f"extra:{field.strip().lower()}"
 
 
@@ -50,7 +50,7 @@ def renamed(record: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> di
         if value is None:
             continue
         plain, extra = spellings(field)
-        # Scores and lists of tags are called `label` too, but they are no class.
+        # Scores and lists of tags are called `label` too, but they are not a class.
         if plain == "label" and type(value) not in (str, int):
             row[extra] = value
             continue
@@ -113,7 +113,7 @@ def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
             problem = problem or f"{error}. Write both as seconds from the start of the file"
     if not row.setdefault("audio", ""):
         problem = problem or "it names no audio. Fix that row, or set data.manifest.columns"
-    # It may quote half a surrogate pair.
+    # The message may quote half a surrogate pair, which Arrow cannot hold.
     return row | {PROBLEM: f"{place}: {problem}".encode(errors="backslashreplace").decode()} if problem else row
 
 

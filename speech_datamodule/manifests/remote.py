@@ -31,19 +31,19 @@ from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.textfile import filled_lines
 from speech_datamodule.urls import name_in
 
-# Their readers look around in the corpus's folders.
+# The readers of these formats search the corpus's folders.
 _LOCAL_FORMATS = {"mustc": "a MuST-C manifest", "mls": "an MLS manifest"}
 
 
 class RemoteManifests:
-    """It sees the storage as it is when it first asks, so make one for each look-up."""
+    """It remembers what the storage first answered, so make a new one for each look-up."""
 
     def __init__(self, files: RemoteFiles, cache: Cache, retries: int) -> None:
         self._cache, self._listings = cache, Listings(files, retries)
         self._copies = Copies(self._listings, cache)
 
     def file(self, url: str) -> Path | None:
-        """A local copy under the same name, or None if there is no such file."""
+        """Returns a local copy under the same name, or None if there is no such file."""
         path = self._copies.mirror([url]) / name_in(url)
         return path if path.is_file() else None
 
@@ -92,7 +92,7 @@ class RemoteManifests:
         return table
 
     def _nemo_table(self, name: str, url: str, path: Path, options: Manifest) -> Table:
-        """Its tars are indexed where they are."""
+        """Reads a NeMo manifest, and indexes its tars without downloading them."""
 
         def read() -> Reading:
             columns, facts = read_nemo(path, options, folder, self._open)
@@ -100,14 +100,14 @@ class RemoteManifests:
             return columns, facts
 
         folder = posixpath.dirname(url)
-        # In sharded_manifests, a manifest's name tells its tar.
+        # In sharded_manifests, a manifest's name says which tar it describes.
         version = [path.parent.name, *([file.name, file_version(file)] for file in nemo_manifests(path))]
         shards = self._cache.value("shards", version, lambda: nemo_shards(path))
         urls = [posixpath.join(tar_folder(folder), shard) for shard in shards]
         return self._indexed(name, url, urls, read, [url, version, dict(options.columns)])
 
     def _indexed(self, name: str, url: str, tars: Sequence[str], read: Callable[[], Reading], key: Any) -> Table:
-        """An index of offsets must never outlive its tar, and members in another order leave the size as it was."""
+        """Caches an index of tars by their versions. Size is not enough, since reordered members leave it the same."""
         versions = self._listings.each(self._listings.version, tars)
         if all(versions):
             table = cached_table(self._cache, name, url, lambda _: read(), [tars, versions, key], [])
@@ -133,7 +133,7 @@ class RemoteManifests:
 
 
 def _companions(name: str) -> Sequence[str]:
-    """The files that a reader may look for beside this one."""
+    """Returns the files that a reader may look for beside this one."""
     return FILES_BESIDE_SCP if is_scp(name) else [name_of_other_half(name)]
 
 

@@ -52,7 +52,7 @@ class _RemoteStorage(Storage):
     def _version(self, url: str) -> str:
         if version := self._listings.version(url):
             return version
-        # Of audio only the length is kept, and that is checked whenever the row is read.
+        # Only the length of audio is cached, and that is checked whenever the row is read.
         if is_named_as_sound(url):
             return str((self._listings.details(url) or {}).get("size"))
         return xxhash.xxh3_64_hexdigest(self._content(url))
@@ -68,7 +68,7 @@ class _RemoteStorage(Storage):
 
 
 def _files_near(listings: Listings, folder: str, pattern: Sequence[str]) -> list[str]:
-    """Every file in the folders that the pattern can reach. Transcripts are among them."""
+    """Lists every file in the folders that the pattern can reach, including transcripts."""
     if pattern[0] == "**":
         return listings.files_below(folder)
     level = listings.entries(folder) or {}

@@ -34,7 +34,10 @@ class Copies:
         self._copy = functools.cache(self._fetch)
 
     def mirror(self, urls: Sequence[str], subfolders: Sequence[str] = ()) -> Path:
-        """A local folder with those of one folder's files that exist. Readers go by a file's name and neighbours."""
+        """Returns a local folder with links to those files of one remote folder that exist.
+
+        Readers depend on a file's name and on its neighbours.
+        """
         denied, folder = [], posixpath.dirname(urls[0])
 
         def exists(url: str) -> bool:
@@ -48,7 +51,7 @@ class Copies:
         present = [url for url, is_there in zip(urls, self._listings.each(exists, urls), strict=True) if is_there]
         if denied:
             names = ", ".join(sorted(denied))
-            log.warning("Access to %s in %s is denied, which is taken to mean absent.", names, folder)
+            log.warning("Access to %s in %s is denied, so they are treated as absent.", names, folder)
         fetched = map_in_order(self._copy, present, min(_DOWNLOADS_AT_ONCE, self._listings.files.options.concurrency))
         copies = dict(zip(map(name_in, present), fetched, strict=True))
         content = {name: copy.name for name, copy in copies.items()} | dict.fromkeys(subfolders, "")
@@ -72,7 +75,10 @@ class Copies:
             return self._kept([url, _content_hash(fresh)], fresh.replace)
 
     def _kept(self, key: list[str], write: Callable[[Path], object]) -> Path:
-        """The cache reads a whole entry to check it. A copy that is untouched since then need not be read again."""
+        """The cache reads a whole entry to check it.
+
+        This skips that for a copy that is untouched since the last check.
+        """
         note = self._cache.folder / f"copy-{digest(key)}.checked"
         with contextlib.suppress(OSError, ValueError):
             name, version = note.read_text().split()
@@ -116,7 +122,7 @@ def _content_hash(path: Path) -> str:
 
 
 def _make_gzip_once(path: Path) -> None:
-    """On its way here, a .gz file may have been unpacked, or packed a second time."""
+    """Leaves exactly one layer of gzip. A server may have decompressed a .gz file, or compressed it again."""
     other = path.with_name("repacked")
     with path.open("rb") as file:
         is_packed = file.read(2) == _GZIP_START

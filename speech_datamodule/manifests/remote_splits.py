@@ -1,4 +1,4 @@
-"""From a split's URL to the files that it means, by the rules that `splits.py` has for local names."""
+"""Finds the files that a split's URL refers to, by the rules that `splits.py` has for local names."""
 
 import dataclasses
 import fnmatch
@@ -39,7 +39,7 @@ class Found:
     kind: Literal["manifests", "tars", "audio file", "audio tree"]
     url: str
     files: Sequence[str] = ()
-    # Those beside the manifest that its reader looks for.
+    # The folders beside the manifest that its reader looks for.
     subfolders: Sequence[str] = ()
 
 
@@ -72,7 +72,7 @@ def _has_wildcard(url: str) -> bool:
 
 
 def split_pattern(listings: Listings, url: str) -> tuple[str, list[str]]:
-    """The folder that a pattern starts from, and its parts below that. There are no parts if it is no pattern."""
+    """Returns the folder that a pattern starts from, and its parts below that. A plain URL has no parts."""
     folder, parts = url.rstrip("/"), list[str]()
     # A folder may have a ? or a [ in its own name.
     while _has_wildcard(folder) and ("*" in folder or not listings.entries(folder)):
@@ -81,14 +81,16 @@ def split_pattern(listings: Listings, url: str) -> tuple[str, list[str]]:
 
 
 def must_be_local(url: str, what: str) -> ManifestError:
-    return ManifestError(f"{url} is {what}, which cannot be read by URL. Copy it here, or pack it and name the pack.")
+    return ManifestError(
+        f"{url} is {what}, which cannot be read by URL. Copy it to a local disk, or pack it and name the pack."
+    )
 
 
 def _candidates(url: str, scps: Sequence[str]) -> list[str]:
     if url.endswith((*SUFFIXES, ".tar")) or is_scp(url) or is_named_as_sound(url):
         return [url]
     inside = [posixpath.join(url, name) for name in (*MANIFESTS_INSIDE, *scps)]
-    # With a suffix, the name of a host or a bucket would be that of another one.
+    # Adding a suffix to the name of a host or a bucket would name a different one.
     if url.endswith("/") or url.count("/") < 3:
         return inside
     return [*(url + suffix for suffix in SUFFIXES), *inside, url]

@@ -1,4 +1,4 @@
-"""Finding repeated ids. A hash table of all the ids would take several times their own size."""
+"""Finds repeated ids. A hash table of all the ids would take several times their own size."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 def earlier_uses(ids: Column) -> np.ndarray | None:
-    """For each cell, how many earlier ones equal it. None if they all differ."""
+    """Returns how many earlier cells equal each cell, or None if they all differ."""
     if _is_rising(ids) or (is_suspect := _may_repeat(ids)) is None:
         return None
     ends = np.cumsum([len(block) for block in blocks(ids)])
@@ -43,7 +43,7 @@ def _is_rising(ids: Column) -> bool:
 
 
 def _may_repeat(ids: Column) -> np.ndarray | None:
-    """True for every cell whose hash another has, and for a few more. None if no two hashes are equal."""
+    """Marks every cell that shares its hash with another, and a few more. Returns None if all hashes differ."""
     hashes = np.concatenate(list(map(_hashes, blocks(ids))))
     tops = (hashes >> np.uint64(64 - (bits := min(len(ids).bit_length() + 1, 32)))).astype(np.uint32)
     hashes.sort()
@@ -57,7 +57,7 @@ def _may_repeat(ids: Column) -> np.ndarray | None:
 
 
 def _hashes(block: pa.Array) -> np.ndarray:
-    """Eight bytes of every cell at a time."""
+    """Hashes all the cells together, eight bytes of each at a time."""
     edges, content = edges_and_bytes(block.cast(pa.large_string()))
     padded = np.concatenate([content[edges[0] : edges[-1]], np.zeros(8, np.uint8)])
     words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))

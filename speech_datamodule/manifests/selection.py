@@ -1,4 +1,4 @@
-"""The rows of a table that a `Source` asks for, with its constant columns."""
+"""Selects the rows of a table that a `Source` asks for, and adds its constant columns."""
 
 import json
 from collections.abc import Mapping
@@ -31,12 +31,12 @@ _CONSTANTS = {
 
 
 def needs_seconds(source: Source) -> bool:
-    """It also raises any error in the condition."""
+    """Whether the source's condition uses `seconds`. Parsing it also raises any error in the condition."""
     return source.where is not None and "seconds" in Condition(source.where).names
 
 
 def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | None, *, keeps_seconds: bool) -> Table:
-    """With `keeps_seconds`, they become the rows' durations, so that no header is read a second time."""
+    """With `keeps_seconds`, `seconds` become the rows' durations, so that no header is read a second time."""
     if source.where is None and source.part is None and not source.constants:
         return table
 
@@ -66,7 +66,7 @@ def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | N
 
 
 def identities(table: Table) -> Column:
-    """What stands for each row, whatever the order of the rows. An id that we made up may depend on that order."""
+    """Returns a value that identifies each row whatever the order of the rows, which a made-up id may not do."""
     columns = table.columns
     if IDENTITY in columns:
         return columns[IDENTITY]
@@ -79,7 +79,7 @@ def identities(table: Table) -> Column:
 
 
 def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
-    """For each of the rows, the XXH3 hash of its value as a number from 0 up to 1. It must never change."""
+    """Returns the XXH3 hash of each row's value, as a number from 0 up to 1. It must never change."""
     column = table.require_column(by, is_own=True)
     cells = identities(table) if column == "id" else table.columns[column]
     if isinstance(cells, pa.DictionaryArray):
@@ -107,21 +107,23 @@ def _hashed(texts: pa.Array) -> np.ndarray:
 def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], count: int) -> Reading:
     columns, facts = read
     languages = [columns[name].cast(pa.large_string()) for name in _LANGUAGES if name in columns]
-    # A corpus that is no translation has one language, which `language` renames.
+    # A corpus that is not a translation has one language, which `language` renames.
     if "language" in constants and len(languages) == 2 and languages[0].equals(languages[1]):
         constants = {"source_language": constants["language"], **constants}
     for name, value in constants.items():
         header, found = plain_name(name), table.own_column(name)
         column = _CONSTANTS.get(header) or found
         if header in ("start", "duration", "seconds") or (column and ":" not in column and column not in _CONSTANTS):
-            raise SettingsError(f"Source.constants sets {name}, which each row must have of its own. Remove it.")
+            raise SettingsError(f"Source.constants sets {name}, which must come from each row itself. Remove it.")
         if column == "channel":
             if type(value) is not int or value < 0:
                 raise SettingsError(f"Source.constants.channel is {value!r}. Set it to a whole number from 0 up.")
             cell = pa.scalar(value, pa.int64())
         elif column in _CONSTANTS:
             if isinstance(value, bool):
-                raise SettingsError(f"Source.constants.{name} is {value}, as YAML reads no or yes. Put it in quotes.")
+                raise SettingsError(
+                    f"Source.constants.{name} is {value}, which is how YAML reads no or yes. Put it in quotes."
+                )
             cell = pa.scalar(str(value), pa.large_string())
         else:
             column = f"extra:{header}" if isinstance(value, str) else f"json:{header}"

@@ -24,7 +24,7 @@ _AUDIO_FIELD = re.compile(r".*(audio|wav|path|file|feats|recording|supervisions)
 
 
 def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Manifest, column: str) -> Table | None:
-    """None if `given` names audio, or may. `column` is the one that the tokens come from, if that is not the text."""
+    """Returns None if `given` may name audio. `column` is where the tokens come from, if that is not the text."""
     if options.format not in ("auto", "columns") or "audio" in options.columns:
         return None
     names = {name: fields for name, fields in with_users(USUAL_NAMES, options).items() if name in _NAMES}
@@ -52,7 +52,7 @@ def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Man
 
 
 def _is_filelist(path: Path) -> bool:
-    """Its lines have fields, or paths of audio. The first may be a header."""
+    """Whether the file's lines have fields or audio paths. The first may be a header."""
     lines = first_lines(path)
     are_rows = (
         "|" in line or "\t" in line or any(map(is_named_as_sound, line.split(","))) for line in lines[1:] or lines

@@ -34,7 +34,7 @@ def add_validated_clips(file: DelimitedFile) -> list[str]:
 
 
 def label_files(path: Path) -> list[Path]:
-    """Those of a wav2vec manifest: train.wrd and the like, with a line for each row."""
+    """Returns the files beside a wav2vec manifest, such as train.wrd, that have a line for each row."""
     return [file for suffix in LABEL_SUFFIXES if (file := path.with_suffix(suffix)).is_file()]
 
 

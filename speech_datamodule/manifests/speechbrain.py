@@ -33,7 +33,7 @@ _OVERSHOOT_SECONDS = 1.0
 
 
 def without_path_variable(paths: Any) -> Any:
-    """What is left is a relative path, which starts at data.root."""
+    """Removes a leading `$variable`. What is left is a relative path, which starts at data.root."""
     if first_where(paths, lambda some: pc.or_(pc.starts_with(some, "$"), pc.starts_with(some, "{"))) is None:
         return paths
     return converted(paths, lambda some: pc.replace_substring_regex(some, PATH_VARIABLE, ""))

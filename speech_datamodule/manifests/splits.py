@@ -1,4 +1,4 @@
-"""From what a user writes for a split to the manifests that it means."""
+"""Finds the manifests that a split's name refers to."""
 
 import fnmatch
 import glob
@@ -18,7 +18,7 @@ TABLES_INSIDE = ("metadata.csv", "metadata.txt", "data.list", "raw.list")
 _BRACES = re.compile(r"\{(?:(\d{1,6})\.\.(\d{1,6})|([^{}]*,[^{}]*))\}")
 _HUB_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})\b.*")
 SHARD_SUFFIXES = (".parquet", ".tar")
-# A pattern that ends in one of these is of manifests, and any other is of audio.
+# A pattern that ends in one of these matches manifests. Any other matches audio.
 PATTERN_SUFFIXES = (*SHARD_SUFFIXES, ".json", ".jsonl")
 _ROLE_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -73,12 +73,12 @@ def hub_pattern(split: str, suffix: str) -> str:
 
 
 def fixed_part(pattern: Path) -> Path:
-    """The folder that a pattern starts from."""
+    """Returns the folder that a pattern starts from."""
     return next(folder for folder in pattern.parents if folder.is_dir())
 
 
 def expand_braces(name: str) -> list[str]:
-    """`shard-{000..012}.tar` or `{en,fr}.tar` as each of its names."""
+    """Expands `shard-{000..012}.tar` or `{en,fr}.tar` into its names."""
     # NeMo's spelling, for shells that would expand the braces themselves.
     name = re.sub(r"_OP_(\d+\.\.\d+)_CL_", r"{\1}", name)
     if not (braces := _BRACES.search(name)):
@@ -93,7 +93,7 @@ def expand_braces(name: str) -> list[str]:
 
 
 def shard_files(path: Path, suffix: str) -> list[Path]:
-    """The file itself, the matches of a pattern, or the shards in a folder of one split."""
+    """Returns the file itself, the matches of a pattern, or the shards in a folder of one split."""
     if not path.is_dir():
         return [path] if path.exists() else _matches(path)
     shards = _matches(path / f"*{suffix}")
@@ -102,7 +102,7 @@ def shard_files(path: Path, suffix: str) -> list[Path]:
 
 
 def require_one_split(folder: Path | str, names: Sequence[str], suffix: str) -> None:
-    """The shards in a folder must be all those of one split."""
+    """Raises unless the folder's shards are exactly those of one split."""
     hub_splits = {shard["split"] for name in names if (shard := _HUB_SHARD.fullmatch(name))}
     splits = sorted(hub_splits) if len(hub_splits) > 1 else mixed_splits(names)
     if splits:
@@ -114,7 +114,7 @@ def require_one_split(folder: Path | str, names: Sequence[str], suffix: str) -> 
 
 
 def mixed_splits(names: Iterable[str]) -> list[str]:
-    """One name for each of training, validation and test, if the names speak of more than one of these."""
+    """If the names mention more than one of training, validation and test, returns an example of each."""
     examples: dict[frozenset[str], str] = {}
     for name in names:
         words = re.findall("[a-z]+", name.lower())
@@ -130,12 +130,12 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def matching_names(place: str, pattern: str, names: Sequence[str]) -> list[str]:
-    """As `_matches`, among the names that a listing gave. `place` is what an error calls the pattern."""
+    """Like `_matches`, among the names from a listing. `place` is what an error calls the pattern."""
     return _all_matched(place, {name: fnmatch.filter(names, name) for name in expand_braces(pattern)})
 
 
 def _all_matched(pattern: Path | str, found: dict[str, list[str]]) -> list[str]:
-    """Every name that a pattern's braces spell must match, if any does."""
+    """Returns the matches. If any name that the braces expand to matches, they all must."""
     missing = [name for name, files in found.items() if not files]
     if missing and len(missing) < len(found):
         raise ManifestError(f"{pattern} lacks {name_some(missing)}. Copy them there, or narrow the pattern.")
@@ -143,7 +143,7 @@ def _all_matched(pattern: Path | str, found: dict[str, list[str]]) -> list[str]:
 
 
 def require_every_shard(folder: Path | str, names: Sequence[str]) -> None:
-    """A download that stopped half way, or an older one left beside it, would otherwise pass for the split."""
+    """A download that stopped half way, or an older one left beside it, would otherwise be taken for the split."""
     shards = [shard for name in names if (shard := _HUB_SHARD.fullmatch(name))]
     for shard in shards:
         if int(shard["count"]) != len(shards):
@@ -155,5 +155,5 @@ def require_every_shard(folder: Path | str, names: Sequence[str]) -> None:
 
 
 def short_name(manifest: Path) -> str:
-    """What `split_transforms` and the logs call a manifest."""
+    """Returns what `split_transforms` and the logs call a manifest."""
     return manifest.name if manifest.is_dir() else Path(manifest.name.removesuffix(".gz")).stem

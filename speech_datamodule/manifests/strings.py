@@ -14,7 +14,7 @@ def edges_and_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_visible_ascii(column: Column) -> bool:
-    """If so, no cell holds white space of any kind."""
+    """Whether every byte is printable ASCII other than a space. If so, no cell needs trimming."""
     # As signed numbers, the bytes beyond ASCII are negative.
     return all(
         content[edges[0] : edges[-1]].view(np.int8).min(initial=127) > ord(" ")
@@ -27,6 +27,6 @@ def trimmed(column: Column) -> Column:
 
 
 def joined(*parts: Column | str, separator: str = "") -> Column:
-    """Each row's cells, one after the other. Plain text is the same in every row."""
+    """Concatenates each row's cells. A `str` is used in every row."""
     texts = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, separator))
     return pc.binary_join_element_wise(*(text.cast(pa.large_string()) for text in texts))

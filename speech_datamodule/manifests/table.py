@@ -45,9 +45,9 @@ class Table:
     `manifest` is a path, or a URL as text. `joined` has further columns for the same rows, from another file.
     """
 
-    # Unlike the name, no other table of the DataModule has it.
+    # Unique among the DataModule's tables, unlike the name.
     key: str
-    # The source's own, if it has one.
+    # The source's own root, if it has one.
     root: Path | str | None = None
     # The whole manifest, if a source has selected these rows from it.
     selected_from: "Table | None" = None
@@ -85,7 +85,7 @@ class Table:
         return self._length
 
     def value(self, column: str, index: int) -> Any:
-        """One cell, or None where the manifest has no such column."""
+        """Returns one cell, or None if the manifest has no such column."""
         if column not in self.columns:
             return None
         value = self.columns[column][index].as_py()
@@ -105,12 +105,12 @@ class Table:
         return (pa.types.is_large_string(kind) or pa.types.is_dictionary(kind)) and not column.startswith("json:")
 
     def values(self, column: str) -> Iterator[Any]:
-        """A whole column, without holding a Python object for every row."""
+        """Yields a whole column, without holding a Python object for every row."""
         for block in blocks(self.columns[column]):
             yield from block.to_pylist()
 
     def categories(self, column: str) -> tuple[np.ndarray, list[str]]:
-        """A code for each row, and the value of each code. An absent column is empty text throughout."""
+        """Returns a code for each row, and the value of each code. An absent column is empty text throughout."""
         if column not in self.columns:
             return np.broadcast_to(np.int32(0), len(self)), [""]
         encoded = self.columns[column]
@@ -119,7 +119,7 @@ class Table:
         return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
 
     def texts(self, column: str, indices: np.ndarray) -> Sequence[str] | np.ndarray:
-        """Those cells, or empty text where the manifest has no such column."""
+        """Returns those cells, or empty text if the manifest has no such column."""
         values = self.columns.get(column)
         if values is not None and not isinstance(values, pa.DictionaryArray):
             # Arrow's `take` costs more to call than a batch's worth of slices.
@@ -133,20 +133,20 @@ class Table:
         return names[codes[indices]]
 
     def coded(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """`categories`, kept, with the values as an array."""
+        """Like `categories`, but cached, and with the values as an array."""
         if column not in self._decoded:
             codes, names = self.categories(column)
             self._decoded[column] = codes, np.array(names, dtype=object)
         return self._decoded[column]
 
     def column_for(self, header: str) -> str | None:
-        """Our name for the column that the manifest, or we, call `header`."""
+        """Returns our name for a column, given the manifest's name or ours. None if there is no such column."""
         headers = self.facts.headers
         name = headers.get(header.strip().lower()) or headers.get(plain_name(header), header)
         return name if name in self.columns else None
 
     def own_column(self, header: str) -> str | None:
-        """As `column_for`, but speakers do not stand in for labels."""
+        """Like `column_for`, but speakers do not stand in for labels."""
         column = self.column_for(header)
         return None if column == "label" and self.facts.are_labels_speakers else column
 
@@ -159,12 +159,12 @@ class Table:
         )
 
     def headers(self) -> list[str]:
-        """The names that `own_column` knows."""
+        """Returns the names that `own_column` accepts."""
         ours = (name for name in self.columns if ":" not in name and not name.startswith("_"))
         return sorted(filter(self.own_column, {*self.facts.headers, *ours}))
 
     def movable_columns(self) -> list[str]:
-        """The manifest's own columns that stay the same if the corpus is moved: all but those of absolute paths."""
+        """Returns the manifest's extra columns that stay the same if the corpus is moved: all but absolute paths."""
 
         def is_fixed_path(value: Any) -> bool:
             return isinstance(value, str) and (is_url(value) or (value.startswith("/") and "." in value))
@@ -174,29 +174,32 @@ class Table:
         return [headers.get(column, column) for column in extras]
 
     def digest(self, column: str) -> str | None:
-        """Names a column's content, however the manifest was saved and wherever it is."""
+        """Returns a hash of a column's content, which does not depend on how or where the manifest was saved."""
         return self.facts.digests.get(column)
 
     def column_digest(self, column: str, cache: Cache) -> str:
-        """As `digest`, for any column. It is computed when it is first asked for."""
+        """Like `digest`, for any column. It is computed when it is first asked for."""
         if self._joined and self._joined.has(column):
             return self._joined.column_digest(column, cache)
         return cache.value("digest", [self.cached.name, column], lambda: digest_of(self.columns[column]))
 
     def content_digests(self) -> dict[str, str | None]:
-        """Of the columns that decide what is trained on. Paths are left out, so that a corpus can be moved."""
+        """Returns the digests of the columns that decide what is trained on.
+
+        Paths are left out, so a corpus can move.
+        """
         return {column: self.digest(column) for column in CONTENT_COLUMNS}
 
     def describe(self, index: int) -> str:
         return f"{self.manifest}, id {self.value('id', index)!r}"
 
     def problem_columns(self, *, needs_text: bool) -> list[str]:
-        """Those that say what is wrong with a row. Most tables have none."""
+        """Returns the columns that say what is wrong with a row. Most tables have none."""
         return [name for name in (PROBLEM, TEXT_PROBLEM)[: 1 + needs_text] if name in self.columns]
 
 
 class Corpus:
-    """Tables whose rows are numbered on from one to the next."""
+    """Several tables, whose rows are numbered consecutively."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = list(tables)
@@ -206,7 +209,7 @@ class Corpus:
         return self.starts[-1]
 
     def locate(self, row: int) -> tuple[int, int]:
-        """Which table holds the row, and where."""
+        """Returns the number of the table that holds the row, and the row's index in it."""
         number = bisect.bisect_right(self.starts, row) - 1
         return number, row - self.starts[number]
 
@@ -215,7 +218,7 @@ class Corpus:
         return self.tables[number].value(column, index)
 
     def by_table(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice, np.ndarray]]:
-        """For each table that holds some of the rows: its number, their places in `rows`, and their indices in it."""
+        """Yields (table number, places in `rows`, indices in the table) for each table that holds some of the rows."""
         if len(self.tables) == 1:
             yield 0, slice(None), rows
             return
@@ -225,21 +228,21 @@ class Corpus:
             yield number, places, rows[places] - self.starts[number]
 
     def texts(self, column: str, rows: np.ndarray) -> list[str]:
-        """Empty text for rows whose manifest has no such column."""
+        """Returns the rows' cells, with empty text where a manifest has no such column."""
         texts = np.full(len(rows), "", dtype=object)
         for number, places, indices in self.by_table(rows):
             texts[places] = self.tables[number].texts(column, indices)
         return texts.tolist()
 
     def categories(self, column: str) -> tuple[np.ndarray, list[str]]:
-        """A code for each row, and the value of each code, sorted."""
+        """Returns a code for each row, and the sorted values of the codes."""
         parts = [table.categories(column) for table in self.tables]
         names = sorted({name for _, local in parts for name in local})
         code_of = {name: code for code, name in enumerate(names)}
         return np.concatenate([np.array([code_of[name] for name in local])[codes] for codes, local in parts]), names
 
     def problem(self, row: int, *, needs_text: bool) -> str | None:
-        """What its manifest's reader found wrong with a row."""
+        """Returns what the manifest's reader found wrong with a row, or None."""
         number, index = self.locate(row)
         table = self.tables[number]
         problems = (table.value(name, index) for name in table.problem_columns(needs_text=needs_text))
@@ -253,5 +256,5 @@ class Corpus:
         return any(table.has(column) for table in self.tables)
 
     def distinct(self, column: str) -> list[str]:
-        """The column's values that are not empty, sorted."""
+        """Returns the column's distinct values that are not empty, sorted."""
         return sorted({value for table in self.tables for value in table.categories(column)[1] if value})

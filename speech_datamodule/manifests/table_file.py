@@ -74,7 +74,7 @@ class TableWriter:
 
 
 def read_table(content: pa.Buffer) -> tuple[dict[str, pa.Array], Facts]:
-    """The columns are views of `content`."""
+    """Returns the columns, which are views of `content`, and the facts."""
 
     def array(entry: dict[str, Any]) -> pa.Array:
         if "codes" in entry:
@@ -89,7 +89,7 @@ def read_table(content: pa.Buffer) -> tuple[dict[str, pa.Array], Facts]:
 
 
 def digest_of(column: Column) -> str:
-    """Checkpoints hold these, so it must never change."""
+    """Hashes a column. Checkpoints hold the result, so it must never change."""
     content = hashlib.sha1(usedforsecurity=False)
     if _is_text(column):
         for block in blocks(column):

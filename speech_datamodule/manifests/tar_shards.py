@@ -24,7 +24,7 @@ from speech_datamodule.textfile import reading
 Opener = Callable[[str], Any]
 Index = TypeVar("Index")
 
-# Indexing is mostly a wait for storage.
+# Indexing mostly waits for storage.
 _INDEX_THREADS = 16
 _TEXT_KINDS = ("txt", "text", "transcript", "spk")
 _NUMBER_KINDS = ("cls", "cls2", "index", "inx", "id")
@@ -40,7 +40,7 @@ def tar_files(path: Path) -> list[Path]:
 
 
 def members(shard: str, opener: Opener) -> Iterator[tuple[tarfile.TarInfo, Callable[[], bytes]]]:
-    """Each file in the shard, and what reads it. Nothing is extracted."""
+    """Yields each file in the shard, with a function that reads it. Nothing is extracted."""
     try:
         with reading(shard), opener(shard) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
@@ -53,7 +53,7 @@ def members(shard: str, opener: Opener) -> Iterator[tuple[tarfile.TarInfo, Calla
 
                 if member.isfile():
                     yield member, read
-            # tarfile takes a cut between two members for the end.
+            # tarfile does not notice a tar that is cut off between two members.
             file.seek(archive.offset)
             if file.read(512) != bytes(512):
                 raise tarfile.ReadError("it has no end mark")
@@ -69,7 +69,7 @@ def each_shard(index: Callable[[str], Index], shards: Sequence[str]) -> Iterator
 
 
 class _Sample(NamedTuple):
-    """The members that share a name up to its first dot, by the rest of their name."""
+    """The members that share a name up to its first dot, keyed by the rest of their name."""
 
     key: str
     locations: dict[str, str]
@@ -80,7 +80,7 @@ def read_webdataset(
     shards: list[str], options: Manifest, opener: Opener = open_locally, *, are_beside: bool = True
 ) -> Reading:
     """Local shards that `are_beside` each other are named without their folder, so that it can be moved."""
-    # A member is the clip itself, so a `start` in its JSON tells where it was cut from.
+    # A member is already the clip, so a `start` in its JSON only says where it was cut from.
     usual = {name: fields for name, fields in USUAL_NAMES.items() if name not in ("id", "audio", "start", "end")}
     names = with_users(
         usual | {"text": ["txt", *usual["text"]], "label": ["label", "cls"], "speaker": ["spk", *usual["speaker"]]},
@@ -118,7 +118,7 @@ def read_webdataset(
 
 
 def _members(shard: str, place: str, opener: Opener) -> Iterator[tuple[str, str, Any]]:
-    """Each one's name, its location, and its value if it is text or JSON."""
+    """Yields each member's name, its location, and its value if it is text or JSON."""
     for member, read in members(shard, opener):
         path = member.name.removeprefix("./")
         stem, _, extension = posixpath.basename(path).lower().partition(".")
@@ -157,7 +157,7 @@ def _sounds(sample: _Sample) -> list[str]:
 
 
 def _record(sample: _Sample) -> dict[str, Any]:
-    """The fields of its JSON objects, the plain `.json` last; then its other members, by extension."""
+    """Merges the fields of the sample's JSON objects (the plain `.json` last), then its other members by extension."""
     record: dict[str, Any] = {}
     for extension in sorted(sample.values, key=len, reverse=True):
         if isinstance(sample.values[extension], dict):

@@ -1,4 +1,4 @@
-"""One column of text from a CSV, a TSV or JSON, for training a tokenizer."""
+"""Reads one column of text from a CSV, a TSV or JSON, for training a tokenizer."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ def read_text_column(path: Path, column: str) -> list[str]:
         text = renamed(record, {"text": [plain_name(column)]})["text"]
         if not isinstance(text, str):
             raise ManifestError(
-                f"{path}, {place}: it has no text in {column!r}; its fields are {list(record)}. Name one."
+                f"{path}, {place}: it has no text in {column!r}; its fields are {list(record)}. Name one of them."
             )
         texts.append(text)
     return texts

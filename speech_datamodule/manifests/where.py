@@ -1,4 +1,4 @@
-"""`Source.where`: a condition in Python's syntax. It is parsed and then worked out by Arrow, and never run as code."""
+"""`Source.where`: a condition in Python's syntax. It is parsed and then evaluated by Arrow, never run as code."""
 
 import ast
 import functools
@@ -55,7 +55,7 @@ class Condition:
         self._test = self._parse(tree.body, 0)
 
     def rows(self, table: Table, seconds: np.ndarray | None) -> np.ndarray:
-        """Whether each row is kept. `seconds` is NaN for a row that cannot be read, which is kept to be reported."""
+        """Returns whether each row is kept. An unreadable row has NaN `seconds`, and is kept so that it is reported."""
         columns = {name: self._column(name, table, seconds) for name in self.names}
         mask = self._test(columns)
         for name, column in columns.items() if mask.null_count else ():
@@ -109,7 +109,7 @@ class Condition:
             if node.id in _WORDS:
                 return _WORDS[node.id]
             if is_in_list:
-                raise self._refusal(f"{node.id} stands in a list without quotes")
+                raise self._refusal(f"{node.id} is in a list without quotes")
             self.names.add(name := self._quoted_names.get(node.id, node.id))
             return _Name(name)
         if isinstance(node, ast.List | ast.Tuple | ast.Set) and not is_in_list:
@@ -119,7 +119,7 @@ class Condition:
         if isinstance(constant, ast.Constant):
             value: Any = constant.value
             if type(value) is int and value > _LARGEST_NUMBER:
-                raise self._refusal("a whole number of so many digits must be in quotes")
+                raise self._refusal("a whole number with so many digits must be in quotes")
             if type(value) in (int, float):
                 return sign * float(value)
             if sign > 0 and isinstance(value, str | bool | None):
@@ -172,7 +172,7 @@ class _Column:
         self.was_taken_as_numbers = False
 
     def each(self, values: pa.Array) -> pa.Array:
-        """From one value for each distinct cell to one for each row."""
+        """Expands one value for each distinct cell to one for each row."""
         return values if self._codes is None else values.take(self._codes)
 
     @functools.cached_property
@@ -188,7 +188,7 @@ class _Column:
 
     @functools.cached_property
     def numbers(self) -> pa.Array:
-        """Null where a cell is not a number."""
+        """The cells as numbers, with null where a cell is not one."""
         if pa.types.is_integer(self._cells.type):
             # Our own whole numbers are -1 where they are missing.
             return pc.if_else(pc.less(self._cells, 0), np.nan, self._cells.cast(pa.float64()))
@@ -206,7 +206,7 @@ class _Column:
         return self.each(pc.call_function(order, [self.numbers if isinstance(value, float) else self.texts, value]))
 
     def compared_with_column(self, order: str, other: "_Column") -> Mask:
-        """As numbers, unless both columns hold text."""
+        """Compares as numbers, unless both columns hold text."""
         if self.holds_numbers() or other.holds_numbers():
             self.was_taken_as_numbers = other.was_taken_as_numbers = True
             return pc.call_function(order, [self.each(self.numbers), other.each(other.numbers)])
@@ -227,7 +227,7 @@ class _Column:
         return self.each(functools.reduce(pc.or_kleene, found))
 
     def holds(self, value: Any) -> Mask:
-        """Whether it is a part of the text, or an item of a JSON list."""
+        """Returns whether `value` is a part of each cell's text, or an item of its JSON list."""
         if not self._is_json:
             part = f"{value:.15g}" if isinstance(value, float) else str(value)
             return self.each(pc.match_substring(self.texts, part))

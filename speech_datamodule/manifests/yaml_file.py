@@ -1,4 +1,4 @@
-"""YAML as people type them."""
+"""Reads hand-written YAML, with errors that name the line."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from speech_datamodule.textfile import numbered_lines
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # PyYAML would keep the last of two equal keys without a word.
+        # PyYAML would keep the last of two equal keys silently.
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):

@@ -309,7 +309,7 @@ def test_one_cache_serves_both_sources_of_a_manifest(tmp_path, caplog):
     [
         ("drop_features", {"source": "features"}, "id 'c0': it has no stored features.*lhotse_source=recording"),
         ("drop_recording", {"source": "recording"}, "id 'c0': it has no recording.*lhotse_source=features"),
-        ("drop_recording", {"features": "waveform"}, "stored features, but the input is to be the waveform"),
+        ("drop_recording", {"features": "waveform"}, "stored features, but the input is set to the waveform"),
     ],
 )
 def test_asking_for_what_the_cuts_lack(tmp_path, drop, options, message):
