@@ -141,6 +141,11 @@ def test_where_takes_odd_names_and_empty_cells(tmp_path):
         ({"where": "up > 99"}, "keeps none of the 120 rows.*up > 99"),
         ({"part": (0.5, 0.2)}, "two increasing numbers"),
         ({"where": "up >= '2'"}, "'2' is in quotes"),
+        ({"where": "accent in [fr]"}, "fr is in a list without quotes"),
+        ({"where": "accent in speaker"}, "`in` takes a column and a list"),
+        ({"where": "accent == ['fr']"}, "a list needs `in`"),
+        ({"where": "up == 9007199254740993"}, "must be in quotes"),
+        ({"constants": {"channel": "A"}}, "a whole number from 0 up"),
         ({"part": 0.1}, r"as in \[0, 0.1\]"),
         ({"part": (0, 90)}, "two increasing numbers"),
         ({"by": "speaker"}, "there is no part"),
@@ -185,3 +190,28 @@ def test_rows_without_ids_keep_their_part_when_the_manifest_is_reordered(tmp_pat
         for name, some in [("one", rows), ("other", rows[::-1])]
     ]
     assert parts[0] == parts[1] and 25 < len(parts[0]) < 65
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow"])
+def test_where_reads_lists_and_nulls(tmp_path, form):
+    cells = [("a", ["noisy", "far"], "x"), ("b", ["noisy room"], None), ("c", [], "y")]
+    rows = [{"id": name, "audio": "a.wav", "text": "y", "tags": tags, "note": note} for name, tags, note in cells]
+    path = saved(tmp_path, rows, form)
+    # An item of a list must match whole.
+    assert kept(path, where="'noisy' in tags") == ["a"]
+    assert kept(path, where="not tags") == kept(path, where="note == text") == ["c"]
+    assert kept(path, where="note == null") == ["b"]
+
+
+def test_where_takes_a_missing_channel_for_empty(tmp_path):
+    (path := tmp_path / "m.csv").write_text("id,audio,channel\na,a.wav,1\nb,a.wav,\nc,a.wav,0\n")
+    assert kept(path, where="channel < 1") == ["c"] and kept(path, where="channel == ''") == ["b"]
+
+
+def test_parquet_rows_without_ids_keep_their_part_when_reordered(tmp_path):
+    rows = [{"audio": {"bytes": bytes([n]), "path": None}, "text": str(n)} for n in range(60)]
+    parts = [
+        sorted(read_manifest(Source(saved(tmp_path, some, "parquet", name), part=(0, 0.5)))["text"].to_pylist())
+        for name, some in [("one", rows), ("other", rows[::-1])]
+    ]
+    assert parts[0] == parts[1] and 15 < len(parts[0]) < 45

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import soundfile
@@ -19,6 +20,8 @@ from speech_datamodule import (
 )
 from tests.corpora import assert_same_batches, module, noise, only_batch, varied, write_split, write_tsv
 from tests.jobs import Recorder, fit, ids_of, run_python, trainer
+from tests.remote_data import put, table_of, wav
+from tests.servers import serving
 
 GOOD = [f"all{n}" for n in range(12) if n % 4 >= 2]
 POOR = [f"all{n}" for n in range(12) if n % 4 < 2]
@@ -227,3 +230,59 @@ def test_mistakes_in_naming_a_source_are_explained(root):
         Noise("musan")
     with pytest.raises(DataError, match=r"No file matches 'noise/\*.wav'"):
         read_manifest("noise/*.wav", root=root)
+    with pytest.raises(DataError, match="was given 2 splits"):
+        read_manifest(["all", "good"], root=root)
+    with pytest.raises(DataError, match=r"has the keys \['where'\], but no path"):
+        module(root, train=[{"where": "votes > 1"}])
+
+
+def test_read_manifest_finds_remote_audio_under_the_root_or_beside_the_manifest(tmp_path):
+    places = {f"{top}/{n}/a.wav": folder for top, folder in [("far", ""), ("near", "lists/")] for n in range(5)}
+    for name, folder in places.items():
+        put(tmp_path / "corpus" / folder / name, wav(1))
+    put(tmp_path / "corpus/lists/dev.tsv", table_of(*places, "absent.wav", "/local.wav"))
+    with serving(tmp_path / "corpus") as server:
+        found = read_manifest("lists/dev.tsv", root=server.url)["audio"].to_pylist()
+    expected = [f"{server.url}/{folder}{name}" for name, folder in places.items()]
+    assert found == [*expected, f"{server.url}/absent.wav", "/local.wav"]
+    # One file of each top-level folder is enough.
+    assert {path.split("/")[-2] for _, path in server.asked if path.endswith("/a.wav")} == {"0"}
+
+
+@pytest.mark.parametrize(("column", "problem"), [("audio", "'all3'.*no audio"), ("text", "row 2: it has no text")])
+def test_a_null_cell_in_a_table_costs_only_its_row(root, column, problem):
+    rows = read_manifest("good", root=root).drop_columns("n_frames").to_pylist()
+    rows[1][column] = None
+    table = pa.Table.from_pylist(rows)
+    with pytest.raises(DataError, match=problem):
+        list(module(root, train=table).train_dataloader())
+    # The same holds for what read_manifest makes of that table.
+    for given in (table, read_manifest(table)):
+        batch = only_batch(module(root, train=given, on_error="skip").train_dataloader())
+        assert sorted(batch.ids) == sorted({*GOOD} - {GOOD[1]})
+
+
+def test_a_table_may_hold_the_audio_itself(root):
+    table = pa.table({"id": ["a", "b"], "audio": [wav(3), wav(4)], "text": ["x", "y"]})
+    batch = only_batch(module(root, train=table, features="waveform").train_dataloader())
+    levels = (batch.inputs * 32768).mean(dim=1).tolist()
+    assert sorted(zip(batch.ids, batch.texts, levels, strict=True)) == [("a", "x", 3), ("b", "y", 4)]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (pa.table({"audio": pa.array([], pa.string())}), "has no rows"),
+        (pa.table({"audio": ["a.wav"], "Audio": ["b.wav"]}), "two columns with the same name"),
+        (pa.table({"file": ["a.wav"]}), "columns.audio=file"),
+        (pa.table({"audio": ["a.wav", "b.wav"], "start": ["0", "soon"]}), "row 2: start is 'soon'"),
+    ],
+)
+def test_a_fault_in_a_table_is_named(table, message):
+    with pytest.raises(DataError, match=f"the Arrow table 'mine'.*{message}"):
+        read_manifest(Source(table, name="mine"))
+
+
+def test_a_constant_replaces_the_manifests_own_column(root):
+    table = read_manifest(Source("all", where="votes == 3", constants={"votes": 9}), root=root)
+    assert table["id"].to_pylist() == ["all3", "all7", "all11"] and table["votes"].to_pylist() == [9] * 3

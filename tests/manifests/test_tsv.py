@@ -1,10 +1,12 @@
 import csv
 import io
+import re
+import shlex
 
 import pytest
 import soundfile
 
-from speech_datamodule import DataError
+from speech_datamodule import DataError, Manifest, Source, compose_datamodule, read_manifest
 from tests.corpora import module, noise, only_batch
 
 HEADER = "id\taudio\tn_frames\ttgt_text\ttgt_lang"
@@ -88,22 +90,31 @@ def test_a_fault_is_named_with_its_line(read, name):
         read(FAULTS[name][0])
 
 
-@pytest.mark.parametrize("name", ["texts", "texts_windows"])
-def test_text_stays_as_written(reference, tmp_path, name):
-    batch = only_batch(module(reference / "awkward", train=name, val=name, cache_dir=tmp_path).val_dataloader())
-    assert batch.ids == [f"00{n}" for n in range(8)] and batch.target_languages == ["no", "nan"] * 4
-    assert batch.texts == ['"hello', "world", 'a "b" c', "null", "NA", "007", "$ukran costs $5", "a\u2028b"]
+@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("\ufeff", "\r\n")])
+def test_text_stays_as_written(read, start, end):
+    texts = ['"hello', "world", 'a "b" c', "null", "NA", "007", "$ukran costs $5", "a\u2028b"]
+    rows = [(f"00{number}", text, ("no", "nan")[number % 2]) for number, text in enumerate(texts)]
+    lines = [HEADER, *(f"{name}\ta.wav\t98\t{text}\t{language}" for name, text, language in rows)]
+    assert read(start + end.join(lines) + end) == rows
 
 
-def test_an_extra_tab_names_its_line(reference, tmp_path):
-    with pytest.raises(DataError, match=r"extra_tab.tsv, line 3"):
-        module(reference / "awkward", train="extra_tab", cache_dir=tmp_path).setup("fit")
-
-
-def test_n_frames_in_samples_is_one_second(reference, tmp_path):
+def test_n_frames_in_samples_is_one_second(read, tmp_path):
     limits = {"min_seconds": 1, "max_seconds": 1}
-    data = module(reference / "awkward", train="n_frames_in_samples", filter=limits, cache_dir=tmp_path)
-    assert only_batch(data.train_dataloader()).input_lengths.tolist() == [98]
+    read(CLEAN.replace("98", "16000"))
+    data = module(tmp_path, filter=limits, cache_dir=tmp_path / "cache")
+    assert only_batch(data.train_dataloader()).input_lengths.tolist() == [98, 98]
+
+
+@pytest.mark.parametrize("has_language", [False, True])
+def test_a_table_that_only_looks_like_fairseqs_gets_advice_that_works(read, has_language):
+    content = "audio\ttgt_text\ttgt_lang\na.wav\tun\tfr\n" if has_language else "audio\ttgt_text\na.wav\tun\n"
+    with pytest.raises(DataError, match=r"lacks 2 column.*read as fairseq's TSV") as error:
+        read(content)
+    typed, in_python = re.search(r"set: (.*)\n.*manifest=(.*)\.$", str(error.value)).groups()
+    manifest = eval(in_python, {"Manifest": Manifest})
+    assert compose_datamodule("data.train=train", *shlex.split(typed)).manifest == manifest
+    (row,) = read_manifest(Source("train", manifest=manifest)).to_pylist()
+    assert (row["text"], row.get("target_language")) == ("un", "fr" if has_language else None)
 
 
 def test_with_a_stated_unit_set_up_opens_no_audio(tmp_path):
