@@ -9,7 +9,18 @@ from speech_datamodule.options import Options
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Deltas(Options):
-    """Appends deltas and second deltas, which triples the width."""
+    """Appends deltas and delta-deltas to the features, which triples their width.
+
+    In a config, this is `data.transforms=[deltas]`. The delta-deltas are the deltas of the deltas, so in the first and
+    last frames they differ from those of Kaldi's `add-deltas`.
+
+    Args:
+        win_length: The number of frames that each delta is computed from, centred on its own frame. The first and last
+            frames are repeated to fill the window.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", transforms=[Deltas()])
+    """
 
     key = "data.transforms.deltas"
 

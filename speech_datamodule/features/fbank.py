@@ -13,9 +13,40 @@ from speech_datamodule.features.mel import mel_filters, span_of, window_function
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fbank(Filterbank):
-    """`compute-fbank-feats`, with fairseq's defaults: 80 bins and no dither.
+    """Computes log mel filterbank features as Kaldi's `compute-fbank-feats` does.
 
-    `sample_scale` is what a sample at full scale counts as: 32768 in Kaldi and fairseq, and 1 in Lhotse.
+    This is `data/features=fbank`. The options are Kaldi's, with fairseq's defaults. `data/features=lhotse` is the same
+    class with Lhotse's defaults, which icefall uses: `sample_scale=1`, `snip_edges=False` and `high_freq=-400`. Stored
+    features, such as Kaldi archives or `.npy` files, pass through unchanged.
+
+    You can also call it on a mono CPU tensor at `sample_rate`, of floats from -1 to 1 or of int16. It returns a
+    float32 tensor of shape (frames, bins).
+
+    Args:
+        sample_rate: Audio is mixed to mono and resampled to this rate, in Hz.
+        num_mel_bins: The number of mel filters.
+        frame_length_ms: The length of a frame, in milliseconds.
+        frame_shift_ms: The time from one frame to the next, in milliseconds. It also turns the frame counts of stored
+            features into seconds.
+        window_type: The window function. `povey` is a Hann window raised to the power 0.85.
+        preemphasis_coefficient: Each sample has this share of the previous one subtracted. 0 turns pre-emphasis off.
+        remove_dc_offset: Subtracts each frame's mean from its samples.
+        snip_edges: Keeps only the frames that fit wholly inside the audio. If false, there is one frame for each
+            shift, and the audio is mirrored at its ends.
+        low_freq: The lower edge of the lowest filter, in Hz.
+        high_freq: The upper edge of the highest filter, in Hz. A value of 0 or less is added to the Nyquist frequency.
+        dither: The standard deviation of Gaussian noise that is added to each frame, on the scale of `sample_scale`.
+        round_to_power_of_two: Pads each frame with zeros to a power of two before the FFT.
+        use_power: Filters the power spectrum. If false, it filters the magnitudes.
+        use_log_fbank: Takes the natural logarithm of each filter's output.
+        use_energy: Adds each frame's log energy as an extra first column.
+        energy_floor: The least value of that energy, before the logarithm.
+        sample_scale: The value of a full-scale sample: 32768 in Kaldi and fairseq, and 1 in Lhotse.
+
+    Example:
+        fbank = Fbank(num_mel_bins=40)
+        features = fbank(torch.rand(16000) - 0.5)  # one second gives (98, 40)
+        data = SpeechToTextDataModule(root="corpus", train="train_en", features=fbank)
     """
 
     frame_length_ms: float = 25.0
@@ -91,5 +122,5 @@ class Fbank(Filterbank):
 
 
 def lhotse_fbank() -> Fbank:
-    """Lhotse's defaults, which icefall's models are trained on. conf/data/features/lhotse.yaml says the same."""
+    """Returns Lhotse's defaults, which icefall trains on. They must match conf/data/features/lhotse.yaml."""
     return Fbank(sample_scale=1, snip_edges=False, high_freq=-400)

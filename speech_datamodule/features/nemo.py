@@ -15,9 +15,29 @@ _ADDED_BEFORE_LOG = 2.0**-24
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NemoLogMel(Filterbank):
-    """`AudioToMelSpectrogramPreprocessor` as NeMo's Conformer recipes set it, with no dither, as (frames, bins).
+    """Computes NeMo's log mel spectrogram.
 
-    `high_freq` is half the sample rate by default, and `fft_size` is the power of two that holds a frame.
+    This is `data/features=nemo`. It matches `AudioToMelSpectrogramPreprocessor` as NeMo's Conformer recipes set it,
+    without the dither that NeMo adds in training. With it, `data/normalize=auto` normalises each utterance as NeMo
+    does, which is `Normalize(mode="utterance", unbiased=True)`.
+
+    You can also call it on a mono CPU tensor at `sample_rate`, of floats from -1 to 1 or of int16. It returns a
+    float32 tensor of shape (frames, bins), which is not normalised.
+
+    Args:
+        sample_rate: Audio is mixed to mono and resampled to this rate, in Hz.
+        num_mel_bins: The number of mel filters.
+        frame_length_ms: The length of a frame, in milliseconds.
+        frame_shift_ms: The time from one frame to the next, in milliseconds.
+        fft_size: The size of the FFT. None is the smallest power of two that holds a frame.
+        preemphasis_coefficient: Each sample has this share of the previous one subtracted. 0 turns pre-emphasis off.
+        low_freq: The lower edge of the lowest filter, in Hz.
+        high_freq: The upper edge of the highest filter, in Hz. None is the Nyquist frequency.
+
+    Example:
+        log_mel = NemoLogMel()
+        features = log_mel(torch.rand(16000) - 0.5)  # one second gives (100, 80)
+        data = SpeechToTextDataModule(root="corpus", train="train_en", features=log_mel)
     """
 
     usual_normalize = Normalize(mode="utterance", unbiased=True)

@@ -18,10 +18,29 @@ _UNBIASED_OFFSET = 1e-5
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Normalize(Options):
-    """`auto` is `utterance`, but `none` for waveforms and Whisper's features.
+    """Sets how the mean and variance of the model's input are normalised.
 
-    Absent `stats` are computed from training rows. `unbiased` divides an utterance as NeMo does: by the unbiased
-    standard deviation, plus 1e-5.
+    Each bin is normalised along time, right after the features are computed and before any transform. Computed
+    statistics are cached under a key made from the manifests and the options, so clear the cache after you change
+    audio files in place.
+
+    Args:
+        mode: Whose statistics are used. In a config, choose it as a group, as in `data/normalize=global`. `utterance`
+            uses the row's own, or for a chunk the chunk's own. `global` uses one set for all rows; see `stats`.
+            `speaker` uses those of the row's speaker, which come from `cmvn.scp`, or else are computed for each
+            training or evaluation set. `none` turns normalisation off. `auto` is `none` for waveforms and Whisper's
+            features, and `utterance` otherwise.
+        means: Subtracts the mean.
+        variances: Divides by the standard deviation.
+        stats: The file of statistics for `global`: an `.npz` with `mean` and `std`, the matrix from Kaldi's
+            `compute-cmvn-stats`, or WeNet's `global_cmvn`. With None they are computed once, from up to 100,000 evenly
+            spread training rows.
+        unbiased: For `utterance`, normalises as NeMo does: the variance is divided by one less than the number of
+            frames, and 1e-5 is added to the standard deviation. `auto` turns it on for NeMo's features.
+
+    Example:
+        normalize = Normalize(mode="speaker", variances=False)  # as Kaldi's apply-cmvn does by default
+        data = SpeechToTextDataModule(root="corpus", train="train_en", normalize=normalize)
     """
 
     key = "data.normalize"
@@ -40,20 +59,20 @@ class Normalize(Options):
         )
 
     def scale(self, variance: torch.Tensor, count: Any) -> torch.Tensor:
-        """What an utterance of `count` frames is multiplied by."""
+        """Returns the factor that normalises the variance of an utterance of `count` frames."""
         if self.unbiased:
             return 1 / ((variance * count / (count - 1 + (count == 1))).sqrt() + _UNBIASED_OFFSET)
         return variance.clamp_min(FEATURE_VARIANCE_FLOOR).rsqrt()
 
 
 def normalize_utterance(values: np.ndarray, out: np.ndarray, options: Normalize) -> None:
-    """Along time. `out` may be `values`."""
+    """Normalises along time, into `out`, which may be `values` itself."""
     if values.ndim == 2 and options.means and options.variances and (library := native.kernels_for(values, out)):
         assert values.shape == out.shape and len(values)
         guards = (0, _UNBIASED_OFFSET) if options.unbiased else (FEATURE_VARIANCE_FLOOR, 0)
         library.normalize(values.ctypes.data, out.ctypes.data, *values.shape, *guards)
         return
-    # Measured from the first frame, a small spread around a large mean keeps its digits and a constant is 0.
+    # Subtracting the first frame keeps the precision of a small spread around a large mean, and makes a constant 0.
     origin = torch.tensor(values[0])
     centred = torch.sub(torch.from_numpy(values), origin, out=torch.from_numpy(out))
     mean = centred.mean(dim=0)
@@ -92,7 +111,7 @@ class Statistics:
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """What statistics are added up from, in float64. `spread` is the sum of squared distances from the mean."""
+    """Running totals for statistics, in float64. `spread` is the sum of squared distances from the mean."""
 
     count: float = 0
     mean: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))
@@ -111,7 +130,7 @@ class Moments:
         return Moments(count, self.mean + gap * share, self.spread + other.spread + gap**2 * self.count * share)
 
     def scaler(self) -> list[list[float]]:
-        """PaddleSpeech's two rows. As there, a constant bin has a scale of 1."""
+        """Returns the means and the scales, as PaddleSpeech stores them. A constant bin has a scale of 1."""
         std = np.sqrt(self.spread / self.count)
         return np.array([self.mean, np.where(std > 0, std, 1)], dtype=np.float32).tolist()
 

@@ -31,7 +31,7 @@ class _Policy(NamedTuple):
     time_warp: int = 0
 
 
-_PRESETS = {
+PRESETS = {
     "lb": _Policy(1, 27, 1, 100, 1.0),
     "ld": _Policy(2, 27, 2, 100, 1.0),
     "sm": _Policy(2, 15, 2, 70, 0.2),
@@ -41,7 +41,7 @@ _PRESETS = {
 
 
 class Masks(NamedTuple):
-    """Masks as (start, stop), and the frame that a warp moves with where it lands."""
+    """Each mask is (start, stop). `warp` is the frame that a time warp moves, and the position that it moves to."""
 
     bins: list[list[int]]
     frames: list[list[int]]
@@ -50,10 +50,28 @@ class Masks(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpecAugment(Options):
-    """An option left as None takes the preset's value. Masks take the utterance's mean unless `mask_value` is set.
+    """Masks random bands of frequencies and spans of frames in training, and can warp time (Park et al., 2019).
 
-    `time_share` bounds each time mask, and `total_time_share` all of them together, as a share of the row's frames.
-    `probability` is the share of the rows that are changed at all.
+    This is `data/augment=specaugment`. It follows fairseq: the width of each mask is drawn uniformly below its limit.
+    An option that is left as None takes the preset's value.
+
+    Args:
+        preset: The policy that fills in the other options. `lb`, `ld`, `sm` and `ss` are the paper's, without time
+            warping. `icefall` is Lhotse's SpecAugment as icefall sets it.
+        freq_masks: The number of frequency masks.
+        freq_width: The limit on a frequency mask's width, in bins.
+        time_masks: The number of time masks.
+        time_width: The limit on a time mask's width, in frames.
+        time_share: A further limit on each time mask, as a share of the row's frames.
+        time_warp: The limit on how far a time warp moves a frame, in frames. If it is left out or None, it takes the
+            preset's value. Passing 0 turns warping off, which `data.features_on_device` requires.
+        mask_value: The value that masks are filled with. None is the mean of the utterance.
+        total_time_share: A limit on all of the time masks together, as a share of the row's frames.
+        probability: The share of rows that are changed at all.
+
+    Example:
+        augment = SpecAugment(preset="ld", time_masks=4, time_share=0.1)
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[augment])
     """
 
     key = "data.augment.specaugment"
@@ -71,7 +89,7 @@ class SpecAugment(Options):
 
     def __post_init__(self) -> None:
         if (self.time_warp is _UNSET or self.time_warp is None) and self.preset in get_args(Preset):
-            object.__setattr__(self, "time_warp", _PRESETS[self.preset].time_warp)
+            object.__setattr__(self, "time_warp", PRESETS[self.preset].time_warp)
         super().__post_init__()
 
     def check(self) -> None:
@@ -82,20 +100,20 @@ class SpecAugment(Options):
     @functools.cached_property
     def _policy(self) -> _Policy:
         given = {name: getattr(self, name) for name in _Policy._fields if getattr(self, name) is not None}
-        return _PRESETS[self.preset]._replace(**given)
+        return PRESETS[self.preset]._replace(**given)
 
     @property
     def mask_counts(self) -> tuple[int, int]:
-        """Of bins, and of frames."""
+        """The number of frequency masks, and the number of time masks."""
         return self._policy.freq_masks, self._policy.time_masks
 
     @property
     def numbers_needed(self) -> int:
-        """Random numbers from 0 up to 1: one to skip the row if it may be, two for each mask, and two for the warp."""
+        """How many uniform numbers a row needs: one if it may be skipped, two for each mask, and two for the warp."""
         return (self._policy.probability < 1) + 2 * sum(self.mask_counts) + 2
 
     def spans(self, numbers: np.ndarray, frames: np.ndarray, bins: int) -> np.ndarray:
-        """For rows of these lengths, each with a row of `numbers`: (rows, masks, 2), those of bins first."""
+        """Returns the masks of rows with these numbers of `frames`, as (rows, masks, 2), frequency masks first."""
         policy, frames, count = self._policy, frames[:, None], sum(self.mask_counts)
         is_in_time, own = np.arange(count) >= policy.freq_masks, numbers[:, -2 * count - 2 : -2]
         widest = np.where(is_in_time, self._widest_in_time(frames), min(policy.freq_width, bins))
@@ -104,7 +122,7 @@ class SpecAugment(Options):
         return np.stack([starts, starts + widths], axis=2)
 
     def _widest_in_time(self, frames: np.ndarray) -> np.ndarray:
-        """Under a bound on the total, a row uses as few masks as can reach it, and they share it equally."""
+        """With `total_time_share`, a row uses the fewest masks that can reach that total, and they share it equally."""
         policy = self._policy
         widest = np.minimum(policy.time_width, (policy.time_share * frames).astype(np.int64))
         if policy.total_time_share is None:
@@ -130,7 +148,7 @@ class SpecAugment(Options):
         return values
 
     def mask(self, values: np.ndarray, masks: Masks, mean: float | None = None) -> None:
-        """In place. A `mean` that is already known saves a pass over the values."""
+        """Warps and masks in place. A `mean` that is already known saves a pass over the values."""
         fill = mean if self.mask_value is None else self.mask_value
         if fill is None:
             fill = torch.from_numpy(values).mean().item()

@@ -12,7 +12,27 @@ from speech_datamodule.options import Options
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spectrogram(Options):
-    """Frame t is centred on sample t times the hop, under a Hann window."""
+    """Sets how `TextToSpeechDataModule` computes spectrograms from audio.
+
+    Frame t is centred on sample t times the hop, under a Hann window. The hop and the sample rate are the DataModule's
+    `hop_length` and `sample_rate`. See docs/text-to-speech.md.
+
+    Args:
+        kind: `mel` gives `n_mels` bins. `linear` gives all `n_fft // 2 + 1` bins of the FFT.
+        n_fft: The size of the FFT, in samples.
+        win_length: The length of the window, in samples. None is `n_fft`.
+        n_mels: The number of mel filters.
+        f_min: The lower edge of the lowest filter, in Hz.
+        f_max: The upper edge of the highest filter, in Hz. None is the Nyquist frequency.
+        mel_scale: The mel scale. `slaney` filters are normalised to equal area, and `htk` filters are not normalised.
+        power: The exponent of the magnitudes: 1 gives a magnitude spectrogram, and 2 a power spectrogram.
+        log: The logarithm that is taken last. `ln` is the natural one, and `none` takes no logarithm.
+        floor: Smaller values are raised to this before the logarithm.
+
+    Example:
+        spectrogram = Spectrogram(n_mels=100, f_max=8000, log="log10")
+        data = TextToSpeechDataModule(root="corpus", train="train_en", spectrogram=spectrogram)
+    """
 
     key = "data.spectrogram"
 
@@ -37,7 +57,7 @@ class Spectrogram(Options):
         return self.n_mels if self.kind == "mel" else self.n_fft // 2 + 1
 
     def __call__(self, waveform: torch.Tensor, sample_rate: int, hop_length: int) -> torch.Tensor:
-        """(1 + samples // hop_length, feature_size)."""
+        """Returns the spectrogram, of shape (1 + samples // hop_length, feature_size)."""
         if len(waveform) <= self.n_fft // 2:
             raise RowError("it is shorter than half a window. Remove the row.")
         window, filters = _tables(self, sample_rate)

@@ -16,13 +16,24 @@ from speech_datamodule.memory import recycled
 from speech_datamodule.options import Options, PathLike
 from speech_datamodule.source import Source
 
-# From a generator, and the number of samples wanted or None for all, to samples of some other recording.
+# Returns samples of a random noise or impulse response, given a generator and how many are wanted (None for all).
 OtherSound = Callable[[np.random.Generator, int | None], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Speed(Options):
-    """Resamples by one of the factors, which changes pitch too."""
+    """Speeds each training row up or down by resampling it, which changes its pitch too.
+
+    This is `data/augment=speed`. Batches are sized for the slowest factor, so with the default factors they are about
+    a tenth less full. A chunk keeps its length.
+
+    Args:
+        factors: Each draw of a row takes one of these, with equal probability. A factor above 1 is faster. Each must be
+            from 0.5 to 2.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[Speed(factors=(0.95, 1.0, 1.05))])
+    """
 
     key = "data.augment.speed"
 
@@ -45,6 +56,18 @@ class Speed(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gain(Options):
+    """Changes the volume of each training row by a gain that is drawn uniformly in decibels.
+
+    This is `data/augment=gain`. The result is not clipped.
+
+    Args:
+        min_db: The lowest gain, in dB.
+        max_db: The highest gain, in dB.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[Gain(min_db=-6, max_db=6)])
+    """
+
     key = "data.augment.gain"
 
     min_db: float = -10.0
@@ -61,9 +84,23 @@ class Gain(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Noise(Options):
-    """Adds a stretch of a row of `manifest`, or white noise if there is none.
+    """Adds noise to training rows, at a signal-to-noise ratio (SNR) that is drawn uniformly in decibels.
 
-    From `min_count` to `max_count` of them are added, each at an SNR of its own.
+    This is `data/augment=noise`. Each noise is a random span of a random row of `manifest`. A noise that is shorter
+    than the speech is looped.
+
+    Args:
+        manifest: The noises. It may be any source, such as a folder of audio; see docs/sources.md. It is read in its
+            own format, and with the options of `data.manifest` only if that fails. None adds white noise.
+        min_snr: The lowest SNR, in dB.
+        max_snr: The highest SNR, in dB.
+        probability: The share of rows that get noise.
+        min_count: The fewest noises that are added to one row. Each of them gets an SNR of its own.
+        max_count: The most noises that are added to one row.
+
+    Example:
+        babble = Noise(manifest="train_de", min_snr=13, max_snr=20, min_count=3, max_count=7, probability=0.5)
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[babble])
     """
 
     key = "data.augment.noise"
@@ -101,7 +138,21 @@ class Noise(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reverb(Options):
-    """Convolves with a row of `manifest`, or with decaying noise if there is none. Length and level are kept."""
+    """Adds reverberation to training rows, by convolving each with an impulse response.
+
+    This is `data/augment=reverb`. A row keeps its length and its level.
+
+    Args:
+        manifest: The impulse responses. It may be any source, such as a folder of audio; see docs/sources.md. It is
+            read in its own format, and with the options of `data.manifest` only if that fails. None makes each
+            response from decaying noise.
+        min_rt60: The shortest time that such noise takes to decay by 60 dB, in seconds. It is not used with a manifest.
+        max_rt60: The longest such time, in seconds.
+        probability: The share of rows that get reverberation.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[Reverb(max_rt60=0.5, probability=0.3)])
+    """
 
     key = "data.augment.reverb"
     files = ("manifest",)
@@ -134,7 +185,18 @@ class Reverb(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BandLimit(Options):
-    """Removes what lies below `low_hz` and above `high_hz`. The defaults are a telephone line's."""
+    """Filters training rows to a band of frequencies. The default band is that of a telephone line.
+
+    This is `data/augment=band_limit`.
+
+    Args:
+        low_hz: Frequencies below this are removed.
+        high_hz: Frequencies above this are removed. For no upper limit, set it to half the sample rate.
+        probability: The share of rows that are filtered.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[BandLimit(probability=0.2)])
+    """
 
     key = "data.augment.band_limit"
 
@@ -159,7 +221,17 @@ class BandLimit(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MuLaw(Options):
-    """Rounds each sample to `bits` bits on the mu-law scale, as a telephone line does. It clips at -1 and 1."""
+    """Quantises the samples of training rows on the mu-law scale, as a telephone line does.
+
+    This is `data/augment=mu_law`. Samples are clipped at -1 and 1.
+
+    Args:
+        bits: The number of bits for each sample, from 2 to 16.
+        probability: The share of rows that are quantised.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[BandLimit(), MuLaw()])
+    """
 
     key = "data.augment.mu_law"
 
@@ -183,13 +255,22 @@ class MuLaw(Options):
 
 @dataclasses.dataclass(frozen=True)
 class OnWaveform(Options):
-    """Runs your own transform on the waveform, before features are made.
+    """Runs your own transform on the waveform of each training row, before features are computed.
 
-        augment=[OnWaveform(lambda waveform: waveform.clamp(-0.1, 0.1)), "specaugment"]
+    In a config, write `+data.augment.mine='{_target_: speech_datamodule.OnWaveform, transform: {_target_: my.Clip}}'`.
+    See docs/extending.md.
 
     Args:
-        transform: A callable from one float32 tensor of samples to another, or an object with `draw` and `apply`.
-        stretch: The least and the most that it multiplies the length by. Batches are planned for the most.
+        transform: A callable that takes one row's float32 samples as a tensor and returns the new samples. Python's,
+            NumPy's and torch's generators are seeded for each call from the draw's key, so a resume is still exact. It
+            may also be an object with `draw(generator, shape)` and `apply(values, parameters)`.
+        stretch: The smallest and the largest factor by which the transform changes the number of samples, such as
+            `(0.9, 1.1)`. Batches are planned for the largest, so that they keep to their cap. A result outside this
+            range is an error.
+
+    Example:
+        clip = OnWaveform(lambda waveform: waveform.clamp(-0.1, 0.1))
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[clip, "specaugment"])
     """
 
     key = "data.augment.on_waveform"
@@ -204,7 +285,7 @@ class OnWaveform(Options):
     def perturb(
         self, samples: np.ndarray, rate: int, generator: np.random.Generator, other: OtherSound | None
     ) -> np.ndarray:
-        # A copy, since it may work in place, and the samples may also be served clean.
+        # The transform gets a copy, because it may work in place and the clean samples may be served too.
         waveform, transform = torch.tensor(samples), self.transform
         if isinstance(transform, RandomTransform):
             result = transform.apply(waveform, transform.draw(generator, samples.shape))
@@ -217,8 +298,8 @@ class OnWaveform(Options):
         if found is None or found.ndim != 1 or not least - 1 < len(found) < most + 1:
             raise SettingsError(
                 f"{name} was given {len(samples)} samples, and returned "
-                f"{'None' if found is None else f'the shape {found.shape}'}. Return one axis of samples. If it "
-                "changes their number, state by how much in OnWaveform's stretch."
+                f"{'None' if found is None else f'the shape {found.shape}'}. Return a 1-D tensor. If it "
+                "changes the number of samples, give the range of factors as OnWaveform's stretch."
             )
         if not np.isfinite(found).all():
             raise SettingsError(f"{name} returned NaN or infinity. Return finite samples, for silence too.")
@@ -227,14 +308,22 @@ class OnWaveform(Options):
 
 @dataclasses.dataclass(frozen=True)
 class OneOf(Options):
-    """Gives each row one of the steps, such as one of several kinds of noise.
+    """Applies one of several waveform augmentations to each training row, chosen at random.
 
-        OneOf([Noise(manifest="musan/music"), Noise(manifest="musan/speech", min_count=3, max_count=7)])
+    The config `data/augment=musan` is a `OneOf` of three `Noise` steps, which read `musan/` under the root:
+    `steps.noise` adds a noise at 0 to 15 dB, `steps.music` adds music at 5 to 15 dB, and `steps.speech` adds 3 to 7
+    voices at 13 to 20 dB each. Its `weights` are in that order.
 
     Args:
-        steps: Augmentations of the waveform that keep its length. In a config, they may be a mapping by name.
-        weights: How often each is chosen. By default all are alike.
-        probability: The share of the rows that get any.
+        steps: The augmentations to choose from. Each must work on the waveform and keep its length. In a config, they
+            may be a mapping by name.
+        weights: How often each step is chosen, relative to the others. None gives them equal weights.
+        probability: The share of rows that get any of the steps.
+
+    Example:
+        babble = Noise(manifest="train_de", min_snr=13, max_snr=20, min_count=3, max_count=7)
+        either = OneOf([babble, Reverb()], weights=[2, 1], probability=0.6)
+        data = SpeechToTextDataModule(root="corpus", train="train_en", augment=[either, "specaugment"])
     """
 
     key = "data.augment.one_of"
@@ -247,8 +336,8 @@ class OneOf(Options):
     def check(self) -> None:
         self.require("steps", bool(self.steps), "one step or more")
         weights = self.weights or [1] * len(self.steps)
-        is_sound = len(weights) == len(self.steps) and min(weights) >= 0 and sum(weights) > 0
-        self.require("weights", is_sound, f"{len(self.steps)} numbers, none negative and not all 0")
+        are_valid = len(weights) == len(self.steps) and min(weights) >= 0 and sum(weights) > 0
+        self.require("weights", are_valid, f"{len(self.steps)} numbers, none negative and not all 0")
         self.require_share("probability")
 
     def choose(self, generator: np.random.Generator) -> int | None:
@@ -267,5 +356,5 @@ def _energy(signal: np.ndarray) -> float:
 
 
 def _level_ratio(energy: float, signal: np.ndarray) -> float:
-    """What the signal must be scaled by to have that energy. Silence stays silent."""
+    """Returns the factor that gives the signal that energy, or 0 if the signal is silent."""
     return (energy / found) ** 0.5 if (found := _energy(signal)) else 0.0

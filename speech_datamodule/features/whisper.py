@@ -16,15 +16,30 @@ _WINDOW, _SHIFT, _FLOOR = 400, 160, 1e-10
 # A feature is (log10(energy) + 4) / 4. It is kept within 80 dB of the row's highest, which is 2 on that scale.
 _PER_NATURAL_LOG, _RANGE = 1 / (4 * math.log(10)), 2.0
 _LOWEST = math.log(_FLOOR) * _PER_NATURAL_LOG + 1
-# The frames past a row's own whose windows may still reach its samples.
+# This many frames after a row's last one may still have windows that overlap its samples.
 _FADING_FRAMES = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WhisperLogMel(Filterbank):
-    """Whisper's input, as (frames, bins). `num_mel_bins` is 80, or 128 for large-v3 and turbo.
+    """Computes Whisper's log mel spectrogram.
 
-    With `Batching(pad_to_seconds=30)`, the padding of a batch is what Whisper's own extractor makes of silence.
+    This is `data/features=whisper`, and with it `data/normalize=auto` means `none`. Frames are 10 ms apart. With
+    `Batching(pad_to_seconds=30)`, a batch is padded with the values that Whisper's own extractor gives for silence,
+    while `input_lengths` still counts each row's own frames. If you also normalise, add deltas or stack frames, the
+    padding is zeros. A row is never cut at 30 s. See docs/pretrained-models.md.
+
+    You can also call it on a mono CPU tensor at 16 kHz, of floats from -1 to 1 or of int16. It returns a float32
+    tensor of shape (frames, bins). Whisper's encoder wants the bins first, so give it `batch.inputs.mT`.
+
+    Args:
+        sample_rate: Audio is mixed to mono and resampled to this rate. Whisper takes no other.
+        num_mel_bins: The number of mel filters. Set it to 128 for large-v3 and turbo.
+
+    Example:
+        log_mel = WhisperLogMel(num_mel_bins=128)
+        features = log_mel(torch.rand(16000) - 0.5)  # one second gives (100, 128)
+        data = AudioDataModule(root="corpus", train="train_en", features=log_mel, batching=Batching(pad_to_seconds=30))
     """
 
     usual_normalize = Normalize(mode="none")
@@ -57,19 +72,19 @@ class WhisperLogMel(Filterbank):
 
     @staticmethod
     def silence(features: np.ndarray) -> float:
-        """What silence becomes in a row with these features."""
+        """Returns the value that silence has in a row with these features."""
         return max(float(features.max(initial=_LOWEST)) - _RANGE, _LOWEST)
 
     @staticmethod
     def faded(samples: np.ndarray, padded_frames: int) -> np.ndarray:
-        """The samples and as much of their padding as can give anything but silence."""
+        """Returns the samples, padded with zeros up to where every later frame is pure silence."""
         # One frame more, so that the end which is mirrored holds only zeros.
         count = min(padded_frames, len(samples) // _SHIFT + _FADING_FRAMES + 1) * _SHIFT
         return span_of(samples, 0, max(count, len(samples)), "constant")
 
     @staticmethod
     def finish_batch(logs: torch.Tensor, inside: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """As `fill` ends, for the frames `inside` each row. Also gives each row's silence."""
+        """Scales and clamps a batch as `fill` does, using the frames `inside` each row. Also returns their silence."""
         features = (logs * _PER_NATURAL_LOG + 1).masked_fill_(~inside, _LOWEST)
         silence = (features.amax(dim=(1, 2), keepdim=True) - _RANGE).clamp_min_(_LOWEST)
         return torch.maximum(features, silence), silence

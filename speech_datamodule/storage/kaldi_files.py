@@ -16,7 +16,7 @@ _LONGEST_KEY = 256
 
 
 def whole_matrix(source: Sound | Matrix, *, exact: bool = False) -> np.ndarray:
-    """`exact` keeps doubles, which sums of squares need."""
+    """Reads all of a Kaldi matrix. `exact` returns float64, which sums of squares need."""
     if not isinstance(source, KaldiMatrix):
         raise RowError("it is not a Kaldi matrix. Give an scp entry, as in feats.ark:5")
     require_array_size(4 * source.row_count * source.width)
@@ -26,7 +26,25 @@ def whole_matrix(source: Sound | Matrix, *, exact: bool = False) -> np.ndarray:
 
 
 def read_kaldi_matrix(location: str | os.PathLike, *, root: str | os.PathLike = ".") -> np.ndarray:
-    """`feats.ark:5`, `feats.ark:5[3:5]`, `feats.ark:5[3:5,0:9]` or `one.mat`, as float32. A vector has one axis."""
+    """Reads one Kaldi matrix or vector, which may be binary, compressed or text.
+
+    Args:
+        location: An scp entry without its key, such as `feats.ark:5`, or a file that holds one matrix. A range may
+            follow, with both ends included: `feats.ark:5[3:5]` takes rows 3 to 5, and `feats.ark:5[3:5,0:9]` also takes
+            only columns 0 to 9.
+        root: The folder in which a relative path starts.
+
+    Returns:
+        A float32 array of shape (rows, columns). A vector has one axis.
+
+    Raises:
+        RowError: The file is missing or damaged, or the range does not fit the matrix.
+
+    Example:
+        from pathlib import Path
+        Path("feats.ark").write_text("utt1 [\\n 1 2 3\\n 4 5 6\\n 7 8 9 ]\\n")
+        matrix = read_kaldi_matrix("feats.ark:5[1:2]")  # [[4, 5, 6], [7, 8, 9]]
+    """
     locator, location = Locator([root]), os.fspath(location)
     try:
         return locator.read(location, whole_matrix)

@@ -39,7 +39,25 @@ class _RangesIgnored(RowError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Remote(Options):
-    """`storage_options` go to fsspec, and may be keyed by protocol. Nothing here is saved in a checkpoint."""
+    """Sets how files are read by URL.
+
+    See docs/scale.md for the protocols and their limits. None of these options is saved in a checkpoint, so give them
+    to `from_checkpoint` again.
+
+    Args:
+        storage_options: Keyword arguments for fsspec's file system, such as credentials or an endpoint. In a config,
+            write `+data.remote.storage_options.endpoint_url=...`. With several protocols, key the options by protocol,
+            as in `+data.remote.storage_options.s3.endpoint_url=...`. They are never logged.
+        concurrency: How many rows of a batch each worker fetches at once. Remote data gets at least 4 workers, unless
+            you set `data.loader.num_workers`.
+        cache_gigabytes: Keeps up to this much fetched data under `data.cache_dir`, dropping the least recently used.
+            The cache notices a changed tar shard or folder of plain audio, but no other changed file. None keeps
+            nothing.
+
+    Example:
+        remote = Remote(storage_options={"anon": True}, cache_gigabytes=50)
+        data = AudioDataModule(root="s3://bucket/corpus", train="shards/*.tar", remote=remote)
+    """
 
     key = "data.remote"
 
