@@ -1,4 +1,4 @@
-"""The pipeline's work on a whole batch, on any device."""
+"""Runs the feature pipeline on a whole batch at once, on any device."""
 
 import functools
 from collections.abc import Sequence
@@ -28,10 +28,10 @@ class BatchSteps(NamedTuple):
 
 
 class DeviceWork:
-    """Samples, and all that was drawn for them. It is no dataclass, so that Lightning's casts do not reach inside.
+    """A batch's samples and random choices. It is not a dataclass, so that Lightning's casts do not reach inside.
 
-    `tensors` has `samples`, each row's own `frames`, and how many are `computed`, which counts the start of any
-    silence too. For a step at place k it has `bins k` and `frames k`, or `mean k` and `std k`.
+    `tensors` holds `samples`, each row's own number of `frames`, and the number that are `computed`, which includes the
+    start of any padded silence. For step k of the pipeline it holds `bins k` and `frames k`, or `mean k` and `std k`.
     """
 
     def __init__(self, work: BatchSteps, tensors: dict[str, Tensor]) -> None:
@@ -41,11 +41,8 @@ class DeviceWork:
         return DeviceWork(self.work, {name: change(tensor) for name, tensor in self.tensors.items()})
 
     def run(self) -> Tensor:
-        samples, frames, (fbank, steps, stack, padded_steps, pads_with_silence) = (
-            self.tensors["samples"],
-            self.tensors["frames"],
-            self.work,
-        )
+        samples, frames = self.tensors["samples"], self.tensors["frames"]
+        fbank, steps, stack, padded_steps, pads_with_silence = self.work
         with torch.autocast(samples.device.type, enabled=False):
             values = _fbank(spec_of(fbank), samples)
             places = torch.arange(values.shape[1], device=samples.device)
@@ -89,7 +86,7 @@ def _fbank(spec: FbankSpec, samples: Tensor) -> Tensor:
         emphasised = (centred - before).add_(before, alpha=1 - spec.preemphasis)
     spectrum = torch.fft.rfft(emphasised * window, spec.fft_size)
     power = spectrum.real.square() + spectrum.imag.square() if spec.use_power else spectrum.abs()
-    # A trainer may allow rounded float32 products for its model's sake, but not for the features.
+    # A trainer may lower the precision of float32 products to speed up its model. That must not affect features.
     energies = (
         power @ filters
         if torch.get_float32_matmul_precision() == "highest"

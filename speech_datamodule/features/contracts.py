@@ -1,4 +1,4 @@
-"""What a feature extractor and a transform are."""
+"""The interfaces of a feature extractor and of a random transform."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -22,7 +22,7 @@ class Extractor(Protocol):
 
 @runtime_checkable
 class RandomTransform(Protocol):
-    """Draws its parameters apart from applying them. `apply` may work in place."""
+    """Draws its random parameters in one method and applies them in another. `apply` may work in place."""
 
     def draw(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Any: ...
 

@@ -18,7 +18,7 @@ class _Filterbank(ctypes.Structure):
 
 def is_supported(spec: FbankSpec) -> bool:
     is_usual = spec.use_power and spec.use_log and not spec.dither and spec.energy_floor is None
-    # Only twos and fives divide a power of ten.
+    # The kernel's FFT takes sizes whose only prime factors are 2 and 5, which are those that divide a power of ten.
     return is_usual and spec.fft_size % 8 == 0 and 10**30 % spec.fft_size == 0
 
 
@@ -26,7 +26,7 @@ class NativeFbank:
     def __init__(self, spec: FbankSpec, library: ctypes.CDLL) -> None:
         size, filters = spec.fft_size, spec.filters.T
         spans = [touched_span(weights) for weights in filters]
-        # Held here for as long as the structure points at them.
+        # The C structure holds only pointers, so this list keeps the arrays alive.
         self._tables = [
             spec.window * np.float32(spec.scale / INT16_SCALE / 2),
             np.exp(-2j * np.pi * np.arange(size) / size).astype(np.complex64),
@@ -47,7 +47,7 @@ class NativeFbank:
 
 
 def _places(size: int) -> np.ndarray:
-    """Where the kernel's FFT leaves each frequency. It divides by five while it can, and then by two."""
+    """Returns each frequency's index in the output of the kernel's FFT, which splits by five first and then by two."""
     if size == 1:
         return np.zeros(1, np.int64)
     parts = 5 if size % 5 == 0 else 2

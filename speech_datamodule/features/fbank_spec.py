@@ -16,7 +16,7 @@ class FbankSpec:
     shift: int
     fft_size: int
     filters: np.ndarray
-    # What a sample at full scale counts as.
+    # The value of a full-scale sample.
     scale: float = 1.0
     removes_mean: bool = False
     preemphasis: float = 0.0
@@ -25,7 +25,7 @@ class FbankSpec:
     use_log: bool = True
     offset: float = 0.0
     floor: float = EPSILON
-    # With a floor here, each frame's log energy comes before its filters.
+    # If this is set, each frame's log energy is an extra first column.
     energy_floor: float | None = None
 
     def scale_of(self, is_int16: bool) -> float:

@@ -35,7 +35,7 @@ class TorchFbank:
         np.multiply(samples, np.float32(spec.scale_of(samples.dtype == np.int16)), out=scaled)
         signal = torch.from_numpy(scaled)
         if dither is not None:
-            # Kaldi dithers each frame afresh, so the frames are laid end to end.
+            # Kaldi adds new noise to each frame, so the overlapping frames are copied end to end.
             noise = torch.from_numpy(dither.standard_normal((frame_count, size), dtype=np.float32))
             signal, shift = signal.unfold(0, size, shift).add(noise, alpha=spec.dither).reshape(-1), size
 

@@ -1,4 +1,4 @@
-"""What our log mel extractors share: they know their frames beforehand, and write them where they are told."""
+"""The base of our log mel extractors, which know their number of frames in advance and fill a given array."""
 
 import ctypes
 import dataclasses
@@ -36,7 +36,7 @@ class Filterbank(Options):
     num_mel_bins: int = 80
 
     def __call__(self, waveform: torch.Tensor) -> torch.Tensor:
-        """(frames, feature_size) from mono samples on the CPU: floats from -1 to 1, or int16."""
+        """Returns (frames, feature_size) for mono samples on the CPU, which are floats from -1 to 1, or int16."""
         if waveform.ndim != 1:
             raise RowError(f"The waveform has the shape {tuple(waveform.shape)}. Give one channel, as (samples,).")
         features = recycled((self.frame_count(len(waveform)), self.feature_size), np.float32)
@@ -56,7 +56,7 @@ class Filterbank(Options):
 
     @property
     def overhang(self) -> int:
-        """n frames take n shifts, and this many samples more."""
+        """The number of samples that n frames need beyond n shifts."""
         return 0
 
     def samples_in(self, milliseconds: float) -> int:
@@ -69,7 +69,7 @@ class Filterbank(Options):
         raise NotImplementedError
 
     def covered(self, samples: np.ndarray) -> np.ndarray:
-        """Exactly the samples that the frames cover, with whatever is added at the ends."""
+        """Returns exactly the samples that the frames cover, including any padding at the ends."""
         raise NotImplementedError
 
     def fill(self, features: np.ndarray, samples: np.ndarray, draw: Draw) -> None:
@@ -84,7 +84,7 @@ class Filterbank(Options):
 
 
 def is_tuned(extractor: object) -> bool:
-    """A user's subclass may compute something else, so it is called like any other extractor."""
+    """Whether the fast paths apply. A user's subclass may compute something else, so it is called as a function."""
     return isinstance(extractor, Filterbank) and type(extractor).__module__.startswith("speech_datamodule.")
 
 

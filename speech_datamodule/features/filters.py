@@ -6,12 +6,12 @@ import torch
 from speech_datamodule.memory import recycled
 
 _SMALLEST_BLOCK = 1 << 12
-# torch plans its FFT anew in each call, which takes as long as ten blocks do. So a call gets many.
+# torch plans its FFT again in each call, which takes as long as ten blocks do, so each call gets many blocks.
 _SAMPLES_AT_ONCE = 1 << 20
 
 
 def convolved(samples: np.ndarray, response: np.ndarray, delay: int) -> np.ndarray:
-    """As many samples as were given, from `delay` on. It is overlap-save, in blocks that fit the CPU's cache."""
+    """Returns `len(samples)` values of the convolution, from `delay` on. It uses overlap-save in cache-sized blocks."""
     count, overlap = len(samples), len(response) - 1
     size = max(_SMALLEST_BLOCK, 1 << min(2 * overlap, count + overlap).bit_length())
     step = size - overlap
@@ -27,7 +27,7 @@ def convolved(samples: np.ndarray, response: np.ndarray, delay: int) -> np.ndarr
 
 
 def band_pass(low: float, high: float, rate: int) -> np.ndarray:
-    """A windowed sinc of 40 ms, whose edges are about 140 Hz wide. Its delay is half of its length."""
+    """Returns a windowed sinc of 40 ms, whose edges are about 140 Hz wide. Its delay is half of its length."""
     times = np.arange(-(rate // 50), rate // 50 + 1)
     upper, lower = (2 * edge * np.sinc(2 * edge * times) for edge in (min(high / rate, 0.5), min(low / rate, 0.5)))
     return ((upper - lower) * np.blackman(len(times))).astype(np.float32)

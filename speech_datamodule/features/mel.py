@@ -19,7 +19,7 @@ def window_function(kind: str, size: int) -> np.ndarray:
 
 
 def mel_filters(count: int, low: float, high: float, fft_size: int, sample_rate: int) -> np.ndarray:
-    """Kaldi's, as (FFT bins, filters): triangles that are straight on the mel scale."""
+    """Returns Kaldi's filters as (FFT bins, filters): triangles that are straight on the mel scale."""
 
     def mel(hertz: np.ndarray | float) -> np.ndarray:
         return 1127 * np.log1p(np.divide(hertz, 700))
@@ -32,7 +32,7 @@ def mel_filters(count: int, low: float, high: float, fft_size: int, sample_rate:
 
 
 def slaney_filters(count: int, low: float, high: float, fft_size: int, sample_rate: int) -> np.ndarray:
-    """librosa's, as (FFT bins, filters): triangles of one area, on a scale that is linear below 1 kHz."""
+    """Returns librosa's filters as (FFT bins, filters): triangles of equal area, on a scale linear below 1 kHz."""
     log_step = np.log(6.4) / 27
 
     def mel(hertz: float) -> float:
@@ -47,7 +47,7 @@ def slaney_filters(count: int, low: float, high: float, fft_size: int, sample_ra
 
 
 def touched_span(weights: np.ndarray) -> slice:
-    """From the first row that is not all zeros to the last."""
+    """Returns the slice from the first row that is not all zeros to the last such row."""
     rows = np.flatnonzero(weights.reshape(len(weights), -1).any(axis=1))
     return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0, 1)
 
@@ -55,7 +55,7 @@ def touched_span(weights: np.ndarray) -> slice:
 def span_of(
     samples: np.ndarray, first: int, count: int, mode: Literal["symmetric", "reflect", "constant"]
 ) -> np.ndarray:
-    """`count` samples from index `first`. Where that runs past either end, they are padded in that mode of NumPy's."""
+    """Returns `count` samples from index `first`. Past either end, they are padded by `np.pad` with `mode`."""
     before, after = max(0, -first), max(0, first + count - len(samples))
     padded = np.pad(samples, (before, after), mode=mode) if before or after else samples
     return padded[first + before :][:count]

@@ -1,4 +1,4 @@
-"""One row, from its samples or stored frames to the model's input."""
+"""Turns one row's samples or stored frames into the model's input."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ from speech_datamodule.rng import Draw, uniform
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """Extraction, then `steps` in order, then stacking. A signal is samples (1-D) or stored frames (2-D).
+    """Extracts features, runs `steps` and stacks frames. A signal is samples (1-D) or stored frames (2-D).
 
     `fixed_frames` is the length that data.batching.pad_to_seconds gives every row, or 0.
     """
@@ -45,9 +45,9 @@ class Pipeline:
 
     @functools.cached_property
     def silent_frames(self) -> int:
-        """The length that rows are padded to with silence, which Whisper expects in place of zeros. Or 0.
+        """The length that rows are padded to with silence, which Whisper expects, or 0 if they are padded with zeros.
 
-        It is 0 where a step would leave the row on another scale than the silence, or in another shape.
+        Zeros are also used if a step would give the row a different scale or shape from the silence.
         """
         is_unchanged = self.stack == 1 and not any(isinstance(step, Normalize | Deltas) for step in self.steps)
         return self.fixed_frames if type(self.extractor) is WhisperLogMel and is_unchanged else 0
@@ -75,11 +75,11 @@ class Pipeline:
             out[:] = result
 
     def compute(self, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> np.ndarray:
-        """One row outside any batch, with any silence that pads it."""
+        """Returns one row's input in an array of its own, including any silence that pads it."""
         return self.compute_with_length(signal, draw, speaker)[0]
 
     def compute_with_length(self, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> tuple[np.ndarray, int]:
-        """As `compute`, and the number of steps that are the row's own."""
+        """Returns what `compute` does, and the row's length in steps without the silence."""
         values, silence = signal, None
         if self.silent_frames:
             count, width = self.extracted_shape(signal)
@@ -102,7 +102,7 @@ class Pipeline:
         return values if self.stack == 1 else values[: steps * self.stack].reshape(steps, -1), steps
 
     def output_width(self, extracted_width: int) -> int:
-        """Found by trying the steps on noise."""
+        """Returns the width of the model's input, which is found by running the steps on noise."""
         trial = dataclasses.replace(self, steps=[step for step in self.steps if not isinstance(step, Normalize)])
         draw = Draw(0, 0, 0)
         noise = draw.generator("trial").standard_normal((1000 * self.stack, extracted_width), dtype=np.float32)
@@ -127,7 +127,7 @@ class Pipeline:
     def transform(
         self, values: np.ndarray, out: np.ndarray | None, draw: Draw, speaker: Statistics | None, done: int = 0
     ) -> np.ndarray:
-        """Normalising writes to `out` where there is one, which spares stored features a copy of their own."""
+        """Runs the steps after the first `done`. Normalising writes to `out` if given, which saves a copy."""
         for place in range(done, len(self.steps)):
             step = self.steps[place]
             if isinstance(step, Normalize):
@@ -147,7 +147,10 @@ class Pipeline:
         return values
 
     def numbers(self, place: int, draws: Sequence[Draw]) -> np.ndarray:
-        """For the SpecAugment at this place, wherever it is then applied: a row for each of one epoch's draws."""
+        """Returns the random numbers of the SpecAugment at this index in `steps`, as one row for each draw.
+
+        The draws must be from one epoch. The worker, the C reader and the device all mask with these numbers.
+        """
         count, seed, epoch = self.steps[place].numbers_needed, draws[0].seed, draws[0].epoch
         counters = np.array([draw.number for draw in draws])[:, None] * count + np.arange(count)
         return uniform(counters, seed=seed, epoch=epoch, purpose=_purpose(place))

@@ -30,7 +30,7 @@ def seed_globals(generator: np.random.Generator) -> None:
 
 @contextlib.contextmanager
 def globals_put_back() -> Iterator[None]:
-    """So that the model's own draws are untouched by the block."""
+    """Restores the global generators after the block, so that it does not affect the model's own random numbers."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -41,6 +41,6 @@ def globals_put_back() -> Iterator[None]:
 
 
 def globals_state() -> Any:
-    """A value that changes whenever one of the three is drawn from."""
+    """Returns a value that changes whenever Python's, NumPy's or torch's global generator is used."""
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch.get_rng_state().numpy().tobytes()

@@ -14,12 +14,14 @@ from speech_datamodule.rng import Draw
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.storage.views import Clip
 
-# Which of the steps on the waveform, and which inside it if it is a OneOf.
-Place = tuple[int, int | None]
+# A step's index among the waveform steps and, if that is a OneOf, the index of the step inside it.
+StepIndex = tuple[int, int | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class OtherSounds:
+    """Reads a random row, or a random span of one, from a manifest of noises or impulse responses."""
+
     rows: SpeechRows
 
     def __call__(self, generator: np.random.Generator, count: int | None) -> np.ndarray:
@@ -35,16 +37,16 @@ class OtherSounds:
         try:
             return as_float(self.rows.use(row, read))
         except RowError as error:
-            # Not the fault of the row that is being augmented, so it must not be skipped for it.
+            # The row that is being augmented is not at fault, so on_error=skip must not skip it.
             raise DataError(f"{self.rows.corpus.describe(row)}: {error}") from error
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmenter:
-    """`sounds` are those of each step that has a manifest."""
+    """Runs the waveform steps on a row. `sounds` has the noises or responses of each step that has a manifest."""
 
     steps: Sequence[WaveformAugment]
-    sounds: Mapping[Place, OtherSounds]
+    sounds: Mapping[StepIndex, OtherSounds]
     sample_rate: int
 
     def __call__(self, signal: np.ndarray, draw: Draw) -> np.ndarray:
@@ -62,13 +64,13 @@ class Augmenter:
         return signal
 
     def speed(self, draw: Draw) -> float:
-        """The factor that speed perturbation will give this draw."""
+        """Returns the factor that speed perturbation will give this draw."""
         steps = enumerate(self.steps)
         return math.prod(step.factor(_generator(draw, place)) for place, step in steps if isinstance(step, Speed))
 
 
-def steps_with_sounds(augment: Sequence[Any]) -> Iterator[tuple[str, Place, Noise | Reverb]]:
-    """Each noise and reverb in data.augment, after its config key and its place."""
+def steps_with_sounds(augment: Sequence[Any]) -> Iterator[tuple[str, StepIndex, Noise | Reverb]]:
+    """Yields the config key, the index and the step itself for each noise and reverb in data.augment."""
     on_waveform = ((number, step) for number, step in enumerate(augment) if isinstance(step, WaveformAugment))
     for place, (number, step) in enumerate(on_waveform):
         if isinstance(step, Noise | Reverb):

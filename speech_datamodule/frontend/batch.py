@@ -12,9 +12,9 @@ from speech_datamodule.loading.batch import Batch, Usage
 class SpeechBatch(Batch):
     inputs: Tensor
     input_lengths: Tensor
-    # Where each input starts in its row. It is no tensor, so that training in low precision cannot round it.
+    # Where each input starts in its row. It is not a tensor, so that training in low precision cannot round it.
     start_seconds: list[float] = dataclasses.field(default_factory=list)
-    # With data.features_on_device, what `to` turns into `inputs`.
+    # With data.features_on_device, `to` computes `inputs` from this.
     _pending: DeviceWork | None = dataclasses.field(default=None, repr=False)
 
     def finish_on_device(self) -> None:

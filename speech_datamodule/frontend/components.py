@@ -1,4 +1,4 @@
-"""Extractors and transforms from the forms that a user or a Hydra config gives them in."""
+"""Makes extractors and transforms from the names, mappings and objects that a user or a Hydra config gives."""
 
 import dataclasses
 import re
@@ -70,7 +70,7 @@ def normalize_from(given: Any, extractor: Extractor | Waveform) -> Normalize:
 
 
 def transforms_from(given: Any, key: str) -> list[Any]:
-    """From one transform, a list, or the mapping by name that a list of Hydra options composes to."""
+    """Takes one transform, a list, or the mapping by name that Hydra composes from a list of options."""
     if given is None or (isinstance(given, str) and given == "none"):
         return []
     if isinstance(given, Mapping) and "_target_" not in given:

@@ -1,4 +1,4 @@
-"""Inputs whose features are made on the model's device. The worker only decodes and draws."""
+"""Inputs whose features are made on the model's device. The worker only decodes and makes random choices."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The front end: what turns a row's audio into a model's input."""
+"""The front end, which turns a row's audio into a model's input."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ from speech_datamodule.settings import Settings
 from speech_datamodule.storage.clips import resampled
 from speech_datamodule.storage.locations import is_named_as_sound
 
-# Enough for statistics to settle, and minutes rather than days on a very large corpus.
+# This is enough for the statistics to converge, and takes minutes rather than days on a very large corpus.
 _MOST_ROWS_FOR_GLOBAL_STATISTICS = 100_000
 
 
@@ -68,7 +68,7 @@ class FrontEnd:
 
     @property
     def step_seconds(self) -> float:
-        """One step of the model's input."""
+        """The duration of one step of the model's input."""
         return step_seconds(self.features) * self.n_frames_per_step
 
     @property
@@ -90,7 +90,7 @@ class FrontEnd:
         return self._store.once("feature_size", measure)
 
     def inputs_from(self, waveform: torch.Tensor | np.ndarray, sample_rate: int) -> torch.Tensor:
-        """One mono waveform, from -1 to 1, as an evaluation batch would hold it."""
+        """Returns the input that an evaluation batch would hold for one mono waveform, from -1 to 1."""
         samples = np.array(torch.as_tensor(waveform).detach().cpu().numpy())
         if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
             raise RowError(f"The waveform is {samples.dtype} of shape {samples.shape}. Give one channel of floats.")
@@ -107,7 +107,7 @@ class FrontEnd:
         return torch.from_numpy(self._pipeline(steps).compute(samples, Draw(self._reader.run.seed, 0, 0), None))
 
     def other_sounds(self) -> dict[str, list[Table]]:
-        """The manifests of noises and impulse responses, by config key."""
+        """Returns the manifests of noises and impulse responses, by config key."""
         return {
             f"{key}.manifest": [] if step.manifest is None else [self._sounds(key, step)]
             for key, _, step in steps_with_sounds(self.augment)
@@ -124,10 +124,10 @@ class FrontEnd:
             pipelines.append(self._pipeline(steps))
             if width and self.split_transforms and (found := pipelines[-1].output_width(width)) != self.feature_size:
                 raise SettingsError(
-                    f"The transforms of {table.name} give {found} bins, but the model is told {self.feature_size}. "
+                    f"The transforms of {table.name} give {found} bins, but feature_size is {self.feature_size}. "
                     "Put transforms that change the width in data.transforms, which all splits share."
                 )
-            self._store.tell(self._doubt_about_stored(table))
+            self._store.tell(self._stored_features_warning(table))
         by_speaker = any(_normalizers(pipeline.steps, "speaker") for pipeline in pipelines)
         return (DeviceInputs if self.is_on_device else SpeechInputs)(
             rows=self._reader.rows(corpus),
@@ -147,7 +147,7 @@ class FrontEnd:
         steps = [step for step in self.augment if isinstance(step, WaveformAugment)]
         return Augmenter(steps, sounds, self.features.sample_rate) if steps else None
 
-    def _doubt_about_stored(self, table: Table) -> str | None:
+    def _stored_features_warning(self, table: Table) -> str | None:
         """Nothing records how stored features were made, and most are Kaldi's fbank."""
         if not isinstance(self.features, WhisperLogMel | NemoLogMel) or is_named_as_sound(table.value("audio", 0)):
             return None
@@ -166,7 +166,7 @@ class FrontEnd:
         return self._store.once(("sounds", key), lambda: self._reader.other_sounds(step.manifest))
 
     def stretches(self) -> tuple[float, float]:
-        """The least and the most that augmentation multiplies a training row's length by."""
+        """Returns the smallest and the largest factor by which augmentation changes a training row's length."""
         factors = [step.factors for step in self.augment if isinstance(step, Speed)]
         own = [step.stretch for step in self.augment if isinstance(step, OnWaveform)]
         return (
@@ -195,7 +195,7 @@ class FrontEnd:
         ]
 
     def _extracted_width(self) -> int | None:
-        """That of the stored features where the corpus has them, and otherwise the extractor's."""
+        """Returns the width of the corpus's stored features, or else of the extractor's. Waveforms have none."""
         extractor = self.features
         if isinstance(extractor, Waveform):
             return None
@@ -220,7 +220,7 @@ class FrontEnd:
             files = {step.stats for step in _normalizers(self._all_steps(), "global")} or {None}
             if len(files) > 1:
                 raise SettingsError(
-                    f"Global normalisation is given several statistics: {files}. Use the same throughout."
+                    f"Global normalisation is given several files of statistics: {files}. Use one for all splits."
                 )
             if file := files.pop():
                 return read_statistics(self._reader.paths.file(file)).to_state()
@@ -231,7 +231,7 @@ class FrontEnd:
         return Statistics.of(**self._store.asset("statistics", make))
 
     def _speaker_statistics(self, corpus: Corpus, is_training: bool) -> SpeakerStatistics:
-        """Each set has its own, as in Kaldi, so that speakers who are new in evaluation have them too."""
+        """As in Kaldi, each set has its own statistics, so that speakers who are new in evaluation have them too."""
         if all("cmvn" in table.columns for table in corpus.tables):
             return SpeakerStatistics(self._reader.rows(corpus), {})
         for table in corpus.tables:

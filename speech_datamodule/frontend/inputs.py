@@ -21,7 +21,7 @@ from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.stored_batch import Finishing, read_chunks
 
-# A longer claim is checked against its file before a batch is allocated for it.
+# A row that declares more frames than this is checked against its file before a batch is allocated for it.
 _MOST_TRUSTED_FRAMES = 20_000
 _BY_UTTERANCE = Normalize(mode="utterance")
 
@@ -67,7 +67,7 @@ class SpeechInputs:
         return self.speaker_statistics(row) if self.speaker_statistics else None
 
     def item(self, row: int, signal: np.ndarray, draw: Draw, most_samples: int | None = None) -> SpeechItem:
-        """What augmentation gives is cut to `most_samples`."""
+        """Augments a row's signal, cuts the result to `most_samples`, and checks that it can join a batch."""
         speaker = self.speaker(row)
         signal = self.augmenter(signal, draw)[:most_samples] if self.augmenter else signal
         try:
@@ -88,7 +88,7 @@ class SpeechInputs:
         return SpeechItem(row, (steps, *values.shape[1:]), values, None, draw, speaker)
 
     def finished(self, row: int, signal: np.ndarray, draw: Draw) -> np.ndarray:
-        """One row's input, outside any batch. The signal may be overwritten."""
+        """Returns one row's input, outside any batch. The signal may be overwritten."""
         item = self.item(row, signal, draw)
         return item.pipeline.compute(item.values, draw, item.speaker) if item.pipeline else item.values
 
@@ -119,7 +119,10 @@ class SpeechInputs:
         lengths: list[int],
         draws: Iterable[tuple[int, Draw]],
     ) -> torch.Tensor | None:
-        """Stored features read into the batch, or None if any is not as declared. Short ones repeat to `lengths`."""
+        """Reads stored features straight into a batch, repeating short rows up to `lengths`.
+
+        Returns None if any row does not match its declared shape.
+        """
         if not self.width or max(lengths) > _MOST_TRUSTED_FRAMES:
             return None
         inputs, read = allocate((len(chunks), self.padded_steps(max(lengths)), self.width)), chunks[:, 4].tolist()
@@ -135,7 +138,7 @@ class SpeechInputs:
         return inputs
 
     def _done_by_reader(self, drawn: Sequence[tuple[int, Draw]], frames: np.ndarray) -> tuple[int, Finishing]:
-        """The usual first steps are done while each row is still in the CPU's cache. Returns how many, and which."""
+        """Returns how many steps the C reader can do while a row is still in the CPU's cache, and their settings."""
         first = self.pipelines[0]
         if any(pipeline.steps[:1] != [_BY_UTTERANCE] for pipeline in self.pipelines):
             return 0, Finishing()

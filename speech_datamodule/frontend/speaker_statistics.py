@@ -12,7 +12,7 @@ _MOST_KEPT = 50_000
 
 
 class SpeakerStatistics:
-    """From the folder's cmvn.scp where it has one, and otherwise from those that were computed."""
+    """Reads a speaker's statistics from the folder's cmvn.scp if it has one, and otherwise uses the computed ones."""
 
     def __init__(self, rows: SpeechRows, computed: Mapping[str, Statistics]) -> None:
         self._rows, self._computed = rows, computed

@@ -34,7 +34,7 @@ _WENET_FIELDS = ("mean_stat", "var_stat", "frame_num")
 
 
 def from_kaldi(sums: np.ndarray) -> Statistics:
-    """The sums and the count, then the sums of squares."""
+    """Converts Kaldi's CMVN matrix, whose first row has the sums and the count, and second the sums of squares."""
     if sums.ndim != 2 or len(sums) != 2 or sums.shape[1] < 2 or not np.isfinite(sums).all() or sums[0, -1] < 1:
         raise RowError("it is not CMVN statistics of one frame or more. Make it with compute-cmvn-stats")
     mean, mean_square = sums[:, :-1] / sums[0, -1]
@@ -42,7 +42,7 @@ def from_kaldi(sums: np.ndarray) -> Statistics:
 
 
 def read_statistics(path: Path) -> Statistics:
-    """fairseq's .npz with the arrays `mean` and `std`, Kaldi's sums, or WeNet's sums in JSON."""
+    """Reads fairseq's .npz with the arrays `mean` and `std`, Kaldi's sums, or WeNet's sums in JSON."""
     if zipfile.is_zipfile(path):
         return _read_npz(path)
     file, offset, size, ranges = parse_location(str(path))
@@ -53,7 +53,7 @@ def read_statistics(path: Path) -> Statistics:
                     return from_kaldi(_two_rows(whole_matrix(KaldiMatrix(blob, ranges), exact=True)))
                 return _from_wenet(path, blob.bytes_at(0, min(blob.size, MAX_LINE_BYTES)))
         except RowError as error:
-            # Its remedy is for a row of an scp.
+            # The error's own remedy is meant for an scp entry, so it is dropped.
             raise _not_statistics(path, str(error).partition(". ")[0]) from error
 
 
@@ -118,7 +118,7 @@ def compute_moments(
     values: Callable[[int, Draw], np.ndarray],
     by: str | None = None,
 ) -> dict[str, Moments]:
-    """For each value of the column `by`, or for all rows under the empty name."""
+    """Returns the moments for each value of the column `by`. With no column, all rows are under the key ""."""
     totals: dict[str, Moments] = defaultdict(Moments)
     problem = ""
     builder = _MomentsBuilder(dataclasses.replace(BuildContext.of(reader, corpus), seed=0), values, by)
@@ -129,17 +129,17 @@ def compute_moments(
                 raise DataError(f"{corpus.tables[0].manifest} has features of several widths. Use one kind.")
             totals[name] += moments
     if not totals:
-        raise DataError(f"No row could be read to compute statistics. The last: {problem}")
+        raise DataError(f"No row could be read to compute statistics. The last error was: {problem}")
     return totals
 
 
 def corpus_statistics(
     reader: SpeechReader, corpus: Corpus, rows: np.ndarray, width: int | None, by: str | None = None
 ) -> dict[str, Any]:
-    """Of the extracted features, as `compute_moments` groups them. They are cached."""
+    """Returns the statistics of the extracted features, grouped as in `compute_moments`. They are cached."""
     source, extraction = reader.rows(corpus), Pipeline(reader.extractor)
     inputs = SpeechInputs(rows=source, pipelines=[extraction] * len(corpus.tables), width=width, batching=Batching())
-    # A user's extractor is known by what it makes of a second of noise.
+    # The cache key identifies a user's extractor by its output for a second of noise.
     noise = Draw(0, 0, 0).generator("trial").uniform(-1, 1, reader.extractor.sample_rate).astype(np.float32)
     trial = extraction.compute(noise, Draw(0, 0, 0), None).std().item()
     key = [

@@ -1,4 +1,4 @@
-"""A run of bytes, wherever it is kept."""
+"""One interface for reading bytes from a file, a part of an archive, or memory."""
 
 import io
 import os
@@ -17,11 +17,11 @@ _DECODER_BLOCK_BYTES = 1 << 17
 
 
 class Blob(ABC):
-    """Open only inside a `with` block. `head` is its first bytes."""
+    """A sequence of bytes, which is open only inside a `with` block. `head` holds its first bytes."""
 
     size: int
     head: bytes
-    # Plain values that change whenever the bytes do. None if the bytes are kept nowhere.
+    # Plain values that change whenever the bytes do. None if the bytes exist only in memory.
     version: list[Any] | None = None
     # False for `archive:offset`, where other entries follow the one that is wanted.
     has_own_end = True
@@ -35,7 +35,7 @@ class Blob(ABC):
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The decoder took it for the file's end, so whatever came of that is void.
+        # The decoder mistook the failed read for the end of the file, so its result must not be used.
         if self.failure:
             raise self.failure
 
@@ -43,7 +43,7 @@ class Blob(ABC):
         self.failure = error
 
     def require(self, end: int) -> None:
-        """Refuses a header's claim that the bytes cannot back."""
+        """Raises if a header claims more bytes than there are."""
         if end > self.size:
             raise RowError(f"its header needs {end:,} bytes but there are {self.size:,}. It is cut short or damaged")
 
@@ -53,7 +53,7 @@ class Blob(ABC):
         return self.array(offset, count, np.dtype(np.uint8)).tobytes()
 
     def up_to(self, offset: int, most: int) -> bytes:
-        """Fewer bytes where the blob ends first."""
+        """Returns `most` bytes, or fewer if the blob ends first."""
         return self.bytes_at(offset, min(most, self.size - offset)) if offset < self.size else b""
 
     def array(self, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
@@ -64,7 +64,7 @@ class Blob(ABC):
         return values
 
     def for_decoder(self) -> bytes | BinaryIO:
-        """A path or a file for libsndfile."""
+        """Returns a path or a file object for libsndfile."""
         return self.as_file()
 
     def as_file(self) -> BinaryIO:
@@ -72,7 +72,7 @@ class Blob(ABC):
 
 
 class _File(io.RawIOBase):
-    """An exception cannot pass through a C decoder, so a failed read is left with the blob."""
+    """An exception cannot pass through a C decoder, so the blob records a failed read and raises it later."""
 
     def __init__(self, blob: Blob) -> None:
         self._blob, self._position = blob, 0
@@ -102,7 +102,7 @@ class _File(io.RawIOBase):
 
 
 class PartBlob(Blob):
-    """Some of another blob's bytes. With `head`, those bytes take the place of its first ones."""
+    """A slice of another blob. If `head` is given, it replaces the slice's first bytes."""
 
     def __init__(self, whole: Blob, offset: int, size: int, head: bytes | None = None) -> None:
         self._whole, self._offset, self.size = whole, offset, size
@@ -170,7 +170,7 @@ class FileBlob(Blob):
 def slice_size(file_size: int, offset: int, size: int | None) -> int:
     if offset + (size or 0) > file_size:
         raise RowError(
-            f"byte {offset + (size or 0):,} lies past the end of the file, which has {file_size:,}. "
+            f"byte {offset + (size or 0):,} is past the end of the file, which has {file_size:,}. "
             "The archive is cut short, or is not the one that the manifest was made for"
         )
     return file_size - offset if size is None else size

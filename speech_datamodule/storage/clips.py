@@ -17,7 +17,7 @@ _RESAMPLING_MARGIN_SECONDS = 0.02
 
 
 def are_as_declared(actual: Any, declared: Any) -> Any:
-    """For seconds, or arrays of them."""
+    """Whether lengths agree within the tolerance. Takes seconds, or arrays of them."""
     gap = abs(actual - declared) - 1e-9
     return (gap <= _TOLERANCE_SECONDS) | (gap <= _TOLERANCE_SHARE * declared)
 
@@ -59,11 +59,11 @@ class SoundClip:
 
     @property
     def whole_length(self) -> int:
-        """The number of samples that `whole` gives. Resampling rounds it, so it may be one more than `length`."""
+        """The number of samples that `whole` returns. Resampling rounds it, so it may be one more than `length`."""
         return int(self._count * self._rate / self.sound.sample_rate + 0.5)
 
     def accept_length(self) -> None:
-        """Takes the length that it has in place of the one that the manifest declares."""
+        """Uses the actual length in place of the one that the manifest declares."""
         self._seconds = self.seconds
 
     def require_declared_length(self) -> None:
@@ -71,7 +71,8 @@ class SoundClip:
 
     def whole(self) -> np.ndarray:
         rate = self.sound.sample_rate
-        # Twice: before decoding so that a wrong header allocates nothing, and after since a header may be an estimate.
+        # The length is checked before decoding, so that a wrong header allocates nothing, and again afterwards,
+        # because a header may be an estimate.
         if self._count / rate > min(2 * self._seconds + 1, MAX_CLIP_SECONDS):
             self.require_declared_length()
         samples = self.sound.read(self._first, self._first + self._count)
@@ -84,7 +85,7 @@ class SoundClip:
         self.require_declared_length()
         if rate == self._rate:
             return self.sound.read(self._first + start, self._first + start + count)
-        # From an instant where both rates have a sample, so that the part equals that slice of the whole.
+        # Start at an instant where both rates have a sample, so that the part equals that slice of the whole.
         margin, period = int(_RESAMPLING_MARGIN_SECONDS * self._rate), self._rate // math.gcd(rate, self._rate)
         before = max(0, start - margin) // period * period
         stop = min(self._count, math.ceil((start + count + margin) * rate / self._rate))
@@ -93,7 +94,7 @@ class SoundClip:
 
 
 class FrameClip:
-    """Stored features."""
+    """A row's stored features."""
 
     sound = None
 

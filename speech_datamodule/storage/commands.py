@@ -1,4 +1,4 @@
-"""Kaldi's `command |` in place of a path."""
+"""Runs the `command |` that Kaldi allows in place of a path."""
 
 import subprocess
 
@@ -15,7 +15,7 @@ def is_command(location: str) -> bool:
 def command_output(location: str, folder: str) -> MemoryBlob:
     result = _run(location[:-1], folder)
     if not 0 <= result.returncode < 128:
-        # A signal ended it: some programs, such as ffmpeg, take back the ones that the shell ignores.
+        # A signal ended it. Some programs, such as ffmpeg, handle the signals that the shell was told to ignore.
         result = _run(location[:-1], folder)
     if result.returncode or not result.stdout:
         complaint = " ".join(result.stderr.decode(errors="replace").split())[-500:]
@@ -24,7 +24,7 @@ def command_output(location: str, folder: str) -> MemoryBlob:
 
 
 def _run(command: str, folder: str) -> "subprocess.CompletedProcess[bytes]":
-    """A scheduler signals every process of a job. The step must still finish, so that it can be saved."""
+    """Ignores the signals that a scheduler sends to all of a job's processes, so the step can finish and be saved."""
     try:
         return subprocess.run(
             f"trap '' TERM USR1 USR2; {command}",

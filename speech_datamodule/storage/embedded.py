@@ -9,7 +9,7 @@ from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob
 
 
 class EmbeddedAudio:
-    """It is read from the file, which leaves no pages in the process. The mapping serves if the cache is deleted."""
+    """Reads from the file, which keeps no pages in this process. If the cache is deleted, it reads from a mapping."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._content = path, mapped(path)

@@ -20,7 +20,7 @@ _REMEDY = "Copy the .bin and .idx again, or binarize the text again."
 
 
 class IndexedSequences:
-    """It is pickled as its paths, so every process maps the same pages."""
+    """Sequences of ids. The object is pickled as its paths, so every process maps the same pages."""
 
     def __init__(self, index: Path, data: Path, is_checked: bool = False, is_cached: bool = False) -> None:
         self.index, self.data, self._is_cached = index, data, is_cached
@@ -63,12 +63,12 @@ class IndexedSequences:
             ends = end + np.cumsum(sizes)
             if (wrong := (ends - sizes != self._offsets[first : first + _BLOCK]) | (sizes < 0)).any():
                 raise ManifestError(
-                    f"{self.index}, sequence {first + wrong.argmax() + 1}: its place is damaged. {_REMEDY}"
+                    f"{self.index}, sequence {first + wrong.argmax() + 1}: its offset or length is damaged. {_REMEDY}"
                 )
             end = int(ends[-1])
         if end != len(self._bytes):
             raise ManifestError(
-                f"{self.data} ends at byte {len(self._bytes):,}, but {self.index} at {end:,}. {_REMEDY}"
+                f"{self.data} ends at byte {len(self._bytes):,}, but {self.index} expects {end:,}. {_REMEDY}"
             )
 
 
@@ -79,7 +79,7 @@ def _mapped(path: Path) -> np.ndarray:
 
 @contextlib.contextmanager
 def writing_sequences(index: Path, data: Path, dtype: np.dtype) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
-    """Yields what appends ids and their lengths. Nothing is kept in memory, or appears until all is written."""
+    """Yields a function that appends ids and their lengths. The files appear only once everything is written."""
     with atomic(index) as partial_index, atomic(data) as partial_data:
         with partial_index.open("w+b") as index_file, partial_data.open("wb") as data_file:
 

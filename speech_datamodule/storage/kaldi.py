@@ -26,7 +26,7 @@ def is_kaldi(blob: Blob) -> bool:
 
 
 class KaldiMatrix(Matrix):
-    """A vector is a matrix of one column. `ranges` is what stands between the brackets of an scp entry."""
+    """A vector is a matrix of one column. `ranges` is the text between the brackets of an scp entry."""
 
     def __init__(self, blob: Blob, ranges: str | None = None) -> None:
         self._blob, self.is_vector = blob, False
@@ -91,7 +91,7 @@ class KaldiMatrix(Matrix):
         try:
             values = np.array([list(map(float, cells)) for cells in rows], ndmin=2)
         except ValueError as error:
-            raise RowError(f"its text is not rows of equally many numbers. {_REMEDY}") from error
+            raise RowError(f"its text is not a matrix of numbers with rows of equal length. {_REMEDY}") from error
         return values.T if self.is_vector else values[: len(rows)]
 
     def _narrow(self, ranges: str) -> None:

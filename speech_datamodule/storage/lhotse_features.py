@@ -19,7 +19,7 @@ def is_lilcom(blob: Blob) -> bool:
 
 
 def parse_range(ranges: str | None) -> tuple[range | None, list[int]]:
-    """`first:last`, or `first:last;size,size` where the rows are in chunks of those sizes."""
+    """Parses `first:last`, or `first:last;size,size` if the rows are stored in chunks of those sizes in bytes."""
     if ranges is None:
         return None, []
     if not (found := _RANGE.fullmatch(ranges)) or int(found[1]) > int(found[2]):
@@ -28,7 +28,7 @@ def parse_range(ranges: str | None) -> tuple[range | None, list[int]]:
 
 
 class LilcomMatrix(Matrix):
-    """One compressed array, or several of these sizes in a row. Only those that are read are decompressed."""
+    """One compressed array, or consecutive chunks of the given sizes. Only chunks that are read are decompressed."""
 
     def __init__(self, blob: Blob, sizes: list[int]) -> None:
         try:
@@ -63,11 +63,13 @@ class LilcomMatrix(Matrix):
 
 
 class SomeRows(Matrix):
-    """As in Lhotse, they may run one row past the end, and the last row is then repeated."""
+    """A range of a matrix's rows. As in Lhotse, it may run one row past the end, which repeats the last row."""
 
     def __init__(self, matrix: Matrix, rows: range) -> None:
         if rows.start >= matrix.row_count or rows.stop > matrix.row_count + 1:
-            raise RowError(f"rows {rows.start} to {rows.stop - 1} are wanted, of {matrix.row_count}. {_REMEDY}")
+            raise RowError(
+                f"rows {rows.start} to {rows.stop - 1} are wanted, but it has only {matrix.row_count}. {_REMEDY}"
+            )
         self._matrix, self._first, self.row_count, self.width = matrix, rows.start, len(rows), matrix.width
 
     def read_into(self, start: int, out: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""What remote storage holds: whether a file is there, its version, and a folder's entries."""
+"""Asks remote storage whether a file exists, what its version is, and what a folder holds."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -15,9 +15,9 @@ from speech_datamodule.urls import child_url, is_http
 Details = dict[str, Any]
 Result = TypeVar("Result")
 
-# These give a whole tree in a few requests, and have no links.
+# These list a whole tree in a few requests, and have no links.
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://", "hf://")
-# An index page does not tell links from folders.
+# An index page does not distinguish links from folders, so only the depth can reveal a loop.
 _MOST_DEPTH = 24
 
 
@@ -56,7 +56,7 @@ class Listings:
         return version_of(self.details(url) or {})
 
     def entries(self, folder: str) -> dict[str, Details] | None:
-        """By name, without hidden ones. Returns None if there is no such folder, or it cannot be listed."""
+        """Returns a folder's visible entries by name, or None if it does not exist or cannot be listed."""
         if (folder := folder.rstrip("/")) not in self._entries:
             self._entries[folder] = None
             with contextlib.suppress(DeniedError):
@@ -65,18 +65,18 @@ class Listings:
         return self._entries[folder]
 
     def entries_below(self, folder: str, subfolders: Iterable[str]) -> dict[str, Details]:
-        """Those of subfolders that were seen in a listing, by their path below `folder`."""
+        """Returns the entries of subfolders that a listing showed, by their path below `folder`."""
 
         def listed(below: str) -> dict[str, Details]:
             url = child_url(folder, below).rstrip("/")
-            # Passing over a folder that is denied would lose its rows without a word.
+            # Skipping a folder to which access is denied would silently lose its rows.
             found = self.ask(f"{url}/", _index_page) if is_http(url) else self.ask(url, _list)
             return {f"{below}/{name}": details for name, details in self._noted(url, found or {}).items()}
 
         return {path: details for found in self.each(listed, subfolders) for path, details in found.items()}
 
     def files_below(self, folder: str) -> list[str]:
-        """The paths of the files at every depth."""
+        """Returns the paths of the files at every depth."""
         if folder.startswith(_OBJECT_STORES):
             return list(self._noted(folder, self.ask(folder.rstrip("/"), _tree) or {}))
         files, level = [], self.entries(folder) or {}
@@ -97,7 +97,7 @@ class Listings:
         return files
 
     def _noted(self, folder: str, found: dict[str, Details]) -> dict[str, Details]:
-        """Leaves out hidden files. A listing tells versions too, which spares a request for each file."""
+        """Leaves out hidden files. The details are remembered, which saves a request for each file's version."""
         shown = {path: details for path, details in found.items() if "/." not in f"/{path}"}
         if not is_http(folder):
             self._details |= {child_url(folder, path): details for path, details in shown.items()}

@@ -1,4 +1,4 @@
-"""From the text in a manifest's audio column to an open sound or matrix."""
+"""Opens the sound or matrix that a location, the text in a manifest's audio column, refers to."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 # Stands for the cached copy of audio that was inside a manifest.
 EMBEDDED = "<embedded>"
 _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]/]*:[^\[\]/]*)\])?", re.DOTALL)
-# Some of these need the ffmpeg extra. In a folder they are rows all the same, so that none is lost without a word.
+# Some of these need the ffmpeg extra. A folder's files are rows even without it, so that none is silently lost.
 _SOUND_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aiff", ".aif", ".au"),
     *(".oga", ".caf", ".w64", ".rf64", ".nist", ".wv1", ".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"),
@@ -43,7 +43,7 @@ def is_named_as_sound(location: str) -> bool:
 
 
 def parse_location(location: str) -> tuple[str, int, int | None, str | None]:
-    """`path`, `path:offset:size` or `path:offset[ranges]`, as the path, offset, size and ranges."""
+    """Splits `path`, `path:offset:size` or `path:offset[ranges]` into the path, offset, size and ranges."""
     if ":" not in location:
         return location, 0, None, None
     path, _, size = location.rpartition(":")
@@ -56,7 +56,7 @@ def parse_location(location: str) -> tuple[str, int, int | None, str | None]:
 
 
 def _recognise(blob: Blob, ranges: str | None, indexes: SeekIndexes) -> Sound | Matrix:
-    """By its first bytes, never by its name."""
+    """Opens a blob as a sound or a matrix. Its kind is detected from its first bytes, never from its name."""
     # A range that ends in "+" has its last row twice.
     if ranges and ranges.endswith("+"):
         once = _recognise(blob, ranges.rstrip("+"), indexes)
@@ -133,7 +133,7 @@ class Locator:
             raise type(error)(f"{shown}: {error}." if location else f"{error}.") from error
 
     def join(self, folder: str, path: str) -> str:
-        """Where a path from a manifest leads, if it starts in that folder."""
+        """Returns the full path or URL of a manifest's path, taken as relative to `folder`."""
         if is_url(path):
             return path
         if self._remote and is_url(folder) and not os.path.isabs(path):
@@ -150,7 +150,7 @@ class Locator:
         return opened(self._opening(path, offset, size, partly))
 
     def opening(self, location: str) -> Opening | None:
-        """How `read` will open the location, if it is a local file."""
+        """Returns how `read` will open the location, or None if it is not a local file."""
         path, offset, size, _ = parse_location(location)
         is_file = path and "\0" not in path and path != EMBEDDED and not is_command(location) and not is_url(path)
         return self._opening(path, offset, size, False) if is_file else None

@@ -1,6 +1,6 @@
-"""Where opening a file is a wait, as on a network file system, threads open a batch's next files meanwhile.
+"""Opens a batch's next files on threads when opening is slow, as it is on a network file system.
 
-They only open and read. Rows are still decoded one after another, so a batch cannot depend on the threads.
+The threads only open and read. Rows are still decoded one after another, so a batch cannot depend on the threads.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
 
-# What tells one file or slice from another, and what opens it.
+# A key that identifies a file or a slice of one, and a function that opens it.
 Opening = tuple[Hashable, Callable[[], Blob]]
 
 _SLOW_SECONDS, _SLOW_OPENS_IN_A_ROW = 0.001, 2

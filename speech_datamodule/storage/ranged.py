@@ -8,7 +8,7 @@ import numpy as np
 
 from speech_datamodule.storage.blob import Blob, MemoryBlob
 
-# A request costs as much as many kilobytes, so the first takes more than was asked for.
+# A request takes as long as transferring many kilobytes, so the first one fetches more than was asked for.
 _HEAD_BYTES = 1 << 12
 
 Retried = Callable[[Callable[[], bytes]], bytes]

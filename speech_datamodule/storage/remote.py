@@ -1,4 +1,4 @@
-"""Files by URL, through fsspec."""
+"""Reads files by URL, through fsspec."""
 
 import contextlib
 import dataclasses
@@ -78,21 +78,21 @@ class RemoteFiles:
         self._sizes: dict[str, int] = {}
         self._are_names: dict[tuple[str, ...], bool] = {}
         self._versions: dict[str, set[str]] = {}
-        # The file systems whose listings have been dropped. None where older listings will do.
+        # The file systems whose listings have been dropped. None if fsspec's cached listings are acceptable.
         self._refreshed: set[tuple[int, str]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file_systems": {}, "_locks": {}}
 
     def afresh(self) -> "RemoteFiles":
-        """With the same access, and nothing remembered or kept of any file."""
+        """Returns a copy with the same credentials and connections, which uses no cached listing, size or content."""
         fresh = RemoteFiles(dataclasses.replace(self.options, cache_gigabytes=None), self._cache_folder.parent)
         fresh._secrets, fresh._file_systems = self._secrets, self._file_systems
         fresh._locks, fresh._versions, fresh._refreshed = self._locks, self._versions, set()
         return fresh
 
     def note_version(self, url: str, version: str) -> None:
-        """Of a file or a whole folder. What was kept of another version is then not used."""
+        """Records the version of a file or a whole folder, so that cached content of another version is not used."""
         self._versions.setdefault(url, set()).add(version)
 
     def _noted_versions(self, url: str) -> list[str]:
@@ -105,7 +105,7 @@ class RemoteFiles:
     def below(
         self, folder: str, name: str, others: Sequence[str] = (), exists: Callable[[str], bool] | None = None
     ) -> str:
-        """The URL of a relative path. One such as `a%20b.wav` may be a name or be escaped, so the server is asked.
+        """Returns a relative path's URL. A path like `a%20b.wav` may be literal or escaped, so the server is asked.
 
         `others` are the further folders in which the path is looked for. It has one meaning in all of them.
         """
@@ -124,15 +124,15 @@ class RemoteFiles:
             return web.has_file(file_system, path)
 
     def hide(self, url: str) -> str:
-        """The URL without its credentials. Requests to it, beside it or under it get them back."""
+        """Returns the URL without its credentials. Requests to it, beside it or under it get them back."""
         parts, public = urlsplit(url), without_secrets(url)
         if public != url:
             scope = public.rpartition("/")[0] if "." in parts.path.rpartition("/")[2] else public.rstrip("/")
-            # A pattern's credentials hold from the folder that it starts in.
+            # A pattern's credentials apply to everything under the folder that it starts in.
             scope = re.sub(r"/[^/]*\*.*", "", scope)
             user = "".join(parts.netloc.rpartition("@")[:2]) if "@" not in urlsplit(public).netloc else ""
             secret = user, f"?{parts.query}" if parts.query and "?" not in public else ""
-            # A signed URL holds for its own file alone, so that one keeps its own whatever its neighbours have.
+            # A signature is valid for one file only, so each URL also keeps its own, whatever its neighbours have.
             self._secrets[f"{scope}/"] = self._secrets[f"{public}/"] = secret
         return public
 
@@ -198,7 +198,7 @@ class RemoteFiles:
         return self._file_systems[key]
 
     def blob(self, url: str, offset: int, size: int | None, *, partly: bool, retried: Retried) -> Blob:
-        """In one request, unless only a part is wanted or, as with a Kaldi matrix, its end is unknown."""
+        """Uses one request, unless only a part is wanted or the end is unknown, as it is for a Kaldi matrix."""
         if partly or (offset and size is None):
             try:
                 return RangedBlob(
@@ -220,7 +220,7 @@ class RemoteFiles:
             with self.request(url) as (file_system, path):
                 size = file_system.size(path)
             if size is None:
-                raise _RangesIgnored("the server does not tell its size. Serve it as it is, with no Content-Encoding")
+                raise _RangesIgnored("the server does not report its size. Serve it with no Content-Encoding")
             size = self._sizes[url] = int(size)
         return size
 
@@ -254,11 +254,11 @@ class RemoteFiles:
         if len(content) > size:
             raise _RangesIgnored("the server ignores ranges. Use one that honours them, or copy the file here")
         slice_size(self.size(url), offset, size)
-        raise OSError(errno.EIO, "the answer was cut short")
+        raise OSError(errno.EIO, "the response was cut short")
 
 
 def _is_name(name: str, folders: Sequence[str], exists: Callable[[str], bool]) -> bool:
-    """Whether a file has exactly that name. There must then be none at the URL that the name also spells."""
+    """Whether a file has exactly that name. It is an error if the name, read as a URL, finds a file too."""
     named = next(filter(exists, (child_url(folder, name) for folder in folders)), None)
     if named and (other := next(filter(exists, (posixpath.join(folder, name) for folder in folders)), None)):
         both = f"{_without_escaped_query(named)} and {without_secrets(other)}"
@@ -272,7 +272,7 @@ def _without_escaped_query(text: str) -> str:
 
 
 def _login(host: str) -> dict[str, Any]:
-    """From `user:password@host:port`."""
+    """Returns fsspec's login options for `user:password@host:port`."""
     parts = urlsplit(f"//{host}")
     names = {"username": parts.username, "password": parts.password}
     given = {"host": parts.hostname, "port": parts.port} | {key: unquote(name or "") for key, name in names.items()}
@@ -292,7 +292,7 @@ def _plain_error(error: BaseException) -> Exception:
 
 
 def _keep(path: Path, content: bytes, budget: int) -> None:
-    """Makes room by removing what was used longest ago."""
+    """Writes a cache entry, after making room by removing the least recently used ones."""
     if len(content) > budget:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

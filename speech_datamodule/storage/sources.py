@@ -1,4 +1,4 @@
-"""What an opened row is: sound or a matrix. Opening reads the header alone."""
+"""The two kinds of thing that a row's audio opens as: a sound or a matrix. Opening reads only the header."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ _CANCELLED_SHARE, _FAINT_POWER, _FEWEST_COMPARED = 0.05, 1e-7, 256
 
 class Opened:
     def close(self) -> None:
-        """Only decoders hold anything."""
+        """Releases the decoder, if there is one."""
 
 
 class Sound(Opened, ABC):
@@ -29,10 +29,10 @@ class Sound(Opened, ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
-        """int16, or float32 from -1 to 1. A lossy format may give a few samples less than were asked for."""
+        """Returns int16, or float32 from -1 to 1. A lossy format may return a few samples fewer than were asked for."""
 
     def stated_count(self) -> int:
-        """The number of samples to plan with. A format that must be decoded to be counted may take its header's."""
+        """Returns the number of samples to plan with. It may come from the header, if counting would need decoding."""
         return self.sample_count
 
 
@@ -56,7 +56,7 @@ def as_float(samples: np.ndarray) -> np.ndarray:
 
 
 def select_channels(samples: np.ndarray, channels: Channels) -> np.ndarray:
-    """From (samples, channels): the listed channels, one channel, or the mean."""
+    """Returns the listed channels, one channel, or the mean, from an array of (samples, channels)."""
     count = samples.shape[1]
     if (last := max(channels) if isinstance(channels, list) else channels or 0) >= count:
         raise RowError(
@@ -74,7 +74,7 @@ def select_channels(samples: np.ndarray, channels: Channels) -> np.ndarray:
 
 def _require_not_cancelled(mean: np.ndarray, samples: np.ndarray) -> None:
     each, mixed = (np.einsum("i,i", flat, flat) / max(flat.size, 1) for flat in (samples.reshape(-1), mean))
-    # Channels that have nothing in common would leave a `count`th of their power.
+    # The mean of n unrelated channels has 1/n of their power.
     if len(mean) >= _FEWEST_COMPARED and each > _FAINT_POWER and mixed < _CANCELLED_SHARE * each / samples.shape[1]:
         raise RowError(
             "its channels are in opposite phase, so their mean would cancel the sound. Choose one with a channel "

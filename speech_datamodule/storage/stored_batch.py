@@ -15,7 +15,10 @@ _MOST_OPEN_ARCHIVES = 32
 
 
 class Finishing(NamedTuple):
-    """Normalising, unless `least_variance` is 0; then each row's masks as (start, stop), those of bins first."""
+    """What the C reader does to each row after reading it.
+
+    It normalises, unless `least_variance` is 0. Then it applies `masks`, each a (start, stop), frequency masks first.
+    """
 
     least_variance: float = 0.0
     masks: np.ndarray | None = None
@@ -26,9 +29,9 @@ class Finishing(NamedTuple):
 def read_chunks(
     archives: Sequence[tuple[Locator, str]], chunks: np.ndarray, out: np.ndarray, finishing: Finishing
 ) -> bool:
-    """Each chunk is (archive's place in `archives`, offset, the matrix's rows, first row, rows to read).
+    """Fills `out`. Each chunk is (index in `archives`, offset, the matrix's rows, first row, rows to read).
 
-    False means that something was not as declared, and that the caller must read the rows one by one.
+    Returns False if anything does not match what was declared. The caller must then read the rows one by one.
     """
     library = native.kernels_for(out)
     if library is None:

@@ -1,4 +1,4 @@
-"""What each file system says of a file that shows whether it has changed."""
+"""Works out a remote file's version, which shows whether it has changed, from what its file system reports."""
 
 import datetime
 import email.utils
@@ -11,16 +11,16 @@ from typing import Any
 _MARKS = ("blob_id", "xet_hash", "generation", "ETag", "etag", "Content-MD5", "Digest")
 # HTTP, SFTP and local files, FTP, and others.
 _TIMES = ("Last-Modified", "mtime", "modify", "LastModified", "last_modified")
-# How far a server's clock may be from ours, where it does not tell its own.
+# How far a server's clock may be from ours, when it does not report its own time.
 _CLOCK_ERROR_SECONDS = 1
 _FINE_TICK_SECONDS = 0.02
 
 
 def version_of(details: Mapping[str, Any]) -> str | None:
-    """From fsspec's details of a file. Returns None if they cannot show a change that keeps the size.
+    """Returns a version from fsspec's details of a file, or None if they cannot show a change that keeps the size.
 
-    A time tells only the second, so for a file that was just written this waits until that second is over. What is
-    read after that cannot be replaced under the same time.
+    A modification time is only accurate to the second, so for a file that was just written this waits until that second
+    is over. Any later change to the file then has a different time.
     """
     mark = next((str(details[name]) for name in _MARKS if details.get(name)), "")
     written = next(filter(None, (_timestamp(details.get(name)) for name in _TIMES)), None)

@@ -19,7 +19,7 @@ class AlteredSound(Sound):
 
 
 class ResampledSound(Sound):
-    """A clip as a sound of its own, for one that passes through a lower rate than the one wanted."""
+    """Presents a clip as a sound, for a row that is resampled to a lower rate before the one that is wanted."""
 
     def __init__(self, clip: SoundClip, sample_rate: int) -> None:
         clip.require_declared_length()
@@ -30,7 +30,7 @@ class ResampledSound(Sound):
 
 
 class View:
-    """Exactly `seconds` of a clip from `start`, which may be negative. What lies outside the clip is `fill`."""
+    """Exactly `seconds` of a clip from `start`, which may be negative. Anything outside the clip is `fill`."""
 
     def __init__(self, clip: SoundClip | FrameClip, start: float, seconds: float, step: float, fill: float) -> None:
         self._clip, self._first, self._fill = clip, round(start / step), fill

@@ -11,10 +11,10 @@ _FIRST_BYTE = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
 
 
 def file_details(file_system: Any, url: str) -> dict[str, Any]:
-    """As fsspec's `info`, which starts a download whenever a file has a Content-Encoding."""
+    """Replaces fsspec's `info`, which starts a download whenever a file has a Content-Encoding."""
     answer, _ = _ask(file_system, "HEAD", url, {"Accept-Encoding": "identity"})
     if not answer.ok:
-        # A signature often holds for GET alone.
+        # A signature is often valid only for GET.
         answer, _ = _ask(file_system, "GET", url, _FIRST_BYTE)
     # An empty file has no first byte.
     if answer.status != 416:
@@ -32,7 +32,7 @@ def has_file(file_system: Any, url: str) -> bool:
 
 
 def index_entries(file_system: Any, url: str, *, must_exist: bool = False) -> dict[str, dict[str, Any]]:
-    """The files and folders that a folder's index page links to, by name. It is empty if there is no such page."""
+    """Returns the files and folders that a folder's index page links to, by name, or nothing if it has no such page."""
     answer, page = _ask(file_system, "GET", url, {}, reads_page=True)
     if _is_refused(answer):
         if must_exist:
@@ -51,7 +51,7 @@ def index_entries(file_system: Any, url: str, *, must_exist: bool = False) -> di
 
 
 def undecoded(file_system: Any) -> dict[str, Any]:
-    """The options of a download that keeps a gzip Content-Encoding as it is."""
+    """Returns the options for a download that keeps a gzip Content-Encoding as it is."""
     return {"auto_decompress": False, "headers": _headers(file_system, {"Accept-Encoding": "gzip"})}
 
 
@@ -65,7 +65,7 @@ class _Links(html.parser.HTMLParser):
 
 
 def _is_refused(answer: Any) -> bool:
-    """A busy or failing server has not said no, so that is raised, to be retried."""
+    """Whether the server refused the request. A busy or failing server raises instead, so that it is retried."""
     if answer.status in (408, 429) or answer.status >= 500:
         answer.raise_for_status()
     return not answer.ok
@@ -78,7 +78,7 @@ def _headers(file_system: Any, ours: Mapping[str, str]) -> dict[str, str]:
 def _ask(
     file_system: Any, method: str, url: str, headers: Mapping[str, str], *, reads_page: bool = False
 ) -> tuple[Any, str]:
-    """Returns the answer and, with `reads_page`, its HTML."""
+    """Returns the response and, with `reads_page`, its HTML."""
     from fsspec.asyn import sync
 
     async def ask() -> tuple[Any, str]:

@@ -1,1 +1,1 @@
-"""A reader for each kind of sound file. Each gives all of the audio or an error, and a span equals its slice."""
+"""A reader for each kind of sound file. Each returns all of the audio or raises, and a span equals its slice."""

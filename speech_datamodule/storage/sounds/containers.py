@@ -19,7 +19,7 @@ def demuxer_for(head: bytes) -> str | None:
 
 
 def require_whole(blob: Blob, demuxer: str) -> bool:
-    """FFmpeg stops without a word where a file is cut short, and where a second one was appended to it.
+    """Raises if the file is cut short or has a second one appended. FFmpeg would silently stop there.
 
     Returns whether the file states its size. One that does was finished, so its stated duration is right too.
     """
@@ -43,7 +43,7 @@ def _mp4_end(blob: Blob) -> int:
 
 
 def _matroska_end(blob: Blob) -> int:
-    """0 if it is not stated."""
+    """Returns the size that the file states, or 0 if it states none."""
     field = blob.head.partition(_MATROSKA_SEGMENT)[2][:8]
     if len(field) < 8 or field[0] == 0:
         return 0
@@ -53,7 +53,7 @@ def _matroska_end(blob: Blob) -> int:
 
 
 def _asf_end(blob: Blob) -> int:
-    """0 if it is not stated."""
+    """Returns the size that the file states, or 0 if it states none."""
     fields = blob.up_to(0, min(int.from_bytes(blob.head[16:24], "little"), 1 << 22)).partition(_ASF_FILE_PROPERTIES)[2]
     is_broadcast = len(fields) < 76 or fields[72] & 1
     return 0 if is_broadcast else int.from_bytes(fields[24:32], "little")

@@ -63,7 +63,7 @@ class DecodedSound(Sound):
         self._decoder.close()
 
     def decode(self, start: int, count: int) -> np.ndarray:
-        """As (samples, channels), and fewer where the audio ends."""
+        """Returns `count` samples as (samples, channels), or fewer if the audio ends first."""
         try:
             if start != self._position:
                 self._decoder.seek(start)
@@ -86,7 +86,7 @@ class DecodedSound(Sound):
 
 
 def decoded(content: bytes, count: int) -> np.ndarray:
-    """The first `count` samples of a stream that was put together in memory, as (samples, channels)."""
+    """Returns the first `count` samples of a stream that was put together in memory, as (samples, channels)."""
     with contextlib.closing(DecodedSound(io.BytesIO(content))) as sound:
         require_array_size(4 * count * sound.channel_count)
         samples = sound.decode(0, count)

@@ -20,7 +20,7 @@ def open_with_ffmpeg(blob: Blob, demuxer: str, indexes: SeekIndexes) -> Sound:
 
 
 class _UnindexedSound(Sound):
-    """Only decoding tells exactly how many samples there are. It is put off until that is asked."""
+    """The exact number of samples is known only after decoding, which is put off until that number is needed."""
 
     def __init__(self, blob: Blob, demuxer: str, indexes: SeekIndexes, *, is_finished: bool) -> None:
         self._blob, self._demuxer, self._indexes, self._is_finished = blob, demuxer, indexes, is_finished
@@ -32,7 +32,7 @@ class _UnindexedSound(Sound):
         return len(self._audio) if isinstance(self._audio, np.ndarray) else self._audio.sample_count
 
     def stated_count(self) -> int:
-        """An M4A's table of frames gives the length, which spares a corpus a whole decode before training starts."""
+        """An M4A's table of frames gives the length, so the corpus need not be decoded before training starts."""
         stream, size = self._stream, self._stream.codec_context.frame_size
         if self._demuxer == "mp4" and stream.codec_context.name == "aac" and stream.frames and stream.duration:
             with explaining():

@@ -1,4 +1,4 @@
-"""Decodes a file from start to end with PyAV, and checks that nothing was passed over."""
+"""Decodes a file from start to end with PyAV, and checks that nothing was skipped."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ _TOLERATED_SECONDS, _TOLERATED_DRIFT = 0.25, 0.001
 
 
 class Decoded(NamedTuple):
-    """`ends` has, for each packet, how many samples there are with it. `samples` is None if they were not kept."""
+    """`ends` has the number of samples up to the end of each packet. `samples` is None if they were not kept."""
 
     packets: list[Any]
     ends: list[int]
@@ -45,7 +45,7 @@ def explaining() -> Iterator[None]:
 
 
 def audio_stream(blob: Blob, demuxer: str) -> Any:
-    """The caller closes its container."""
+    """Opens the file's one audio stream. The caller must close the stream's container."""
     with explaining():
         container = pyav().open(blob.as_file(), "r", demuxer, metadata_errors="replace")
     streams = container.streams.audio
@@ -88,7 +88,7 @@ def enqueue(queue: Any, frame: Any, rate: int) -> None:
 
 
 def dequeued(queue: Any, channels: int) -> np.ndarray:
-    """All that is in the queue, as (samples, channels) of int16 or float32."""
+    """Returns all that is in the queue, as (samples, channels) of int16 or float32."""
     if (frame := queue.read()) is None:
         return np.zeros((0, channels), np.float32)
     values = frame.to_ndarray()
@@ -111,10 +111,8 @@ def require_stated_end(stream: Any, found: Decoded) -> None:
         return
     last = next((place for place in reversed(range(len(found.ends))) if found.packets[place].pts is not None), 0)
     start = float((found.packets[last].pts or 0) * stream.time_base) if found.packets else 0
-    if (
-        stated - (end := start + (found.size - (found.ends[last - 1] if last else 0)) / stream.rate)
-        > _TOLERATED_SECONDS
-    ):
+    end = start + (found.size - (found.ends[last - 1] if last else 0)) / stream.rate
+    if stated - end > _TOLERATED_SECONDS:
         raise RowError(f"it is damaged: it states {stated:.2f} s, but its audio ends at {end:.2f} s. Copy it again")
 
 
@@ -130,7 +128,7 @@ def _require_no_jumps(stream: Any, packets: list[Any], ends: list[int], heard: l
 
 
 def _require_no_gaps(stream: Any, packets: list[Any], ends: list[int]) -> None:
-    """A demuxer passes over what it cannot read, so the times then run ahead of the samples."""
+    """A demuxer skips what it cannot read, and the timestamps then run ahead of the samples."""
     if not ends or stream.codec_context.name == "shorten":
         return
     heard = np.flatnonzero(np.diff(ends, prepend=0)).tolist()
@@ -143,6 +141,6 @@ def _require_no_gaps(stream: Any, packets: list[Any], ends: list[int]) -> None:
     found = (ends[timed[-1] - 1] - (ends[timed[0] - 1] if timed[0] else 0)) / stream.rate if timed[-1] else 0
     if abs(stated - found) > _TOLERATED_SECONDS + _TOLERATED_DRIFT * stated:
         raise RowError(
-            f"its times cover {stated:.2f} s, but its samples {found:.2f} s. It is damaged, or its recording had "
-            "gaps. Copy it again, or fill the gaps with ffmpeg -i IN -af aresample=async=1 OUT.flac"
+            f"its timestamps cover {stated:.2f} s, but it has {found:.2f} s of audio. It is damaged, or its "
+            "recording had gaps. Copy it again, or fill the gaps with ffmpeg -i IN -af aresample=async=1 OUT.flac"
         )

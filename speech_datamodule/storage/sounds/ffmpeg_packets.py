@@ -11,19 +11,19 @@ from speech_datamodule.storage.sounds.ffmpeg_decoding import Decoded, dequeued, 
 from speech_datamodule.storage.sounds.seek_index import SeekIndex
 from speech_datamodule.storage.sources import Sound, select_channels
 
-# How long each of these takes to forget where decoding began.
+# After this long, each of these decoders gives the same samples wherever it started.
 _SETTLING_SECONDS = {"opus": 2.0, "mp3float": 2.0, "vorbis": 0.0, "flac": 0.0, "alac": 0.0}
 # Others, such as AAC and WMA, never do: they fill some bands from a random generator that runs on through the file.
 # So they are decoded in pieces, each with a new decoder, and a span starts where its piece does.
 _PIECE_SECONDS, _PIECE_LEAD_IN_SECONDS = 3, 1.0
 _LEAST_LEAD_IN_PACKETS = 2
-# A demuxer gives the place of a packet's block, which starts a little before it.
+# A demuxer reports the offset of a packet's block, which starts a little before the packet.
 _MOST_BYTES_INTO_BLOCK = 1 << 16
 _MOST_BYTES_READ_BETWEEN = 1 << 16
 
 
 def make_index(blob: Blob, stream: Any, found: Decoded) -> SeekIndex | None:
-    """A row is a packet's place, its size, and the samples up to its end. None if a packet is not stored in one run."""
+    """Indexes each packet's offset, size and last sample. Returns None if a packet's bytes are not contiguous."""
     rows, window, window_start, last = [], b"", 0, found.ends.index(found.size)
     for packet, end in zip(found.packets[: last + 1], found.ends, strict=False):
         if packet.is_discard and end:
@@ -88,7 +88,7 @@ class IndexedSound(Sound):
         return max(self._packet_with(sample) - _LEAST_LEAD_IN_PACKETS, 0) if sample > 0 else 0
 
     def _decode(self, contents: list[bytes], first: int, stop: int) -> np.ndarray:
-        """The samples of those packets, from a new decoder. `contents` are their lead-in, and then they."""
+        """Decodes packets `first` to `stop` with a new decoder. `contents` holds the lead-in and those packets."""
         av, start = pyav(), self._start_of(first)
         queue, decoder, surplus = av.AudioFifo(), self._new_decoder(), 0
         with explaining():
@@ -96,7 +96,7 @@ class IndexedSound(Sound):
                 try:
                     frames = decoder.decode(av.Packet(content) if content else None)
                 except av.InvalidDataError:
-                    # A packet may lean on earlier ones, which a new decoder has not had.
+                    # A lead-in packet may depend on earlier ones, which this decoder has not seen.
                     if place >= first:
                         raise
                     continue
@@ -107,7 +107,7 @@ class IndexedSound(Sound):
                     surplus = max(queue.samples - int(self._ends[first]), 0)
         samples, count = dequeued(queue, self.channel_count)[surplus:], int(self._ends[stop - 1]) - start
         if len(samples) < count or (len(samples) > count and stop < len(self._ends)):
-            raise RowError("a part of it decodes to another length than it has in the whole. Convert it to FLAC")
+            raise RowError("a span of it decodes to a different length than in the whole file. Convert it to FLAC")
         return samples[:count]
 
     def _new_decoder(self) -> Any:
@@ -117,7 +117,7 @@ class IndexedSound(Sound):
         return decoder
 
     def _contents(self, first: int, stop: int) -> list[bytes]:
-        """In one read, unless much else, such as video, lies between the packets."""
+        """Returns the packets' bytes. It takes one read, unless much other data, such as video, is between them."""
         places, sizes, contents = self._places[first:stop], self._sizes[first:stop], []
         gaps = abs(places[1:] - places[:-1] - sizes[:-1]) > _MOST_BYTES_READ_BETWEEN
         for low, high in itertools.pairwise([0, *(np.flatnonzero(gaps) + 1).tolist(), len(places)]):

@@ -67,7 +67,10 @@ class FlacSound(Sound):
         return native.kernels() if (self.channel_count, self._info.bits) == (1, 16) else None
 
     def _checked_frames(self, first: Frame, stop: int) -> bytes:
-        """From that frame on, with none missing or repeated up to `stop`. libsndfile would fill a gap with silence."""
+        """Returns the bytes from that frame on, after checking that no frame up to `stop` is missing or repeated.
+
+        libsndfile would fill a gap with silence.
+        """
         for most in (self._most_bytes(first, stop), 4 * self._most_bytes(first, stop)):
             content, reached, last = self._blob.up_to(first.byte, most), first.sample, None
             for frame in self._info.frames(content):
@@ -85,7 +88,7 @@ class FlacSound(Sound):
         raise RowError(f"{_DAMAGED}: it has no frame at sample {reached:,} of {self.sample_count:,}. Copy it again")
 
     def _require_no_frames(self, rest: bytes, *, is_longer: bool = False) -> None:
-        # One that is neither the first of a file nor near this end is sound that looks like a header.
+        # A frame that is neither a file's first nor near this end is just audio data that looks like a header.
         starts = (frame.sample for frame in self._info.frames(rest if self._blob.has_own_end else b""))
         if is_longer or any(
             not start or abs(start - self.sample_count) <= self._info.largest_block for start in starts
@@ -112,13 +115,13 @@ class FlacSound(Sound):
         raise RowError("its FLAC header is damaged. Copy it again")
 
     def _count_by_last_frame(self) -> int:
-        """For a file that was written to a pipe, and so states no length."""
+        """Counts the samples of a file that was written to a pipe, and so states no length."""
         blob, most = self._blob, _PROBE_BYTES
         while blob.has_own_end:
             offset = max(self._first.byte, blob.size - most)
             frames = list(self._info.frames(blob.up_to(offset, most)))
             ends = {0} | {frame.sample + frame.size for frame in frames}
-            # A frame that follows on from another is no accident.
+            # A frame that starts where another ends is real, and not a chance match.
             if sure := [frame for frame in frames if frame.sample in ends]:
                 return sure[-1].sample + sure[-1].size
             if offset == self._first.byte:
@@ -127,7 +130,7 @@ class FlacSound(Sound):
         raise RowError("it states no length, so its end in the archive is unknown. Give it as archive:offset:length")
 
     def _frame_with(self, sample: int) -> Frame:
-        """The frame that holds the sample, or else the first. It narrows down the bytes between two other frames."""
+        """Searches for the frame that holds the sample. Returns the file's first frame if the search fails."""
         low, high = self._first, Frame(self._blob.size, self.sample_count)
         size = _PROBE_BYTES * self.channel_count * self._info.bits // 16 * -(-self._info.largest_block // 4608)
         # In an archive, a probe could land in another file's frames.
@@ -146,7 +149,7 @@ class FlacSound(Sound):
         return self._first
 
     def _probe(self, offset: int, most: int, sample: int) -> Frame | None:
-        """The frame in those bytes that holds the sample, or else the nearest."""
+        """Returns the frame in those bytes that holds the sample, or else the nearest."""
         found = None
         if library := self._kernels():
             (content, size), fields = self._padded_bytes(offset, most), (ctypes.c_int64 * 3)()

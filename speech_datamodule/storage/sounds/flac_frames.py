@@ -44,7 +44,7 @@ class StreamInfo(NamedTuple):
         )
 
     def frames(self, content: bytes) -> Iterator[Frame]:
-        """Sound may look like a header by chance, about once in 400 MB."""
+        """Yields every frame header. Audio data may look like one by chance, about once in 400 MB."""
         for found in _SYNC.finditer(content):
             if frame := self._frame(content[found.start() : found.start() + LONGEST_HEADER_BYTES]):
                 yield Frame(found.start(), *frame)
@@ -56,7 +56,7 @@ class StreamInfo(NamedTuple):
             depth_code and (depth_code & 1 or _DEPTHS.get(depth_code >> 1) != self.bits)
         ):
             return None
-        # The frame's place is coded like UTF-8.
+        # The frame's position is coded like UTF-8.
         ones = 8 - (~header[4] & 0xFF).bit_length()
         place, at = header[4] & 0x7F >> ones, 4 + max(ones, 1)
         for byte in header[5:at]:

@@ -69,7 +69,7 @@ class Mp3Sound(Sound):
         return select_channels(samples[skipped:], self.channels)
 
     def _frames(self, first: int, stop: int) -> tuple[bytes, list[int], int]:
-        """Bytes, where frames start in them, and which of those is `first`. The earlier ones may lend it bytes."""
+        """Returns bytes, the offsets of their frames, and the index of `first`, which may borrow from earlier ones."""
         high = min(-(-stop // _FRAMES_PER_ENTRY), len(self._entries) - 1)
         low, least = first // _FRAMES_PER_ENTRY, max(first - _MOST_LENDING_FRAMES, 0) // _FRAMES_PER_ENTRY
         end, overhead = self._entries[low], _FRAMES_PER_ENTRY * (6 + self._stream.side_bytes)
@@ -86,7 +86,7 @@ class Mp3Sound(Sound):
         return content, starts, first - before
 
     def _silent_frame(self, header: bytes) -> bytes:
-        """At the highest bit rate, so that it has room for all that the next frame borrows. It has no checksum."""
+        """Makes a silent frame with no checksum, at the highest bit rate so that it can hold all the borrowed bytes."""
         header = bytes([0xFF, header[1] | 1, 0xE0 | header[2] & 0x0C, header[3]])
         return header.ljust(frame_size(self._stream, header, 0), b"\0")
 
@@ -106,7 +106,7 @@ class Mp3Sound(Sound):
         if len(starts) < stated - 1:
             raise RowError(
                 f"its header states {stated:,} frames but there are {len(starts):,}. It is cut short or damaged. "
-                "Copy it again; if it was cut on purpose, renew its header with ffmpeg -i IN -c copy OUT"
+                "Copy it again; if it was cut on purpose, rewrite its header with ffmpeg -i IN -c copy OUT"
             )
         if stray is not None and len(starts) != stated:
             raise RowError(f"it is damaged at byte {stray:,} of its audio, where frames may be lost. Copy it again")
@@ -120,7 +120,7 @@ class Mp3Sound(Sound):
 
 
 def _xing_fields(stream: Stream, content: bytes) -> tuple[int, int, int] | None:
-    """If the first frame describes the file: its number of frames or 0, and the encoder's delay and padding."""
+    """Returns a Xing frame's count of frames (or 0), and the encoder's delay and padding. None if there is none."""
     tag = content[4 + stream.side_bytes : frame_size(stream, content, 0)]
     if stream.layer != 3 or tag[:4] not in (b"Xing", b"Info") or len(tag) < 12:
         return None

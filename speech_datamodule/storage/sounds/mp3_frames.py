@@ -41,13 +41,13 @@ class Stream(NamedTuple):
 
     @property
     def side_bytes(self) -> int:
-        """In layer III, what lies between a frame's header and its data."""
+        """The size of layer III's side information, which is between a frame's header and its data."""
         return ((17, 32), (9, 17))[self.version - 1][self.channel_count - 1]
 
 
 @functools.cache
 def _frame_sizes(stream: Stream) -> dict[bytes, int]:
-    """For every header that a frame of the stream can have."""
+    """Returns the frame size for every header that a frame of the stream can have."""
     sizes, slot = dict[bytes, int](), 4 if stream.layer == 1 else 1
     lasts = range(0xC0, 0x100) if stream.channel_count == 1 else range(0xC0)
     for second in range(0xE0, 0x100):
@@ -60,12 +60,12 @@ def _frame_sizes(stream: Stream) -> dict[bytes, int]:
 
 
 def frame_size(stream: Stream, content: bytes, at: int) -> int:
-    """0 unless a frame of the stream starts there."""
+    """Returns the size of the stream's frame that starts there, or 0 if none does."""
     return _frame_sizes(stream).get(content[at : at + 4], 0)
 
 
 def find_frames(content: bytes, start: int, *, is_whole: bool = True) -> int | None:
-    """Where the next run of frames starts. In a file that `is_whole`, a run may be cut short by its end."""
+    """Returns where the next run of frames starts. In a file that `is_whole`, a run may be cut short by its end."""
     for found in _SYNC.finditer(content, start, len(content) - 1):
         at, count = found.start(), 0
         if stream := Stream.of(content[at : at + 4]):
@@ -77,7 +77,7 @@ def find_frames(content: bytes, start: int, *, is_whole: bool = True) -> int | N
 
 
 def tag_size(content: bytes, at: int) -> int:
-    """0 unless an ID3 or APE tag starts there."""
+    """Returns the size of the ID3 or APE tag that starts there, or 0 if none does."""
     head = content[at : at + 24].ljust(24, b"\0")
     if head.startswith(b"ID3"):
         return (20 if head[5] & 0x10 else 10) + sum((byte & 0x7F) << 7 * (3 - n) for n, byte in enumerate(head[6:10]))
@@ -87,7 +87,7 @@ def tag_size(content: bytes, at: int) -> int:
 
 
 def all_frames(stream: Stream, content: bytes) -> tuple[list[int], int | None]:
-    """Where each whole frame starts. Then where the first bytes are that lie between frames and are no tag."""
+    """Returns the offset of each whole frame, and that of the first stray bytes between frames, not counting tags."""
     sizes, starts, at, stray = _frame_sizes(stream), [], 0, None
     while True:
         while size := sizes.get(content[at : at + 4]):

@@ -1,4 +1,4 @@
-"""Ogg Opus and Ogg Vorbis. Every page is checked once, since decoders pass over a damaged one and stop at a join."""
+"""Ogg Opus and Ogg Vorbis. Every page is checked once, since decoders skip a damaged one and stop at a join."""
 
 import itertools
 from collections.abc import Sequence

@@ -36,7 +36,7 @@ class Page(NamedTuple):
 def pages(content: bytes) -> Iterator[Page]:
     at = 0
     while at < len(content):
-        # What is passed over may be a tag. If it was a page, the numbers of the others show that.
+        # The skipped bytes may be a tag. If they were a page, the gap in the page numbers shows it.
         if (at := content.find(b"OggS\0", at)) < 0:
             return
         _, flags, granule, serial, number, checksum, count = _HEADER.unpack(content[at : at + 27].ljust(27, b"\0"))
@@ -53,7 +53,7 @@ def pages(content: bytes) -> Iterator[Page]:
 
 
 def links(content: bytes) -> list[list[Page]]:
-    """The pages of each of the files that were joined to make this one. Mostly there is one."""
+    """Returns the pages of each of the files that were joined to make this one. Usually there is just one."""
     found: list[list[Page]] = []
     latest: dict[int, Page] = {}
     for page in pages(content):
@@ -73,7 +73,7 @@ def links(content: bytes) -> list[list[Page]]:
 
 
 def packets(of_stream: Iterable[Page]) -> Iterator[list[bytes]]:
-    """For each page, the packets that end on it."""
+    """Yields, for each page, the packets that end on it."""
     begun = b""
     for page in of_stream:
         ended, start, stop = [], 0, 0
@@ -87,7 +87,7 @@ def packets(of_stream: Iterable[Page]) -> Iterator[list[bytes]]:
 
 
 def stream_size(blob: Blob) -> int:
-    """Of an Ogg file that is followed by other entries of an archive."""
+    """Returns the size of an Ogg file that is followed by other entries of an archive."""
     at = 0
     while (header := blob.up_to(at, _HEADER.size + 255)).startswith(b"OggS") and len(header) >= _HEADER.size:
         at += _HEADER.size + header[26] + sum(header[_HEADER.size :][: header[26]])

@@ -32,7 +32,7 @@ _POINTER, _INT = ctypes.c_void_p, ctypes.c_int
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The libopus that comes with PyAV, which is newer and faster than most systems', or else the system's."""
+    """Loads the libopus that comes with PyAV, which is newer and faster than most systems', or else the system's."""
 
     def places() -> Iterator[str]:
         with contextlib.suppress(ImportError):
@@ -58,7 +58,7 @@ def _functions(opus: ctypes.CDLL, kind: str) -> list[Any]:
 
 
 def _ticks(of_packets: list[bytes]) -> list[int]:
-    """The length of each packet, which its first bytes give."""
+    """Returns the length of each packet, which its first bytes give."""
     return [
         _FRAME_TICKS[packet[0] >> 3] * (_FRAME_COUNTS[packet[0] & 3] or sum(packet[1:2]) & 63) if packet else 0
         for packet in of_packets
@@ -66,7 +66,7 @@ def _ticks(of_packets: list[bytes]) -> list[int]:
 
 
 def describe(of_stream: list[Page]) -> tuple[dict[str, Any], list[list[int]]]:
-    """Facts for `OpusSound`; and the byte and the tick of each page that decoding can start at, and of the end."""
+    """Returns facts for `OpusSound`, and the offset and tick of each page where decoding can start, and of the end."""
     head = of_stream[0].body
     if len(head) < 19 or head[9] == 0 or (head[18] and len(head) < 21 + head[9]):
         raise RowError("its Opus header is damaged. Copy it again")
@@ -78,7 +78,7 @@ def describe(of_stream: list[Page]) -> tuple[dict[str, Any], list[list[int]]]:
         if seen >= 2 and ended:
             ticks += (added := sum(_ticks(ended)))
             has_silk = has_silk or min(ended)[:1] < b"\x80"
-            # Only the last page's counts. It ends the audio before its packets do.
+            # Only the last page's padding matters. Its granule position ends the audio before its packets do.
             padding, granule = min(max(added - (page.granule - granule), 0), added), page.granule
         seen += len(ended)
     facts = {"head": head[:276].hex(), "serial": of_stream[0].serial, "end": ticks - padding, "has_silk": has_silk}

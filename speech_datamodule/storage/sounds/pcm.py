@@ -44,7 +44,7 @@ def open_pcm_container(blob: Blob) -> Sound:
         blob = PartBlob(blob, 0, blob.size, blob.head[:28] + size.to_bytes(8, "little") + blob.head[36:])
     if size != claimed and kind == b"caff":
         blob = PartBlob(blob, 0, blob.size, blob.bytes_at(0, offset - 8) + size.to_bytes(8, "big"))
-    # Of W64, libsndfile reads all that follows.
+    # In a W64 file, libsndfile would read everything after the samples as audio too.
     if kind == b"riff" and offset + size < blob.size:
         blob = PartBlob(blob, 0, offset + size)
     sound = DecodedSound(blob.for_decoder())
@@ -55,7 +55,7 @@ def open_pcm_container(blob: Blob) -> Sound:
 
 
 def chunks(blob: Blob) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's name, where its content starts, and the size that is claimed for that."""
+    """Yields each chunk's name, the offset of its content, and the size that it claims."""
     order, position, name_bytes, size_bytes, _ = _LAYOUTS[kind := blob.head[:4]]
     for _ in range(_MOST_CHUNKS):
         header = blob.bytes_at(position, name_bytes + size_bytes)
@@ -73,7 +73,7 @@ def is_placeholder(claimed: int, *, is_wide: bool = False) -> bool:
 
 
 def samples_size(blob: Blob, offset: int, claimed: int, *, is_wide: bool = False) -> int:
-    """The number of bytes of samples. It refuses a header that claims too many, or leaves some out."""
+    """Returns the number of bytes of samples. It refuses a header that claims too many, or leaves some out."""
     present = blob.size - offset
     if is_placeholder(claimed, is_wide=is_wide) and not 0 < claimed <= present:
         return present

@@ -1,4 +1,4 @@
-"""Where a compressed file's audio lies. Finding that takes a pass over the file, so for a long one it is cached."""
+"""Maps a compressed file's samples to its bytes. That takes a pass over the file, so for a long one it is cached."""
 
 import contextlib
 import json
@@ -53,7 +53,7 @@ class SeekIndexes:
         return index
 
     def copy_path(self, blob: Blob) -> Path | None:
-        """For a file that can only be decoded from its start: where to keep it as FLAC."""
+        """Returns where to cache a FLAC copy of a file that can only be decoded from its start."""
         return (path := self._path(blob)) and path.with_suffix(".flac")
 
     def _path(self, blob: Blob) -> Path | None:

@@ -50,7 +50,7 @@ def open_wav(blob: Blob, indexes: SeekIndexes) -> Sound:
 
 
 def _find_chunks(blob: Blob) -> tuple[bytes, int, int]:
-    """The format chunk, then where the samples start and the size claimed for them."""
+    """Returns the format chunk, the offset of the samples, and the size that is claimed for them."""
     description = b""
     for name, position, size in chunks(blob):
         if name == b"fmt ":
