@@ -7,24 +7,20 @@ import os
 import posixpath
 import re
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from filelock import FileLock
-
-from speech_datamodule.cache import atomic, digest
+from speech_datamodule.cache import digest
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.options import Options
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
 from speech_datamodule.storage.ranged import RangedBlob, Retried
+from speech_datamodule.storage.remote_cache import cached_bytes
 from speech_datamodule.urls import child_url, is_http, may_be_relative_url, without_secrets
 
-# The cache is kept in folders of about this size, so that making room never lists much of it.
-_CACHE_FOLDER_BYTES = 1 << 26
 _MOST_ANSWERS_KEPT = 100_000
 # These log in to the URL's host, and their one connection serves one thread at a time.
 _ONE_CONNECTION = ("ftp", "sftp", "ssh")
@@ -228,18 +224,7 @@ class RemoteFiles:
         if not self.options.cache_gigabytes:
             return self._fetch(url, offset, size)
         budget, name = int(self.options.cache_gigabytes * 1e9), digest([url, offset, size, *self._noted_versions(url)])
-        folders = max(1, budget // _CACHE_FOLDER_BYTES)
-        path = self._cache_folder / str(folders) / str(int(name, 16) % folders) / name
-        with contextlib.suppress(OSError):
-            kept = path.read_bytes()
-            if kept[:4] == zlib.crc32(kept[4:]).to_bytes(4, "big") and len(kept) > 4:
-                os.utime(path)
-                return kept[4:]
-        content = self._fetch(url, offset, size)
-        # A full disk costs only speed.
-        with contextlib.suppress(OSError):
-            _keep(path, zlib.crc32(content).to_bytes(4, "big") + content, budget // folders)
-        return content
+        return cached_bytes(self._cache_folder, budget, name, lambda: self._fetch(url, offset, size))
 
     def _fetch(self, url: str, offset: int, size: int | None) -> bytes:
         exactly = {"cache_type": "none"} if url.startswith(_READING_AHEAD) else {}
@@ -289,19 +274,3 @@ def _plain_error(error: BaseException) -> Exception:
     if isinstance(error, TypeError) and "keyword argument" in said:
         return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")
     return OSError(errno.EIO, said)
-
-
-def _keep(path: Path, content: bytes, budget: int) -> None:
-    """Writes a cache entry, after making room by removing the least recently used ones."""
-    if len(content) > budget:
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path.parent}.lock"):
-        entries = sorted((entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in os.scandir(path.parent))
-        excess = sum(size for _, size, _ in entries) + len(content) - budget
-        for _, size, oldest in entries:
-            if excess > 0:
-                os.unlink(oldest)
-                excess -= size
-        with atomic(path) as partial:
-            partial.write_bytes(content)
