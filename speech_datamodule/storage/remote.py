@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 from speech_datamodule.cache import digest
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.options import Options
+from speech_datamodule.reporting import log
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
 from speech_datamodule.storage.ranged import RangedBlob, Retried
@@ -27,6 +28,8 @@ _ONE_CONNECTION = ("ftp", "sftp", "ssh")
 _LOGIN_FAILURES = ("error_perm: 530", "AuthenticationException")
 # Asked for a range, these would fetch megabytes more.
 _READING_AHEAD = ("hf://", "ftp://")
+# What follows a ? that was meant as a wildcard: no `key=`, and either nothing, another wildcard or a file's suffix.
+_REST_OF_PATTERN = re.compile(r"(?:|[^=?]*\*[^=?]*|[^=?]*\.\w{1,8})(?:\?.*)?")
 
 
 class _RangesIgnored(RowError):
@@ -123,6 +126,8 @@ class RemoteFiles:
         """Returns the URL without its credentials. Requests to it, beside it or under it get them back."""
         parts, public = urlsplit(url), without_secrets(url)
         if public != url:
+            if "?" in url and "?" not in public and f"{public}/" not in self._secrets:
+                _warn_if_wildcard(public, parts.query)
             scope = public.rpartition("/")[0] if "." in parts.path.rpartition("/")[2] else public.rstrip("/")
             # A pattern's credentials apply to everything under the folder that it starts in.
             scope = re.sub(r"/[^/]*\*.*", "", scope)
@@ -240,6 +245,17 @@ class RemoteFiles:
             raise _RangesIgnored("the server ignores ranges. Use one that honours them, or copy the file here")
         slice_size(self.size(url), offset, size)
         raise OSError(errno.EIO, "the response was cut short")
+
+
+def _warn_if_wildcard(public: str, query: str) -> None:
+    """The query may still be a secret, so it keeps its meaning and is not shown."""
+    if _REST_OF_PATTERN.fullmatch(query):
+        log.warning(
+            "The ? after %s starts the URL's query, so it is not a wildcard and what follows is not part of the path. "
+            "To match one character, %sgive the folder as data.root and the pattern as a relative path.",
+            public,
+            "write %3F in its place, or " if is_http(public) else "",
+        )
 
 
 def _is_name(name: str, folders: Sequence[str], exists: Callable[[str], bool]) -> bool:

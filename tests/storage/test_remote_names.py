@@ -66,6 +66,30 @@ def test_a_missing_file_is_named_and_is_not_taken_for_another(tmp_path, name):
     assert str(refusal.value).startswith(f"{name}: there is no such file")
 
 
+def test_a_question_mark_in_a_full_url_is_explained_and_both_remedies_work(tmp_path, caplog):
+    for level in (1, 2):
+        put(tmp_path / f"spk{level}/a.wav", wav(level))
+    with serving(tmp_path, lists=True) as server:
+        for url in (server.url, f"file://{tmp_path}"):
+            with pytest.raises(DataError, match="/spk"):
+                AudioDataModule(train=f"{url}/spk?/*").plan()
+            (warning,) = (message for message in caplog.messages if "wildcard" in message)
+            assert warning.startswith(f"The ? after {url}/spk starts") and ("%3F" in warning) == (url == server.url)
+            caplog.clear()
+            assert levels(url, "spk?/*") == [1, 2]
+        assert levels(None, f"{server.url}/spk%3F/*") == levels(None, f"file://{tmp_path}/spk?/a.wav") == [1, 2]
+    assert "wildcard" not in caplog.text
+
+
+def test_only_a_query_that_looks_like_a_pattern_gets_that_warning(tmp_path, caplog):
+    patterns = ["s?.tar", "s??.tar", "spk?", "a?b.wav?key=hunter2"]
+    with serving(tmp_path) as server:
+        for name in (*patterns, "a.tsv?hunter2", "a.tsv?key=hunter2.tsv", "*.tar?key=hunter2*"):
+            caplog.clear()
+            AudioDataModule(train=f"{server.url}/{name}")
+            assert ("wildcard" in caplog.text) == (name in patterns) and "hunter2" not in caplog.text
+
+
 def test_a_relative_paths_signature_is_not_shown(tmp_path):
     put(tmp_path / "m.tsv", table_of("a.wav?key=hunter2"))
     with serving(tmp_path) as server:
