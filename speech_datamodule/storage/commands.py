@@ -1,5 +1,8 @@
 """Runs the `command |` that Kaldi allows in place of a path."""
 
+import contextlib
+import os
+import signal
 import subprocess
 
 from speech_datamodule.errors import RowError
@@ -25,15 +28,22 @@ def command_output(location: str, folder: str) -> MemoryBlob:
 
 def _run(command: str, folder: str) -> "subprocess.CompletedProcess[bytes]":
     """Ignores the signals that a scheduler sends to all of a job's processes, so the step can finish and be saved."""
-    try:
-        return subprocess.run(
-            f"trap '' TERM USR1 USR2; {command}",
-            shell=True,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT_SECONDS,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise RowError(f"the command did not finish in {_TIMEOUT_SECONDS} s. Try it in {folder}") from None
+    with subprocess.Popen(
+        f"trap '' TERM USR1 USR2; {command}",
+        shell=True,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as shell:
+        try:
+            output, errors = shell.communicate(timeout=_TIMEOUT_SECONDS)
+        except BaseException as error:
+            # Killing only the shell would leave the programs of a pipeline running, and they ignore SIGTERM.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+            if isinstance(error, subprocess.TimeoutExpired):
+                raise RowError(f"the command did not finish in {_TIMEOUT_SECONDS} s. Try it in {folder}") from None
+            raise
+    return subprocess.CompletedProcess(command, shell.returncode, output, errors)
