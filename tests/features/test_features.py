@@ -42,6 +42,10 @@ def test_fbank_equals_kaldis(reference, either_arithmetic, name):
 @pytest.mark.parametrize(
     "options",
     [
+        {},
+        {"window_type": "hamming", "num_mel_bins": 40, "low_freq": 60, "high_freq": -400},
+        {"window_type": "hanning", "frame_length_ms": 50, "frame_shift_ms": 12.5, "preemphasis_coefficient": 0.9},
+        {"snip_edges": False, "high_freq": 7000},
         {"num_mel_bins": 23, "window_type": "rectangular", "remove_dc_offset": False},
         {"window_type": "blackman", "sample_rate": 8000, "num_mel_bins": 40},
         {"sample_rate": 22050, "snip_edges": False},
@@ -55,6 +59,7 @@ def test_fbank_equals_kaldis(reference, either_arithmetic, name):
 def test_fbank_options_agree_with_torchaudio(either_arithmetic, options, samples):
     waveform = torch.from_numpy(noise(samples)) + 900
     theirs = {"num_mel_bins": 80, **options}
+    theirs = {name.removesuffix("_ms"): value for name, value in theirs.items()}
     theirs["sample_frequency"] = theirs.pop("sample_rate", 16000)
     expected = torchaudio.compliance.kaldi.fbank(waveform[None].double(), **theirs)
     ours = Fbank(**options)(waveform)
