@@ -224,3 +224,25 @@ def test_a_mistaken_step_is_named(augmented, make, message):
 def test_an_error_names_the_steps_own_key(override, key):
     with pytest.raises(DataError, match=f"^data.augment.musan.{key} is"):
         compose_datamodule("data/augment=musan", f"data.augment.musan.{override}")
+
+
+@pytest.mark.parametrize("step", [Noise, Reverb, BandLimit, MuLaw])
+def test_a_step_leaves_the_rows_outside_its_probability_unchanged(augmented, step):
+    assert (augmented(step(probability=0)) == TONE).all()
+    assert 0 < (augmented(step(probability=0.5)) == TONE).all(axis=1).sum() < 8
+
+
+class Shift:
+    def draw(self, generator, shape):
+        assert shape == TONE.shape
+        return generator.uniform(1, 2)
+
+    def apply(self, values, shift):
+        return values.add_(shift)
+
+
+@pytest.mark.parametrize("step", [Shift(), OnWaveform(Shift())], ids=["on the input", "on the waveform"])
+def test_your_own_draw_and_apply_are_keyed_by_the_draw(augmented, step):
+    shifts = augmented(step) - TONE
+    assert np.ptp(shifts, axis=1).max() < 1e-6 and 1 < shifts.min() < shifts.max() < 2
+    assert len(set(shifts[:, 0])) == 8 and np.array_equal(augmented(step) - TONE, shifts)

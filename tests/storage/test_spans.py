@@ -230,3 +230,10 @@ def test_a_folder_of_m4a_trains_through_workers_and_names_the_extra_where_it_is_
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(SettingsError, match=r"speech-datamodule\[ffmpeg\]"):
         read(tmp_path / "train/0.m4a")
+
+
+def test_a_long_file_whose_packets_cannot_be_indexed_is_decoded_whole(tmp_path, monkeypatch):
+    path = encode(tmp_path / "a.m4a", samples := voice(1), "-c:a alac")
+    monkeypatch.setattr(ffmpeg, "LONG_SECONDS", 0.5)
+    monkeypatch.setattr(ffmpeg, "make_index", lambda *_: None)
+    np.testing.assert_array_equal(read(path, 9000, 15000), samples[9000:15000] / 32768)
