@@ -1,4 +1,4 @@
-"""Objects from the forms that a user or a Hydra config gives them in."""
+"""Makes objects and functions from the forms that they take in Python arguments and Hydra configs."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,15 +12,15 @@ from speech_datamodule.options import Options
 
 
 def stated(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that are not null. In the configs of components, null stands for the component's own default."""
+    """Returns the keys that are not null. In a component's config, null means the component's own default."""
     return {name: value for name, value in config.items() if value is not None}
 
 
 def function_from(given: Any, key: str) -> Any:
-    """The function that a mapping with `_target_` names, as the config gives one. Anything else is left as it is.
+    """Returns the function that a mapping with `_target_` names. Any other value is returned unchanged.
 
-    A class, or a function that needs no further argument, is called with the other keys to make the function.
-    Otherwise they are the function's own keyword arguments.
+    If the target is a class, or a function that needs no further argument, it is called with the other keys to make the
+    function. Otherwise those keys become the function's own keyword arguments.
     """
     if not (isinstance(given, Mapping) and "_target_" in given):
         return given
@@ -34,7 +34,10 @@ def function_from(given: Any, key: str) -> Any:
         return target
     function = component({**given, "_partial_": given.get("_partial_", not is_maker)}, key, {})
     if not callable(function):
-        raise SettingsError(f"{key}: {given['_target_']} gave {function!r}. Name a function, or what makes one.")
+        raise SettingsError(
+            f"{key}: {given['_target_']} returned {function!r}, which cannot be called. "
+            "Name a function, or a class or function that makes one."
+        )
     return function
 
 
@@ -47,16 +50,18 @@ def _takes(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
 
 
 def component(given: Any, key: str, named: Mapping[str, Callable[[], Options]], *, keeps_nulls: bool = False) -> Any:
-    """An object as it is; or one made from its name, or from a mapping with `_target_`."""
+    """Makes an object from one of the `named` choices, or from a mapping with `_target_`. Returns others unchanged."""
     if isinstance(given, str):
         if given not in named:
-            raise SettingsError(f"{key} has no {given!r}. Choose from {', '.join(named)}, or give your own.")
+            raise SettingsError(
+                f"{key} has no choice named {given!r}. Choose from {', '.join(named)}, or give your own."
+            )
         return named[given]()
     if not isinstance(given, Mapping):
         return given
     options = dict(given) if keeps_nulls else stated(given)
     if "_target_" not in options:
-        raise SettingsError(f"{key} has a mapping with no _target_. Name the class to make.")
+        raise SettingsError(f"{key} has a mapping with no _target_. Add _target_, with the name of the class.")
     try:
         target = get_object(options["_target_"])
         if isinstance(target, type) and issubclass(target, Options):

@@ -2,7 +2,17 @@
 
 
 class DataError(Exception):
-    """The base of every error about a user's data or settings."""
+    """The base class of every error about your data or settings.
+
+    The message says where the problem is, what caused it and how to fix it. Problems that do not stop a run are logged
+    instead, to the logger `speech_datamodule`.
+
+    Example:
+        try:
+            SpeechToTextDataModule(root="corpus", train="no_such_split").setup("fit")
+        except DataError as error:
+            print(error)
+    """
 
 
 class SettingsError(DataError):
@@ -14,9 +24,17 @@ class ManifestError(DataError):
 
 
 class RowError(DataError):
-    """One row's data cannot be used. This is the only kind of error that `on_error=skip` skips.
+    """Says that one row's data cannot be used. This is the only kind of error that `on_error="skip"` skips.
 
-    Raise it in a task's `load`. The manifest and the row's id are added to the message.
+    Raise it in your task's `load` to mark a row as bad, with the reason as its message. The manifest and the row's id
+    are added to the message for you. It is a kind of `DataError`.
+
+    Example:
+        def load(self, row, draw):
+            audio = row.audio()
+            if not audio.any():
+                raise RowError("its audio is silent.")
+            return audio
     """
 
 
@@ -25,7 +43,7 @@ class LengthError(RowError):
 
 
 class DeniedError(RowError):
-    """The storage refuses access. Some servers say so of a file that does not exist."""
+    """The storage denies access. Some servers also answer this way for a file that does not exist."""
 
 
 class CacheError(DataError):

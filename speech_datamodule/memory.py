@@ -1,7 +1,7 @@
-"""Arrays on recycled memory.
+"""Arrays whose memory is reused.
 
-The system hands out fresh pages one fault at a time, which costs several times more than reading a file
-into them. Rows and batches come and go at the same few sizes, so their memory is kept and used again.
+The system provides fresh memory one page fault at a time, which costs several times more than reading a file into it.
+Rows and batches come and go at the same few sizes, so their memory is kept and used again.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ def recycled(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:
     except IndexError:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         if size >= _HUGE_PAGE_BYTES:
-            # Writing a batch through 4 KiB pages keeps missing the address cache. Not every system has larger ones.
+            # Writing a batch through 4 KiB pages causes many TLB misses. Not every system has huge pages.
             with contextlib.suppress(AttributeError, OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
     # Every view of this array keeps it alive, since it is the first array over the pages.

@@ -1,4 +1,4 @@
-"""The base of the option groups: frozen dataclasses that check their values and name the config key."""
+"""The base class of the option groups: frozen dataclasses that check their values and name the config key."""
 
 import dataclasses
 import difflib
@@ -22,7 +22,7 @@ _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 def _plain(value: Any, hint: Any) -> Any:
-    """The value as a built-in type that a checkpoint can hold. Raises TypeError where it does not fit the hint."""
+    """Converts the value to a built-in type that a checkpoint can hold. Raises TypeError if it does not fit `hint`."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         for choice in arguments:
@@ -60,7 +60,7 @@ def _in_words(hint: Any) -> str:
 
 
 def checked(key: str, value: Any, hint: Any) -> Any:
-    """The value of the config key in its plain form, or an error that says what is allowed."""
+    """Returns the value of a config key as a built-in type, or raises an error that says what is allowed."""
     try:
         return _plain(value, hint)
     except TypeError:
@@ -72,7 +72,7 @@ _hints: Any = functools.cache(typing.get_type_hints)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """A group of options. `key` is where it sits in the config; `check` holds rules beyond the types."""
+    """A group of options. `key` is its place in the config, and `check` tests the rules that types cannot express."""
 
     key: ClassVar[str]
     # Options that name a file. Files may move between a checkpoint and its resume.
@@ -95,7 +95,7 @@ class Options:
         self.check()
 
     def check(self) -> None:
-        """Raise where the values make no sense."""
+        """Raises SettingsError if the values make no sense."""
 
     def require(self, name: str, holds: bool, allowed: str) -> None:
         if not holds:
@@ -118,7 +118,7 @@ class Options:
 
     @classmethod
     def of(cls: type[Group], given: "Group | Mapping[str, Any] | None") -> Group:
-        """The group itself, one made from a mapping of its options, or the defaults."""
+        """Returns `given` if it is already a group. Otherwise makes one from a mapping, or from the defaults."""
         if isinstance(given, cls):
             return given
         if given is not None and not isinstance(given, Mapping):
@@ -142,7 +142,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def local_path(key: str, value: Any) -> Path:
-    """A URL would otherwise pass for a folder named `s3:`."""
+    """Returns the value as a path. A URL is refused, since it would be mistaken for a folder named `s3:`."""
     if is_url(path := str(checked(key, value, PathLike | int))):
         raise SettingsError(
             f"{key} is the URL {without_secrets(path)}. Give a local path, and copy the files afterwards."
@@ -151,7 +151,7 @@ def local_path(key: str, value: Any) -> Path:
 
 
 def absolute(path: PathLike) -> Path:
-    """The path from the folder where the job was launched, which Hydra may since have left."""
+    """Resolves a path against the folder where the job was launched, which Hydra may since have left."""
     from hydra.utils import to_absolute_path
 
     return Path(os.path.abspath(to_absolute_path(os.path.expanduser(path))))

@@ -1,4 +1,4 @@
-"""Work on threads, in order, with little of it held at once."""
+"""Runs work on threads and yields the results in order, holding only a few of them at a time."""
 
 import itertools
 import os

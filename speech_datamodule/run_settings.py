@@ -15,7 +15,24 @@ OnChange = Literal["raise", "new_epoch", "continue"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loader(Options):
-    """How batches are fetched. None of this changes what is in them."""
+    """Sets how batches are fetched. None of these options changes what is in a batch.
+
+    Unlike the other settings, `data.loader` may be assigned after the DataModule is made. It may also change at a
+    resume.
+
+    Args:
+        num_workers: The number of worker processes for each rank. 0 loads batches in the trainer's own process. None
+            chooses the machine's cores per local rank less one, at most 8. For remote data it chooses at least 4. It
+            never chooses more workers than the loader has batches.
+        prefetch_factor: The number of batches that each worker loads in advance, as in torch.
+        persistent_workers: Keeps the workers alive between epochs, as in torch. Forked evaluation workers never
+            persist.
+        pin_memory: Puts batches in pinned memory, for a faster copy to the GPU. None is true when feeding a GPU.
+        multiprocessing_context: How workers are started: `fork`, `spawn` or `forkserver`. None is Python's default.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", loader=Loader(num_workers=4))
+    """
 
     key = "data.loader"
 
@@ -32,7 +49,22 @@ class Loader(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BadRows(Options):
-    """A run stops once a set has over `always_allowed` bad rows, and over `max_share` of an epoch has been skipped."""
+    """Sets how often a failed read is retried, and how many bad rows `on_error="skip"` may skip.
+
+    With `skip`, a run stops once it exceeds both `max_share` and `always_allowed`. The counts cover all ranks together.
+
+    Args:
+        max_share: The largest share of a whole training epoch or evaluation set that may be skipped, from 0 to 1. An
+            epoch's count is kept across resumes.
+        always_allowed: The number of different bad rows that the training data, or an evaluation set, may have whatever
+            their share.
+        retries: The number of further tries after a transient read error or a failed remote request, from 0 to 6. The
+            first waits 0.05 s, and each later one waits four times as long as the one before.
+
+    Example:
+        bad_rows = BadRows(max_share=0.01, always_allowed=0)
+        data = SpeechToTextDataModule(root="corpus", train="train_en", on_error="skip", bad_rows=bad_rows)
+    """
 
     key = "data.bad_rows"
 
@@ -47,6 +79,8 @@ class BadRows(Options):
 
 
 class RunSettings:
+    """Checks and holds the settings that every DataModule has."""
+
     def __init__(self, settings: Settings) -> None:
         self.seed: int = settings.check("seed", int)
         self.batching = settings.convert("batching", Batching.of)

@@ -1,4 +1,4 @@
-"""A DataModule's arguments, on their way from what a user wrote to checked values."""
+"""Holds a DataModule's arguments while they are checked and converted."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ Group = Mapping[str, Any] | None
 
 
 class Settings(dict[str, Any]):
-    """All the arguments, by name. Each collaborator checks its own, and leaves the checked value here.
+    """All the arguments, by name. Each part of the engine checks its own, and stores the checked value here.
 
     A checkpoint is written from this one mapping, so no argument can be forgotten.
     """

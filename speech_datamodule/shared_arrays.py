@@ -1,4 +1,4 @@
-"""Large arrays that every rank and worker of a node maps from one file, where each would otherwise hold a copy."""
+"""Large arrays that all ranks and workers of a node map from one file, instead of each holding a copy."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +11,15 @@ from speech_datamodule.cache import Cache, put_back
 from speech_datamodule.errors import CacheError
 from speech_datamodule.mapping import LARGE_BYTES, mapped, mapping_at
 
-# Gives an array with the same values, which may be read-only.
-Share = Callable[[np.ndarray], np.ndarray]
+# A function that returns an array with the same values, which may be read-only.
+ShareArray = Callable[[np.ndarray], np.ndarray]
 
 
 def shared(cache: Cache, array: np.ndarray) -> np.ndarray:
-    """The file is named by its content, so ranks that computed the same array find each other's."""
+    """Returns the array, mapped from a cache file if it is large.
+
+    The file is named by its content, so ranks that computed the same array use the same file.
+    """
     if array.nbytes < LARGE_BYTES or mapping_at(array.ctypes.data):
         return array
     content = np.ascontiguousarray(array).data
@@ -28,12 +31,12 @@ def shared(cache: Cache, array: np.ndarray) -> np.ndarray:
 
 
 def narrowed(rows: np.ndarray) -> np.ndarray:
-    """Row numbers in half the space, if they fit."""
+    """Returns row numbers as 32-bit integers if they fit, which halves their memory."""
     return rows.astype(np.int32, copy=False) if rows.max(initial=0) < 2**31 else rows
 
 
 def by_reference(array: np.ndarray | None) -> Any:
-    """What to pickle in place of an array. One that lies in a mapped file is then mapped again, and not copied."""
+    """Returns what to pickle in place of an array. An array in a mapped file is then mapped again, not copied."""
     if array is None or not array.flags.c_contiguous or not (found := mapping_at(array.ctypes.data)):
         return array
     put_back(found.path, found.content)

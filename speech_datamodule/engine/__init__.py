@@ -1,1 +1,1 @@
-"""The contract that tasks are written on, and the engine that runs them. Nothing here knows Lightning."""
+"""The interface that tasks implement, and the engine that runs them. Nothing here knows about Lightning."""

@@ -1,4 +1,4 @@
-"""Puts a reader, a front end and a task together, and gives the plans and the builders."""
+"""Joins a reader, a front end and a task, and provides the plans and the batch builders."""
 
 import dataclasses
 import functools
@@ -61,7 +61,7 @@ class Engine:
         return self.reader
 
     def step_seconds(self) -> float:
-        """One step of the model's input."""
+        """Returns the duration of one step of the model's input."""
         return self.front_end.step_seconds if self.front_end else self.speech.step_seconds()
 
     # Splits and assets
@@ -80,7 +80,7 @@ class Engine:
         return assets.get(_TASK_ASSETS, {})
 
     def make_assets(self) -> None:
-        """All those that the training data determines."""
+        """Makes all the assets that come from the training data."""
         self.task_assets()
         if self.front_end:
             self.front_end.make_assets()
@@ -104,9 +104,12 @@ class Engine:
         return self.store.once("schedule", lambda: Schedule(training.plan, training.row_multiple, self._counts_of))
 
     def whole_epoch(self, epoch: int, world_size: int) -> Sequence[WorkOrder]:
-        """Made apart from `schedule`, whose arrays training is using."""
+        """Returns an epoch's batches. It makes its own `Schedule`, since training is using the shared one's arrays."""
         if epoch < 0 or world_size < 1:
-            raise SettingsError(f"There is no plan for epoch {epoch} on {world_size} ranks. Epochs count from 0.")
+            raise SettingsError(
+                f"There is no plan for epoch {epoch} on {world_size} ranks. Give an epoch of 0 or more, and a "
+                "world_size of 1 or more."
+            )
         training = self.training()
         return Schedule(training.plan, training.row_multiple).rest(Position(epoch), world_size).orders
 
@@ -143,7 +146,7 @@ class Engine:
         )
 
     def prepare(self, roles: Sequence[str]) -> None:
-        """Fills the cache, and raises any error that the settings or the manifests hold."""
+        """Fills the cache, and raises any error that can be found from the settings and the manifests."""
         has_training = "train" in roles and bool(self.reader.splits["train"])
         for role in roles:
             if role == "train" and has_training:
@@ -153,7 +156,7 @@ class Engine:
                 continue
             for table in self.reader.served_tables(role):
                 self.evaluation(table)
-                # With no training data, a checkpoint may yet bring the assets that a builder needs.
+                # With no training data, a checkpoint may still supply the assets that a builder needs.
                 if has_training:
                     self.evaluation_builder(table, role)
 
@@ -176,15 +179,14 @@ class Engine:
         return self.task.needs_text and not split.is_only_predicted
 
     def _checked(self, split: Split) -> Split:
-        """Unless bad rows are skipped, one that its manifest's reader has found stops the run before it starts."""
+        """Stops the run before it starts if reading a manifest found a bad row, unless bad rows are skipped."""
         for table in split.corpus.tables if self.run.on_error == "raise" else ():
             for column in table.problem_columns(needs_text=self._needs_text(split)):
                 is_bad = pc.not_equal(table.columns[column], "").to_numpy(zero_copy_only=False)
                 excluded = self.speech.excluded(Corpus([table]))
                 for index in np.flatnonzero(is_bad if excluded is None else is_bad & ~excluded)[:1].tolist():
                     raise ManifestError(
-                        f"{table.manifest}, {table.value(column, index)}. To pass over bad rows, set "
-                        "data.on_error=skip."
+                        f"{table.manifest}, {table.value(column, index)}. To skip bad rows, set data.on_error=skip."
                     )
         return split
 
@@ -198,7 +200,7 @@ class Engine:
         context, front_end, corpus = self.context(split), self.front_end, split.corpus
         source = RowSource(
             corpus=corpus,
-            # Ours ask for each asset as they need it. Prediction, for one, needs no tokenizer.
+            # Built-in tasks ask for each asset when they need it. Prediction, for example, needs no tokenizer.
             assets={} if self.task.is_built_in else self.task_assets(),
             rows=self.speech.rows(corpus) if self.is_speech else None,
             inputs=front_end.inputs(corpus, is_training=split.is_training) if front_end else None,

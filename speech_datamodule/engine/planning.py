@@ -28,12 +28,13 @@ from speech_datamodule.sampling.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.sampling.stages import StagedPlan
 from speech_datamodule.sampling.token_caps import by_class_then_length, token_classes
 from speech_datamodule.sampling.training import LengthPlan
-from speech_datamodule.shared_arrays import Share, narrowed
+from speech_datamodule.shared_arrays import ShareArray, narrowed
 
 _OVERHANG_SECONDS = 0.025
 _OLD_PLAN = (
-    "This run keeps the plan that an earlier release gave it, whose epochs stray from data.mixing.epoch_hours. For "
-    "the corrected one, change that setting a little and set data.on_change=new_epoch."
+    "This run was started with an earlier release, whose epochs can differ from data.mixing.epoch_hours in length. It "
+    "keeps that plan so that it resumes exactly. To switch to the corrected plan, change epoch_hours a little and set "
+    "data.on_change=new_epoch."
 )
 
 
@@ -86,7 +87,7 @@ class Measured:
         caps = dataclasses.replace(self.caps, tokens=batching.max_tokens, joint=joint)
         return dataclasses.replace(self, tokens=tokens, too_long=too_long, caps=caps)
 
-    def shared(self, share: Share) -> "Measured":
+    def shared(self, share: ShareArray) -> "Measured":
         lengths = share(self.lengths)
         costs = lengths if self.costs is self.lengths else share(self.costs)
         tokens = None if self.tokens is None else share(self.tokens)
@@ -99,9 +100,9 @@ class Measured:
         batching: Batching,
         seed: int,
         version: int,
-        share: Share = np.asarray,
+        share: ShareArray = np.asarray,
     ) -> Training:
-        """`rules` marks the rows to drop, under each reason. What the plan keeps goes through `share`."""
+        """Plans training. `rules` marks the rows to drop, by reason. Arrays that the plan keeps go through `share`."""
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
         rows, stages = share(narrowed(np.flatnonzero(kept))), mixing.stages()
         strata = _strata(self.corpus, kept, mixing)
@@ -154,24 +155,24 @@ class Measured:
         name, warnings = self.corpus.tables[0].name, []
         rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
         if left_out := len(self.costs) - len(rows):
-            warnings.append(f"{name} leaves out {left_out} row(s) of data.filter.exclude.")
+            warnings.append(f"{name} leaves out {left_out} row(s) that are listed in data.filter.exclude.")
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
-            warnings.append(f"{name} has rows that are served whole though too long: {list_dropped(counts)}.")
+            warnings.append(f"{name} has rows that exceed a cap, and are still served whole: {list_dropped(counts)}.")
         tokens = self.tokens if self.caps.counts_tokens else None
         return Evaluation(evaluation_batches(self.costs, rows, self.caps, tokens), " ".join(warnings))
 
 
 def rows_per_batch(batching: Batching, seconds: float, step_seconds: float, subject: str) -> int:
-    """How many rows of one length a batch may hold. `subject` names such a row, for the error."""
+    """Returns how many rows of one length a batch may hold. `subject` names such a row in the error message."""
     cost = int(batching.padded_lengths(np.array([ticks(seconds)]), step_seconds * TICKS_PER_SECOND)[0])
     cap = ticks(batching.max_seconds) if batching.max_seconds else None
     if cost > (cap or cost) or seconds > (batching.pad_to_seconds or seconds):
-        raise SettingsError(f"{subject} exceeds data.batching.max_seconds or pad_to_seconds. Raise it.")
+        raise SettingsError(f"{subject} exceeds data.batching.max_seconds or pad_to_seconds. Raise that limit.")
     return Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1).rows_within(cost)
 
 
 def window_batches(counts: np.ndarray, batch_rows: int) -> Sequence[WorkOrder]:
-    """Each row once for each of its windows, in order. So a draw's number is its window's place among all of them."""
+    """Batches each row once for each of its windows, in order. A draw's number is then its window's index."""
     rows = np.arange(len(counts)).repeat(counts)
     return cut(rows, np.array(Bucket(len(rows), batch_rows).batch_sizes()), epoch=0)
 
@@ -197,7 +198,8 @@ def token_rules(tokens: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
 def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> list[Stratum]:
     if mixing.columns and not any(table.column_for(mixing.by) for table in corpus.tables):
         raise SettingsError(
-            f"data.mixing.by is {mixing.by!r}, which no manifest has. Name a column, language or split."
+            f"data.mixing.by is {mixing.by!r}, but no training manifest has such a column. Set it to language, "
+            "split or the name of a column."
         )
     strata = []
     for table, start in zip(corpus.tables, corpus.starts, strict=False):
@@ -214,7 +216,7 @@ def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> list[Stratum]:
 
 
 def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[str, np.ndarray]]:
-    """The rows of each group in the table. Rows with no language are a group of their own split."""
+    """Yields each group's name and rows. Rows with no language form one group, named after their split."""
     if by != "language":
         codes, names = table.categories((by != "split" and table.column_for(by)) or "")
     else:

@@ -21,14 +21,15 @@ from speech_datamodule.resume.own_settings import own_settings
 from speech_datamodule.sampling.training import PLAN_VERSION
 from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE
 
-# These change where and how the work is done, and not its result. A checkpoint must never turn on allow_commands.
+# These settings change where and how the work is done, but not its result. allow_commands is here because a checkpoint
+# must never turn it on.
 _UNSAVED = ("cache_dir", "loader", "on_change", "handle_signals", "allow_commands", "remote", "features_on_device")
-# These are saved, and may change at a resume: the data that they lead to is compared instead.
+# These are saved, but may change at a resume. The data that they point to is compared instead.
 _FREE_TO_CHANGE = (
     *("root", "train", "val", "test", "predict", "audio_root", "n_frames_unit", "manifest"),
     *("extras", "on_error", "bad_rows", "seed_model", "windows"),
 )
-# These can hold a user's own object. A tokenizer is known by its behaviour instead.
+# These can hold a user's own object. A tokenizer is compared by its behaviour instead.
 _COMPONENTS = ("task", "features", "transforms", "split_transforms", "augment", "tokens")
 # These decide what a model is given in evaluation.
 _INPUTS = (
@@ -49,7 +50,7 @@ class Record:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._store = engine, engine.store
-        # Now, before any is called, so that the counters and caches inside them are as they will be at a resume.
+        # Read now, before any component is called, so that their counters and caches are as they will be at a resume.
         self._components_at_first = self._components()
 
     def saved_settings(self) -> dict[str, Any]:
@@ -60,7 +61,8 @@ class Record:
         if self._store.has_made("training"):
             self._engine.make_assets()
             fingerprint, at_first, now = self.fingerprint("train"), self._components_at_first, self._components()
-            # What has changed inside a user's component since it was given to us, such as a counter, is no setting.
+            # A value that has changed inside a user's component since we were given it, such as a counter, is not a
+            # setting.
             moved = {key for key, value in at_first.items() if now.get(key) != value}
             kept = {key: value for key, value in fingerprint["components"].items() if key not in moved}
             fingerprint = fingerprint | {"components": kept}
@@ -69,11 +71,14 @@ class Record:
         return {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
 
     def fingerprint(self, role: str) -> dict[str, Any]:
-        """All that the batches of this role are made from."""
+        """Returns a summary of everything that this role's batches are made from."""
         return self._store.once(("fingerprint", role), lambda: self._fingerprint(role))
 
     def changes_since(self, saved: dict[str, Any] | None) -> str:
-        """In words, and empty if there are none. A run that has not changed keeps the plan that it began with."""
+        """Describes what has changed since the saved fingerprint, or returns "" if nothing has.
+
+        A run that has not changed keeps the version of the plan that it began with.
+        """
         if saved is None:
             return ""
         saved = upgraded(saved, self._engine.training())
@@ -96,7 +101,7 @@ class Record:
             self._store.tell(f"The model will get other inputs than it was trained on: {'; '.join(found)}.")
 
     def warn_of_unknown_tokens(self, saved: dict[str, Any]) -> None:
-        """In the manifests that the checkpoint did not train on."""
+        """Warns if the tokenizer cannot encode the text of a manifest that the checkpoint did not train on."""
         engine, now = self._engine, self.fingerprint("train")["data"]
         known = [table["columns"] for table in saved["data"]]
         for table, own in zip(engine.reader.tables("train"), now, strict=True):
@@ -112,7 +117,7 @@ class Record:
                     )
 
     def _excluded(self) -> list[str] | None:
-        """For `replay`, since the file that lists them may be edited."""
+        """Returns which rows are excluded. `replay` needs this, since the file that lists them may be edited."""
         if self._engine.run.filter.exclude is None:
             return None
         speech, corpus = self._engine.speech, self._engine.reader.training_corpus()
@@ -143,7 +148,7 @@ class Record:
         if role != "train":
             plan = of_evaluation(map(engine.evaluation, tables)) | reader.plan_facts(Corpus(tables))
             return {"settings": describe({"batching": engine.run.batching}), "data": data, "plan": plan}
-        # Now, since it takes the same digests, and saving a checkpoint must need nothing from the cache.
+        # Done now, since it needs the same digests, and saving a checkpoint must not depend on the cache.
         engine.served_rows()
         sounds = engine.front_end.other_sounds() if engine.front_end else {}
         return {

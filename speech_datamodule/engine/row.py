@@ -31,12 +31,28 @@ class RowSource:
 
 
 class Row:
-    """`row[column]` is a cell, under the manifest's own name for the column or under ours."""
+    """One row of a manifest, with methods that read its audio and features. `Task.load` is given one.
+
+    `row["room"]` returns a cell, by the manifest's own name for the column or by its standard name (docs/formats.md).
+    `id`, `speaker`, `label` and the languages are always text, and so are a CSV's other cells. In JSON and Parquet,
+    other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
+
+    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `get`, `audio`, `features`.
+
+    Attributes:
+        number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
+            these numbers in the batch, under `"rows"`.
+
+    Example:
+        def load(self, row, draw):
+            first_half = row.audio(seconds=row.seconds / 2, sample_rate=8000)
+            return row.id, first_half, row.get("speaker", "unknown")
+    """
 
     __slots__ = ("_main_parts", "has_used_front_end", "number", "seconds_read", "source")
 
     def __init__(self, source: RowSource, number: int) -> None:
-        # Rows are numbered on through a split's manifests, as in `plan`.
+        # Rows are numbered through all of a split's manifests, as in `plan`.
         self.source, self.number = source, number
         self.seconds_read, self.has_used_front_end = 0.0, False
         self._main_parts: dict[Any, Part] = {}
@@ -53,7 +69,12 @@ class Row:
         return self.get(column) is not None
 
     def get(self, column: str, default: Any = None) -> Any:
-        """The cell, or `default` if this row's manifest has no such column or the row has no value in it."""
+        """Returns a cell of a column that some manifests or rows may lack.
+
+        Args:
+            column: The manifest's own name for the column, or its standard name.
+            default: What to return if this row's manifest has no such column, or if the cell is empty.
+        """
         number, index = self.source.corpus.locate(self.number)
         table = self.source.corpus.tables[number]
         value = table.value(table.own_column(column) or "", index)
@@ -61,21 +82,22 @@ class Row:
 
     @property
     def id(self) -> str:
+        """The row's id."""
         return self.source.corpus.value("id", self.number)
 
     @property
     def seconds(self) -> float:
-        """The row's length, as its manifest or else its header gives it."""
+        """The row's length in seconds, from the manifest or else from the audio's header."""
         return self._rows.declared_seconds(*self.source.corpus.locate(self.number))
 
     @property
     def start_seconds(self) -> float:
-        """Where this window for prediction starts in the row that it was cut from. It is 0 for any other row."""
+        """For a window in prediction, where it starts in the row that it was cut from. Otherwise it is 0."""
         return self.source.corpus.value(WINDOW_START, self.number) or 0.0
 
     @property
     def assets(self) -> Mapping[str, Any]:
-        """What the task's `make_assets` gave."""
+        """What the task's `make_assets` returned, or a checkpoint's copy of that."""
         return self.source.assets
 
     def audio(
@@ -88,21 +110,31 @@ class Row:
         channels: int | Sequence[int] | Literal["all"] | None = None,
         aligned: bool = True,
     ) -> torch.Tensor:
-        """Float32 samples from -1 to 1. Only the part that is asked for is decoded.
+        """Returns the row's audio as float32 samples from -1 to 1. Only the part that you ask for is decoded.
+
+        The result is never augmented.
 
         Args:
-            column: Any column that names audio, in any kind of storage.
-            start: In seconds from the start of the row. If the row is a span of a longer file, that is the span's.
-            seconds: How much to read. The result is shorter if the row ends sooner.
-            sample_rate: The audio is resampled if it has another rate.
-            channels: By default the result is mono: the channel that the manifest names, or else the mean. A number
-                picks one channel. A list or "all" gives (channels, samples).
-            aligned: A further column is taken to be another version of the row's audio. It shares the row's span,
-                must have its length, and gives the same number of samples. Set this to false for a file of its own,
-                such as an enrolment utterance.
+            column: Any column that names audio, in any kind of storage. In a tar shard, `a.clean.wav` is the column
+                `clean`.
+            start: Where to start, in seconds from the start of the row. The row may itself be a span of a longer file.
+                None is the row's start.
+            seconds: How much to read. The result is shorter if the row ends sooner. None reads to the row's end.
+            sample_rate: The result's sample rate. Audio at another rate is resampled.
+            channels: None returns mono: the channel that the manifest names, or else the mean of all. A number picks
+                one channel, counting from 0. A list or `"all"` returns the shape (channels, samples).
+            aligned: Treats a column other than the main one as another version of the row's audio. It then shares the
+                row's span, and returns the same number of samples as the main column. Up to 0.1 s is cut off or filled
+                with silence, and a greater difference makes the row bad. Set it to false for an unrelated file, such as
+                an enrolment utterance.
+
+        Raises:
+            RowError: The audio cannot be read, or `start` is not before the row's end.
         """
         if not isinstance(column, str):
-            raise SettingsError(f"row.audio was given {column!r} for its column. Write a time as start= or seconds=.")
+            raise SettingsError(
+                f"row.audio was given {column!r} for its column. Give a time by name, as start= or seconds=."
+            )
         start, seconds = (None if value is None else float(value) for value in (start, seconds))
         for name, value in (("start", start), ("seconds", seconds), ("sample_rate", sample_rate)):
             if value is not None and not (math.isfinite(value) and (value > 0 or (name == "start" and value == 0))):
@@ -129,16 +161,17 @@ class Row:
     def features(
         self, draw: Draw, waveform: torch.Tensor | None = None, *, sample_rate: int = 16000, view: int = 0
     ) -> torch.Tensor:
-        """The model's input, made by the DataModule's `features`, `normalize`, `transforms` and `augment`.
+        """Returns the model's input, made by the DataModule's `features`, `normalize`, `transforms` and `augment`.
 
-        Augmentation applies in training only. With `features="waveform"`, the result is the augmented samples.
+        By default that is normalised fbank, as (frames, bins). With `features="waveform"`, it is the augmented samples.
+        Augmentation applies in training only.
 
         Args:
-            draw: The one that `load` was given.
-            waveform: Mono samples, which are left unchanged. By default it is the whole row, which may then also be
-                stored features.
-            sample_rate: That of `waveform`.
-            view: Each number gives other random augmentation, for several views of one row.
+            draw: The draw that `load` was given.
+            waveform: Mono samples that you cropped or mixed, which are left unchanged. None uses the whole row, which
+                may then also be stored features.
+            sample_rate: The sample rate of `waveform`.
+            view: Each number gives different random augmentation, for making several views of one row.
         """
         if not isinstance(draw, Draw) or isinstance(waveform, str):
             raise SettingsError(

@@ -20,12 +20,24 @@ _LONGEST_PLANNED_SECONDS = 1e9
 
 
 class Split:
-    """`Task.lengths` and `Task.make_assets` are given one. `len(split)` is its number of rows, before any filter."""
+    """The rows of the training data, or of one evaluation set. `Task.lengths` and `Task.make_assets` are given one.
+
+    `len(split)` is its number of rows, before any filter.
+
+    Members: `seconds`, `column`, `is_training`, `assets`.
+
+    Attributes:
+        is_training: Whether this is the training data.
+
+    Example:
+        def make_assets(self, split):
+            return {"speakers": sorted(set(split.column("speaker"))), "hours": split.seconds.sum() / 3600}
+    """
 
     def __init__(
         self, engine: "Engine", corpus: Callable[[], Corpus], *, is_training: bool, is_prediction: bool = False
     ) -> None:
-        # The manifests are read only when they are needed, since a checkpoint may bring all that is asked for.
+        # The manifests are read only when they are needed, since a checkpoint may supply all that is asked for.
         self.engine, self._read, self.is_training = engine, corpus, is_training
         self.is_prediction = is_prediction
 
@@ -34,16 +46,20 @@ class Split:
 
     @property
     def seconds(self) -> np.ndarray:
-        """Each row's length, as its manifest or else its header gives it."""
+        """An array of each row's length in seconds, from the manifest or else from the audio's header."""
         return self.ticks / TICKS_PER_SECOND
 
     @property
     def assets(self) -> Mapping[str, Any]:
-        """What the task's `make_assets` gave."""
+        """What the task's `make_assets` returned, or a checkpoint's copy of that."""
         return self.engine.task_assets()
 
     def column(self, name: str) -> list[Any]:
-        """Each row's value in that column. A row that lacks it has None, or empty text."""
+        """Returns a list of each row's value in a column. A row that lacks it has None, or empty text.
+
+        Args:
+            name: The manifest's own name for the column, or its standard name.
+        """
         values: list[Any] = []
         for table in self.corpus.tables:
             cells = table.values(column := table.require_column(name, is_own=True))
@@ -65,7 +81,7 @@ class Split:
         return self.engine.speech.rows(self.corpus).lengths()
 
     def measure(self, seconds: Any = None, tokens: np.ndarray | None = None) -> Measured:
-        """What each row costs in a batch, if it lasts these seconds or else its declared length."""
+        """Works out what each row costs in a batch. If `seconds` is None, the declared lengths are used."""
         engine, lengths = self.engine, self.ticks if seconds is None else self._as_ticks(seconds)
         stretch = engine.front_end.stretches()[1] if engine.front_end and self.is_training else 1.0
         batching, step = engine.run.batching, engine.step_seconds()
@@ -73,7 +89,7 @@ class Split:
         return measured if tokens is None else measured.with_targets(tokens, batching, step)
 
     def filter_rules(self) -> dict[str, np.ndarray]:
-        """The rows that data.filter drops for their id or their whole length, under each reason."""
+        """Returns masks of the rows that data.filter drops for their id or their whole length, by reason."""
         excluded = self.engine.speech.excluded(self.corpus)
         rules = {} if excluded is None else {"listed in data.filter.exclude": excluded}
         return rules | duration_rules(self.ticks, self.engine.run.filter)
@@ -90,7 +106,7 @@ class Split:
         seconds = np.asarray(given, dtype=np.float64)
         if seconds.shape != (len(self),) or not ((seconds >= 0) & (seconds <= _LONGEST_PLANNED_SECONDS)).all():
             raise SettingsError(
-                f"{type(self.engine.task).__name__}.lengths gave an array of shape {seconds.shape} for "
-                f"{len(self)} rows, or a value that is negative or not finite. Give each row its number of seconds."
+                f"{type(self.engine.task).__name__}.lengths returned an array of shape {seconds.shape} for "
+                f"{len(self)} rows. Return one number of seconds for each row, which is finite and not negative."
             )
         return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)

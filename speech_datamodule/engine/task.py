@@ -1,4 +1,4 @@
-"""What a task is. Users' tasks and our own are written on this one contract."""
+"""The base class of all tasks, both users' and built-in ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -18,58 +18,85 @@ from speech_datamodule.sampling.plans import Evaluation, Training
 
 
 class Task(ToolSupport, SavedByFields, ABC):
-    """Says how rows become a batch. Write `load` and `collate`, and give the task to `TaskDataModule`.
+    """The base class of your own task, which says how rows become a batch.
 
-    Make it a dataclass. Its fields are then saved in checkpoints, and a changed one is named at a resume.
+    Write `load` and `collate`, and give an instance to `TaskDataModule`. Make the class a dataclass: its fields are
+    then saved in checkpoints, and a resume names any that changed. docs/tasks.md teaches this step by step. Methods
+    that are not listed here are for the built-in tasks, and may change between releases.
 
-        @dataclass(frozen=True)
+    Members: `load`, `collate`, `lengths`, `make_assets`.
+
+    Example:
         class Unlabelled(Task):
             def load(self, row, draw):
                 return row.audio()
 
             def collate(self, items):
-                audio, lengths = pad(items)
-                return {"audio": audio, "lengths": lengths}
+                return pad(items)
 
-    docs/tasks.md teaches these two methods, `lengths` and `make_assets`. The rest are for the built-in tasks.
+        audio, lengths = TaskDataModule(Unlabelled(), root="corpus", train="train_de").batch_at(index=0)
     """
 
     @abstractmethod
     def load(self, row: Row, draw: Draw) -> Any:
-        """Returns anything that `collate` needs of one row. It runs in a worker, and must keep no state.
+        """Returns whatever `collate` needs from one row. It runs in a worker, once for each row of a batch.
 
-        Take random numbers from `draw.generator`. Raise `RowError` for a row that `on_error=skip` may skip.
+        The result must depend only on the row, the draw and the task's fields, so keep no counter or other state.
+
+        Args:
+            row: The row to read.
+            draw: This use of the row. Take random numbers from `draw.generator`.
+
+        Raises:
+            RowError: Raise it to mark the row as bad, so that `on_error="skip"` can skip it. Any other exception always
+                stops the run.
         """
 
     @abstractmethod
     def collate(self, items: list[Any]) -> Any:
-        """Returns the batch. Tensors in dicts, lists, tuples and dataclasses are pinned and moved to the device."""
+        """Returns the batch. Tensors in dicts, lists, tuples and dataclasses are pinned and moved to the device.
+
+        Args:
+            items: What `load` returned for each row of the batch.
+        """
 
     def lengths(self, split: Split) -> np.ndarray:
-        """The seconds that each row takes up in a batch, which batches are planned from. Override it if you crop."""
+        """Returns an array of the seconds that each row takes up in a batch. Override it if your task crops.
+
+        Batches are capped and bucketed by these lengths, which by default are the whole rows'. They are trusted, so
+        they must not be shorter than what `load` returns.
+
+        Args:
+            split: The training data, or one evaluation set.
+        """
         return split.seconds
 
     def make_assets(self, split: Split) -> Mapping[str, Any]:
-        """Plain values that a model depends on, such as a label map. They are read back as `row.assets`.
+        """Returns a dict of values that a model depends on, such as a label map. By default it is empty.
 
-        It is given the training data. A checkpoint holds the result, which then replaces what the data would give.
+        The values must be plain: dicts, lists, numbers and text. You read them back as `row.assets`, `split.assets` and
+        `data.assets`. A checkpoint saves them, and its copy is used after a resume or `from_checkpoint`.
+
+        Args:
+            split: The training data.
         """
         return {}
 
     # The optional methods that the built-in tasks use. docs/architecture.md lists them.
 
-    # Our own tasks never draw from the global generators, so they are spared the time that seeding those takes.
+    # True for this package's tasks, and false for users'. A built-in task fetches its own assets, and never draws from
+    # the global generators, so it runs without the seeding and the other guards of `GuardedBuilder`.
     is_built_in: ClassVar[bool] = False
 
     # Whether a row with no text is a bad row, other than in prediction.
     needs_text: ClassVar[bool] = False
 
     def for_split(self, split: Split, source: RowSource) -> "Task":
-        """The task that workers get for this split. It may be a copy that holds more, such as a tokenizer."""
+        """Returns the task that workers get for this split. It may be a copy that holds more, such as a tokenizer."""
         return self
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> Any:
-        """A faster way to the batch that `load` and `collate` would give. None means that they must be used."""
+        """A faster way to make the batch that `load` and `collate` would. Returns None to use those instead."""
         return None
 
     def plan_training(self, split: Split) -> Training:
@@ -83,9 +110,9 @@ class Task(ToolSupport, SavedByFields, ABC):
         return table.movable_columns()
 
     def unsaved_settings(self, split: Split) -> dict[str, Any]:
-        """What else shapes the batches, by config key. A change in it is named at a resume."""
+        """Returns anything else that shapes the batches, by config key. A resume names any change in it."""
         return {}
 
     def measure_batch(self, batch: Any) -> Usage | None:
-        """For `DataMonitor`. With None, the audio that `load` read is measured."""
+        """Measures a batch for `DataMonitor`. If it returns None, the audio that `load` read is measured."""
         return None

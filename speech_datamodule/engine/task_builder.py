@@ -33,7 +33,7 @@ class TaskBuilder(BatchBuilder[Loaded]):
         return (given := Row(self.source, row)), self.task.load(given, draw)
 
     def build(self, order: WorkOrder, result: BatchResult) -> None:
-        # Where reads wait for a network, it is quicker to load the rows side by side.
+        # When reads wait for a network, loading the rows concurrently is quicker than the task's fast path.
         if self.context.concurrent_reads == 1 and not self._has_bad_rows:
             with contextlib.suppress(RowError):
                 result.batch = self.task.build_batch(order, self.context.draws(order))
@@ -47,7 +47,7 @@ class TaskBuilder(BatchBuilder[Loaded]):
         result.usage = self.task.measure_batch(result.batch) or _usage_of(rows)
 
     def finished(self, order: WorkOrder) -> Any:
-        """The batch, built here and now, with any work that is left to the device done on the CPU."""
+        """Builds the batch in this process. Any work that is normally left to the device is done on the CPU."""
         if (built := self[order]).error:
             raise built.error
         return built.batch.to("cpu") if isinstance(built.batch, Batch) else built.batch
@@ -85,10 +85,10 @@ class GuardedBuilder(TaskBuilder):
             before, loaded = globals_state(), super().load_all(order, result)
             if globals_state() == before:
                 return loaded
-            # Threads share those generators, so their numbers would depend on which row was quickest.
+            # Threads share those generators, so their numbers would depend on which row finished first.
             log.warning(
                 "%s.load draws from a global random generator, so remote rows are now read one at a time. "
-                "Use draw.generator to read them side by side.",
+                "Use draw.generator instead, so that they can be read concurrently.",
                 type(self.task).__name__,
             )
             self._loads_on_threads, result.problems, result.substituted = False, [], False

@@ -17,7 +17,7 @@ class Problem(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """The first row of a batch: its input as (frames, bins) or as samples, and its tokens in words."""
+    """The first row of a batch: its input as (frames, bins) or as samples, and its tokens as readable text."""
 
     inputs: torch.Tensor | None = None
     tokens: str = ""
@@ -35,7 +35,7 @@ class ToolSupport:
         return {}
 
     def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
-        """For a resume with a new manifest. It takes few rows, so that training soon starts."""
+        """For a resume with a new manifest. It samples only a few rows, so that training starts soon."""
         return {}
 
     def costliest_settings(self) -> dict[str, Any]:
@@ -46,8 +46,8 @@ class ToolSupport:
         """For `inspect`. By default it shows the row's own audio."""
         return Preview()
 
-    def check_split(self, split: "Split") -> list[Problem]:
-        """What is wrong with one source as a whole."""
+    def check_split(self, split: Split) -> list[Problem]:
+        """For `check`: the problems of one source as a whole."""
         return []
 
     def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
@@ -55,7 +55,7 @@ class ToolSupport:
         return None
 
     def reads_only_mono_audio(self, table: Table) -> bool:
-        """If not, `check` also calls `load` on each row, and `pack` refuses to leave the rest behind."""
+        """If false, `check` also calls `load` on each row, and `pack` refuses, since it would lose the other data."""
         return False
 
     def files_beside_pack(self, split: Split) -> dict[str, Path]:

@@ -1,1 +1,1 @@
-"""The DataModule base class, and all that follows a Trainer."""
+"""The DataModule base class, and the code that keeps it in step with a Trainer."""

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning import internals
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart
-from speech_datamodule.lightning.resumed_epoch import go_on
-from speech_datamodule.loading.workers import explain_torchs_error
+from speech_datamodule.lightning.resumed_epoch import align_resumed_epoch
+from speech_datamodule.loading.workers import explain_worker_death
 from speech_datamodule.reporting import log
 from speech_datamodule.resume.checkpoint_files import STATES_KEY, read_plain, states_in
 from speech_datamodule.resume.fingerprint import identity
@@ -24,12 +24,13 @@ _NEXT_EPOCHS_KEY = "speech_datamodule_next_epochs"
 
 @dataclasses.dataclass
 class _Resume:
-    """What we know of a checkpoint until training starts. `states` is None if there is none, or it is unread."""
+    """What we know of a checkpoint until training starts. `states` is None if there is none, or it is not read yet."""
 
     states: list[dict[str, Any]] | None = None
     trackers: list["Tracker"] = dataclasses.field(default_factory=list)
     restart: Restart | None = None
-    # The user's hook chose the loaders while Lightning was at another epoch than the one that it goes on in.
+    # True if the user's hook chose the loaders while Lightning was at a different epoch from the one that it resumes
+    # in.
     must_reload: bool = False
 
 
@@ -37,14 +38,14 @@ class Follower(Callback):
     """There is one for each Trainer, however its loaders were given. It runs before the user's callbacks."""
 
     def __init__(self) -> None:
-        # Those among the latest fit's present training loaders, in their order, and Lightning's holder of them.
+        # The trackers of the current training loaders, in order, and the object in which Lightning holds those loaders.
         self._training: list[Tracker] = []
         self._loaders: object = None
-        # Where each that it has put aside for other loaders would go on, by `Tracker.identity`.
+        # For each DataModule that other loaders have replaced, its next epoch, keyed by `Tracker.identity`.
         self._next_epochs: dict[str, int] = {}
         self._of_datamodule: Tracker | None = None
         self._resume = _Resume()
-        # The sets that the ranks are yet to compare, and a name for this call of fit, validate, test or predict.
+        # The sets that the ranks have not compared yet, and an id for this call of fit, validate, test or predict.
         self._uncompared: list[tuple[Tracker, str]] = []
         self._call = uuid.uuid4().hex
         # The Trainer's `global_step` when the latest batch began.
@@ -116,7 +117,7 @@ class Follower(Callback):
             loop.reload_loaders()
         self._follow_present_loaders(loop)
         if self._resume.restart and self._training:
-            go_on(loop, self._resume.restart, self._training)
+            align_resumed_epoch(loop, self._resume.restart, self._training)
         self._resume = _Resume(trackers=self._resume.trackers)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -154,14 +155,14 @@ class Follower(Callback):
         self._compare_ranks(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        # When a worker dies during a step, torch raises there and then, out of our reach.
-        if cause := explain_torchs_error(exception):
+        # When a worker dies during a step, torch raises from a signal handler, where our loader cannot catch it.
+        if cause := explain_worker_death(exception):
             log.error("%s", cause)
 
     # Internals
 
     def _compare_later(self, tracker: "Tracker", role: str) -> None:
-        """In the next hook, which every rank reaches."""
+        """Queues a comparison for the next hook, which every rank reaches."""
         if tracker.compared_in.get(role) != self._call:
             tracker.compared_in[role] = self._call
             self._uncompared.append((tracker, role))
@@ -197,20 +198,21 @@ class Follower(Callback):
         self._resume.states, self._next_epochs = states_in(checkpoint), dict(checkpoint.get(_NEXT_EPOCHS_KEY, {}))
 
     def _resume_late(self, tracker: "Tracker", loop: FitLoop, is_setting_up: bool) -> None:
-        """For a DataModule that Lightning did not restore, when it first touches the training loader."""
+        """Restores a DataModule that Lightning did not, when the Trainer first touches its training loader."""
         if not is_setting_up:
             raise CheckpointError(
-                "Training cannot resume, because the training loader is wrapped in something that has no length and "
-                "hides it until the first step. Give the wrapper a __len__, or pass datamodule= to fit."
+                "Training cannot resume, because the training loader is wrapped in something that has no length, so "
+                "its position cannot be restored before the first step. Give the wrapper a __len__ that calls len() on "
+                "the loader, or pass datamodule= to fit."
             )
         resume, trainer = self._resume, loop.trainer
         if resume.states is None:
-            # Lightning has mostly let go of the checkpoint by now, so our part is read again.
+            # Lightning has usually released the checkpoint by now, so our part is read from the file again.
             self._read(loop.checkpoint_in_memory or read_plain(str(trainer.ckpt_path)))
         epoch_of_hook, resume.restart = trainer.current_epoch, resume.restart or loop.settle_counters()
         reloads = loop.reloads_loaders
         if resume.restart and len(self._training) == 1:
-            # A run that has nothing left to do never comes to the reload, and must be restored now.
+            # A run that has nothing left to do never reaches the reload, and must be restored now.
             is_finished = resume.restart.next == Next.EPOCH_START and loop.stops_before(resume.restart.epoch)
             resume.must_reload = reloads and epoch_of_hook != resume.restart.epoch and not is_finished
         if resume.must_reload:

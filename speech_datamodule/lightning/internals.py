@@ -1,4 +1,4 @@
-"""The one module that knows Lightning's insides. `require_internals` notices when an upgrade renames them."""
+"""The only module that uses Lightning's private names. `require_internals` notices when an upgrade renames them."""
 
 import enum
 import inspect
@@ -55,7 +55,8 @@ def require_internals(trainer: Trainer) -> None:
         except AttributeError:
             raise VersionError(
                 f"Lightning {lightning.__version__} has no {type(owner).__name__}.{name}, which speech_datamodule "
-                "needs to keep its position in training. Install a version that it allows; `pip check` names them."
+                "needs to keep its position in training. Install a supported version of Lightning; `pip check` "
+                "shows which those are."
             ) from None
 
 
@@ -67,7 +68,7 @@ class Request(NamedTuple):
 
 
 def current_request() -> Request | None:
-    """None when the caller is anything else, such as a callback or a plain loop.
+    """Returns the Trainer whose loop is calling, or None for any other caller, such as a callback or a plain loop.
 
     A loader that was handed to `fit` is told nothing about the Trainer, so we look for it in the call stack.
     """
@@ -98,7 +99,7 @@ def shards_model(trainer: Trainer) -> bool:
 
 
 def running_stage(trainer: Trainer | None) -> str | None:
-    """fit, validate, test or predict, while the Trainer is inside that call."""
+    """Returns fit, validate, test or predict while the Trainer is inside that call, and otherwise None."""
     if trainer is None or trainer.state.status != TrainerStatus.RUNNING or trainer.state.fn is None:
         return None
     return TrainerFn(trainer.state.fn.value).value
@@ -118,7 +119,7 @@ def model_checkpoints(trainer: Trainer) -> list[Any]:
 
 
 def is_finding_learning_rate(trainer: Trainer) -> bool:
-    """The search takes away all callbacks for a few trial steps, and then undoes those steps."""
+    """Whether the learning rate finder is running. It removes all callbacks for a few steps, then undoes them."""
     return any(type(callback).__name__ == "_LRCallback" for callback in callbacks_of(trainer))
 
 
@@ -127,9 +128,9 @@ def is_scaling_batch_size(trainer: Trainer) -> bool:
 
 
 def checkpoint_to_resume(trainer: Trainer, ckpt_path: Any) -> Any:
-    """The file that `fit` will take for this `ckpt_path`, or None. Under SLURM there may be one without asking."""
+    """Returns the file that `fit` will load for `ckpt_path`, or None. Under SLURM, it may load one unasked."""
     with warnings.catch_warnings():
-        # `fit` gives them itself.
+        # `fit` gives these warnings itself.
         warnings.simplefilter("ignore")
         return trainer._checkpoint_connector._parse_ckpt_path(TrainerFn.FITTING, ckpt_path, True, False)
 
@@ -139,8 +140,8 @@ def requeue_signal(trainer: Trainer) -> int | None:
     cluster: Any = trainer._accelerator_connector.cluster_environment
     if not (getattr(cluster, "auto_requeue", False) and cluster.requeue_signal):
         return None
-    programs = trainer._signal_connector._original_handlers.get(cluster.requeue_signal)
-    return cluster.requeue_signal if programs in (None, signal.SIG_DFL) else None
+    own_handler = trainer._signal_connector._original_handlers.get(cluster.requeue_signal)
+    return cluster.requeue_signal if own_handler in (None, signal.SIG_DFL) else None
 
 
 def requeue(trainer: Trainer) -> None:
@@ -148,7 +149,7 @@ def requeue(trainer: Trainer) -> None:
     trainer._signal_connector._slurm_sigusr_handler_fn(requeue_signal(trainer) or 0, sys._getframe())
 
 
-def call_programs_sigterm_handler(trainer: Trainer) -> None:
+def call_original_sigterm_handler(trainer: Trainer) -> None:
     if callable(handler := trainer._signal_connector._original_handlers.get(signal.SIGTERM)):
         handler(signal.SIGTERM, sys._getframe())
 
@@ -186,7 +187,7 @@ class FitLoop:
 
     @property
     def batches_taken(self) -> int:
-        """In this epoch, when asked between two steps."""
+        """The batches that this epoch has taken. It is right only between two steps."""
         return self._loop._data_fetcher.fetched if self.step_takes_iterator else self.steps_in_epoch
 
     @property
@@ -204,7 +205,7 @@ class FitLoop:
 
     @property
     def holder_of_loaders(self) -> object:
-        """Another object each time that Lightning asks for its training loaders."""
+        """An object that is replaced each time that Lightning asks for its training loaders."""
         return self._loop._combined_loader
 
     @property
@@ -251,11 +252,11 @@ class FitLoop:
 
     @property
     def has_restored_checkpoint(self) -> bool:
-        """Not counting the one that a search for the learning rate makes before training, and deletes."""
+        """It ignores the temporary checkpoint that the learning rate finder makes before training."""
         return bool(self._loop.is_resuming and self.trainer.ckpt_path and self._loop.epoch_progress.total.started)
 
     def settle_counters(self) -> Restart | None:
-        """Tidies the checkpoint's counters, in the checkpoint or, once they have been restored, in the loop."""
+        """Normalises Lightning's progress counters: in the checkpoint, or in the loop if it has been restored."""
         if self.checkpoint_in_memory:
             loops = self.checkpoint_in_memory.get("loops")
             return _settle(loops["fit_loop"]) if loops else None
@@ -282,12 +283,12 @@ class FitLoop:
                 saver._last_global_step_saved = self.trainer.global_step
 
     def move_to(self, *, steps: int, batches: int) -> None:
-        """For `on_train_start`. The epoch goes on as if it had taken that many steps and batches."""
+        """For `on_train_start`. The epoch continues as if it had taken that many steps and batches."""
         current = self._progress.current
         current.increment_by(steps - current.processed)
         # Lightning adds the steps to this when the epoch begins.
         self._loop._data_fetcher.fetched += batches - steps
-        # Left set by an earlier fit, this would make Lightning skip every epoch.
+        # If an earlier fit left this set, Lightning would skip every epoch.
         self._loop.epoch_loop.val_loop._has_run = False
 
     def move_to_epoch_end(self, steps: int) -> None:
@@ -334,7 +335,7 @@ def _settle(fit_loop: dict[str, Any]) -> Restart:
     for counters, count in ((current, steps), (batches["total"], batches["total"]["processed"])):
         counters.update(ready=count, started=count, processed=count, completed=count - lag)
     batches["is_last_batch"] = next_ == Next.EPOCH_END
-    # Lightning would go on with a validation's count of batches, but from its first batch.
+    # Lightning would restart a validation from its first batch, but keep its old count of batches.
     was_validating = validation["current"]["ready"] > validation["current"]["completed"]
     validation["current"].update(dict.fromkeys(_COUNTERS, 0))
     validation["total"].update(dict.fromkeys(_COUNTERS, validation["total"]["completed"]))

@@ -21,12 +21,12 @@ from speech_datamodule.resume.cursors import Pass
 
 
 class PlannedLoader(DataLoader):
-    """Lightning builds a loader again for `predict` and `overfit_batches`, from our attributes and its own sampler."""
+    """Lightning rebuilds a loader for `predict` and `overfit_batches`, from our attributes and its own sampler."""
 
     def __init__(
         self, dataset: BatchBuilder, *, rank_sampler: RankSampler, sampler: Any = None, **arguments: Any
     ) -> None:
-        # Only overfit_batches brings another sampler, and what it wants is the same batches every time.
+        # Only overfit_batches passes another sampler, and it wants the same batches every time.
         self.rank_sampler = rank_sampler if sampler is None or sampler is rank_sampler else rank_sampler.unchanging()
         # How long the latest batch kept its caller waiting, and how much data it held.
         self.fetch_seconds = 0.0
@@ -47,7 +47,7 @@ class PlannedLoader(DataLoader):
         rank_sampler, tracker = self.rank_sampler, self.rank_sampler.tracker
         current, counted_as = rank_sampler.begin()
         self._update_workers()
-        # A look at the loader must not disturb the workers that persist for the training loop.
+        # A callback that iterates over the loader must not disturb the training loop's persistent workers.
         results = self._checked(
             fetched(self._get_iterator if current.is_peek else super().__iter__), current, counted_as
         )
@@ -84,7 +84,7 @@ class PlannedLoader(DataLoader):
         vars(self).update(state, generator=torch.Generator())
 
     def _update_workers(self) -> None:
-        """A checkpoint with other assets may have been loaded since this loader was made, or a fit may have begun."""
+        """Restarts the workers if a checkpoint has brought other assets, or if they must now ignore signals."""
         if self.rank_sampler.builder() is not self.dataset:
             vars(self).update(dataset=self.rank_sampler.builder(), _iterator=None)
         if self.rank_sampler.tracker.handles_signals and not self._are_workers_shielded:
@@ -110,7 +110,7 @@ class PlannedLoader(DataLoader):
                     raise DataError(
                         f"No evaluation row could be read on rank {self.rank_sampler.rank}. Leave the bad rows out "
                         "with data.filter.exclude, so that the good ones are shared out again. "
-                        f"The latest: {last_problem}"
+                        f"The latest bad row was {last_problem}"
                     )
             yield built
 

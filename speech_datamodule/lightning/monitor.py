@@ -17,7 +17,10 @@ _LEAST_STEPS_TO_WARN = 10
 
 
 class _Moment:
-    """On a GPU, when it reaches this point of its queue: a late batch costs nothing while it has work left."""
+    """A point in time. On a GPU, it is when the device's queue reaches this point.
+
+    A late batch costs nothing while the GPU still has work queued.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._seconds, self._event = time.perf_counter(), None
@@ -41,7 +44,24 @@ class _Step(NamedTuple):
 
 
 class DataMonitor(Callback):
-    """Logs this rank's figures under `data/`, every so many batches."""
+    """A Lightning callback that logs whether the model is waiting for its data.
+
+    It logs the first rank's figures under `data/`, every so many batches and at the end of each epoch. `wait_share` is
+    the share of time spent fetching a batch while the device had nothing to do; on a GPU, a fetch that ends before the
+    queued work does is free. `audio_seconds_per_second` is the throughput, and `padding` is the share of the batches
+    that is padding. `hours/<source>` is the audio that the rank has had from each source so far, and `skipped` is the
+    number of training rows skipped so far.
+
+    For your own task, it counts the audio that `load` read. It logs nothing if the training loader is wrapped or
+    combined with others.
+
+    Args:
+        every_n_batches: The number of batches between two reports.
+        most_wait: If `wait_share` exceeds this, the rank warns once, and names the setting to change.
+
+    Example:
+        trainer = Trainer(max_steps=2, callbacks=[DataMonitor(every_n_batches=100, most_wait=0.1)])
+    """
 
     def __init__(self, *, every_n_batches: int = 50, most_wait: float = 0.2) -> None:
         self._every, self._most_wait = every_n_batches, most_wait
@@ -95,7 +115,7 @@ class DataMonitor(Callback):
         self._tracker = self._start = self._previous_end = None
 
     def _restart_clock(self, pl_module: LightningModule) -> None:
-        """The very first batch is not waited for in this sense: the workers are still starting."""
+        """Starts timing again. The wait for the very first batch is not counted, since the workers are starting."""
         self._previous_end = self._previous_end and _Moment(pl_module.device)
 
     def _report(self, trainer: Trainer) -> None:
@@ -114,8 +134,8 @@ class DataMonitor(Callback):
         usages = [step.usage for step in self._steps]
         served = sum(sum(usage.lengths) for usage in usages)
         padded = sum(len(usage.lengths) * usage.padded_length for usage in usages)
-        # Moments are read only now, so that no other step waits for the device on our account. The gap between steps
-        # also holds other callbacks' work, such as saving a checkpoint.
+        # Moments are read only now, so that other steps need not wait for the device. The gap between steps also
+        # includes other callbacks' work, such as saving a checkpoint.
         waited = sum(min(step.start - step.previous_end, step.fetch_seconds) for step in self._steps)
         elapsed = max(sum(step.end - step.previous_end for step in self._steps), 1e-9)
         figures = {

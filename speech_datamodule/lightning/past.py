@@ -1,4 +1,4 @@
-"""Makes a DataModule again as it was in an earlier part of a run."""
+"""Rebuilds a DataModule as it was in an earlier part of a run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,12 +20,13 @@ def places_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: settings[name] for name in _PLACES if name in settings}
 
 
-def past_module(
+def past_engine(
     cls: type, period: Mapping[str, Any], state: Mapping[str, Any], choices: Sequence[Mapping[str, Any]]
 ) -> tuple[Engine, str]:
-    """The engine under the first choice of overrides that gives the period's data, and empty text.
+    """Returns the engine of an earlier period, and a description of how its data differs from that period's.
 
-    If none does, it is the first that could be made, and how its data differs.
+    It takes the first of the `choices` of overrides that gives the same data, and the description is then empty. If
+    none does, it takes the first that works at all.
     """
     ours = next(parent for parent in cls.__mro__ if is_built_in(parent))
     found, errors = list[tuple[Engine, str]](), list[DataError]()
@@ -49,7 +50,7 @@ def _rebuilt(
     unused = dict.fromkeys(("val", "test", "predict"))
     module = cls._from_settings(header | {"settings": period["settings"]}, {**overrides, **unused})
     engine = module._engine
-    # What it would log was logged then.
+    # This silences it, since its messages were logged when that period ran.
     engine.store.rank = lambda: -1
     engine.store.restore(state["assets"])
     if period["excluded"]:

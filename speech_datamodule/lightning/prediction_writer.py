@@ -16,13 +16,13 @@ from speech_datamodule.lightning.loader import PlannedLoader
 from speech_datamodule.loading.ranks import is_distributed
 from speech_datamodule.manifests.facts import WINDOW_START
 from speech_datamodule.options import PathLike, absolute
-from speech_datamodule.urls import is_url
+from speech_datamodule.urls import is_url, without_secrets
 
 _SUFFIXES = (".jsonl", ".tsv")
 
 
 class _Place(NamedTuple):
-    """They sort into the order of the input."""
+    """Identifies a line. Sorting these gives the order of the input."""
 
     loader: int
     row: int
@@ -30,20 +30,32 @@ class _Place(NamedTuple):
 
 
 class PredictionWriter(Callback):
-    """Writes one line for each row or window, in the order of the input, however many ranks there are.
+    """A Lightning callback that writes what `predict_step` returns on all ranks to one file, in the input's order.
 
-        trainer = Trainer(callbacks=[PredictionWriter("transcripts.jsonl")])
-        trainer.predict(model, datamodule=data, return_predictions=False)
+    There is one line for each row or window. If `predict_step` returns a list or a tensor with one item for each row of
+    the batch, the line has that item as `prediction`. If it returns a dict of those, or a list of dicts, the line has
+    the dict's keys. Each line starts with `id`, and with `start_seconds` if the batch has it. With several sources,
+    `source` comes first. A row that `on_error="skip"` skips has no line.
 
-    `predict_step` returns a list or a tensor with one item for each row of the batch, or a dict of those.
+    With your own task, put each row's `row.number` in the batch, under `"rows"`. docs/prediction.md has a whole
+    example.
 
     Args:
-        path: A .jsonl or .tsv file. Rank 0 writes it once prediction has finished.
+        path: A local `.jsonl` or `.tsv` file. A TSV is quoted as a spreadsheet would quote it. Rank 0 writes the file
+            in one go when prediction ends, so the ranks need no shared disk, and a stopped run leaves no partial file.
+            Until then, all the results are held in memory.
+
+    Example:
+        data = SpeechToTextDataModule.from_checkpoint("last.ckpt", predict="dev")
+        model.predict_step = lambda batch, batch_idx: {"frames": batch.input_lengths}
+        Trainer(callbacks=[PredictionWriter("results.jsonl")]).predict(model, data, return_predictions=False)
     """
 
     def __init__(self, path: PathLike) -> None:
         if is_url(str(path)) or Path(path).suffix not in _SUFFIXES:
-            raise SettingsError(f"PredictionWriter was given {str(path)!r}. Name a local .jsonl or .tsv file.")
+            raise SettingsError(
+                f"PredictionWriter was given {without_secrets(str(path))!r}. Name a local .jsonl or .tsv file."
+            )
         self.path = absolute(path)
         # Kept as JSON, which takes less memory than Python's objects and holds no tensor of a GPU.
         self._lines: dict[_Place, str] = {}
@@ -51,7 +63,7 @@ class PredictionWriter(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._lines = {}
         if trainer.is_global_zero:
-            # Now, so that a folder that cannot be made does not cost the results.
+            # Made now, so that a failure comes before the predictions are computed.
             self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_predict_batch_end(
@@ -66,7 +78,10 @@ class PredictionWriter(Callback):
         loaders: Any = trainer.predict_dataloaders
         loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
         if not isinstance(loader := loaders[dataloader_idx], PlannedLoader):
-            raise SettingsError("PredictionWriter needs the loaders of a DataModule of speech_datamodule.")
+            raise SettingsError(
+                "PredictionWriter works only with speech_datamodule's loaders. Give predict the DataModule, or its "
+                "predict_dataloader() unwrapped."
+            )
         corpus, rows = loader.rank_sampler.builder().corpus, _rows_of(batch)
         starts = _member(batch, "start_seconds")
         if starts is None and corpus.has(WINDOW_START):
@@ -122,7 +137,7 @@ def _results(outputs: Any, count: int) -> Iterator[dict[str, Any]]:
     columns = outputs if isinstance(outputs, Mapping) else {None: outputs}
     for name, values in columns.items():
         is_list = isinstance(values, list | tuple) or (isinstance(values, torch.Tensor | np.ndarray) and values.ndim)
-        # A pair of tensors must not pass for the results of two rows.
+        # A pair of tensors must not be mistaken for the results of two rows.
         if not is_list or len(values) != count or (name is None and isinstance(values, tuple)):
             found = f"{'a ' if values is not None else ''}{type(values).__name__.removesuffix('Type')}"
             raise SettingsError(

@@ -1,6 +1,6 @@
-"""Stopping on a signal at a step boundary, with all ranks in agreement.
+"""Stops training on a signal, at a step boundary and on all ranks together.
 
-Lightning acts inside the signal handler, wherever the step happens to be and on each rank alone.
+Lightning itself acts inside the signal handler, wherever the step happens to be, and on each rank separately.
 """
 
 import os
@@ -50,7 +50,7 @@ class Preemption(Callback):
         if must_requeue:
             internals.requeue(trainer)
         if must_stop:
-            internals.call_programs_sigterm_handler(trainer)
+            internals.call_original_sigterm_handler(trainer)
             raise SIGTERMException
 
     @staticmethod
@@ -68,16 +68,16 @@ class Preemption(Callback):
 
 
 def shield_worker() -> None:
-    """Schedulers signal every process of a job, and a dead worker would end the step before it could be saved."""
+    """Makes a worker ignore a scheduler's signals. If it died, the run would end before a checkpoint was saved."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from, args=(os.getppid(),), daemon=True).start()
 
 
-def _obey_only(parent: int) -> None:
-    """SIGTERM from the trainer is how workers are shut down."""
+def _exit_on_sigterm_from(parent: int) -> None:
+    """Exits on SIGTERM from the parent only, since that is how the trainer shuts its workers down."""
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     os._exit(0)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import CheckpointError, DataError
-from speech_datamodule.lightning.past import past_module, places_of
+from speech_datamodule.lightning.past import past_engine, places_of
 from speech_datamodule.resume.checkpoint import rebuild, with_later_options
 from speech_datamodule.resume.fingerprint import of_training, setting_differences
 from speech_datamodule.resume.history import History, period_of, taken_at
@@ -17,7 +17,7 @@ from speech_datamodule.sampling.schedule import Position
 
 
 class Seen(NamedTuple):
-    """`warning` says what has changed since, where the step still has the same rows."""
+    """A batch that one rank saw. `warning` says what has changed since then, if the step still has the same rows."""
 
     rank: int
     order: WorkOrder
@@ -26,7 +26,7 @@ class Seen(NamedTuple):
 
 
 class Replay:
-    """`given` are the user's settings. Those of the step's own time are used wherever they still lead to its data."""
+    """`given` are the user's settings. A step's own saved settings are used wherever they still find its data."""
 
     def __init__(self, cls: type, state: dict[str, Any], given: Mapping[str, Any]) -> None:
         history = History(state.get("history"))
@@ -38,7 +38,7 @@ class Replay:
         return range(self._stretches[0].first_step, self._next_step) if self._stretches else range(0)
 
     def seen_at(self, step: int) -> list[Seen]:
-        """In the order of the batches, and then of the ranks."""
+        """Returns the step's batches, in order and then by rank."""
         seen = []
         for number, batch in taken_at(self._stretches, step):
             stretch = self._stretches[number]
@@ -52,7 +52,10 @@ class Replay:
         return seen
 
     def _start(self, number: int) -> Position:
-        """Where the stretch began. What was served before a change is counted again, if it was too large to keep."""
+        """Returns where the stretch began.
+
+        Counts from before a change are recomputed if they were too large to keep.
+        """
         start, present = self._stretches[number].start, self._state["place"].get("earlier")
         if not start.earlier or start.earlier["entries"] is not None:
             return start
@@ -73,7 +76,7 @@ class Replay:
         places = [places_of(given), places_of(self._state["settings"]) | places_of(given)]
         choices = [*(own | one for one in places), given]
         distinct = [one for place, one in enumerate(choices) if one not in choices[:place]]
-        engine, changes = past_module(self._cls, period, self._state, distinct)
+        engine, changes = past_engine(self._cls, period, self._state, distinct)
         if changes and not _has_same_batches(engine, period["fingerprint"]):
             raise CheckpointError(
                 f"The data of that step has since changed: {changes}. Put the earlier files back, or give a copy of "

@@ -1,4 +1,4 @@
-"""Where Lightning goes on in the epoch that a checkpoint was saved in."""
+"""Sets where Lightning continues in the epoch that a checkpoint was saved in."""
 
 import math
 from collections.abc import Sequence, Sized
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from speech_datamodule.lightning.tracker import Tracker
 
 
-def go_on(loop: FitLoop, restart: Restart, trackers: Sequence["Tracker"]) -> None:
+def align_resumed_epoch(loop: FitLoop, restart: Restart, trackers: Sequence["Tracker"]) -> None:
     """Moves Lightning's position in the resumed epoch, so that the epoch ends when our batches do.
 
     The epoch keeps its whole length. Lightning reads that length once, and a shorter one would cut
@@ -43,7 +43,7 @@ def go_on(loop: FitLoop, restart: Restart, trackers: Sequence["Tracker"]) -> Non
                 and loop.length < trackers[0].steps()
                 and cursors[0].has_changed
             ):
-                # An epoch of so many steps keeps them, whatever share of the data they now are.
+                # An epoch that is limited to a number of steps keeps that number, whatever share of the data it now is.
                 batches = max(cursors[0].offset, int(loop.length) - cursors[0].steps_left)
         batches = int(min(batches, loop.length - 1))
         keeps_its_steps = loop.step_takes_iterator and batches == cursors[0].offset
@@ -60,7 +60,7 @@ def _sets_the_length(loop: FitLoop, trackers: Sequence["Tracker"]) -> bool:
 
 
 def _reason_to_start_again(loop: FitLoop, trackers: Sequence["Tracker"]) -> str | None:
-    """Why the rest of the saved epoch cannot be served."""
+    """Returns why the rest of the saved epoch cannot be served, or None if it can."""
     for tracker in trackers:
         cursor = tracker.trainer_cursor
         if tracker.changes and not tracker.has_continued:
@@ -75,8 +75,8 @@ def _reason_to_start_again(loop: FitLoop, trackers: Sequence["Tracker"]) -> str 
             if None not in lengths:
                 return "the training loader is wrapped in something that takes more than one batch for a step"
             log.warning(
-                "The training loader's wrapper had taken %d batches more than there were steps. They are served "
-                "again, which is right if it only prefetches.",
+                "The training loader's wrapper had taken %d batches more than there were steps. Those batches are "
+                "served again. That is right if the wrapper only prefetches, but repeats rows if it joins batches.",
                 ahead,
             )
     return None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class RankSampler(DistributedSampler):
-    """The orders and the ranks are asked for afresh, since a loader may be made before its Trainer or its checkpoint.
+    """Looks up the orders and the ranks on each use, since a loader may be made before its Trainer or checkpoint.
 
     It is a DistributedSampler in name only: Lightning and Fabric shard every other sampler a second time.
     """
@@ -52,19 +52,20 @@ class RankSampler(DistributedSampler):
         return iter(self._orders)
 
     def steps(self) -> int:
-        """Of a whole pass on this rank."""
+        """Returns the number of batches in a whole pass on this rank."""
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
         """Ignored: Lightning calls it only after workers have begun to fetch."""
 
     def begin(self) -> tuple[Pass, SetPass]:
-        """Starts a pass. Its orders are this rank's."""
+        """Starts a pass, and returns this rank's part of it."""
         whole, counted_as = self._next_pass()
         self._orders = whole.orders[self.rank :: self.num_replicas]
         return dataclasses.replace(whole, orders=self._orders), counted_as
 
     def unchanging(self) -> "RankSampler":
+        """Returns a sampler that serves the same batches in every epoch."""
         return self
 
     def _notice_trainer(self) -> None:

@@ -9,7 +9,7 @@ from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning import internals
-from speech_datamodule.lightning.continuing import continued
+from speech_datamodule.lightning.continuing import position_to_continue_from
 from speech_datamodule.lightning.follower import Follower
 from speech_datamodule.lightning.internals import FitLoop, Next, current_request, ranks_of, running_stage
 from speech_datamodule.lightning.preemption import Preemption
@@ -32,9 +32,10 @@ class Tracker:
 
     def __init__(self, module: "BaseDataModule", engine: Engine, record: Record) -> None:
         self.module, self.engine, self._record, self.ledger = module, engine, record, SkipLedger()
-        # A state whose position was taken before the corpus was read, and is yet to be checked against it.
+        # A state whose position was restored before the corpus was read, and has not yet been checked against the
+        # corpus.
         self.unchecked_state: dict[str, Any] | None = None
-        # What the latest resume found changed, and whether it went on in the saved epoch all the same.
+        # The changes that the latest resume found, and whether it continued in the saved epoch despite them.
         self.changes, self.has_continued = "", False
         self._history = History()
         # For each role, the Trainer's call in which the ranks last compared it.
@@ -76,11 +77,11 @@ class Tracker:
         return self.engine.run.handle_signals and running_stage(self.running_trainer()) == "fit"
 
     def set_up_by(self, trainer: Trainer) -> None:
-        """The Trainer was given the DataModule itself."""
+        """Called when a Trainer was given the DataModule itself."""
         self._follower(trainer, is_for_training=True).follow_datamodule(self)
 
     def notice_trainer(self, role: str) -> bool:
-        """Called whenever the loader for `role` is used. Returns whether the user is a Trainer's own loop."""
+        """Called whenever the loader for `role` is used. Returns whether the caller is a Trainer's own loop."""
         request = current_request()
         if request is None or (role == "train" and not request.trainer.training):
             return False
@@ -95,7 +96,7 @@ class Tracker:
         return True
 
     def compare_ranks(self, trainer: Trainer, role: str, *, is_early: bool = False) -> None:
-        """Every rank must call this. An early call comes before a checkpoint has had its say."""
+        """Every rank must call this. An early call comes before a checkpoint is loaded, so it compares less."""
         if trainer.world_size > 1 and self.engine.reader.splits[role]:
             summary = self._summary(role, is_early=is_early) | {"ledger": self.ledger.name}
             self.ledger.name = agreement.require_same_on_all_ranks(summary, trainer.strategy)["ledger"]
@@ -114,7 +115,7 @@ class Tracker:
         return (self.trainer_cursor if self.is_fitting else self._trainer_cursor or self._plain_cursor).position()
 
     def begin_training_pass(self) -> Pass:
-        is_for_the_loop = self.notice_trainer("train") or self._is_beside_trainer
+        is_for_the_loop = self.notice_trainer("train") or self._is_on_prefetch_thread
         if self.is_fitting:
             return self.trainer_cursor.begin(is_peek=not is_for_the_loop)
         if self.unchecked_state:
@@ -127,7 +128,7 @@ class Tracker:
             agreement.require_same_as_first_rank_here(self._summary("train", is_early=False))
 
     def seed_model(self, *key: object) -> None:
-        if self.engine.run.seed_model and not self._is_beside_trainer:
+        if self.engine.run.seed_model and not self._is_on_prefetch_thread:
             steps = self.trainer_cursor.loop.steps_ever if self.is_fitting else None
             seed_model(self.engine.run.seed, self.ranks().rank, steps, *key)
 
@@ -154,7 +155,7 @@ class Tracker:
         self.ledger, self._history = SkipLedger(state, position.epoch), History(state.get("history"))
         self.changes, self.has_continued = changes, bool(changes) and self.engine.run.on_change == "continue"
         if self.has_continued:
-            position = continued(self.module, state, changes)
+            position = position_to_continue_from(self.module, state, changes)
         elif changes:
             self.allow_new_epoch(changes, can_continue=True)
             position = Position(position.next_whole_epoch)
@@ -182,13 +183,13 @@ class Tracker:
         return True
 
     def skip_to(self, epoch: int) -> None:
-        """The Trainer has had the earlier epochs, from a DataModule like this one or before a resume."""
+        """Skips the epochs that the Trainer has already had, from an identical DataModule or before a resume."""
         cursor, position = self.trainer_cursor, self.position()
         if epoch > position.next_whole_epoch:
             self._trainer_cursor = TrainerCursor(cursor.loop, self.engine.schedule, cursor.world_size, Position(epoch))
 
     def resume_without_state(self) -> None:
-        """From a checkpoint that was made with other loaders, so that only Lightning's counters are known."""
+        """Resumes from a checkpoint that was made with other loaders, so only Lightning's counters are known."""
         self.changes, self.has_continued = "", False
         if self._resume(None, {}):
             self.engine.store.tell(
@@ -204,11 +205,12 @@ class Tracker:
             )
 
     def allow_new_epoch(self, reason: str, *, can_continue: bool = False) -> None:
+        """Raises unless data.on_change allows a new epoch to start for this reason."""
         if self.engine.run.on_change != "new_epoch":
-            offer = "data.on_change=continue to finish the epoch under the new settings, or " * can_continue
+            offer = "data.on_change=continue to finish the saved epoch under the new settings, or set " * can_continue
             raise CheckpointError(
                 f"Training cannot resume exactly, because {reason}. Undo that, or set {offer}"
-                "data.on_change=new_epoch to go on from the start of a new epoch."
+                "data.on_change=new_epoch to skip the rest of the saved epoch and start the next."
             )
         self.engine.store.tell(f"Starting a new epoch, because {reason}.")
 
@@ -221,8 +223,8 @@ class Tracker:
         return follower
 
     @property
-    def _is_beside_trainer(self) -> bool:
-        """Whether this is another thread than a fitting Trainer's: that of a wrapper that prefetches for it."""
+    def _is_on_prefetch_thread(self) -> bool:
+        """Whether a Trainer is fitting on another thread, so this one belongs to a wrapper that prefetches for it."""
         return self.is_fitting and threading.get_ident() != self._trainers_thread
 
     def _resume(self, position: Position | None, saved: dict[str, Any]) -> bool:

@@ -36,7 +36,7 @@ class TrainerCursor:
 
     @property
     def untrained_batches(self) -> range:
-        """Those that have been handed over, to a step that is not finished."""
+        """The batches that have been handed over to a step that has not finished."""
         return range(self._trained, self._handed_over)
 
     @property
@@ -46,7 +46,7 @@ class TrainerCursor:
 
     @functools.cached_property
     def steps_left(self) -> int:
-        """From `_start` to the end of its epoch of data."""
+        """The number of steps from `_start` to the end of its epoch of data."""
         if not (self._start.segments or self._start.earlier):
             return self._schedule().steps(self.world_size)
         return len(self._schedule().rest(self._start, self.world_size).orders) // self.world_size
@@ -55,7 +55,7 @@ class TrainerCursor:
         return self._position_at(self._trained)
 
     def to_state(self) -> dict[str, Any]:
-        """How the Trainer's own epoch stood, which the position alone does not say."""
+        """Returns the progress of the Trainer's own epoch, which the position alone does not give."""
         ahead = len(self.untrained_batches)
         return {"world_size": self.world_size, "batches": self.batches_taken, "fetched_ahead": ahead}
 

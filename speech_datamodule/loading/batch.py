@@ -1,4 +1,4 @@
-"""What the batches of our own tasks share."""
+"""The base class of the built-in tasks' batches."""
 
 import dataclasses
 from collections.abc import Callable
@@ -34,10 +34,16 @@ class Batch:
         return len(self.ids)
 
     def pin_memory(self: AnyBatch) -> AnyBatch:
+        """Returns a copy of the batch whose tensors are in pinned memory."""
         return self.with_tensors(lambda tensor: tensor.pin_memory())
 
     def to(self: AnyBatch, device: torch.device | str | int, non_blocking: bool | None = None) -> AnyBatch:
-        """Lightning passes no `non_blocking`, so it defaults to true for CUDA, where that is safe."""
+        """Returns the batch on that device.
+
+        Args:
+            device: Where to move its tensors.
+            non_blocking: As in torch. None is true for CUDA, where that is safe, since Lightning does not pass it.
+        """
         device = torch.device(device)
         with copying_to(device, device.type == "cuda" if non_blocking is None else non_blocking) as copy:
             moved = self.with_tensors(copy)

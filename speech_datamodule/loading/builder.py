@@ -29,7 +29,7 @@ _MOST_SUBSTITUTES_TRIED = 100
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BuildContext:
-    """What every builder knows. `substitutes` are the rows that may stand in for a training batch of bad rows."""
+    """What every builder knows. If all of a training batch's rows are bad, one of `substitutes` replaces them."""
 
     corpus: Corpus
     seed: int
@@ -42,9 +42,9 @@ class BuildContext:
 
     @classmethod
     def of(cls, reader: Reader, corpus: Corpus) -> "BuildContext":
-        """For a pass that is not training."""
+        """Returns the context for a pass that is not training."""
         skips, reads = reader.run.on_error == "skip", reader.concurrent_reads(corpus)
-        # Remote rows are read side by side anyway.
+        # Remote rows are read concurrently anyway, so their files need not be opened ahead.
         locators = reader.locators(corpus) if reads == 1 else []
         return cls(corpus=corpus, seed=reader.run.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators)
 
@@ -80,7 +80,7 @@ class BatchResult:
 
 
 class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
-    """Loads an order's rows and deals with the bad ones. By default, the batch is the list of what `load` gave."""
+    """Loads an order's rows and handles the bad ones. By default, the batch is the list of `load`'s results."""
 
     def __init__(self, context: BuildContext) -> None:
         self.context, self.corpus = context, context.corpus
@@ -103,7 +103,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
         return result
 
     def load_all(self, order: WorkOrder, result: BatchResult, threads: int | None = None) -> list[Item]:
-        """The good rows. The bad ones are added to the result's problems."""
+        """Returns the good rows, and adds the bad ones to the result's problems."""
         items = []
         threads = min(threads or self.context.concurrent_reads, len(order.rows))
         for row, item in map_in_order(self._attempt, self.context.draws(order), threads):
@@ -112,7 +112,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
                 continue
             problem = f"{self.corpus.describe(row)}: {item}"
             if not self.context.skips_bad_rows:
-                raise RowError(f"{problem} To pass over bad rows, set data.on_error=skip.") from item
+                raise RowError(f"{problem} To skip bad rows, set data.on_error=skip.") from item
             result.problems.append((row, problem))
         if items or self.context.substitutes is None:
             return items
@@ -124,7 +124,8 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
             with contextlib.suppress(RowError):
                 return [self.load(row, draw)]
         raise DataError(
-            f"No row of a batch could be read, nor any of {tries} others. The first: {result.problems[0][1]}"
+            f"No row of a batch could be read, and nor could any of {tries} other rows. Check that the data is still "
+            f"reachable. The first problem was: {result.problems[0][1]}"
         )
 
     def _attempt(self, drawn: tuple[int, Draw]) -> tuple[int, Item | RowError]:
@@ -136,7 +137,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
-    """Workers compute on one thread. With none, the trainer's process must too, or sums would round differently."""
+    """Computes on one thread, as workers do. Otherwise sums would round differently when there are no workers."""
     threads = torch.get_num_threads()
     if threads == 1:
         yield

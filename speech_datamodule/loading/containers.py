@@ -9,7 +9,10 @@ import torch
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Callable[[Any], Any] | None = None) -> Any:
-    """A copy with each tensor changed, through dicts, lists, tuples and dataclasses. `other` gets any other object."""
+    """Returns a copy with `change` applied to each tensor in dicts, lists, tuples and dataclasses.
+
+    `other` is applied to any object that is none of those, nor None, text or a number.
+    """
     if isinstance(value, torch.Tensor):
         return change(value)
     if value is None or isinstance(value, str | int | float):
@@ -26,7 +29,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Callab
             mapping[name] = map_tensors(item, change, other)
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        # Not made again, since its __post_init__ has run already, and it may be frozen.
+        # Copied and not constructed again, since its __post_init__ has already run, and it may be frozen.
         copied = copy.copy(value)
         for name in {*getattr(value, "__dict__", ()), *(field.name for field in dataclasses.fields(value))}:
             if hasattr(value, name):
@@ -36,7 +39,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Callab
 
 
 def pinned(batch: Any) -> Any:
-    """The batch in page-locked memory. As in torch, an object may have a `pin_memory` method of its own."""
+    """Returns the batch in pinned memory. As in torch, an object may have its own `pin_memory` method."""
 
     def pin(value: Any) -> Any:
         return value.pin_memory() if hasattr(value, "pin_memory") else value

@@ -1,4 +1,4 @@
-"""Copies to a GPU that run while it is still computing the step before."""
+"""Copies tensors to a GPU while it is still computing the previous step."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ def _copy_stream(index: int) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def copying_to(device: torch.device, non_blocking: bool) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
-    """Yields what moves a tensor. Only the work that is queued after the block waits for the copies."""
+    """Yields a function that moves a tensor. Only work that is queued after the block waits for the copies."""
     copies: list[torch.Tensor] = []
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,8 +27,8 @@ def copying_to(device: torch.device, non_blocking: bool) -> Iterator[Callable[[t
 
     yield copy
     if copies:
-        models = torch.cuda.current_stream(device)
-        models.wait_stream(_copy_stream(models.device_index))
+        model_stream = torch.cuda.current_stream(device)
+        model_stream.wait_stream(_copy_stream(model_stream.device_index))
         for tensor in copies:
-            # Or the next copy could be given this memory while the model still reads it.
-            tensor.record_stream(models)
+            # Otherwise the next copy could reuse this memory while the model is still reading it.
+            tensor.record_stream(model_stream)

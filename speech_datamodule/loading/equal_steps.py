@@ -19,7 +19,7 @@ _MOST_BATCHES_HELD = 8
 def with_equal_steps(
     results: Iterable[BatchResult], orders: Sequence[WorkOrder], builder: BatchBuilder
 ) -> Iterator[BatchResult]:
-    """The last batches may be the bad ones, so enough good ones are held back to make up for all that are to come."""
+    """Yields one result for each order. The last batches may be bad, so some good ones are held back to split."""
     held: deque[tuple[BatchResult, WorkOrder]] = deque()
     owed = 0
     for number, (built, order) in enumerate(zip(results, orders, strict=True), start=1):
@@ -49,7 +49,7 @@ def _spare_rows(built: BatchResult) -> int:
 
 
 def _split(built: BatchResult, order: WorkOrder, parts: int, builder: BatchBuilder) -> Iterator[BatchResult]:
-    """Each part has a good row. They are built here and not in a worker, since this is rare."""
+    """Splits a batch into parts that each have a good row. This is rare, so they are built here and not in a worker."""
     good = np.flatnonzero(~np.isin(order.rows, [row for row, _ in built.problems]))
     edges = [0, *(int(good[len(good) * part // parts]) for part in range(1, parts)), len(order.rows)]
     for start, stop in itertools.pairwise(edges):

@@ -19,22 +19,31 @@ _LEAST_SAMPLES_PER_CHANNEL = 100
 
 
 def allocate(shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> torch.Tensor:
-    """Unset memory. In a worker it is shared from the start, so that the batch is never copied on its way out."""
+    """Like `torch.empty`. In a worker the memory is shared from the start, so the batch is sent without a copy."""
     return tensor_over(recycled(shape, dtype)) if get_worker_info() is None else torch.from_numpy(shared(shape, dtype))
 
 
 def pad(
     tensors: Iterable[Any], *, dim: int | None = None, value: float = 0, multiple: int = 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Stacks tensors of different lengths. Returns the padded batch, and the length of each.
+    """Pads tensors of different lengths, and stacks them into a batch.
 
     In a worker, the batch is made in shared memory, so it reaches the trainer without being copied.
 
     Args:
         tensors: Tensors, arrays or lists of numbers. They may differ in length along one axis.
-        dim: That axis. By default it is the first, as in (frames, bins), but the last for (channels, samples).
+        dim: That axis. None is the first, as in (frames, bins), except for 2-D tensors that look like (channels,
+            samples). There it is the last, if that is at least 100 times the first, or if it varies and the first is at
+            most 8. For 2-D tensors it is safest to give it.
         value: What fills the padding, such as -100 for labels.
         multiple: The padded length is rounded up to a multiple of this.
+
+    Returns:
+        The padded batch, and a tensor of the lengths before padding.
+
+    Example:
+        labels, lengths = pad([torch.tensor([4, 5, 6]), torch.tensor([7])], value=-100)
+        assert labels.tolist() == [[4, 5, 6], [7, -100, -100]] and lengths.tolist() == [3, 1]
     """
     rows = [torch.as_tensor(tensor).detach() for tensor in tensors]
     if not rows or any(row.ndim == 0 or row.ndim != rows[0].ndim for row in rows) or multiple < 1:
@@ -42,10 +51,14 @@ def pad(
             f"pad was given the shapes {_shapes(rows)} and multiple={multiple}. Give one or more tensors with the same "
             "number of axes, and a multiple of 1 or more. For single numbers, use torch.tensor."
         )
+    if dim is not None and not -rows[0].ndim <= dim < rows[0].ndim:
+        raise DataError(
+            f"pad was given dim={dim}, but the shapes are {_shapes(rows)}. Give an axis that each tensor has."
+        )
     axis = _time_axis(rows) if dim is None else range(rows[0].ndim)[dim]
     if len({row.shape[:axis] + row.shape[axis + 1 :] for row in rows}) > 1:
         raise DataError(
-            f"pad can make up for differences along axis {axis} only, but the shapes are {_shapes(rows)}. "
+            f"The tensors given to pad may differ only along axis {axis}, but their shapes are {_shapes(rows)}. "
             "If another axis is time, name it in dim=."
         )
     lengths, shape = [row.shape[axis] for row in rows], list(rows[0].shape)
@@ -62,7 +75,7 @@ def pad(
 
 
 def _time_axis(rows: Sequence[torch.Tensor]) -> int:
-    """It must not depend on whether this batch's rows happen to be of one length."""
+    """Guesses the time axis. The guess must not depend on whether this batch's rows happen to be equally long."""
     if rows[0].ndim != 2:
         return 0
     firsts, lasts = zip(*(row.shape for row in rows), strict=True)
@@ -89,7 +102,7 @@ def pad_ids(sequences: Sequence[Sequence[int] | np.ndarray], pad_id: int, multip
 def decoder_inputs(
     targets: torch.Tensor, lengths: torch.Tensor, first: int | Sequence[int], pad_id: int
 ) -> torch.Tensor:
-    """Padded targets moved one step to the right, after `first`."""
+    """Returns the padded targets shifted one step to the right, with `first` in front."""
     moved = np.empty_like(targets.numpy())
     moved[:, 1:], moved[:, :1] = targets.numpy()[:, :-1], np.reshape(first, (-1, 1))
     moved[np.arange(moved.shape[1]) >= lengths.numpy()[:, None]] = pad_id

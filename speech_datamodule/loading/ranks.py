@@ -1,4 +1,4 @@
-"""Where this process stands in its job."""
+"""This process's rank, and the size of its job."""
 
 import os
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ def is_distributed() -> bool:
 
 
 def job_store() -> Any:
-    """The process group's key-value store, in which ranks can meet without waiting for each other. Or None."""
+    """Returns the process group's key-value store, or None. Ranks can share values there without waiting."""
     if not is_distributed():
         return None
     # torchrun may keep one store for all its restarts.
@@ -26,7 +26,7 @@ def job_store() -> Any:
 
 
 def ranks_without_trainer() -> Ranks:
-    """From the process group, or from torchrun's variables before there is one."""
+    """Reads the ranks from the process group, or from torchrun's variables if there is no group yet."""
     if is_distributed():
         rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:

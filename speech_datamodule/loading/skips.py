@@ -27,7 +27,7 @@ class SetPass:
 
 
 class SkipLedger:
-    """Counts over all ranks. They meet in the process group's store, so no rank ever waits for another."""
+    """Counts skipped rows over all ranks. The counts are in the process group's store, so no rank ever waits."""
 
     def __init__(self, state: Mapping[str, Any] | None = None, epoch: int = 0) -> None:
         self.name, self._counts, self._passes = next(_ledger_numbers), Counter[str](), Counter[str]()
@@ -45,8 +45,8 @@ class SkipLedger:
     def record(self, built: BatchResult, order: WorkOrder, during: SetPass, batch_number: int, limit: BadRows) -> None:
         """Counts a batch's bad rows, logs each the first time, and raises over the limit.
 
-        Rows of like length share a batch, and so do bad ones. That is why the share is of the whole epoch, and not
-        of the part that has been served or of one rank's.
+        Rows of similar length share a batch, so bad rows often come together. That is why the share is of the whole
+        epoch, and not of one rank's rows or of the part served so far.
         """
         key = self._key(during.name, during.number)
         for row, problem in built.problems:
@@ -70,14 +70,14 @@ class SkipLedger:
             whole = f"the {during.draws} rows of {during.name or 'this epoch'}"
             raise DataError(
                 f"{skipped} of {whole} have been skipped, more than data.bad_rows.max_share={limit.max_share:g}. "
-                f"Fix the data or raise that limit. The latest: {built.problems[-1][1]}"
+                f"Fix the data or raise that limit. The latest bad row was {built.problems[-1][1]}"
             )
 
     def totals(self) -> dict[str, int]:
         return {name: self._restored[name] + self._add(name, 0) for name in _TOTALS}
 
     def to_state(self, epoch: int, untrained_batches: Iterable[int]) -> dict[str, Any]:
-        """Leaves out the batches that were fetched and not trained on, since a resume meets them again."""
+        """Leaves out the batches that were fetched but not trained on, since a resume serves them again."""
         totals = self.totals()
         in_epoch = self._restored_in_epoch.get(epoch, 0) + self._add(self._key(None, epoch), 0)
         # A loader that is cycled may have begun its next epoch.

@@ -22,14 +22,14 @@ _HEADER_BYTES = 64
 _FREE, _LENT, _RETIRED = range(3)
 # Batches differ a little in size, and should fit one another's memory.
 _SPARE_SHARE = 0.125
-# A trainer may keep its batches for good, so the oldest buffers are no longer reused.
+# A trainer may keep its batches for ever. Beyond this many buffers, the oldest are no longer reused.
 _MOST_SEGMENTS = 32
-# Left free in /dev/shm, for what other workers take at the same moment.
+# This much of /dev/shm is left free, for what other workers allocate at the same moment.
 _SPARE_SHM_BYTES = 1 << 30
 
 
 def _shared_storage(size: int) -> torch.UntypedStorage:
-    """torch's own is in /dev/shm, which has 64 MB in a Docker container. A memory file has no such limit."""
+    """Allocates shared memory. torch uses /dev/shm, which has only 64 MB under Docker, so a memfd is the fallback."""
     if not hasattr(os, "memfd_create") or (
         os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > size + _SPARE_SHM_BYTES
     ):
@@ -51,7 +51,7 @@ class _Segment:
 
     @property
     def is_free(self) -> bool:
-        # In this order: a batch is marked as lent before the worker lets go of it.
+        # The order of these tests matters: a batch is marked as lent before the worker lets go of it.
         return not self.is_being_filled and self.content[0] == _FREE
 
     def take(self, count: int, dtype: npt.DTypeLike) -> np.ndarray:
@@ -105,7 +105,7 @@ def _segment_of(tensor: torch.Tensor) -> _Segment | None:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Sparse tensors and the like are left to torch's own pickling."""
+    """Whether this is an ordinary CPU tensor. Others, such as sparse ones, are left to torch's own pickling."""
     is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
     return is_dense and tensor.is_cpu and not tensor.is_quantized and not tensor.is_conj()
 
@@ -116,14 +116,14 @@ def storage_type(dtype: torch.dtype) -> np.dtype:
 
 
 def in_shared_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """For a large tensor that `shared` did not make: one copy is much quicker than the pipe."""
+    """Copies a large tensor to shared memory, unless it is there already. That is much quicker than the pipe."""
     if not _is_plain(tensor) or tensor.nbytes < _SMALLEST_SHARED_BYTES or _segment_of(tensor):
         return tensor
     return torch.from_numpy(shared(tensor.shape, storage_type(tensor.dtype))).view(tensor.dtype).copy_(tensor.detach())
 
 
 class _Parcel:
-    """Is unpickled as what `unpack` makes of the arguments."""
+    """Unpickles as `unpack(*arguments)`."""
 
     def __init__(self, unpack: Any, *arguments: Any) -> None:
         self._reduced = unpack, arguments
@@ -133,7 +133,7 @@ class _Parcel:
 
 
 def sendable(tensor: torch.Tensor) -> Any:
-    """What to pickle in the tensor's place. One that `shared` did not make goes through the pipe."""
+    """Returns what to pickle in the tensor's place. A tensor that `shared` did not make goes through the pipe."""
     if not _is_plain(tensor):
         return tensor
     # A buffer is lent once, even if the batch holds two views of it, since it is given back only once.
@@ -149,9 +149,9 @@ def sendable(tensor: torch.Tensor) -> Any:
 
 
 def tensor_over(values: np.ndarray, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """As `torch.from_numpy`, but the memory lasts as long as any view of the tensor.
+    """Like `torch.from_numpy`, but the memory lasts as long as any view of the tensor.
 
-    Sending a tensor to another process moves it to new memory and lets go of the old, under its `.numpy()` views.
+    Sending a tensor to another process moves it to new memory and frees the old, which its `.numpy()` views still use.
     """
     tensor = torch.from_numpy(values)
     tensor.untyped_storage().first_memory = values  # type: ignore[attr-defined]
@@ -175,5 +175,5 @@ def _bytes_of(storage: torch.UntypedStorage) -> np.ndarray:
 
 
 def _values_in(content: np.ndarray, count: int, dtype: npt.DTypeLike) -> np.ndarray:
-    """The first array over a buffer, so every view or tensor of it keeps it alive."""
+    """Returns the first array over a buffer. Every view or tensor of it keeps it alive."""
     return np.frombuffer(content.data, dtype, count, _HEADER_BYTES)

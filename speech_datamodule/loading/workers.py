@@ -46,7 +46,7 @@ def loader_arguments(
 
 
 def fetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """What a DataLoader's iterator gives, with the machine's faults put in words."""
+    """Yields from a DataLoader's iterator, and explains a dead worker or a full /dev/shm in a WorkerError."""
     try:
         results = start()
     except OSError as error:
@@ -65,7 +65,7 @@ def fetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
 
 
 def _dead_worker(workers: list[Any]) -> Any:
-    """The connection to a worker breaks a moment before its process ends."""
+    """Returns a worker that has died, or None. It waits, since a connection breaks just before its process ends."""
     deadline = time.monotonic() + _SECONDS_TO_END
     while workers and time.monotonic() < deadline:
         # torch raises from its SIGCHLD handler when the process has ended.
@@ -76,7 +76,7 @@ def _dead_worker(workers: list[Any]) -> Any:
     return None
 
 
-def explain_torchs_error(error: BaseException) -> str | None:
+def explain_worker_death(error: BaseException) -> str | None:
     found = re.match(r"DataLoader worker \(pid (\d+)\) is killed by signal: ([^.]+)", str(error))
     numbers = [number for number in signal.Signals if found and signal.strsignal(number) == found[2]]
     return _cause_of_death(int(found[1]), -numbers[0]) if found and numbers else None
@@ -87,7 +87,7 @@ def _cause_of_death(process: int, exit_code: int) -> str:
     remedies: dict[int, str] = {
         signal.SIGKILL: "Most often the machine or the job ran out of memory. Lower data.loader.num_workers, "
         "data.loader.prefetch_factor or the batch's caps, or ask for more memory.",
-        signal.SIGBUS: "Either /dev/shm is full (docker run --shm-size=1g), or a mapped file was cut short.",
+        signal.SIGBUS: "Either /dev/shm is full (docker run --shm-size=1g), or a memory-mapped file was truncated.",
     }
     remedy = remedies.get(-exit_code, "If it happens again, set data.loader.num_workers=0 to see the cause.")
     return f"A data loading worker (process {process}) {how}. {remedy} A resume from the last checkpoint loses no row."

@@ -1,4 +1,7 @@
-"""Each rank plans for itself and takes its share. If their plans differ, rows are lost and repeated without a sign."""
+"""Checks that all ranks have the same data.
+
+Each plans for itself, so a difference would silently lose or repeat rows.
+"""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ _MOST_DIFFERENCES_SHOWN = 4
 
 
 def summarize_assets(assets: Mapping[str, Any]) -> dict[str, Any]:
-    """A digest of each, with its floats kept apart: two kinds of CPU round the same statistics differently."""
+    """Returns a digest of each asset. Floats are kept separately, since CPUs can round statistics differently."""
 
     def summary(asset: Any) -> dict[str, Any]:
         floats: list[float] = []
@@ -41,7 +44,10 @@ def require_same_on_all_ranks(summary: dict[str, Any], strategy: Any) -> dict[st
 
 
 def require_same_as_first_rank_here(summary: dict[str, Any]) -> None:
-    """For loops that we do not control, where waiting for the other ranks could hang. Only those that differ raise."""
+    """Compares this rank with whichever got here first, and raises only on the ranks that differ.
+
+    It is for loops that we do not control, where waiting for the other ranks could hang.
+    """
     if (store := job_store()) is None:
         return
     rank = torch.distributed.get_rank()
@@ -77,5 +83,6 @@ def _error(ranks_by_difference: Mapping[str, list[int]], first_rank: int) -> Ran
     ]
     return RanksDifferError(
         f"The ranks do not agree on the data, so rows would be lost or repeated. {' '.join(lines)} Give every rank the "
-        "same files, settings and checkpoint. That includes data.seed, since each rank takes its own share anyway."
+        "same files, settings and checkpoint. That includes data.seed: the ranks get different batches without "
+        "different seeds."
     )

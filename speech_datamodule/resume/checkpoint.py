@@ -16,11 +16,11 @@ from speech_datamodule.urls import is_url, without_secrets
 
 FORMAT_KEY = "speech_datamodule_format"
 # A state is marked with the earliest format that can hold it.
-# 2: a position in an epoch whose settings have changed, which a reader of format 1 would take for another.
+# 2: a position in an epoch whose settings have changed, which a reader of format 1 would misread.
 FORMAT_VERSION = 2
 
 
-# For a task's field: how its type is got back from the plain value.
+# For a task's field: the function that restores its type from the saved plain value.
 _FIELD_TYPES: dict[str, Any] = {"plain": lambda value: value, "tuple": tuple, "path": Path}
 
 
@@ -28,13 +28,14 @@ class SavedByFields:
     """A user's subclass is saved as its name and its dataclass fields. `Task` is such a class."""
 
 
-def is_ours(cls: type) -> bool:
+def is_built_in_option_group(cls: type) -> bool:
+    """Whether the class is one of this package's option groups or components, and not a user's subclass."""
     return issubclass(cls, Options) and cls.__module__.startswith("speech_datamodule.")
 
 
 def describe(value: Any, *, with_files: bool = True) -> Any:
-    """A setting as plain values. Of a user's own object, only its name is kept."""
-    if is_ours(type(value)):
+    """Converts a setting to plain values. For a user's own object, only its name is kept."""
+    if is_built_in_option_group(type(value)):
         names = [field.name for field in dataclasses.fields(value) if with_files or field.name not in value.files]
         fields = {name: describe(getattr(value, name), with_files=with_files) for name in names}
         return {"_group": type(value).__name__, **fields}
@@ -60,7 +61,7 @@ def _describe_task(task: Any, *, is_for_rebuilding: bool) -> dict[str, Any]:
     values = {field.name: getattr(task, field.name) for field in fields if field.init}
     described = {"_task": type(task).__qualname__} | {name: describe(value) for name, value in values.items()}
     if is_for_rebuilding:
-        # The fields say all about a task only if they are its constructor's arguments.
+        # The fields are enough to rebuild a task only if they are its constructor's arguments.
         is_whole = set(inspect.signature(type(task)).parameters) == set(values)
         types = {name: _field_type(value) for name, value in values.items()}
         described["_rebuild"] = {"module": type(task).__module__, "types": types if is_whole else None}
@@ -68,7 +69,7 @@ def _describe_task(task: Any, *, is_for_rebuilding: bool) -> dict[str, Any]:
 
 
 def _field_type(value: Any) -> str | None:
-    """None if the checkpoint's copy would not give the same value back."""
+    """Returns the key of `_FIELD_TYPES` that restores this value from a checkpoint, or None if none does."""
     for name, convert in _FIELD_TYPES.items():
         # Comparing an unknown object can fail in any way.
         with contextlib.suppress(Exception):
@@ -78,7 +79,7 @@ def _field_type(value: Any) -> str | None:
 
 
 def _rebuild_task(described: dict[str, Any], argument: str) -> Any:
-    """Only from a class that the program has defined by now. Importing one would run code that a checkpoint names."""
+    """Rebuilds a task whose class is already defined. Importing it would run code that a checkpoint names."""
     name, module, types = described["_task"], described["_rebuild"]["module"], described["_rebuild"]["types"]
     named = [cls for cls in descendants(SavedByFields) if cls.__qualname__ == name]
     classes = [cls for cls in named if cls.__module__ == module] or named
@@ -87,8 +88,10 @@ def _rebuild_task(described: dict[str, Any], argument: str) -> Any:
         lost = "settings" if types is None else ", ".join(field for field, kind in types.items() if kind is None)
         raise CheckpointError(f"This checkpoint cannot hold the {lost} of its task, {name}, so {remedy}")
     if len({cls.__module__ for cls in classes}) != 1:
-        problem = "several modules define" if classes else f"has not been imported from {module}"
-        raise CheckpointError(f"This checkpoint's task is {name}, which {problem}. Import it first, or {remedy}")
+        problem = "is defined in several modules" if classes else f"has not been imported from {module}"
+        raise CheckpointError(
+            f"This checkpoint's task is {name}, which {problem}. Import it from {module} first, or {remedy}"
+        )
     try:
         return classes[-1](
             **{field: _FIELD_TYPES[kind](rebuild(described[field], "")) for field, kind in types.items()}
@@ -100,7 +103,7 @@ def _rebuild_task(described: dict[str, Any], argument: str) -> Any:
 
 
 def as_config(described: Any, argument: str) -> Any:
-    """A described setting in the form that a Hydra config gives it."""
+    """Converts a described setting to the form that it has in a Hydra config."""
     if isinstance(described, list):
         return [as_config(item, argument) for item in described]
     if not isinstance(described, dict):
@@ -122,8 +125,8 @@ def rebuild(described: Any, argument: str) -> Any:
         return _rebuild_task(described, argument)
     if "_object" in described or "_target_" in described:
         raise CheckpointError(
-            f"This checkpoint was made with your own {described.get('_object', 'object')} in `{argument}`, which it "
-            f"cannot hold. Pass it again: from_checkpoint(..., {argument}=...)."
+            f"This checkpoint was made with your own {described.get('_object', 'object')} in `{argument}`, and a "
+            f"checkpoint cannot hold such an object. Pass it again: from_checkpoint(..., {argument}=...)."
         )
     fields = {name: rebuild(item, argument) for name, item in described.items() if name != "_group"}
     if "_group" not in described:
@@ -132,7 +135,7 @@ def rebuild(described: Any, argument: str) -> Any:
 
 
 def with_later_options(described: Any) -> Any:
-    """Adds the options that our groups have gained since, with their defaults, which is how they then behaved."""
+    """Adds the options that our groups have gained since the checkpoint. Their defaults are the old behaviour."""
     if isinstance(described, list):
         return list(map(with_later_options, described))
     if not isinstance(described, dict):
@@ -144,11 +147,11 @@ def with_later_options(described: Any) -> Any:
 
 
 def _our_groups() -> dict[str, Any]:
-    return {cls.__name__: cls for cls in descendants(Options) if is_ours(cls)}
+    return {cls.__name__: cls for cls in descendants(Options) if is_built_in_option_group(cls)}
 
 
 def plain_assets(assets: Any, maker: str) -> dict[str, Any]:
-    """A task's assets as the plain values that a checkpoint can hold."""
+    """Converts a task's assets to the plain values that a checkpoint can hold."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -160,12 +163,12 @@ def plain_assets(assets: Any, maker: str) -> dict[str, Any]:
         if value is None or type(value) in (bool, int, float, str):
             return value
         raise SettingsError(
-            f"{maker} gave a {type(value).__name__}, which a checkpoint cannot hold. Use dicts, lists, numbers and "
+            f"{maker} returned a {type(value).__name__}, which a checkpoint cannot hold. Use dicts, lists, numbers and "
             "text: sorted() for a set, and .tolist() for an array or a tensor."
         )
 
     if not isinstance(assets, Mapping):
-        raise SettingsError(f"{maker} gave a {type(assets).__name__}. Return a dict, with a name for each asset.")
+        raise SettingsError(f"{maker} returned a {type(assets).__name__}. Return a dict, with a name for each asset.")
     return plain(assets)
 
 

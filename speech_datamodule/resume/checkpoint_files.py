@@ -45,7 +45,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def read_plain(path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None) -> Any:
-    """The dicts, lists, numbers and text of a file that `torch.save` wrote."""
+    """Returns the dicts, lists, numbers and text in a file that `torch.save` wrote."""
     try:
         source: Any = path
         if is_url(path):
@@ -60,12 +60,12 @@ def read_plain(path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | 
     except Exception as error:  # A damaged pickle can fail in any way.
         raise CheckpointError(
             f"Cannot read the checkpoint {path}: {str(error) or 'it has no data.pkl'}. "
-            "Give a whole file that a Trainer or torch.save wrote."
+            "Check the path, and that it is a complete file that a Trainer or torch.save wrote."
         ) from error
 
 
 def states_in(content: Any) -> list[dict[str, Any]]:
-    """Wherever they are: a user's own DataModule may have wrapped them, or a loader may have saved them."""
+    """Finds our states anywhere in a checkpoint. A user's DataModule may have wrapped them, or a loader saved them."""
 
     def search(value: Any, levels: int) -> Iterator[dict[str, Any]]:
         if isinstance(value, dict) and FORMAT_KEY in value:
@@ -80,11 +80,14 @@ def states_in(content: Any) -> list[dict[str, Any]]:
 
 def require_states(content: Any, path: object) -> list[dict[str, Any]]:
     if not (states := states_in(content)):
-        raise CheckpointError(f"{path} holds no DataModule state. Save it from a Trainer that trained on our loaders.")
+        raise CheckpointError(
+            f"{path} holds no DataModule state. "
+            "Give a checkpoint from a Trainer that trained on speech_datamodule's loaders."
+        )
     return states
 
 
 def state_in(content: Any, path: object, kind: str) -> dict[str, Any]:
-    """The first state of that kind of DataModule, or else the first."""
+    """Returns the first state from that kind of DataModule, or else the first of any kind."""
     states = require_states(content, path)
     return next((state for state in states if state.get("kind") == kind), states[0])

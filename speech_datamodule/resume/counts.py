@@ -1,4 +1,4 @@
-"""A small whole number for each of very many rows, as short text that a checkpoint can hold."""
+"""Packs a small integer for each of very many rows into short text that a checkpoint can hold."""
 
 import base64
 import zlib
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def pack_counts(counts: np.ndarray) -> list[str]:
-    """One bit of every number at a time: the signs, and then from the lowest up. Most are all 0, and shrink well."""
+    """Compresses each bit plane separately: the signs, then the bits from the lowest up. Most planes are all 0."""
     sizes = np.abs(counts)
     planes = [counts < 0, *(sizes & (1 << bit) != 0 for bit in range(int(sizes.max(initial=0)).bit_length()))]
     return [base64.b64encode(zlib.compress(np.packbits(plane).data, 1)).decode() for plane in planes]

@@ -16,12 +16,12 @@ class Pass:
     first_batch: int = 0
     reached: Callable[[int], None] = lambda batch_number: None
     finished: Callable[[], None] = lambda: None
-    # A callback's look at the training loader, which uses up nothing.
+    # True when a callback iterates over the training loader. That does not move the position.
     is_peek: bool = False
 
 
 class Cursor:
-    """For a loop with no Trainer: each pass is the next epoch, or the rest of a restored one."""
+    """The position of a loop with no Trainer. Each pass is the next epoch, or the rest of a restored one."""
 
     def __init__(self, start: Position | None = None) -> None:
         self.origin = self._start = start or Position()

@@ -1,6 +1,6 @@
 """What a set's batches are made from, so that a difference from a checkpoint or from another rank can be named.
 
-A key that one side lacks is no difference: a later release added it.
+A key that only one side has does not count as a difference, since a later release added it.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -47,16 +47,19 @@ def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:
 
 
 def identity(fingerprint: Mapping[str, Any]) -> str:
-    """The same for two DataModules with the same settings and manifests."""
+    """Returns a digest that is the same for two DataModules with the same settings and manifests."""
     tables = [[table["rows"], *map(table["columns"].get, ("id", "text", "target"))] for table in fingerprint["data"]]
     return digest([_with_later_settings(fingerprint["settings"]), tables])
 
 
 def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
-    """A checkpoint's fingerprint as this release would have written it."""
+    """Returns a checkpoint's fingerprint as this release would have written it."""
     plan = {"version": 1} | saved["plan"]
     if plan["version"] > PLAN_VERSION:
-        raise CheckpointError("A later release planned this checkpoint's epochs. Upgrade speech_datamodule.")
+        raise CheckpointError(
+            "This checkpoint was made by a later release of speech_datamodule, whose batches this one cannot "
+            "reproduce. Upgrade speech_datamodule."
+        )
     # Under NumPy 1, the first release took the lengths of text as 32-bit numbers.
     if "kept" not in plan and plan["lengths"] == checksum(training.lengths, "<i4"):
         plan["lengths"] = checksum(training.lengths)
@@ -71,7 +74,7 @@ def _with_later_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def differences(
     first: Mapping[str, Any], second: Mapping[str, Any], *, wording: Wording = SINCE_CHECKPOINT, role: str = "train"
 ) -> list[str]:
-    """In words. The plan follows from all the rest, so it is only mentioned when nothing else explains it."""
+    """Describes each difference. The plan follows from the rest, so it is mentioned only if nothing else differs."""
     found = list(_of_manifests(first["data"], second["data"], f"data.{role}", wording))
     plans = first["plan"], second["plan"]
     if not found and _differ(*plans, "excluded"):
@@ -101,15 +104,15 @@ def _of_plans(first: Mapping[str, Any], second: Mapping[str, Any], wording: Word
         yield from _of_values(before["n_frames_unit"], now["n_frames_unit"], "data.n_frames_unit", wording)
     elif _differ(before, now, "lengths"):
         yield (
-            "the rows' lengths differ: an audio file is missing, unreadable or changed, or data.n_frames_unit reads "
-            "them another way"
+            "the rows' lengths differ (either an audio file is missing, unreadable or changed, or data.n_frames_unit "
+            "reads the lengths in another unit)"
         )
     elif _differ(before, now, "kept"):
         yield "data.filter keeps other rows, which happens when the tokenizer gives other numbers of tokens"
     elif _differ(before, now, "draws") or _differ(before, now, "batches"):
         sizes = [f"{plan['draws']} rows in {plan['batches']} batches" for plan in (before, now)]
         changed = wording.value.format(key="an epoch", before=sizes[0], now=sizes[1])
-        yield f"{changed}; look at the file in data.filter.exclude, and at the names in data.mixing.weights"
+        yield f"{changed} (check the file in data.filter.exclude, and the names in data.mixing.weights)"
 
 
 def _of_values(before: Any, now: Any, key: str, wording: Wording) -> Iterator[str]:
@@ -144,14 +147,14 @@ def _brief(described: Any) -> str:
 def _of_manifests(
     first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, Any]], key: str, wording: Wording
 ) -> Iterator[str]:
-    """Their names and places may change freely."""
+    """Compares the manifests' contents. Their names and paths may change freely."""
     if len(first) != len(second):
         names = [[table["name"] for table in tables] for tables in (first, second)]
         yield wording.value.format(key=key, before=names[0], now=names[1])
         return
     for before, now in zip(first, second, strict=True):
         manifest = f"the manifest {now['name']}" + ("" if key.count(".") == 1 else f" in {key}")
-        renamed = "" if before["name"] == now["name"] else f" (it stands in place of {before['name']})"
+        renamed = "" if before["name"] == now["name"] else f" (it is in place of {before['name']})"
         if before["rows"] != now["rows"]:
             yield wording.rows.format(key=manifest, before=before["rows"], now=now["rows"]) + renamed
         elif changed := [name for name in before["columns"] if _differ(before["columns"], now["columns"], name)]:

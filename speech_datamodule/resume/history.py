@@ -1,4 +1,4 @@
-"""Which batches each optimizer step took, and under which settings. It is what `replay` reads."""
+"""Records which batches each optimizer step took, and under which settings. `replay` reads this."""
 
 import array
 import dataclasses
@@ -10,13 +10,16 @@ import numpy as np
 from speech_datamodule.resume.counts import pack_counts, unpack_counts
 from speech_datamodule.sampling.schedule import Position
 
-# What was served before a change in the past is kept up to this size. Beyond it, `replay` counts it again.
+# The counts of rows served before a past change are kept up to this size. Beyond it, `replay` counts them again.
 _MOST_KEPT_CHARACTERS = 1 << 16
 
 
 @dataclasses.dataclass
 class Stretch:
-    """Batches in a row of one epoch and one launch. `advances` has how far each moved the Trainer's `global_step`."""
+    """Consecutive batches of one epoch and one launch.
+
+    `advances` says how far each moved the Trainer's `global_step`.
+    """
 
     period: int
     start: Position
@@ -39,15 +42,15 @@ class Stretch:
         return cls(state["period"], start, state["world_size"], state["first_step"], advances)
 
 
-class Taken(NamedTuple):
-    """Of the stretch with this number, the batch with this number on every rank."""
+class BatchIndex(NamedTuple):
+    """One batch on every rank, by the number of its stretch and its number within that stretch."""
 
     stretch: int
     batch: int
 
 
 class History:
-    """A period is a part of the run with one set of settings. The last one's are the checkpoint's own."""
+    """A period is a part of the run with one set of settings. The last period's settings are the checkpoint's own."""
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         saved = state or {"past_periods": [], "stretches": [], "next_step": 0}
@@ -57,14 +60,14 @@ class History:
         self._open: Stretch | None = None
 
     def add(self, before: Position, after: Position, world_size: int, first_step: int, next_step: int) -> None:
-        """A step of the Trainer went from one position to the other, and from one `global_step` to the other."""
+        """Records a step that moved the position from `before` to `after`, and `global_step` on to `next_step`."""
         if before.epoch != after.epoch:
             before = dataclasses.replace(after, segments=())
         if first_step < self.next_step:
-            # Another Trainer, whose steps are not ours.
+            # The step count went back, so this is another Trainer, and the old history no longer applies.
             self.past_periods, self._closed, self._open = [], [], None
         stretch = self._open
-        if not (stretch and first_step == self.next_step and _is_same_place(stretch.end, before)):
+        if not (stretch and first_step == self.next_step and stretch.end.is_at_same_step(before)):
             self._closed += [stretch.to_state()] if stretch else []
             stretch = self._open = Stretch(len(self.past_periods), before, world_size, first_step, array.array("i"))
         if batches := after.steps - before.steps:
@@ -73,7 +76,7 @@ class History:
 
     def to_state(self) -> dict[str, Any]:
         stretches = [*self._closed, *([self._open.to_state()] if self._open else [])]
-        stretches = [stretch | {"start": _lightened(stretch["start"])} for stretch in stretches]
+        stretches = [stretch | {"start": _without_large_counts(stretch["start"])} for stretch in stretches]
         return {"past_periods": list(self.past_periods), "stretches": stretches, "next_step": self.next_step}
 
     def stretches(self) -> list[Stretch]:
@@ -81,16 +84,16 @@ class History:
 
 
 def period_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    """All of a DataModule's state that its batches can be made again from, given the assets."""
+    """Returns the parts of a DataModule's state that, with the assets, are enough to make its batches again."""
     return {name: state.get(name) for name in ("settings", "fingerprint", "excluded")}
 
 
-def taken_at(stretches: list[Stretch], step: int) -> list[Taken]:
-    """Empty if the step is not recorded. With several optimizers, one batch belongs to several steps."""
+def taken_at(stretches: list[Stretch], step: int) -> list[BatchIndex]:
+    """Returns a step's batches, or none if it is not recorded. With several optimizers, a batch has several steps."""
     for stretch, befores in zip(stretches, _steps_before(stretches), strict=True):
         for first in befores[(befores <= step) & (step < befores + stretch.advances)].tolist():
             found = (np.flatnonzero(befores == first).tolist() for befores in _steps_before(stretches))
-            return [Taken(number, index) for number, indices in enumerate(found) for index in indices]
+            return [BatchIndex(number, index) for number, indices in enumerate(found) for index in indices]
     return []
 
 
@@ -98,11 +101,7 @@ def _steps_before(stretches: list[Stretch]) -> Iterator[np.ndarray]:
     return (one.first_step + np.cumsum(one.advances, dtype=np.int64) - one.advances for one in stretches)
 
 
-def _is_same_place(one: Position, other: Position) -> bool:
-    return (one.epoch, one.segments) == (other.epoch, other.segments)
-
-
-def _lightened(start: dict[str, Any]) -> dict[str, Any]:
+def _without_large_counts(start: dict[str, Any]) -> dict[str, Any]:
     entries = (earlier := start.get("earlier", {})).get("entries")
     if not entries or sum(len(plane) for entry in entries for plane in entry["counts"]) <= _MOST_KEPT_CHARACTERS:
         return start

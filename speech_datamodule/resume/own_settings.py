@@ -20,21 +20,21 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from speech_datamodule.cache import digest
-from speech_datamodule.resume.checkpoint import is_ours
+from speech_datamodule.resume.checkpoint import is_built_in_option_group
 from speech_datamodule.urls import is_url
 
 _MOST_LEVELS, _MOST_VALUES_READ = 5, 10_000
 _MOST_ITEMS_KEPT, _LONGEST_TEXT_KEPT = 200, 24
-# A component may hold these to look at the run, and they are no settings of its own.
+# A component may hold these to look at the run, but they are not its settings.
 _PARTS_OF_A_RUN = (Trainer, LightningModule, LightningDataModule)
-# The class attributes of these are no settings of the user's, and may change with an upgrade.
+# Class attributes from these libraries are not the user's settings, and may change with an upgrade.
 _LIBRARIES = ("torch.", "speech_datamodule.")
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth", re.IGNORECASE)
 
 
 def own_settings(setting: Any, key: str) -> dict[str, Any]:
-    """For each of the user's objects in a setting, by config key: plain values that change when its settings do."""
-    if is_ours(type(setting)):
+    """Returns plain values, by config key, that change when the settings of a user's object in `setting` do."""
+    if is_built_in_option_group(type(setting)):
         inner = {f"{key}.{field.name}": getattr(setting, field.name) for field in dataclasses.fields(setting)}
     elif isinstance(setting, Mapping):
         inner = {f"{key}.{name}": item for name, item in setting.items()}
@@ -44,13 +44,13 @@ def own_settings(setting: Any, key: str) -> dict[str, Any]:
         is_plain = setting is None or isinstance(setting, numbers.Number | str | os.PathLike)
         try:
             return {} if is_plain else _flattened(setting, key, _MOST_LEVELS)
-        except Exception:  # Looking at an unknown object can run any code of its own. It is then known by its name.
+        except Exception:  # Inspecting an unknown object can run any code. If that fails, only its name is compared.
             return {}
     return {name: value for inner_key, item in inner.items() for name, value in own_settings(item, inner_key).items()}
 
 
 def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozenset()) -> dict[str, Any]:
-    """`mentioned` are the names in the code that holds the value."""
+    """Flattens a value to plain values by key. `mentioned` are the names used by the code that holds the value."""
     if isinstance(value, np.generic | enum.Enum):
         value = value.item() if isinstance(value, np.generic) else value.name
     if value is None or isinstance(value, bool | int):
@@ -74,10 +74,10 @@ def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozense
         found = f"{len(value)} items"
         inner = {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)}
     else:
-        # Python's own objects, such as a logger, a file or a lock, hold no settings.
-        is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not callable(value)
+        # Objects from the standard library, such as a logger, a file or a lock, hold no settings.
+        is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not callable(value)
         found, mentioned = getattr(value, "__name__", type(value).__name__), _names_in_code(value)
-        inner = {} if is_pythons else {f"{key}.{name}": item for name, item in _attributes(value).items()}
+        inner = {} if is_standard else {f"{key}.{name}": item for name, item in _attributes(value).items()}
     flat: dict[str, Any] = {}
     for inner_key, item in inner.items():
         flat |= _flattened(item, inner_key, levels - 1, mentioned)
@@ -93,7 +93,7 @@ def _of_text(value: str | os.PathLike, key: str) -> dict[str, Any]:
 
 
 def _of_array(value: np.ndarray | torch.Tensor) -> str:
-    """Rounded, since it may have been computed on another kind of CPU."""
+    """Describes an array by a rounded checksum, since it may have been computed on another kind of CPU."""
     some: Any = value.reshape(-1)[:: max(1, math.prod(value.shape) // _MOST_VALUES_READ)]
     values = some.detach().cpu().to(torch.complex128).numpy() if isinstance(some, torch.Tensor) else some
     if values.dtype.kind not in "biufc":

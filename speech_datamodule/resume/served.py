@@ -1,6 +1,6 @@
-"""How often an epoch has served each row. A checkpoint holds this, so that the epoch can go on under other settings.
+"""How often an epoch has served each row. A checkpoint holds this, so that the epoch can continue under new settings.
 
-Rows are counted by their place in their manifest. So the counts hold whichever sources select them, in whatever order.
+Rows are counted by their place in their manifest, so the counts stay valid whichever sources select them, in any order.
 """
 
 import functools
@@ -19,13 +19,13 @@ from speech_datamodule.resume.counts import pack_counts, unpack_counts
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.schedule import Position, Schedule
 
-# While these stay, a row is the same row, though its text may have been corrected.
+# While these columns are unchanged, a row is the same row, even if its text has been corrected.
 _NAMING_COLUMNS = ("id", "n_frames", "start", "duration", "first_sample", "last_sample")
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, ("id", "text", "n_frames", "duration")
 
 
 class _Origin(NamedTuple):
-    """A source's manifest: its size, digests of all its content and of what names its rows, and the rows selected."""
+    """A source's manifest: its size, digests of its content and of `_NAMING_COLUMNS`, and the selected rows."""
 
     size: int
     content: str
@@ -43,7 +43,7 @@ class _Origin(NamedTuple):
 
 
 class Matched(NamedTuple):
-    """A count for each row of the corpus, and the entries whose rows it no longer has. Their source may come back."""
+    """A count for each row of the corpus, and the entries for rows that it lacks, in case their source comes back."""
 
     counts: np.ndarray
     absent: list[dict[str, Any]]
@@ -58,7 +58,7 @@ class ServedRows:
         self._counted: tuple[Position, int, np.ndarray] | None = None
 
     def to_state(self, schedule: Schedule, position: Position) -> dict[str, Any]:
-        """Of the epoch that the next batch would come from."""
+        """Returns the counts for the epoch that the next batch would come from."""
         world_size = position.segments[-1].world_size if position.segments else 1
         if position.has_begun and not schedule.rest(position, world_size).orders:
             position = schedule.next_epoch(position, world_size)
@@ -74,7 +74,7 @@ class ServedRows:
         return self._match(state).counts
 
     def require_same_manifests(self, state: dict[str, Any]) -> None:
-        """The rows of a manifest that was edited, under any name, would be taken for new ones and served again."""
+        """Refuses an edited manifest, under any name. Its rows would be mistaken for new ones and served again."""
         for entry in self._match(state).absent:
             if any(self._can_take(number, entry) for number in range(len(self._origins))):
                 continue
@@ -83,10 +83,10 @@ class ServedRows:
                 if table.name in entry["sources"] or (not is_known and _has_any(table, entry["samples"])):
                     problem = "has other rows or lengths than" if is_known else "looks like an edited copy of"
                     raise CheckpointError(
-                        f"The epoch cannot go on, because {table.manifest} {problem} the "
-                        f"checkpoint's {entry['sources'][0]}, so the rows that were served cannot be found in it. Put "
-                        "that manifest back, and use data.filter.exclude to drop rows or another source to add some. "
-                        "Or set data.on_change=new_epoch."
+                        f"Training cannot continue in the saved epoch, because {table.manifest} {problem} the "
+                        f"checkpoint's {entry['sources'][0]}. The rows that were already served cannot be found in it. "
+                        "Either set data.on_change=new_epoch to start a new epoch, or restore the original manifest. "
+                        "With the original, you can drop rows with data.filter.exclude, and add rows as another source."
                     )
 
     def _can_take(self, number: int, entry: dict[str, Any]) -> bool:
@@ -112,7 +112,7 @@ class ServedRows:
         return self._matched[1]
 
     def _counts_at(self, schedule: Schedule, position: Position) -> np.ndarray:
-        """Only the batches since the previous checkpoint are gone through."""
+        """Returns how often each row has been served. It goes through only the batches since the last checkpoint."""
         if self._counted and _leads_to(self._counted[0], position):
             _, done, counts = self._counted
         else:
@@ -131,7 +131,7 @@ class ServedRows:
 
     @functools.cached_property
     def _groups(self) -> list[list[int]]:
-        """The tables of each entry. With an entry each, a hundred selections from one manifest would be large."""
+        """The tables of each entry. Selections from one manifest share an entry, which keeps the state small."""
         groups: dict[str, list[tuple[list[int], np.ndarray]]] = {}
         for number, origin in enumerate(self._origins):
             of_manifest = groups.setdefault(origin.content, [])
@@ -159,11 +159,10 @@ class ServedRows:
 
 
 def _leads_to(before: Position, now: Position) -> bool:
-    """Whether what `before` has served is the start of what `now` has."""
+    """Whether `now` is `before` plus some more steps on the same ranks, so that its counts can be extended."""
     if not (before.segments and before.carried is now.carried and before.earlier is now.earlier):
         return False
-    further = before.after(max(now.steps - before.steps, 0), before.segments[-1].world_size)
-    return (further.epoch, further.segments) == (now.epoch, now.segments)
+    return before.after(max(now.steps - before.steps, 0), before.segments[-1].world_size).is_at_same_step(now)
 
 
 def _narrowed(counts: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from speech_datamodule.options import Options
 
 # Durations are whole nanoseconds, so that "rows times the longest" is compared with a cap exactly.
 TICKS_PER_SECOND = 10**9
-# Marks max_seconds as unset. Chunks and text have other defaults, so they must tell it from a stated 200.
+# Marks max_seconds as unset. Chunks and text have other defaults, so they must distinguish it from an explicit 200.
 _DEFAULT_SECONDS = float("200")
 
 
@@ -20,7 +20,47 @@ def ticks(seconds: float) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batching(Options):
-    """Caps per batch and rank, the order of training batches, and their shapes."""
+    """Sets the size, order and shape of batches.
+
+    Batches have caps and no fixed size. Every cap applies to one batch on one rank, and counts the padding. A training
+    row that alone exceeds a cap is dropped with a warning, and such an evaluation row gets a batch of its own.
+    docs/batches.md explains how the options work together.
+
+    In speech, the caps on targets count tokens as `target_lengths` does, without `tokenizer.sampling`. When one is set,
+    rows are batched with others of similar target length, which pads the audio a little more. The options that count
+    tokens are refused by DataModules that have no text.
+
+    Args:
+        max_seconds: The most padded audio in a batch: its rows times its longest row. None is no limit. For chunks
+            there is no limit unless you set one, and text does not accept it.
+        max_rows: The most rows in a batch. None is no limit. For chunks it counts chunks, and is 128 if you give
+            neither this nor `max_seconds`.
+        max_tokens: The most padded tokens in a batch: its rows times its longest target, in speech to text and text to
+            speech. None is no limit. For text it is the rows times the longest side, and is 4096 if you give neither
+            this nor `max_seconds`.
+        max_joint_size: A cap on rows times the longest input's steps times the longest target, which is what a
+            transducer's memory grows with. None is no limit.
+        order: The order of training batches. `bucketed` batches rows of similar length together, and shuffles the
+            batches. `sorted` serves the longest rows first, with ties shuffled. `random` ignores length, so it sizes
+            every batch for the corpus's longest row.
+        row_multiple: Makes the number of rows in a training batch a multiple of this, where the caps and the number of
+            ranks allow.
+        pad_to_multiple: Pads the time axis to a multiple of this many steps.
+        pad_to_seconds: Pads the time axis to this fixed length, which must not exceed `max_seconds`. A longer row is
+            treated like one that exceeds a cap.
+        quadratic_seconds: Makes long rows cost more, as they do under attention. A row of t seconds counts as t + t² /
+            `quadratic_seconds` against `max_seconds`.
+        token_groups: Splits each bucket into this many groups of similar target length, so that targets need less
+            padding.
+        balance_ranks: Gives the ranks batches of similar length at each step, so that no rank waits for another.
+        costliest_first: Starts each epoch with its costliest batch, so that a job that will run out of memory does so
+            at once. True means the batch with the most padded seconds; if `max_joint_size` or `max_tokens` is set, the
+            largest batch by that measure comes before it. `joint` or `tokens` chooses that one measure, and does not
+            need its cap to be set.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", batching=Batching(max_seconds=60, max_rows=32))
+    """
 
     key = "data.batching"
 
@@ -46,7 +86,7 @@ class Batching(Options):
             self.require("pad_to_seconds", self.pad_to_seconds <= self.max_seconds, "max_seconds or less")
 
     def __getstate__(self) -> dict[str, Any]:
-        # Unpickling would make the mark an ordinary 200. Left out, it is found on the class.
+        # Unpickling would turn the marker into an ordinary 200. If it is left out, the class's value is used.
         return {name: value for name, value in vars(self).items() if value is not _DEFAULT_SECONDS}
 
     @property
@@ -63,7 +103,7 @@ class Batching(Options):
         self.require("costliest_first", isinstance(self.costliest_first, bool), f"true or false; {reason}")
 
     def capped_by_rows(self, rows: int) -> "Batching":
-        """With a cap on rows as the default, in place of the one in seconds."""
+        """Returns a copy whose default cap is on rows instead of seconds."""
         if self.max_seconds is not _DEFAULT_SECONDS:
             return self
         return dataclasses.replace(self, max_seconds=None, max_rows=self.max_rows or rows)
@@ -79,7 +119,7 @@ class Batching(Options):
         return steps + -steps % (self.pad_to_multiple or 1)
 
     def padded_lengths(self, lengths: np.ndarray, step: float) -> np.ndarray:
-        """What rows of these lengths cost once padded. `step` is one step of the time axis, in their unit."""
+        """Returns what rows of these lengths cost once padded. `step` is one step of the time axis, in their unit."""
         if self.pad_to_seconds:
             lengths = np.maximum(lengths, ticks(self.pad_to_seconds))
         if self.pad_to_multiple:
@@ -96,7 +136,8 @@ class Batching(Options):
 class Caps:
     """The caps in the unit of the lengths: ticks for speech, tokens for text.
 
-    `tokens` caps rows times the longest target of speech, and `joint` caps that times the longest length.
+    `cost` caps rows times the longest length. For speech, `tokens` caps rows times the longest target, and `joint` caps
+    that times the longest length.
     """
 
     cost: int | None
@@ -110,7 +151,7 @@ class Caps:
         return bool(self.tokens or self.joint)
 
     def for_targets(self, longest: int) -> "Caps":
-        """The same caps on rows and cost alone, for batches with no longer target."""
+        """Returns equivalent caps on rows and cost alone, for batches whose targets have at most `longest` tokens."""
 
         def lowered(cap: int | None, shared: int | None) -> int | None:
             return min(cap or sys.maxsize, max(shared // max(longest, 1), 1)) if shared else cap
@@ -119,6 +160,6 @@ class Caps:
         return Caps(cost=cost, rows=rows, row_multiple=self.row_multiple)
 
     def rows_within(self, longest: int) -> int:
-        """How many rows a batch may hold when its longest is this long. Never fewer than one."""
+        """Returns how many rows a batch may hold if its longest row has this length. It is at least one."""
         rows = min(self.rows or sys.maxsize, self.cost // max(longest, 1) if self.cost else sys.maxsize)
         return max(1, rows - rows % self.row_multiple or rows)

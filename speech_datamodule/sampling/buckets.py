@@ -1,4 +1,4 @@
-"""Cutting lengths, sorted longest first, into buckets and batch sizes."""
+"""Cuts lengths, sorted longest first, into buckets and batch sizes."""
 
 import bisect
 from typing import NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 
 from speech_datamodule.sampling.batching import Caps
 
-# The share of pairs in a batch that may meet again in the next epoch, and the most padding paid for that.
+# The share of a batch's pairs of rows that may meet again in the next epoch, and the most padding to spend on that.
 _REPEATED_PAIRS_GOAL = 0.085
 _PADDING_BUDGET = 0.0195
-# Padding this small is worth more randomness, and it bounds the number of buckets in a huge corpus.
+# Padding this small is always accepted, for more randomness. It also limits the number of buckets in a huge corpus.
 _FREE_PADDING = 0.005
-# A bucket of one batch gives the same batch every epoch, so a small corpus pays more padding than the budget.
+# A bucket of one batch gives the same batch every epoch. To avoid that, a small corpus may exceed the padding budget.
 _LEAST_BATCHES = 4
 _WIDEST_RATIO = 3
 
@@ -29,7 +29,7 @@ class Bucket(NamedTuple):
 
 
 def sorted_sizes(lengths: np.ndarray, caps: Caps) -> np.ndarray:
-    """The fewest batches that take the lengths in order."""
+    """Returns the sizes of the fewest batches that take the lengths in order."""
     sizes, start = [], 0
     while start < len(lengths):
         sizes.append(min(caps.rows_within(int(lengths[start])), len(lengths) - start))
@@ -80,7 +80,7 @@ class _Cutter:
         longest, left = int(self.lengths[start]), len(self.lengths) - start
         rows = self.caps.rows_within(longest)
         if left <= rows:
-            # Halves of the last, shortest rows can change from epoch to epoch; one batch of them cannot.
+            # Two batches of the last, shortest rows can differ from epoch to epoch, but a single batch cannot.
             halved = start > 0 and left >= 4 and rows != self.caps.rows and self.caps.row_multiple == 1
             return Bucket(left, -(-left // 2) if halved else left)
 
@@ -100,7 +100,7 @@ class _Cutter:
         return Bucket(slots, rows)
 
     def padding(self, buckets: list[Bucket]) -> float:
-        """The expected share of padding. The longest of r rows lies about one part in r + 1 into its bucket."""
+        """Returns the expected share of padding. The longest of r rows is about 1/(r + 1) of the way into a bucket."""
         slots, rows = np.array(buckets).T
         longest = self.lengths[np.cumsum(slots) - slots + slots // (rows + 1)]
         return float(1 - self.totals[-1] / max(np.sum(longest.astype(np.float64) * slots), 1))

@@ -17,7 +17,40 @@ _REPEATS_BY_SPEAKER = 50
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chunks(Options):
-    """An item is a speaker or an utterance. An epoch is every item `repeat` times."""
+    """Sets how `KaldiChunkDataModule` cuts random chunks from utterances, for speaker and language recognition.
+
+    An item is a speaker or an utterance, and an epoch takes chunks from every item `repeat` times. `batching.max_rows`
+    is the number of chunks in a batch. For audio, a frame is one frame shift of the features, or 10 ms of waveform.
+
+    Args:
+        by: What an item is. With `speaker` it is a label, and each chunk comes from one of its utterances, chosen
+            uniformly. With `utterance` it is one utterance.
+        min_frames: The shortest chunk. Lengths are uniform from this to `max_frames`, both included. Starts are uniform
+            too.
+        max_frames: The longest chunk.
+        min_per_item: The fewest chunks that an item gives each time that it comes up.
+        max_per_item: The most chunks that an item gives each time. A batch holds as many items as would fit if each
+            gave this many.
+        repeat: How many times an epoch takes each item. It costs no memory. None is 50 by speaker, and 1 by utterance.
+        speakers_per_batch: Makes each batch P different speakers with K chunks each, where P is this number. K is
+            `max_per_item` if that is more than 1, and otherwise `batching.max_rows` divided by P. Each pass over the
+            speakers is filled up to a multiple of P. It needs `by="speaker"`.
+        same_length: Gives all the chunks of a batch the same length.
+        short: What to do with an utterance that is shorter than its chunk. `whole` serves all of it. `repeat` repeats
+            it until it is long enough. `drop` leaves out utterances under `min_frames`, or under `max_frames` with
+            `same_length`. `auto` is `repeat` with `same_length`, and otherwise `whole`.
+        window_frames: Makes evaluation serve windows of this length instead of whole utterances. The last window is
+            moved back so that it ends with the utterance.
+        window_shift: The frames from the start of one window to the start of the next. None is `window_frames`.
+        channels_first: Gives inputs the shape (B, F, T) instead of (B, T, F).
+        new_speaker_per_speed: With the `speed` augmentation, makes a label at another speed a class of its own, such as
+            `sp0.9-alice`. `num_classes` counts those classes. The original labels keep their numbers, even if 1 is not
+            among the factors, and `batch.speakers` stays `alice`. It cannot be used with `speakers_per_batch`.
+
+    Example:
+        chunks = Chunks(min_frames=50, max_frames=100, same_length=True)
+        data = KaldiChunkDataModule(root="corpus", train="kaldi/train", chunks=chunks)
+    """
 
     key = "data.chunks"
 
@@ -43,7 +76,7 @@ class Chunks(Options):
         self.require(
             "max_per_item", self.max_per_item >= self.min_per_item, f"min_per_item ({self.min_per_item}) or more"
         )
-        self.require("by", self.by == "speaker" or not self.speakers_per_batch, "speaker, for speakers_per_batch")
+        self.require("by", self.by == "speaker" or not self.speakers_per_batch, "speaker to use speakers_per_batch")
         self.require("window_shift", bool(self.window_frames or not self.window_shift), "null, or set window_frames")
         if self.new_speaker_per_speed:
             self.require_unset(
@@ -96,8 +129,11 @@ class ChunkPlan:
                 "batch. Raise data.batching.max_rows, or lower data.chunks.max_per_item or speakers_per_batch."
             )
         if self._batch_items > items and self._speakers_per_batch:
-            raise SettingsError(f"data.chunks.speakers_per_batch is {self._batch_items}. Set it to at most {items}.")
-        # A batch of distinct speakers cannot straddle two passes, so a pass is filled up from its own start.
+            raise SettingsError(
+                f"data.chunks.speakers_per_batch is {self._batch_items}, but the training data has only {items} "
+                f"speaker(s). Set it to at most {items}."
+            )
+        # A batch of distinct speakers cannot span two passes, so a pass is filled up with its own first items.
         self._pass_length = items + (-items % self._batch_items if self._speakers_per_batch else 0)
         self._length = self._pass_length * (options.repeat or (_REPEATS_BY_SPEAKER if options.by == "speaker" else 1))
         self.batch_count, self.draw_count = -(-self._length // self._batch_items), self._length * self._least
@@ -114,7 +150,7 @@ class ChunkPlan:
         return Lazy(range(self.batch_count), batch_at)
 
     def costliest(self, epochs: int) -> Sequence[WorkOrder]:
-        """Lengths are drawn later, so every full batch is as costly."""
+        """Chunk lengths are drawn later, so all full batches cost the same."""
         return self.epoch(0)[:1]
 
     def remainder(self, epoch: int, served: np.ndarray, change: int) -> Batches | None:
@@ -131,7 +167,7 @@ class ChunkPlan:
             items = np.flatnonzero((starts + number * left) % pass_count < left)
             keys = hashed(items, seed=self._seed, epoch=epoch, purpose=f"items {change} {number}")
             passes.append(items[keys.argsort()])
-        # A batch of distinct speakers cannot straddle two passes.
+        # A batch of distinct speakers cannot span two passes.
         batches = [
             items[start : start + self._batch_items]
             for items in (passes if self._speakers_per_batch else [np.concatenate(passes)])

@@ -1,4 +1,4 @@
-"""Giving every rank the same number of batches. Batch k goes to rank k % world_size."""
+"""Gives every rank the same number of batches. Batch k goes to rank k % world_size."""
 
 import dataclasses
 import heapq
@@ -62,13 +62,13 @@ def deal_epoch(plan: Plan, epoch: int, world_size: int, row_multiple: int) -> Se
 def evaluation_batches(
     lengths: np.ndarray, rows: np.ndarray, caps: Caps, tokens: np.ndarray | None = None
 ) -> Sequence[WorkOrder]:
-    """Every row once, longest first, in as few batches as the caps allow."""
+    """Returns batches that hold every row once, longest first, and are as few as the caps allow."""
     rows, caps = rows[longest_first(lengths[rows])], dataclasses.replace(caps, row_multiple=1)
     sizes = sorted_sizes(lengths[rows], caps) if tokens is None else sizes_in_order(lengths[rows], tokens[rows], caps)
     return cut(rows, sizes, epoch=0)
 
 
 def deal_evaluation(orders: Sequence[WorkOrder], world_size: int) -> Sequence[WorkOrder]:
-    """Equal steps for all ranks where the rows allow it. With fewer rows than ranks, each row is a batch."""
+    """Gives all ranks equal steps if there are enough rows. With fewer rows than ranks, each row is a batch."""
     dealt = split_to(orders, len(orders) + -len(orders) % world_size)
     return dealt if len(dealt) % world_size == 0 or len(dealt) < world_size else orders

@@ -12,7 +12,24 @@ from speech_datamodule.options import Options, PathLike
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Filter(Options):
-    """Limits on training rows. `ctc_subsampling` is how many input steps the model joins into one output."""
+    """Leaves out rows by their length or their id.
+
+    Only `exclude` applies to evaluation too; the limits apply to training rows. A limit of None is off. Dropped rows
+    are counted, and the log gives the count for each reason.
+
+    Args:
+        min_seconds: Drops rows that are shorter than this. It applies to the whole row, even if a task crops it.
+        max_seconds: Drops rows that are longer than this. It too applies to the whole row.
+        max_tokens: Drops rows with more tokens than this, counted as in `target_lengths`.
+        ctc_subsampling: Drops rows that are too short for CTC. Set it to the number of input steps that your model
+            joins into one output. A row is dropped if its outputs (its input steps divided by this, rounded down) are
+            fewer than its tokens plus the blanks needed between repeated tokens.
+        exclude: A file of ids to leave out, one on each line, such as `speech-datamodule check` writes. It is read
+            once, so an edit during a run takes effect at the next resume.
+
+    Example:
+        data = SpeechToTextDataModule(root="corpus", train="train_en", filter=Filter(min_seconds=0.5, max_seconds=20))
+    """
 
     key = "data.filter"
     files = ("exclude",)
@@ -34,7 +51,7 @@ def ctc_steps_needed(ids: Sequence[int]) -> int:
 
 
 def apply_rules(row_count: int, rules: Mapping[str, np.ndarray]) -> tuple[np.ndarray, dict[str, int]]:
-    """The mask of rows that break no rule, and how many each rule was the first to drop."""
+    """Returns a mask of the rows that break no rule, and a count for each rule. A row counts under its first."""
     kept = np.ones(row_count, dtype=bool)
     dropped = {}
     for reason, broken in rules.items():

@@ -32,11 +32,28 @@ class _Stage(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mixing(Options):
-    """A group's new share is its natural share to the power `alpha`, times its weight, renormalised.
+    """Sets how much of an epoch comes from each language, source or other group of rows.
 
-    Each item of `schedule` sets `alpha`, `weights` or both from its `epoch` on:
+    A group's natural share is its share of the hours, or of the tokens for text. Its new share is that to the power
+    `alpha`, times its weight, renormalised. docs/batches.md has examples.
 
-        Mixing(alpha=0.5, schedule=[{"epoch": 8, "alpha": 1.0}, {"epoch": 10, "weights": {"noisy": 0}}])
+    Args:
+        alpha: The power that natural shares are raised to. 1 keeps them, and 0 gives every group the same share.
+        by: What the groups are. With `language` they are (source, target) language pairs, and rows with no language are
+            grouped by split. It may also be `split`, or the name of any column.
+        weights: A factor for the share of each split, group or target language that it names, as in
+            `+data.mixing.weights.train_fr=2`. A weight of 0 leaves those rows out.
+        epoch_hours: The length of every epoch, which is met within 10% or one row. None is the length of the corpus.
+            Successive short epochs still go through all the rows. With many small groups, a group gets its share on
+            average, and may be absent from an epoch. Text does not accept it.
+        schedule: A list of stages, each a mapping `{epoch, alpha, weights}` that sets `alpha`, `weights` or both from
+            its epoch on. Epochs count from 0. What a stage leaves out stays as it was, and empty `weights` clears them.
+            See docs/long-runs.md.
+
+    Example:
+        schedule = [{"epoch": 8, "alpha": 1.0}, {"epoch": 10, "weights": {"train_es": 0}}]
+        mixing = Mixing(alpha=0.5, schedule=schedule)
+        data = SpeechToTextDataModule(root="corpus", train=["train_en", "train_es"], mixing=mixing)
     """
 
     key = "data.mixing"
@@ -58,7 +75,7 @@ class Mixing(Options):
         object.__setattr__(self, "schedule", tuple(plain))
 
     def stages(self) -> dict[int, "Mixing"]:
-        """The mix from each epoch on at which it changes."""
+        """Returns the mix of each stage, keyed by the stage's first epoch."""
         stages = {0: (mix := dataclasses.replace(self, schedule=()))}
         for stage in self.schedule:
             changed = {name: value for name, value in stage.items() if name != "epoch"}
@@ -90,9 +107,9 @@ class Share(NamedTuple):
 def draw_ratios(
     strata: Sequence[Stratum], sizes: np.ndarray, mixing: Mixing, key: str = "data.mixing.weights"
 ) -> np.ndarray:
-    """How many times an epoch draws each row of each stratum. `sizes` are the strata's total lengths.
+    """Returns how many times an epoch draws each row of each stratum. `sizes` are the strata's total lengths.
 
-    `key` names the weights, for errors.
+    `key` names the weights in error messages.
     """
     names = [{stratum.group, *stratum.aliases} for stratum in strata]
     refuse_unknown(key, mixing.weights, sorted(set().union(*names)))
@@ -111,7 +128,7 @@ def total_lengths(strata: Sequence[Stratum], lengths: np.ndarray) -> np.ndarray:
 
 
 def draw_count(stratum: Stratum, ratio: float) -> int:
-    # A ratio that is 1 but for rounding must not add a draw.
+    # A ratio that differs from 1 only by rounding error must not add a draw.
     return math.ceil(len(stratum.rows) * ratio * (1 - 1e-12))
 
 

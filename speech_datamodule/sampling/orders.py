@@ -52,7 +52,10 @@ def joined(first: Sequence[Item], second: Sequence[Item]) -> Sequence[Item]:
 def cut(
     rows: np.ndarray, sizes: np.ndarray, epoch: int, order: np.ndarray | None = None, first_draw: int = 0
 ) -> Sequence[WorkOrder]:
-    """Consecutive batches of the given sizes, served in the given order. Draws are numbered by place in `rows`."""
+    """Cuts `rows` into consecutive batches of these sizes, served in `order`.
+
+    A draw's number is its place in `rows`.
+    """
     edges = np.concatenate([[0], np.cumsum(sizes)])
 
     def batch_at(place: int) -> WorkOrder:
@@ -74,16 +77,17 @@ class Batches(Protocol):
 
 
 class Plan(Batches, Protocol):
-    """The batches of every epoch. The number of batches holds for all, and none has more draws."""
+    """The batches of every epoch. All epochs have `batch_count` batches, and at most `draw_count` draws."""
 
     def single_draws(self, epoch: int, count: int) -> Sequence[WorkOrder]:
-        """`count` of the epoch's draws, one to a batch, for ranks that cannot share them all evenly."""
+        """Returns `count` of the epoch's draws, one in each batch, for when the ranks cannot share all evenly."""
 
     def remainder(self, epoch: int, served: np.ndarray, change: int) -> Batches | None:
-        """What the epoch still calls for when each row has been `served` that often. None if there is nothing.
+        """Returns the rest of the epoch, given how often each row has been `served`, or None if nothing is left.
 
-        `change` counts the changes of settings in this epoch, from 1. A row that an earlier epoch owes counts as -1.
+        `change` counts the changes of settings in this epoch, from 1. A row that was carried over from an earlier epoch
+        has a count of -1.
         """
 
     def costliest(self, epochs: int) -> Sequence[WorkOrder]:
-        """The few batches of that many epochs that may need the most memory."""
+        """Returns the few batches, from that many epochs, that may need the most memory."""

@@ -1,4 +1,4 @@
-"""What planning gives: the batches of training and of an evaluation set, and what to tell the user."""
+"""The results of planning: the batches of training or of an evaluation set, and what to tell the user."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class Training:
     lengths: np.ndarray
     report: str
     warning: str | None = None
-    # By what the rows are grouped, and from when, in words.
+    # Keyed by two phrases for reports: what the rows are grouped by, and from which epoch.
     shares: Mapping[tuple[str, str], Mapping[str, Share]] = dataclasses.field(default_factory=dict)
     # The earliest PLAN_VERSION that gives this plan.
     version: int = 1

@@ -11,7 +11,7 @@ from speech_datamodule.sampling.orders import Batches, Plan, WorkOrder, joined
 
 
 class EpochSegment(NamedTuple):
-    """A stretch of one epoch that ran on one number of ranks."""
+    """A part of one epoch that ran on one number of ranks."""
 
     world_size: int
     steps: int
@@ -19,10 +19,11 @@ class EpochSegment(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """`segments` is what the epoch has served. `carried` is what an earlier epoch could not share among the ranks.
+    """How far training has come. `segments` says what this epoch has served.
 
-    If the settings changed within the epoch, `earlier` says what it had served by then, and `segments` counts from
-    there. It is in the form that resume/served.py writes.
+    `carried` holds the batches that an earlier epoch could not share among the ranks. If the settings changed within
+    the epoch, `earlier` says what it had served by then, in the form that resume/served.py writes, and `segments`
+    counts from that change.
     """
 
     epoch: int = 0
@@ -41,6 +42,10 @@ class Position:
     @property
     def steps(self) -> int:
         return sum(segment.steps for segment in self.segments)
+
+    def is_at_same_step(self, other: "Position") -> bool:
+        """Compares the epoch and the steps taken in it, but not `carried` or `earlier`."""
+        return (self.epoch, self.segments) == (other.epoch, other.segments)
 
     def after(self, steps: int, world_size: int) -> "Position":
         if steps == 0:
@@ -73,13 +78,16 @@ class Rest(NamedTuple):
 
 
 class Schedule:
-    """`counts_of` turns a position's `earlier` into the number of times that each row was served."""
+    """Finds the batches before and after a position.
+
+    `counts_of` turns a position's `earlier` into the number of times that each row was served.
+    """
 
     def __init__(
         self, plan: Plan, row_multiple: int = 1, counts_of: Callable[[dict[str, Any]], np.ndarray] | None = None
     ) -> None:
         self.plan, self._row_multiple, self._counts_of = plan, row_multiple, counts_of
-        # The latest of each is kept, since every checkpoint asks for them again.
+        # These cache the latest results, since every checkpoint asks for them again.
         self._remainder: tuple[object, Batches | None] = (None, None)
         self._epoch: tuple[object, object, Sequence[WorkOrder]] = (None, None, ())
 
@@ -91,7 +99,7 @@ class Schedule:
         return self._deal(self._divide(position, world_size)[1], world_size)
 
     def served(self, position: Position) -> Sequence[WorkOrder]:
-        """The batches of the position's segments."""
+        """Returns the batches that the position's segments have served."""
         return self._divide(position, 1)[0] if position.segments else ()
 
     def next_epoch(self, position: Position, world_size: int) -> Position:
@@ -109,7 +117,7 @@ class Schedule:
         return self._remainder[1]
 
     def _divide(self, position: Position, world_size: int) -> tuple[Sequence[WorkOrder], Rest]:
-        """The batches that have been served, and the others."""
+        """Returns the batches that have been served, and the rest."""
         first_world_size = position.segments[0].world_size if position.segments else world_size
         served: Sequence[WorkOrder] = ()
         rest = Rest(joined(position.carried, self._orders(position, first_world_size)), ())

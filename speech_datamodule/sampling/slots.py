@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from speech_datamodule.rng import permutation
-from speech_datamodule.shared_arrays import Share, narrowed
+from speech_datamodule.shared_arrays import ShareArray, narrowed
 
-# How far an epoch's total length may be from the one asked for, and from another epoch's.
+# How far an epoch's total length may be from the requested one, and from another epoch's.
 _MOST_ERROR, _MOST_SWING = 0.1, 0.02
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Weights are whole numbers, so that no CPU's rounding moves a row to another slot.
@@ -17,26 +17,26 @@ _HEAVIEST = 1 << 24
 
 
 class Slots(Protocol):
-    """`bounds` is sorted downward. No row is drawn more than about `most_copies` times in an epoch."""
+    """`bounds` is in descending order. No row is drawn more than about `most_copies` times in an epoch."""
 
     most_copies: int
 
     @property
     def bounds(self) -> np.ndarray:
-        """Computed anew each time, since only planning needs it."""
+        """The longest length that each slot ever takes. It is not stored, since only planning needs it."""
 
-    def share(self, share: Share) -> None:
-        """Passes what is kept for each row or slot through `share`."""
+    def share(self, share: ShareArray) -> None:
+        """Replaces each array that has a value for every row or slot with the result of `share`."""
 
     def rows(self, epoch: int) -> np.ndarray:
         """The row in each slot, in the order of `bounds`."""
 
     def highest(self, values: np.ndarray) -> np.ndarray:
-        """For each slot, the highest of the values of all the rows that it may ever take."""
+        """Returns, for each slot, the highest value among all the rows that it may ever take."""
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:
-    """The order that sorts the lengths downward, with ties left in place."""
+    """Returns the order that sorts the lengths from longest to shortest. The sort is stable."""
     steps = lengths.max(initial=0) - lengths
     del lengths
     steps //= max(int(np.gcd.reduce(steps)), 1)
@@ -53,11 +53,11 @@ def longest_first(lengths: np.ndarray) -> np.ndarray:
 
 
 class StratumSlots:
-    """Each stratum has slots of its own. With n rows sorted by length and m slots, slot j takes row
-    (j·n + (epoch·m mod n)) // m.
+    """Gives each stratum slots of its own.
 
-    That is whole passes plus a remainder without replacement. A stratum that is drawn down is walked
-    through across epochs, and a slot only ever takes a few neighbouring rows.
+    With n rows sorted by length and m slots, slot j takes row (j·n + (epoch·m mod n)) // m. That gives whole passes
+    plus a remainder without replacement. A downsampled stratum goes through all its rows over several epochs, and a
+    slot only ever takes a few neighbouring rows.
     """
 
     def __init__(self, lengths: np.ndarray, strata: Sequence[tuple[np.ndarray, int]]) -> None:
@@ -74,8 +74,8 @@ class StratumSlots:
         # Epoch 0 has no offset, so it takes the longest row that each slot ever will.
         return self._lengths[self.rows(epoch=0)]
 
-    def share(self, share: Share) -> None:
-        # In one piece, so that many small strata are shared too.
+    def share(self, share: ShareArray) -> None:
+        # They are joined into one array, so that many small strata are shared too.
         whole = share(np.concatenate([rows for rows, _ in self._strata]))
         parts = np.split(whole, np.cumsum([len(rows) for rows, _ in self._strata])[:-1])
         self._strata = [(rows, count) for rows, (_, count) in zip(parts, self._strata, strict=True)]
@@ -89,10 +89,10 @@ class StratumSlots:
         return np.concatenate(found)[self._order]
 
     def keeps_to(self, wanted: float, lengths: np.ndarray) -> bool:
-        """Whether every epoch's total length is near `wanted`, and about the same.
+        """Whether every epoch's total length is near `wanted`, and near that of the other epochs.
 
-        Each stratum is rounded up to whole slots and goes from its long rows to its short ones, which adds up over
-        many small strata.
+        Each stratum is rounded up to whole slots, and moves from its long rows to its short ones over the epochs. With
+        many small strata, those errors add up.
         """
         least = most = longest = 0.0
         for rows, count in self._strata:
@@ -119,9 +119,9 @@ class StratumSlots:
 class PooledSlots:
     """All strata share the slots, so that a stratum can have a fraction of one.
 
-    The rows lie on a line, longest first, each as wide as its draws per epoch. An epoch takes the rows under evenly
-    spaced points. Whatever their offset, the total length changes by less than the longest row. A sweep of epochs
-    tries evenly spread offsets in a random order, and so goes through the most drawn rows once.
+    The rows are laid out on a line, longest first, each as wide as its draws per epoch. An epoch takes the rows under
+    evenly spaced points. Whatever their offset, the total length changes by less than the longest row. A sweep of
+    epochs tries evenly spread offsets in a random order, and so goes through the most drawn rows once.
     """
 
     def __init__(
@@ -140,13 +140,13 @@ class PooledSlots:
     def bounds(self) -> np.ndarray:
         return self._costs[self._under_points(0)]
 
-    def share(self, share: Share) -> None:
+    def share(self, share: ShareArray) -> None:
         self._rows, self._ends = share(self._rows), share(self._ends)
 
     def rows(self, epoch: int) -> np.ndarray:
         sweep, within = divmod(epoch, self._sweep)
         part = permutation(self._sweep, seed=self._seed, epoch=sweep, purpose="offsets")[within]
-        # Each sweep is shifted, or rows that are seldom drawn could lie between the points for ever.
+        # Each sweep is shifted. Otherwise a row that is seldom drawn could always fall between the points.
         return self._under_points((part + (sweep + 1) * _GOLDEN_RATIO % 1) / self._sweep)
 
     def highest(self, values: np.ndarray) -> np.ndarray:
@@ -161,7 +161,7 @@ class PooledSlots:
 
 
 def _spans(rows: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last of a stratum's rows that each of its slots takes."""
+    """Returns, for each slot of a stratum, the first and the last row that it ever takes."""
     starts = np.arange(count) * rows
     return starts // count, (starts + rows - math.gcd(count, rows)) // count
 

@@ -10,7 +10,8 @@ from speech_datamodule.sampling.dealing import split_to
 from speech_datamodule.sampling.orders import WorkOrder, joined
 from speech_datamodule.sampling.training import LengthPlan
 
-# A stage that lacks more batches than both of these draws more rows, since splitting would make too many small ones.
+# A stage that is short of more batches than both of these limits draws more rows instead. Splitting would make too many
+# small batches.
 _MOST_SHARE_SPLIT, _MOST_SPLIT = 0.1, 8
 
 
@@ -51,7 +52,7 @@ class StagedPlan:
         return plan
 
     def _scale(self, number: int, batches: int, draws: int) -> tuple[float, int]:
-        """The stage's scale, and its draws at that scale."""
+        """Returns the stage's scale, and its number of draws at that scale."""
         if self.batch_count - batches > max(_MOST_SHARE_SPLIT * self.batch_count, _MOST_SPLIT):
             scale = self.batch_count / batches
             while scale > 1:
@@ -62,6 +63,6 @@ class StagedPlan:
 
     @staticmethod
     def _filled(orders: Sequence[WorkOrder], count: int) -> Sequence[WorkOrder]:
-        """Too few batches have one row each, and cannot be split. The first of them are then drawn again."""
+        """Repeats the first batches until there are `count`. It is needed only when every batch has one row."""
         again = (orders[draw % len(orders)]._replace(first_draw=draw) for draw in range(len(orders), count))
         return joined(orders, list(again))

@@ -1,4 +1,4 @@
-"""Caps that count target tokens. Rows are batched in classes of like target length, each with caps of its own."""
+"""Caps that count target tokens. Rows are batched in classes of similar target length, each with its own caps."""
 
 import bisect
 import itertools
@@ -9,7 +9,7 @@ import numpy as np
 from speech_datamodule.sampling.batching import Caps
 from speech_datamodule.sampling.slots import Slots, longest_first
 
-# The longest target of a class over its shortest. A class is sized for its longest.
+# The largest ratio of a class's longest target to its shortest. A class's batches are sized for its longest.
 _WIDEST_RATIO = 1.15
 
 
@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
 
 def token_classes(lengths: np.ndarray, tokens: np.ndarray, rows: np.ndarray, caps: Caps) -> np.ndarray:
-    """For each of the `rows`, the longest target in its class. Other rows get 0."""
+    """Returns, for each of the `rows`, the longest target in its class. Other rows get 0."""
     rows = rows[longest_first(tokens[rows])]
     negated, classes, start, shortest = -tokens[rows], np.zeros(len(tokens), np.int64), 0, int(lengths[rows].min())
     while start < len(rows):
@@ -36,13 +36,13 @@ def token_classes(lengths: np.ndarray, tokens: np.ndarray, rows: np.ndarray, cap
 
 
 def by_class_then_length(lengths: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Numbers to sort the rows by, so that a slot takes rows that are alike in both."""
+    """Returns keys to sort the rows by, so that a slot takes rows of similar class and length."""
     distinct, ranks = np.unique(lengths, return_inverse=True)
     return classes * len(distinct) + ranks
 
 
 def runs_by_class(slots: Slots, lengths: np.ndarray, classes: np.ndarray, caps: Caps) -> tuple[list[Run], np.ndarray]:
-    """A run for each class, and the order of the slots in those runs."""
+    """Returns a run for each class, and the order of the slots in those runs."""
     bounds, longest_targets = slots.highest(lengths), slots.highest(classes)
     order = np.lexsort((-bounds, -longest_targets))
     bounds, longest_targets = bounds[order], longest_targets[order]
@@ -52,7 +52,7 @@ def runs_by_class(slots: Slots, lengths: np.ndarray, classes: np.ndarray, caps: 
 
 
 def sizes_in_order(lengths: np.ndarray, tokens: np.ndarray, caps: Caps) -> np.ndarray:
-    """The fewest batches that take rows, sorted longest first, in their order."""
+    """Returns the sizes of the fewest batches that take the rows in order. The rows must be longest first."""
 
     def size_from(start: int) -> int:
         longest = int(lengths[start])

@@ -14,19 +14,19 @@ from speech_datamodule.sampling.buckets import Bucket, cut_buckets, sorted_sizes
 from speech_datamodule.sampling.orders import DRAWS_PER_CHANGE, Lazy, WorkOrder, cut
 from speech_datamodule.sampling.slots import Slots, StratumSlots
 from speech_datamodule.sampling.token_caps import Run, runs_by_class
-from speech_datamodule.shared_arrays import Share, narrowed
+from speech_datamodule.shared_arrays import ShareArray, narrowed
 
 # Raised when a correction changes what some settings plan. A resumed run keeps the version that it began with.
-# 2: `PooledSlots`, where `StratumSlots` would stray from data.mixing.epoch_hours.
+# 2: `PooledSlots`, where `StratumSlots` would miss data.mixing.epoch_hours.
 PLAN_VERSION = 2
-# Copies of a row need a batch each, but that is not worth any amount of padding.
+# Each copy of a row should be in a different batch, but beyond this many batches that costs too much padding.
 _MOST_BATCHES_FOR_COPIES = 8
 
 
 class LengthPlan:
     """Batch sizes are cut once, from the slots' bounds. An epoch only decides which row goes where.
 
-    `tokens` are the targets' lengths, and `classes` is what `token_classes` gives where the caps count those.
+    `tokens` are the targets' lengths, and `classes` comes from `token_classes` if the caps count tokens.
     """
 
     batch_count: int
@@ -48,7 +48,7 @@ class LengthPlan:
         self._options, self._order, self._seed, self._first_draw = options, options.order, seed, 0
         self._fill(StratumSlots(lengths, slots) if isinstance(slots, Sequence) else slots)
 
-    def share(self, share: Share) -> None:
+    def share(self, share: ShareArray) -> None:
         if not isinstance(self._slot_order, slice):
             self._slot_order = share(narrowed(self._slot_order))
 
@@ -128,9 +128,9 @@ class LengthPlan:
         self.batch_count, self.draw_count = len(sizes), self._bucket_starts[-1]
 
     def _rows(self, epoch: int) -> tuple[np.ndarray, Callable[[int], None]]:
-        """The row in each slot, and what puts a bucket of them in order.
+        """Returns the row in each slot, and a function that shuffles or sorts one bucket of them in place.
 
-        That is left until a bucket's first batch is asked for, so that a large epoch starts at once.
+        A bucket is not shuffled until its first batch is asked for, so that a large epoch starts at once.
         """
         rows, done, lock = self._slots.rows(epoch)[self._slot_order], set(), threading.Lock()
 
@@ -150,7 +150,7 @@ class LengthPlan:
         return np.cumsum(self._sizes) - self._sizes
 
     def _costs(self, rows: np.ndarray, shuffle: Callable[[int], None]) -> dict[str, np.ndarray]:
-        """Of each batch, by each measure that a model's memory may follow."""
+        """Returns each batch's cost, by each measure that a model's memory may grow with."""
         for number in range(len(self._buckets)):
             shuffle(number)
         longest = np.maximum.reduceat(self._lengths[rows], self._batch_starts())
@@ -174,7 +174,7 @@ class LengthPlan:
         return np.concatenate([order[first], np.delete(order, first)])
 
     def _shuffled_batches(self, epoch: int, world_size: int) -> np.ndarray:
-        """Batches lie longest first, so to balance the ranks, neighbours are shuffled as one."""
+        """Batches are stored longest first, so shuffling neighbours as one group balances the ranks."""
         together = world_size if self._options.balance_ranks else 1
         steps = permutation(self.batch_count // together, seed=self._seed, epoch=epoch, purpose="batches")
         return np.append(
@@ -182,7 +182,7 @@ class LengthPlan:
         )
 
     def single_draws(self, epoch: int, count: int) -> Sequence[WorkOrder]:
-        # The slots left out move on each epoch, so the next one serves what this one could not.
+        # Different slots are left out in each epoch, so the next one serves what this one could not.
         left_out = self.draw_count - count
         rows = np.delete(self._slots.rows(epoch), (epoch * left_out + np.arange(left_out)) % self.draw_count)
         if self._order == "sorted":
@@ -197,14 +197,14 @@ class LengthPlan:
 
     def _shuffled(self, rows: np.ndarray, epoch: int, number: int) -> np.ndarray:
         bucket = self._buckets[number]
-        # Keyed by row, so that copies of a row lie together and are then dealt to different batches.
+        # Keyed by row, so that copies of a row are adjacent, and are then dealt to different batches.
         row_mask = np.uint64((1 << len(self._lengths).bit_length()) - 1)
         keys = hashed(rows, seed=self._seed, epoch=epoch, purpose="rows") & ~row_mask | rows.astype(np.uint64)
         shuffled = (np.sort(keys) & row_mask).astype(np.int64)
         return np.concatenate([_deal_in_turn(part, bucket.batch_rows) for part in self._by_tokens(shuffled, bucket)])
 
     def _by_tokens(self, rows: np.ndarray, bucket: Bucket) -> list[np.ndarray]:
-        """Parts of like token length, each of two whole batches or more and still in its shuffled order."""
+        """Splits a bucket into parts of similar token length. Each has at least two batches, and stays shuffled."""
         batches = bucket.slots // bucket.batch_rows
         parts = min(self._options.token_groups or 1, batches // 2)
         if self._tokens is None or parts < 2:

@@ -334,7 +334,7 @@ class WrongAssets(Enhance):
         (print, {}, "subclass of speech_datamodule.Task"),
         (Hiding(), {}, r"Hiding\.lengths hides Task's member"),
         (WrongLengths(), {}, r"shape \(1,\) for 12 rows"),
-        (WrongAssets(), {}, r"WrongAssets\.make_assets gave a set"),
+        (WrongAssets(), {}, r"WrongAssets\.make_assets returned a set"),
         (Calling(lambda row, draw: 1, lambda items: None), {}, "collate returned None"),
         (Enhance(), {"batching": {"pad_to_multiple": 8}}, "collate does the padding"),
         (Enhance(), {"filter": {"max_tokens": 8}}, "max_tokens"),
