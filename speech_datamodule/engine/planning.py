@@ -154,6 +154,11 @@ class Measured:
     def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:
         name, warnings = self.corpus.tables[0].name, []
         rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
+        if excluded is not None and not len(rows):
+            raise SettingsError(
+                f"data.filter.exclude lists all {len(excluded)} row(s) of {name}, so it has nothing to evaluate. "
+                "Remove some of its ids from that file, or stop using this set."
+            )
         if left_out := len(self.costs) - len(rows):
             warnings.append(f"{name} leaves out {left_out} row(s) that are listed in data.filter.exclude.")
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:

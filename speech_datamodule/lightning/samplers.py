@@ -32,6 +32,10 @@ class RankSampler(DistributedSampler):
         self.shuffle = self.drop_last = False
         self._orders: Sequence[WorkOrder] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # For ddp_spawn. Lazy orders cannot be pickled, and each pass sets its own.
+        return vars(self) | {"_orders": ()}
+
     @property
     def ranks(self) -> Ranks:
         return self.tracker.ranks()
@@ -84,6 +88,9 @@ class EvaluationSampler(RankSampler):
         super().__init__(tracker, builder)
         self._role, self._name, self._all_orders = role, name, orders
         self._ranks_when_made, self._is_used_by_trainer = tracker.ranks(), False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_all_orders": list(self._all_orders)}
 
     @property
     def ranks(self) -> Ranks:

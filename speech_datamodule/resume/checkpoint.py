@@ -187,6 +187,4 @@ def require_format(state: Mapping[str, Any], kind: str) -> None:
             f"{FORMAT_VERSION}. Upgrade speech_datamodule."
         )
     if state["kind"] != kind:
-        raise CheckpointError(
-            f"This checkpoint was made with a {state['kind']}, not a {kind}. Load it with that class."
-        )
+        raise CheckpointError(f"This checkpoint was made with {state['kind']}, not {kind}. Load it with that class.")

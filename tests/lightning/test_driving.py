@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import pickle
 
 import pytest
 import pytorch_lightning
@@ -465,3 +466,13 @@ def test_a_lightning_without_a_name_that_we_use_is_refused_at_the_start(root):
     with pytest.raises(DataError, match=r"Lightning \d.* has no Trainer.fit_loop.epoch_loop.val_loop._has_run"):
         runner.fit(model, datamodule=module(root, **OPTIONS))
     assert not model.batches()
+
+
+@pytest.mark.parametrize("kind", ["train", "val"])
+def test_a_loader_that_was_looked_at_can_be_pickled_for_spawned_ranks(tmp_path, kind):
+    write_split(root := tmp_path / "corpus", "train", varied(4))
+    loader = getattr(module(root, val="train", batching={"max_rows": 2}), f"{kind}_dataloader")()
+    next(iter(loader))
+    batches = list(pickle.loads(pickle.dumps(loader)))
+    assert sorted(ids_of(batches)) == [f"train{n}" for n in range(4)]
+    assert_same_batches(batches, loader)

@@ -84,3 +84,10 @@ def test_the_figures_on_a_gpu(tmp_path):
     runner.fit(Recorder(), datamodule=module(root, batching={"max_rows": 1}, loader={"num_workers": 1}))
     figures = {name: float(value) for name, value in runner.callback_metrics.items()}
     assert 0 < figures["data/wait_share"] < 1 and figures["data/hours/train"] == pytest.approx(0.0016)
+
+
+def test_it_says_that_it_cannot_measure_another_loader(tmp_path, caplog):
+    write_split(root := tmp_path / "corpus", "train", [0.2] * 2)
+    runner = trainer(max_epochs=1, callbacks=[DataMonitor(every_n_batches=1)])
+    runner.fit(Recorder(), iter(list(module(root).train_dataloader())))
+    assert runner.global_step == 1 and not runner.callback_metrics and "DataMonitor logs nothing" in caplog.text

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from speech_datamodule import AudioDataModule, DataError, PredictionWriter, Task, TaskDataModule
 from tests.corpora import module, noise, varied, write_split
 from tests.jobs import run_ranks, trainer
+from tests.pairs import Calling, task_module
 
 SAMPLES = {"a.wav": 9000, "b.wav": 80_000, "c.wav": 4000, "d.wav": 50_000}
 
@@ -112,3 +113,22 @@ def test_results_that_are_not_one_for_each_row_are_refused(root, tmp_path, predi
     with pytest.raises(DataError, match=message):
         written(module(root, predict="talks"), tmp_path / "out.jsonl", predict)
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_tensors_inside_the_results_are_written_as_lists(root, tmp_path):
+    data = module(root, predict="talks")
+    lines = written(data, tmp_path / "out.jsonl", lambda batch: [torch.stack([n, 2 * n]) for n in batch.rows])
+    assert [line["prediction"] for line in lines] == [[n, 2 * n] for n in range(4)]
+
+
+def test_a_batch_that_does_not_say_which_rows_it_holds_is_refused(root, tmp_path):
+    data = task_module(root, Calling(lambda row, draw: row.id), train=None, predict="talks")
+    with pytest.raises(DataError, match=r"Keep row\.number"):
+        written(data, tmp_path / "out.jsonl", lambda batch: batch)
+
+
+@pytest.mark.parametrize("path", ["out.txt", "s3://me:hidden@bucket/out.jsonl?token=hidden"])
+def test_a_path_that_cannot_be_written_is_refused_without_its_credentials(path):
+    with pytest.raises(DataError, match=r"out\.\w+'\. Name a local \.jsonl or \.tsv") as caught:
+        PredictionWriter(path)
+    assert "hidden" not in str(caught.value)

@@ -92,3 +92,19 @@ def test_one_command_line_serves_a_requeued_job(tmp_path):
 
     halfway = weights("broken", 2)
     assert torch.equal(weights("broken", 4), unbroken := weights("unbroken", 4)) and not torch.equal(halfway, unbroken)
+
+
+def test_the_programs_own_sigterm_handler_is_called_at_the_step_boundary(root):
+    class SignalOnce(Callback):
+        def on_before_backward(self, trainer, model, loss):
+            if trainer.global_step == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    runner, steps_when_called = trainer(max_epochs=1, callbacks=[SignalOnce()]), []
+    original = signal.signal(signal.SIGTERM, lambda *_: steps_when_called.append(runner.global_step))
+    try:
+        with pytest.raises(SystemExit):
+            runner.fit(Recorder(), datamodule=module(root, batching={"max_rows": 2}))
+    finally:
+        signal.signal(signal.SIGTERM, original)
+    assert steps_when_called == [2]

@@ -35,3 +35,8 @@ def test_its_options_and_lists_of_ids():
 def test_what_cannot_be_padded_is_refused(tensors, message):
     with pytest.raises(DataError, match=message):
         pad(tensors)
+
+
+def test_an_axis_that_the_tensors_lack_is_refused():
+    with pytest.raises(DataError, match=r"dim=1, but the shapes are \(3,\)"):
+        pad([torch.ones(3)], dim=1)

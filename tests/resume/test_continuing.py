@@ -252,3 +252,24 @@ def test_a_new_corpus_keeps_the_models_sizes_and_its_unknown_text_is_named(root,
     assert caplog.text.count("cannot spell") == 1 and "in place of" not in caplog.text
     with pytest.raises(DataError, match="Only a Trainer knows"):
         data(root).use_checkpoint("last")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_rest_of_an_epoch_never_has_more_batches_than_a_whole_one(tmp_path, seed):
+    """With these lengths, six of the rows fall into more buckets than all seven do. Lightning's epoch cannot grow."""
+    write_split(root := tmp_path / "corpus", "train", varied(7))
+    first, state = take(data(root, batching={"max_rows": 1}, seed=seed), count=1)
+    second, _ = take(changed := data(root, batching={"max_seconds": 1}), state)
+    assert sorted(ids_of(first + second)) == TRAIN[:7] and len(second) <= len(changed.plan())
+    assert all(len(batch) * batch.inputs.shape[1] <= 100 for batch in second)
+
+
+def test_chunks_go_on_to_the_next_epoch_if_the_new_settings_leave_nothing(root):
+    def chunked(repeat):
+        chunks = {"by": "utterance", "min_frames": 5, "max_frames": 9, "repeat": repeat}
+        options = {"batching": {"max_rows": 10}, "loader": {"num_workers": 0}, "on_change": "continue"}
+        return KaldiChunkDataModule(root=root, train="train", chunks=chunks, **options)
+
+    first, state = take(chunked(repeat=2), count=4)
+    second, _ = take(changed := chunked(repeat=1), state)
+    assert set(ids_of(first)) == set(TRAIN) and sorted(ids_of(second)) == sorted(TRAIN) and changed.epoch == 1

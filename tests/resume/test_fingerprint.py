@@ -1,6 +1,8 @@
 """A resume names each change that would alter a batch, and lets all others pass."""
 
+import argparse
 import dataclasses
+import enum
 import functools
 import json
 import logging
@@ -163,6 +165,14 @@ class ArrayScale:
         return values * self.factor
 
 
+def holding(setting):
+    return lambda values: values * setting.value
+
+
+class Strength(enum.Enum):
+    WEAK, STRONG = 0.2, 0.3
+
+
 def scale(values, factor):
     return values * factor
 
@@ -177,8 +187,11 @@ def scale(values, factor):
         (lambda factor: lambda values: values * factor, "factor was 0.2 and is 0.3"),
         (lambda factor: Scale(factor).__call__, "factor was 0.2 and is 0.3"),
         (lambda share: torch.nn.Sequential(torch.nn.Dropout(share)), "0.p was 0.2 and is 0.3"),
+        (lambda factor: Scale(np.float32(factor)), "factor was 0.2000"),
+        (lambda factor: holding(Strength(factor)), "setting was 'WEAK' and is 'STRONG'"),
+        (lambda factor: holding(argparse.Namespace(value=factor, ckpt_path=str(factor))), "setting[value] was 0.2"),
     ],
-    ids=["class", "slots", "array", "partial", "closure", "method", "module"],
+    ids=["class", "slots", "array", "partial", "closure", "method", "module", "numpy", "enum", "namespace"],
 )
 def test_a_users_component_is_known_by_its_settings(root, component, key):
     write_rows(root)

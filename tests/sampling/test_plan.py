@@ -236,3 +236,10 @@ def test_any_column_can_group(root):
     )
     counts = served(module(root, n_frames_unit="frames", mixing={"alpha": 0, "by": "domain"}))
     assert [counts[row] for row in range(5)] == [5] * 5
+
+
+def test_sorted_stays_longest_first_where_single_rows_do_not_divide_among_the_ranks(root):
+    data, frames = planned(root, {"a": [3, 1, 7, 5, 2, 6, 4]}, batching={"order": "sorted", "max_rows": 1})
+    lengths = [frames[np.concatenate(list(data.plan(epoch, world_size=3)))].tolist() for epoch in range(2)]
+    assert all(len(one) == 6 and one == sorted(set(one), reverse=True) for one in lengths)
+    assert {*lengths[0], *lengths[1]} == set(frames.tolist())
