@@ -162,7 +162,7 @@ class Measured:
         if left_out := len(self.costs) - len(rows):
             warnings.append(f"{name} leaves out {left_out} row(s) that are listed in data.filter.exclude.")
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
-            warnings.append(f"{name} has rows that exceed a cap, and are still served whole: {list_dropped(counts)}.")
+            warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
         tokens = self.tokens if self.caps.counts_tokens else None
         return Evaluation(evaluation_batches(self.costs, rows, self.caps, tokens), " ".join(warnings))
 

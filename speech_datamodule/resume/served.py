@@ -85,8 +85,8 @@ class ServedRows:
                     raise CheckpointError(
                         f"Training cannot continue in the saved epoch, because {table.manifest} {problem} the "
                         f"checkpoint's {entry['sources'][0]}. The rows that were already served cannot be found in it. "
-                        "Either set data.on_change=new_epoch to start a new epoch, or restore the original manifest. "
-                        "With the original, you can drop rows with data.filter.exclude, and add rows as another source."
+                        "Restore the original manifest; you can then drop rows with data.filter.exclude, and add rows "
+                        "as another source. Or keep the edit, and set data.on_change=new_epoch to start a new epoch."
                     )
 
     def _can_take(self, number: int, entry: dict[str, Any]) -> bool:
