@@ -16,7 +16,7 @@ from pathlib import Path
 import docstring_parser
 
 import speech_datamodule
-from speech_datamodule.features.specaugment import PRESETS
+from speech_datamodule.features.specaugment import PRESETS, UNSET
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.tasks.shared_arguments import EVERY_DATAMODULE, SHARED, SOME_DATAMODULES
 
@@ -133,6 +133,8 @@ def default_of(owner, parameter):
     value = parameter.default
     if value is parameter.empty:
         return "" if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) else "required"
+    if value is UNSET:
+        value = None
     for field in dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ():
         if field.name == parameter.name and field.default_factory is not dataclasses.MISSING:
             value = field.default_factory()
@@ -231,9 +233,8 @@ def configuration_page():
 
 
 def presets_table():
-    options = list(PRESETS["icefall"])
-    rows = [[f"`{name}`", *(f"`{values.get(option)}`" for option in options)] for name, values in PRESETS.items()]
-    return table(["Preset", *(f"`{option}`" for option in options)], rows)
+    rows = [[f"`{value}`" for value in (name, *values)] for name, values in PRESETS.items()]
+    return table(["Preset", *(f"`{option}`" for option in PRESETS["ld"]._fields)], rows)
 
 
 def main():

@@ -68,7 +68,7 @@ class RowSounds:
 
         return self._open("audio", None, find)
 
-    def aligned(self, column: str, main: Part, channels: ChannelChoice, *, mono_will_do: bool = False) -> np.ndarray:
+    def aligned(self, column: str, main: Part, channels: ChannelChoice, *, allows_mono: bool = False) -> np.ndarray:
         """Reads the same part of another column, with the same number of samples."""
 
         def read(sound: Sound) -> np.ndarray:
@@ -85,7 +85,7 @@ class RowSounds:
             samples = clip.whole() if is_whole else clip.part(start, min(count, clip.length - start))
             return fitted(samples[main.span.start - start :], count)
 
-        return self._open(column, channels, read, mono_will_do=mono_will_do or channels is None)
+        return self._open(column, channels, read, allows_mono=allows_mono or channels is None)
 
     def separate(self, column: str, choose: Callable[[int], Span | None], channels: ChannelChoice) -> np.ndarray:
         """Reads a file that is independent of the row's span and length, such as an enrolment utterance."""
@@ -106,13 +106,13 @@ class RowSounds:
         channels: ChannelChoice,
         use: Callable[[Sound], Result],
         *,
-        mono_will_do: bool = False,
+        allows_mono: bool = False,
         follows_row: bool = True,
     ) -> Result:
         def with_channels(source: Sound | Matrix) -> Result:
             if not isinstance(source, Sound):
                 raise RowError("it is stored features, but audio was asked for. Use a manifest of audio")
-            if channels == "all" or (mono_will_do and source.channel_count == 1):
+            if channels == "all" or (allows_mono and source.channel_count == 1):
                 source.channels = list(range(source.channel_count)) if isinstance(channels, list | str) else None
             elif channels is not None:
                 source.channels = channels

@@ -100,7 +100,7 @@ class Measured:
         batching: Batching,
         seed: int,
         version: int,
-        share: ShareArray = np.asarray,
+        share: ShareArray,
     ) -> Training:
         """Plans training. `rules` marks the rows to drop, by reason. Arrays that the plan keeps go through `share`."""
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})

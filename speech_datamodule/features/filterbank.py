@@ -83,7 +83,7 @@ class Filterbank(Options):
             _arithmetic(spec, native.kernels()).fill(features, samples, dither)
 
 
-def is_tuned(extractor: object) -> bool:
+def is_built_in_filterbank(extractor: object) -> bool:
     """Whether the fast paths apply. A user's subclass may compute something else, so it is called as a function."""
     return isinstance(extractor, Filterbank) and type(extractor).__module__.startswith("speech_datamodule.")
 

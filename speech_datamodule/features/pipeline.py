@@ -11,7 +11,7 @@ import torch
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.contracts import Extractor, RandomTransform
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.filterbank import Filterbank, is_tuned
+from speech_datamodule.features.filterbank import Filterbank, is_built_in_filterbank
 from speech_datamodule.features.normalize import Normalize, Statistics, normalize_utterance
 from speech_datamodule.features.seeded import seeded_globals
 from speech_datamodule.features.specaugment import SpecAugment
@@ -39,7 +39,7 @@ class Pipeline:
         """Whether a row's final shape is known beforehand, so that it can be computed inside the batch."""
         return (
             self.stack == 1
-            and (is_tuned(self.extractor) or type(self.extractor) is Waveform)
+            and (is_built_in_filterbank(self.extractor) or type(self.extractor) is Waveform)
             and all(type(step) in (Normalize, SpecAugment) for step in self.steps)
         )
 
@@ -87,7 +87,7 @@ class Pipeline:
                 signal, padded := recycled((max(count, self.silent_frames), width), np.float32), draw
             )
             values, silence = padded[:count], padded[count:]
-        elif signal.ndim == 1 and (isinstance(self.extractor, Waveform) or is_tuned(self.extractor)):
+        elif signal.ndim == 1 and (isinstance(self.extractor, Waveform) or is_built_in_filterbank(self.extractor)):
             values = recycled(self.extracted_shape(signal), np.float32)
             self._extract(signal, values, draw)
         elif signal.ndim == 1:

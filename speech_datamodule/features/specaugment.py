@@ -17,7 +17,7 @@ class _Unset(int):
     """Marks time_warp as unset, so that a stated 0 can turn a preset's warp off."""
 
 
-_UNSET = _Unset(0)
+UNSET = _Unset(0)
 
 
 class _Policy(NamedTuple):
@@ -82,13 +82,13 @@ class SpecAugment(Options):
     time_masks: int | None = None
     time_width: int | None = None
     time_share: float | None = None
-    time_warp: int = _UNSET
+    time_warp: int = UNSET
     mask_value: float | None = None
     total_time_share: float | None = None
     probability: float | None = None
 
     def __post_init__(self) -> None:
-        if (self.time_warp is _UNSET or self.time_warp is None) and self.preset in get_args(Preset):
+        if (self.time_warp is UNSET or self.time_warp is None) and self.preset in get_args(Preset):
             object.__setattr__(self, "time_warp", PRESETS[self.preset].time_warp)
         super().__post_init__()
 

@@ -10,7 +10,7 @@ import torch
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.batched import BatchSteps, DeviceWork, runs_on_device
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.filterbank import Filterbank, is_tuned
+from speech_datamodule.features.filterbank import Filterbank, is_built_in_filterbank
 from speech_datamodule.features.normalize import Statistics
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.whisper import WhisperLogMel
@@ -28,7 +28,7 @@ def _refuse(reason: str) -> SettingsError:
 class DeviceInputs(SpeechInputs):
     def __post_init__(self) -> None:
         first = self.pipelines[0]
-        if not is_tuned(first.extractor) or getattr(first.extractor, "dither", False):
+        if not is_built_in_filterbank(first.extractor) or getattr(first.extractor, "dither", False):
             raise _refuse("waveforms, your own extractor or dither")
         if not all(map(runs_on_device, first.steps)):
             raise _refuse("your own transforms, or time warping (SpecAugment's time_warp=0 turns that off)")

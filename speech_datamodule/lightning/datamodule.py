@@ -133,7 +133,7 @@ class BaseDataModule(ConfiguredDataModule):
         docs/long-runs.md.
 
         Args:
-            ckpt_path: What `fit` will be given. Nothing happens if that leads to no checkpoint.
+            ckpt_path: What `fit` will be given. Nothing happens if there is no such checkpoint yet.
             trainer: The Trainer, which is needed to find `"last"` or SLURM's own checkpoint.
 
         Returns:

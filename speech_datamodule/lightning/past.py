@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import DataError
-from speech_datamodule.lightning.settings import ConfiguredDataModule, is_built_in
+from speech_datamodule.lightning.settings import ConfiguredDataModule, is_defined_in_package
 from speech_datamodule.resume import checkpoint
 from speech_datamodule.resume.counts import unpack_counts
 
@@ -28,7 +28,7 @@ def past_engine(
     It takes the first of the `choices` of overrides that gives the same data, and the description is then empty. If
     none does, it takes the first that works at all.
     """
-    ours = next(parent for parent in cls.__mro__ if is_built_in(parent))
+    ours = next(parent for parent in cls.__mro__ if is_defined_in_package(parent))
     found, errors = list[tuple[Engine, str]](), list[DataError]()
     for overrides in choices:
         try:

@@ -88,7 +88,9 @@ class ConfiguredDataModule(LightningDataModule):
         return name not in _HIDDEN and not is_asset
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_arguments", ()) or not (self._is_attribute(name) or is_built_in(type(self))):
+        if name not in vars(self).get("_arguments", ()) or not (
+            self._is_attribute(name) or is_defined_in_package(type(self))
+        ):
             super().__setattr__(name, value)
         elif name == "loader":
             # It shapes no batch, and is read each time that a loader is made.
@@ -142,7 +144,9 @@ class ConfiguredDataModule(LightningDataModule):
             **overrides: Arguments that replace the saved ones.
         """
         content = read_plain(checkpoint_path, overrides.get("remote"))
-        has_own_constructor = not is_built_in(next(parent for parent in cls.__mro__ if "__init__" in vars(parent)))
+        has_own_constructor = not is_defined_in_package(
+            next(parent for parent in cls.__mro__ if "__init__" in vars(parent))
+        )
         if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
             if hasattr(checkpoint_path, "seek"):
                 checkpoint_path.seek(0)
@@ -195,7 +199,7 @@ class ConfiguredDataModule(LightningDataModule):
         return {name: checkpoint.as_config(value, name) for name, value in self._record.saved_settings().items()}
 
 
-def is_built_in(cls: type) -> bool:
+def is_defined_in_package(cls: type) -> bool:
     return cls.__module__.startswith("speech_datamodule.")
 
 

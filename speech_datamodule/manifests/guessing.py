@@ -101,7 +101,9 @@ def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
 def missing_text(manifest: Path | str, names: list[str]) -> ManifestError:
     found = f"{manifest} has no text, which training needs. Its columns are: {name_some(names, most=30)}."
     if name := likely_column("text", names):
-        return ManifestError(f"{found} This would probably read it: {override({'text': name})}")
+        return ManifestError(
+            f"{found} Its format has another name for the text. This would probably read it: {override({'text': name})}"
+        )
     return ManifestError(
         f"{found} Add a text column named one of: tgt_text (fairseq), text, sentence or transcript. Or name yours "
         "in data.manifest.columns.text. A folder of audio takes its text from a .txt or .lab beside each file."

@@ -85,7 +85,7 @@ class AudioTask(FrontEndTask):
     def load(self, row: Row, draw: Draw) -> _Item:
         reader = RowSounds(self.inputs.rows, row.number, self._rate)
         samples, part = reader.main(functools.partial(self._span, row.number, draw), self._channels)
-        others = [reader.aligned(name, part, self._channels, mono_will_do=True) for name in self._columns]
+        others = [reader.aligned(name, part, self._channels, allows_mono=True) for name in self._columns]
         labels = self._cutter.cut(row[self._frame_column or ""], part) if self._cutter else None
         item, size = _Item(row.number, draw, part.span.start, [samples, *others], labels), self._cropper.size
         is_cropped = draw.is_training or self._first_windows is not None
