@@ -6,7 +6,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+from lightning.pytorch import LightningModule
+
 from tests.jobs import CHECKOUT, TIMEOUT_SECONDS
+
+
+class AnyModel(LightningModule):
+    """Stands for the reader's own model."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_index):
+        return self.weight**2
+
+    def predict_step(self, batch, batch_index):
+        return batch.ids
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 def blocks(page, language=r"\w+"):

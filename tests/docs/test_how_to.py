@@ -1,19 +1,24 @@
 """The code blocks of the how-to pages."""
 
+import json
 import random
 import re
+import shlex
 import string
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import soundfile
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from speech_datamodule import SpeechToTextDataModule, demo_corpus
 from speech_datamodule.cli.main import main
+from speech_datamodule.compose import compose_config
 from speech_datamodule.recipes.training import reference_model
 from tests.corpora import module, noise, write_split, write_tsv
-from tests.docs.pages import blocks
+from tests.docs.pages import AnyModel, blocks
 from tests.jobs import CHECKOUT, run_python, trainer
 from tests.pairs import write_jsonl, write_pairs
 
@@ -27,6 +32,45 @@ def test_the_code_on_the_demo_corpus_runs(page):
         exec(block, scope)
         assert len(scope["data"].batch_at()) > 0
     assert scope
+
+
+def save_checkpoint(data):
+    (runner := trainer(max_steps=1)).fit(AnyModel(), datamodule=data)
+    runner.save_checkpoint("last.ckpt")
+
+
+def test_the_code_on_text_runs(capsys):
+    Path("corpus").symlink_to(demo_corpus())
+    for block in blocks("text", "python"):
+        exec(block, scope := {})
+    assert capsys.readouterr().out == "three four\n" and scope["tokenizer"].vocab_size == 40
+
+
+def test_the_code_on_prediction_runs():
+    save_checkpoint(SpeechToTextDataModule(root=demo_corpus(), train="train_de", tokenizer={"model_type": "char"}))
+    Path("recordings").mkdir()
+    soundfile.write("recordings/call.wav", noise(40 * 16000), 16000)
+    exec(*blocks("prediction", "python"), {"model": AnyModel()})
+    lines = map(json.loads, Path("transcripts.jsonl").read_text().splitlines())
+    assert [(line["id"], line["start_seconds"]) for line in lines] == [("call.wav", 0), ("call.wav", 28)]
+
+
+def test_the_code_on_synthesis_runs():
+    Path("corpus").symlink_to(demo_corpus())
+    Path("sentences.txt").write_text("eins zwei\n")
+    train, speak = blocks("text-to-speech", "python")
+    exec(train, scope := {"model": AnyModel()})
+    save_checkpoint(scope["data"])
+    exec(speak, scope)
+    assert len(scope["ids"]) == len("Good morning.")
+
+
+def test_the_code_on_fairseq_runs():
+    write_split(folder := Path("must-c/en-de").absolute(), "train_st", [0.3, 0.2], texts=["b a", "a"])
+    (folder / "dict.txt").write_text("a 2\nb 1\n")
+    (folder / "config_st.yaml").write_text("vocab_filename: dict.txt\n")
+    exec(*blocks("from-fairseq", "python"), scope := {})
+    assert scope["sample"]["target"].tolist() == [[5, 4, 2], [4, 2, 1]]
 
 
 @pytest.mark.parametrize("page", ["tasks", "audio"])
@@ -97,3 +141,34 @@ def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys, caplog)
     printed = capsys.readouterr().out
     assert "data.batching.max_seconds=200" in printed
     assert all(repr(name) in printed for name in (tmp_path / "corpus/bad.txt").read_text().split())
+
+
+def test_the_two_ways_to_configure_are_the_same():
+    imports, _, by_arguments, by_overrides = blocks("configuration", "python")[0].splitlines()
+    settings = []
+    for line in (by_arguments, by_overrides):
+        exec(f"{imports}\n{line}", scope := {})
+        settings.append(scope["data"].hparams)
+    assert settings[0] == settings[1] and settings[0]["batching"]["max_seconds"] == 60
+
+
+def test_every_page_with_python_has_a_test_that_runs_it():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    pages = {page.stem for page in CHECKOUT.glob("docs/*.md") if blocks(page, "python")}
+    # test_reference.py runs the docstrings that api.md is made from, and test_finetuning.py runs the other page.
+    assert {f"{page}.md" for page in pages if f'"{page}"' not in tests} == {"api.md", "pretrained-models.md"}
+
+
+def test_every_command_in_the_manual_has_valid_overrides():
+    """They name corpora that are not here, so they are only composed."""
+    commands = []
+    for page in sorted(CHECKOUT.glob("docs/*.md")):
+        for block in blocks(page, "sh"):
+            lines = re.findall(r"speech-datamodule (?!-).*", block.replace("\\\n", " "))
+            commands += [shlex.split(line, comments=True)[1:] for line in lines if "$RUN" not in line]
+    assert len(commands) > 20
+    for name, *overrides in commands:
+        overrides = [override for override in overrides if not override.startswith("--")]
+        compose_config(
+            name if name in ("binarize", "normalize") else "speech_datamodule", overrides, allow_missing=True
+        )

@@ -7,30 +7,16 @@ import textwrap
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 
 import speech_datamodule
 from speech_datamodule import SpeechToTextDataModule, demo_corpus
 from speech_datamodule.compose import compose_config
+from tests.docs.pages import AnyModel
 from tests.jobs import CHECKOUT, run_python, trainer
 
 PUBLIC = {name: getattr(speech_datamodule, name) for name in speech_datamodule.__all__}
 EXAMPLES = {name: textwrap.dedent(inspect.getdoc(one).partition("\nExample:\n")[2]) for name, one in PUBLIC.items()}
-
-
-class AnyModel(LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
-
-    def training_step(self, batch, batch_index):
-        return self.weight**2
-
-    def predict_step(self, batch, batch_index):
-        return batch.ids
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 @pytest.fixture(scope="module")
