@@ -70,9 +70,10 @@ def read_ljspeech(path: Path, options: Manifest) -> Reading:
         lines = {number: list(map(_unquoted, cells)) for number, cells in lines.items()}
     lines = dict(itertools.dropwhile(lambda line: _is_heading(line[1]), lines.items()))
     full = {number: cells for number, cells in lines.items() if len(cells) == 3 and cells[2]}
+    ends_with_numbers = bool(full) and all(re.fullmatch(r"\d+( \d+)+", cells[2]) for cells in full.values())
     if _has_speakers_second(list(full.values())):
         second, third = "speaker", "text"
-    elif full and all(re.fullmatch(r"\d+( \d+)+", cells[2]) for cells in full.values()):
+    elif ends_with_numbers:
         second, third = "text", "phoneme_ids"
     else:
         _refuse_speakers_as_text(file, full)
@@ -86,6 +87,11 @@ def read_ljspeech(path: Path, options: Manifest) -> Reading:
 
     columns, facts = from_records(file, ((f"line {number}", row(*cells)) for number, cells in lines.items()))
     facts.audio_folders = [""]
+    if ends_with_numbers and second == "speaker":
+        facts.notes.append(
+            "is read as id|speaker|text, but each text is a list of numbers. If it is id|text|phoneme_ids, start the "
+            "file with the header audio|text|phoneme_ids, and give each audio as a path."
+        )
     return columns, facts
 
 

@@ -143,3 +143,11 @@ def test_remote_manifests_bring_the_files_beside_them_or_say_what_is_wrong(tmp_p
         ]:
             with pytest.raises(DataError, match=message):
                 read_manifest(name, root=server.url)
+
+
+def test_pipers_single_words_with_phoneme_ids_get_a_warning_whose_remedy_works(tmp_path, caplog):
+    """They look like speakers who say digits."""
+    rows = ["a.wav|yes|1 20 2", "b.wav|no|1 14 2"]
+    assert read(tmp_path, {"m.csv": rows})["text"].to_pylist() == ["1 20 2", "1 14 2"]
+    assert "header audio|text|phoneme_ids" in caplog.text
+    assert read(tmp_path, {"n.csv": ["audio|text|phoneme_ids", *rows]})["text"].to_pylist() == ["yes", "no"]
