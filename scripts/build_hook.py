@@ -2,7 +2,6 @@
 
 import runpy
 import subprocess
-import sysconfig
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -10,11 +9,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class CompileKernels(BuildHookInterface):
     def initialize(self, version, build_data):
+        build = runpy.run_path(str(Path(self.root, "speech_datamodule/native/build.py")))
         try:
-            library = runpy.run_path(str(Path(self.root, "speech_datamodule/native/build.py")))["compile_library"]()
+            library = build["compile_library"]()
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"The C kernels were not compiled ({error}); torch will do their work.")
+            self.app.display_warning(f"The C kernels were not compiled ({error}). The package works, but more slowly.")
             return
         build_data["artifacts"].append(f"speech_datamodule/native/{library.name}")
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_').replace('.', '_')}"
+        # The library is loaded with ctypes, so one wheel serves every version of Python.
+        build_data["tag"] = f"py3-none-{build['platform_tag']()}"

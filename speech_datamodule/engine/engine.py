@@ -18,6 +18,7 @@ from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.loading.builder import BuildContext
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.reporting import format_table
 from speech_datamodule.resume.checkpoint import plain_assets
 from speech_datamodule.resume.served import ServedRows
@@ -197,6 +198,8 @@ class Engine:
         return self.store.once(_TASK_ASSETS, make)
 
     def _builder(self, split: Split) -> TaskBuilder:
+        if self.is_speech and self.store.rank() == 0:
+            warn_if_no_kernels()
         context, front_end, corpus = self.context(split), self.front_end, split.corpus
         source = RowSource(
             corpus=corpus,

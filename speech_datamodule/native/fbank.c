@@ -7,7 +7,7 @@
 /* features/fbank_native.py fills this in, and lists the same fields in the same order. */
 typedef struct {
     int64_t window_size, shift, fft_size, filter_count, removes_mean;
-    double kept;                  /* 1 less the pre-emphasis coefficient */
+    double kept;                  /* 1 minus the pre-emphasis coefficient */
     double offset, floor;         /* a filter gives log(max(energy + offset, floor)) */
     const float *window;          /* for 16-bit samples, and halved, which undoes the doubling in power_spectrum */
     const float *twiddles;        /* the cosine and sine of -2 pi k / fft_size, for each k */
@@ -103,7 +103,7 @@ static void fft(complexes *values, int64_t size, const float *twiddles) {
     }
 }
 
-/* The real frame was transformed as half as many complex numbers. This parts its even and odd samples again. */
+/* The real frame was transformed as half as many complex numbers. This separates its even and odd samples again. */
 static void power_spectrum(const Filterbank *bank, const complexes *values, floats *restrict power) {
     const int64_t size = bank->fft_size / 2;
     for (int64_t k = 0; k <= size / 2; k++) {

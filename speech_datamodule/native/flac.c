@@ -1,6 +1,6 @@
 /* A decoder for mono 16-bit FLAC (RFC 9639), which is how speech corpora are stored.
  *
- * It only ever says yes or no. Anything unusual or damaged is left to libsndfile, to decode or to explain. */
+ * It only reports success or failure. Anything unusual or damaged is left to libsndfile, to decode or to explain. */
 
 #include <stdint.h>
 #include <stdlib.h>
@@ -209,7 +209,7 @@ static uint16_t crc_of(const uint8_t *bytes, const uint8_t *end) {
 
 /* Looks in some bytes of a stream for the frame that holds the sample `wanted`. They have 8 readable bytes after them.
  *
- * Gives its offset, its first sample and its size in `found`. Failing that, it gives the nearest frame that it saw.
+ * Writes its offset, its first sample and its size to `found`, or else those of the nearest frame that it saw.
  * Sound may look like a header by chance, so this is only a hint until the frame is decoded. `block` is the size of
  * every frame but the last, or 0 if that varies. Returns 0 if it saw no frame. */
 int find_flac_frame(const uint8_t *bytes, int64_t size, int64_t block, int64_t wanted, int64_t *found) {

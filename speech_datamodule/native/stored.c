@@ -1,4 +1,4 @@
-/* A whole batch of stored features, from Kaldi archives or .npy files. It only says yes or no; Python explains a no. */
+/* A whole batch of stored features, from Kaldi archives or .npy files. On failure, Python finds the cause. */
 
 /* Products are rounded before they are added, as in NumPy, so both readers give the same bits. */
 #ifdef __clang__
@@ -9,7 +9,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vectors.h"
@@ -42,9 +41,10 @@ static int holds_all_rows(const Chunk *chunk, int64_t header_bytes, int64_t row_
     if (chunk->count == chunk->rows) return 1;
     FileSize *size = sizes + chunk->descriptor % KNOWN_SIZES;
     if (size->bytes == 0 || size->descriptor != chunk->descriptor) {
-        struct stat file;
-        if (fstat(chunk->descriptor, &file)) return 0;
-        *size = (FileSize){chunk->descriptor, file.st_size};
+        /* Calling fstat would make a wheel need glibc 2.33. Every read gives its own offset, so seeking is harmless. */
+        const int64_t bytes = lseek(chunk->descriptor, 0, SEEK_END);
+        if (bytes < 0) return 0;
+        *size = (FileSize){chunk->descriptor, bytes};
     }
     /* A product could overflow. */
     return (size->bytes - chunk->offset - header_bytes) / row_bytes >= chunk->rows;
@@ -155,7 +155,7 @@ static int read_chunk(const Chunk *chunk, int64_t width, FileSize *sizes, uint8_
                           : read_scaled(chunk, &header, value_bytes, scratch, out);
 }
 
-/* A span that is backwards or leaves the matrix is passed over, so that no argument can write outside it. */
+/* A span that is backwards or leaves the matrix is skipped, so that no argument can write outside it. */
 static void mask(float *values, int64_t rows, int64_t width, const int64_t *spans, int64_t count, int64_t of_bins,
                  double value) {
     for (int64_t which = 0; which < count; which++) {
@@ -175,7 +175,7 @@ int read_stored(const Chunk *chunks, int64_t chunk_count, int64_t steps, int64_t
     for (const Chunk *chunk = chunks; is_read && chunk < chunks + chunk_count; chunk++, out += steps * width) {
         is_read = read_chunk(chunk, width, sizes, scratch, out);
         if (is_read && least_variance > 0) normalize(out, out, chunk->count, width, least_variance, 0);
-        /* Normalising spreads a NaN or an infinity over its whole column, so then one row tells. */
+        /* Normalising spreads a NaN or an infinity over its whole column, so checking one row is enough. */
         is_read = is_read && all_finite((const int32_t *)out, (least_variance > 0 ? 1 : chunk->count) * width);
         mask(out, chunk->count, width, spans + 2 * masks * (chunk - chunks), masks, masks_of_bins, mask_value);
         memset(out + chunk->count * width, 0, (steps - chunk->count) * width * sizeof(float));
