@@ -272,7 +272,7 @@ def test_a_checkpoint_by_url_and_no_secret_in_a_refusal(root):
         assert restored.tokenizer.pieces == data.tokenizer.pieces
         mistakes = [
             functools.partial(SpeechToTextDataModule.from_checkpoint, f"{server.url}/b.ckpt?token=hunter2"),
-            functools.partial(compose_datamodule, "data.remote.storage_options.secret=hunter2"),
+            functools.partial(compose_datamodule, "data.remote.storage_option.secret=hunter2"),
             functools.partial(compose_datamodule, f"data.rot={server.url}?token=hunter2"),
             functools.partial(compose_datamodule, f"data.cache_dir={server.url}?token=hunter2"),
         ]
