@@ -65,6 +65,8 @@ if TYPE_CHECKING:
     from speech_datamodule.tools.normalizing import normalize
     from speech_datamodule.tools.replaying import replay
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that tools which only handle text start without torch.
 _MODULES = {
     "AudioBatch": "tasks.audio.batch",

@@ -10,7 +10,7 @@ log = logging.getLogger("speech_datamodule")
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
-# Dropped rows and mixing shares must show in a script that never configured logging, and once in one that did.
+# Messages must appear even if a script never configures logging, and must not appear twice if it does.
 _fallback = logging.StreamHandler()
 _fallback.addFilter(lambda _: not logging.getLogger().handlers)
 log.addHandler(_fallback)
@@ -18,8 +18,12 @@ _bar_options: dict[str, Any] = {"delay": 1.0, "leave": False}
 
 
 def keep_quiet() -> None:
-    """For a process whose messages another one gives."""
+    """Hides everything but errors, on a rank whose messages would repeat those of rank 0."""
     log.setLevel(logging.ERROR)
+    hide_progress_bars()
+
+
+def hide_progress_bars() -> None:
     _bar_options["disable"] = True
 
 
@@ -36,7 +40,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
 
 
 def name_some(names: Iterable[object], total: int | None = None, most: int = 5) -> str:
-    """`'a', 'b' and 7 more`, for messages."""
+    """Lists the first few names for a message, as in `'a', 'b' and 7 more`."""
     listed = list(names)
     hidden = (len(listed) if total is None else total) - len(listed[:most])
     return ", ".join(map(repr, listed[:most])) + (f" and {hidden} more" if hidden > 0 else "")

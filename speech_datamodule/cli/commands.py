@@ -1,18 +1,18 @@
-"""The sub-commands. Each imports its own tools, so that none pays for another's."""
+"""The sub-commands, which help.py describes. Each imports only the tools that it needs, so that it starts quickly."""
 
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from speech_datamodule.cli.help import command_help
 from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.paddle_flags import as_overrides
-from speech_datamodule.compose import compose_config, make_datamodule
+from speech_datamodule.compose import compose_config, key_of, make_datamodule
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.job import Job
 from speech_datamodule.options import local_path
+from speech_datamodule.reporting import hide_progress_bars
 
 _DEMOS = {
     "data=speech_to_text": "data=demo",
@@ -22,11 +22,12 @@ _DEMOS = {
 }
 
 
-def _config(name: str, arguments: list[str]) -> dict[str, Any]:
+def _config(command: str, arguments: list[str]) -> dict[str, Any]:
+    name = command if command in ("binarize", "normalize") else "speech_datamodule"
     overrides = [argument for argument in arguments if argument not in ("-h", "--help")]
     config = compose_config(name, overrides, allow_missing=overrides != arguments)
     if overrides != arguments:
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
+        print(command_help(command, config), end="")
         sys.exit()
     if any("_target_" in override for override in overrides):
         # So that a user's class is found in the working folder, as it is under `python -m`.
@@ -35,7 +36,7 @@ def _config(name: str, arguments: list[str]) -> dict[str, Any]:
 
 
 def _keys(overrides: list[str]) -> list[str]:
-    return [override.partition("=")[0].lstrip("+~") for override in overrides]
+    return list(map(key_of, overrides))
 
 
 def _output(config: dict[str, Any], default: str) -> Path:
@@ -44,15 +45,14 @@ def _output(config: dict[str, Any], default: str) -> Path:
 
 def _say(job: Job, text: str) -> None:
     if job.rank == 0:
-        # Now, since a launcher ends every rank as soon as one exits with an error.
+        # Flushed, since a launcher ends every rank as soon as one exits with an error.
         print(text, flush=True)
 
 
 def train(overrides: list[str]) -> None:
-    """Fit a small reference model; with no data given, on the demo corpus."""
     if not {"data.root", "data.train"} & set(_keys(overrides)):
         overrides = [_DEMOS.get(override, override) for override in ["data=speech_to_text", *overrides]]
-    config = _config("speech_datamodule", overrides)
+    config = _config("train", overrides)
     if config["data"].get("prompt"):
         raise SettingsError(
             "train fits a small CTC model, which takes no data.prompt. To fine-tune a pretrained model, see "
@@ -62,6 +62,9 @@ def train(overrides: list[str]) -> None:
         config["data"]["targets"] = "ctc"
     if "data.seed_model" not in _keys(overrides):
         config["data"]["seed_model"] = True
+    # In a log file, a bar becomes thousands of lines.
+    if not config["trainer"].setdefault("enable_progress_bar", sys.stdout.isatty()):
+        hide_progress_bars()
 
     from speech_datamodule.recipes import training
 
@@ -70,9 +73,8 @@ def train(overrides: list[str]) -> None:
 
 
 def prepare(overrides: list[str]) -> None:
-    """Fill the cache, and print a summary of the data."""
     with launched_job() as job:
-        config = _config("speech_datamodule", overrides)
+        config = _config("prepare", overrides)
 
         from speech_datamodule.tools import preparing
 
@@ -80,9 +82,8 @@ def prepare(overrides: list[str]) -> None:
 
 
 def check(overrides: list[str]) -> None:
-    """Read every row, and report what is wrong."""
     with launched_job() as job:
-        config = _config("speech_datamodule", overrides)
+        config = _config("check", overrides)
 
         from speech_datamodule.tools import checking
 
@@ -92,8 +93,7 @@ def check(overrides: list[str]) -> None:
 
 
 def inspect(overrides: list[str]) -> None:
-    """Write one HTML page about the training data."""
-    config = _config("speech_datamodule", overrides)
+    config = _config("inspect", overrides)
 
     from speech_datamodule.tools import inspecting
 
@@ -102,8 +102,7 @@ def inspect(overrides: list[str]) -> None:
 
 
 def replay(overrides: list[str]) -> None:
-    """Write a page of what every rank saw at one step, and its ids."""
-    config = _config("speech_datamodule", overrides)
+    config = _config("replay", overrides)
     if config["ckpt_path"] is None or config["step"] is None:
         raise SettingsError(
             "replay needs a checkpoint and a step, as in ckpt_path=runs/checkpoints/last.ckpt step=120."
@@ -121,9 +120,8 @@ def replay(overrides: list[str]) -> None:
 
 
 def pack(overrides: list[str]) -> None:
-    """Turn a corpus into a few large shards with a manifest."""
     with launched_job() as job:
-        config = _config("speech_datamodule", overrides)
+        config = _config("pack", overrides)
 
         from speech_datamodule.tools import packing
 
@@ -133,14 +131,12 @@ def pack(overrides: list[str]) -> None:
 
 
 def binarize(overrides: list[str]) -> None:
-    """Turn a text file into fairseq's .bin and .idx."""
     from speech_datamodule.text import binarizing
 
     print(binarizing.binarize(**_config("binarize", overrides)))
 
 
 def normalize(arguments: list[str]) -> None:
-    """Normalise text-to-speech features. It takes PaddleSpeech's flags too."""
     from speech_datamodule.tools import normalizing
 
     print(f"Wrote {normalizing.normalize(**_config('normalize', as_overrides(arguments)))}.")

@@ -61,7 +61,7 @@ def _rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
-def _meeting_place() -> tuple[str, int]:
+def _master_address() -> tuple[str, int]:
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if _is_from_torchrun():
         if not (address and port):
@@ -71,7 +71,7 @@ def _meeting_place() -> tuple[str, int]:
             )
         return address, int(port)
 
-    # An instance would refuse `srun --ntasks`, which suits us well.
+    # Only its static method is used. An instance would refuse `srun --ntasks`, which is fine for these commands.
     from lightning.fabric.plugins.environments import SLURMEnvironment
 
     # A step may have only some of the job's nodes, and may run beside another step.
@@ -86,9 +86,9 @@ def _meeting_place() -> tuple[str, int]:
 def _join(job: Job) -> None:
     import torch.distributed
 
-    address, port = _meeting_place()
+    address, port = _master_address()
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    log.info("Waiting for %d ranks to meet at %s:%d.", job.size, address, port)
+    log.info("Waiting for %d ranks to connect to %s:%d.", job.size, address, port)
     try:
         store, _, _ = next(torch.distributed.rendezvous("env://", job.rank, job.size, timeout=_TIME_TO_JOIN))
         # torchrun may keep one store for all its restarts.
@@ -99,5 +99,5 @@ def _join(job: Job) -> None:
     except RuntimeError as error:
         raise SettingsError(
             f"Rank {job.rank} of {job.size} could not join the others at {address}:{port}: {error}. Check that all "
-            "were started, or set MASTER_ADDR, MASTER_PORT or GLOO_SOCKET_IFNAME."
+            "ranks were started, or set MASTER_ADDR, MASTER_PORT or GLOO_SOCKET_IFNAME."
         ) from error

@@ -1,8 +1,9 @@
-"""The flags of PaddleSpeech's normalize.py, as our overrides."""
+"""Turns the flags of PaddleSpeech's normalize.py into our overrides."""
 
 import argparse
 
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.options import suggestion
 
 _PATHS = {
     "metadata": "metadata",
@@ -25,6 +26,12 @@ def as_overrides(arguments: list[str]) -> list[str]:
     parser.add_argument("--verbose")
     flags, overrides = parser.parse_known_args(arguments)
     if unknown := [argument for argument in overrides if argument.startswith("--") and argument != "--help"]:
-        raise SettingsError(f"There is no flag {unknown[0]}. docs/text-to-speech.md lists them.")
+        known = [f"--{flag}" for flag in (*_PATHS, "skip-wav-copy", "add-blank", "verbose")]
+        keys = [f"{key}=" for key in (*_PATHS.values(), "train", "blank", "copy_waves", "workers")]
+        flag = unknown[0].partition("=")[0]
+        raise SettingsError(
+            f"There is no flag {flag}. {suggestion(flag, known + keys)}The flags are: {', '.join(known)}. "
+            "Other options are written key=value."
+        )
     values = vars(flags) | {"blank": _BLANKS.get(flags.blank), "verbose": None}
     return [f"{key}={value}" for key, value in values.items() if value is not None] + overrides

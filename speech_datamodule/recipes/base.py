@@ -13,7 +13,7 @@ _WARM_UP_STEPS = 30
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """(B, size): true inside each row."""
+    """Returns a (B, size) mask that is false on the padding."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
@@ -63,7 +63,7 @@ class ReferenceModel(LightningModule, ABC):
 
     @abstractmethod
     def score(self, batch: Any) -> dict[str, tuple]:
-        """The arguments with which to update each metric."""
+        """Returns the arguments with which to update each metric."""
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         loss = self.loss(batch)

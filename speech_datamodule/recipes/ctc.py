@@ -14,7 +14,7 @@ _OUTPUT_STEP_SECONDS = 0.04
 
 
 class CtcModel(ReferenceModel):
-    """`tokenizer` is asked for afresh, since a checkpoint may replace the one that the DataModule began with."""
+    """`tokenizer` is a function, since loading a checkpoint may replace the DataModule's tokenizer."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A small synthesiser in the manner of FastSpeech: tokens are stretched to frames, and then decoded."""
+"""A small synthesiser like FastSpeech: tokens are stretched to frames, and then decoded."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +27,7 @@ class SynthesisModel(ReferenceModel):
         self.project, self._first_speaker = nn.Linear(width, feature_size), vocab_size
 
     def forward(self, batch: TextToSpeechBatch) -> Tensor:
-        """With no durations, every token is given the same time."""
+        """With no durations, every token gets the same number of frames."""
         assert batch.features is not None and batch.feature_lengths is not None
         hidden = self.embed(batch.tokens)
         if batch.speaker_ids is not None:

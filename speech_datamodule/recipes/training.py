@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule.errors import CheckpointError, SettingsError
 from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.lightning.internals import checkpoint_to_resume
 from speech_datamodule.lightning.monitor import DataMonitor
 from speech_datamodule.lightning.settings import engine_of, kind_of
 from speech_datamodule.options import absolute
@@ -29,13 +31,27 @@ _DEFAULT_EPOCHS = 15
 
 
 class _EpochReport(Callback):
+    """Prints one line for each epoch, on rank 0."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning does not call on_train_epoch_start for an epoch that is resumed in its middle.
+        self._start_epoch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._was_validated = True
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        figures = "  ".join(
-            f"{name} {float(value):.4f}"
-            for name, value in sorted(trainer.callback_metrics.items())
-            if not name.startswith("data/")
-        )
-        pl_module.print(f"epoch {trainer.current_epoch}  step {trainer.global_step}  {figures}")
+        # Lightning keeps the scores of an earlier validation. Every rank must read them, since that syncs the loss.
+        shown = ("train_", "val_") if self._was_validated else "train_"
+        scores = sorted(trainer.callback_metrics.items())
+        parts = [f"epoch {trainer.current_epoch}", f"step {trainer.global_step}"]
+        parts += [f"{name} {float(value):.4f}" for name, value in scores if name.startswith(shown)]
+        pl_module.print(*parts, f"time {time.monotonic() - self._start:.1f}s", sep="  ")
+        sys.stdout.flush()
+        self._start_epoch()
+
+    def _start_epoch(self) -> None:
+        self._start, self._was_validated = time.monotonic(), False
 
 
 def _speech_sizes(module: Any) -> dict[str, Any]:
@@ -68,8 +84,8 @@ def train(
 ) -> None:
     if kind_of(module) not in _MODELS:
         raise SettingsError(
-            f"train has no model for a {kind_of(module)}, since it cannot know what is to be learnt. "
-            "Write a LightningModule, as those in examples/ are written."
+            f"train has no model for a {kind_of(module)}, since it cannot know what the model should learn. "
+            "Write your own LightningModule. The programs in examples/ show how."
         )
     (engine := engine_of(module)).reader.require("train")
     folder = absolute(str(trainer["default_root_dir"]))
@@ -91,16 +107,17 @@ def train(
     try:
         runner = Trainer(**arguments)
     except Exception as error:
-        raise SettingsError(f"The Trainer refuses its settings: {error} Check the trainer.* overrides.") from error
+        raise SettingsError(f"The Trainer cannot use its settings: {error} Check the trainer.* overrides.") from error
     if "://" in str(ckpt_path):
         # Lightning may have credentials for it that data.remote lacks. If not, it reports the error.
         with contextlib.suppress(CheckpointError):
             module.use_checkpoint(ckpt_path)
     else:
         ckpt_path = ckpt_path if ckpt_path in (None, "last") else str(absolute(str(ckpt_path)))
-        if path := module.use_checkpoint(ckpt_path, runner):
+        if path := checkpoint_to_resume(runner, ckpt_path):
+            # The model takes its sizes from the checkpoint's assets.
             module.load_state_dict(state_in(read_plain(path), path, kind_of(module)))
-    # Like the above, before the other ranks are launched, so that a mistake is reported once.
+    # The other ranks are not launched yet, so a mistake in the checkpoint or the data is reported only once.
     engine.prepare(("train", "val"))
     torch.manual_seed(engine.run.seed)
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")

@@ -24,7 +24,7 @@ class TextModel(ReferenceModel):
         self.classify = nn.Linear(width, target_size)
 
     def forward(self, batch: TextBatch) -> tuple[Tensor, Tensor]:
-        """The scores and the true id of every target token."""
+        """Returns the scores and the true id of every target token."""
         inside = length_mask(batch.target_lengths, batch.targets.shape[1])
         hidden, visible = self._embedded(batch.prev_output_tokens + self._source_size), torch.ones_like(inside)
         if batch.sources is not None and batch.source_lengths is not None:

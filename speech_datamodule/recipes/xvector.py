@@ -31,7 +31,7 @@ class XVectorModel(ReferenceModel):
         self.classify = nn.Sequential(nn.GELU(), nn.Linear(width, classes))
 
     def forward(self, batch: ChunkBatch) -> Tensor:
-        """The embedding of each chunk."""
+        """Returns the embedding of each chunk."""
         inputs = batch.inputs.mT if batch.channels_first else batch.inputs
         inputs, lengths = framed(inputs, batch.input_lengths, self._joined_steps)
         hidden = self.encoder(self.project(inputs), lengths)

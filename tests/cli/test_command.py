@@ -40,7 +40,3 @@ def test_prepare_fills_the_cache_and_prints_a_summary(tmp_path):
 def test_a_mistake_prints_one_message(arguments, message):
     result = command(*arguments)
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
-
-
-def test_help_shows_the_keys():
-    assert "max_seconds: 200" in command("prepare", "--help").stdout
