@@ -1,0 +1,63 @@
+/* Runs kernel calls for check_platforms.py, on a platform where there is no Python.
+ *
+ * A call comes on standard input as a Call, followed by `size` bytes of memory. Its pointers are offsets into that
+ * memory. The answer is the kernel's result, followed by the memory as the kernel left it. */
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef int64_t Int;
+
+int fbank(const void *, const void *, Int, Int, float *);
+int all_finite(const void *, Int);
+Int decode_flac(const void *, Int, Int, Int, void *, Int, Int);
+int find_flac_frame(const void *, Int, Int, Int, void *);
+void fill_columns(float *, Int, Int, Int, Int, double);
+void normalize(const float *, float *, Int, Int, double, double);
+int read_stored(const void *, Int, Int, Int, double, const void *, Int, Int, double, float *);
+
+typedef struct {
+    char name[16];
+    Int size;
+    union {
+        Int whole;
+        double real;
+    } arguments[10];
+} Call;
+
+#define I(n) call->arguments[n].whole
+#define D(n) call->arguments[n].real
+#define P(n) (void *)(memory + I(n))
+#define IS(kernel) !strcmp(call->name, kernel)
+
+static Int run(const Call *call, char *memory) {
+    if (IS("fbank")) {
+        /* A Filterbank is eight numbers and then five pointers. */
+        Int bank[13];
+        memcpy(bank, P(0), sizeof bank);
+        for (int field = 8; field < 13; field++) bank[field] += (Int)memory;
+        return fbank(bank, P(1), I(2), I(3), P(4));
+    }
+    if (IS("all_finite")) return all_finite(P(0), I(1));
+    if (IS("decode_flac")) return decode_flac(P(0), I(1), I(2), I(3), P(4), I(5), I(6));
+    if (IS("find_flac_frame")) return find_flac_frame(P(0), I(1), I(2), I(3), P(4));
+    if (IS("read_stored")) return read_stored(P(0), I(1), I(2), I(3), D(4), P(5), I(6), I(7), D(8), P(9));
+    if (IS("fill_columns")) fill_columns(P(0), I(1), I(2), I(3), I(4), D(5));
+    else if (IS("normalize")) normalize(P(0), P(1), I(2), I(3), D(4), D(5));
+    else exit(2);
+    return 1;
+}
+
+int main(void) {
+    for (Call call; fread(&call, sizeof call, 1, stdin);) {
+        char *memory = malloc(call.size);
+        if (!memory || !fread(memory, call.size, 1, stdin)) return 1;
+        const Int result = run(&call, memory);
+        fwrite(&result, sizeof result, 1, stdout);
+        fwrite(memory, call.size, 1, stdout);
+        free(memory);
+    }
+    return 0;
+}
