@@ -20,14 +20,17 @@ from speech_datamodule.receipts import Receipts
 from speech_datamodule.reporting import log
 
 Value = TypeVar("Value")
-# From the numbers of some pieces to their results, in order. It may work ahead.
+# Takes the numbers of some pieces, and yields their results in order. It may work ahead.
 Work = Callable[[range], Generator[bytes, None, None]]
 
 _USUAL_PIECES, _MOST_ROWS_PER_PIECE = 1024, 4096
 
 
 def rows_per_piece(rows: int, multiple: int) -> int:
-    """Small enough that a kill loses little, and large enough that ranks seldom meet. It is the same on any job."""
+    """A piece is small enough that a kill loses little, and large enough that ranks seldom wait for each other.
+
+    Its size does not depend on the number of ranks.
+    """
     return max(min(rows // _USUAL_PIECES, _MOST_ROWS_PER_PIECE) // multiple, 1) * multiple
 
 
@@ -41,7 +44,7 @@ class Job:
         self._is_broken = False
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value. If a rank has failed in `together` instead, its error is raised."""
+        """Returns every rank's value. If a rank has failed in `together` instead, its error is raised."""
         return self._meet(value, None)
 
     def wait(self) -> None:
@@ -73,11 +76,12 @@ class Job:
         """Deals `count` pieces to the ranks in turn, and gives every rank all their results, in order.
 
         Only one result for each rank is held at a time. A piece's DataError is raised everywhere in that piece's
-        place. Any ranks may have `receipts`: the fullest are used, and all are added to.
+        place. Any rank may have `receipts`. Finished pieces are read from the rank that has the most, and
+        every rank's receipts get the pieces that they lack.
         """
         held = self.gather(own := receipts.recover() if receipts else 0)
         if 0 < (done := max(held)) < count:
-            log.info("Going on from an earlier run, which finished %d of %d pieces.", done, count)
+            log.info("Continuing an earlier run, which finished %d of %d pieces.", done, count)
         source = held.index(done)
         earlier = self._replayed(done, source, receipts if self.rank == source else None)
         with contextlib.closing(self._in_rounds(range(done, count), work)) as rest:
@@ -87,7 +91,7 @@ class Job:
                 yield result
 
     def firsts_in(self, folder: Path) -> list[int]:
-        """One rank for each real folder that the ranks know by this path, starting with rank 0."""
+        """On different machines, one path may be different folders. Returns one rank for each, starting with 0."""
         if self.size == 1:
             return [0]
         # Only one rank can make a folder, even on a network file system, where a listing may be out of date.
@@ -104,7 +108,7 @@ class Job:
                     mark.rmdir()
 
     def cores(self) -> int:
-        """This rank's share of the cores that it may use. srun can give each rank its own, or all to every rank."""
+        """Returns this rank's share of the cores. srun may give each rank its own, or let all ranks use them all."""
         if self.size == 1:
             return usable_cores()
         own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(usable_cores()))
@@ -150,7 +154,7 @@ class Job:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
-        # Here, so that a command's --help does not wait for torch.
+        # Imported here, so that a command's --help does not wait for torch.
         import torch.distributed
 
         try:
@@ -158,13 +162,13 @@ class Job:
         except RuntimeError as error:
             self._is_broken = True
             raise WorkerError(
-                f"Rank {self.rank} stops, because another process of the job did. Run the command again to go on from "
-                f"here. The cause: {str(error).splitlines()[0]}"
+                f"Rank {self.rank} stops, because another process of the job did. Run the command again to continue "
+                f"from here. The cause: {str(error).splitlines()[0]}"
             ) from error
 
 
 def _claim(mark: Path) -> bool:
-    """Whether no other rank was first. If the folder cannot be written, whatever needs to write there will say so."""
+    """Returns whether this rank was first. If the folder cannot be written, a later write reports that."""
     try:
         mark.mkdir(parents=True)
     except FileExistsError:

@@ -1,4 +1,4 @@
-"""Lets any Hydra app use speech_datamodule's config groups. Hydra finds this package by its place."""
+"""Lets any Hydra app use speech_datamodule's config groups. Hydra loads every package in hydra_plugins."""
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.search_path_plugin import SearchPathPlugin

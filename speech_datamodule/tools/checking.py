@@ -13,6 +13,7 @@ from speech_datamodule.job import Job
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.receipts import Receipts
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.resume.agreement import summarize_assets
@@ -37,14 +38,14 @@ class Finding(NamedTuple):
 
 
 class _Check:
-    """Every rank examines rows, and the first keeps what they find."""
+    """Every rank examines rows, and rank 0 collects the findings."""
 
     def __init__(self, engine: Engine, output: Path, job: Job) -> None:
         self._engine, self._output, self._job = engine, output, job
         # In the report's order.
         self._parts: list[Examined | Finding] = []
         self._training_speakers: set[str] = set()
-        # Now, before the counters and caches inside a user's components have changed.
+        # Described before any row is loaded, which may change counters and caches inside a user's components.
         settings = {name: value for name, value in engine.settings.items() if name not in _NO_EFFECT_ON_FINDINGS}
         self._settings = [describe(settings), own_settings(settings, "data")]
 
@@ -98,7 +99,7 @@ class _Check:
         return [table.version, self._engine.speech.locator(table).folders]
 
     def _assets(self, table: Table) -> dict[str, str]:
-        """Digests of those that the rows are checked with. A tokenizer's file can change while its name stays."""
+        """Returns digests of the assets used in the check. A tokenizer's file can change while its name stays."""
         engine = self._engine
         if table.has("text"):
             # Only so that the task makes its tokenizer, if it has one.
@@ -112,17 +113,20 @@ class _Check:
         if is_training:
             self._training_speakers |= speakers
         elif shared := sorted(speakers & self._training_speakers):
-            yield Finding("warning", "shared speakers", table.name, None, f"Training has {name_some(shared)} too.")
+            message = f"These speakers are also in the training data: {name_some(shared)}."
+            yield Finding("warning", "shared speakers", table.name, None, message)
 
 
 def check(module: BaseDataModule, output: Path, *, job: Job | None = None) -> tuple[str, int]:
     """Writes report.json and exclude.txt in `output`. Returns a summary, and the number of errors.
 
-    Run again after an interruption, it goes on from where it was.
+    If it is run again after an interruption, it continues where it stopped.
     """
     engine, job = engine_of(module), job or Job()
     if not any(engine.reader.splits.values()):
         engine.reader.require("train")
+    if engine.is_speech:
+        warn_if_no_kernels()
     engine.reader.is_lenient = True
     require_same_data(engine, job, {"the command": "check"})
     (run := _Check(engine, output, job)).run()
@@ -137,7 +141,7 @@ def _report(run: _Check, output: Path) -> tuple[str, int]:
     write_whole(
         output / "exclude.txt", "".join(f"{name}\n" for name in dict.fromkeys(f.id for f in errors if f.id)).encode()
     )
-    # Nothing shows that an audio file was changed in place, so only an interrupted run may keep its results.
+    # We cannot detect an audio file that was changed in place, so only an interrupted run keeps its results.
     for path in output.glob(".check-*.receipts"):
         Receipts(path).remove()
     return _summary(findings, rows, output), len(errors)

@@ -20,14 +20,20 @@ _ADVICE = "A task or transform must keep no state between rows, and take its ran
 def assert_exact(make: Callable[[], Any], *, batches: int = 20, workers: int = 2) -> None:
     """Raises an AssertionError unless the DataModule resumes exactly and does not depend on the number of workers.
 
-    It compares runs with no workers, with several, and from two checkpoints. The error names the first batch and field
-    that differ. It needs no model and no Trainer.
+    Use it in your own tests. It compares a first run with a second run, a run with workers, and two resumes. It works
+    for every DataModule, and needs no model and no Trainer.
 
     Args:
         make: Makes a new DataModule each time that it is called, such as `lambda: TaskDataModule(...)`.
-        batches: How many training batches to compare, and at most how many of each evaluation set. Training goes on
-            into further epochs if need be.
-        workers: How many workers to try.
+        batches: How many training batches to compare, and at most how many of each evaluation set. Training continues
+            into further epochs if needed. It must be 2 or more.
+        workers: How many workers to try. It must be 1 or more.
+
+    Raises:
+        AssertionError: It names the first batch and field that differ.
+
+    Example:
+        assert_exact(lambda: AudioDataModule(root="corpus", train="train_de", crop=Crop(seconds=0.5)), batches=2)
     """
     if batches < 2 or workers < 1:
         raise SettingsError(

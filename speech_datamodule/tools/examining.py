@@ -49,7 +49,7 @@ class Examined:
         self.problems: dict[int, RowProblems] = {}
 
     def add(self, result: bytes, rows: np.ndarray | None = None) -> None:
-        """A piece of the next rows, or of `rows` that were examined again."""
+        """Adds a piece's result: for the next rows, or for `rows` if they were examined again."""
         text, _, content = result.partition(b"\n")
         hashes = np.frombuffer(content, HASHES)
         if rows is None:
@@ -156,7 +156,7 @@ class Examination:
         return self._job.spread(-(-len(rows) // self.piece_size), work, receipts)
 
     def _result(self, piece: list[tuple[int, _Row]]) -> bytes:
-        """A line of JSON with the problems, and then every row's hashes."""
+        """Returns a line of JSON with the problems, and then every row's hashes."""
         listed, hashes = [], bytearray()
         for index, (problems, seconds, content) in piece:
             name = self._table.value("id", index)
@@ -166,9 +166,9 @@ class Examination:
         return json.dumps(listed).encode() + b"\n" + hashes
 
     def _problems_of_fit(self, text: str | None, seconds: float) -> Iterator[Problem]:
-        """How the row's length fits the batches and its text."""
+        """Checks the row's length against the batch settings and against its text."""
         if seconds > (most := self._engine.run.batching.pad_to_seconds or seconds):
-            yield Problem("warning", "too long", f"It is over data.batching.pad_to_seconds={most:g}.")
+            yield Problem("warning", "too long", f"It is longer than data.batching.pad_to_seconds={most:g}.")
         if text is not None and not text.strip():
             yield Problem("error", "empty text", "Its transcript is empty.")
         if not (text and text.strip() and seconds):

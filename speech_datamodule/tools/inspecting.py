@@ -1,4 +1,4 @@
-"""One HTML page about a training corpus, as the model will meet it."""
+"""Writes one HTML page that shows a training corpus as the model will see it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +42,7 @@ def _shapes(engine: Engine) -> Iterator[page.Html]:
     )
     yield page.section("Rows in a batch", page.histogram(np.array(list(map(len, plan)))))
     if not isinstance(training.plan, ChunkPlan):
-        # As they were planned, which is after any crop.
+        # These are the planned lengths, after any crop.
         lengths = training.lengths / TICKS_PER_SECOND
         real, area = np.array([(lengths[rows].sum(), lengths[rows].max() * len(rows)) for rows in plan]).T
         overall = page.tag("p", f"{1 - real.sum() / area.sum():.1%} in all, over {len(plan)} batches")

@@ -20,7 +20,7 @@ Cap = Literal["max_seconds", "max_tokens", "max_joint_size", "max_rows"]
 
 _FIRST_GUESSES = {"max_seconds": 200, "max_tokens": 4096, "max_joint_size": 1 << 20, "max_rows": 32}
 _PRECISION, _NO_LIMIT = 0.02, 10**15
-# Which rows meet differs by epoch. A large epoch has enough batches to hold a bad one, and a small one may not.
+# Each epoch batches other rows together. One large epoch will hold a costly batch, but a small one may not.
 _MOST_EPOCHS, _ENOUGH_DRAWS = 20, 1_000_000
 
 
@@ -38,18 +38,32 @@ class _Trial(NamedTuple):
 def find_max_batch(
     model: LightningModule, data: BaseDataModule, trainer: Trainer, *, cap: Cap | None = None, margin: float = 0.05
 ) -> float:
-    """Returns the highest cap that fits in memory, and prints its override. It changes none of its arguments.
+    """Finds the highest batch cap that fits in memory, and prints it as an override.
 
-    Each cap is tried with the worst batches of its plan, through real forward passes, backward passes and optimizer
-    steps on the Trainer's first device. Call it from one process, and then start training with the new cap.
+    Each cap is tried with the worst batches of its plan, by length, rows and targets. They go through real forward
+    passes, backward passes and optimizer steps on the Trainer's first device, with room left for DDP's copy of the
+    gradients. Call it from one process, and then start training with the new cap. See docs/long-runs.md.
+
+    It does not run validation or the Trainer's callbacks, and cannot size a sharded model. If the corpus or another cap
+    stops the batches from growing before memory runs out, it says so and returns the last cap that it tried.
 
     Args:
-        model: Its weights and buffers are put back afterwards.
-        data: The search starts from its cap. Its other caps still hold.
-        trainer: Gives the device, precision, accumulation and clipping. It is not run.
-        cap: The key under `data.batching`. By default it is the first that is set of max_seconds, max_tokens,
-            max_joint_size and max_rows.
-        margin: The share by which the result stays below the highest cap that fitted, since memory fragments.
+        model: Its weights and buffers are restored afterwards. Other attributes that its `training_step` changes stay
+            changed.
+        data: The search starts from its cap, and its other caps still apply. Its settings and its position in the data
+            do not change.
+        trainer: Supplies the device, precision, gradient accumulation and clipping. It is not run.
+        cap: The key under `data.batching` to search: `max_seconds`, `max_tokens`, `max_joint_size` or `max_rows`. None
+            takes the first of those that is set. For a transducer, whose memory grows with rows × frames × tokens, give
+            `max_joint_size`.
+        margin: The fraction by which the result stays below the highest cap that fitted, since memory fragments.
+
+    Returns:
+        The cap. It is also printed, as in `data.batching.max_seconds=142.5`.
+
+    Example:
+        data = AudioDataModule(root="corpus", train="train_de", batching=Batching(max_seconds=60))
+        max_seconds = find_max_batch(model, data, Trainer(max_steps=2))
     """
     engine = engine_of(data)
     names = get_args(Cap)
@@ -57,7 +71,7 @@ def find_max_batch(
     if name is None:
         raise SettingsError(f"data.batching has no cap to search. Give find_max_batch a cap: {', '.join(names)}.")
     if not 0 <= margin < 1:
-        raise SettingsError(f"find_max_batch's margin is {margin}. Give a share from 0 up to 1, such as 0.05.")
+        raise SettingsError(f"find_max_batch's margin is {margin}. Give a fraction from 0 up to 1, such as 0.05.")
     if shards_model(trainer):
         raise SettingsError(
             "find_max_batch runs on one device, so it cannot size a sharded model. Set "
@@ -101,7 +115,7 @@ def find_max_batch(
 
 
 def _highest(start: int, does_fit: Callable[[int], bool], can_grow: Callable[[int], bool]) -> tuple[int, bool]:
-    """Doubles and then bisects. Returns the highest that fitted, and whether any did not."""
+    """Doubles and then bisects. Returns the highest value that fitted, and whether memory ever ran out."""
     low, high = 0, start
     while does_fit(high):
         if not can_grow(high) or high > _NO_LIMIT:

@@ -40,7 +40,34 @@ def normalize(
     copy_waves: bool = True,
     workers: int = 4,
 ) -> Path:
-    """Returns the new metadata's path. What is not given is computed from `train`, or else from `metadata`."""
+    """Normalises text-to-speech features, and writes what PaddleSpeech's VITS normaliser writes.
+
+    The new metadata is written last and atomically, and nothing is written outside `output`. Any of `stats`, `phones`
+    and `speakers` that is None is computed in one pass, and saved in `output`. The `normalize` command takes these
+    arguments as keys, or the PaddleSpeech flags named below. See docs/text-to-speech.md.
+
+    Args:
+        metadata: The raw `metadata.jsonl` from preprocessing. PaddleSpeech's flag is `--metadata`.
+        output: The local folder to write to, which must not hold the raw data. The flag is `--dumpdir`.
+        stats: The `.npy` file of the features' means and standard deviations. The flag is `--feats-stats`.
+        phones: The file that maps phones to ids. The flag is `--phones-dict`.
+        speakers: The file that maps speakers to ids. The flag is `--speaker-dict`.
+        train: The raw metadata that missing statistics and maps are computed from. None means `metadata`. For dev and
+            test sets, give this or the files that were saved for the training set.
+        blank: Where blank tokens go between the phones, as for `TextToSpeechDataModule`: `syllable`, `phone` or
+            `none`. The flag `--add-blank` takes true for `syllable` and false for `none`.
+        copy_waves: Whether to copy each waveform to `output`. If not, the new metadata points to the original. The flag
+            `--skip-wav-copy` turns this off.
+        workers: The number of threads.
+
+    Returns:
+        The path of the new `metadata.jsonl`.
+
+    Example:
+        # Needs the raw dump of PaddleSpeech's preprocessing.
+        normalize("dump/train/raw/metadata.jsonl", "dump/train/norm")
+        normalize("dump/dev/raw/metadata.jsonl", "dump/dev/norm", train="dump/train/raw/metadata.jsonl")
+    """
     source = Path(checked("metadata", metadata, PathLike)).absolute()
     folder = local_path("output", output).resolve()
     blank, copy_waves = checked("blank", blank, Blank), checked("copy_waves", copy_waves, bool)
@@ -125,8 +152,8 @@ def _survey(
     for record, part in progress(surveyed, "Computing statistics"):
         if part and moments.count and len(part.mean) != len(moments.mean):
             raise RowError(
-                f"{train}, id {record['utt_id']!r}: it has {len(part.mean)} bins, and others {len(moments.mean)}. "
-                f"Extract it again."
+                f"{train}, id {record['utt_id']!r}: it has {len(part.mean)} bins, but earlier records have "
+                f"{len(moments.mean)}. Extract its features again."
             )
         moments += part or Moments()
         symbols.update(record.get("phones", ()))

@@ -38,7 +38,7 @@ _RESERVED = (*REQUIRED, *OPTIONAL.values(), *_OWN_HEADERS)
 
 
 def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for: Sequence[str], cache: Cache) -> None:
-    """`asked_for` are names that the options know a column by, which must find it in the pack too."""
+    """`asked_for` are the column names that the settings use. They must work in the pack too."""
     (table,), ((counts, unit),) = rows.corpus.tables, rows.declared
     columns = _fairseq_columns(table) | _extra_columns(table, asked_for)
     # Batches are planned from declared lengths, so those are kept as they were.
@@ -77,7 +77,7 @@ def _trimmed_lengths(rows: SpeechRows, cache: Cache) -> np.ndarray:
 
 
 def _write_lines(path: Path, lines: Iterable[Sequence[object]], is_quoted: bool) -> int:
-    """Returns their number."""
+    """Returns the number of lines."""
     quoting: dict[str, Any] = (
         {"quoting": csv.QUOTE_ALL} if is_quoted else {"quoting": csv.QUOTE_NONE, "quotechar": None}
     )
@@ -87,7 +87,7 @@ def _write_lines(path: Path, lines: Iterable[Sequence[object]], is_quoted: bool)
 
 
 def _quote_if_in_doubt(path: Path) -> None:
-    """Quotes that look like a spreadsheet's then always mean that another program has saved the file."""
+    """Quotes every cell if the text's own quotes could be mistaken for a spreadsheet's."""
     written = DelimitedFile(path, REQUIRED, "none")
     if written.first_doubtful_quote() is not None:
         rows = zip(*(column.to_pylist() for column in written.columns.values()), strict=True)
@@ -137,7 +137,7 @@ def _has_text(table: Table, pattern: str) -> bool:
 
 
 def _write_statistics(path: Path, rows: SpeechRows) -> dict[str, str]:
-    """Copies those of cmvn.scp to one Kaldi archive. Returns the new location of each."""
+    """Copies the statistics of cmvn.scp to one Kaldi archive. Returns the new location of each."""
     moved = {"": ""}
     with atomic(path) as partial, partial.open("wb") as file:
         for number, location in enumerate(rows.corpus.distinct("cmvn")):

@@ -1,4 +1,4 @@
-"""Any speech corpus as a few uncompressed zips, with a fairseq TSV or PaddleSpeech's metadata for each split."""
+"""Writes any speech corpus as a few uncompressed zips, with a fairseq TSV or PaddleSpeech's metadata for each split."""
 
 import functools
 import io
@@ -26,6 +26,7 @@ from speech_datamodule.manifests import packed
 from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.options import checked
 from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
@@ -47,7 +48,7 @@ _WAV_HEADER_BYTES = 128
 def pack(
     module: BaseDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10, job: Job | None = None
 ) -> dict[str, Path]:
-    """Returns the new manifest of each split. Run again after an interruption, it keeps the shards that are done."""
+    """Returns the new manifest of each split. If run again after an interruption, it keeps the finished shards."""
     job = job or Job()
     content = checked("pack.content", content, Content)
     if checked("pack.shard_hours", shard_hours, float) <= 0:
@@ -56,6 +57,7 @@ def pack(
         raise SettingsError("pack is for speech. To turn text into a few large files, use binarize.")
     require_same_data(engine, job, {"the command": "pack", "pack.content": content, "pack.shard_hours": shard_hours})
     _require_shared(output, job)
+    warn_if_no_kernels()
     read_lengths(engine, job)
     engine.reader.first_corpus()
     tables = {
@@ -98,7 +100,7 @@ def _require_shared(output: Path, job: Job) -> None:
 
 
 def _would_overwrite(engine: Engine, table: Table, manifest: Path) -> bool:
-    """The table's own manifest, or the shards of an earlier pack that it reads from."""
+    """Whether this pack would replace the table's own manifest, or shards that the table reads from."""
     audio, shards = parse_location(table.value("audio", 0))[0], re.escape(str(manifest.resolve().with_suffix("")))
     paths = [Path(folder, audio) for folder in engine.speech.locator(table).folders]
     read = [path.resolve() for path in paths if os.path.exists(path)]
@@ -108,8 +110,8 @@ def _would_overwrite(engine: Engine, table: Table, manifest: Path) -> bool:
 
 
 def _distinct_stems(splits: Sequence[str]) -> list[str]:
-    """`train`; or, where that would not tell them apart, `en_train` for en/train.tsv."""
-    # What tells two sources of one manifest apart must not be taken for a part of its suffix.
+    """Returns `train` for en/train.tsv, or `en_train` if another split would have the same name."""
+    # The mark that distinguishes two sources of one manifest must not be read as part of its suffix.
     paths = [PurePath(re.sub(r"(\.[\w.]+)(#\d+| \(\w+\))$", r"\2\1", split)) for split in splits]
     for depth in range(max(len(path.parts) for path in paths) + 1):
         parts = ([*path.parent.parts[::-1][:depth][::-1], short_name(Path(path))] for path in paths)
@@ -183,7 +185,7 @@ def _clear_time(wav: io.BytesIO) -> None:
 
 
 def _record_files(table: Table, locator: Locator, row: int, draw: Draw) -> Packed:
-    """Each file that the record names, byte for byte."""
+    """Copies each file that the record names, byte for byte."""
 
     def copied(location: str) -> bytes:
         with locator.blob(*parse_location(location)[:3]) as blob:

@@ -55,7 +55,7 @@ def histogram(values: np.ndarray) -> Html:
 
 
 def picture(features: np.ndarray) -> Html:
-    """(frames, bins) as a PNG, with time across and low bins at the bottom."""
+    """Draws (frames, bins) as a PNG, with time across and low bins at the bottom."""
     low, high = np.percentile(features, [1, 99.5])
     levels = np.clip((features.T[::-1] - low) / max(high - low, 1e-9), 0, 1) * (len(_COLOURS) - 1)
     pixels = np.stack([np.interp(levels, range(len(_COLOURS)), channel) for channel in _COLOURS.T], axis=-1).astype(

@@ -18,6 +18,7 @@ MOST_SECONDS_PLAYED = 30
 
 def first_row(engine: Engine, order: WorkOrder) -> list[object]:
     corpus, builder = engine.reader.training_corpus(), engine.training_builder()
+    # Not `finished`, which would return a skipped row's substitute under this row's id.
     (row, draw), built = next(builder.context.draws(order)), builder[order.part(0, 1)]
     if built.error or built.problems:
         return [corpus.value("id", row), "", "", built.error or built.problems[0][1]]
@@ -41,7 +42,7 @@ def text_of(engine: Engine, row: int) -> str:
 
 
 def _sound(engine: Engine, row: int, draw: Draw) -> np.ndarray | None:
-    """With its waveform augmentation. None for stored features."""
+    """Returns the row's audio after waveform augmentation, or None for stored features."""
     try:
         signal = engine.speech.rows(engine.reader.training_corpus()).read(row)
     except DataError:

@@ -12,7 +12,7 @@ _LOOKED_UP_AT_ONCE = 1 << 20
 
 
 def find_repeats(tables: Sequence[Examined]) -> list[dict[int, list[Problem]]]:
-    """For each table, the problems by row. Only rows whose hashes recur become Python objects."""
+    """Returns each table's problems, by row. Only rows whose hashes recur become Python objects."""
     found: list[dict[int, list[Problem]]] = [defaultdict(list) for _ in tables]
     for number, row, problem in (*_repeated_ids(tables), *_shared_audio(tables)):
         found[number][row].append(problem)
@@ -42,11 +42,17 @@ def _shared_audio(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Proble
             if examined.is_training:
                 training[content] = examined.table.value("id", row)
             elif content in training:
-                yield number, row, Problem("error", "shared audio", f"It is the training row {training[content]!r}.")
+                yield (
+                    number,
+                    row,
+                    Problem(
+                        "error", "shared audio", f"It has the same audio as the training row {training[content]!r}."
+                    ),
+                )
 
 
 def _recurring(parts: list[np.ndarray]) -> np.ndarray:
-    """The values that occur more than once, sorted."""
+    """Returns the values that occur more than once, sorted."""
     values = np.concatenate([np.zeros(0, np.uint64), *parts])
     values.sort()
     return np.unique(values[1:][values[1:] == values[:-1]])

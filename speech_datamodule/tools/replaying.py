@@ -23,17 +23,30 @@ _CLASSES = (
     *(SpeechToTextDataModule, KaldiChunkDataModule, AudioDataModule),
     *(TaskDataModule, TextToSpeechDataModule, TextDataModule),
 )
-# About 60 MB of page. Further rows have their text alone.
+# About 60 MB of page. Further rows show only their text.
 _MOST_SECONDS_SHOWN = 1200
 
 
 def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any]]:
-    """For each rank, the batches that it trained on at an optimizer step. There are several under accumulation.
+    """Rebuilds the batches that every rank trained on at one optimizer step.
+
+    The settings come from the checkpoint. If the manifests of that step have changed since, it says how: it continues
+    with a warning if only the text differs, and otherwise stops. Editing the exclude file does no harm. Audio that was
+    changed in place is not detected. See docs/long-runs.md.
 
     Args:
-        ckpt_path: Any checkpoint that was saved after that step.
-        step: The Trainer's `global_step` during those batches, which is the step that loggers show.
-        overrides: The DataModule's arguments. Give `root` if the corpus has moved, and any objects of your own.
+        ckpt_path: Any checkpoint that was saved after that step, whatever resumes and changes came between.
+        step: The Trainer's `global_step` during those batches, which is the step that loggers show. The first is 0.
+            Only the steps of a Trainer's `fit` are recorded, and not with `overfit_batches` or by the first release.
+        overrides: Arguments of the DataModule. Give `root` if the corpus has moved, and give any component or task of
+            your own again.
+
+    Returns:
+        A list of batches for each rank. A rank has several under gradient accumulation.
+
+    Example:
+        for rank, batches in enumerate(replay("last.ckpt", step=2)):
+            print(rank, [batch.ids for batch in batches])
     """
     seen = _seen_at(ckpt_path, step, overrides)
     ranks = range(1 + max(one.rank for one in seen))
@@ -67,8 +80,8 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
         return seen
     if not (steps := replays[0].recorded_steps()):
         raise CheckpointError(
-            f"{ckpt_path} has no record of steps. They are recorded by a Trainer's fit, without overfit_batches, and "
-            "were not by earlier releases. data.batch_at builds a batch from its epoch and index."
+            f"{ckpt_path} has no record of steps. Steps are recorded only by a Trainer's fit without overfit_batches, "
+            "and not by the first release. Use data.batch_at to build a batch from its epoch and index."
         )
     raise CheckpointError(
         f"{ckpt_path} has no record of step {step}. Its steps are from {steps[0]} to {steps[-1]}. Give a checkpoint "

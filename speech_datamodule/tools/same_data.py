@@ -12,7 +12,7 @@ from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
 
 # These say where the work is done, or where the data is. The data itself is compared instead.
-_OWN_TO_A_NODE = ("cache_dir", "loader", "remote", "root", "audio_root", "train", "val", "test", "predict")
+_MAY_DIFFER_BY_NODE = ("cache_dir", "loader", "remote", "root", "audio_root", "train", "val", "test", "predict")
 _REMEDY = "Give every rank the same command, settings and files."
 
 
@@ -34,7 +34,7 @@ def require_same_data(engine: Engine, job: Job, command: Mapping[str, Any]) -> N
     if job.size == 1:
         return
     reader = engine.reader
-    settings = {name: value for name, value in engine.settings.items() if name not in _OWN_TO_A_NODE}
+    settings = {name: value for name, value in engine.settings.items() if name not in _MAY_DIFFER_BY_NODE}
     described = {f"data.{name}": value for name, value in describe(settings, with_files=False).items()}
     counts = {f"the number of sources in data.{role}": len(keys) for role, keys in reader.splits.items()}
     require_same(job, {**command, **counts, **described})
@@ -61,7 +61,7 @@ def _require_same_source(engine: Engine, key: str, job: Job) -> None:
         raise
     except DataError as error:
         failure = str(error)
-    # What no rank can read is reported later, just as one process reports it.
+    # A source that no rank can read is reported later, as it is with one process.
     if any(failures := job.gather(failure)) and not all(failures):
         rank = next(rank for rank, text in enumerate(failures) if text)
         raise RanksDifferError(

@@ -24,7 +24,7 @@ from speech_datamodule.sampling.orders import Lazy, WorkOrder, cut
 
 
 class Packed(NamedTuple):
-    """A row's files, by the ends of their names, and its number of samples or frames."""
+    """A row's files, by file extension, and its number of samples or frames."""
 
     files: dict[str, bytes]
     length: int
@@ -39,7 +39,7 @@ class Placed(NamedTuple):
 
 
 def remove_receipts(stem: Path) -> None:
-    """Nothing shows that a source was changed in place, so only an interrupted run may keep shards."""
+    """We cannot detect a source that was changed in place, so only an interrupted run's shards are reused."""
     for receipt in stem.parent.glob(f".{glob.escape(stem.name)}-{'[0-9]' * 9}.zip.json"):
         receipt.unlink()
 
@@ -52,7 +52,7 @@ def _placed_rows(result: bytes) -> Iterator[Placed]:
 
 
 class ShardWriter(BatchBuilder[tuple[int, Packed]]):
-    """A work order is a shard. Its receipt is written last, and marks it as done for whatever `key` stands for."""
+    """A work order is a shard. Its receipt is written last, and marks it as done for the settings in `key`."""
 
     def __init__(self, context: BuildContext, packed: Callable[[int, Draw], Packed], stem: Path, key: str) -> None:
         super().__init__(context)
@@ -104,7 +104,7 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
         return Path(f"{self._stem}-{order.first_draw:09d}.zip")
 
     def _remove_leftovers(self, wanted: set[str]) -> None:
-        """Of a run that was killed, or that cut other shards."""
+        """Removes the files of a run that was killed, or that divided the rows into other shards."""
         stem = re.escape(self._stem.name)
         written = rf"{stem}(-\d{{9}}\.zip|\.tsv|\.jsonl|\.cmvn\.ark)|\.{stem}-\d{{9}}\.zip\.json"
         ours = re.compile(rf"{stem}-\d{{9}}\.zip|\.({written})\.\w+\.partial")

@@ -59,7 +59,7 @@ class _Watcher(Callback):
 
 
 class _Batches:
-    """It has the length of a real epoch, which a schedule of learning rates may be made from."""
+    """Repeats some batches. It has the length of a real epoch, since a learning rate schedule may depend on that."""
 
     def __init__(self, module: BaseDataModule, orders: Sequence[WorkOrder], length: int) -> None:
         self._builder, self._orders, self._length = engine_of(module).training_builder(), orders, length
@@ -71,6 +71,7 @@ class _Batches:
         for order in itertools.cycle(self._orders):
             if (built := self._builder[order]).error:
                 raise built.error
+            # Not `finished`, which would compute on the CPU the features that must take up the device's memory.
             yield built.batch
 
 
@@ -82,7 +83,7 @@ def fits(
     orders = [order for order in (orders[0], *orders) for _ in range(accumulated)]
     batches = _Batches(module, orders, max(engine_of(module).training().plan.batch_count, len(orders) + 1))
     vars(module)["train_dataloader"] = lambda: batches
-    # Here, since the previous trial's error held on to its tensors until that trial had returned.
+    # Freed only now, since the previous trial's error held on to its tensors until that trial had returned.
     model.zero_grad()
     garbage_collection_cuda()
     with tempfile.TemporaryDirectory() as folder, _quiet():
@@ -116,7 +117,7 @@ def fits(
 
 @contextlib.contextmanager
 def model_put_back(model: LightningModule) -> Iterator[FirstWeights]:
-    """Its weights, buffers, device, type, modes and Trainer, and the random generators."""
+    """Restores the model's weights, buffers, device, type, modes and Trainer, and the random generators."""
     weights = FirstWeights()
     weights.add_new(model)
     device, dtype, modes = model.device, model.dtype, [(part, part.training) for part in model.modules()]
