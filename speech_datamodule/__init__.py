@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from speech_datamodule.lightning.monitor import DataMonitor
     from speech_datamodule.lightning.prediction_writer import PredictionWriter
     from speech_datamodule.loading.padding import pad
-    from speech_datamodule.recipes.bundled import demo_corpus
+    from speech_datamodule.recipes.demo import demo_corpus
     from speech_datamodule.rng import Draw
     from speech_datamodule.run_settings import BadRows, Loader
     from speech_datamodule.sampling.batching import Batching
@@ -122,7 +122,7 @@ _MODULES = {
     "assert_exact": "tools.exactness",
     "binarize": "text.binarizing",
     "compose_datamodule": "compose",
-    "demo_corpus": "recipes.bundled",
+    "demo_corpus": "recipes.demo",
     "find_max_batch": "tools.max_batch",
     "normalize": "tools.normalizing",
     "pad": "loading.padding",

@@ -8,8 +8,9 @@ from typing import Any
 from speech_datamodule.cli.help import command_help
 from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.paddle_flags import as_overrides
-from speech_datamodule.compose import compose_config, key_of, make_datamodule
+from speech_datamodule.compose import compose_config, make_datamodule
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.hydra_calls import key_of
 from speech_datamodule.job import Job
 from speech_datamodule.options import local_path
 from speech_datamodule.reporting import hide_progress_bars

@@ -52,7 +52,7 @@ SOME_DATAMODULES = {
     "transforms": 'A list of steps that follow normalising in every split: `"deltas"`, or your own. They are refused '
     "on waveforms.",
     "split_transforms": "Further lists of steps, by split. A split takes the list under its name, or else under "
-    "`_train` or `_eval`, or else under `*`. An example is `+data.split_transforms.dev=[deltas]`.",
+    "`_train` or `_eval`, or else under `*`. An example is `data.split_transforms.dev=[deltas]`.",
     "augment": 'Augmentation for training: a step such as `SpecAugment()` or `"speed"`, or a list of steps. They run '
     "in the order given, and those on the waveform run before features are made. In a config, choose with "
     "`data/augment=`.",

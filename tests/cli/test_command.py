@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from speech_datamodule.recipes.demo import DEMO_CORPUS
+from speech_datamodule import demo_corpus
 from tests.jobs import command
 
 QUIET = "trainer.enable_progress_bar=false"
@@ -19,7 +19,7 @@ def test_the_demo_learns_on_two_processes():
 
 
 def test_the_demo_corpus_is_small():
-    assert sum(path.stat().st_size for path in DEMO_CORPUS.rglob("*")) < 3_000_000
+    assert sum(path.stat().st_size for path in demo_corpus().rglob("*")) < 3_000_000
 
 
 def test_prepare_fills_the_cache_and_prints_a_summary(tmp_path):
