@@ -52,6 +52,9 @@ HEADINGS = {
     "WhisperLogMel": "data/features=whisper",
     "NemoLogMel": "data/features=nemo",
     "Source": "A source",
+    "Deltas": "Deltas",
+    "OneOf": "OneOf",
+    "OnWaveform": "OnWaveform",
 }
 # Users are handed these, and never construct them.
 HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Draw", "Split"}
@@ -178,7 +181,9 @@ def describe_name(name):
         raise ValueError(f"The docstring of {name} has no example.")
     if name in DATAMODULES or name in OPTION_HEADINGS:
         heading = OPTION_HEADINGS.get(name, name)
-        parts = [docstring.description, f"Arguments: see [{heading}](configuration.md#{anchor(heading)})."]
+        # An option class's details stand beside its options.
+        description = docstring.description if name in DATAMODULES else docstring.description.partition("\n\n")[0]
+        parts = [description, f"Arguments: see [{heading}](configuration.md#{anchor(heading)})."]
     elif name in HANDED_OUT:
         fields = {field.name for field in dataclasses.fields(thing)} if name in SECTIONS["Batches"] else set()
         if missing := {field for field in fields if not field.startswith("_")} - docstring.attributes.keys():
@@ -213,7 +218,11 @@ def key_table(rows):
 def configuration_page():
     rows = {name: argument_rows(PUBLIC[name], name) for name in DATAMODULES}
     usual = rows["SpeechToTextDataModule"]
-    yield from ["## Common keys", "Every DataModule takes these.", key_table(usual[key] for key in EVERY_DATAMODULE)]
+    yield from [
+        "## Common keys",
+        "Every DataModule takes these, under `data`.",
+        key_table(usual[key] for key in EVERY_DATAMODULE),
+    ]
     yield from ["## Shared keys", "Each DataModule below says which of these it takes."]
     yield key_table(usual[key] for key in SOME_DATAMODULES)
     for name, choice in DATAMODULES.items():
@@ -225,8 +234,10 @@ def configuration_page():
         )
         yield key_table(own.values())
     for name, heading in OPTION_HEADINGS.items():
-        summary = read_docstring(PUBLIC[name], name).description.partition("\n\n")[0]
-        yield from [f"## {heading}", with_links(f"{summary} In Python, this is `{name}`.").replace("(#", "(api.md#")]
+        summary, _, details = read_docstring(PUBLIC[name], name).description.partition("\n\n")
+        yield f"## {heading}"
+        yield f"{with_links(summary, to_options=True)} In Python, this is [`{name}`](api.md#{anchor(name)})."
+        yield with_links(details, to_options=True)
         yield key_table(argument_rows(PUBLIC[name], name).values())
         if name == "SpecAugment":
             yield presets_table()

@@ -61,6 +61,7 @@ SOME_DATAMODULES = {
 }
 
 SHARED = EVERY_DATAMODULE | SOME_DATAMODULES
+_ENTRY = textwrap.TextWrapper(116, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False)
 
 
 def describes_shared_arguments(cls: Class) -> Class:
@@ -69,7 +70,7 @@ def describes_shared_arguments(cls: Class) -> Class:
     start, heading, example = inspect.cleandoc(cls.__doc__ or "").partition("\n\nExample:")
     described = re.findall(r"^    (\w+):", start, re.MULTILINE)
     entries = [
-        textwrap.fill(f"{name}: {SHARED[name]}", 116, initial_indent="    ", subsequent_indent="        ")
+        _ENTRY.fill(f"{name}: {SHARED[name]}")
         for name in inspect.signature(cls).parameters
         if name in SHARED and name not in described
     ]

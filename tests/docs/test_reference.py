@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 import speech_datamodule
-from speech_datamodule import SpeechToTextDataModule, demo_corpus
+from speech_datamodule import SpeechToTextDataModule, Task, TaskDataModule, demo_corpus
 from speech_datamodule.compose import compose_config
 from tests.docs.pages import AnyModel
 from tests.jobs import CHECKOUT, run_python, trainer
@@ -41,7 +41,13 @@ def test_the_example_in_a_docstring_runs(name, prepared, tmp_path):
         pytest.skip(EXAMPLES[name].partition("\n")[0])
     for file in ("corpus", "last.ckpt"):
         (tmp_path / file).symlink_to(prepared / file)
-    exec(code, PUBLIC | {"__name__": __name__, "torch": torch, "Trainer": Trainer, "model": AnyModel()})
+    exec(code, scope := PUBLIC | {"__name__": __name__, "torch": torch, "Trainer": Trainer, "model": AnyModel()})
+    # Some examples are methods of a task.
+    if methods := {name: scope[name] for name in ("load", "make_assets") if name in scope}:
+        task = type(
+            "Example", (Task,), {"load": lambda _, row, draw: row.id, "collate": lambda _, items: items} | methods
+        )
+        assert len(TaskDataModule(task(), root="corpus", train="train_de").batch_at()) == 60
 
 
 def test_the_reference_is_up_to_date():
