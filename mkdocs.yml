@@ -1,6 +1,7 @@
 site_name: speech_datamodule
 site_description: Fast, exact Lightning DataModules for speech
 use_directory_urls: false
+extra_css: [site.css]
 hooks: [scripts/docs_hook.py]
 watch: [README.md, CONTRIBUTING.md, examples]
 
@@ -44,7 +45,7 @@ nav:
       - batches.md
       - features.md
       - extending.md
-  - Run at scale:
+  - Large runs:
       - scale.md
       - long-runs.md
   - Coming from:
