@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from speech_datamodule.options import OUR_NAMES
 from speech_datamodule.urls import without_secrets
 
 _FOLDER = Path(__file__).parent / "conf"
@@ -79,6 +80,8 @@ def unknown_key(key: str, known: Sequence[str]) -> str:
 def suggestions(key: str, known: Sequence[str]) -> list[str]:
     """Returns the closest keys. The last part of a key counts most, since the rest is often left out or misplaced."""
     parent, name = _split(key)
+    if name in OUR_NAMES:
+        parent, name = "data.batching", OUR_NAMES[name]
     candidates = dict.fromkeys(known, 0.0)
     if "data" in known:
         others = (one for group in GROUPS for choice in choices_of(group) for one in keys_of_choice(group, choice))

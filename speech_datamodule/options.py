@@ -18,6 +18,8 @@ from speech_datamodule.urls import is_url, without_secrets
 PathLike = str | os.PathLike
 Group = TypeVar("Group", bound="Options")
 
+# Other loaders' names for our options of batching.
+OUR_NAMES = {"batch_size": "max_rows", "max_duration": "max_seconds", "batch_duration": "max_seconds"}
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -137,7 +139,7 @@ def refuse_unknown(owner: str, given: Iterable[str], known: Sequence[str]) -> No
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or nothing if none is close."""
-    closest = difflib.get_close_matches(str(name), list(known), n=1)
+    closest = difflib.get_close_matches(OUR_NAMES.get(name, str(name)), list(known), n=1)
     return f"Did you mean {closest[0]!r}? " if closest else ""
 
 

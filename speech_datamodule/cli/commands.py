@@ -27,6 +27,8 @@ def _config(command: str, arguments: list[str]) -> dict[str, Any]:
     name = command if command in ("binarize", "normalize") else "speech_datamodule"
     overrides = [argument for argument in arguments if argument not in ("-h", "--help")]
     config = compose_config(name, overrides, allow_missing=overrides != arguments)
+    if command == "train":
+        _set_training_defaults(config["data"], _keys(overrides))
     if overrides != arguments:
         print(command_help(command, config), end="")
         sys.exit()
@@ -34,6 +36,13 @@ def _config(command: str, arguments: list[str]) -> dict[str, Any]:
         # So that a user's class is found in the working folder, as it is under `python -m`.
         sys.path.append(os.getcwd())
     return config
+
+
+def _set_training_defaults(data: dict[str, Any], given: list[str]) -> None:
+    if "targets" in data and "data.targets" not in given:
+        data["targets"] = "ctc"
+    if "data.seed_model" not in given:
+        data["seed_model"] = True
 
 
 def _keys(overrides: list[str]) -> list[str]:
@@ -59,10 +68,6 @@ def train(overrides: list[str]) -> None:
             "train fits a small CTC model, which takes no data.prompt. To fine-tune a pretrained model, see "
             "docs/pretrained-models.md."
         )
-    if "targets" in config["data"] and "data.targets" not in _keys(overrides):
-        config["data"]["targets"] = "ctc"
-    if "data.seed_model" not in _keys(overrides):
-        config["data"]["seed_model"] = True
     # In a log file, a bar becomes thousands of lines.
     if not config["trainer"].setdefault("enable_progress_bar", sys.stdout.isatty()):
         hide_progress_bars()

@@ -27,7 +27,8 @@ COMMANDS = {
     "train": Help(
         "Train a small reference model on your data.",
         "With no data.root or data.train, it trains on the demo corpus. Logs and checkpoints go to "
-        "trainer.default_root_dir, and trainer.* takes any argument of Lightning's Trainer.",
+        "trainer.default_root_dir, and trainer.* takes any argument of Lightning's Trainer. With no "
+        "trainer.max_epochs or trainer.max_steps, it trains for 15 epochs.",
         "[data=CHOICE] [data.root=FOLDER data.train=SPLIT]",
         f"{_EXAMPLE_DATA} trainer.devices=2 ckpt_path=last",
         _DATA_PAGES,

@@ -50,6 +50,11 @@ def align_resumed_epoch(loop: FitLoop, restart: Restart, trackers: Sequence["Tra
         loop.move_to(steps=restart.steps if keeps_its_steps else batches, batches=batches)
         for cursor in cursors:
             cursor.offset = batches
+        for tracker, cursor in zip(trackers, cursors, strict=True):
+            message = (
+                f"Resuming epoch {cursor.position().epoch}, with {cursor.steps_left} batch(es) left for each rank."
+            )
+            tracker.engine.store.tell(message, is_warning=False)
     if restart.was_validating:
         loop.validate_first_if_due()
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast, get_args
 
 from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule
@@ -13,7 +13,7 @@ from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import FixedSettingError, UnknownArgumentError
-from speech_datamodule.options import PathLike, suggestion
+from speech_datamodule.options import OUR_NAMES, PathLike, suggestion
 from speech_datamodule.resume import checkpoint
 from speech_datamodule.resume.checkpoint_files import read_plain, state_in
 from speech_datamodule.run_settings import Loader
@@ -28,19 +28,32 @@ _HIDDEN = ("root", *ROLES, "cache_dir", "remote")
 
 def suggests_arguments(constructor: Constructor) -> Constructor:
     """Makes the error for an unknown argument suggest the nearest name."""
-    known = list(inspect.signature(constructor).parameters)[1:]
+    parameters = list(inspect.signature(constructor).parameters.values())[1:]
+    known = [parameter.name for parameter in parameters]
 
     @functools.wraps(constructor)
     def checking(self: Any, /, *arguments: Any, **named: Any) -> None:
         for name in named:
             if name not in known:
+                hint = _groups_that_take(name, parameters) or suggestion(name, known)
                 raise UnknownArgumentError(
                     f"{constructor.__qualname__.partition('.')[0]} has no argument {name!r} (data.{name} in a config). "
-                    f"{suggestion(name, known)}docs/configuration.md lists the keys."
+                    f"{hint}docs/configuration.md lists the keys."
                 )
         constructor(self, *arguments, **named)
 
     return cast(Constructor, checking)
+
+
+def _groups_that_take(name: str, parameters: list[inspect.Parameter]) -> str:
+    """Returns a sentence that shows where an option such as `num_workers` belongs, or nothing if no group has it."""
+    name = OUR_NAMES.get(name, name)
+    places = [
+        f'{parameter.name}={{"{name}": ...}}'
+        for parameter in parameters
+        if any(name in getattr(kind, "__dataclass_fields__", ()) for kind in get_args(parameter.annotation))
+    ]
+    return f"Did you mean {' or '.join(places)}? " if places else ""
 
 
 def engine_of(module: "ConfiguredDataModule") -> Engine:

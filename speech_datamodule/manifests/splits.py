@@ -2,19 +2,21 @@
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.options import PathLike, checked
+from speech_datamodule.options import PathLike, checked, suggestion
 from speech_datamodule.reporting import name_some
 
 # A folder that has one of these files stands for that file.
 MANIFESTS_INSIDE = ("metadata.jsonl", "tarred_audio_manifest.json")
 # So does a folder with one of these, unless it also holds shards.
 TABLES_INSIDE = ("metadata.csv", "metadata.txt", "data.list", "raw.list")
+_MOST_ENTRIES_SEARCHED = 5000
 _BRACES = re.compile(r"\{(?:(\d{1,6})\.\.(\d{1,6})|([^{}]*,[^{}]*))\}")
 _HUB_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})\b.*")
 SHARD_SUFFIXES = (".parquet", ".tar")
@@ -60,12 +62,20 @@ def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
                 return pattern
     if glob.has_magic(name):
         raise ManifestError(f"No file matches {name!r} in {root}. Check data.root. To search subfolders, use **/.")
-    present = sorted(file.name for suffix in suffixes for file in root.glob(f"*{suffix}"))
-    hint = f" That folder has {name_some(present, most=12)}." if present else ""
-    raise ManifestError(
-        f"There is no manifest {name!r} in {root}, with or without a suffix such as {suffixes[0]}.{hint} "
-        "Check data.root and the split's name."
-    )
+    raise _not_found(name, root, path, suffixes)
+
+
+def _not_found(name: str, root: Path, path: Path, suffixes: Sequence[str]) -> ManifestError:
+    missing = f"There is no manifest {name!r} in {root}, and no other file or folder of that name."
+    if not path.parent.is_dir():
+        return ManifestError(f"{missing} The folder {path.parent} does not exist. Check data.root and the path.")
+    # The folder may hold millions of clips.
+    entries = sorted(itertools.islice(path.parent.glob("[!.]*"), _MOST_ENTRIES_SEARCHED))
+    names = [entry.name.removesuffix(suffix) for entry in entries for suffix in suffixes if entry.name.endswith(suffix)]
+    hint = suggestion(path.name, names + [entry.name for entry in entries])
+    if present := [entry.name for entry in entries if entry.name.endswith(tuple(suffixes)) or entry.is_dir()]:
+        hint += f"{path.parent} has {name_some(present, most=12)}. "
+    return ManifestError(f"{missing} {hint}Check data.root and the split's name.")
 
 
 def hub_pattern(split: str, suffix: str) -> str:

@@ -31,7 +31,8 @@ EVERY_DATAMODULE = {
     "loader": "Workers, prefetching and pinning: a `Loader`, or a mapping of its options. It is the only setting that "
     "may be assigned after the DataModule is made.",
     "cache_dir": "Where tables, tokenizers, statistics and seek indexes are kept. Nothing is written beside a corpus. "
-    "It is safe to delete, even during a run. None is the user's cache folder.",
+    "It is safe to delete, even during a run. None is `speech_datamodule` in `$XDG_CACHE_HOME`, or on Linux "
+    "usually `~/.cache/speech_datamodule`.",
 }
 
 SOME_DATAMODULES = {

@@ -103,6 +103,8 @@ def _model_file(name: str, reader: Reader) -> Path:
         f"For a Hugging Face name or folder, set data.tokenizer.pretrained={name}, "
         f'or in Python tokenizer={{"pretrained": "{name}"}}.'
     )
+    if name in ("unigram", "bpe", "char"):
+        hint = f'To train one, set data.tokenizer.model_type={name}, or in Python tokenizer={{"model_type": "{name}"}}.'
     may_be_hub_name = _HUB_NAME.fullmatch(name) and not name.endswith(".model")
     try:
         path = reader.paths.file(name)

@@ -90,7 +90,10 @@ def train_model(
 def _explain(message: str, options: TokenizerOptions) -> SettingsError:
     asked = f"data.tokenizer.vocab_size is {options.vocab_size}"
     if most := re.search(r"set it to a value <= (\d+)", message):
-        return TooLittleTextError(f"{asked}, more than this text can fill. Set it to at most {most[1]}.")
+        return TooLittleTextError(
+            f"{asked}, more than this text can fill. Set it to at most {most[1]}, "
+            "or set data.tokenizer.model_type=char."
+        )
     if least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", message):
         return SettingsError(f"{asked}, too few for the text's characters. Set it to at least {least[1]}.")
     return SettingsError(f"SentencePiece could not train a model: {message} Check the options of data.tokenizer.")

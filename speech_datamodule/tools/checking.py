@@ -157,7 +157,8 @@ def _summary(findings: list[Finding], rows: int, output: Path) -> str:
     for first, *_ in kinds.values():
         lines.append(f"{first.kind}, such as {first.id or first.split!r}: {first.message}")
     counts = Counter(finding.severity for finding in findings)
-    lines.append(f"{rows} rows: {counts['error']} errors, {counts['warning']} warnings. See {output / 'report.json'}.")
+    totals = ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning"))
+    lines.append(f"{rows} rows: {totals}. See {output / 'report.json'}.")
     if any(finding.severity == "error" and finding.id for finding in findings):
         lines.append(f"To leave out the rows with errors, set data.filter.exclude={output / 'exclude.txt'}")
     return "\n".join(lines)

@@ -17,6 +17,7 @@ from speech_datamodule.errors import LengthError, RowError
 from speech_datamodule.job import Job, rows_per_piece
 from speech_datamodule.loading.builder import BatchBuilder, BuildContext
 from speech_datamodule.loading.one_pass import each_order
+from speech_datamodule.manifests.facts import TEXT_PROBLEM
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.receipts import Receipts
 from speech_datamodule.rng import Draw
@@ -161,16 +162,17 @@ class Examination:
         for index, (problems, seconds, content) in piece:
             name = self._table.value("id", index)
             hashes += xxhash.xxh3_64_digest(name.encode()) + (content or bytes(_AUDIO_HASH_BYTES))
-            if (of_fit := list(self._problems_of_fit(self._table.value("text", index), seconds))) or problems:
+            if (of_fit := list(self._problems_of_fit(index, seconds))) or problems:
                 listed.append([index, problems, of_fit])
         return json.dumps(listed).encode() + b"\n" + hashes
 
-    def _problems_of_fit(self, text: str | None, seconds: float) -> Iterator[Problem]:
+    def _problems_of_fit(self, index: int, seconds: float) -> Iterator[Problem]:
         """Checks the row's length against the batch settings and against its text."""
         if seconds > (most := self._engine.run.batching.pad_to_seconds or seconds):
             yield Problem("warning", "too long", f"It is longer than data.batching.pad_to_seconds={most:g}.")
-        if text is not None and not text.strip():
-            yield Problem("error", "empty text", "Its transcript is empty.")
+        if (text := self._table.value("text", index)) is not None and not text.strip():
+            cause = self._table.has(TEXT_PROBLEM) and self._table.value(TEXT_PROBLEM, index)
+            yield Problem("error", "empty text", f"{cause}." if cause else "Its transcript is empty.")
         if not (text and text.strip() and seconds):
             return
         if not _CHARACTERS_PER_SECOND[0] <= (pace := len(text) / seconds) <= _CHARACTERS_PER_SECOND[1]:

@@ -43,7 +43,8 @@ def test_the_tutorial_trains_resumes_and_transcribes():
     run_shell(start)
     progress = checkpoint("checkpoints/last.ckpt")["loops"]["fit_loop"]["epoch_loop.batch_progress"]
     assert progress["total"]["processed"] == 40 and not progress["is_last_batch"]
-    assert float(re.findall(r"val_wer\W+(\d\.\d+)", run_shell(resume))[-1]) < 0.2
+    log = run_shell(resume)
+    assert blocks("tutorial", "text")[-1] in log and float(re.findall(r"val_wer\W+(\d\.\d+)", log)[-1]) < 0.2
     run_shell(transcribe)
     assert_transcribes_the_new_files("transcripts.jsonl")
 

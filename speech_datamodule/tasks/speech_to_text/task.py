@@ -261,26 +261,36 @@ class SpeechToText(FrontEndTask):
     def check_split(self, split: Split) -> list[Problem]:
         (table,) = split.corpus.tables
         if not (self._prompt or getattr(self._tokenizer_source, "pretrained", None)):
+            is_first = [table.key] == list(split.engine.reader.splits["train"][:1]) and table.has("text")
+            if is_first and isinstance(error := self._tokenizer_or_error(split.engine), DataError):
+                return [
+                    Problem("warning", "tokenizer", f"Training would stop, and rows were not checked for CTC: {error}")
+                ]
             return []
         try:
             tokenizer = self.tokenizer(split.engine)
             warnings = {"prompt": self._prompt and PromptEncoder(self._prompt, tokenizer).check(table)}
-        except DataError as error:
-            return [Problem("error", "prompt" if self._prompt else "tokenizer", str(error))]
+        except DataError as refusal:
+            return [Problem("error", "prompt" if self._prompt else "tokenizer", str(refusal))]
         warnings["unknown tokens"] = text_checks.check_unknown_tokens(table, tokenizer)
         return [Problem("warning", kind, message) for kind, message in warnings.items() if message]
 
-    def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
-        engine = split.engine
+    def _tokenizer_or_error(self, engine: Engine) -> TokenizerLike | DataError:
+        """`check` goes on without a tokenizer, and must not try to train one again for each row."""
 
-        def tokenizer_if_any() -> TokenizerLike | None:
+        def attempt() -> TokenizerLike | DataError:
             try:
                 return self.tokenizer(engine)
             except DataError as error:
-                engine.store.tell(f"Rows are not checked for CTC, as there is no tokenizer: {error}")
-                return None
+                return error
 
-        if (tokenizer := engine.store.once("tokenizer for check", tokenizer_if_any)) is None:
+        return engine.store.once("tokenizer for check", attempt)
+
+    def check_transcript(self, split: Split, text: str, seconds: float) -> Problem | None:
+        engine = split.engine
+        if isinstance(tokenizer := self._tokenizer_or_error(engine), DataError):
+            if not engine.reader.splits["train"]:
+                engine.store.tell(f"Rows are not checked for CTC, as there is no tokenizer: {tokenizer}")
             return None
         subsampling = engine.run.filter.ctc_subsampling or _USUAL_CTC_SUBSAMPLING
         steps, needed = (
