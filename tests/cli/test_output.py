@@ -50,7 +50,8 @@ def test_help_explains_the_command_and_is_still_yaml(printed, name):
     text = printed(name, "--help")
     assert text.startswith(f"# {COMMANDS[name].summary}\n") and f"# usage:   speech-datamodule {name} " in text
     config = name if name in ("binarize", "normalize") else "speech_datamodule"
-    assert yaml.safe_load(text) == compose_config(config, ["data=demo"] * (name == "train"), allow_missing=True)
+    usual = ["data=demo", "data.targets=ctc", "data.seed_model=true"] if name == "train" else []
+    assert yaml.safe_load(text) == compose_config(config, usual, allow_missing=True)
     assert compose_config(config, re.search(rf"# example: speech-datamodule {name} (.*)", text)[1].split())
 
 

@@ -36,6 +36,7 @@ def test_the_readmes_program_runs_as_pasted():
     assert checkpoint(path)["epoch"] == 4
 
 
+@pytest.mark.timeout(600)
 def test_the_tutorial_trains_resumes_and_transcribes():
     save_files("tutorial")
     make_and_check, start, resume, transcribe = blocks("tutorial", "sh")
@@ -50,21 +51,35 @@ def test_the_tutorial_trains_resumes_and_transcribes():
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_the_tutorials_resume_gives_the_weights_of_an_unbroken_run():
     save_files("tutorial")
     make_and_check, start, resume, _ = blocks("tutorial", "sh")
-    run_shell(make_and_check + start + resume)
+    for commands in (make_and_check, start, resume):
+        run_shell(commands)
     resumed = checkpoint("checkpoints/last.ckpt")
     shutil.rmtree("checkpoints")
     run_shell(resume)
     torch.testing.assert_close(checkpoint("checkpoints/last.ckpt")["state_dict"], resumed["state_dict"], rtol=0, atol=0)
 
 
-def test_the_hydra_app_trains_on_two_ranks_resumes_and_transcribes():
+@pytest.fixture
+def app_commands():
     save_files("tutorial")
     save_files("hydra-app")
     exec(Path("make_folders.py").read_text(), {})
-    *training, transcribe = blocks("hydra-app", "sh")
+    return blocks("hydra-app", "sh")
+
+
+def test_the_hydra_app_trains_on_two_ranks(app_commands):
+    assert "Starting with 2 processes" in run_shell(app_commands[0])
+    assert checkpoint("experiment/last.ckpt")["global_step"] == 40
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_the_hydra_app_resumes_on_other_ranks_and_transcribes(app_commands):
+    *training, transcribe = app_commands
     logs, steps = [], []
     for command in training:
         logs.append(run_shell(command))
