@@ -170,7 +170,7 @@ def test_every_character_that_composes_is_known_to_depend_on_its_neighbour():
     for character in map(chr, range(sys.maxunicode + 1)):
         parts = unicodedata.normalize("NFD", character)
         if len(parts) > 1 and unicodedata.normalize("NFC", parts) == character:
-            assert alphabet._outcome(parts[-1]) is None, hex(ord(character))
+            assert alphabet._becomes(parts[-1]) is None, hex(ord(character))
 
 
 def test_rows_that_can_add_no_character_skip_the_steps(monkeypatch):
