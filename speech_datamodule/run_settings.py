@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from speech_datamodule.options import Options
-from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.sampling.batching import Batching, leaves_default
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.settings import Settings
 
@@ -83,6 +83,7 @@ class RunSettings:
 
     def __init__(self, settings: Settings) -> None:
         self.seed: int = settings.check("seed", int)
+        self.has_default_cap = leaves_default(settings["batching"], "max_seconds")
         self.batching = settings.convert("batching", Batching.of)
         self.filter = settings.convert("filter", Filter.of)
         self.loader = settings.convert("loader", Loader.of)

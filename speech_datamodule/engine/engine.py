@@ -49,6 +49,7 @@ class Engine:
         self.run, self.store, self.asset_sources = reader.run, reader.store, asset_sources
         self.mixing = settings.convert("mixing", Mixing.of) if "mixing" in settings else Mixing()
         self.plan_version = PLAN_VERSION
+        self.resumes_unchanged = False
         if front_end:
             front_end.training_rows = self.training_rows
 
@@ -97,6 +98,11 @@ class Engine:
         self.store.tell(training.warning)
         return training
 
+    def require_sound_plan(self) -> None:
+        """Raises the plan's refusal, unless a run that already has this plan is being resumed."""
+        if not self.resumes_unchanged and (refusal := self.training().refusal):
+            raise SettingsError(refusal)
+
     def training_rows(self) -> np.ndarray:
         return self.training().rows
 
@@ -111,6 +117,7 @@ class Engine:
                 f"There is no plan for epoch {epoch} on {world_size} ranks. Give an epoch of 0 or more, and a "
                 "world_size of 1 or more."
             )
+        self.require_sound_plan()
         training = self.training()
         return Schedule(training.plan, training.row_multiple).rest(Position(epoch), world_size).orders
 
@@ -166,6 +173,7 @@ class Engine:
         rows = [[f"{role} {table.name}", len(table)] for role in splits for table in self.reader.tables(role)]
         sections = [format_table(["split", "rows"], rows)]
         if splits["train"]:
+            self.require_sound_plan()
             training = self.training()
             draws = f"{'up to ' * bool(self.mixing.schedule)}{training.plan.draw_count}"
             batches = f"An epoch has {draws} draws in {training.plan.batch_count} batches."

@@ -1,11 +1,15 @@
 """Plans for corpora whose rows each have a length: filters, then mixing, then batches."""
 
 import dataclasses
+import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from speech_datamodule.corpus.store import Store
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
@@ -16,13 +20,15 @@ from speech_datamodule.sampling.filtering import Filter, apply_rules, list_dropp
 from speech_datamodule.sampling.mixing import (
     Mixing,
     Stratum,
+    ambiguous_weight,
     draw_count,
     draw_ratios,
+    require_plannable,
     share_table,
     shares_by,
     total_lengths,
 )
-from speech_datamodule.sampling.orders import WorkOrder, cut
+from speech_datamodule.sampling.orders import Plan, WorkOrder, cut
 from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.sampling.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.sampling.stages import StagedPlan
@@ -31,11 +37,7 @@ from speech_datamodule.sampling.training import LengthPlan
 from speech_datamodule.shared_arrays import ShareArray, narrowed
 
 _OVERHANG_SECONDS = 0.025
-_OLD_PLAN = (
-    "This run was started with an earlier release, whose epochs can differ from data.mixing.epoch_hours in length. It "
-    "keeps that plan so that it resumes exactly. To switch to the corrected plan, change epoch_hours a little and set "
-    "data.on_change=new_epoch."
-)
+_MOST_SHARE_DROPPED_BY_DEFAULT = 0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,13 +56,20 @@ class Measured:
 
     @classmethod
     def in_seconds(
-        cls, corpus: Corpus, lengths: np.ndarray, batching: Batching, step_seconds: float, stretch: float
+        cls,
+        corpus: Corpus,
+        lengths: np.ndarray,
+        batching: Batching,
+        step_seconds: float,
+        stretch: float,
+        spare_seconds: float,
     ) -> "Measured":
         longest = lengths
         if stretch != 1:
             # A declared number of frames leaves out the last window's overhang, which is stretched too.
             longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
-        costs = batching.padded_lengths(longest, step_seconds * TICKS_PER_SECOND)
+        with_spare = longest + ticks(spare_seconds) if spare_seconds else longest
+        costs = batching.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
         cap = ticks(batching.max_seconds) if batching.max_seconds else None
         too_long = {f"longer than data.batching.max_seconds={batching.max_seconds:g}": costs > cap} if cap else {}
         if fixed := batching.pad_to_seconds:
@@ -100,18 +109,25 @@ class Measured:
         batching: Batching,
         seed: int,
         version: int,
-        share: ShareArray,
+        store: Store,
     ) -> Training:
-        """Plans training. `rules` marks the rows to drop, by reason. Arrays that the plan keeps go through `share`."""
+        """Plans training. `rules` marks the rows to drop, by reason."""
+        share = store.share
         kept, dropped = apply_rules(len(self.lengths), {**rules, **self.too_long})
         rows, stages = share(narrowed(np.flatnonzero(kept))), mixing.stages()
-        strata = _strata(self.corpus, kept, mixing)
+        weighted = {name for mix in stages.values() for name in mix.weights}
+        strata, earlier = _strata(self.corpus, kept, mixing)
+        were_misnamed = _mix_of(strata, weighted) != _mix_of(earlier, weighted)
+        if version < 3:
+            strata = earlier
         if len(stages) > 1:
             strata = [stratum._replace(rows=share(stratum.rows)) for stratum in strata]
         sizes, mixes = total_lengths(strata, self.lengths), list(stages.values())
         keys = [f"the weights of data.mixing.schedule at epoch {epoch}" for epoch in stages]
         keys[0] = "data.mixing.weights" if mixes[0].weights == mixing.weights else keys[0]
         ratios = [draw_ratios(strata, sizes, mix, key) for mix, key in zip(mixes, keys, strict=True)]
+        for own_ratios in ratios:
+            require_plannable(strata, own_ratios)
         classes = sort_keys = None
         if self.tokens is not None and self.caps.counts_tokens:
             classes = share(token_classes(self.costs, self.tokens, rows, self.caps))
@@ -131,24 +147,56 @@ class Measured:
             (made := LengthPlan(self.costs, slots, self.caps, batching, seed, self.tokens, classes)).share(share)
             return made
 
-        plan = StagedPlan(list(stages), stage_plan, self.caps.row_multiple) if len(stages) > 1 else stage_plan(0, 1)
+        plan: Plan
+        if len(stages) > 1:
+            plan = staged = StagedPlan(list(stages), stage_plan, self.caps.row_multiple, store.tell)
+            scales, note = staged.repeats, staged.note()
+        else:
+            plan, scales, note = stage_plan(0, 1), [1.0], None
         shares, reports = {}, []
-        for number, scale in enumerate(plan.scales if isinstance(plan, StagedPlan) else [1]):
+        for number, scale in enumerate(scales):
             when, scaled = f" from epoch {list(stages)[number]}" * (len(stages) > 1), ratios[number] * scale
             shares["group", when] = shares_by([stratum.group for stratum in strata], strata, sizes, scaled)
-            shares["source", when] = shares_by([stratum.aliases[0] for stratum in strata], strata, sizes, scaled)
+            shares["source", when] = shares_by([stratum.split for stratum in strata], strata, sizes, scaled)
             table = share_table(shares["group", when], self.unit, self.unit_length)
             reports.append(f"Training mix{when}, with alpha={mixes[number].alpha:g}:\n{table}")
-        warnings = [dropped_warning(dropped, len(kept)), _OLD_PLAN if strayed and version < 2 else None]
-        return Training(
+        training = Training(
             plan,
             rows,
             self.lengths,
             "\n\n".join(reports),
-            " ".join(filter(None, warnings)) or None,
+            " ".join(filter(None, [dropped_warning(dropped, len(kept)), note])) or None,
             shares,
-            version=2 if strayed and version >= 2 else 1,
             row_multiple=self.caps.row_multiple,
+            refusal=ambiguous_weight(strata, weighted),
+        )
+        if strayed:
+            training = training.corrected_in(2, "epochs can differ from data.mixing.epoch_hours in length", version)
+        if were_misnamed:
+            training = training.corrected_in(3, "mix misreads a language with a hyphen in its name", version)
+        return training
+
+    def default_cap_refusal(self, rules: Mapping[str, np.ndarray], whole_lengths: np.ndarray) -> str | None:
+        """Returns a refusal if the cap on cost drops much of what the user's own limits keep."""
+        cap = self.caps.cost
+        if not cap or self.costs.max() <= cap:
+            return None
+        # The cap's own rule is the first.
+        is_dropped, *others = self.too_long.values()
+        is_wanted = ~np.any([np.zeros_like(is_dropped), *others, *rules.values()], axis=0)
+        rows = np.flatnonzero(is_wanted & is_dropped)
+        share = self.lengths[rows].sum(dtype=float) / max(self.lengths[is_wanted].sum(dtype=float), 1)
+        if share <= _MOST_SHARE_DROPPED_BY_DEFAULT:
+            return None
+        name, unit = ("max_seconds", TICKS_PER_SECOND) if self.unit == "hours" else ("max_tokens", 1)
+        costliest = int(rows[self.costs[rows].argmax()])
+        # Padding and augmentation count against the cap, and not against the filter.
+        below_all = min(cap, int(whole_lengths[rows].min()) - 1) // unit
+        return (
+            f"{len(rows):,} training row(s), with {share:.0%} of the data, do not fit in a batch at the default "
+            f"data.batching.{name}={cap // unit}. The longest is {self.corpus.describe(costliest)}. To train on them, "
+            f"cut them shorter or set data.batching.{name}={math.ceil(self.costs[costliest] / unit)}. To leave them "
+            f"out, set data.filter.{name}={max(below_all, 1)}."
         )
 
     def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:
@@ -200,39 +248,60 @@ def token_rules(tokens: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
     return {f"with more tokens than data.filter.max_tokens={most}": tokens > most} if most else {}
 
 
-def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> list[Stratum]:
+def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> tuple[list[Stratum], list[Stratum]]:
+    """Returns the strata, and the same rows under the names that plans before version 3 gave them."""
     if mixing.columns and not any(table.column_for(mixing.by) for table in corpus.tables):
         raise SettingsError(
             f"data.mixing.by is {mixing.by!r}, but no training manifest has such a column. Set it to language, "
             "split or the name of a column."
         )
-    strata = []
+    found = []
     for table, start in zip(corpus.tables, corpus.starts, strict=False):
-        for group, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), mixing.by):
-            target = group.rpartition("-")[2] if mixing.by == "language" else group
-            strata.append(
-                Stratum(
-                    group,
-                    narrowed(np.add(rows, start, dtype=np.int64)),
-                    (table.name, short_name(Path(table.name)), target),
-                )
-            )
-    return strata
+        for pair, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), mixing.by):
+            found.append((table.name, pair, narrowed(np.add(rows, start, dtype=np.int64))))
+    spellings = Counter(map(_spelled, {pair for _, pair, _ in found}))
+    strata, earlier = [], []
+    for split, (source, target), rows in found:
+        spelled = _spelled((source, target)) or f"split {split}"
+        names = [(split, "a split"), (short_name(Path(split)), "a split's file")]
+        old_target = spelled.rpartition("-")[2] if mixing.by == "language" else spelled
+        earlier.append(Stratum(spelled, rows, split, (*names, (spelled, ""), (old_target, ""))))
+        # The pair of zh and CN is not the language zh-CN.
+        group = f"{source}>{target}" if source and spellings[spelled] > 1 else spelled
+        if target:
+            names.append((target, "a target language" if mixing.by == "language" else f"a {mixing.by}"))
+        if source or not target:
+            names += [(name, f"the group {group}") for name in {spelled, group}]
+        strata.append(Stratum(group, rows, split, tuple(names)))
+    return strata, earlier
 
 
-def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each group's name and rows. Rows with no language form one group, named after their split."""
-    if by != "language":
-        codes, names = table.categories((by != "split" and table.column_for(by)) or "")
-    else:
-        (sources, source_names), (targets, target_names) = map(table.categories, ("source_language", "target_language"))
-        codes = sources * len(target_names) + targets
-        names = [f"{source}-{target}" if source else target for source in source_names for target in target_names]
-    if len(names) == 1:
-        parts = [rows]
-    else:
-        codes = codes.astype(np.min_scalar_type(len(names)))[rows]
-        parts = np.split(
-            rows[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes, minlength=len(names)))[:-1]
-        )
-    return ((name or f"split {table.name}", part) for name, part in zip(names, parts, strict=True) if len(part))
+def _spelled(pair: tuple[str, str]) -> str:
+    return "-".join(pair) if pair[0] else pair[1]
+
+
+def _mix_of(strata: Sequence[Stratum], weighted: set[str]) -> tuple[int, list[list[str]]]:
+    """All that a mix takes from the names of the strata."""
+    return len({stratum.group for stratum in strata}), [stratum.named_among(weighted) for stratum in strata]
+
+
+def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
+    """Yields each group's source and target language, and its rows. Any other column stands in for the target."""
+    is_by_language = by == "language"
+    column = "target_language" if is_by_language else (by != "split" and table.column_for(by)) or ""
+    sources, source_names = table.categories("source_language" if is_by_language else "")
+    targets, target_names = table.categories(column)
+    pair_count = len(source_names) * len(target_names)
+    if pair_count == 1:
+        if len(rows):
+            yield (source_names[0], target_names[0]), rows
+        return
+    # Only the pairs that occur are named, since there may be as many languages as rows.
+    kind = np.min_scalar_type(pair_count)
+    codes = (sources.astype(kind) * kind.type(len(target_names)) + targets.astype(kind))[rows]
+    order = np.argsort(codes, kind="stable")
+    codes, rows = codes[order], rows[order]
+    edges = np.flatnonzero(codes[1:] != codes[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *edges.tolist(), len(rows)] if len(rows) else []):
+        source, target = divmod(int(codes[start]), len(target_names))
+        yield (source_names[source], target_names[target]), rows[start:stop]

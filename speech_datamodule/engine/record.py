@@ -83,8 +83,8 @@ class Record:
             return ""
         saved = upgraded(saved, self._engine.training())
         now = self.fingerprint("train")
-        # Another version of the plan can explain other numbers of draws and batches, and nothing else.
-        sizes = {name: now["plan"][name] for name in ("draws", "batches")}
+        # Another version of the plan can explain these, and nothing else.
+        sizes = {name: now["plan"][name] for name in ("kept", "draws", "batches")}
         if (
             not differences(saved | {"plan": saved["plan"] | sizes}, now)
             and saved["plan"]["version"] != now["plan"]["version"]
@@ -92,6 +92,7 @@ class Record:
             self._use_plan_version(saved["plan"]["version"])
         if changes := "; ".join(differences(saved, self.fingerprint("train"))):
             self._use_plan_version(PLAN_VERSION)
+        self._engine.resumes_unchanged = not changes
         return changes
 
     def warn_of_other_inputs(self, state: dict[str, Any]) -> None:
@@ -162,4 +163,4 @@ class Record:
     def _use_plan_version(self, version: int) -> None:
         if version != self._engine.plan_version:
             self._engine.plan_version = version
-            self._store.forget("training", "schedule", ("fingerprint", "train"))
+            self._store.forget("training", "schedule", "builder", ("fingerprint", "train"))

@@ -1,5 +1,6 @@
 """The rows of the training data or of one evaluation set, as a task sees them."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping
@@ -40,6 +41,7 @@ class Split:
         # The manifests are read only when they are needed, since a checkpoint may supply all that is asked for.
         self.engine, self._read, self.is_training = engine, corpus, is_training
         self.is_prediction = is_prediction
+        self._corrected: list[str] = []
 
     def __len__(self) -> int:
         return len(self.corpus)
@@ -80,12 +82,23 @@ class Split:
     def ticks(self) -> np.ndarray:
         return self.engine.speech.rows(self.corpus).lengths()
 
-    def measure(self, seconds: Any = None, tokens: np.ndarray | None = None) -> Measured:
-        """Works out what each row costs in a batch. If `seconds` is None, the declared lengths are used."""
+    def corrects(self, fault: str) -> bool:
+        """Whether to correct a fault that training plans had before version 3. A run that began with it keeps it."""
+        self._corrected.append(fault)
+        return self.engine.plan_version >= 3 or not self.is_training
+
+    def measure(self, seconds: Any = None, tokens: np.ndarray | None = None, *, rounds_up: bool = False) -> Measured:
+        """Works out what each row costs in a batch. If `seconds` is None, the declared lengths are used.
+
+        `rounds_up` says that the features may have one step more than fits whole in a row.
+        """
         engine, lengths = self.engine, self.ticks if seconds is None else self._as_ticks(seconds)
         stretch = engine.front_end.stretches()[1] if engine.front_end and self.is_training else 1.0
         batching, step = engine.run.batching, engine.step_seconds()
-        measured = Measured.in_seconds(self.corpus, lengths, batching, step, stretch)
+        spare = 0.0
+        if rounds_up and batching.max_joint_size and self.corrects("batches can exceed data.batching.max_joint_size"):
+            spare = step
+        measured = Measured.in_seconds(self.corpus, lengths, batching, step, stretch, spare)
         return measured if tokens is None else measured.with_targets(tokens, batching, step)
 
     def filter_rules(self) -> dict[str, np.ndarray]:
@@ -97,7 +110,13 @@ class Split:
     def plan_training(self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None) -> Training:
         engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
         measured = measured.shared(engine.store.share)
-        return measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store.share)
+        training = measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store)
+        for fault in self._corrected:
+            training = training.corrected_in(3, fault, engine.plan_version)
+        if run.has_default_cap and len(training.rows) < len(self) and not training.refusal:
+            refusal = measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths)
+            training = dataclasses.replace(training, refusal=refusal)
+        return training
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         return measured.evaluation(self.engine.speech.excluded(self.corpus))

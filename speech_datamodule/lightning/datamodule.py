@@ -65,6 +65,8 @@ class BaseDataModule(ConfiguredDataModule):
             self._engine.store.tell(self._engine.training().report, is_warning=False)
 
     def train_dataloader(self) -> PlannedLoader:
+        if not self._tracker.unchecked_state:
+            self._engine.require_sound_plan()
         return make_loader(TrainingSampler(self._tracker, self._engine.training_builder))
 
     def val_dataloader(self) -> PlannedLoader | list[PlannedLoader]:

@@ -14,7 +14,6 @@ from speech_datamodule.loading.transport import shared, storage_type, tensor_ove
 from speech_datamodule.memory import recycled
 from speech_datamodule.reporting import name_some
 
-_MOST_CHANNELS = 8
 _LEAST_SAMPLES_PER_CHANNEL = 100
 
 
@@ -32,9 +31,8 @@ def pad(
 
     Args:
         tensors: Tensors, arrays or lists of numbers. They may differ in length along one axis.
-        dim: That axis. None is the first, as in (frames, bins), except for 2-D tensors that look like (channels,
-            samples). There it is the last, if that is at least 100 times the first, or if it varies and the first is at
-            most 8. For 2-D tensors it is safest to give it.
+        dim: That axis. None is the first, as in (frames, bins). Give -1 for (channels, samples). Without it, 2-D
+            tensors that are 100 times as wide as they are long could be either, and are refused if all have one shape.
         value: What fills the padding, such as -100 for labels.
         multiple: The padded length is rounded up to a multiple of this.
 
@@ -75,12 +73,18 @@ def pad(
 
 
 def _time_axis(rows: Sequence[torch.Tensor]) -> int:
-    """Guesses the time axis. The guess must not depend on whether this batch's rows happen to be equally long."""
+    """Returns the first axis, unless the rows may be (channels, samples). Then only an axis that varies is certain."""
     if rows[0].ndim != 2:
         return 0
-    firsts, lasts = zip(*(row.shape for row in rows), strict=True)
-    is_long = max(lasts) >= _LEAST_SAMPLES_PER_CHANNEL * max(firsts)
-    return int(is_long or (max(firsts) <= _MOST_CHANNELS and len(set(lasts)) > 1))
+    firsts, lasts = (set(sizes) for sizes in zip(*(row.shape for row in rows), strict=True))
+    if len(firsts) > 1 or max(lasts) < _LEAST_SAMPLES_PER_CHANNEL * max(firsts):
+        return 0
+    if len(lasts) > 1:
+        return 1
+    raise DataError(
+        f"pad cannot tell which axis of {_shapes(rows)} is time. Give dim=0 for (frames, features), or dim=-1 for "
+        "(channels, samples)."
+    )
 
 
 def _shapes(rows: Sequence[torch.Tensor]) -> str:

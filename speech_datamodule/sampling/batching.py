@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ from speech_datamodule.options import Options
 TICKS_PER_SECOND = 10**9
 # Marks max_seconds as unset. Chunks and text have other defaults, so they must distinguish it from an explicit 200.
 _DEFAULT_SECONDS = float("200")
+# Our configs spell out every default, so a mapping with all these keys does not show which values the user chose.
+_KEYS_OF_A_CONFIG = frozenset({"max_seconds", "max_tokens", "order", "row_multiple", "balance_ranks"})
 
 
 def ticks(seconds: float) -> int:
@@ -23,12 +26,13 @@ class Batching(Options):
     """Sets the size, order and shape of batches.
 
     Batches have caps and no fixed size. Every cap applies to one batch on one rank, and counts the padding. A training
-    row that alone exceeds a cap is dropped with a warning, and such an evaluation row gets a batch of its own.
-    docs/batches.md explains how the options work together.
+    row that alone exceeds a cap is dropped with a warning, and such an evaluation row gets a batch of its own. If a cap
+    that you left at its default would drop over 5% of the training data, that is an error. docs/batches.md explains
+    how the options work together.
 
-    In speech, the caps on targets count tokens as `target_lengths` does, without `tokenizer.sampling`. When one is set,
-    rows are batched with others of similar target length, which pads the audio a little more. The options that count
-    tokens are refused by DataModules that have no text.
+    In speech, the caps on targets count tokens as `target_lengths` does, for the longest split that
+    `tokenizer.sampling` can choose. When one is set, rows are batched with others of similar target length, which pads
+    the audio a little more. The options that count tokens are refused by DataModules that have no text.
 
     Args:
         max_seconds: The most padded audio in a batch: its rows times its longest row. None is no limit. For chunks
@@ -130,6 +134,13 @@ class Batching(Options):
                 np.int64
             )
         return lengths
+
+
+def leaves_default(given: Any, cap: str, default: float = _DEFAULT_SECONDS) -> bool:
+    """Whether the user's `batching` argument leaves that cap at its default."""
+    if isinstance(given, Mapping) and given.keys() >= _KEYS_OF_A_CONFIG and given[cap] == default:
+        return True
+    return getattr(Batching.of(given), cap) is getattr(Batching, cap)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

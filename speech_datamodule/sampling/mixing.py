@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.limits import MAX_DRAWS, MAX_DRAWS_PER_ROW
 from speech_datamodule.options import Options, refuse_unknown
-from speech_datamodule.reporting import format_table
+from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 
 _MOST_GROUPS_SHOWN = 200
@@ -42,7 +43,8 @@ class Mixing(Options):
         by: What the groups are. With `language` they are (source, target) language pairs, and rows with no language are
             grouped by split. It may also be `split`, or the name of any column.
         weights: A factor for the share of each split, group or target language that it names, as in
-            `+data.mixing.weights.train_fr=2`. A weight of 0 leaves those rows out.
+            `+data.mixing.weights.train_fr=2`. A weight of 0 leaves those rows out. A name that could mean two
+            different sets of rows is refused.
         epoch_hours: The length of every epoch, which is met within 10% or one row. None is the length of the corpus.
             Successive short epochs still go through all the rows. With many small groups, a group gets its share on
             average, and may be absent from an epoch. Text does not accept it.
@@ -89,11 +91,15 @@ class Mixing(Options):
 
 
 class Stratum(NamedTuple):
-    """The rows of one split that belong to one group. A weight may name it by its group or by one of its `aliases`."""
+    """The rows of one split that belong to one group. `names` are what a weight may call it, each with its meaning."""
 
     group: str
     rows: np.ndarray
-    aliases: tuple[str, ...] = ()
+    split: str = ""
+    names: tuple[tuple[str, str], ...] = ()
+
+    def named_among(self, weights: Container[str]) -> list[str]:
+        return sorted({name for name, _ in self.names if name in weights})
 
 
 class Share(NamedTuple):
@@ -111,9 +117,8 @@ def draw_ratios(
 
     `key` names the weights in error messages.
     """
-    names = [{stratum.group, *stratum.aliases} for stratum in strata]
-    refuse_unknown(key, mixing.weights, sorted(set().union(*names)))
-    weights = np.array([math.prod(mixing.weights.get(name, 1.0) for name in sorted(own)) for own in names])
+    refuse_unknown(key, mixing.weights, dict.fromkeys(sorted(name for one in strata for name, _ in one.names)))
+    weights = np.array([math.prod(mixing.weights[name] for name in one.named_among(mixing.weights)) for one in strata])
     if not weights.any():
         raise SettingsError(f"{key} are all 0, so nothing would be drawn. Raise one.")
     groups = np.unique([stratum.group for stratum in strata], return_inverse=True)[1]
@@ -121,6 +126,33 @@ def draw_ratios(
     ratios = weights * (totals / totals.max()) ** (mixing.alpha - 1)
     wanted = mixing.epoch_hours * 3600 * TICKS_PER_SECOND if mixing.epoch_hours else math.fsum(sizes)
     return ratios * (wanted / math.fsum(ratios * sizes))
+
+
+def ambiguous_weight(strata: Sequence[Stratum], weights: Container[str]) -> str | None:
+    """Returns a refusal if a weight's name has several meanings, and they do not all give the same rows."""
+    meanings: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, stratum in enumerate(strata):
+        for name, meaning in stratum.names:
+            if name in weights:
+                meanings[name][meaning].append(number)
+    for name, found in meanings.items():
+        if len(set(map(tuple, found.values()))) > 1:
+            splits = dict.fromkeys(strata[number].split for numbers in found.values() for number in numbers)
+            return (
+                f"data.mixing has a weight for {name!r}, which could mean {' or '.join(found)}, in "
+                f"{name_some(splits)}. Give the splits other names with Source(path, name=...), and weight by those."
+            )
+    return None
+
+
+def require_plannable(strata: Sequence[Stratum], ratios: np.ndarray) -> None:
+    rows = np.array([len(stratum.rows) for stratum in strata])
+    draws, most = math.fsum(rows * ratios), max(MAX_DRAWS, MAX_DRAWS_PER_ROW * int(rows.sum()))
+    if not draws <= most:
+        raise SettingsError(
+            f"data.mixing asks for {draws:.3g} draws an epoch from {rows.sum():,} rows, and the limit is {most:,}. "
+            f"Lower epoch_hours, or the share of {strata[int(ratios.argmax())].group}, and train for more epochs."
+        )
 
 
 def total_lengths(strata: Sequence[Stratum], lengths: np.ndarray) -> np.ndarray:

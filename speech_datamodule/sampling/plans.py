@@ -24,6 +24,18 @@ class Training:
     version: int = 1
     # Where a batch is split among ranks, its parts keep a multiple of this many rows.
     row_multiple: int = 1
+    # Why no run may start with this plan. It is not raised at once, since a checkpoint that has the plan may yet come.
+    refusal: str | None = None
+
+    def corrected_in(self, version: int, fault: str, planned_by: int) -> "Training":
+        """Notes that plans before `version` have a fault with these settings, which a resumed run may have kept."""
+        if planned_by >= version:
+            return dataclasses.replace(self, version=max(self.version, version))
+        note = (
+            f"This run was started with an earlier release, whose {fault}. It keeps that plan so that it resumes "
+            "exactly. To switch to the corrected plan, change data.seed and set data.on_change=continue."
+        )
+        return dataclasses.replace(self, warning=f"{self.warning or ''} {note}".strip())
 
 
 @dataclasses.dataclass(frozen=True)

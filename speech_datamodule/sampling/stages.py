@@ -19,8 +19,13 @@ class StagedPlan:
     """The stage with the most batches sets the number. `make` plans a stage, with its draws multiplied by a scale."""
 
     def __init__(
-        self, first_epochs: Sequence[int], make: Callable[[int, float], LengthPlan], row_multiple: int
+        self,
+        first_epochs: Sequence[int],
+        make: Callable[[int, float], LengthPlan],
+        row_multiple: int,
+        tell: Callable[[str], None],
     ) -> None:
+        self._tell = tell
         self._first_epochs, self._make, self._row_multiple = first_epochs, make, row_multiple
         # A long schedule over a large corpus has too many plans to keep.
         self._stage = functools.lru_cache(maxsize=2)(self._split_stage)
@@ -28,6 +33,19 @@ class StagedPlan:
         self.batch_count = max(batches for batches, _ in counts)
         self.scales, draws = zip(*(self._scale(number, *own) for number, own in enumerate(counts)), strict=True)
         self.draw_count: int = max(draws)
+        # How many times its own mix each stage draws. One with fewer draws than batches is filled up by `_filled`.
+        self.repeats = [scale * max(1, self.batch_count / own) for scale, own in zip(self.scales, draws, strict=True)]
+
+    def note(self) -> str | None:
+        """Says which stages serve rows more often than their mix asks for."""
+        stages = zip(self._first_epochs, self.repeats, strict=True)
+        parts = [f"{100 * (repeat - 1):.3g}% more from epoch {first}" for first, repeat in stages if repeat > 1]
+        if parts:
+            return (
+                f"Every epoch must have {self.batch_count} batches, so data.mixing.schedule draws more rows than its "
+                f"mix asks for, and some come again within an epoch: {', '.join(parts)}."
+            )
+        return None
 
     def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
         count = self.batch_count + -self.batch_count % world_size
@@ -61,8 +79,12 @@ class StagedPlan:
                 scale *= 0.98 * self.batch_count / plan.batch_count
         return 1.0, draws
 
-    @staticmethod
-    def _filled(orders: Sequence[WorkOrder], count: int) -> Sequence[WorkOrder]:
+    def _filled(self, orders: Sequence[WorkOrder], count: int) -> Sequence[WorkOrder]:
         """Repeats the first batches until there are `count`. It is needed only when every batch has one row."""
+        # `note` has told of all but those that give the ranks equal steps.
+        if (more := count - max(len(orders), self.batch_count)) > 0:
+            self._tell(
+                f"To give the ranks equal steps, a stage of data.mixing.schedule repeats {more} draw(s) an epoch."
+            )
         again = (orders[draw % len(orders)]._replace(first_draw=draw) for draw in range(len(orders), count))
         return joined(orders, list(again))

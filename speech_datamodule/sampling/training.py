@@ -18,7 +18,8 @@ from speech_datamodule.shared_arrays import ShareArray, narrowed
 
 # Raised when a correction changes what some settings plan. A resumed run keeps the version that it began with.
 # 2: `PooledSlots`, where `StratumSlots` would miss data.mixing.epoch_hours.
-PLAN_VERSION = 2
+# 3: languages with a hyphen in their names, and limits that count sampled subwords and a row's last, partial frame.
+PLAN_VERSION = 3
 # Each copy of a row should be in a different batch, but beyond this many batches that costs too much padding.
 _MOST_BATCHES_FOR_COPIES = 8
 

@@ -19,7 +19,7 @@ from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.run_settings import Loader
 from speech_datamodule.tasks.counting import counted
 from speech_datamodule.text.cached_training import Prompts, trained_model
-from speech_datamodule.text.encoders import encode_texts
+from speech_datamodule.text.encoders import encode_splits, encode_texts
 from speech_datamodule.text.hub import fetch_tokenizer
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
@@ -155,18 +155,29 @@ def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: st
 def token_counts(
     table: Table, targets: Targets, prompts: PromptEncoder | None, asset: dict[str, Any], cache: Cache, loader: Loader
 ) -> np.ndarray:
-    """Returns two numbers for each row: the length of its target, and the outputs that CTC needs for its text."""
+    """Returns two numbers for each row: the length of its target, and the outputs that CTC needs for its text.
+
+    With subword sampling, they are the highest that any draw can have.
+    """
     behaviour = [digest(asset), fingerprint(targets.tokenizer), targets.kind, targets.tag]
     behaviour += [prompts.prompt.template] if prompts else []
+    behaviour += [{"sampled": True}] if targets.sampling is not None else []
     count = functools.partial(_count_tokens, targets, prompts)
     return counted(table, count, loader, cache, [table.cached.name, behaviour])
 
 
 def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table, rows: range) -> np.ndarray:
     parts, tokenizer = [], targets.tokenizer
+    if not table.has("text"):
+        assert prompts
+        return np.column_stack([prompts.lengths(table, rows), np.zeros(len(rows), np.int64)])
     for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
-        encoded = encode_texts(tokenizer, block.to_pylist())
-        parts.append(np.column_stack([encoded.lengths, encoded.ctc_steps()]))
+        if targets.sampling is not None and isinstance(tokenizer, Tokenizer):
+            choices = (encode_splits(tokenizer, text) for text in block.to_pylist())
+            parts.append(np.array([(one.lengths.max(), one.ctc_steps().max()) for one in choices]))
+        else:
+            encoded = encode_texts(tokenizer, block.to_pylist())
+            parts.append(np.column_stack([encoded.lengths, encoded.ctc_steps()]))
     counts, (codes, languages) = np.concatenate(parts), table.categories("target_language")
     added = np.array([len(targets.encode("", language)) for language in languages]) - len(tokenizer.encode(""))
     counts[:, 0] += added[codes[rows.start : rows.stop]]

@@ -73,6 +73,11 @@ def encode_texts(tokenizer: TokenizerLike, texts: list[str]) -> Encoded:
     return Encoded(np.concatenate(rows, dtype=np.int64), np.fromiter(map(len, rows), np.int64, len(rows)), Counter())
 
 
+def encode_splits(tokenizer: Tokenizer, text: str) -> Encoded:
+    """Gives every split of one text that `Tokenizer.sample` can choose."""
+    return Encoded.of(list(map(tokenizer._renumbered, tokenizer._likeliest_splits(text))))
+
+
 @dataclasses.dataclass(frozen=True)
 class TextEncoder:
     tokenizer: TokenizerLike

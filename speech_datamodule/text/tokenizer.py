@@ -160,15 +160,20 @@ class Tokenizer(OwnTokenizer):
             generator: Makes the choice. SentencePiece's own sampling is not used, because it cannot be seeded.
             alpha: A split's odds are its likelihood to this power.
         """
+        splits = self._likeliest_splits(text)
+        scores = alpha * np.array([sum(map(self._processor.get_score, split)) for split in splits], dtype=np.float64)
+        return self._renumbered(splits[np.argmax(scores + generator.gumbel(size=len(splits)))])
+
+    def _likeliest_splits(self, text: str) -> list[list[int]]:
         try:
-            splits = self._processor.nbest_encode_as_ids(self._steps(text), _SAMPLED_SPLITS)
+            return self._processor.nbest_encode_as_ids(self._steps(text), _SAMPLED_SPLITS) or [[]]
         except (RuntimeError, AttributeError, ValueError) as error:
             raise SettingsError(
                 "Subword sampling needs a unigram model. Set data.tokenizer.sampling to null."
             ) from error
-        scores = alpha * np.array([sum(map(self._processor.get_score, split)) for split in splits], dtype=np.float64)
-        chosen = splits[np.argmax(scores + generator.gumbel(size=len(splits)))] if splits else []
-        return chosen if self._dictionary is None else self._ids_of(map(self._processor.id_to_piece, chosen))
+
+    def _renumbered(self, ids: list[int]) -> list[int]:
+        return ids if self._dictionary is None else self._ids_of(map(self._processor.id_to_piece, ids))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of some ids, without padding, start and end tokens, or language tags.

@@ -16,10 +16,23 @@ def test_it_equals_torchs_padding(dtype, shape):
     assert lengths.tolist() == [30, 9000, 0, 12] and lengths.dtype == torch.int64
 
 
-@pytest.mark.parametrize("lengths", [[1600, 800], [1600, 1600], [40, 30]])
-def test_channels_and_samples_are_padded_along_the_samples(lengths):
-    padded, found = pad(torch.ones(2, length) for length in lengths)
+@pytest.mark.parametrize(("lengths", "dim"), [([1600, 800], None), ([1600, 1600], -1), ([40, 30], -1)])
+def test_channels_and_samples_are_padded_along_the_samples(lengths, dim):
+    padded, found = pad((torch.ones(2, length) for length in lengths), dim=dim)
     assert found.tolist() == lengths == padded[:, 1].sum(dim=1).tolist() and padded.shape == (2, 2, max(lengths))
+
+
+@pytest.mark.parametrize("width", [80, 1024, 32000])
+def test_short_wide_rows_never_get_their_width_as_their_length(width):
+    assert pad([torch.ones(3, width), torch.ones(5, width)])[1].tolist() == [3, 5]
+    for frames in (1, 2, 8, 10, 11, 400):
+        rows = [torch.ones(frames, width)] * 2
+        assert pad(rows, dim=0)[1].tolist() == [frames] * 2
+        if width < 100 * frames:
+            assert pad(rows)[1].tolist() == [frames] * 2
+        else:
+            with pytest.raises(DataError, match="Give dim=0"):
+                pad(rows)
 
 
 def test_its_options_and_lists_of_ids():

@@ -12,6 +12,8 @@ from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview, Problem
 from speech_datamodule.errors import DataError, ManifestError, SettingsError
+from speech_datamodule.features.filterbank import Filterbank
+from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
 from speech_datamodule.manifests.labels import read_name_list
@@ -33,8 +35,15 @@ from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.sentences import Texts, require_text
 from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
+from speech_datamodule.text.tokenizer import Tokenizer
 
 _USUAL_CTC_SUBSAMPLING = 4
+
+
+def _rounds_up(engine: Engine) -> bool:
+    """Whether a row's last frame may be a partial one. For a user's extractor, that is not known."""
+    extractor = engine.speech.extractor
+    return not isinstance(extractor, Filterbank | Waveform) or not getattr(extractor, "snip_edges", True)
 
 
 class SpeechToText(FrontEndTask):
@@ -43,6 +52,8 @@ class SpeechToText(FrontEndTask):
     def __init__(self, settings: Settings) -> None:
         self._tokenizer_source = tokenizing.tokenizer_source(settings["tokenizer"])
         settings["tokenizer"] = tokenizing.tokenizer_setting(self._tokenizer_source)
+        source = self._tokenizer_source
+        self._sampling = source.sampling if isinstance(source, TokenizerOptions) else None
         self._target_kind: TargetKind = settings.check("targets", TargetKind)
         self._language_tag: TagPlace = settings.check("language_tag", TagPlace)
         self._speaker_source: bool | str = settings.check("speakers", bool | PathLike)
@@ -75,6 +86,11 @@ class SpeechToText(FrontEndTask):
         for table in corpus.tables if self._targets and split.is_training else ():
             split.engine.store.tell(text_checks.check_unknown_tokens(table, self.tokenizer(split.engine)))
         self._prompts = self._prompts_of(split)
+        # Another tokenizer than ours may choose its tokens at random, which no plan can allow for.
+        self._planned_tokens = None
+        is_capped = self._encodes_text and split.engine.run.batching.caps_tokens
+        if is_capped and type(self.tokenizer(split.engine)) is not Tokenizer:
+            self._planned_tokens = self._token_counts(split)[0]
         self._prompt_columns = list(map(self._prompt.columns_in, corpus.tables)) if self._prompt else []
         self._speakers = self._speakers_of(split) if self._speaker_source and corpus.has("speaker") else None
 
@@ -133,6 +149,11 @@ class SpeechToText(FrontEndTask):
             fields["prompt_lengths"] = long_tensor(map(len, prompts))
         pad_id = targets.tokenizer.pad_id
         padded, lengths = pad_ids(encoded, pad_id), long_tensor(map(len, encoded))
+        if self._planned_tokens is not None and (is_longer := lengths.numpy() > self._planned_tokens[rows]).any():
+            raise SettingsError(
+                f"{corpus.describe(rows[is_longer.argmax()])} has more tokens than when it was counted, so the caps on "
+                "tokens cannot hold. Turn off the tokenizer's own dropout or sampling, or use data.tokenizer.sampling."
+            )
         fields |= {"targets": padded, "target_lengths": lengths}
         if targets.kind == "seq2seq":
             fields["prev_output_tokens"] = decoder_inputs(
@@ -148,26 +169,27 @@ class SpeechToText(FrontEndTask):
             require_text(table)
         rules, tokens = split.filter_rules(), None
         if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:
-            tokens, ctc_steps = self._token_counts(split)
+            is_limited = limits.max_tokens or limits.ctc_subsampling or engine.run.batching.caps_tokens
+            samples = bool(is_limited) and self._sampling is not None
+            samples = samples and split.corrects("limits on tokens do not count what data.tokenizer.sampling adds")
+            tokens, ctc_steps = self._token_counts(split, samples=samples)
             rules |= token_rules(tokens, limits)
             if (subsampling := limits.ctc_subsampling) and engine.front_end:
                 least_stretch = engine.front_end.stretches()[0]
                 outputs = split.ticks // ticks(engine.step_seconds() * subsampling / least_stretch)
                 rules[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
-        if engine.run.batching.caps_tokens and getattr(self._tokenizer_source, "sampling", None):
-            engine.store.tell(
-                "The caps on tokens do not count the extra tokens that data.tokenizer.sampling adds, so a batch can "
-                "exceed them. Set them lower to leave room."
-            )
-        return split.plan_training(split.measure(tokens=tokens), rules)
+        return split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(engine)), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
-        is_capped = split.engine.run.batching.caps_tokens and split.corpus.has("text")
-        return split.plan_evaluation(split.measure(tokens=self._token_counts(split)[0] if is_capped else None))
+        tokens = None
+        if split.engine.run.batching.caps_tokens and (split.corpus.has("text") or self._prompt):
+            tokens = self._token_counts(split)[0]
+        return split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split.engine)))
 
-    def _token_counts(self, split: Split) -> np.ndarray:
-        targets, asset, cache = self._targets_of(split), self._tokenizer_asset(split.engine), split.engine.store.cache
-        prompts, tables, loader = self._prompts_of(split), split.corpus.tables, split.engine.run.loader
+    def _token_counts(self, split: Split, samples: bool = False) -> np.ndarray:
+        targets, prompts = self._targets_of(split, samples), self._prompts_of(split)
+        asset, cache = self._tokenizer_asset(split.engine), split.engine.store.cache
+        tables, loader = split.corpus.tables, split.engine.run.loader
         return as_columns([tokenizing.token_counts(one, targets, prompts, asset, cache, loader) for one in tables])
 
     def columns_read(self, table: Table) -> list[str]:
@@ -210,8 +232,7 @@ class SpeechToText(FrontEndTask):
         return engine.store.asset("tokenizer", make)
 
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
-        source = self._tokenizer_source
-        sampling = source.sampling if samples and isinstance(source, TokenizerOptions) else None
+        sampling = self._sampling if samples else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
         split.engine.store.tell(text_checks.check_language_tags(targets, split.corpus))
         return targets

@@ -8,7 +8,7 @@ from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import suggests_arguments
 from speech_datamodule.options import PathLike
 from speech_datamodule.run_settings import BadRows, Loader, OnChange, OnError
-from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.sampling.batching import Batching, leaves_default
 from speech_datamodule.sampling.filtering import Filter
 from speech_datamodule.sampling.mixing import Mixing
 from speech_datamodule.settings import Group, Settings
@@ -109,9 +109,11 @@ class TextDataModule(BaseDataModule):
 
 
 def _make_engine(settings: Settings) -> Engine:
+    has_default_cap = leaves_default(settings["batching"], "max_tokens", _TOKENS_PER_BATCH)
     batching = settings.convert("batching", lambda given: Batching.of(given).capped_by_tokens(_TOKENS_PER_BATCH))
     mixing = settings.convert("mixing", Mixing.of)
     reader = TextReader(settings, mixing.alpha)
+    reader.run.has_default_cap = has_default_cap
     batching.require_unset("text has no seconds", "max_seconds", "pad_to_seconds", "quadratic_seconds", "token_groups")
     batching.require_unset("text has no frames", "max_joint_size")
     batching.require("costliest_first", isinstance(batching.costliest_first, bool), "true, which counts tokens here")

@@ -36,6 +36,11 @@ class _Item(NamedTuple):
     embedding: np.ndarray | None
 
 
+def _rounds_up(split: Split) -> bool:
+    """A spectrogram ends with a partial frame. Stored features declare their number of frames."""
+    return not all(table.facts.synthesis_stage for table in split.corpus.tables)
+
+
 class TextToSpeech(BuiltInTask):
     needs_text = True
 
@@ -155,12 +160,12 @@ class TextToSpeech(BuiltInTask):
             plain, with_blanks = SynthesisAssets(split.engine).token_counts(split.corpus)
             rules |= token_rules(plain, run.filter)
             tokens = with_blanks if run.batching.caps_tokens else plain
-        return split.plan_training(split.measure(tokens=tokens), rules)
+        return split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(split)), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
         is_capped = split.engine.run.batching.caps_tokens
         tokens = SynthesisAssets(split.engine).token_counts(split.corpus)[1] if is_capped else None
-        return split.plan_evaluation(split.measure(tokens=tokens))
+        return split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split)))
 
     def columns_read(self, table: Table) -> list[str]:
         return [] if callable(self._tokens) else ["phones" if self._tokens == "auto" else self._tokens]
