@@ -9,7 +9,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
@@ -20,12 +20,15 @@ from speech_datamodule.errors import CacheError, DataError
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 
+Result = TypeVar("Result")
+
 # Part of every name. Raise it when the checksums are made another way, or older entries would look damaged.
 _LAYOUT_VERSION = 3
 _HASH_WHOLE_BELOW_BYTES = 1 << 22
 # For a larger entry, such as a corpus's embedded audio, only the size and this many leading bytes are checked.
 _MOST_CHECKED_BYTES = 1 << 32
 _BLOCK_BYTES, _PIECE_BYTES, _THREADS = 1 << 24, 1 << 18, 4
+_MOST_DELETIONS = 3
 
 
 def digest(value: Any) -> str:
@@ -77,6 +80,30 @@ def put_back(path: Path, content: Any) -> None:
         write_whole(path, content)
 
 
+def despite_deletion(work: Callable[[], Result]) -> Result:
+    """Repeats `work` if a cached file vanishes under it, since the cache may be deleted at any moment."""
+    for _ in range(_MOST_DELETIONS):
+        with contextlib.suppress(FileNotFoundError):
+            return work()
+    return work()
+
+
+@contextlib.contextmanager
+def needing(*paths: Path) -> Iterator[None]:
+    """Raises FileNotFoundError if one of the paths is gone after the block, whatever the block made of that."""
+    try:
+        yield
+    finally:
+        for path in paths:
+            path.stat()
+
+
+def discard(entry: Path) -> None:
+    """Has the next process that asks for an entry make it again. Those that have it open are not disturbed."""
+    with contextlib.suppress(OSError):
+        entry.with_suffix(".sum").unlink()
+
+
 def _checksum(path: Path) -> bytes:
     """Returns the file's size and the XXH3 of each block. Blocks are read in parallel."""
     size = path.stat().st_size
@@ -93,6 +120,22 @@ def _checksum(path: Path) -> bytes:
     return " ".join([str(size), *map_in_order(of_block, starts, _THREADS if len(starts) > 1 else 1)]).encode()
 
 
+@contextlib.contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """Each writer has a folder of its own, since two can be at work once their lock has been deleted."""
+    # Remove whatever a killed writer left.
+    shutil.rmtree(folder, ignore_errors=True)
+    scratch = folder / uuid.uuid4().hex
+    scratch.mkdir(parents=True)
+    try:
+        with needing(scratch):
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
 class Cache:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder or platformdirs.user_cache_path("speech_datamodule")
@@ -106,26 +149,25 @@ class Cache:
         `write` is given a stem, and makes one file for each suffix.
         """
         name, paths, sums = self._entry(kind, key, suffixes)
-        if self._are_whole(paths, sums):
-            return paths
-        try:
+
+        def make() -> None:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / f"{name}.lock"):
                 if self._are_whole(paths, sums):
-                    return paths
+                    return
                 if paths[0].exists() and sums.exists():
                     log.warning("The cached file %s is damaged, and will be made again.", paths[0])
-                # Remove whatever a killed writer left.
-                shutil.rmtree(scratch := self.folder / f".{name}.partial", ignore_errors=True)
-                scratch.mkdir()
-                try:
+                with _scratch_in(self.folder / f".{name}.partial") as scratch:
                     write(scratch / "entry")
                     made = [scratch / f"entry{suffix}" for suffix in suffixes]
-                    sums.write_bytes(b" ".join(map(_checksum, made)))
+                    checksums = b" ".join(map(_checksum, made))
                     for partial, path in zip(made, paths, strict=True):
                         os.replace(partial, path)
-                finally:
-                    shutil.rmtree(scratch, ignore_errors=True)
+                    sums.write_bytes(checksums)
+
+        try:
+            if not self._are_whole(paths, sums):
+                despite_deletion(make)
         except OSError as error:
             raise CacheError(
                 f"Cannot write {paths[0]}: {error}. Free some space, or set data.cache_dir to a writable folder."
@@ -139,8 +181,11 @@ class Cache:
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
         """Like `file`, for a value that JSON can hold."""
-        path = self.file(kind, key, ".json", lambda partial: partial.write_text(json.dumps(compute())))
-        return json.loads(path.read_text())
+
+        def write(path: Path) -> None:
+            path.write_text(json.dumps(compute()))
+
+        return despite_deletion(lambda: json.loads(self.file(kind, key, ".json", write).read_text()))
 
     def _entry(self, kind: str, key: Any, suffixes: Sequence[str]) -> tuple[str, list[Path], Path]:
         """Returns the entry's name, its files, and the file that holds their checksums."""

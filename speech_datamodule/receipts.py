@@ -39,8 +39,8 @@ class Receipts:
 
     def add(self, number: int, result: bytes) -> None:
         with self._explained():
-            if number == 0:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
+            # The folder may have been deleted since the last piece.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
                 file.write(_HEAD.pack(number, len(result), zlib.crc32(result)) + result)
 

@@ -25,9 +25,9 @@ def shared(cache: Cache, array: np.ndarray) -> np.ndarray:
     content = np.ascontiguousarray(array).data
     try:
         path = cache.file("array", xxhash.xxh3_128_hexdigest(content), ".bytes", lambda new: new.write_bytes(content))
-    except CacheError:
+        return _view(path, array.dtype.str, len(array), 0)
+    except (CacheError, FileNotFoundError):
         return array
-    return _view(path, array.dtype.str, len(array), 0)
 
 
 def narrowed(rows: np.ndarray) -> np.ndarray:

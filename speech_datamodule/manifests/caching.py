@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from speech_datamodule.cache import Cache, file_version
+from speech_datamodule.cache import Cache, despite_deletion, file_version
+from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.blocks import Column, first_where, spilling_in, taken
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.table import CATEGORY_COLUMNS, CONTENT_COLUMNS, Table
@@ -30,21 +31,30 @@ def cached_table(
     manifest: Path | str,
     read: Callable[[BinaryIO], Reading],
     options: Any,
-    files: Iterable[Path],
+    files: Sequence[Path],
 ) -> Table:
     """Returns the table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
+
+    def current_versions() -> list[list[str]]:
+        with reading(manifest):
+            return [[file.name, file_version(file)] for file in files]
 
     def write(stem: Path) -> None:
         with stem.with_suffix(".audio").open("wb") as embedded, spilling_in(stem.parent):
             columns, facts = read(embedded)
+        for file, before, now in zip(files, versions, current_versions(), strict=True):
+            if before != now:
+                raise ManifestError(f"{file} changed while it was being read. Start again once it is complete.")
         _release_memory()
         _write(stem.with_suffix(".table"), columns, facts)
 
-    with reading(manifest):
-        versions = [[file.name, file_version(file)] for file in files]
-    cached, _ = cache.files("table", [_TABLE_VERSION, versions, options], (".table", ".audio"), write)
-    _release_memory()
-    return Table(name, manifest, cached)
+    def opened() -> Table:
+        cached, _ = cache.files("table", [_TABLE_VERSION, versions, options], (".table", ".audio"), write)
+        _release_memory()
+        return Table(name, manifest, cached)
+
+    versions = current_versions()
+    return despite_deletion(opened)
 
 
 def derived_table(cache: Cache, parent: Table, options: Any, derive: Callable[[], Reading]) -> Table:

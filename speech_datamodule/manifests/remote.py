@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from speech_datamodule.cache import Cache, file_version
+from speech_datamodule.cache import Cache, despite_deletion, file_version, needing
 from speech_datamodule.errors import DeniedError, ManifestError
 from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.facts import Reading
@@ -44,7 +44,7 @@ class RemoteManifests:
 
     def file(self, url: str) -> Path | None:
         """Returns a local copy under the same name, or None if there is no such file."""
-        path = self._copies.mirror([url]) / name_in(url)
+        path = despite_deletion(lambda: self._copies.mirror([url])) / name_in(url)
         return path if path.is_file() else None
 
     def exists(self, url: str) -> bool:
@@ -66,7 +66,7 @@ class RemoteManifests:
         if found.kind == "tars":
             shards, key = list(found.files), dict(options.columns)
             return self._indexed(name, found.url, shards, lambda: read_webdataset(shards, options, self._open), key)
-        return self._copied(name, found, options, wants_audio, label_file)
+        return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file))
 
     def _copied(
         self, name: str, found: Found, options: Manifest, wants_audio: bool, label_file: Callable[[str], Path | None]
@@ -75,16 +75,18 @@ class RemoteManifests:
         beside = [posixpath.join(folder, other) for other in _companions(last) if other != last]
         local = self._copies.mirror([*found.files, *beside], found.subfolders)
         try:
-            path = local / name_in(url)
-            kind = recognise(path, options) if options.format == "auto" else options.format
-            _require_readable(url, path, kind)
-            if kind == "nemo":
-                table = self._nemo_table(name, url, path, options)
-            else:
-                if kind == "wav2vec":
-                    labels = [posixpath.splitext(url)[0] + suffix for suffix in LABEL_SUFFIXES]
-                    path = (local := self._copies.mirror([url, *labels])) / name_in(url)
-                table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
+            # A reader would take a side file that was deleted with the cache for one that does not exist.
+            with needing(*local.iterdir()):
+                path = local / name_in(url)
+                kind = recognise(path, options) if options.format == "auto" else options.format
+                _require_readable(url, path, kind)
+                if kind == "nemo":
+                    table = self._nemo_table(name, url, path, options)
+                else:
+                    if kind == "wav2vec":
+                        labels = [posixpath.splitext(url)[0] + suffix for suffix in LABEL_SUFFIXES]
+                        path = (local := self._copies.mirror([url, *labels])) / name_in(url)
+                    table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error
         table = Table(name, url, table.cached)

@@ -1,6 +1,7 @@
 """Copies of remote manifests in the cache. A file is downloaded again only if it may have changed."""
 
 import contextlib
+import errno
 import functools
 import gzip
 import os
@@ -14,24 +15,28 @@ from typing import Any
 
 import xxhash
 
-from speech_datamodule.cache import Cache, digest, file_version, write_whole
+from speech_datamodule.cache import Cache, digest, file_version, needing, write_whole
 from speech_datamodule.errors import CacheError, DeniedError, ManifestError
 from speech_datamodule.manifests.nemo import SHARDED
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 from speech_datamodule.storage import web
-from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.listing import Details, Listings
 from speech_datamodule.urls import is_http, name_in
 
+# Part of every copy's key. Raise it when older copies cannot be trusted.
+_COPY_VERSION = 2
 _DOWNLOADS_AT_ONCE = 8
 _BLOCK_BYTES = 1 << 20
 _GZIP_START = b"\x1f\x8b"
+# As HTTP and Google Cloud Storage name it.
+_ENCODINGS = ("Content-Encoding", "contentEncoding")
 
 
 class Copies:
     def __init__(self, listings: Listings, cache: Cache) -> None:
         self._listings, self._cache = listings, cache
-        self._copy = functools.cache(self._fetch)
+        self._fetched: dict[str, Path] = {}
 
     def mirror(self, urls: Sequence[str], subfolders: Sequence[str] = ()) -> Path:
         """Returns a local folder with links to those files of one remote folder that exist.
@@ -66,15 +71,20 @@ class Copies:
                 (mirror / name).symlink_to(os.path.relpath(copy, mirror))
         return mirror
 
+    def _copy(self, url: str) -> Path:
+        if url not in self._fetched or not self._fetched[url].exists():
+            self._fetched[url] = self._fetch(url)
+        return self._fetched[url]
+
     def _fetch(self, url: str) -> Path:
         if version := self._listings.version(url):
-            return self._kept([url, version], functools.partial(self._download, url))
+            return self._kept([_COPY_VERSION, url, version], functools.partial(self._download, url))
         # Nothing shows that the file is unchanged, so it is fetched to see.
         with self._scratch_file() as fresh:
             self._download(url, fresh)
             return self._kept([url, _content_hash(fresh)], fresh.replace)
 
-    def _kept(self, key: list[str], write: Callable[[Path], object]) -> Path:
+    def _kept(self, key: list[Any], write: Callable[[Path], object]) -> Path:
         """The cache reads a whole entry to check it.
 
         This skips that for a copy that is untouched since the last check.
@@ -92,8 +102,10 @@ class Copies:
     def _scratch_file(self) -> Iterator[Path]:
         try:
             self._cache.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(".partial", ".copy-", self._cache.folder) as folder:
+            with tempfile.TemporaryDirectory(".partial", ".copy-", self._cache.folder) as folder, needing(Path(folder)):
                 yield Path(folder, "entry")
+        except FileNotFoundError:
+            raise
         except OSError as error:
             raise CacheError(
                 f"Cannot write in {self._cache.folder}: {error}. "
@@ -102,15 +114,27 @@ class Copies:
 
     def _download(self, url: str, target: Path) -> None:
         is_gzip = url.endswith(".gz")
+        stated = _stated_size(self._listings.details(url) or {})
 
         def download(file_system: Any, path: str) -> bool:
             file_system.get_file(path, str(target), **(web.undecoded(file_system) if is_gzip and is_http(url) else {}))
+            sizes = [target.stat().st_size]
+            if is_gzip:
+                _make_gzip_once(target)
+                sizes.append(target.stat().st_size)
+            if stated and stated not in sizes:
+                raise OSError(errno.EIO, f"the download has {sizes[0]:,} bytes, but the server states {stated:,}")
             return True
 
         if not self._listings.ask(url, download):
             raise ManifestError(f"{url} was removed while it was being read. Check what else writes there.")
-        if is_gzip:
-            _make_gzip_once(target)
+
+
+def _stated_size(details: Details) -> int:
+    """Returns 0 if the size is unknown, or is that of an encoding which the client may undo."""
+    size = str(details.get("size"))
+    is_encoded = any(details.get(name) not in (None, "", "identity") for name in _ENCODINGS)
+    return int(size) if size.isdecimal() and not is_encoded else 0
 
 
 def _content_hash(path: Path) -> str:

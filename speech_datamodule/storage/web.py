@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
-_MARKS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "Date")
+_MARKS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "Date", "Content-Encoding")
 _FIRST_BYTE = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
 
 
@@ -21,6 +21,8 @@ def file_details(file_system: Any, url: str) -> dict[str, Any]:
         answer.raise_for_status()
     headers = answer.headers
     size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length")
+    if answer.status == 416:
+        size = "0"
     marks = {name: headers[name] for name in _MARKS if name in headers}
     return marks | {"type": "file", "size": size, "is_page": answer.content_type == "text/html"}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.cache import Cache
+from speech_datamodule.cache import Cache, despite_deletion
 from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
 from speech_datamodule.loading.one_pass import each_order
 from speech_datamodule.manifests.table import Corpus, Table
@@ -46,7 +46,7 @@ def counted(table: Table, count: Count, loader: Loader, cache: Cache, key: Any) 
             np.lib.format.write_array_header_1_0(file, header)
             file.writelines(part.tobytes() for part in _parts(table, count, loader))
 
-    return np.asarray(np.load(cache.file("tokens", key, ".npy", write), mmap_mode="r"))
+    return np.asarray(despite_deletion(lambda: np.load(cache.file("tokens", key, ".npy", write), mmap_mode="r")))
 
 
 def as_columns(counts: Sequence[np.ndarray]) -> np.ndarray:
