@@ -3,16 +3,18 @@
 import dataclasses
 import difflib
 import functools
+import itertools
 import math
 import numbers
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 from speech_datamodule.errors import SettingsError, UnknownArgumentError
+from speech_datamodule.limits import MAX_DRAWS, MAX_NUMBER, SETTING_RANGES
 from speech_datamodule.urls import is_url, without_secrets
 
 PathLike = str | os.PathLike
@@ -20,6 +22,7 @@ Group = TypeVar("Group", bound="Options")
 
 # Other loaders' names for our options of batching.
 OUR_NAMES = {"batch_size": "max_rows", "max_duration": "max_seconds", "batch_duration": "max_seconds"}
+_MOST_LISTED = 100
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -42,7 +45,7 @@ def _plain(value: Any, hint: Any) -> Any:
         if isinstance(value, Mapping):
             return {str(name): _plain(item, arguments[1]) for name, item in value.items()}
     elif hint in (int, float):
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
         if is_number and (hint is float or value == int(value)):
             return value if type(value) is hint else hint(value)
     elif hint is Any or isinstance(value, origin or hint):
@@ -64,9 +67,37 @@ def _in_words(hint: Any) -> str:
 def checked(key: str, value: Any, hint: Any) -> Any:
     """Returns the value of a config key as a built-in type, or raises an error that says what is allowed."""
     try:
-        return _plain(value, hint)
-    except TypeError:
+        plain = _plain(value, hint)
+    except (TypeError, OverflowError):
         raise SettingsError(f"{key} is {value!r}. Set it to {_in_words(hint)}.") from None
+    # Where text is allowed too, a number is a name.
+    if not _accepts_text(hint):
+        _require_in_range(key, plain)
+    return plain
+
+
+def _accepts_text(hint: Any) -> bool:
+    if typing.get_origin(hint) is Mapping:
+        return _accepts_text(typing.get_args(hint)[1])
+    return hint in (str, Any) or any(map(_accepts_text, typing.get_args(hint)))
+
+
+def _require_in_range(key: str, value: Any) -> None:
+    least, most = SETTING_RANGES.get(key) or SETTING_RANGES.get(key.rpartition(".")[2], (0, MAX_NUMBER))
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
+    for item in items:
+        if type(item) in (int, float) and item and not least <= abs(item) <= most:
+            limit = f"at most {most:,}" if abs(item) > most else f"at least {least:g}"
+            raise SettingsError(f"{key} is {value!r}, which is past any real use. Set it to {limit} in size.")
+
+
+def require_plannable(count: float, rows: int, most_per_row: int, subject: str, remedy: str) -> None:
+    """Refuses a pass of absurdly many draws or windows, before anything is allocated for each of them."""
+    most = max(MAX_DRAWS, most_per_row * rows)
+    if not count <= most:
+        raise SettingsError(
+            f"{subject} would number {count:.3g}, from {rows:,} row(s). The limit is {most:,}. {remedy}"
+        )
 
 
 _hints: Any = functools.cache(typing.get_type_hints)
@@ -129,11 +160,12 @@ class Options:
         return cls(**(given or {}))
 
 
-def refuse_unknown(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
+def refuse_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
+            listed = ", ".join(itertools.islice(known, _MOST_LISTED)) + " and more" * (len(known) > _MOST_LISTED)
             raise UnknownArgumentError(
-                f"{owner} has no option {name!r}. {suggestion(name, known)}Its options are: {', '.join(known)}."
+                f"{owner} has no option {name!r}. {suggestion(name, known)}Its options are: {listed}."
             )
 
 

@@ -23,7 +23,7 @@ from speech_datamodule.sampling.mixing import (
     ambiguous_weight,
     draw_count,
     draw_ratios,
-    require_plannable,
+    require_few_draws,
     share_table,
     shares_by,
     total_lengths,
@@ -127,7 +127,7 @@ class Measured:
         keys[0] = "data.mixing.weights" if mixes[0].weights == mixing.weights else keys[0]
         ratios = [draw_ratios(strata, sizes, mix, key) for mix, key in zip(mixes, keys, strict=True)]
         for own_ratios in ratios:
-            require_plannable(strata, own_ratios)
+            require_few_draws(strata, own_ratios)
         classes = sort_keys = None
         if self.tokens is not None and self.caps.counts_tokens:
             classes = share(token_classes(self.costs, self.tokens, rows, self.caps))

@@ -1,6 +1,7 @@
 """The padded tensors of a batch."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import get_worker_info
 
-from speech_datamodule.errors import DataError
+from speech_datamodule.errors import DataError, SettingsError
+from speech_datamodule.limits import MAX_BATCH_BYTES
 from speech_datamodule.loading.transport import shared, storage_type, tensor_over
 from speech_datamodule.memory import recycled
 from speech_datamodule.reporting import name_some
@@ -19,6 +21,11 @@ _LEAST_SAMPLES_PER_CHANNEL = 100
 
 def allocate(shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> torch.Tensor:
     """Like `torch.empty`. In a worker the memory is shared from the start, so the batch is sent without a copy."""
+    if math.prod(shape) * np.dtype(dtype).itemsize > MAX_BATCH_BYTES:
+        raise SettingsError(
+            f"A batch of the shape {tuple(shape)} would take over {MAX_BATCH_BYTES >> 30} GiB. Lower the caps or the "
+            "padding in data.batching."
+        )
     return tensor_over(recycled(shape, dtype)) if get_worker_info() is None else torch.from_numpy(shared(shape, dtype))
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speech_datamodule.errors import SettingsError
-from speech_datamodule.limits import MAX_DRAWS, MAX_DRAWS_PER_ROW
-from speech_datamodule.options import Options, refuse_unknown
+from speech_datamodule.limits import MAX_DRAWS_PER_ROW
+from speech_datamodule.options import Options, refuse_unknown, require_plannable
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 
@@ -145,14 +145,10 @@ def ambiguous_weight(strata: Sequence[Stratum], weights: Container[str]) -> str 
     return None
 
 
-def require_plannable(strata: Sequence[Stratum], ratios: np.ndarray) -> None:
+def require_few_draws(strata: Sequence[Stratum], ratios: np.ndarray) -> None:
     rows = np.array([len(stratum.rows) for stratum in strata])
-    draws, most = math.fsum(rows * ratios), max(MAX_DRAWS, MAX_DRAWS_PER_ROW * int(rows.sum()))
-    if not draws <= most:
-        raise SettingsError(
-            f"data.mixing asks for {draws:.3g} draws an epoch from {rows.sum():,} rows, and the limit is {most:,}. "
-            f"Lower epoch_hours, or the share of {strata[int(ratios.argmax())].group}, and train for more epochs."
-        )
+    remedy = f"Lower data.mixing.epoch_hours, or the share of {strata[int(ratios.argmax())].group}."
+    require_plannable(math.fsum(rows * ratios), int(rows.sum()), MAX_DRAWS_PER_ROW, "An epoch's draws", remedy)
 
 
 def total_lengths(strata: Sequence[Stratum], lengths: np.ndarray) -> np.ndarray:
