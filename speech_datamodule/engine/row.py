@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,23 @@ class RowSource:
     inputs: SpeechInputs | None
 
 
+class Read(NamedTuple):
+    """The size of a signal that a row gave to `load`. `width` is its number of channels or bins."""
+
+    steps: int
+    width: int
+    step_seconds: float
+
+    def seconds_in(self, shape: Sequence[int]) -> float | None:
+        """Returns how long a tensor of that shape lasts, if it could be this signal or a crop, in any order of axes."""
+        axes = [size for size in shape if size != 1]
+        if self.width in axes:
+            axes.remove(self.width)
+        if len(axes) != 1 or axes[0] > self.steps or (self.width != 1 and self.width not in shape):
+            return None
+        return axes[0] * self.step_seconds
+
+
 class Row:
     """One row of a manifest, with methods that read its audio and features. `Task.load` is given one.
 
@@ -49,13 +66,14 @@ class Row:
             return row.id, first_half, row.get("speaker", "unknown")
     """
 
-    __slots__ = ("_main_parts", "has_used_front_end", "number", "seconds_read", "source")
+    __slots__ = ("_main_parts", "has_used_front_end", "number", "reads", "seconds_read", "source")
 
     def __init__(self, source: RowSource, number: int) -> None:
         # Rows are numbered through all of a split's manifests, as in `plan`.
         self.source, self.number = source, number
         self.seconds_read, self.has_used_front_end = 0.0, False
         self._main_parts: dict[Any, Part] = {}
+        self.reads: list[Read] = []
 
     def __repr__(self) -> str:
         return f"Row({self.source.corpus.describe(self.number)})"
@@ -156,6 +174,8 @@ class Row:
         else:
             samples = sounds.separate(column, choose, chosen)
         self.seconds_read = max(self.seconds_read, len(samples) / sample_rate if aligned else 0)
+        if aligned:
+            self.reads.append(Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate))
         return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
 
     def features(
@@ -191,7 +211,9 @@ class Row:
                 )
             signal = resampled(samples.float().numpy().copy(), sample_rate, self._rows.extractor.sample_rate)
         draw = draw._replace(seed=keyed_integer(draw.seed, "view", view)) if view else draw
-        return torch.from_numpy(inputs.finished(self.number, signal, draw))
+        features = torch.from_numpy(inputs.finished(self.number, signal, draw))
+        self.reads.append(Read(len(features), math.prod(features.shape[1:]), inputs.step_seconds))
+        return features
 
     @property
     def _rows(self) -> SpeechRows:

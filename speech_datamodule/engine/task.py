@@ -63,8 +63,8 @@ class Task(ToolSupport, SavedByFields, ABC):
     def lengths(self, split: Split) -> np.ndarray:
         """Returns an array of the seconds that each row takes up in a batch. Override it if your task crops.
 
-        Batches are capped and bucketed by these lengths, which by default are the whole rows'. They are trusted, so
-        they must not be shorter than what `load` returns.
+        Batches are capped and bucketed by these lengths, which by default are the whole rows'. They must not be
+        shorter than what `load` returns. If that would take a batch over its cap, the run stops.
 
         Args:
             split: The training data, or one evaluation set.

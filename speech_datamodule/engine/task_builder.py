@@ -3,6 +3,8 @@
 import contextlib
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from speech_datamodule.engine.row import Row, RowSource
@@ -16,6 +18,7 @@ from speech_datamodule.loading.transport import in_shared_memory
 from speech_datamodule.reporting import log
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.storage.clips import are_as_declared
 
 Loaded = tuple[Row, Any]
 
@@ -99,10 +102,45 @@ class GuardedBuilder(TaskBuilder):
         if self._expects_front_end and not any(row.has_used_front_end for row, _ in loaded):
             log.warning("data.augment and data.transforms do nothing unless %s.load calls row.features.", name)
         self._expects_front_end = False
+        self._require_within_cap(loaded)
         seed_globals(next(self.context.draws(order))[1].generator("global generators of the batch"))
         if (batch := super().collate(order, loaded)) is None:
             raise SettingsError(f"{name}.collate returned None. Return the batch.")
         return map_tensors(batch, in_shared_memory) if get_worker_info() else batch
+
+    def _require_within_cap(self, loaded: list[Loaded]) -> None:
+        """A plan cannot know that `lengths` understates what `load` returns, so that is caught here."""
+        assert self.source.inputs
+        cap = self.source.inputs.batching.max_seconds
+        if cap is None or (len(loaded) == 1 and not self.context.is_training):
+            return
+        room = cap / len(loaded)
+        for row, item in loaded:
+            if all(read.steps * read.step_seconds <= room for read in row.reads):
+                continue
+            # A task may read a whole row and crop it, so only what it returned counts.
+            seconds = _seconds_returned(row, item)
+            if seconds > room and not are_as_declared(seconds, room):
+                name = type(self.task).__name__
+                raise SettingsError(
+                    f"{name}.load returned {seconds:.2f} s of {self.corpus.describe(row.number)}, so its batch of "
+                    f"{len(loaded)} would exceed data.batching.max_seconds={cap:g}. Make {name}.lengths return the "
+                    "most seconds that load can return, or crop in load."
+                )
+
+
+def _seconds_returned(row: Row, item: Any) -> float:
+    """Returns the length of the item's longest signal. One that could be of several reads counts as the shortest."""
+    found = [0.0]
+
+    def note(value: Any) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            readings = [read.seconds_in(value.shape) for read in row.reads]
+            found.append(min((seconds for seconds in readings if seconds is not None), default=0.0))
+        return value
+
+    map_tensors(item, note, note)
+    return max(found)
 
 
 def _usage_of(rows: list[Row]) -> Usage:
