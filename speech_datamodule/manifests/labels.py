@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from speech_datamodule.cache import write_whole
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.textfile import numbered_lines
 
@@ -44,4 +43,4 @@ def read_id_map(path: Path) -> dict[str, int]:
 
 
 def write_id_map(path: Path, ids: Mapping[str, int]) -> None:
-    write_whole(path, "".join(f"{name} {index}\n" for name, index in ids.items()).encode())
+    path.write_bytes("".join(f"{name} {index}\n" for name, index in ids.items()).encode())

@@ -13,7 +13,7 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.textfile import reading
 
 _HEADER = struct.Struct("<9sQBQ")
-_MAGIC = b"MMIDIDX\0\0"
+MAGIC = b"MMIDIDX\0\0"
 TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
 _BLOCK = 1 << 18
 _REMEDY = "Copy the .bin and .idx again, or binarize the text again."
@@ -27,7 +27,7 @@ class IndexedSequences:
         with reading(index), index.open("rb") as file:
             header, size = file.read(_HEADER.size), index.stat().st_size
         magic, version, type_code, count = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-        if (magic, version) != (_MAGIC, 1) or type_code not in TYPES:
+        if (magic, version) != (MAGIC, 1) or type_code not in TYPES:
             raise ManifestError(f"{index}, byte 0: this is not the header of a memory-mapped index of ids. {_REMEDY}")
         if size != (expected := _HEADER.size + 12 * count):
             raise ManifestError(
@@ -99,6 +99,6 @@ def writing_sequences(index: Path, data: Path, dtype: np.dtype) -> Iterator[Call
                 index_file.write((end + np.cumsum(sizes) - sizes).data)
                 end += int(sizes.sum())
             index_file.seek(0)
-            index_file.write(_HEADER.pack(_MAGIC, 1, {name: code for code, name in TYPES.items()}[dtype.name], count))
+            index_file.write(_HEADER.pack(MAGIC, 1, {name: code for code, name in TYPES.items()}[dtype.name], count))
         # Two files cannot be replaced at once. An old index must never be seen beside the new data.
         index.unlink(missing_ok=True)

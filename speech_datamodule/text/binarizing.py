@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from speech_datamodule import outputs
 from speech_datamodule.components import function_from
-from speech_datamodule.errors import DataError, SettingsError
+from speech_datamodule.errors import SettingsError
 from speech_datamodule.options import PathLike, checked, local_path
-from speech_datamodule.storage.indexed import TYPES, writing_sequences
+from speech_datamodule.storage.indexed import MAGIC, TYPES, writing_sequences
 from speech_datamodule.text.blocks import Block, Splitter, map_blocks
 from speech_datamodule.text.dictionary import Dictionary
 from speech_datamodule.text.encoders import Encoded, TextEncoder, WordEncoder, encode_alignments, encode_ids
@@ -68,7 +69,7 @@ def binarize(
         input: A text file with one sequence on each line. If its name ends in `.gz`, it is decompressed as it is
             read.
         output: The path of the two files, without a suffix. In Python it may instead be a function, which is called
-            with each line's ids as an array.
+            with each line's ids as an array. Only binarized text is replaced.
         dictionary: A fairseq `Dictionary` or its path, which gives the ids.
         model: The path of a SentencePiece model, or a tokenizer. With one, the input is raw text. Without one, the
             input is already split into the dictionary's symbols.
@@ -119,7 +120,11 @@ def binarize(
 
     sequences, tokens, replaced = 0, 0, Counter[str]()
     with contextlib.ExitStack() as stack:
-        append = functools.partial(_stream, output) if callable(output) else _open_output(stack, output, stored)
+        append: Callable[[np.ndarray, np.ndarray], None]
+        if callable(output):
+            append = functools.partial(_stream, output)
+        else:
+            append = stack.enter_context(_writing(output, source, stored))
         for ids, lengths, unknown in map_blocks(source, work, workers=workers, byte_range=byte_range):
             append(ids, lengths)
             sequences, tokens = sequences + len(lengths), tokens + len(ids)
@@ -155,18 +160,19 @@ def _require_in_range(block: Block, encoded: Encoded, dtype: np.dtype, vocab_siz
             )
 
 
-def _open_output(
-    stack: contextlib.ExitStack, output: PathLike, dtype: np.dtype
-) -> Callable[[np.ndarray, np.ndarray], None]:
-    def explain(kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OSError):
-            raise DataError(
-                f"Cannot write {output}.bin and .idx: {error}. Check the folder and its free space."
-            ) from error
-
-    stack.push(explain)
-    local_path("output", output).parent.mkdir(parents=True, exist_ok=True)
-    return stack.enter_context(writing_sequences(Path(f"{output}.idx"), Path(f"{output}.bin"), dtype))
+@contextlib.contextmanager
+def _writing(output: PathLike, source: Path, dtype: np.dtype) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
+    local_path("output", output)
+    index = Path(f"{output}.idx")
+    data = Path(f"{output}.bin")
+    index_kind = outputs.Kind("the index of binarized text", outputs.starts_with(MAGIC))
+    outputs.require_replaceable(index, index_kind, [source])
+    # A .bin has no header, so only its index shows what it is.
+    outputs.require_replaceable(data, outputs.Kind("binarized text", lambda _: index_kind.is_ours(index)), [source])
+    with outputs.explained(f"{output}.bin and .idx"):
+        index.parent.mkdir(parents=True, exist_ok=True)
+        with writing_sequences(index, data, dtype) as append:
+            yield append
 
 
 def _stream(consume: Callable[[np.ndarray], object], ids: np.ndarray, lengths: np.ndarray) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import write_whole
 from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.options import PathLike
+from speech_datamodule.outputs import Kind, Output, readable_by, write_outputs
 from speech_datamodule.text.blocks import Splitter, map_blocks
 from speech_datamodule.textfile import numbered_lines
 
@@ -122,13 +122,17 @@ class Dictionary:
         """Writes the dictionary in fairseq's format, atomically.
 
         Args:
-            path: The file to write. Its folder is made if it is missing.
+            path: The file to write. Its folder is made if it is missing. An existing file is replaced only if it is a
+                dictionary.
         """
+        write_outputs(self.as_output(Path(path)))
+
+    def as_output(self, path: Path) -> Output:
         seen, lines = set(SPECIALS), []
         for symbol, count in self.entries():
             lines.append(f"{symbol} {count}{' #fairseq:overwrite' * (symbol in seen)}\n")
             seen.add(symbol)
-        write_whole(Path(path), "".join(lines).encode())
+        return Output(path, Kind("a dictionary", readable_by(Dictionary.load)), "".join(lines).encode())
 
     def __len__(self) -> int:
         return len(self.symbols)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sentencepiece
 
-from speech_datamodule.cache import write_whole
 from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.options import PathLike
+from speech_datamodule.outputs import Kind, Output, readable_by, write_outputs
 from speech_datamodule.reporting import log
 from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.dictionary import SPECIALS, Dictionary
@@ -251,7 +251,7 @@ class Tokenizer(OwnTokenizer):
         """Writes the SentencePiece model as `<prefix>.model`, and a fairseq dictionary as `<prefix>.txt`.
 
         Args:
-            prefix: The path of the two files, without a suffix.
+            prefix: The path of the two files, without a suffix. Only a model and a dictionary are replaced.
         """
         if self._steps != TextSteps():
             log.warning(
@@ -259,9 +259,11 @@ class Tokenizer(OwnTokenizer):
                 "load it.",
                 prefix,
             )
+        outputs = [(self._dictionary or self._model_as_dictionary()).as_output(Path(f"{prefix}.txt"))]
         if self._processor is not None:
-            write_whole(Path(f"{prefix}.model"), self._processor.serialized_model_proto())
-        (self._dictionary or self._model_as_dictionary()).save(f"{prefix}.txt")
+            kind = Kind("a SentencePiece model", readable_by(_load_processor))
+            outputs.append(Output(Path(f"{prefix}.model"), kind, self._processor.serialized_model_proto()))
+        write_outputs(*outputs)
 
     def to_state(self) -> dict[str, Any]:
         processor, dictionary = self._processor, self._dictionary

@@ -5,26 +5,29 @@ from pathlib import Path
 
 import numpy as np
 
-from speech_datamodule.cache import write_whole
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
+from speech_datamodule.outputs import Output, require_replaceable, write_outputs
 from speech_datamodule.reporting import name_some
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 from speech_datamodule.sampling.chunks import ChunkPlan
 from speech_datamodule.tools import page, previews
 
 _ROWS_SHOWN, _MOST_BATCHES = 8, 20_000
+_PAGE = page.kind("inspect", "Corpus: ")
 
 
 def inspect(module: BaseDataModule, output: Path) -> None:
     if not (engine := engine_of(module)).is_speech:
         raise SettingsError("inspect is for speech. For text, `prepare` prints the mix and the coverage.")
+    require_replaceable(output, _PAGE)
     sections = [*_mix(engine), *_shapes(engine), *_coverage(engine)]
     rows = (previews.first_row(engine, order) for order in engine.training().plan.epoch(0)[:_ROWS_SHOWN])
     sections.append(page.section("Rows as the model sees them", page.table(previews.HEADER, rows)))
-    write_whole(output, page.document(f"Corpus: {', '.join(engine.reader.splits['train'])}", sections).encode())
+    document = page.document(f"Corpus: {', '.join(engine.reader.splits['train'])}", sections)
+    write_outputs(Output(output, _PAGE, document.encode()))
 
 
 def _mix(engine: Engine) -> Iterator[page.Html]:

@@ -2,9 +2,10 @@
 
 import array
 import contextlib
-import io
+import functools
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from speech_datamodule.cache import atomic, write_whole
-from speech_datamodule.errors import DataError, ManifestError, RowError, SettingsError
+from speech_datamodule import outputs
+from speech_datamodule.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.features.normalize import Moments
 from speech_datamodule.manifests.labels import read_id_map, write_id_map
 from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS, FILES_BESIDE, paddle_records
@@ -26,6 +27,11 @@ from speech_datamodule.text.phones import Blank, number_phones
 
 Result = TypeVar("Result")
 Record = dict[str, Any]
+
+_METADATA = outputs.Kind("normalised metadata", outputs.starts_with(rb'\{"utt_id": "(?:[^"\\]|\\.)*", "text": \['))
+_ARRAY = outputs.Kind("an array of normalised metadata")
+# For the statistics and the maps. Users also put their own beside the metadata.
+BESIDE_METADATA = outputs.Kind("a file as normalize or pack wrote it", is_signed=True)
 
 
 def normalize(
@@ -42,9 +48,9 @@ def normalize(
 ) -> Path:
     """Normalises text-to-speech features, and writes what PaddleSpeech's VITS normaliser writes.
 
-    The new metadata is written last and atomically, and nothing is written outside `output`. Any of `stats`, `phones`
-    and `speakers` that is None is computed in one pass, and saved in `output`. The `normalize` command takes these
-    arguments as keys, or the PaddleSpeech flags named below. See docs/text-to-speech.md.
+    An earlier result in `output` is replaced once the new one is complete, and no other file is. Any of `stats`,
+    `phones` and `speakers` that is None is computed in one pass, and saved in `output`. The `normalize` command takes
+    these arguments as keys, or the PaddleSpeech flags named below. See docs/text-to-speech.md.
 
     Args:
         metadata: The raw `metadata.jsonl` from preprocessing. PaddleSpeech's flag is `--metadata`.
@@ -73,26 +79,41 @@ def normalize(
     blank, copy_waves = checked("blank", blank, Blank), checked("copy_waves", copy_waves, bool)
     workers = max(1, checked("workers", workers, int))
     count = _check_names(source, folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (stats and phones and speakers):
-            stats, phones, speakers = _survey(
-                Path(train or source).absolute(), folder, stats, phones, speakers, workers
-            )
-        maker = _maker(
-            source,
-            Scaler(read_scaler(Path(stats).absolute())),
-            read_id_map(Path(phones)),
-            read_id_map(Path(speakers)),
-            blank,
-        )
-        # Until the end, no metadata may point at arrays that are being replaced.
-        (result := folder / "metadata.jsonl").unlink(missing_ok=True)
-        records = _each(source, lambda record: _write_one(record, maker, folder, copy_waves), workers)
-        _write_longest_first(progress(records, "Normalising", total=count), result)
-    except OSError as error:
-        raise DataError(f"Cannot write in {folder}: {error}. Check the folder and its free space.") from error
+    result = folder / "metadata.jsonl"
+    outputs.require_replaceable(result, _METADATA, [source, train or source])
+    given = {"stats": stats, "phones": phones, "speakers": speakers}
+    files = {name: Path(path).absolute() for name, path in given.items() if path}
+    with outputs.explained(folder), _staging_folder(result) as staging:
+        computed = _survey(Path(train or source).absolute(), staging, FILES_BESIDE.keys() - files.keys(), workers)
+        files |= computed
+        scaler = Scaler(read_scaler(files["stats"]))
+        maker = _maker(source, scaler, read_id_map(files["phones"]), read_id_map(files["speakers"]), blank)
+        beside = []
+        for name, path in files.items():
+            target = folder / FILES_BESIDE[name]
+            # Training reads the files beside the metadata, so one from an earlier run must not stay.
+            if name in computed or target.exists():
+                beside.append(outputs.Output(target, BESIDE_METADATA, path.read_bytes()))
+                outputs.require_replaceable(target, BESIDE_METADATA, content=beside[-1].content)
+        for path in computed.values():
+            path.unlink()
+        save = functools.partial(_save_array, str(folder), str(staging), _METADATA.is_ours(result))
+        records = _each(source, lambda record: _write_one(record, maker, save, copy_waves), workers)
+        _write_longest_first(progress(records, "Normalising", total=count), outputs.staged(result))
+        outputs.move_into_place(result, beside=beside)
     return result
+
+
+@contextlib.contextmanager
+def _staging_folder(result: Path) -> Iterator[Path]:
+    folder = outputs.staged(result).parent
+    # A killed run leaves it.
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _maker(
@@ -142,14 +163,18 @@ def _check_names(source: Path, folder: Path) -> int:
     return len(hashes)
 
 
-def _survey(
-    train: Path, folder: Path, stats: PathLike | None, phones: PathLike | None, speakers: PathLike | None, workers: int
-) -> tuple[PathLike, PathLike, PathLike]:
-    """Computes and saves what is missing, in one pass."""
+def _survey(train: Path, folder: Path, missing: set[str], workers: int) -> dict[str, Path]:
+    """Computes the missing files in one pass, and saves them in `folder`."""
+    files = {name: folder / FILES_BESIDE[name] for name in missing}
+    if not files:
+        return files
     reader = _maker(train, None, {}, {}, "none")
     moments, symbols, names = Moments(), set[str](), set[str]()
-    surveyed = _each(train, lambda record: (record, None if stats else Moments.of(reader.features(record))), workers)
-    for record, part in progress(surveyed, "Computing statistics"):
+
+    def measured(record: Record) -> tuple[Record, Moments | None]:
+        return record, Moments.of(reader.features(record)) if "stats" in files else None
+
+    for record, part in progress(_each(train, measured, workers), "Computing statistics"):
         if part and moments.count and len(part.mean) != len(moments.mean):
             raise RowError(
                 f"{train}, id {record['utt_id']!r}: it has {len(part.mean)} bins, but earlier records have "
@@ -158,26 +183,30 @@ def _survey(
         moments += part or Moments()
         symbols.update(record.get("phones", ()))
         names.update([str(record["speaker"])] if "speaker" in record else [])
-    if not stats:
-        np.save(content := io.BytesIO(), np.array(moments.scaler(), dtype=np.float32))
-        write_whole(stats := folder / FILES_BESIDE["stats"], content.getvalue())
-    if not phones:
-        write_id_map(phones := folder / FILES_BESIDE["phones"], number_phones(symbols))
-    if not speakers:
-        numbers = {name: index for index, name in enumerate(sorted(names) or ["default"])}
-        write_id_map(speakers := folder / FILES_BESIDE["speakers"], numbers)
-    return stats, phones, speakers
+    if "stats" in files:
+        np.save(files["stats"], np.array(moments.scaler(), dtype=np.float32))
+    if "phones" in files:
+        write_id_map(files["phones"], number_phones(symbols))
+    if "speakers" in files:
+        write_id_map(files["speakers"], {name: index for index, name in enumerate(sorted(names) or ["default"])})
+    return files
 
 
-def _write_one(record: Record, maker: UtteranceMaker, folder: Path, copy_waves: bool) -> tuple[int, bytes]:
+def _save_array(folder: str, staging: str, has_earlier_result: bool, name: str, values: np.ndarray) -> str:
+    """Returns the path that the array will have."""
+    with open(f"{staging}/{name}", "wb") as file:
+        np.lib.format.write_array(file, values)
+    path = os.path.join(folder, name)
+    if not has_earlier_result and os.path.exists(path):
+        outputs.require_replaceable(Path(path), _ARRAY, content=Path(staging, name).read_bytes())
+    return path
+
+
+def _write_one(
+    record: Record, maker: UtteranceMaker, save: Callable[[str, np.ndarray], str], copy_waves: bool
+) -> tuple[int, bytes]:
     def saved(field: str, values: np.ndarray) -> str:
-        path = os.path.join(folder, f"{record['utt_id']}_{field}.npy")
-        # Removed first, so that a link of that name cannot lead outside the folder.
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        with open(path, "xb") as file:
-            np.lib.format.write_array(file, values)
-        return path
+        return save(f"{record['utt_id']}_{field}.npy", values)
 
     def found(path: Any) -> Any:
         if not isinstance(path, str):
@@ -208,7 +237,7 @@ def _write_one(record: Record, maker: UtteranceMaker, folder: Path, copy_waves: 
 def _write_longest_first(lines: Iterable[tuple[int, bytes]], path: Path) -> None:
     """The lines wait in a file, so that memory holds only two numbers for each."""
     lengths, offsets = array.array("q"), array.array("q", [0])
-    with tempfile.TemporaryFile(dir=path.parent) as waiting, atomic(path) as partial, partial.open("wb") as file:
+    with tempfile.TemporaryFile(dir=path.parent) as waiting, path.open("wb") as file:
         for length, line in lines:
             lengths.append(-length)
             offsets.append(offsets[-1] + waiting.write(line))

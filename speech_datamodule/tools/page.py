@@ -9,6 +9,9 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from speech_datamodule.outputs import Kind, starts_with
+
+_START = '<!doctype html><meta charset="utf-8">'
 _STYLE = """
 body{font:14px/1.45 system-ui,sans-serif;color:#1c2430;max-width:1100px;margin:24px auto;padding:0 16px}
 h1{font-size:22px}h2{font-size:16px;margin:20px 0 6px}main{display:flex;flex-wrap:wrap;column-gap:40px}
@@ -70,6 +73,10 @@ def player(samples: np.ndarray, sample_rate: int) -> Html:
     return Html(f'<audio controls src="data:audio/wav;base64,{base64.b64encode(content.getvalue()).decode()}"></audio>')
 
 
+def kind(command: str, title_start: str) -> Kind:
+    return Kind(f"a page that {command} wrote", starts_with(f"{_START}<title>{title_start}".encode()))
+
+
 def document(title: str, sections: Iterable[Html]) -> str:
-    head = f'<!doctype html><meta charset="utf-8">{tag("title", title)}<style>{_STYLE}</style>'
+    head = f"{_START}{tag('title', title)}<style>{_STYLE}</style>"
     return head + tag("body", tag("h1", title), tag("main", *sections))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.cache import write_whole
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning.replay import Replay, Seen
 from speech_datamodule.options import PathLike, checked
+from speech_datamodule.outputs import Kind, Output, require_replaceable, write_outputs
 from speech_datamodule.reporting import log
 from speech_datamodule.resume.checkpoint import require_format
 from speech_datamodule.resume.checkpoint_files import read_plain, require_states
@@ -18,6 +18,7 @@ from speech_datamodule.tasks.speech_to_text.datamodule import SpeechToTextDataMo
 from speech_datamodule.tasks.text.datamodule import TextDataModule
 from speech_datamodule.tasks.text_to_speech.datamodule import TextToSpeechDataModule
 from speech_datamodule.tools import page, previews
+from speech_datamodule.tools.inputs import exclude_files
 
 _CLASSES = (
     *(SpeechToTextDataModule, KaldiChunkDataModule, AudioDataModule),
@@ -25,6 +26,8 @@ _CLASSES = (
 )
 # About 60 MB of page. Further rows show only their text.
 _MOST_SECONDS_SHOWN = 1200
+_PAGE = page.kind("replay", "Step ")
+_IDS = Kind("a list of ids as replay wrote it", is_signed=True)
 
 
 def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any]]:
@@ -55,12 +58,15 @@ def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any
 
 def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], output: Path) -> str:
     """Writes the page, and the ids beside it. Returns what to tell the user."""
+    require_replaceable(output, _PAGE)
     seen = _seen_at(ckpt_path, step, given)
     ids = [name for one in seen for name in one.engine.reader.training_corpus().texts("id", one.order.rows)]
     warnings = [page.section("Warning", page.tag("p", text)) for text in {one.warning for one in seen} - {""}]
-    write_whole(output, page.document(f"Step {step}", [*warnings, *_sections(seen)]).encode())
     listed = output.with_name(f"{output.stem}.ids.txt")
-    write_whole(listed, "".join(f"{name}\n" for name in dict.fromkeys(ids)).encode())
+    lines = "".join(f"{name}\n" for name in dict.fromkeys(ids)).encode()
+    require_replaceable(listed, _IDS, [file for one in seen for file in exclude_files(one.engine)], lines)
+    document = page.document(f"Step {step}", [*warnings, *_sections(seen)])
+    write_outputs(Output(output, _PAGE, document.encode()), Output(listed, _IDS, lines))
     ranks = len({one.rank for one in seen})
     return (
         f"Step {step} took {len(ids)} rows, in {len(seen)} batch(es) on {ranks} rank(s). Wrote {output} and {listed}."
