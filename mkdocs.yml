@@ -37,6 +37,7 @@ nav:
       - text-to-speech.md
       - text.md
       - tasks.md
+      - evaluation.md
       - prediction.md
       - examples/index.md
   - Shape the data:
@@ -61,6 +62,7 @@ nav:
       - audio-files.md
       - guarantees.md
       - performance.md
+      - changelog.md
   - Develop:
       - contributing.md
       - architecture.md

@@ -1,4 +1,4 @@
-"""Brings the README, CONTRIBUTING.md and the examples into the MkDocs site.
+"""Brings the README, CONTRIBUTING.md, CHANGELOG.md and the examples into the MkDocs site.
 
 Links are written to work in the repository. This points them at the site's pages.
 """
@@ -12,6 +12,7 @@ from mkdocs.structure.files import File
 ROOT = Path(__file__).resolve().parents[1]
 # For each file outside docs/, its page in the site.
 PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "examples/README.md": "examples/index.md"}
+PAGES["CHANGELOG.md"] = "changelog.md"
 PAGES |= {f"examples/{path.name}": f"examples/{path.stem}.md" for path in sorted(ROOT.glob("examples/*.py"))}
 SOURCES = {page: source for source, page in PAGES.items()}
 

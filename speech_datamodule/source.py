@@ -107,7 +107,7 @@ class Source(Options):
 
     Args:
         path: The name of a split, a manifest or a corpus's folder; an audio file, or a list, a pattern or a folder of
-            audio files; or a `pyarrow.Table`.
+            audio files; a `pyarrow.Table`; or a list of manifests, which then form one set with one loader.
         name: What the logs, `mixing.weights`, `split_transforms` and `split_names` call this source. None means the
             path, and a second source with that path in the same list is `path#2`.
         where: A condition that a row must meet, written as in Python. It can name the manifest's own columns, the

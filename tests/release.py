@@ -1,4 +1,4 @@
-"""Records what the package gives, through public names only, so that any release can run it.
+"""Records what the package gives, through public names only, so that a release can run it.
 
     PYTHONPATH=<a checkout of the release> python tests/release.py tests/samples/release-<commit>
 
@@ -58,15 +58,29 @@ SETUPS = {
         "TextDataModule",
         {"train": "text", "val": "text", "pairs": "en-fr", "tokenizer": CHARACTERS, "batching": {"max_tokens": 90}},
     ),
-    # Later releases plan this one differently, but must finish its checkpoint as it was planned.
+    # The first release planned this one differently, and its checkpoint must finish as it was planned.
     "short epochs": (
         "SpeechToTextDataModule",
         SPEECH
         | {"features": FEW_BINS, "tokenizer": CHARACTERS, "batching": {"max_rows": 2}}
         | {"mixing": {"by": "speaker", "alpha": 0.5, "epoch_hours": 0.0008}},
     ),
+    "crops": (
+        "AudioDataModule",
+        SPEECH | {"crop": {"seconds": 0.3}, "label": "topic", "augment": "gain", "batching": {"max_rows": 5}},
+    ),
+    "prompts": (
+        "SpeechToTextDataModule",
+        {"train": [{"path": "en", "where": "topic == 't0'"}, "fr"], "val": "dev", "batching": {"max_tokens": 90}}
+        | {"features": FEW_BINS, "tokenizer": CHARACTERS, "prompt": "<|{topic}|>"},
+    ),
 }
-CONFIGS = ("speech_to_text", "fairseq", "kaldi_chunks", "text", "text_to_speech", "demo", "demo_chunks", "demo_text")
+CONFIGS = (
+    *("speech_to_text", "fairseq", "kaldi_chunks", "text", "text_to_speech", "audio", "task"),
+    *("demo", "demo_chunks", "demo_text"),
+)
+# A run that goes on from the checkpoint of "waveform" under other settings. Its state has format 2.
+CONTINUED = {"batching": {"max_rows": 2, "order": "sorted"}, "on_change": "continue"}
 PACKS = {"audio": ["data.train=fr"], "features": ["data.train=fr", "data.features.num_mel_bins=10"]}
 SAVED_AFTER = 2
 
@@ -111,9 +125,9 @@ def write_corpus():
             ark.write(scrambled(frames * 30, index).astype("<f4").tobytes())
 
 
-def make(name):
+def make(name, **changes):
     kind, options = SETUPS[name]
-    return getattr(speech_datamodule, kind)(**options, loader={"num_workers": 0})
+    return getattr(speech_datamodule, kind)(**options | changes, loader={"num_workers": 0})
 
 
 def listed(value):
@@ -188,6 +202,20 @@ def pack_contents(folder):
     }
 
 
+def store_text(folder):
+    """Saves a tokenizer, and the text that it has binarized."""
+    speech_datamodule.train_tokenizer("text.en", **CHARACTERS).save(folder / "spm")
+    speech_datamodule.binarize("text.en", folder / "train.en", model=folder / "spm.model", workers=1)
+
+
+def text_contents(folder):
+    tokenizer = {"model": folder / "spm.model"}
+    data = speech_datamodule.TextDataModule(
+        root=folder, train="train", pairs="en", tokenizer=tokenizer, loader={"num_workers": 0}
+    )
+    return {"encoded": data.tokenizer.encode(sentence(1)), "batches": list(map(fields_of, data.train_dataloader()))}
+
+
 def arguments_of(value):
     """Each argument's default. A DataModule hands its further arguments on to its parents."""
     chain = value.__mro__ if inspect.isclass(value) else ()
@@ -242,6 +270,13 @@ def record(folder):
         os.environ["XDG_CACHE_HOME"] = working
         write_corpus()
         result = {"runs": {name: fresh_run(name, folder / f"{name.replace(' ', '-')}.ckpt") for name in SETUPS}}
+        continued = make("waveform", **CONTINUED)
+        result["continued"] = trained(
+            continued, resume_from=folder / "waveform.ckpt", save_to=folder / "continued.ckpt"
+        )
+        (folder / "text").mkdir()
+        store_text(folder / "text")
+        result["text"] = text_contents(folder / "text")
         for content in PACKS:
             pack(content, content)
             shutil.copytree(content, folder / f"pack-{content}", ignore=shutil.ignore_patterns(".*"))

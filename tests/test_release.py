@@ -1,4 +1,4 @@
-"""Today's code against what a released commit gave. tests/release.py made the record."""
+"""Today's code against what each released commit gave. tests/release.py made the records."""
 
 import json
 import sys
@@ -6,14 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import speech_datamodule
 from tests import release
 
-SAMPLES = Path(__file__).parent / "samples/release-ccc7275"
-RECORD = json.loads((SAMPLES / "record.json").read_text())
-# The release gave this set-up epochs of the wrong length.
-CORRECTED = {"short epochs"}
+FIRST, LATEST = RELEASES = "ccc7275", "36481c7"
+SAMPLES = {commit: Path(__file__).parent / f"samples/release-{commit}" for commit in RELEASES}
+RECORDS = {commit: json.loads((folder / "record.json").read_text()) for commit, folder in SAMPLES.items()}
+RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record["runs"]]
+# The first release gave this set-up epochs of the wrong length.
+CORRECTED = {(FIRST, "short epochs")}
+# Both releases trained this set-up's tokenizer on its excluded rows too.
+OF_TOKENS = {"recognition": ("targets", "target_lengths", "prev_output_tokens")}
 
 
 @pytest.fixture(autouse=True)
@@ -38,30 +43,47 @@ def assert_holds(recorded, today, place="the record"):
         assert today == recorded, place
 
 
-def checkpoint_of(name):
-    return SAMPLES / f"{name.replace(' ', '-')}.ckpt"
+def checkpoint_of(commit, name):
+    return SAMPLES[commit] / f"{name.replace(' ', '-')}.ckpt"
 
 
-@pytest.mark.parametrize("name", [name for name in release.SETUPS if name not in CORRECTED])
-def test_a_fresh_run_gives_the_released_batches(name):
-    assert_holds(RECORD["runs"][name], release.fresh_run(name))
+def without(names, run):
+    batches = {
+        part: [{key: one[key] for key in one if key not in names} for one in run[part]]
+        for part in ("training", "validation")
+    }
+    return run | batches
 
 
 @pytest.mark.parametrize("name", release.SETUPS)
-def test_a_released_checkpoint_finishes_with_the_released_batches(name):
-    rest = RECORD["runs"][name]["training"][release.SAVED_AFTER :]
-    assert_holds(rest, release.trained(release.make(name), resume_from=checkpoint_of(name), save_to="again.ckpt"))
+def test_a_fresh_run_gives_the_released_batches(name):
+    today = release.fresh_run(name)
+    for commit in (commit for commit in RELEASES if (commit, name) in set(RUNS) - CORRECTED):
+        assert_holds(without(OF_TOKENS.get(name, ()), RECORDS[commit]["runs"][name]), today)
+
+
+@pytest.mark.parametrize(("commit", "name"), RUNS)
+def test_a_released_checkpoint_finishes_with_the_released_batches(commit, name):
+    rest, checkpoint = RECORDS[commit]["runs"][name]["training"][release.SAVED_AFTER :], checkpoint_of(commit, name)
+    assert_holds(rest, release.trained(release.make(name), resume_from=checkpoint, save_to="again.ckpt"))
     assert_holds(rest[release.SAVED_AFTER :], release.trained(release.make(name), resume_from="again.ckpt"))
 
 
-@pytest.mark.parametrize("name", release.SETUPS)
-def test_a_released_checkpoint_makes_its_datamodule(name):
-    data = getattr(speech_datamodule, release.SETUPS[name][0]).from_checkpoint(checkpoint_of(name))
-    assert_holds(RECORD["runs"][name]["validation"], [release.fields_of(batch) for batch in data.val_dataloader()])
+def test_a_released_checkpoint_of_a_changed_epoch_finishes_it():
+    data, checkpoint = release.make("waveform", **release.CONTINUED), checkpoint_of(LATEST, "continued")
+    assert torch.load(checkpoint)["SpeechToTextDataModule"]["speech_datamodule_format"] == 2
+    assert_holds(RECORDS[LATEST]["continued"][release.SAVED_AFTER :], release.trained(data, resume_from=checkpoint))
 
 
-def test_a_released_synthesis_checkpoint_encodes_text_as_its_batches_hold_it():
-    data = speech_datamodule.TextToSpeechDataModule.from_checkpoint(checkpoint_of("synthesis"))
+@pytest.mark.parametrize(("commit", "name"), RUNS)
+def test_a_released_checkpoint_makes_its_datamodule(commit, name):
+    data = getattr(speech_datamodule, release.SETUPS[name][0]).from_checkpoint(checkpoint_of(commit, name))
+    assert_holds(RECORDS[commit]["runs"][name]["validation"], list(map(release.fields_of, data.val_dataloader())))
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_released_synthesis_checkpoint_encodes_text_as_its_batches_hold_it(commit):
+    data = speech_datamodule.TextToSpeechDataModule.from_checkpoint(checkpoint_of(commit, "synthesis"))
     batch = next(iter(data.val_dataloader()))
     assert data.encode(batch.texts[0]) == batch.tokens[0, : batch.token_lengths[0]].tolist()
 
@@ -69,13 +91,21 @@ def test_a_released_synthesis_checkpoint_encodes_text_as_its_batches_hold_it():
 @pytest.mark.parametrize("content", release.PACKS)
 def test_a_released_pack_opens_and_a_new_one_equals_it(content):
     release.pack(content, "new")
-    for folder in (SAMPLES / f"pack-{content}", "new"):
-        assert_holds(RECORD["packs"][content], release.pack_contents(folder))
+    for commit in RELEASES:
+        for folder in (SAMPLES[commit] / f"pack-{content}", "new"):
+            assert_holds(RECORDS[commit]["packs"][content], release.pack_contents(folder))
 
 
-@pytest.mark.parametrize("name", RECORD["names"])
+def test_a_released_tokenizer_and_its_binarized_text_open_and_new_ones_equal_them(tmp_path):
+    (new := tmp_path / "new").mkdir()
+    release.store_text(new)
+    for folder in (SAMPLES[LATEST] / "text", new):
+        assert_holds(RECORDS[LATEST]["text"], release.text_contents(folder))
+
+
+@pytest.mark.parametrize("name", RECORDS[LATEST]["names"])
 def test_a_released_name_keeps_its_arguments_and_members(name):
-    value, recorded = getattr(speech_datamodule, name), RECORD["names"][name]
+    value, recorded = getattr(speech_datamodule, name), RECORDS[LATEST]["names"][name]
     today = release.arguments_of(value)
     assert name in speech_datamodule.__all__
     assert_holds(recorded["arguments"], today, name)
@@ -85,4 +115,4 @@ def test_a_released_name_keeps_its_arguments_and_members(name):
 
 def test_the_released_config_keys_keep_their_defaults(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["speech-datamodule"])
-    assert_holds(RECORD["config"], release.config_keys())
+    assert_holds(RECORDS[LATEST]["config"], release.config_keys())

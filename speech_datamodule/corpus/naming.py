@@ -12,6 +12,7 @@ from speech_datamodule.manifests.selection import needs_seconds
 from speech_datamodule.manifests.splits import split_names
 from speech_datamodule.source import Source
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.urls import without_signature
 
 
 def sources_of(role: str, given: Any, paths: Paths) -> list[Source]:
@@ -37,14 +38,35 @@ def named(role: str, sources: Sequence[Source]) -> list[Source]:
     by_name: dict[str, Source] = {}
     result = []
     for source in sources:
-        path, number = source.path, 1
-        name = first = str(source.name or (path if isinstance(path, str) else "table" if is_table(source) else "files"))
+        number = 1
+        name = first = str(source.name or _default_name(source))
         while by_name.setdefault(name, source) != source:
             if source.name:
                 raise SettingsError(f"Two different sources in data.{role} are named {name!r}. Rename one.")
             name = f"{first}#{(number := number + 1)}"
         result.append(dataclasses.replace(source, name=name))
     return result
+
+
+def members(source: Source) -> dict[str, Source]:
+    """Returns a source for each manifest in a named source, by a key that tells them apart."""
+    if not (manifests := _manifests_in(source)):
+        return {str(source.name): source}
+    return {f"{source.name}: {path}": dataclasses.replace(source, path=path) for path in manifests}
+
+
+def _manifests_in(source: Source) -> list[str]:
+    """Returns the items of a list of manifests. Any other source has none."""
+    paths = source.path
+    if not isinstance(paths, list | tuple) or any(is_named_as_sound(without_signature(str(one))) for one in paths):
+        return []
+    return list(map(str, paths))
+
+
+def _default_name(source: Source) -> str:
+    if isinstance(source.path, str):
+        return source.path
+    return "table" if is_table(source) else "+".join(_manifests_in(source)) or "files"
 
 
 def is_table(source: Source) -> bool:

@@ -42,7 +42,7 @@ def _files(name: str, files: list[str], paths: Paths, cache: Cache, options: Man
     if other := next((file for file in files if not is_named_as_sound(file)), None):
         raise SettingsError(
             f"The source {name} is a list with {other!r} in it, which has no audio extension. A Source takes a list "
-            "of audio files only. Make a Source for each manifest."
+            "of audio files or a list of manifests, but not both. Make a Source for each kind."
         )
     located = [(file, paths.url(file) or str(paths.local(file))) for file in files]
     return read_audio_files(cache, name, Path(f"the list {name!r}"), located, options)

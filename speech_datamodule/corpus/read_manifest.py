@@ -20,6 +20,7 @@ _DEFAULTS: dict[str, Any] = {
     "extras": (),
     "on_error": "raise",
     "on_change": "raise",
+    "on_leak": "raise",
     "n_frames_unit": "auto",
 }
 

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from speech_datamodule.corpus.naming import named, sources_of
+import numpy as np
+
+from speech_datamodule.corpus.naming import members, named, sources_of
 from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.corpus.store import Store
 from speech_datamodule.errors import SettingsError
@@ -28,10 +30,14 @@ class Reader(ABC):
         # The keys of each role's sources. A key is the name, unless another role has a different source of that name.
         self.splits: dict[str, list[str]] = {}
         self.sources: dict[str, Source] = {}
+        # The same keys, with those of one Source's manifests together.
+        self.sets: dict[str, list[list[str]]] = {}
         for role in ROLES:
             given = sources_of(role, settings[role], self.paths)
             settings[role] = [source.path if source.is_only_a_name else source for source in given]
-            self.splits[role] = [self.add(source, role) for source in named(role, given)]
+            groups = map(members, named(role, given))
+            self.sets[role] = [[self.add(one, role, key) for key, one in group.items()] for group in groups]
+            self.splits[role] = [key for keys in self.sets[role] for key in keys]
         settings["root"] = self.paths.given_root
         # `check` sets this, to report what would otherwise stop the reading.
         self.is_lenient = False
@@ -39,9 +45,8 @@ class Reader(ABC):
     @abstractmethod
     def tables_of(self, key: str) -> list[Table]: ...
 
-    def add(self, source: Source, use: str) -> str:
-        """Registers a named source, and returns its key."""
-        key = str(source.name)
+    def add(self, source: Source, use: str, key: str) -> str:
+        """Registers a source, and returns its key, which is longer than `key` if another source has that."""
         while self.sources.setdefault(key, source) != source:
             key = f"{key} ({use})"
         return key
@@ -53,12 +58,12 @@ class Reader(ABC):
     def tables(self, role: str) -> list[Table]:
         return [table for key in self.splits[role] for table in self.tables_of(key)]
 
-    def served_tables(self, role: str) -> list[Table]:
-        """Returns the tables that loaders read. They differ from `tables` where rows are cut into windows."""
-        return self.tables(role)
+    def served_sets(self, role: str) -> list[Corpus]:
+        """Returns what each of the role's evaluation loaders reads."""
+        return [Corpus([table]) for table in self.tables(role)]
 
     def names(self, role: str) -> list[str]:
-        return [str(self.sources[key].name) for key in self.splits[role]]
+        return [str(self.sources[keys[0]].name) for keys in self.sets[role]]
 
     def require(self, role: str) -> None:
         if not self.splits[role]:
@@ -71,7 +76,25 @@ class Reader(ABC):
     def first_corpus(self) -> Corpus:
         """Returns the training corpus, or else the first evaluation set."""
         role = next((role for role, names in self.splits.items() if names), "train")
-        return self.training_corpus() if role == "train" else Corpus(self.tables(role)[:1])
+        if role == "train":
+            return self.training_corpus()
+        return Corpus([self.tables_of(key)[0] for key in self.sets[role][0]])
+
+    def asset_corpus(self) -> Corpus:
+        """The rows that tokenizers and labels are made from."""
+        return self.kept(self.first_corpus())
+
+    def excluded(self, corpus: Corpus) -> np.ndarray | None:
+        """Returns whether each row is left out by name, or None if no setting does that."""
+        return None
+
+    def kept(self, corpus: Corpus) -> Corpus:
+        """Returns the corpus without its excluded rows. Assets are made from this, and checked against it."""
+        return corpus
+
+    def require_no_leak(self, evaluation: Corpus | None = None) -> None:
+        """Refuses training rows that this evaluation set has too. None stands for every set, before training."""
+        return
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         """How many of a batch's rows a worker reads at the same time."""

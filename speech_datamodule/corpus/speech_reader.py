@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from speech_datamodule.cache import checksum
+from speech_datamodule.corpus.left_out import LeftOut, OnLeak
 from speech_datamodule.corpus.lengths import (
     FramesUnit,
     Lengths,
@@ -30,20 +29,23 @@ from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.job import Job
+from speech_datamodule.manifests.caching import derived_table, some_rows
 from speech_datamodule.manifests.columns import report_unmapped
 from speech_datamodule.manifests.facts import ALTERATIONS
 from speech_datamodule.manifests.selection import needs_seconds, selected
-from speech_datamodule.manifests.splits import mixed_splits
+from speech_datamodule.manifests.splits import held_out_marks
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.manifests.where import Condition
 from speech_datamodule.options import PathLike
 from speech_datamodule.reporting import name_some
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Manifest, Source
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.textfile import filled_lines
 from speech_datamodule.urls import is_url
 
 _SOUNDS = "augment"
+# The usual names of a column that says which split a row belongs to.
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 
 
 class SpeechReader(Reader):
@@ -58,8 +60,7 @@ class SpeechReader(Reader):
         self._allow_commands: bool = settings.check("allow_commands", bool)
         settings.check("audio_root", PathLike | None)
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
-        # The ids that data.filter.exclude lists.
-        self.listed_ids: pa.Array | None = None
+        self.left_out = LeftOut(self, settings.check("on_leak", OnLeak))
 
     def tables_of(self, key: str) -> list[Table]:
         return [self.table(key)]
@@ -68,11 +69,15 @@ class SpeechReader(Reader):
         """Returns the rows that the source selects."""
         return self.store.once(("table", key), lambda: self._read(key, is_for_use))
 
-    def served_tables(self, role: str) -> list[Table]:
-        tables = self.tables(role)
+    def served_sets(self, role: str) -> list[Corpus]:
+        sets = [[table for key in keys for table in self.tables_of(key)] for keys in self.sets[role]]
         if role != "predict":
-            return tables
-        return [self.store.once(("windows", one.key), functools.partial(self._in_windows, one)) for one in tables]
+            return list(map(_evaluation_set, sets))
+
+        def in_windows(table: Table) -> Table:
+            return self.store.once(("windows", table.key), functools.partial(self._in_windows, table))
+
+        return [Corpus(list(map(in_windows, tables))) for tables in sets]
 
     def other_sounds(self, given: Any) -> Table:
         """Reads noises or impulse responses. data.manifest is used only if they cannot be read without it."""
@@ -82,11 +87,12 @@ class SpeechReader(Reader):
             raise SettingsError(f"data.augment has a manifest of {len(sources)} sources. Give each its own step.")
         (source,) = named("augment", sources)
         try:
-            return self.table(self.add(dataclasses.replace(source, manifest=source.manifest or Manifest()), _SOUNDS))
+            plain = dataclasses.replace(source, manifest=source.manifest or Manifest())
+            return self.table(self.add(plain, _SOUNDS, str(source.name)))
         except ManifestError as error:
             if source.manifest is None and self._manifest != Manifest():
                 with contextlib.suppress(ManifestError):
-                    return self.table(self.add(source, _SOUNDS))
+                    return self.table(self.add(source, _SOUNDS, str(source.name)))
             raise ManifestError(f"A step's manifest in data.augment cannot be used. {error}") from error
 
     def whole_table(self, key: str) -> Table:
@@ -143,10 +149,30 @@ class SpeechReader(Reader):
         return self.store.once(("rows", *(table.key for table in corpus.tables)), make)
 
     def excluded(self, corpus: Corpus) -> np.ndarray | None:
-        """Returns whether data.filter.exclude lists each row. That file is read once, as it may be edited in a run."""
-        if self.run.filter.exclude is None:
-            return None
-        return np.concatenate([self._excluded(table) for table in corpus.tables])
+        masks = list(self.left_out.by_reason(corpus).values())
+        return np.any(masks, axis=0) if masks else None
+
+    def kept_rows(self, corpus: Corpus) -> np.ndarray:
+        excluded = self.excluded(corpus)
+        return np.arange(len(corpus)) if excluded is None else np.flatnonzero(~excluded)
+
+    def kept(self, corpus: Corpus) -> Corpus:
+        def without_excluded(table: Table) -> Table | None:
+            rows = self.kept_rows(Corpus([table]))
+            if len(rows) == len(table):
+                return table
+            if len(rows) == 0:
+                return None
+            kept = derived_table(self.store.cache, table, ["kept", checksum(rows)], lambda: some_rows(table, rows))
+            kept.key = f"{table.key} (kept)"
+            return kept
+
+        made = (self.store.once(("kept", one.key), functools.partial(without_excluded, one)) for one in corpus.tables)
+        # With no row left, the plan gives the error.
+        return Corpus([table for table in made if table is not None] or corpus.tables)
+
+    def require_no_leak(self, evaluation: Corpus | None = None) -> None:
+        self.left_out.require_no_leak(evaluation)
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.value("audio", 0))]
@@ -166,12 +192,6 @@ class SpeechReader(Reader):
         rows = np.zeros(0) if excluded is None else np.flatnonzero(excluded)
         return {"excluded": checksum(rows), "n_frames_unit": self._n_frames_unit}
 
-    def _excluded(self, table: Table) -> np.ndarray:
-        if self.listed_ids is None:
-            lines = filled_lines(self.paths.file(self.run.filter.exclude or ""))
-            self.listed_ids = pa.array([line for _, line in lines], pa.large_string())
-        return pc.is_in(table.columns["id"], self.listed_ids).to_numpy(False)
-
     def _skips_bad_headers(self) -> bool:
         return self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None
 
@@ -188,8 +208,10 @@ class SpeechReader(Reader):
                 f"{table.describe(index)} is read by running a command: {table.value('audio', index)!r}. "
                 "If you trust this manifest, set data.allow_commands=true."
             )
+        if is_for_use and key in self.splits["train"] and self.left_out.on_leak != "keep":
+            _refuse_held_out_marks(table, self.sources[key])
         self.store.tell(report_unmapped(whole, self._options(key)))
-        for note in [*table.facts.notes, *self._notes(table, key)] if is_for_use else table.facts.notes:
+        for note in [*table.facts.notes, *self._notes(table)] if is_for_use else table.facts.notes:
             self.store.tell(f"{table.manifest} {note}")
         return table
 
@@ -216,18 +238,7 @@ class SpeechReader(Reader):
             )
         return windows
 
-    def _notes_on_overlap(self, held_out: Source) -> Iterator[str]:
-        for trained in map(self.sources.__getitem__, self.splits["train"]):
-            if not (trained.part and held_out.part and (trained.path, trained.root) == (held_out.path, held_out.root)):
-                continue
-            are_apart = trained.part[1] <= held_out.part[0] or held_out.part[1] <= trained.part[0]
-            if not are_apart or (trained.by or "id") != (held_out.by or "id"):
-                yield (
-                    "is split into parts for training and evaluation that can share rows. Give both the same `by`, "
-                    "and ranges that do not overlap."
-                )
-
-    def _notes(self, table: Table, key: str) -> Iterator[str]:
+    def _notes(self, table: Table) -> Iterator[str]:
         if (shift := frame_seconds(self.extractor, table)) != frame_seconds(self.extractor):
             yield (
                 f"has a frame_shift of {shift:g} s, and its lengths are counted in such frames. Set "
@@ -238,11 +249,28 @@ class SpeechReader(Reader):
                 "takes spans of the output of commands, so each span runs its command on the whole recording. "
                 "`speech-datamodule pack` would do that once, and make training much faster."
             )
-        if key not in self.splits["train"] and key not in self.splits["predict"]:
-            yield from self._notes_on_overlap(self.sources[key])
-        column = table.column_for("split") if key in self.splits["train"] else None
-        if column and (splits := mixed_splits(table.categories(column)[1])):
-            yield (
-                f"has rows of the splits {name_some(splits)}, and all are trained on. To choose one, give a source "
-                "with where=\"split == 'train'\"."
+
+
+def _evaluation_set(tables: list[Table]) -> Corpus:
+    """Rows with no reference would be scored as if theirs were empty."""
+    for column in ("text", "label"):
+        lacking = [table for table in tables if not table.has(column)]
+        if column == "label" and all(table.facts.are_labels_speakers or table in lacking for table in tables):
+            continue
+        if 0 < len(lacking) < len(tables):
+            raise ManifestError(
+                f"{lacking[0].manifest} has no {column}, but another manifest of the set {tables[0].name} has. Add "
+                "that column, or make it a set of its own."
+            )
+    return Corpus(tables)
+
+
+def _refuse_held_out_marks(table: Table, source: Source) -> None:
+    chosen_by = set(map(table.column_for, Condition(source.where).names)) if source.where else set()
+    for header in _SPLIT_COLUMNS:
+        column = table.column_for(header)
+        if column and column not in chosen_by and (marks := held_out_marks(table.categories(column)[1])):
+            raise ManifestError(
+                f"{table.manifest} is used for training, but its column {header} marks some rows as "
+                f"{name_some(marks)}. Choose the rows to train on with a source that has where=\"{header} == 'train'\"."
             )

@@ -16,6 +16,8 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import Options
 from speech_datamodule.sampling.batching import Batching
 
+# What the key of a table of windows adds to its source's.
+WINDOWS_KEY = " (windows)"
 _USUAL_SECONDS = 30.0
 _SHORTEST_SECONDS = 0.1
 # A shorter last window would be of no use to a model, and might not hold one frame.
@@ -107,7 +109,7 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
     windows = derived_table(
         cache, table, ["windows", size, overlap, step, checksum(seconds, "<f8"), checksum(lengths)], cut
     )
-    windows.key = f"{table.key} (windows)"
+    windows.key = table.key + WINDOWS_KEY
     return windows
 
 

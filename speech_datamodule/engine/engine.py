@@ -1,7 +1,6 @@
 """Joins a reader, a front end and a task, and provides the plans and the batch builders."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,8 +71,8 @@ class Engine:
         """The training data, or else the first evaluation set."""
         return Split(self, self.reader.first_corpus, is_training=bool(self.reader.splits["train"]))
 
-    def evaluation_split(self, table: Table, role: str = "val") -> Split:
-        return Split(self, functools.partial(Corpus, [table]), is_training=False, is_prediction=role == "predict")
+    def evaluation_split(self, corpus: Corpus, role: str = "val") -> Split:
+        return Split(self, lambda: corpus, is_training=False, is_prediction=role == "predict")
 
     def task_assets(self) -> Mapping[str, Any]:
         assets = self.store.assets
@@ -93,8 +92,12 @@ class Engine:
     # Plans
 
     def training(self) -> Training:
+        def plan() -> Training:
+            self.reader.require_no_leak()
+            return self.task.plan_training(self._checked(self.first_split()))
+
         self.reader.require("train")
-        training = self.store.once("training", lambda: self.task.plan_training(self._checked(self.first_split())))
+        training = self.store.once("training", plan)
         self.store.tell(training.warning)
         return training
 
@@ -124,9 +127,19 @@ class Engine:
     def served_rows(self) -> ServedRows:
         return self.store.once("served rows", lambda: ServedRows(self.reader.training_corpus()))
 
-    def evaluation(self, table: Table) -> Evaluation:
-        split = self.evaluation_split(table)
-        evaluation = self.store.once(("evaluation", table.key), lambda: self.task.plan_evaluation(self._checked(split)))
+    def evaluation_sets(self, role: str) -> list[Corpus]:
+        """Returns what each of the role's loaders reads. Rows that are scored must not have been trained on."""
+        sets = self.reader.served_sets(role)
+        if role != "predict":
+            for corpus in sets:
+                self.reader.require_no_leak(corpus)
+        return sets
+
+    def evaluation(self, corpus: Corpus) -> Evaluation:
+        def plan() -> Evaluation:
+            return self.task.plan_evaluation(self._checked(self.evaluation_split(corpus)))
+
+        evaluation = self.store.once(("evaluation", corpus.key), plan)
         self.store.tell(evaluation.warning)
         return evaluation
 
@@ -136,9 +149,9 @@ class Engine:
         self.reader.require("train")
         return self.store.once("builder", lambda: self._builder(self.first_split()))
 
-    def evaluation_builder(self, table: Table, role: str = "val") -> TaskBuilder:
-        split = self.evaluation_split(table, role)
-        return self.store.once(("builder", table.key, split.is_prediction), lambda: self._builder(split))
+    def evaluation_builder(self, corpus: Corpus, role: str = "val") -> TaskBuilder:
+        split = self.evaluation_split(corpus, role)
+        return self.store.once(("builder", corpus.key, split.is_prediction), lambda: self._builder(split))
 
     def context(self, split: Split) -> BuildContext:
         for name in self.run.extras:
@@ -162,11 +175,11 @@ class Engine:
                 self.training()
                 self.training_builder()
                 continue
-            for table in self.reader.served_tables(role):
-                self.evaluation(table)
+            for corpus in self.evaluation_sets(role):
+                self.evaluation(corpus)
                 # With no training data, a checkpoint may still supply the assets that a builder needs.
                 if has_training:
-                    self.evaluation_builder(table, role)
+                    self.evaluation_builder(corpus, role)
 
     def summary(self) -> str:
         splits = self.reader.splits
@@ -201,7 +214,8 @@ class Engine:
 
     def _made_assets(self) -> dict[str, Any]:
         def make() -> dict[str, Any]:
-            return plain_assets(self.task.make_assets(self.first_split()), f"{type(self.task).__name__}.make_assets")
+            made = self.task.make_assets(self.first_split().kept)
+            return plain_assets(made, f"{type(self.task).__name__}.make_assets")
 
         return self.store.once(_TASK_ASSETS, make)
 

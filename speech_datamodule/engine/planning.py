@@ -200,19 +200,25 @@ class Measured:
         )
 
     def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:
-        name, warnings = self.corpus.tables[0].name, []
+        name, warnings = self.corpus.tables[0].name, [exclusion_note(self.corpus, excluded)]
         rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
-        if excluded is not None and not len(rows):
-            raise SettingsError(
-                f"data.filter.exclude lists all {len(excluded)} row(s) of {name}, so it has nothing to evaluate. "
-                "Remove some of its ids from that file, or stop using this set."
-            )
-        if left_out := len(self.costs) - len(rows):
-            warnings.append(f"{name} leaves out {left_out} row(s) that are listed in data.filter.exclude.")
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
             warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
         tokens = self.tokens if self.caps.counts_tokens else None
-        return Evaluation(evaluation_batches(self.costs, rows, self.caps, tokens), " ".join(warnings))
+        return Evaluation(evaluation_batches(self.costs, rows, self.caps, tokens), " ".join(warnings).strip())
+
+
+def exclusion_note(corpus: Corpus, excluded: np.ndarray | None) -> str:
+    """Says how many rows an evaluation set leaves out, and refuses one that has none left."""
+    if excluded is None or not excluded.any():
+        return ""
+    name = corpus.tables[0].name
+    if excluded.all():
+        raise SettingsError(
+            f"data.filter.exclude lists all {len(excluded)} row(s) of {name}, so it has nothing to evaluate. "
+            "Remove some of its ids from that file, or stop using this set."
+        )
+    return f"{name} leaves out {excluded.sum()} row(s) that are listed in data.filter.exclude."
 
 
 def rows_per_batch(batching: Batching, seconds: float, step_seconds: float, subject: str) -> int:

@@ -13,7 +13,6 @@ from speech_datamodule.resume.fingerprint import (
     differences,
     of_evaluation,
     of_training,
-    setting_differences,
     table_fingerprint,
     upgraded,
 )
@@ -27,22 +26,10 @@ _UNSAVED = ("cache_dir", "loader", "on_change", "handle_signals", "allow_command
 # These are saved, but may change at a resume. The data that they point to is compared instead.
 _FREE_TO_CHANGE = (
     *("root", "train", "val", "test", "predict", "audio_root", "n_frames_unit", "manifest"),
-    *("extras", "on_error", "bad_rows", "seed_model", "windows"),
+    *("extras", "on_error", "bad_rows", "seed_model", "windows", "on_leak"),
 )
 # These can hold a user's own object. A tokenizer is compared by its behaviour instead.
 _COMPONENTS = ("task", "features", "transforms", "split_transforms", "augment", "tokens")
-# These decide what a model is given in evaluation.
-_INPUTS = (
-    "task",
-    "features",
-    "normalize",
-    "transforms",
-    "n_frames_per_step",
-    "spectrogram",
-    "sample_rate",
-    "channels",
-    "prompt",
-)
 
 
 class Record:
@@ -51,7 +38,7 @@ class Record:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._store = engine, engine.store
         # Read now, before any component is called, so that their counters and caches are as they will be at a resume.
-        self._components_at_first = self._components()
+        self.components_at_first = self._components()
 
     def saved_settings(self) -> dict[str, Any]:
         return describe({name: value for name, value in self._engine.settings.items() if name not in _UNSAVED})
@@ -60,7 +47,7 @@ class Record:
         fingerprint = excluded = None
         if self._store.has_made("training"):
             self._engine.make_assets()
-            fingerprint, at_first, now = self.fingerprint("train"), self._components_at_first, self._components()
+            fingerprint, at_first, now = self.fingerprint("train"), self.components_at_first, self._components()
             # A value that has changed inside a user's component since we were given it, such as a counter, is not a
             # setting.
             moved = {key for key, value in at_first.items() if now.get(key) != value}
@@ -95,12 +82,6 @@ class Record:
         self._engine.resumes_unchanged = not changes
         return changes
 
-    def warn_of_other_inputs(self, state: dict[str, Any]) -> None:
-        trained_with = (state["fingerprint"] or {}).get("settings", {})
-        saved = {name: value for name, value in trained_with.items() if name in _INPUTS}
-        if found := setting_differences(saved, self._compared_settings()):
-            self._store.tell(f"The model will get other inputs than it was trained on: {'; '.join(found)}.")
-
     def warn_of_unknown_tokens(self, saved: dict[str, Any]) -> None:
         """Warns if the tokenizer cannot encode the text of a manifest that the checkpoint did not train on."""
         engine, now = self._engine, self.fingerprint("train")["data"]
@@ -119,12 +100,15 @@ class Record:
 
     def _excluded(self) -> list[str] | None:
         """Returns which rows are excluded. `replay` needs this, since the file that lists them may be edited."""
-        if self._engine.run.filter.exclude is None:
-            return None
-        speech, corpus = self._engine.speech, self._engine.reader.training_corpus()
-        return self._store.once("exclusions", lambda: pack_counts(np.array(speech.excluded(corpus), np.int8)))
 
-    def _compared_settings(self) -> dict[str, Any]:
+        def pack() -> list[str] | None:
+            reader = self._engine.reader
+            excluded = reader.excluded(reader.training_corpus())
+            return None if excluded is None else pack_counts(excluded.astype(np.int8))
+
+        return self._store.once("exclusions", pack)
+
+    def compared_settings(self) -> dict[str, Any]:
         left_out = (*_UNSAVED, *_FREE_TO_CHANGE, *self._engine.asset_sources)
         kept = {name: value for name, value in self._engine.settings.items() if name not in left_out}
         return describe(kept, with_files=False)
@@ -144,19 +128,20 @@ class Record:
 
     def _fingerprint(self, role: str) -> dict[str, Any]:
         engine, reader = self._engine, self._engine.reader
-        tables = reader.served_tables(role)
+        sets = reader.served_sets(role)
+        tables = [table for corpus in sets for table in corpus.tables]
         data = list(map(self._table_fingerprint, tables))
         if role != "train":
-            plan = of_evaluation(map(engine.evaluation, tables)) | reader.plan_facts(Corpus(tables))
+            plan = of_evaluation(map(engine.evaluation, sets)) | reader.plan_facts(Corpus(tables))
             return {"settings": describe({"batching": engine.run.batching}), "data": data, "plan": plan}
         # Done now, since it needs the same digests, and saving a checkpoint must not depend on the cache.
         engine.served_rows()
         sounds = engine.front_end.other_sounds() if engine.front_end else {}
         return {
-            "settings": self._compared_settings(),
+            "settings": self.compared_settings(),
             "data": data,
             "plan": of_training(engine.training()) | reader.plan_facts(Corpus(tables)),
-            "components": self._components_at_first | engine.task.unsaved_settings(engine.first_split()),
+            "components": self.components_at_first | engine.task.unsaved_settings(engine.first_split()),
             "sounds": {key: [table_fingerprint(table, {}) for table in found] for key, found in sounds.items()},
         }
 

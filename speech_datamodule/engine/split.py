@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from speech_datamodule.engine.planning import Measured, duration_rules
+from speech_datamodule.engine.planning import Measured, duration_rules, exclusion_note, window_batches
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.table import Corpus
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
@@ -23,7 +23,8 @@ _LONGEST_PLANNED_SECONDS = 1e9
 class Split:
     """The rows of the training data, or of one evaluation set. `Task.lengths` and `Task.make_assets` are given one.
 
-    `len(split)` is its number of rows, before any filter.
+    `len(split)` is its number of rows, before any filter. `make_assets` alone is not shown the rows that
+    `filter.exclude` or `on_leak` leaves out.
 
     Members: `seconds`, `column`, `is_training`, `assets`.
 
@@ -74,6 +75,11 @@ class Split:
     def corpus(self) -> Corpus:
         return self._read()
 
+    @functools.cached_property
+    def kept(self) -> "Split":
+        """The same split without its excluded rows. Assets are made from this, and checked against it."""
+        return _KeptSplit(self)
+
     @property
     def is_only_predicted(self) -> bool:
         return self.engine.reader.is_only_predicted(self.corpus.tables[0])
@@ -81,6 +87,15 @@ class Split:
     @property
     def ticks(self) -> np.ndarray:
         return self.engine.speech.rows(self.corpus).lengths()
+
+    def spread(self, of_kept: np.ndarray) -> np.ndarray:
+        """Takes values for the rows of `kept` on the last axis, and puts zeros in for the excluded rows."""
+        excluded = self.engine.reader.excluded(self.corpus)
+        if excluded is None or of_kept.shape[-1] == len(self):
+            return of_kept
+        values = np.zeros((*of_kept.shape[:-1], len(self)), of_kept.dtype)
+        values[..., ~excluded] = of_kept
+        return values
 
     def corrects(self, fault: str) -> bool:
         """Whether to correct a fault that training plans had before version 3. A run that began with it keeps it."""
@@ -103,9 +118,7 @@ class Split:
 
     def filter_rules(self) -> dict[str, np.ndarray]:
         """Returns masks of the rows that data.filter drops for their id or their whole length, by reason."""
-        excluded = self.engine.speech.excluded(self.corpus)
-        rules = {} if excluded is None else {"listed in data.filter.exclude": excluded}
-        return rules | duration_rules(self.ticks, self.engine.run.filter)
+        return self.engine.speech.left_out.by_reason(self.corpus) | duration_rules(self.ticks, self.engine.run.filter)
 
     def plan_training(self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None) -> Training:
         engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
@@ -121,6 +134,10 @@ class Split:
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         return measured.evaluation(self.engine.speech.excluded(self.corpus))
 
+    def plan_windows(self, counts: np.ndarray, batch_rows: int) -> Evaluation:
+        note = exclusion_note(self.corpus, self.engine.speech.excluded(self.corpus))
+        return Evaluation(window_batches(counts, batch_rows), note)
+
     def _as_ticks(self, given: Any) -> np.ndarray:
         seconds = np.asarray(given, dtype=np.float64)
         if seconds.shape != (len(self),) or not ((seconds >= 0) & (seconds <= _LONGEST_PLANNED_SECONDS)).all():
@@ -129,3 +146,20 @@ class Split:
                 f"{len(self)} rows. Return one number of seconds for each row, which is finite and not negative."
             )
         return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)
+
+
+class _KeptSplit(Split):
+    def __init__(self, whole: Split) -> None:
+        def read() -> Corpus:
+            return whole.engine.reader.kept(whole.corpus)
+
+        super().__init__(whole.engine, read, is_training=whole.is_training, is_prediction=whole.is_prediction)
+        self._whole = whole
+
+    @property
+    def ticks(self) -> np.ndarray:
+        # Taken from the whole split, so that no header is read twice.
+        excluded = self.engine.reader.excluded(self._whole.corpus)
+        if excluded is None or len(self) == len(self._whole):
+            return self._whole.ticks
+        return self._whole.ticks[~excluded]

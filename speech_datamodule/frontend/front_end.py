@@ -99,6 +99,12 @@ class FrontEnd:
             raise SettingsError(
                 "Normalising by speaker needs all of a speaker's rows. Use data.predict with a manifest."
             )
+        width = self._extracted_width()
+        if not isinstance(self.features, Waveform) and width != self.features.feature_size:
+            raise SettingsError(
+                f"The model was trained on stored features of {width} bins, but data.features gives "
+                f"{self.features.feature_size}. Extract features as the corpus's were, and predict from their manifest."
+            )
         samples = resampled(
             samples if samples.dtype == np.int16 else samples.astype(np.float32),
             sample_rate,
@@ -234,12 +240,12 @@ class FrontEnd:
         """As in Kaldi, each set has its own statistics, so that speakers who are new in evaluation have them too."""
         if all("cmvn" in table.columns for table in corpus.tables):
             return SpeakerStatistics(self._reader.rows(corpus), {})
-        for table in corpus.tables:
+        for table in self._reader.kept(corpus).tables:
             if "" in table.categories("speaker")[1]:
                 raise SettingsError(
                     f"{table.manifest} has rows with no speaker. Fill them in, or choose another data/normalize."
                 )
-        rows = self.training_rows() if is_training else np.arange(len(corpus))
+        rows = self.training_rows() if is_training else self._reader.kept_rows(corpus)
         computed = self._store.once(
             ("speaker statistics", is_training, *(table.key for table in corpus.tables)),
             lambda: corpus_statistics(self._reader, corpus, rows, self._extracted_width(), by="speaker"),

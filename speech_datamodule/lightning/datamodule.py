@@ -1,7 +1,7 @@
 """The base of all our DataModules. It only connects an engine to Lightning's hooks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from speech_datamodule.corpus.reader import ROLES
+from speech_datamodule.engine.as_trained import AsTrained
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.frontend.front_end import FrontEnd
@@ -38,6 +39,7 @@ class BaseDataModule(ConfiguredDataModule):
     def _connect(self, engine: Engine) -> None:
         super()._connect(engine)
         self._tracker = Tracker(self, engine, self._record)
+        self._as_trained = AsTrained(engine, self._record)
         engine.store.rank = self._tracker.rank
 
     # Lightning's hooks
@@ -65,6 +67,7 @@ class BaseDataModule(ConfiguredDataModule):
             self._engine.store.tell(self._engine.training().report, is_warning=False)
 
     def train_dataloader(self) -> PlannedLoader:
+        self._as_trained.forget()
         if not self._tracker.unchecked_state:
             self._engine.require_sound_plan()
         return make_loader(TrainingSampler(self._tracker, self._engine.training_builder))
@@ -95,7 +98,7 @@ class BaseDataModule(ConfiguredDataModule):
         # Evaluating a checkpoint needs its assets, and neither its training data nor its position in them.
         is_evaluating = running_stage(self._tracker.running_trainer()) not in (None, "fit")
         if is_evaluating or not self._engine.reader.splits["train"]:
-            self._record.warn_of_other_inputs(state_dict)
+            self._as_trained.load(state_dict)
         else:
             self._tracker.restore(state_dict, self._record.changes_since(state_dict["fingerprint"]))
 
@@ -183,6 +186,8 @@ class BaseDataModule(ConfiguredDataModule):
     # Internals
 
     def _prepare(self, roles: Sequence[str]) -> None:
+        if roles == _ROLES_OF_STAGE["fit"]:
+            self._as_trained.forget()
         self._engine.prepare(roles)
         if "train" in roles and self._engine.reader.splits["train"]:
             # Now, so that saving a checkpoint needs nothing from the cache.
@@ -190,14 +195,15 @@ class BaseDataModule(ConfiguredDataModule):
 
     def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
         engine, loaders = self._engine, []
-        for table in engine.reader.served_tables(role):
-            builder, orders = functools.partial(engine.evaluation_builder, table, role), engine.evaluation(table).orders
-            loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, table.key, orders)))
+        self._as_trained.require_same_inputs()
+        for corpus in engine.evaluation_sets(role):
+            builder = functools.partial(engine.evaluation_builder, corpus, role)
+            orders = engine.evaluation(corpus).orders
+            loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, corpus.key, orders)))
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def _adopt(self, state: dict[str, Any], *, with_position: bool) -> None:
-        self._engine.store.restore(state["assets"])
-        self._record.warn_of_other_inputs(state)
+    def _adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
+        self._as_trained.adopt(state, overrides)
         if with_position:
             self._tracker.restore(state, changes="")
             self._tracker.unchecked_state = state
@@ -218,6 +224,7 @@ class FrontEndDataModule(BaseDataModule):
             waveform: Mono samples from -1 to 1.
             sample_rate: Their sample rate. They are resampled if the features need another.
         """
+        self._as_trained.require_same_inputs()
         return self._front_end.inputs_from(waveform, sample_rate)
 
     @property

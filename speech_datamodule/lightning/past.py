@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import DataError
@@ -55,6 +54,7 @@ def _rebuilt(
     engine.store.restore(state["assets"])
     if period["excluded"]:
         corpus, size = engine.reader.training_corpus(), sum(one["rows"] for one in period["fingerprint"]["data"])
-        rows = np.flatnonzero(unpack_counts(period["excluded"], size)[: len(corpus)])
-        engine.speech.listed_ids = pa.array(corpus.texts("id", rows), pa.large_string())
+        is_excluded = np.zeros(len(corpus), dtype=bool)
+        is_excluded[:size] = unpack_counts(period["excluded"], size)[: len(corpus)]
+        engine.speech.left_out.fix(corpus, is_excluded)
     return engine, module._record.changes_since(period["fingerprint"])

@@ -85,7 +85,7 @@ class PredictionWriter(Callback):
         corpus, rows = loader.rank_sampler.builder().corpus, _rows_of(batch)
         starts = _member(batch, "start_seconds")
         if starts is None and corpus.has(WINDOW_START):
-            starts = [corpus.value(WINDOW_START, row) for row in rows]
+            starts = [corpus.value(WINDOW_START, row) or 0.0 for row in rows]
         for place, (row, result) in enumerate(zip(rows, _results(outputs, len(rows)), strict=True)):
             ours = {"source": corpus.tables[0].name} if len(loaders) > 1 else {}
             ours["id"] = corpus.value("id", row)

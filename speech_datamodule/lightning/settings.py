@@ -92,7 +92,7 @@ class ConfiguredDataModule(LightningDataModule):
         vars(self).update({name: engine.settings[name] for name in self._arguments if self._is_attribute(name)})
         vars(self).setdefault("root", engine.reader.paths.root)
 
-    def _adopt(self, state: dict[str, Any], *, with_position: bool) -> None:
+    def _adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
         """Takes a checkpoint's assets, and perhaps its position in training, without reading the corpus."""
         raise NotImplementedError
 
@@ -128,12 +128,13 @@ class ConfiguredDataModule(LightningDataModule):
 
         Args:
             path: The checkpoint's path or URL, or the folder of a sharded checkpoint.
-            **overrides: Arguments that replace the saved ones, such as `predict`. The tokenizer, statistics and labels
-                are always the checkpoint's. Objects and functions of your own must be passed again.
+            **overrides: Arguments that replace the saved ones, such as `predict`. Objects and functions of your own
+                must be passed again. Another tokenizer, other statistics or other labels are refused, and so is
+                evaluation with other features.
         """
         state = state_in(read_plain(path, overrides.get("remote")), path, cls._kind)
         module = cls._from_settings(state, overrides)
-        module._adopt(state, with_position=False)
+        module._adopt(state, overrides, with_position=False)
         return module
 
     @classmethod
@@ -173,7 +174,7 @@ class ConfiguredDataModule(LightningDataModule):
                 raise
             # This subclass chooses its own settings.
             module = cls(**overrides)
-        module._adopt(state, with_position=True)
+        module._adopt(state, overrides, with_position=True)
         return module
 
     @classmethod

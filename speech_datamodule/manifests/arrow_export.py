@@ -36,7 +36,7 @@ def as_arrow(table: Table, locator: Locator) -> pa.Table:
         cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
         if table.is_text(column) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
             cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
-        shown[name] = _absolute(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
+        shown[name] = absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
     if table.facts.ids == "made":
         shown[IDENTITY] = identities(table)
     if TEXT_PROBLEM in shown:
@@ -64,7 +64,7 @@ def _typed(column: str, cells: pa.Array) -> pa.Array:
     return cells
 
 
-def _absolute(locations: pa.Array, locator: Locator) -> pa.Array:
+def absolute_locations(locations: pa.Array, locator: Locator) -> pa.Array:
     """Makes relative paths absolute. Only the first file of each folder is looked for, and the rest follow it."""
     folders = locator.folders
 

@@ -127,10 +127,21 @@ def mixed_splits(names: Iterable[str]) -> list[str]:
     """If the names mention more than one of training, validation and test, returns an example of each."""
     examples: dict[frozenset[str], str] = {}
     for name in names:
-        words = re.findall("[a-z]+", name.lower())
-        if roles := frozenset(_ROLE_WORDS[word] for word in words if word in _ROLE_WORDS):
+        if roles := _roles_in(name):
             examples.setdefault(roles, name)
     return list(examples.values()) if len(examples) > 1 else []
+
+
+def held_out_marks(marks: Sequence[str]) -> list[str]:
+    """Returns the values of a column that mark rows for validation or test, unless all its rows are marked alike."""
+    roles = list(map(_roles_in, marks))
+    if len(set(roles)) == 1:
+        return []
+    return [mark for mark, found in zip(marks, roles, strict=True) if found and "train" not in found]
+
+
+def _roles_in(name: str) -> frozenset[str]:
+    return frozenset(_ROLE_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _ROLE_WORDS)
 
 
 def _matches(pattern: Path) -> list[Path]:

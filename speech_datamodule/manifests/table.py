@@ -208,6 +208,10 @@ class Corpus:
     def __len__(self) -> int:
         return self.starts[-1]
 
+    @property
+    def key(self) -> str:
+        return " + ".join(table.key for table in self.tables)
+
     def locate(self, row: int) -> tuple[int, int]:
         """Returns the number of the table that holds the row, and the row's index in it."""
         number = bisect.bisect_right(self.starts, row) - 1

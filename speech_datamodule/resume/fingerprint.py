@@ -78,7 +78,7 @@ def differences(
     found = list(_of_manifests(first["data"], second["data"], f"data.{role}", wording))
     plans = first["plan"], second["plan"]
     if not found and _differ(*plans, "excluded"):
-        found.append("the file in data.filter.exclude names other rows")
+        found.append("the file in data.filter.exclude names other rows, or data.on_leak drops others")
     found += setting_differences(first["settings"], second["settings"], wording)
     if not found:
         for key in sorted(first.get("sounds", {}).keys() & second.get("sounds", {}).keys()):

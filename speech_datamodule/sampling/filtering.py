@@ -24,8 +24,9 @@ class Filter(Options):
         ctc_subsampling: Drops rows that are too short for CTC. Set it to the number of input steps that your model
             joins into one output. A row is dropped if its outputs (its input steps divided by this, rounded down) are
             fewer than its tokens plus the blanks needed between repeated tokens.
-        exclude: A file of ids to leave out, one on each line, such as `speech-datamodule check` writes. It is read
-            once, so an edit during a run takes effect at the next resume.
+        exclude: A file of rows to leave out, such as `speech-datamodule check` writes. A line is an id, with its source
+            before it if another source has that id too: see docs/evaluation.md. The file is read once, so an edit
+            during a run takes effect at the next resume.
 
     Example:
         data = SpeechToTextDataModule(root="corpus", train="train_en", filter=Filter(min_seconds=0.5, max_seconds=20))

@@ -38,7 +38,9 @@ class BatchFields:
         return self.corpus.texts(name, np.array(rows)) if self.corpus.has(name) else None
 
     def window_starts(self, rows: Sequence[int]) -> list[float]:
-        return [self.corpus.value(WINDOW_START, row) for row in rows] if self._has_windows else [0.0] * len(rows)
+        if not self._has_windows:
+            return [0.0] * len(rows)
+        return [self.corpus.value(WINDOW_START, row) or 0.0 for row in rows]
 
 
 class BuiltInTask(Task):

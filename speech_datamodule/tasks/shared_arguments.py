@@ -12,7 +12,8 @@ EVERY_DATAMODULE = {
     "and then beside the manifest. None is the folder in which the job was launched.",
     "train": "The training data: a split's name (`dev` finds `dev.tsv`), a manifest, a corpus's folder, plain audio or "
     "a `Source`. Give several as a list, or as one string with commas. See docs/sources.md.",
-    "val": "The validation data, given like `train`. Each set gets a loader of its own.",
+    "val": "The validation data, given like `train`. Each set gets a loader of its own, and `Source([a, b])` makes one "
+    "set of several manifests.",
     "test": "The test data, given like `train`. Each set gets a loader of its own.",
     "predict": "The data to predict on, given like `train`. It needs no text or labels. See docs/prediction.md.",
     "batching": "The size, order and shape of batches: a `Batching`, or a mapping of its options.",
@@ -37,6 +38,8 @@ EVERY_DATAMODULE = {
 
 SOME_DATAMODULES = {
     "mixing": "How often each language or corpus is drawn: a `Mixing`, or a mapping of its options.",
+    "on_leak": "What happens if a row of `val` or `test` has the same audio and span as a training row. `raise` "
+    "refuses the run. `drop` leaves those rows out of training, and `keep` trains on them. See docs/evaluation.md.",
     "windows": "How long recordings are cut for prediction: a `Windows`, or a mapping of its options.",
     "manifest": "How manifests are read: a `Manifest`, or a mapping of its options.",
     "n_frames_unit": "What a TSV's `n_frames` column counts: `frames`, or `samples` at the features' sample rate. "

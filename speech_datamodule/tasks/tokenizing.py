@@ -80,7 +80,7 @@ def make_tokenizer_asset(
         model = options.model and _model_file(str(options.model), reader)
         if options.trains:
             sources = texts()
-            prompts = Prompts(prompt, reader.tables("train")) if prompt else None
+            prompts = Prompts(prompt, reader.asset_corpus().tables) if prompt else None
             model = trained_model(sources, options, alpha, reader.store.cache, prompts)
         source = load_tokenizer(model, options.dictionary and reader.paths.file(options.dictionary), options.steps)
         if (
@@ -161,7 +161,7 @@ def token_counts(
     """
     behaviour = [digest(asset), fingerprint(targets.tokenizer), targets.kind, targets.tag]
     behaviour += [prompts.prompt.template] if prompts else []
-    behaviour += [{"sampled": True}] if targets.sampling is not None else []
+    behaviour += ["sampled"] if targets.sampling is not None else []
     count = functools.partial(_count_tokens, targets, prompts)
     return counted(table, count, loader, cache, [table.cached.name, behaviour])
 

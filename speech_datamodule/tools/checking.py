@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speech_datamodule.cache import digest, write_whole
+from speech_datamodule.corpus.exclude_file import exclusion_line
+from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import CacheError, DataError, RanksDifferError, WorkerError
 from speech_datamodule.job import Job
@@ -19,7 +21,7 @@ from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.resume.agreement import summarize_assets
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.resume.own_settings import own_settings
-from speech_datamodule.tools.examining import Examination, Examined, RowProblems
+from speech_datamodule.tools.examining import FAILURES, Examination, Examined, RowProblems
 from speech_datamodule.tools.preparing import read_lengths_of
 from speech_datamodule.tools.repeats import find_repeats
 from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
@@ -35,6 +37,8 @@ class Finding(NamedTuple):
     split: str
     id: str | None
     message: str
+    # The line of the exclude file that leaves the row out, if that is the remedy.
+    exclusion: str | None = None
 
 
 class _Check:
@@ -57,7 +61,7 @@ class _Check:
                     with self._job.together():
                         read_lengths_of(self._engine, key, self._job)
                         for table in reader.tables_of(key):
-                            self._examine(table, role == "train")
+                            self._examine(table, role)
                 except (CacheError, RanksDifferError, WorkerError):
                     # These say nothing about the data, and the receipts must stay for the next run.
                     raise
@@ -68,7 +72,7 @@ class _Check:
         return [part for part in self._parts if isinstance(part, Examined)]
 
     def findings(self) -> Iterator[Finding]:
-        repeats_of_tables = iter(find_repeats(self.examined()))
+        repeats_of_tables = iter(find_repeats(self.examined(), self._engine))
         for part in self._parts:
             if isinstance(part, Finding):
                 yield part
@@ -77,21 +81,33 @@ class _Check:
             for row in sorted(part.problems.keys() | repeats.keys()):
                 name, own = table.value("id", row), part.problems.get(row, RowProblems([], []))
                 for severity, kind, message in (*own.of_loading, *repeats.get(row, ()), *own.of_fit):
-                    yield Finding(severity, kind, table.name, name, message)
+                    is_remedy = severity == "error" and self._may_exclude(table, row, kind)
+                    line = exclusion_line(part.role, table, name) if is_remedy else None
+                    yield Finding(severity, kind, table.name, name, message, line)
 
-    def _examine(self, table: Table, is_training: bool) -> None:
+    def _may_exclude(self, table: Table, row: int, kind: str) -> bool:
+        """A score is comparable only over the whole set, so evaluation loses no row that can be served."""
+        engine, reader = self._engine, self._engine.reader
+        if not engine.is_speech:
+            return False
+        if kind in FAILURES or not any(table.key in reader.splits[role] for role in ROLES[1:]):
+            return True
+        needs_text = engine.task.needs_text and not reader.is_only_predicted(table)
+        return Corpus([table]).problem(row, needs_text=needs_text) is not None
+
+    def _examine(self, table: Table, role: str) -> None:
         examination, assets = Examination(self._engine, table, self._job), self._assets(table)
         if examination.rows:
             require_same_lengths(examination.rows, self._job)
         require_same(self._job, {"the tokenizer or the labels": assets})
         if self._job.rank == 0:
             key = [_RECEIPT_VERSION, table.key, self._version(table), examination.piece_size, self._settings, assets]
-            self._parts.append(found := Examined(table, is_training))
+            self._parts.append(found := Examined(table, role))
             examination.run(found, Receipts(self._output / f".check-{digest(key)}.receipts"))
         else:
             examination.run(None, None)
         # On every rank, since it can make assets, which are compared again at the next table.
-        self._parts += self._of_whole_table(table, is_training)
+        self._parts += self._of_whole_table(table, role == "train")
 
     def _version(self, table: Table) -> object:
         if not self._engine.is_speech:
@@ -107,7 +123,7 @@ class _Check:
         return {name: summary["digest"] for name, summary in summarize_assets(engine.store.assets).items()}
 
     def _of_whole_table(self, table: Table, is_training: bool) -> Iterator[Finding]:
-        for severity, kind, message in self._engine.task.check_split(self._engine.evaluation_split(table)):
+        for severity, kind, message in self._engine.task.check_split(self._engine.evaluation_split(Corpus([table]))):
             yield Finding(severity, kind, table.name, None, message)
         speakers = set(Corpus([table]).distinct("speaker"))
         if is_training:
@@ -138,9 +154,8 @@ def _report(run: _Check, output: Path) -> tuple[str, int]:
     errors = [finding for finding in findings if finding.severity == "error"]
     report = {"rows": rows, "errors": len(errors), "findings": [finding._asdict() for finding in findings]}
     write_whole(output / "report.json", json.dumps(report, ensure_ascii=False, indent=1).encode())
-    write_whole(
-        output / "exclude.txt", "".join(f"{name}\n" for name in dict.fromkeys(f.id for f in errors if f.id)).encode()
-    )
+    lines = dict.fromkeys(f"{finding.exclusion}\n" for finding in errors if finding.exclusion)
+    write_whole(output / "exclude.txt", "".join(lines).encode())
     # We cannot detect an audio file that was changed in place, so only an interrupted run keeps its results.
     for path in output.glob(".check-*.receipts"):
         Receipts(path).remove()
@@ -159,6 +174,8 @@ def _summary(findings: list[Finding], rows: int, output: Path) -> str:
     counts = Counter(finding.severity for finding in findings)
     totals = ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning"))
     lines.append(f"{rows} rows: {totals}. See {output / 'report.json'}.")
-    if any(finding.severity == "error" and finding.id for finding in findings):
+    if any(finding.exclusion for finding in findings):
         lines.append(f"To leave out the rows with errors, set data.filter.exclude={output / 'exclude.txt'}")
+    if kept := {(one.split, one.id) for one in findings if one.severity == "error" and one.id and not one.exclusion}:
+        lines.append(f"{len(kept)} row(s) with errors are not in exclude.txt, so that evaluation stays whole.")
     return "\n".join(lines)

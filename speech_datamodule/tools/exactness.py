@@ -12,7 +12,6 @@ import torch
 
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.lightning.datamodule import BaseDataModule
-from speech_datamodule.lightning.settings import engine_of
 
 _ADVICE = "A task or transform must keep no state between rows, and take its random numbers from draw.generator."
 
@@ -72,9 +71,9 @@ def _training(data: BaseDataModule) -> Iterator[Any]:
 def _evaluation_loaders(data: BaseDataModule) -> dict[str, Any]:
     found = {}
     for role in ("val", "test", "predict"):
-        loaders, tables = getattr(data, f"{role}_dataloader")(), engine_of(data).reader.served_tables(role)
-        for table, loader in zip(tables, loaders if isinstance(loaders, list) else [loaders], strict=True):
-            found[f"{role} ({table.name})"] = loader
+        loaders, names = getattr(data, f"{role}_dataloader")(), data.split_names(role)
+        for name, loader in zip(names, loaders if isinstance(loaders, list) else [loaders], strict=True):
+            found[f"{role} ({name})"] = loader
     return found
 
 

@@ -29,7 +29,7 @@ _SILENT_PEAK = 10 ** (-60 / 20)
 _CLIPPED_LEVEL, _CLIPPED_SHARE = 0.999, 0.01
 _CHARACTERS_PER_SECOND = (0.5, 40)
 _ROWS_PER_ORDER = 32
-_FAILURES = _UNREADABLE, _WRONG_LENGTH = "unreadable", "wrong length"
+FAILURES = _UNREADABLE, _WRONG_LENGTH = "unreadable", "wrong length"
 
 # All that is kept of a good row: a hash of its id, and 12 bytes of a hash of its samples, or zeros if it has none.
 HASHES = np.dtype([("id", "<u8"), ("audio", "<u8"), ("more_audio", "<u4")])
@@ -44,8 +44,8 @@ class RowProblems(NamedTuple):
 class Examined:
     """What was found in the first `count` rows of a table."""
 
-    def __init__(self, table: Table, is_training: bool) -> None:
-        self.table, self.is_training, self.count = table, is_training, 0
+    def __init__(self, table: Table, role: str) -> None:
+        self.table, self.role, self.count = table, role, 0
         self.hashes = np.zeros(len(table), HASHES)
         self.problems: dict[int, RowProblems] = {}
 
@@ -67,7 +67,7 @@ class Examined:
         rows = (
             row
             for row, found in self.problems.items()
-            if row < before and any(problem.kind in _FAILURES for problem in found.of_loading)
+            if row < before and any(problem.kind in FAILURES for problem in found.of_loading)
         )
         return np.fromiter(rows, np.int64)
 
@@ -122,7 +122,7 @@ class Examination:
         corpus = Corpus([table])
         self._engine, self._table, self._job = engine, table, job
         self.rows = engine.speech.rows(corpus) if engine.is_speech and not table.facts.synthesis_stage else None
-        builder = None if engine.task.reads_only_mono_audio(table) else engine.evaluation_builder(table)
+        builder = None if engine.task.reads_only_mono_audio(table) else engine.evaluation_builder(corpus)
         self._examiner = _Examiner(BuildContext.of(engine.reader, corpus), self.rows, builder)
         self._cores = job.cores()
         self.piece_size = rows_per_piece(len(table), _ROWS_PER_ORDER)

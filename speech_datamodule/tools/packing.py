@@ -60,6 +60,8 @@ def pack(
     warn_if_no_kernels()
     read_lengths(engine, job)
     engine.reader.first_corpus()
+    # A pack's rows are copies, so a leak could no longer be seen in it.
+    engine.reader.require_no_leak()
     tables = {
         table.key: table
         for key in itertools.chain(*engine.reader.splits.values())
@@ -127,8 +129,7 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
         raise SettingsError(
             "Synthesis computes its spectrograms from the waveform that it serves. Set pack.content=audio."
         )
-    excluded = engine.speech.excluded(corpus)
-    kept = np.arange(len(table)) if excluded is None else np.flatnonzero(~excluded)
+    kept = engine.speech.kept_rows(corpus)
     require_same_lengths(rows, job)
     require_same(job, {f"the rows that data.filter.exclude leaves of {table.name}": checksum(kept)})
     lengths = rows.lengths()[kept]
@@ -137,7 +138,7 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
     source = [table.cached.name, rows.locators[0].folders, rows.declared[0].unit]
     # Each node may have a copy of the manifest, which its cache knows by another name.
     key = job.broadcast(digest([packed.VERSION, source, settings]))
-    context = engine.context(engine.evaluation_split(table))
+    context = engine.context(engine.evaluation_split(corpus))
     files = (
         functools.partial(_record_files, table, rows.locators[0])
         if is_metadata

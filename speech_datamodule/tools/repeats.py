@@ -1,20 +1,21 @@
-"""The part of `check` that compares rows: repeated ids, and evaluation audio that training has too."""
+"""The part of `check` that compares rows: repeated ids, and training audio that evaluation has too."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.tool_support import Problem
 from speech_datamodule.tools.examining import Examined
 
 _LOOKED_UP_AT_ONCE = 1 << 20
 
 
-def find_repeats(tables: Sequence[Examined]) -> list[dict[int, list[Problem]]]:
+def find_repeats(tables: Sequence[Examined], engine: Engine) -> list[dict[int, list[Problem]]]:
     """Returns each table's problems, by row. Only rows whose hashes recur become Python objects."""
     found: list[dict[int, list[Problem]]] = [defaultdict(list) for _ in tables]
-    for number, row, problem in (*_repeated_ids(tables), *_shared_audio(tables)):
+    for number, row, problem in (*_repeated_ids(tables), *_shared_audio(tables, engine)):
         found[number][row].append(problem)
     return found
 
@@ -33,22 +34,32 @@ def _repeated_ids(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Proble
             seen.add(name)
 
 
-def _shared_audio(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Problem]]:
+def _shared_audio(tables: Sequence[Examined], engine: Engine) -> Iterator[tuple[int, int, Problem]]:
+    """Yields the training rows that have an evaluation row's samples, or its file and span."""
+    if not engine.is_speech:
+        return
+    left_out = engine.speech.left_out
+    held_out = [one for one in tables if one.role in ("val", "test") and not left_out.is_trained_on_whole(one.table)]
     repeated = _recurring([examined.hashes["audio"][: examined.count] for examined in tables])
-    training: dict[tuple[int, int], str] = {}
-    for number, examined in enumerate(tables):
-        for row in _rows_with(examined, "audio", repeated[repeated != 0]):
-            content = examined.hashes[row].item()[1:]
-            if examined.is_training:
-                training[content] = examined.table.value("id", row)
-            elif content in training:
-                yield (
-                    number,
-                    row,
-                    Problem(
-                        "error", "shared audio", f"It has the same audio as the training row {training[content]!r}."
-                    ),
-                )
+    repeated = repeated[repeated != 0]
+    with_content = {
+        one.hashes[row].item()[1:]: f"the row {one.table.value('id', row)!r} of {one.table.name}"
+        for one in held_out
+        for row in _rows_with(one, "audio", repeated)
+    }
+    for number, trained in enumerate(tables):
+        if trained.role != "train":
+            continue
+        twins = {
+            row: f"a row of {one.table.name}"
+            for one in held_out
+            for row in left_out.shared_rows(trained.table, one.table).tolist()
+        }
+        for row in _rows_with(trained, "audio", repeated):
+            if twin := with_content.get(trained.hashes[row].item()[1:]):
+                twins[row] = twin
+        for row, twin in twins.items():
+            yield number, row, Problem("error", "shared audio", f"It has the same audio as {twin}.")
 
 
 def _recurring(parts: list[np.ndarray]) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from speech_datamodule.corpus.left_out import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.row import checked_channels
@@ -89,6 +90,7 @@ class AudioDataModule(FrontEndDataModule):
         on_error: OnError = "raise",
         bad_rows: BadRows | Group = None,
         on_change: OnChange = "raise",
+        on_leak: OnLeak = "raise",
         handle_signals: bool = True,
         loader: Loader | Group = None,
         cache_dir: PathLike | None = None,

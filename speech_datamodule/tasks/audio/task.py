@@ -9,7 +9,7 @@ import torch
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
 from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span, true_lengths
-from speech_datamodule.engine.planning import rows_per_batch, window_batches
+from speech_datamodule.engine.planning import rows_per_batch
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview
@@ -76,10 +76,11 @@ class AudioTask(FrontEndTask):
                 table.require_column(name)
         labels = RowLabels(corpus, self._label, split.assets["labels"]) if self._label else None
         self._labels = labels if labels and labels.has_any else None
-        if labels and labels.unknown:
+        unknown = RowLabels(split.kept.corpus, self._label, split.assets["labels"]).unknown if self._label else []
+        if unknown:
             split.engine.store.tell(
-                f"{corpus.tables[0].manifest} has {len(labels.unknown)} label(s) that training lacks: "
-                f"{name_some(labels.unknown)}. They are given {UNKNOWN_LABEL}."
+                f"{corpus.tables[0].manifest} has {len(unknown)} label(s) that training lacks: "
+                f"{name_some(unknown)}. They are given {UNKNOWN_LABEL}."
             )
 
     def load(self, row: Row, draw: Draw) -> _Item:
@@ -192,7 +193,7 @@ class AudioTask(FrontEndTask):
     def plan_evaluation(self, split: Split) -> Evaluation:
         if self._crop.evaluation == "whole" or not self._cropper.size:
             return super().plan_evaluation(split)
-        return Evaluation(window_batches(self._window_counts(split), self._crops_per_batch(split, self._cropper.size)))
+        return split.plan_windows(self._window_counts(split), self._crops_per_batch(split, self._cropper.size))
 
     def _crops_per_batch(self, split: Split, size: int) -> int:
         engine = split.engine
@@ -209,8 +210,7 @@ class AudioTask(FrontEndTask):
 
     def _window_counts(self, split: Split) -> np.ndarray:
         reader = split.engine.speech
-        excluded = reader.excluded(split.corpus)
-        kept = np.arange(len(split)) if excluded is None else np.flatnonzero(~excluded)
+        kept = reader.kept_rows(split.corpus)
         counts = np.zeros(len(split), dtype=np.int64)
         counts[kept] = self._cropper.window_counts(true_lengths(reader.rows(split.corpus), kept, reader.store.cache))
         return counts

@@ -54,10 +54,12 @@ class RandomSpans:
 class WindowSpans:
     """Whole utterances for evaluation, or windows that cover them. The last one is moved back to end with the row."""
 
-    def __init__(self, options: Chunks, frames: np.ndarray) -> None:
+    def __init__(self, options: Chunks, frames: np.ndarray, excluded: np.ndarray | None) -> None:
         self._size = options.window_frames or WHOLE
         self._shift = options.window_shift or self._size
         self.counts = 1 + -(-np.maximum(frames - self._size, 0) // self._shift)
+        if excluded is not None:
+            self.counts[excluded] = 0
         self._firsts = np.cumsum(self.counts) - self.counts
 
     def requests(self, order: WorkOrder) -> CropRequests:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from speech_datamodule.corpus.labels import count_classes
+from speech_datamodule.corpus.left_out import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
@@ -82,6 +83,7 @@ class KaldiChunkDataModule(FrontEndDataModule):
         on_error: OnError = "raise",
         bad_rows: BadRows | Group = None,
         on_change: OnChange = "raise",
+        on_leak: OnLeak = "raise",
         handle_signals: bool = True,
         loader: Loader | Group = None,
         cache_dir: PathLike | None = None,

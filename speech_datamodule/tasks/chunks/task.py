@@ -11,7 +11,7 @@ from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.sounds import fitted
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.planning import dropped_warning, rows_per_batch, window_batches
+from speech_datamodule.engine.planning import dropped_warning, rows_per_batch
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview
@@ -47,9 +47,9 @@ class Chunking(FrontEndTask):
             assert isinstance(plan, ChunkPlan)
             self._spans = RandomSpans(self._options, plan.stride, engine.run.seed)
         else:
-            self._spans = WindowSpans(self._options, _declared_frames(split))
+            self._spans = self._windows(split)
         self._labels = self.labels(engine) if split.corpus.has("label") else None
-        if self._labels is not None and (unknown := unknown_labels(split.corpus, "label", self._labels)):
+        if self._labels is not None and (unknown := unknown_labels(split.kept.corpus, "label", self._labels)):
             engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
             first = next(iter(self._labels))
@@ -173,9 +173,10 @@ class Chunking(FrontEndTask):
     def plan_evaluation(self, split: Split) -> Evaluation:
         if (size := self._options.window_frames) is None:
             return split.plan_evaluation(split.measure())
-        split.engine.run.filter.require_unset("windows cover every row", "exclude")
-        counts = WindowSpans(self._options, _declared_frames(split)).counts
-        return Evaluation(window_batches(counts, _chunks_per_batch(split.engine, size)))
+        return split.plan_windows(self._windows(split).counts, _chunks_per_batch(split.engine, size))
+
+    def _windows(self, split: Split) -> WindowSpans:
+        return WindowSpans(self._options, _declared_frames(split), split.engine.reader.excluded(split.corpus))
 
     # Assets
 
@@ -186,7 +187,7 @@ class Chunking(FrontEndTask):
     @staticmethod
     def labels(engine: Engine) -> Mapping[str, int]:
         def number() -> dict[str, int]:
-            corpus = engine.reader.first_corpus()
+            corpus = engine.reader.asset_corpus()
             are_numbers = all(table.facts.has_numbered_labels for table in corpus.tables)
             numbers = number_labels(corpus, "label", are_numbers=are_numbers)
             return (

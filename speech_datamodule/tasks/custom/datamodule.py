@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from speech_datamodule.components import component
+from speech_datamodule.corpus.left_out import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows
@@ -90,6 +91,7 @@ class TaskDataModule(FrontEndDataModule):
         on_error: OnError = "raise",
         bad_rows: BadRows | Group = None,
         on_change: OnChange = "raise",
+        on_leak: OnLeak = "raise",
         handle_signals: bool = True,
         loader: Loader | Group = None,
         cache_dir: PathLike | None = None,

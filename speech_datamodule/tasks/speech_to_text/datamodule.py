@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from speech_datamodule.corpus.left_out import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows
@@ -95,6 +96,7 @@ class SpeechToTextDataModule(FrontEndDataModule):
         on_error: OnError = "raise",
         bad_rows: BadRows | Group = None,
         on_change: OnChange = "raise",
+        on_leak: OnLeak = "raise",
         handle_signals: bool = True,
         loader: Loader | Group = None,
         cache_dir: PathLike | None = None,

@@ -83,7 +83,7 @@ class SpeechToText(FrontEndTask):
         self._targets = (
             self._targets_of(split, samples=split.is_training) if self._encodes_text or self._prompt else None
         )
-        for table in corpus.tables if self._targets and split.is_training else ():
+        for table in split.kept.corpus.tables if self._targets and split.is_training else ():
             split.engine.store.tell(text_checks.check_unknown_tokens(table, self.tokenizer(split.engine)))
         self._prompts = self._prompts_of(split)
         # Another tokenizer than ours may choose its tokens at random, which no plan can allow for.
@@ -189,8 +189,9 @@ class SpeechToText(FrontEndTask):
     def _token_counts(self, split: Split, samples: bool = False) -> np.ndarray:
         targets, prompts = self._targets_of(split, samples), self._prompts_of(split)
         asset, cache = self._tokenizer_asset(split.engine), split.engine.store.cache
-        tables, loader = split.corpus.tables, split.engine.run.loader
-        return as_columns([tokenizing.token_counts(one, targets, prompts, asset, cache, loader) for one in tables])
+        tables, loader = split.kept.corpus.tables, split.engine.run.loader
+        counts = [tokenizing.token_counts(table, targets, prompts, asset, cache, loader) for table in tables]
+        return split.spread(as_columns(counts))
 
     def columns_read(self, table: Table) -> list[str]:
         return self._prompt.columns if self._prompt else []
@@ -213,7 +214,7 @@ class SpeechToText(FrontEndTask):
         def number() -> dict[str, int]:
             if isinstance(source := self._speaker_source, str):
                 return read_name_list(engine.reader.paths.file(source))
-            return number_labels(engine.reader.first_corpus(), "speaker") if source else {}
+            return number_labels(engine.reader.asset_corpus(), "speaker") if source else {}
 
         return engine.store.asset("speakers", number)
 
@@ -223,7 +224,7 @@ class SpeechToText(FrontEndTask):
                 raise SettingsError(
                     "There is no tokenizer. Set data.tokenizer.model or data.train, or use from_checkpoint."
                 )
-            return list(map(Texts.of_table, engine.reader.tables("train")))
+            return list(map(Texts.of_table, engine.reader.asset_corpus().tables))
 
         def make() -> dict[str, Any]:
             source, alpha = self._tokenizer_source, engine.mixing.alpha
@@ -234,20 +235,20 @@ class SpeechToText(FrontEndTask):
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
         sampling = self._sampling if samples else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
-        split.engine.store.tell(text_checks.check_language_tags(targets, split.corpus))
+        split.engine.store.tell(text_checks.check_language_tags(targets, split.kept.corpus))
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:
         if self._prompt is None:
             return None
         prompts = PromptEncoder(self._prompt, self.tokenizer(split.engine))
-        for table in split.corpus.tables:
+        for table in split.kept.corpus.tables:
             split.engine.store.tell(prompts.check(table))
         return prompts
 
     def _speakers_of(self, split: Split) -> Mapping[str, int]:
         speakers = self.speakers(split.engine)
-        if unknown := unknown_labels(split.corpus, "speaker", speakers):
+        if unknown := unknown_labels(split.kept.corpus, "speaker", speakers):
             if isinstance(self._speaker_source, str):
                 raise ManifestError(f"{unknown} Add them to {self._speaker_source}, or set data.speakers=false.")
             split.engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")

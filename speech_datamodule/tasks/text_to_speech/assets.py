@@ -44,7 +44,7 @@ class SynthesisAssets:
         def number() -> dict[str, int]:
             if path := self.file("speakers"):
                 return read_id_map(path)
-            return number_labels(self.reader.first_corpus(), "speaker", are_numbers=self.stage == "normalised")
+            return number_labels(self.reader.asset_corpus(), "speaker", are_numbers=self.stage == "normalised")
 
         return self.reader.store.asset("speakers", number)
 
@@ -168,7 +168,7 @@ class SynthesisAssets:
         if path := self.file("phones"):
             ids = read_id_map(path)
             return {"ids": ids, "size": max(ids.values()) + 1}
-        corpus = self.reader.first_corpus()
+        corpus = self.reader.asset_corpus()
         if corpus.tables[0].facts.is_text_only:
             raise SettingsError(
                 "Encoding new text needs the symbols that the model was trained on. Make the DataModule with "
@@ -185,7 +185,7 @@ class SynthesisAssets:
         if callable(self.reader.tokens) or self.file(kind):
             return compute()
         tables = [
-            [table.cached.name, self.reader.locator(table).folders] for table in self.reader.first_corpus().tables
+            [table.cached.name, self.reader.locator(table).folders] for table in self.reader.asset_corpus().tables
         ]
         settings = describe({name: self._settings[name] for name in _IN_CACHE_KEYS})
         return self.reader.store.cache.value(kind, [tables, settings], compute)

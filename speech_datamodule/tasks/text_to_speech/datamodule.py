@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from speech_datamodule.corpus.labels import count_classes
+from speech_datamodule.corpus.left_out import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import RowError, SettingsError
@@ -102,6 +103,7 @@ class TextToSpeechDataModule(BaseDataModule):
         on_error: OnError = "raise",
         bad_rows: BadRows | Group = None,
         on_change: OnChange = "raise",
+        on_leak: OnLeak = "raise",
         handle_signals: bool = True,
         loader: Loader | Group = None,
         cache_dir: PathLike | None = None,

@@ -1,3 +1,4 @@
+on_leak: raise
 allow_commands: false
 audio_root: null
 n_frames_unit: auto

@@ -1,0 +1,190 @@
+"""Finds the rows of one table that are the same span of the same file as a row of another.
+
+File names are compared first, as whole columns. Only the rows that are left have their paths resolved.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from speech_datamodule.corpus.lengths import Lengths
+from speech_datamodule.manifests.arrow_export import absolute_locations
+from speech_datamodule.manifests.blocks import blocks
+from speech_datamodule.manifests.facts import VIEW_START
+from speech_datamodule.manifests.strings import joined
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.storage.commands import is_command
+from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
+from speech_datamodule.urls import is_url, without_secrets
+
+# Looking at each file of a larger set would take too long on a network disk.
+MOST_FILES_LOOKED_AT = 20_000
+_MOST_PATH_PARTS = 3
+# Times match if they round to the same or to neighbouring steps, so two decimals match the exact time.
+_STEP_SECONDS = 0.005
+# Audio that was inside a manifest is in a cache file with this suffix, which a table from read_manifest names.
+_CACHED_AUDIO = ".audio"
+
+
+class Side:
+    """A table to compare. With `follows_links`, a symbolic link also goes by the name of its target."""
+
+    def __init__(
+        self, table: Table, locator: Locator, lengths: Callable[[], Lengths], *, follows_links: bool = True
+    ) -> None:
+        self.table, self.locator, self.lengths = table, locator, lengths
+        is_remote = any(map(is_url, [*locator.folders, table.value("audio", 0)]))
+        self._follows_links = follows_links and not is_remote and len(table) <= MOST_FILES_LOOKED_AT
+
+    @functools.cached_property
+    def names(self) -> list[pa.ChunkedArray]:
+        """The last part of each row's location, in each way that it can be written."""
+        columns = [self.table.columns["audio"]]
+        if self._follows_links:
+            columns.append(self.resolved(np.arange(len(self.table)), reads_embedded=False))
+        return [pa.chunked_array(map(self._names_in, blocks(one), blocks(self.table.columns["id"]))) for one in columns]
+
+    def resolved(self, rows: np.ndarray, *, reads_embedded: bool = True) -> pa.Array:
+        """Returns text for each row that is equal only for the same file, or the same place in an archive."""
+        real_folder = functools.cache(os.path.realpath)
+
+        def resolve(written: str, location: str) -> str:
+            if is_command(location):
+                return f"{self.locator.folders[0]}/ {location}"
+            path, _, size, _ = parse_location(location)
+            if written.startswith(EMBEDDED) or (path.endswith(_CACHED_AUDIO) and size):
+                return self._content_hash(written) if reads_embedded else written
+            if is_url(path) or "\0" in path:
+                return without_secrets(path) + location[len(path) :]
+            folder, name = os.path.split(path)
+            real = os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
+            return real + location[len(path) :]
+
+        coded = pc.dictionary_encode(self.table.columns["audio"].take(rows))
+        locations = absolute_locations(coded.dictionary, self.locator)
+        found = map(resolve, coded.dictionary.to_pylist(), locations.to_pylist())
+        return pa.array(found, pa.large_string()).take(coded.indices)
+
+    def _content_hash(self, location: str) -> str:
+        with self.locator.blob(*parse_location(location)[:3]) as blob:
+            return xxhash.xxh3_128_hexdigest(blob.bytes_at(0, blob.size))
+
+    @staticmethod
+    def _names_in(locations: pa.Array, ids: pa.Array) -> pa.Array:
+        names = _tails(locations, 1)
+        if pc.match_substring(names, ":").true_count:
+            is_embedded = pc.or_(pc.starts_with(names, EMBEDDED), pc.match_substring(names, f"{_CACHED_AUDIO}:"))
+            if is_embedded.true_count:
+                # Its place in the cache says nothing, so it goes by its id and its size.
+                names = pc.if_else(is_embedded, joined(ids, pc.replace_substring_regex(names, "^.*:", ":")), names)
+        return names
+
+
+def rows_also_in(side: Side, other: Side, other_rows: np.ndarray) -> np.ndarray:
+    """Returns the rows of `side` that have the audio and the span of one of `other_rows`."""
+    wanted = pa.concat_arrays([names.take(other_rows).combine_chunks() for names in other.names])
+    rows = np.flatnonzero(_has_any(side.names, wanted) & pc.not_equal(side.names[0], "").to_numpy())
+    if not len(rows):
+        return rows
+    found = pa.concat_arrays([pc.unique(names.take(rows)) for names in side.names])
+    other_rows = other_rows[_has_any(other.names, found)[other_rows]]
+    rows = _in_same_folders(side.table.columns["audio"], rows, other.table.columns["audio"].take(other_rows))
+    if not len(rows):
+        return rows
+
+    files = pc.dictionary_encode(other.resolved(other_rows))
+    codes = pc.index_in(side.resolved(rows), files.dictionary).fill_null(-1).to_numpy()
+    rows, codes = rows[codes >= 0], codes[codes >= 0]
+    if not len(rows):
+        return rows
+    return rows[_have_same_span(side, rows, codes, other, other_rows, files.indices.to_numpy())]
+
+
+def _has_any(names: list[pa.ChunkedArray], wanted: pa.Array) -> np.ndarray:
+    return np.any([pc.is_in(column, wanted).to_numpy() for column in names], axis=0)
+
+
+def _tails(locations: pa.Array, parts: int) -> pa.Array:
+    """Returns the last parts of each path, without a URL's query."""
+    if pc.match_substring(locations, "?").true_count:
+        locations = pc.replace_substring_regex(locations, r"\?[^/=]*=.*", "")
+    pieces = pc.split_pattern(locations, "/", max_splits=parts, reverse=True)
+    ends = pieces.offsets.to_numpy()[1:]
+    last = [pieces.values.take(ends - back) for back in range(parts, 0, -1)]
+    return last[0] if parts == 1 else joined(*last, separator="/")
+
+
+def _in_same_folders(locations: pa.Array, rows: np.ndarray, others: pa.Array) -> np.ndarray:
+    """Corpora such as VoxCeleb use a few file names again and again. Their folders' names then narrow the rows."""
+    for parts in range(2, _MOST_PATH_PARTS + 1):
+        if len(rows) <= MOST_FILES_LOOKED_AT:
+            break
+        own = locations.take(rows)
+        if any(pc.min(pc.count_substring(cells, "/")).as_py() < parts for cells in (own, others)):
+            break
+        rows = rows[pc.is_in(_tails(own, parts), _tails(others, parts)).to_numpy(False)]
+    return rows
+
+
+def _have_same_span(
+    side: Side, rows: np.ndarray, files: np.ndarray, other: Side, other_rows: np.ndarray, other_files: np.ndarray
+) -> np.ndarray:
+    is_whole, other_is_whole = _is_whole(side.table, rows), _is_whole(other.table, other_rows)
+    channels, other_channels = _channels(side.table, rows), _channels(other.table, other_rows)
+    # Whole files need no lengths, so no header is read for them.
+    has_spans = not (is_whole.all() and other_is_whole.all())
+    if has_spans:
+        keys = _keys(files, *_steps(side, rows))
+        starts, lengths = _steps(other, other_rows)
+    is_same = np.zeros(len(rows), dtype=bool)
+    for channel in np.unique(other_channels).tolist():
+        some = other_channels == channel
+        is_found = is_whole & np.isin(files, other_files[some & other_is_whole])
+        if has_spans:
+            near = [
+                _keys(other_files[some], starts[some] + earlier, lengths[some] + longer)
+                for earlier in (-1, 0, 1)
+                for longer in (-1, 0, 1)
+            ]
+            is_found |= pc.is_in(keys, pa.array(np.concatenate(near))).to_numpy(False)
+        # A row that names no channel has the mean of all of them.
+        is_same |= is_found & ((channels == channel) | (channels < 0) | (channel < 0))
+    return is_same
+
+
+def _numbers(table: Table, column: str, rows: np.ndarray, blank: float) -> np.ndarray:
+    return table.columns[column].take(rows).to_numpy(False) if table.has(column) else np.full(len(rows), blank)
+
+
+def _is_whole(table: Table, rows: np.ndarray) -> np.ndarray:
+    has_start = [~np.isnan(_numbers(table, name, rows, np.nan)) for name in ("start", VIEW_START)]
+    has_samples = [_numbers(table, name, rows, 0) > 0 for name in ("first_sample", "last_sample")]
+    return ~np.any([*has_start, *has_samples], axis=0)
+
+
+def _channels(table: Table, rows: np.ndarray) -> np.ndarray:
+    usual = -1 if table.facts.channel is None else table.facts.channel
+    named = _numbers(table, "channel", rows, -1)
+    return np.where(named < 0, usual, named)
+
+
+def _steps(side: Side, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's start and length, in steps."""
+    table = side.table
+    counts, unit = side.lengths()
+    seconds = counts[rows] * float(unit)
+    starts = sum(np.nan_to_num(_numbers(table, name, rows, 0)) for name in ("start", VIEW_START))
+    first, last = (_numbers(table, name, rows, 0).clip(0) for name in ("first_sample", "last_sample"))
+    # The span's samples and its seconds give the file's rate. One that runs to the file's end needs no start.
+    starts = starts + np.where(last > first, first * seconds / np.maximum(last - first, 1), -np.sign(first))
+    return np.rint(starts / _STEP_SECONDS).astype(np.int64), np.rint(seconds / _STEP_SECONDS).astype(np.int64)
+
+
+def _keys(files: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Mixes three whole numbers into one. The products overflow on purpose."""
+    return (files.astype(np.int64) * 0x2545F4914F6CDD1D + starts) * 0x5851F42D4C957F2D + lengths
