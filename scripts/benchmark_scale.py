@@ -16,10 +16,10 @@ import soundfile
 from large_corpora import TEXT, in_new_process, speech, write_dictionary, write_manifest, write_recordings
 from timing import drain, times_as_long
 
-from speech_datamodule import KaldiChunkDataModule, Source
+from speech_datamodule import AudioDataModule, KaldiChunkDataModule, Source
 
 JSON_FILES = {"nemo": "nemo.json", "jsonl": "plain.jsonl", "lhotse": "cuts.jsonl.gz"}
-CASES = ("kaldi", "tsv", "sources", *JSON_FILES)
+CASES = ("kaldi", "tsv", "sources", "leaks", *JSON_FILES)
 
 
 def write_corpus(folder, rows):
@@ -101,6 +101,31 @@ def selections(folder, rounds):
         )
 
 
+def leak_check(folder, rows, rounds):
+    """What comparing 10,000 validation rows with the training rows adds to a start whose manifests are cached."""
+    places = {
+        "a name for each file": lambda n: f"clips/common_voice_en_{n * 7919 % 10**8}.mp3\t0",
+        "few names, as in VoxCeleb": lambda n: f"wav/id{n // 200:05d}/video{n // 10}/{n % 10:05d}.wav\t0",
+        "spans of the same recordings": lambda n: f"talks/{n % 5000}.wav\t{n // 5000 * 5}",
+    }
+    for title, place in places.items():
+        for name, numbers in {"many": range(rows), "held": range(rows, rows + 10_000)}.items():
+            with (folder / f"{name}.tsv").open("w") as file:
+                file.write("id\taudio\tstart\tduration\ttext\n")
+                file.writelines(f"u{n}\t{place(n)}\t4.5\ta\n" for n in numbers)
+
+        def start(on_leak):
+            sources = {"train": "many", "val": "held", "on_leak": on_leak}
+            AudioDataModule(root=folder, cache_dir=folder / "cache", **sources).setup("fit")
+
+        seconds = []
+        for _ in range(rounds):
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            seconds.append([in_new_process(partial(start, one))[0] for one in ("keep", "keep", "raise", "raise")])
+        _, plain, first, later = np.median(seconds, axis=0)
+        print(f"Leaks  {title:<29}{first - plain:5.2f} s more at first, and {later - plain:5.2f} s later")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -118,6 +143,8 @@ def main():
             start_up("tsv", folder, partial(speech, folder), partial(read_tables, [folder / "train.tsv"], "\t"), given)
         if "sources" in given.only:
             selections(folder, given.rounds)
+        if "leaks" in given.only:
+            leak_check(folder, given.rows, given.rounds)
         for kind in filter(JSON_FILES.get, given.only):
             in_new_process(partial(write_manifest, path := folder / JSON_FILES[kind], given.rows))
             peer = lhotse_pass(path) if kind == "lhotse" else partial(pyarrow.json.read_json, path)

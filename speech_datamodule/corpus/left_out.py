@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import checksum
-from speech_datamodule.corpus.exclude_file import Candidate, ExcludeFile
+from speech_datamodule.corpus.exclude_file import Candidate, ExcludeFile, exclusion_line
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side, rows_also_in
 from speech_datamodule.corpus.windows import WINDOWS_KEY
@@ -49,6 +50,20 @@ class LeftOut:
         """Takes these rows in place of the file's, to rebuild an earlier part of a run."""
         parts = zip(corpus.tables, np.split(is_listed, corpus.starts[1:-1]), strict=True)
         self._listed_ids = {table.key: table.columns["id"].filter(part) for table, part in parts}
+
+    def lines_for(self, corpus: Corpus, rows: np.ndarray) -> list[str]:
+        """Returns a line of the exclude file for each training row: its id alone, unless another manifest has it."""
+        ids = corpus.texts("id", rows)
+        manifests = defaultdict(set)
+        for one in self._readable(ROLES):
+            cells = one.table.columns["id"]
+            for row_id in cells.filter(pc.is_in(cells, pa.array(ids, cells.type))).to_pylist():
+                manifests[row_id].add(one.table.manifest)
+        tables = [corpus.tables[corpus.locate(row)[0]] for row in rows.tolist()]
+        return [
+            exclusion_line("train", table, row_id) if len(manifests[row_id]) > 1 else row_id
+            for table, row_id in zip(tables, ids, strict=True)
+        ]
 
     def require_no_leak(self, evaluation: Corpus | None = None) -> None:
         """Refuses training rows that this evaluation set has too. None stands for every set, before training."""

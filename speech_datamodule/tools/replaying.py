@@ -60,7 +60,7 @@ def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], outpu
     """Writes the page, and the ids beside it. Returns what to tell the user."""
     require_replaceable(output, _PAGE)
     seen = _seen_at(ckpt_path, step, given)
-    ids = [name for one in seen for name in one.engine.reader.training_corpus().texts("id", one.order.rows)]
+    ids = [name for one in seen for name in _lines_for(one)]
     warnings = [page.section("Warning", page.tag("p", text)) for text in {one.warning for one in seen} - {""}]
     listed = output.with_name(f"{output.stem}.ids.txt")
     lines = "".join(f"{name}\n" for name in dict.fromkeys(ids)).encode()
@@ -71,6 +71,13 @@ def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], outpu
     return (
         f"Step {step} took {len(ids)} rows, in {len(seen)} batch(es) on {ranks} rank(s). Wrote {output} and {listed}."
     )
+
+
+def _lines_for(seen: Seen) -> list[str]:
+    corpus = seen.engine.reader.training_corpus()
+    if seen.engine.is_speech:
+        return seen.engine.speech.left_out.lines_for(corpus, seen.order.rows)
+    return corpus.texts("id", seen.order.rows)
 
 
 def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[Seen]:
