@@ -6,7 +6,6 @@ waiting for that lock.
 
 import contextlib
 import itertools
-import os
 import socket
 import uuid
 from collections import Counter
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from speech_datamodule.errors import CacheError, DataError, WorkerError
-from speech_datamodule.parallel import usable_cores
+from speech_datamodule.parallel import allowed_cores, cpu_quota, usable_cores
 from speech_datamodule.receipts import Receipts
 from speech_datamodule.reporting import log
 
@@ -111,10 +110,13 @@ class Job:
         """Returns this rank's share of the cores. srun may give each rank its own, or let all ranks use them all."""
         if self.size == 1:
             return usable_cores()
-        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(usable_cores()))
+        own = allowed_cores()
         host = socket.gethostname()
-        users = Counter(core for name, cores in self.gather((host, own)) if name == host for core in cores)
-        return max(int(sum(1 / users[core] for core in own) + 1e-6), 1)
+        of_ranks = [cores for name, cores in self.gather((host, own)) if name == host]
+        users = Counter(itertools.chain(*of_ranks))
+        # A quota is for all of the machine's ranks together.
+        busy_share = min(cpu_quota() / len(users), 1)
+        return max(int(busy_share * sum(1 / users[core] for core in own) + 1e-6), 1)
 
     def _replayed(self, count: int, source: int, receipts: Receipts | None) -> Iterator[bytes]:
         results = receipts.results() if receipts else iter(())

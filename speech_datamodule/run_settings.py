@@ -22,8 +22,9 @@ class Loader(Options):
 
     Args:
         num_workers: The number of worker processes for each rank. 0 loads batches in the trainer's own process. None
-            chooses the machine's cores per local rank less one, at most 8. For remote data it chooses at least 4. It
-            never chooses more workers than the loader has batches.
+            chooses the rank's share of the cores less one, at most 8, counting only those that SLURM or a container's
+            CPU quota allows. For remote data it chooses at least 4. It never chooses more workers than the loader has
+            batches.
         prefetch_factor: The number of batches that each worker loads in advance, as in torch.
         persistent_workers: Keeps the workers alive between epochs, as in torch. Forked evaluation workers never
             persist.

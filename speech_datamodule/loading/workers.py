@@ -29,7 +29,7 @@ def loader_arguments(
 ) -> dict[str, Any]:
     workers = options.num_workers
     if workers is None:
-        workers = min(max(usable_cores() // local_ranks - 1, 0), _MOST_DEFAULT_WORKERS)
+        workers = min(usable_cores(local_ranks) - 1, _MOST_DEFAULT_WORKERS)
         # A remote worker mostly waits, so several share a core.
         workers = min(max(workers, _LEAST_REMOTE_WORKERS * is_remote), steps)
     arguments: dict[str, Any] = {"pin_memory": feeds_gpu if options.pin_memory is None else options.pin_memory}
