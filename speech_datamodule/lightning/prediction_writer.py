@@ -10,15 +10,21 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from speech_datamodule.cache import atomic
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.lightning.loader import PlannedLoader
 from speech_datamodule.loading.ranks import is_distributed
 from speech_datamodule.manifests.facts import WINDOW_START
 from speech_datamodule.options import PathLike, absolute
+from speech_datamodule.outputs import Kind, explained, replacing, require_replaceable, starts_with
 from speech_datamodule.urls import is_url, without_secrets
 
 _SUFFIXES = (".jsonl", ".tsv")
+# Other columns than these could be those of a manifest, or of references.
+_ONLY_PREDICTIONS = (
+    rb"(source\t)?id\t(start_seconds\t)?prediction\r\n|"
+    rb'\{("source": "[^"]*", )?"id": "[^"]*", ("start_seconds": [^,]*, )?"prediction": '
+)
+_PREDICTIONS = Kind("a file as PredictionWriter wrote it", starts_with(_ONLY_PREDICTIONS), is_signed=True)
 
 
 class _Place(NamedTuple):
@@ -43,7 +49,8 @@ class PredictionWriter(Callback):
     Args:
         path: A local `.jsonl` or `.tsv` file. A TSV is quoted as a spreadsheet would quote it. Rank 0 writes the file
             in one go when prediction ends, so the ranks need no shared disk, and a stopped run leaves no partial file.
-            Until then, all the results are held in memory.
+            Until then, all the results are held in memory. An existing file is replaced only if it is as this writer
+            left it, and any other is refused before the first batch.
 
     Example:
         data = SpeechToTextDataModule.from_checkpoint("last.ckpt", predict="dev")
@@ -62,9 +69,20 @@ class PredictionWriter(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._lines = {}
-        if trainer.is_global_zero:
-            # Made now, so that a failure comes before the predictions are computed.
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+        # Checked now, so that a failure comes before the predictions are computed.
+        error = trainer.strategy.broadcast(self._refusal(trainer) if trainer.is_global_zero else None)
+        if error:
+            raise error
+
+    def _refusal(self, trainer: Trainer) -> DataError | None:
+        corpora = [one.rank_sampler.builder().corpus for one in _loaders(trainer)]
+        try:
+            require_replaceable(self.path, _PREDICTIONS, [table.manifest for one in corpora for table in one.tables])
+            with explained(self.path):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+        except DataError as error:
+            return error
+        return None
 
     def on_predict_batch_end(
         self,
@@ -75,14 +93,8 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        loaders: Any = trainer.predict_dataloaders
-        loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
-        if not isinstance(loader := loaders[dataloader_idx], PlannedLoader):
-            raise SettingsError(
-                "PredictionWriter works only with speech_datamodule's loaders. Give predict the DataModule, or its "
-                "predict_dataloader() unwrapped."
-            )
-        corpus, rows = loader.rank_sampler.builder().corpus, _rows_of(batch)
+        loaders = _loaders(trainer)
+        corpus, rows = loaders[dataloader_idx].rank_sampler.builder().corpus, _rows_of(batch)
         starts = _member(batch, "start_seconds")
         if starts is None and corpus.has(WINDOW_START):
             starts = [corpus.value(WINDOW_START, row) or 0.0 for row in rows]
@@ -108,7 +120,7 @@ class PredictionWriter(Callback):
         trainer.strategy.barrier()
 
     def _write(self, lines: list[str]) -> None:
-        with atomic(self.path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        with replacing(self.path, _PREDICTIONS) as partial, partial.open("w", encoding="utf-8", newline="") as file:
             if self.path.suffix == ".jsonl":
                 file.writelines(f"{line}\n" for line in lines)
                 return
@@ -116,6 +128,17 @@ class PredictionWriter(Callback):
             table = csv.DictWriter(file, list(names), dialect="excel-tab")
             table.writeheader()
             table.writerows({name: _cell(value) for name, value in json.loads(line).items()} for line in lines)
+
+
+def _loaders(trainer: Trainer) -> list[PlannedLoader]:
+    loaders: Any = trainer.predict_dataloaders
+    loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+    if not all(isinstance(loader, PlannedLoader) for loader in loaders):
+        raise SettingsError(
+            "PredictionWriter works only with speech_datamodule's loaders. Give predict the DataModule, or its "
+            "predict_dataloader() unwrapped."
+        )
+    return loaders
 
 
 def _member(batch: Any, name: str) -> Any:

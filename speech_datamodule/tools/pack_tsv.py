@@ -139,7 +139,7 @@ def _has_text(table: Table, pattern: str) -> bool:
 def _write_statistics(path: Path, rows: SpeechRows) -> dict[str, str]:
     """Copies the statistics of cmvn.scp to one Kaldi archive. Returns the new location of each."""
     moved = {"": ""}
-    with atomic(path) as partial, partial.open("wb") as file:
+    with path.open("wb") as file:
         for number, location in enumerate(rows.corpus.distinct("cmvn")):
             sums = rows.locators[0].read(location, lambda source: whole_matrix(source, exact=True))
             file.write(f"{number} ".encode())

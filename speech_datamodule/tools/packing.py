@@ -4,7 +4,6 @@ import functools
 import io
 import itertools
 import json
-import os
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -14,10 +13,10 @@ from typing import Literal
 import numpy as np
 import soundfile
 
-from speech_datamodule.cache import atomic, checksum, digest, write_whole
+from speech_datamodule.cache import atomic, checksum, digest
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import DataError, RowError, SettingsError
+from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.job import Job
 from speech_datamodule.lightning.datamodule import BaseDataModule
@@ -28,6 +27,7 @@ from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.options import checked
+from speech_datamodule.outputs import explained, move_into_place, staged
 from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.resume.own_settings import own_settings
@@ -35,6 +35,7 @@ from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.tasks.text_to_speech.records import record_of
+from speech_datamodule.tools.earlier_pack import files_beside, replaced_files
 from speech_datamodule.tools.pack_tsv import write_tsv
 from speech_datamodule.tools.preparing import read_lengths
 from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
@@ -48,7 +49,10 @@ _WAV_HEADER_BYTES = 128
 def pack(
     module: BaseDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10, job: Job | None = None
 ) -> dict[str, Path]:
-    """Returns the new manifest of each split. If run again after an interruption, it keeps the finished shards."""
+    """Returns the new manifest of each split. If run again after an interruption, it keeps the finished shards.
+
+    An earlier pack stays as it is until every split is complete.
+    """
     job = job or Job()
     content = checked("pack.content", content, Content)
     if checked("pack.shard_hours", shard_hours, float) <= 0:
@@ -76,20 +80,18 @@ def pack(
         name: output / f"{stem}.{'jsonl' if tables[name].facts.synthesis_stage else 'tsv'}"
         for name, stem in zip(tables, _distinct_stems(list(tables)), strict=True)
     }
-    if any(_would_overwrite(engine, table, path) for table in tables.values() for path in manifests.values()):
-        raise SettingsError(f"A pack in {output} would overwrite its sources. Choose another output.")
-    try:
+    with explained(f"in {output}"):
         output.mkdir(parents=True, exist_ok=True)
+        replaced, beside = {}, []
+        with job.together():
+            if job.rank == 0:
+                replaced = replaced_files(engine, {manifests[name]: table for name, table in tables.items()})
+                beside = files_beside(engine, output, replaced)
         for name, table in tables.items():
-            _pack_table(engine, table, manifests[name], content, shard_hours, job)
-        if job.rank > 0:
-            return manifests
-        for file_name, source in engine.task.files_beside_pack(engine.first_split()).items():
-            write_whole(output / file_name, source.read_bytes())
-        for manifest in manifests.values():
-            remove_receipts(manifest.with_suffix(""))
-    except OSError as error:
-        raise DataError(f"Cannot write in {output}: {error}. Check the folder and its free space.") from error
+            _pack_table(engine, table, staged(manifests[name]), content, shard_hours, job)
+        for manifest, earlier in replaced.items():
+            remove_receipts(staged(manifest).parent)
+            move_into_place(manifest, earlier, beside)
     return manifests
 
 
@@ -99,16 +101,6 @@ def _require_shared(output: Path, job: Job) -> None:
             f"Rank {name_some(others)} cannot see what rank 0 writes in {output}, or cannot write there. Every rank "
             "writes a part of the pack, so set output to a folder that all machines share."
         )
-
-
-def _would_overwrite(engine: Engine, table: Table, manifest: Path) -> bool:
-    """Whether this pack would replace the table's own manifest, or shards that the table reads from."""
-    audio, shards = parse_location(table.value("audio", 0))[0], re.escape(str(manifest.resolve().with_suffix("")))
-    paths = [Path(folder, audio) for folder in engine.speech.locator(table).folders]
-    read = [path.resolve() for path in paths if os.path.exists(path)]
-    return manifest.resolve() == Path(table.manifest).resolve() or any(
-        re.fullmatch(rf"{shards}-\d{{9}}\.zip", str(path)) for path in read
-    )
 
 
 def _distinct_stems(splits: Sequence[str]) -> list[str]:
@@ -144,10 +136,7 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
         if is_metadata
         else functools.partial(_signal_file, rows, content, context.needs_text)
     )
-    # Until the end, no manifest may point into shards that are being replaced.
-    if job.rank == 0:
-        manifest.unlink(missing_ok=True)
-    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run.loader, job)
+    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run, job)
     if job.rank > 0:
         deque(placed, maxlen=0)
     elif is_metadata:

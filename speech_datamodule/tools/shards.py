@@ -1,12 +1,10 @@
 """Writes a table's rows to uncompressed zips, one to a worker, and keeps those that an earlier run finished."""
 
 import functools
-import glob
 import json
-import re
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +17,7 @@ from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildCo
 from speech_datamodule.loading.one_pass import each_order
 from speech_datamodule.reporting import log
 from speech_datamodule.rng import Draw
-from speech_datamodule.run_settings import Loader
+from speech_datamodule.run_settings import BadRows, Loader, RunSettings
 from speech_datamodule.sampling.orders import Lazy, WorkOrder, cut
 
 
@@ -38,35 +36,51 @@ class Placed(NamedTuple):
     length: int
 
 
-def remove_receipts(stem: Path) -> None:
+def remove_receipts(folder: Path) -> None:
     """We cannot detect a source that was changed in place, so only an interrupted run's shards are reused."""
-    for receipt in stem.parent.glob(f".{glob.escape(stem.name)}-{'[0-9]' * 9}.zip.json"):
+    for receipt in folder.glob(".*.zip.json"):
         receipt.unlink()
 
 
-def _placed_rows(result: bytes) -> Iterator[Placed]:
-    problems, rows = json.loads(result)
-    for _, problem in problems:
-        log.warning("Leaving out %s", problem)
-    return (Placed(*placed) for placed in rows)
+def _receipt_of(shard: Path) -> Path:
+    return shard.with_name(f".{shard.name}.json")
+
+
+def _placed_rows(results: Iterable[bytes], total: int, limit: BadRows) -> Iterator[Placed]:
+    """A pack has no trace of the rows that it lacks, so training could not hold them to the limit later."""
+    skipped = 0
+    for result in results:
+        problems, rows = json.loads(result)
+        for _, problem in problems:
+            log.warning("Leaving out %s", problem)
+        skipped += len(problems)
+        if skipped > max(limit.max_share * total, limit.always_allowed):
+            raise DataError(
+                f"{skipped} of the {total} rows to pack cannot be read, more than data.bad_rows.max_share="
+                f"{limit.max_share:g}. Fix the data or raise that limit. The latest bad row was {problems[-1][1]}"
+            )
+        yield from (Placed(*placed) for placed in rows)
 
 
 class ShardWriter(BatchBuilder[tuple[int, Packed]]):
-    """A work order is a shard. Its receipt is written last, and marks it as done for the settings in `key`."""
+    """A work order is a shard. Its receipt is written last, and marks it as done for the settings in `key`.
+
+    The folder of `stem` must be this pack's alone.
+    """
 
     def __init__(self, context: BuildContext, packed: Callable[[int, Draw], Packed], stem: Path, key: str) -> None:
         super().__init__(context)
         self._packed, self._stem, self._key = packed, stem, key
 
-    def write_all(self, rows: np.ndarray, sizes: np.ndarray, loader: Loader, job: Job) -> Iterator[Placed]:
-        """`sizes` are how many of the rows each shard takes. Every rank must iterate; only the first gets the rows."""
+    def write_all(self, rows: np.ndarray, sizes: np.ndarray, run: RunSettings, job: Job) -> Iterator[Placed]:
+        """`sizes` are how many of the rows each shard takes. Every rank must iterate."""
         orders = cut(rows, sizes, epoch=0)
         # No rank may begin a shard until this is done.
         with job.together():
             if job.rank == 0:
-                self._remove_leftovers({self._shard(order).name for order in orders})
-        results = job.spread(len(orders), functools.partial(self._written, orders, loader, job.cores()))
-        return (placed for result in results if job.rank == 0 for placed in _placed_rows(result))
+                self._remove_leftovers(set(map(self._shard, orders)))
+        results = job.spread(len(orders), functools.partial(self._written, orders, run.loader, job.cores()))
+        return _placed_rows(results, len(rows), run.bad_rows)
 
     def _written(
         self, orders: Sequence[WorkOrder], loader: Loader, cores: int, numbers: range
@@ -80,7 +94,7 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
 
     def __getitem__(self, order: WorkOrder) -> BatchResult:
         shard, built = self._shard(order), BatchResult(len(order.rows))
-        receipt, key = shard.with_name(f".{shard.name}.json"), [self._key, zlib.crc32(order.rows.tobytes())]
+        receipt, key = _receipt_of(shard), [self._key, zlib.crc32(order.rows.tobytes())]
         try:
             done = json.loads(receipt.read_text()) if receipt.exists() and shard.exists() else {}
             if done.get("key") != key or done["size"] != shard.stat().st_size or self._has_more(order, done, built):
@@ -103,14 +117,11 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
     def _shard(self, order: WorkOrder) -> Path:
         return Path(f"{self._stem}-{order.first_draw:09d}.zip")
 
-    def _remove_leftovers(self, wanted: set[str]) -> None:
+    def _remove_leftovers(self, shards: set[Path]) -> None:
         """Removes the files of a run that was killed, or that divided the rows into other shards."""
-        stem = re.escape(self._stem.name)
-        written = rf"{stem}(-\d{{9}}\.zip|\.tsv|\.jsonl|\.cmvn\.ark)|\.{stem}-\d{{9}}\.zip\.json"
-        ours = re.compile(rf"{stem}-\d{{9}}\.zip|\.({written})\.\w+\.partial")
-        for path in self._stem.parent.iterdir():
-            if ours.fullmatch(path.name) and path.name not in wanted:
-                path.unlink()
+        self._stem.parent.mkdir(exist_ok=True)
+        for path in set(self._stem.parent.iterdir()) - shards - set(map(_receipt_of, shards)):
+            path.unlink()
 
     def _write(self, order: WorkOrder, shard: Path, built: BatchResult) -> list[Placed]:
         placed, at_once = [], self.context.concurrent_reads

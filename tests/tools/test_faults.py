@@ -53,7 +53,7 @@ def test_a_full_disk_leaves_no_shard_and_no_manifest(tmp_path, root, monkeypatch
     monkeypatch.setattr(zipfile.ZipFile, "writestr", full)
     with pytest.raises(DataError, match=r"Cannot write .*\.zip.*No space left"):
         pack(module(root, on_error="skip"), tmp_path / "packed")
-    assert list((tmp_path / "packed").iterdir()) == []
+    assert not any(path.is_file() for path in (tmp_path / "packed").rglob("*"))
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])

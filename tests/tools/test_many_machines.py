@@ -265,10 +265,10 @@ def test_ranks_that_were_given_different_things_stop(records, name, own, message
 
 
 @pytest.mark.long
-def test_an_error_in_writing_the_manifest_stops_every_rank(records):
+def test_a_folder_in_the_manifests_place_stops_every_rank(records):
     Path("packed/train.tsv").mkdir(parents=True)
     first, second = run(arguments("pack"), "ab")
-    assert (first.status, second.status) == (1, 1) and "error: Cannot write in" in first.err
+    assert (first.status, second.status) == (1, 1) and "train.tsv would be overwritten" in first.err
 
 
 @pytest.mark.long

@@ -78,12 +78,13 @@ def test_a_row_that_was_left_out_is_packed_once_it_is_mended(root, tmp_path):
 
 
 def test_a_finished_shard_is_written_again_if_a_row_that_it_lacks_is_fixed(root, tmp_path):
-    write_split(root, "dev", [1])
+    write_split(root, "dev", [1, 1])
     (root / "train_3.wav").rename(tmp_path / "away.wav")
-    (tmp_path / "packed/dev.tsv").mkdir(parents=True)
-    with pytest.raises(DataError, match="Cannot write"):
-        pack(module(root, val="dev", on_error="skip"), tmp_path / "packed")
-    assert list((tmp_path / "packed").glob(".train-*.json"))
+    (root / "dev_0.wav").unlink()
+    limit = {"always_allowed": 0, "max_share": 0.1}
+    with pytest.raises(DataError, match="1 of the 2 rows to pack cannot be read"):
+        pack(module(root, val="dev", on_error="skip", bad_rows=limit), tmp_path / "packed")
+    assert list((tmp_path / "packed").rglob(".train-*.json"))
     (tmp_path / "away.wav").rename(root / "train_3.wav")
     pack(module(root, on_error="skip"), tmp_path / "packed")
     assert sum(map(len, batches(tmp_path / "packed"))) == 14
@@ -240,7 +241,8 @@ def test_packing_again_takes_changed_audio_and_leaves_only_what_is_used(root, tm
     for shard_hours in (2 / 3600, 1):
         pack(module(root), tmp_path / "packed", shard_hours=shard_hours)
     soundfile.write(root / "train_0.wav", noise(3440, 99), 16000)
-    (tmp_path / "packed/.train.tsv.0123abcd.partial").touch()
+    (tmp_path / "packed/.train.tsv.partial").mkdir()
+    (tmp_path / "packed/.train.tsv.partial/train-000000007.zip").touch()
     pack(module(root), tmp_path / "packed")
     assert_same_batches(batches(tmp_path / "packed"), batches(root))
     assert sorted(path.name for path in (tmp_path / "packed").iterdir()) == ["train-000000000.zip", "train.tsv"]
