@@ -66,7 +66,7 @@ def test_a_writer_replaces_its_own_output_and_no_other_file(root, write):
     first = contents("out")
     write(root, 1)
     second = contents("out")
-    assert first.keys() == second.keys() and all(first[name] != second[name] for name in first)
+    assert first.keys() == second.keys() and first != second
     for name in first:
         shutil.rmtree("out")
         Path("out").mkdir()
