@@ -174,9 +174,9 @@ class Cache:
             ) from error
         return paths
 
-    def find(self, kind: str, key: Any, suffix: str) -> Path | None:
-        """Returns the entry's file, or None if it is absent or damaged. It writes nothing and waits for no lock."""
-        _, paths, sums = self._entry(kind, key, [suffix])
+    def find(self, kind: str, key: Any, *suffixes: str) -> Path | None:
+        """Returns the entry's first file, or None if it is absent or damaged. It neither writes nor waits."""
+        _, paths, sums = self._entry(kind, key, suffixes)
         return paths[0] if self._are_whole(paths, sums) else None
 
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:

@@ -46,6 +46,10 @@ class DeniedError(RowError):
     """The storage denies access. Some servers also answer this way for a file that does not exist."""
 
 
+class ChangedError(DataError):
+    """A file is not the one that this run planned with. Its rows are not bad, so they are never skipped."""
+
+
 class CacheError(DataError):
     """The cache cannot be written."""
 

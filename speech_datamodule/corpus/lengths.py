@@ -1,12 +1,15 @@
 """Finds each row's declared length: from its manifest, or from its file's header if the manifest has none."""
 
+import json
 import math
 from collections import Counter
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.cache import Cache
+from speech_datamodule.cache import Cache, despite_deletion, discard
+from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.corpus.headers import Headers
 from speech_datamodule.errors import RowError
 from speech_datamodule.features.contracts import Extractor
@@ -14,6 +17,7 @@ from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.job import Job
 from speech_datamodule.manifests.facts import PROBLEM, WINDOW_START
 from speech_datamodule.manifests.table import Table
+from speech_datamodule.storage.known_files import recording
 from speech_datamodule.storage.locations import Locator, is_named_as_sound
 from speech_datamodule.storage.sources import Matrix, Sound
 
@@ -67,10 +71,13 @@ def read_header(table: Table, locator: Locator, index: int) -> Header:
 def probe_rows(table: Table, locator: Locator, cache: Cache) -> dict[int, Header]:
     """Returns the headers of a few rows, spread over the table."""
 
-    def probe() -> list[list[int]]:
-        spread = np.unique(np.linspace(0, len(table) - 1, _MOST_ROWS_TRIED).astype(int)).tolist()
-        found, failures = [], []
-        for index in sorted(spread, key=lambda index: (spread.index(index) * 13) % len(spread)):
+    spread = np.unique(np.linspace(0, len(table) - 1, _MOST_ROWS_TRIED).astype(int))
+    order = spread[np.argsort(np.arange(len(spread)) * 13 % len(spread), kind="stable")]
+    failures: list[RowError] = []
+
+    def probe(path: Path) -> None:
+        found = []
+        for index in order.tolist():
             try:
                 found.append([index, *read_header(table, locator, index)])
             except RowError as error:
@@ -79,10 +86,16 @@ def probe_rows(table: Table, locator: Locator, cache: Cache) -> dict[int, Header
                 break
         if not found:
             raise RowError(f"{failures[0]} None of the {len(failures)} row(s) tried could be opened.")
-        return found
+        path.write_text(json.dumps(found))
 
-    probed = cache.value("probe", [table.cached.name, locator.folders], probe)
-    return {index: Header(*fields) for index, *fields in probed}
+    def load() -> dict[int, Header]:
+        path = cache.file("probe", files_key(table, locator, order[:_ROWS_PROBED]), ".json", probe)
+        locator.known.samples.add(path)
+        if failures:
+            discard(path)
+        return {index: Header(*fields) for index, *fields in json.loads(path.read_text())}
+
+    return despite_deletion(load)
 
 
 def declared_lengths(
@@ -99,7 +112,9 @@ def declared_lengths(
     unknown = np.flatnonzero(np.isnan(seconds))
     if len(unknown) == 0:
         return Lengths(seconds, 1.0)
-    headers, step = _headers(table, locator, cache, unknown, skips=skips).load(), frame_seconds(extractor, table)
+    headers, watch = _headers(table, locator, cache, unknown, skips=skips).load()
+    locator.known.add(watch)
+    step = frame_seconds(extractor, table)
     if len(unknown) == len(table) and not headers[:, 2].any():
         return Lengths((headers[:, 0] - firsts).clip(0), step)
     seconds = seconds.copy()
@@ -159,12 +174,16 @@ def _seconds_per_count(
 
 
 def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, *, skips: bool) -> Headers:
-    def read(index: int) -> Header:
+    def read(index: int) -> tuple[int, ...]:
         try:
-            return read_header(table, locator, index)
+            with recording() as sightings:
+                header = read_header(table, locator, index)
         except RowError as error:
             if not skips:
                 raise RowError(f"{error} To skip bad rows, set data.on_error=skip.") from error
-            return Header(0, 0, 0)
+            return 0, 0, 0, 0, 0
+        # Audio that is inside the manifest has no sighting.
+        place, found = sightings[-1] if sightings else (0, 0)
+        return *header, place, found
 
-    return Headers(read, indices, cache, [table.cached.name, locator.folders], f"Reading the lengths of {table.name}")
+    return Headers(read, indices, cache, files_key(table, locator, indices), f"Reading the lengths of {table.name}")

@@ -1,5 +1,6 @@
 """Reads parts of a row's audio columns, so that they all line up with the main one."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
@@ -7,6 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from speech_datamodule.cache import Cache, checksum
+from speech_datamodule.corpus.from_files import Derived, cached_from_files
 from speech_datamodule.corpus.headers import HEADER_THREADS, HEADERS_PER_TASK
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import LengthError, RowError
@@ -14,6 +16,7 @@ from speech_datamodule.manifests.speechbrain import PATH_VARIABLE
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import progress
 from speech_datamodule.storage.clips import SoundClip
+from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.storage.views import View
 
@@ -133,24 +136,34 @@ class RowSounds:
 def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarray:
     """Returns the rows' lengths in samples at the extractor's rate, from their headers.
 
-    A bad row gets its declared length.
+    A bad row gets its declared length, and stays bad for this run.
     """
     rate = rows.extractor.sample_rate
 
-    def length(row: int) -> int:
-        try:
-            return rows.use(row, lambda clip: clip.length if clip.sound else round(clip.seconds * rate))
-        except RowError:
-            return round(rows.declared_seconds(*rows.corpus.locate(row)) * rate)
+    def length(row: int) -> tuple[int | None, list[Sighting]]:
+        with recording() as sightings, contextlib.suppress(RowError):
+            return rows.use(row, lambda clip: clip.length if clip.sound else round(clip.seconds * rate)), sightings
+        return None, sightings
 
-    def measure() -> list[int]:
-        lengths = map_in_order(length, wanted.tolist(), HEADER_THREADS, batch=HEADERS_PER_TASK)
-        return list(progress(lengths, "Reading exact lengths", total=len(wanted)))
+    def measure(some: np.ndarray) -> Derived:
+        derived = Derived([], [], [])
+        results = map_in_order(length, some.tolist(), HEADER_THREADS, batch=HEADERS_PER_TASK)
+        for row, (found, sightings) in zip(
+            some.tolist(), progress(results, "Reading exact lengths", total=len(some)), strict=True
+        ):
+            if found is None:
+                number, index = rows.corpus.locate(row)
+                found = round(rows.declared_seconds(number, index) * rate)
+                sightings.append(rows.locators[number].known.unread(rows.corpus.value("audio", row)))
+                derived.failed.append(row)
+            derived.value.append(found)
+            derived.sightings += sightings
+        return derived
 
-    tables = [
-        [table.cached.name, locator.folders] for table, locator in zip(rows.corpus.tables, rows.locators, strict=True)
-    ]
-    return np.array(cache.value("lengths", [tables, rate, checksum(wanted)], measure), dtype=np.int64)
+    # A span's length also depends on what is declared.
+    key = [rate, checksum(rows.lengths()[wanted])]
+    lengths = cached_from_files(cache, "lengths", key, rows.corpus, rows.locators, wanted, measure)
+    return np.array(lengths, dtype=np.int64)
 
 
 def fitted(samples: np.ndarray, count: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.cache import checksum
+from speech_datamodule.corpus.from_files import note_archives
 from speech_datamodule.corpus.left_out import LeftOut, OnLeak
 from speech_datamodule.corpus.lengths import (
     FramesUnit,
@@ -40,6 +41,7 @@ from speech_datamodule.options import PathLike
 from speech_datamodule.reporting import name_some
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Manifest, Source
+from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.urls import is_url
 
@@ -57,6 +59,7 @@ class SpeechReader(Reader):
         self._manifest = settings.convert("manifest", Manifest.of)
         self._windows = settings.convert("windows", Windows.of) if "windows" in settings else Windows(seconds=None)
         self._n_frames_unit: FramesUnit = settings.check("n_frames_unit", FramesUnit)
+        self._known: dict[tuple[Path | str, ...], KnownFiles] = {}
         self._allow_commands: bool = settings.check("allow_commands", bool)
         settings.check("audio_root", PathLike | None)
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
@@ -110,13 +113,15 @@ class SpeechReader(Reader):
         return None
 
     def locator(self, table: Table) -> Locator:
+        folders = self.paths.audio_folders(table, self._audio_root)
         return Locator(
-            self.paths.audio_folders(table, self._audio_root),
+            folders,
             retries=self.run.bad_rows.retries,
             allow_commands=self._allow_commands,
             embedded=table.embedded,
             remote=self.paths.remote,
             cache_folder=self.store.cache.folder,
+            known=self._known.setdefault((table.manifest, *folders), KnownFiles(folders)),
         )
 
     def locators(self, corpus: Corpus) -> list[Locator]:
@@ -200,6 +205,7 @@ class SpeechReader(Reader):
 
     def _read(self, key: str, is_for_use: bool) -> Table:
         whole = self.whole_table(key)
+        note_archives(whole, self.locator(whole), self.store.cache)
         if whole.facts.repeated_ids and is_for_use and not self.is_lenient:
             raise ManifestError(whole.facts.repeated_ids)
         table = self._selected(whole, self.sources[key])

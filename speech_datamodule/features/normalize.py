@@ -21,8 +21,7 @@ class Normalize(Options):
     """Sets how the mean and variance of the model's input are normalised.
 
     Each bin is normalised along time, right after the features are computed and before any transform. Computed
-    statistics are cached under a key made from the manifests and the options, so clear the cache after you change
-    audio files in place.
+    statistics are cached, and are made again when the manifests, the options or the audio files change.
 
     Args:
         mode: Whose statistics are used. In a config, choose it as a group, as in `data/normalize=global`. `utterance`

@@ -79,6 +79,8 @@ class SpeechInputs:
         pipeline = self.pipeline(row)
         width = signal.shape[1] if signal.ndim == 2 else getattr(pipeline.extractor, "feature_size", None)
         if width != self.width:
+            for locator in self.rows.locators:
+                locator.known.doubt_samples()
             raise RowError(f"it gives {width} bins, but the corpus has {self.width}. Use one kind of features.")
         if pipeline.works_in_place:
             shape = pipeline.extracted_shape(signal)

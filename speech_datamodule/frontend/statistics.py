@@ -1,8 +1,9 @@
 """Normalisation statistics: read from a file, or computed in one pass and cached."""
 
+import array
 import dataclasses
 import functools
-import hashlib
+import itertools
 import json
 import zipfile
 from collections import defaultdict
@@ -12,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from speech_datamodule.cache import checksum
+from speech_datamodule.corpus.from_files import Derived, cached_from_files
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.errors import DataError, ManifestError, RowError
 from speech_datamodule.features.normalize import Moments, Statistics
@@ -27,8 +30,11 @@ from speech_datamodule.sampling.batching import Batching
 from speech_datamodule.storage.blob import FileBlob
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.kaldi_files import whole_matrix
+from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.locations import parse_location
 from speech_datamodule.textfile import reading
+
+Values = Callable[[int, Draw], np.ndarray]
 
 _WENET_FIELDS = ("mean_stat", "var_stat", "frame_num")
 
@@ -102,57 +108,68 @@ def _read_npz(path: Path) -> Statistics:
     return Statistics.of(mean, std)
 
 
-class _MomentsBuilder(BatchBuilder[tuple[str, Moments]]):
-    def __init__(self, context: BuildContext, values: Callable[[int, Draw], np.ndarray], by: str | None) -> None:
+class _MomentsBuilder(BatchBuilder[tuple[str, Moments, list[Sighting]]]):
+    def __init__(self, context: BuildContext, values: Values, by: str | None) -> None:
         super().__init__(context)
         self._values, self._by = values, by
 
-    def load(self, row: int, draw: Draw) -> tuple[str, Moments]:
-        return (self._by and self.corpus.value(self._by, row)) or "", Moments.of(self._values(row, draw))
+    def load(self, row: int, draw: Draw) -> tuple[str, Moments, list[Sighting]]:
+        with recording(of_content=True) as sightings:
+            moments = Moments.of(self._values(row, draw))
+        return (self._by and self.corpus.value(self._by, row)) or "", moments, sightings
 
 
-def compute_moments(
+def cached_moments(
     reader: SpeechReader,
     corpus: Corpus,
     rows: np.ndarray,
-    values: Callable[[int, Draw], np.ndarray],
+    values: Values,
+    key: Any,
+    summarize: Callable[[Moments], Any],
     by: str | None = None,
-) -> dict[str, Moments]:
-    """Returns the moments for each value of the column `by`. With no column, all rows are under the key ""."""
-    totals: dict[str, Moments] = defaultdict(Moments)
-    problem = ""
+) -> dict[str, Any]:
+    """Returns a summary of the moments for each value of the column `by`. With no column, all rows are under "".
+
+    `key` must cover all that `values` depends on besides the rows and their files.
+    """
     builder = _MomentsBuilder(dataclasses.replace(BuildContext.of(reader, corpus), seed=0), values, by)
-    for built in each_row(builder, rows, reader.run.loader, "Computing statistics"):
-        problem = built.problems[-1][1] if built.problems else problem
-        for name, moments in built.batch or ():
-            if totals[name].count and len(totals[name].mean) != len(moments.mean):
-                raise DataError(f"{corpus.tables[0].manifest} has features of several widths. Use one kind.")
-            totals[name] += moments
-    if not totals:
-        raise DataError(f"No row could be read to compute statistics. The last error was: {problem}")
-    return totals
+
+    def compute(some: np.ndarray) -> Derived:
+        totals: dict[str, Moments] = defaultdict(Moments)
+        seen = array.array("q")
+        failed: list[int] = []
+        problem = ""
+        for built in each_row(builder, some, reader.run.loader, "Computing statistics"):
+            failed += [row for row, _ in built.problems]
+            if built.problems:
+                problem = built.problems[-1][1]
+            for name, moments, sightings in built.batch or ():
+                if totals[name].count and len(totals[name].mean) != len(moments.mean):
+                    raise DataError(f"{corpus.tables[0].manifest} has features of several widths. Use one kind.")
+                totals[name] += moments
+                seen.extend(itertools.chain(*sightings))
+        if not totals:
+            raise RowError(f"No row could be read to compute statistics. The last error was: {problem}")
+        return Derived({name: summarize(total) for name, total in totals.items()}, seen, failed)
+
+    key = [key, by, reader.run.on_error]
+    locators = reader.locators(corpus)
+    return cached_from_files(reader.store.cache, "statistics", key, corpus, locators, rows, compute, of_content=True)
 
 
 def corpus_statistics(
     reader: SpeechReader, corpus: Corpus, rows: np.ndarray, width: int | None, by: str | None = None
 ) -> dict[str, Any]:
-    """Returns the statistics of the extracted features, grouped as in `compute_moments`. They are cached."""
+    """Returns the statistics of the extracted features, grouped as in `cached_moments`."""
     source, extraction = reader.rows(corpus), Pipeline(reader.extractor)
     inputs = SpeechInputs(rows=source, pipelines=[extraction] * len(corpus.tables), width=width, batching=Batching())
-    # The cache key identifies a user's extractor by its output for a second of noise.
-    noise = Draw(0, 0, 0).generator("trial").uniform(-1, 1, reader.extractor.sample_rate).astype(np.float32)
-    trial = extraction.compute(noise, Draw(0, 0, 0), None).std().item()
-    key = [
-        [[table.cached.name, locator.folders] for table, locator in zip(corpus.tables, source.locators, strict=True)],
-        [hashlib.sha256(rows.tobytes()).hexdigest(), by],
-        [describe(reader.extractor), f"{trial:.4g}", reader.run.on_error],
-    ]
-
-    def compute() -> dict[str, Any]:
-        moments = compute_moments(reader, corpus, rows, functools.partial(_extracted, inputs), by)
-        return {name: total.statistics().to_state() for name, total in moments.items()}
-
-    return reader.store.cache.value("statistics", key, compute)
+    # The cache key identifies a user's extractor by its output for a second of noise that fades in from silence.
+    noise = Draw(0, 0, 0).generator("trial").uniform(-1, 1, reader.extractor.sample_rate)
+    noise = (noise * np.linspace(-0.1, 1, len(noise)).clip(0) ** 4).astype(np.float32)
+    trial = extraction.compute(noise, Draw(0, 0, 0), None)
+    key = [describe(reader.extractor), checksum(trial.ravel(), "<f4"), width, [unit for _, unit in source.declared]]
+    values = functools.partial(_extracted, inputs)
+    return cached_moments(reader, corpus, rows, values, key, lambda total: total.statistics().to_state(), by)
 
 
 def _extracted(inputs: SpeechInputs, row: int, draw: Draw) -> np.ndarray:

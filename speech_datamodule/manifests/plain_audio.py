@@ -27,6 +27,7 @@ _NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folde
 _TRANSCRIPTS = (".normalized.txt", ".txt", ".lab", ".TXT", ".LAB")
 _NO_TRANSCRIPT = "it has no .txt or .lab beside it, though other files do. Add one"
 _MANIFESTS = (".csv", ".tsv", ".json", ".jsonl", ".scp", ".parquet", ".stm", "transcripts.txt")
+_LASTING_ERRORS = (FileNotFoundError, IsADirectoryError)
 _TIMED_LINE = re.compile(r"\d+(\.\d+)?\s+\d+(\.\d+)?\s+\S.*")
 # TIMIT starts each transcript with its first and last sample.
 _SAMPLE_RANGE = re.compile(r"^0 \d{4,} (?=\D)")
@@ -167,6 +168,9 @@ def read_transcript(path: str) -> tuple[str, str]:
     try:
         lines = [line for _, line in filled_lines(Path(path))]
     except ManifestError as error:
+        # A failed read may pass, so it must not be cached as the row's problem.
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, _LASTING_ERRORS):
+            raise
         return "", str(error).rstrip(".")
     if len(lines) > 1 and all(map(_TIMED_LINE.fullmatch, lines)):
         return "", f"{os.path.basename(path)} holds times and labels. Replace it with the plain transcript"

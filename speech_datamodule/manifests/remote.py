@@ -1,12 +1,14 @@
 """Manifests and shards by URL. A manifest is copied into the cache, and then read like any other."""
 
 import contextlib
+import functools
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
+import xxhash
 
 from speech_datamodule.cache import Cache, despite_deletion, file_version, needing
 from speech_datamodule.errors import DeniedError, ManifestError
@@ -23,11 +25,13 @@ from speech_datamodule.manifests.remote_copies import Copies
 from speech_datamodule.manifests.remote_splits import Found, find_split, must_be_local
 from speech_datamodule.manifests.side_files import LABEL_SUFFIXES
 from speech_datamodule.manifests.table import Table
-from speech_datamodule.manifests.tar_shards import read_webdataset
+from speech_datamodule.manifests.tar_shards import Opener, read_webdataset
 from speech_datamodule.reporting import log
 from speech_datamodule.source import Manifest
+from speech_datamodule.storage.known_files import Sighting, Sightings, packed
 from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.storage.tar_headers import NotingHeaders
 from speech_datamodule.textfile import filled_lines
 from speech_datamodule.urls import name_in
 
@@ -65,7 +69,7 @@ class RemoteManifests:
             return None
         if found.kind == "tars":
             shards, key = list(found.files), dict(options.columns)
-            return self._indexed(name, found.url, shards, lambda: read_webdataset(shards, options, self._open), key)
+            return self._indexed(name, found.url, shards, functools.partial(read_webdataset, shards, options), key)
         return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file))
 
     def _copied(
@@ -96,8 +100,8 @@ class RemoteManifests:
     def _nemo_table(self, name: str, url: str, path: Path, options: Manifest) -> Table:
         """Reads a NeMo manifest, and indexes its tars without downloading them."""
 
-        def read() -> Reading:
-            columns, facts = read_nemo(path, options, folder, self._open)
+        def read(opener: Opener) -> Reading:
+            columns, facts = read_nemo(path, options, folder, opener)
             facts.notes += notes_on_unused((columns, facts))
             return columns, facts
 
@@ -108,30 +112,47 @@ class RemoteManifests:
         urls = [posixpath.join(tar_folder(folder), shard) for shard in shards]
         return self._indexed(name, url, urls, read, [url, version, dict(options.columns)])
 
-    def _indexed(self, name: str, url: str, tars: Sequence[str], read: Callable[[], Reading], key: Any) -> Table:
-        """Caches an index of tars by their versions. Size is not enough, since reordered members leave it the same."""
+    def _indexed(self, name: str, url: str, tars: Sequence[str], read: Callable[[Opener], Reading], key: Any) -> Table:
+        """Caches an index of tars by their versions. Size is not enough, since reordered members leave it the same.
+
+        Such a table embeds no audio, so that file of its entry holds the sightings of the members' headers.
+        """
+        locator = self._listings.locator
+        seen: list[Sighting] = []
+
+        @contextlib.contextmanager
+        def opener(tar: str) -> Iterator[NotingHeaders]:
+            with locator.retrying(tar, lambda: locator.blob(tar, partly=True)) as blob:
+                yield NotingHeaders(blob.as_file(), tar, seen)
+
+        index = functools.cache(lambda: read(opener))
+
+        def write(embedded: BinaryIO) -> Reading:
+            reading = index()
+            embedded.write(packed(seen))
+            return reading
+
         versions = self._listings.each(self._listings.version, tars)
-        if all(versions):
-            table = cached_table(self._cache, name, url, lambda _: read(), [tars, versions, key], [])
-        else:
-            reading = read()
+        content: Any = versions
+        if not all(versions):
+            content = [table_hash(pa.table(index()[0])), xxhash.xxh3_128_hexdigest(packed(seen))]
             log.warning(
                 "The server gives no ETag or usable time for %s, so the tars of %s are indexed at every start. "
                 "To start quickly, have it send one.",
                 tars[versions.index(None)],
                 name,
             )
-            content = table_hash(pa.table(reading[0]))
-            table = cached_table(self._cache, name, url, lambda _: reading, [tars, content, key], [])
-        for tar, version in zip(tars, versions, strict=True):
-            self._listings.files.note_version(tar, version or table.cached.name)
-        return table
 
-    @contextlib.contextmanager
-    def _open(self, url: str) -> Iterator[Any]:
-        locator = self._listings.locator
-        with locator.retrying(url, lambda: locator.blob(url, partly=True)) as blob:
-            yield blob.for_decoder()
+        def opened() -> tuple[Table, Sightings]:
+            table = cached_table(self._cache, name, url, write, ["with headers", tars, content, key], [])
+            return table, Sightings(table.embedded.path)
+
+        table, headers = despite_deletion(opened)
+        for tar, version in zip(tars, versions, strict=True):
+            self._listings.files.note_headers(tar, headers)
+            if version:
+                self._listings.files.note_version(tar, version)
+        return table
 
 
 def _companions(name: str) -> Sequence[str]:

@@ -31,19 +31,23 @@ def read_remote_audio(cache: Cache, name: str, url: str, options: Manifest, list
     ids, notes = audio_among(url if pattern else folder, found, is_folder=not pattern)
     files = [(path, child_url(folder, path)) for path in ids]
     listed = {child_url(folder, path) for path in seen}
-    storage = _RemoteStorage(listings, folder)
+    storage = _RemoteStorage(listings, None if pattern else folder)
     return read_audio_files(
         cache, name, url, files, options, listed=listed, notes=notes, has_folders=True, storage=storage
     )
 
 
 class _RemoteStorage(Storage):
-    def __init__(self, listings: Listings, folder: str) -> None:
-        self._listings, self._folder = listings, folder
+    """`whole_folder` is None if the rows are only some of its files."""
+
+    def __init__(self, listings: Listings, whole_folder: str | None) -> None:
+        self._listings, self._whole_folder = listings, whole_folder
+        self._has_all_versions = True
 
     def versions(self, paths: Sequence[str]) -> Sequence[object]:
         versions = self._listings.each(self._version, paths)
-        self._listings.files.note_version(self._folder, digest([paths, versions]))
+        if self._whole_folder and self._has_all_versions:
+            self._listings.files.note_version(self._whole_folder, digest([paths, versions]))
         return versions
 
     def transcripts(self, paths: Sequence[str]) -> Sequence[tuple[str, str]]:
@@ -52,7 +56,8 @@ class _RemoteStorage(Storage):
     def _version(self, url: str) -> str:
         if version := self._listings.version(url):
             return version
-        # Only the length of audio is cached, and that is checked whenever the row is read.
+        self._has_all_versions = False
+        # What is worked out from audio is checked whenever the row is read.
         if is_named_as_sound(url):
             return str((self._listings.details(url) or {}).get("size"))
         return xxhash.xxh3_64_hexdigest(self._content(url))

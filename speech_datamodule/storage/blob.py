@@ -117,6 +117,7 @@ class PartBlob(Blob):
             self._whole.read_into(self._offset + offset + len(known), content[len(known) :])
 
     def fail(self, error: Exception) -> None:
+        self.failure = error
         self._whole.fail(error)
 
 
@@ -145,6 +146,7 @@ class FileBlob(Blob):
         try:
             status = os.fstat(self.descriptor)
             self.size = slice_size(status.st_size, offset, size)
+            self.file_size_and_time = status.st_size, status.st_mtime_ns
             self.version = [path, status.st_mtime_ns, status.st_ctime_ns, offset, self.size]
             self.head = os.pread(self.descriptor, min(HEAD_BYTES, self.size), offset)
         except BaseException:

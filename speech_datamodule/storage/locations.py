@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from speech_datamodule.errors import DeniedError, RowError, SettingsError
-from speech_datamodule.storage.blob import Blob, FileBlob
+from speech_datamodule.errors import ChangedError, DeniedError, LengthError, RowError, SettingsError
+from speech_datamodule.storage.blob import Blob, FileBlob, PartBlob
 from speech_datamodule.storage.commands import command_output, is_command
 from speech_datamodule.storage.embedded import EmbeddedAudio
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
+from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.lhotse_features import LilcomMatrix, SomeRows, is_lilcom, parse_range
 from speech_datamodule.storage.npy import NpyMatrix, is_npy
 from speech_datamodule.storage.opening_ahead import Opening, opened
@@ -24,6 +25,7 @@ from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.urls import is_http, is_url, without_secrets, without_signature
 
 Result = TypeVar("Result")
+Opened = TypeVar("Opened")
 
 # Stands for the cached copy of audio that was inside a manifest.
 EMBEDDED = "<embedded>"
@@ -96,11 +98,13 @@ class Locator:
         embedded: EmbeddedAudio | None = None,
         remote: RemoteFiles | None = None,
         cache_folder: Path | None = None,
+        known: KnownFiles | None = None,
     ) -> None:
         self.folders = list(dict.fromkeys(map(str, folders)))
         self._retries, self._allow_commands = retries, allow_commands
         self._embedded, self._remote = embedded, remote
         self._indexes = SeekIndexes(cache_folder)
+        self.known = known or KnownFiles()
 
     def read(self, location: str, use: Callable[[Sound | Matrix], Result], *, partly: bool = False) -> Result:
         """Calls `use` on the open source. A transient read error is retried. Every error names the location.
@@ -113,22 +117,39 @@ class Locator:
             with self._run(location) if is_command(location) else self.blob(path, offset, size, partly) as blob:
                 blob.has_own_end = offset == 0 or size is not None
                 if blob.has_own_end or not (wrapped := _wrapped_file(blob.head)):
-                    return used(_recognise(blob, ranges, self._indexes))
+                    return used(blob, ranges)
             with self.blob(path, offset + wrapped[0], wrapped[1], partly) as blob:
-                return used(_recognise(blob, ranges, self._indexes))
+                return used(blob, ranges)
 
-        def used(source: Sound | Matrix) -> Result:
+        def used(blob: Blob, ranges: str | None) -> Result:
+            source = _recognise(blob, ranges, self._indexes)
             try:
-                return use(source)
+                return self.checked(location, blob, use, source)
             finally:
                 source.close()
 
         return self.retrying(location, attempt)
 
+    def checked(self, location: str, blob: Blob, use: Callable[[Opened], Result], opened: Opened) -> Result:
+        """Returns `use(opened)`, if the file is the one that cached values came from. A damaged one is only bad."""
+        if location.startswith(EMBEDDED):
+            return use(opened)
+        if is_command(location):
+            # A command may dither, so only its output's size stays the same.
+            blob = PartBlob(blob, 0, blob.size, head=b"")
+        self.known.record(location, blob)
+        try:
+            result = use(opened)
+        except LengthError:
+            self.known.check(location, blob)
+            raise
+        self.known.check(location, blob)
+        return result
+
     def retrying(self, location: str, attempt: Callable[[], Result]) -> Result:
         try:
             return self._retried(location, attempt)
-        except RowError as error:
+        except (RowError, ChangedError) as error:
             shown = without_secrets(without_signature(location) if any(map(is_http, self.folders)) else location)
             raise type(error)(f"{shown}: {error}." if location else f"{error}.") from error
 
@@ -147,7 +168,22 @@ class Locator:
             raise RowError("a path cannot hold a NUL character. Fix the manifest")
         if path == EMBEDDED and self._embedded:
             return self._embedded.blob(offset, size)
-        return opened(self._opening(path, offset, size, partly))
+        blob = opened(self._opening(path, offset, size, partly))
+        if isinstance(blob, FileBlob):
+            try:
+                self.known.check_archive(path, offset, blob.file_size_and_time)
+            except ChangedError:
+                blob.__exit__()
+                raise
+        return blob
+
+    def status(self, path: str) -> os.stat_result | None:
+        """Returns the status of a local file, or None if there is none. It makes no request."""
+        for folder in self.folders:
+            if os.path.isabs(path) or not (is_url(folder) or is_url(path)):
+                with contextlib.suppress(OSError, ValueError):
+                    return os.stat(os.path.join(folder, path))
+        return None
 
     def opening(self, location: str) -> Opening | None:
         """Returns how `read` will open the location, or None if it is not a local file."""

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,11 @@ from speech_datamodule.options import Options
 from speech_datamodule.reporting import log
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
+from speech_datamodule.storage.known_files import Sightings
 from speech_datamodule.storage.ranged import RangedBlob, Retried
 from speech_datamodule.storage.remote_cache import cached_bytes
+from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
+from speech_datamodule.storage.versions import version_of
 from speech_datamodule.urls import child_url, is_http, may_be_relative_url, without_secrets
 
 _MOST_ANSWERS_KEPT = 100_000
@@ -50,8 +54,8 @@ class Remote(Options):
         concurrency: How many rows of a batch each worker fetches at once. Remote data gets at least 4 workers, unless
             you set `data.loader.num_workers`.
         cache_gigabytes: Keeps up to this much fetched data under `data.cache_dir`, dropping the least recently used.
-            The cache notices a changed tar shard or folder of plain audio, but no other changed file. None keeps
-            nothing.
+            Each worker asks once for a file's version, unless the start already has, so a changed file is fetched
+            again. None keeps nothing.
 
     Example:
         remote = Remote(storage_options={"anon": True}, cache_gigabytes=50)
@@ -77,6 +81,10 @@ class RemoteFiles:
         self._sizes: dict[str, int] = {}
         self._are_names: dict[tuple[str, ...], bool] = {}
         self._versions: dict[str, set[str]] = {}
+        self._asked_versions: dict[str, str] = {}
+        # Stands in for a version that the storage does not give, so that such a file is kept for one start only.
+        self._start = uuid.uuid4().hex
+        self._tar_headers: dict[str, Sightings] = {}
         # The file systems whose listings have been dropped. None if fsspec's cached listings are acceptable.
         self._refreshed: set[tuple[int, str]] | None = None
 
@@ -88,11 +96,16 @@ class RemoteFiles:
         fresh = RemoteFiles(dataclasses.replace(self.options, cache_gigabytes=None), self._cache_folder.parent)
         fresh._secrets, fresh._file_systems = self._secrets, self._file_systems
         fresh._locks, fresh._versions, fresh._refreshed = self._locks, self._versions, set()
+        fresh._tar_headers = self._tar_headers
         return fresh
 
     def note_version(self, url: str, version: str) -> None:
         """Records the version of a file or a whole folder, so that cached content of another version is not used."""
         self._versions.setdefault(url, set()).add(version)
+
+    def note_headers(self, tar: str, headers: Sightings) -> None:
+        """Records a tar's headers as it was indexed. Each member that is read is checked against them."""
+        self._tar_headers.setdefault(tar, headers)
 
     def _noted_versions(self, url: str) -> list[str]:
         found: list[str] = []
@@ -200,6 +213,12 @@ class RemoteFiles:
 
     def blob(self, url: str, offset: int, size: int | None, *, partly: bool, retried: Retried) -> Blob:
         """Uses one request, unless only a part is wanted or the end is unknown, as it is for a Kaldi matrix."""
+        if url in self._tar_headers and size is not None and offset >= HEADER_BYTES:
+            with_header = self._blob(url, offset - HEADER_BYTES, size + HEADER_BYTES, partly, retried)
+            return checked_member(with_header, url, offset, self._tar_headers[url])
+        return self._blob(url, offset, size, partly, retried)
+
+    def _blob(self, url: str, offset: int, size: int | None, partly: bool, retried: Retried) -> Blob:
         if partly or (offset and size is None):
             try:
                 return RangedBlob(
@@ -228,8 +247,20 @@ class RemoteFiles:
     def read(self, url: str, offset: int, size: int | None) -> bytes:
         if not self.options.cache_gigabytes:
             return self._fetch(url, offset, size)
-        budget, name = int(self.options.cache_gigabytes * 1e9), digest([url, offset, size, *self._noted_versions(url)])
+        budget = int(self.options.cache_gigabytes * 1e9)
+        name = digest([url, offset, size, self._noted_versions(url) or self._asked_version(url)])
         return cached_bytes(self._cache_folder, budget, name, lambda: self._fetch(url, offset, size))
+
+    def _asked_version(self, url: str) -> str:
+        version = self._asked_versions.get(url)
+        if version is None:
+            if len(self._asked_versions) >= _MOST_ANSWERS_KEPT:
+                self._asked_versions.clear()
+            with self.request(url) as (file_system, path):
+                details = web.file_details(file_system, path) if is_http(url) else file_system.info(path)
+            version = version_of(details) or self._start
+            self._asked_versions[url] = version
+        return version
 
     def _fetch(self, url: str, offset: int, size: int | None) -> bytes:
         exactly = {"cache_type": "none"} if url.startswith(_READING_AHEAD) else {}

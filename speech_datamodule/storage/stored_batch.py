@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from speech_datamodule import native
+from speech_datamodule.errors import ChangedError, RowError
 from speech_datamodule.storage.blob import FileBlob
 from speech_datamodule.storage.locations import Locator
 
@@ -49,7 +50,8 @@ def read_chunks(
                 locator, path = archives[index]
                 try:
                     blob = opened.enter_context(locator.blob(path))
-                except OSError:
+                    locator.known.check(path, blob)
+                except (OSError, RowError, ChangedError):
                     return False
                 if not isinstance(blob, FileBlob):
                     return False

@@ -49,7 +49,7 @@ def require_same_lengths(rows: SpeechRows, job: Job) -> None:
         require_same(
             job,
             {f"the lengths of the rows of {table.manifest}": [checksum(counts, "<f8"), unit]},
-            "Give every machine the same audio files. If they have changed, empty each machine's data.cache_dir.",
+            "Give every machine the same audio files.",
         )
 
 

@@ -42,7 +42,8 @@ class SeekIndexes:
         return None
 
     def keep(self, blob: Blob, index: SeekIndex, seconds: float) -> SeekIndex:
-        if seconds > LONG_SECONDS and (path := self._path(blob)):
+        # A decoder takes a failed read for the end of the file.
+        if seconds > LONG_SECONDS and not blob.failure and (path := self._path(blob)):
             text = json.dumps([index.facts, index.rows.shape]).encode()
             # NumPy searches rows quickly only if they start at a multiple of 8 bytes.
             content = text + b" " * (7 - len(text) % 8) + b"\n" + index.rows.astype("<i8").tobytes()

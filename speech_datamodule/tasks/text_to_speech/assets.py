@@ -1,7 +1,7 @@
 """Finds the phones, speakers and statistics of a synthesis corpus, in files or from the training data."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from speech_datamodule.corpus.labels import number_labels
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import DataError, SettingsError
-from speech_datamodule.frontend.statistics import compute_moments
+from speech_datamodule.features.normalize import Moments
+from speech_datamodule.frontend.statistics import cached_moments
 from speech_datamodule.manifests.labels import read_id_map
 from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
 from speech_datamodule.manifests.table import Corpus, Table
@@ -38,7 +39,7 @@ class SynthesisAssets:
 
     def symbols(self) -> dict[str, Any]:
         """Returns the `ids` of the phones, and the vocabulary's `size`."""
-        return self.reader.store.asset("phones", lambda: self._cached("phones", self._survey_symbols))
+        return self.reader.store.asset("phones", self._cached_symbols)
 
     def speakers(self) -> Mapping[str, int]:
         def number() -> dict[str, int]:
@@ -53,7 +54,8 @@ class SynthesisAssets:
 
         def compute() -> list[list[float]]:
             corpus, rows = self.reader.training_corpus(), self._engine.training_rows()
-            return compute_moments(self.reader, corpus, rows, self.synthesis(corpus, {}).raw_features)[""].scaler()
+            values = self.synthesis(corpus, {}).raw_features
+            return cached_moments(self.reader, corpus, rows, values, self._described_settings(), Moments.scaler)[""]
 
         def find() -> dict[str, Any]:
             stage, normalize = self.stage, self._settings["normalize"]
@@ -65,7 +67,7 @@ class SynthesisAssets:
                 found["feats"] = None
             elif not found["feats"] and (stage == "raw" or (normalize and stage is None)):
                 self.reader.require("train")
-                found["feats"] = self._cached("stats", compute)
+                found["feats"] = compute()
             return found | {"is_normalised": stage == "normalised"}
 
         return self.reader.store.asset("statistics", find)
@@ -181,11 +183,11 @@ class SynthesisAssets:
         ids = phones.number_phones(symbol for symbol in seen if isinstance(symbol, str))
         return {"ids": ids, "size": max([len(ids), *(int(one) + 1 for one in seen if not isinstance(one, str))])}
 
-    def _cached(self, kind: str, compute: Callable[[], Any]) -> Any:
-        if callable(self.reader.tokens) or self.file(kind):
-            return compute()
-        tables = [
-            [table.cached.name, self.reader.locator(table).folders] for table in self.reader.asset_corpus().tables
-        ]
-        settings = describe({name: self._settings[name] for name in _IN_CACHE_KEYS})
-        return self.reader.store.cache.value(kind, [tables, settings], compute)
+    def _cached_symbols(self) -> dict[str, Any]:
+        if callable(self.reader.tokens) or self.file("phones"):
+            return self._survey_symbols()
+        tables = [table.cached.name for table in self.reader.asset_corpus().tables]
+        return self.reader.store.cache.value("phones", [tables, self._described_settings()], self._survey_symbols)
+
+    def _described_settings(self) -> Any:
+        return describe({name: self._settings[name] for name in _IN_CACHE_KEYS})

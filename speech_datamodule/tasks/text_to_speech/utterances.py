@@ -23,14 +23,17 @@ _TOLERATED_FRAMES = 3
 def read_array(locator: Locator, location: str) -> np.ndarray | None:
     """Reads a .npy file as float32. Returns None for any other kind of file."""
 
+    def values_of(stored: NpyArray) -> np.ndarray:
+        require_array_size(4 * int(np.prod(stored.shape)))
+        values = recycled(stored.shape, np.float32)
+        stored.read_into(0, values)
+        return require_finite(values)
+
     def read() -> np.ndarray | None:
         with locator.blob(*parse_location(location)[:3]) as blob:
             if not is_npy(blob):
                 return None
-            stored = NpyArray(blob)
-            require_array_size(4 * int(np.prod(stored.shape)))
-            stored.read_into(0, values := recycled(stored.shape, np.float32))
-            return require_finite(values)
+            return locator.checked(location, blob, values_of, NpyArray(blob))
 
     return locator.retrying(location, read)
 

@@ -1,0 +1,132 @@
+"""Caches a value that is worked out from rows' files, so that it never outlives them.
+
+The entry's key holds the sizes and times of the local files, so a start notices that one was replaced. Remote files,
+and local ones beyond a sample, are compared with the entry when they are next opened.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from speech_datamodule.cache import Cache, checksum, despite_deletion, discard
+from speech_datamodule.errors import RowError
+from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.parallel import map_in_order
+from speech_datamodule.storage.commands import is_command
+from speech_datamodule.storage.known_files import Watch, packed
+from speech_datamodule.storage.locations import Locator, parse_location
+
+# Every rank looks their files up at every start, so their number has a bound.
+_MOST_ROWS_LOOKED_UP = 20_000
+# On a network file system, a look-up mostly waits.
+_THREADS, _FILES_PER_TASK = 16, 256
+
+
+@dataclasses.dataclass
+class Derived:
+    """A value that JSON can hold, the sightings of the files that it came from, and the rows that could not be read."""
+
+    value: Any
+    sightings: Any
+    failed: list[int]
+
+
+def files_key(table: Table, locator: Locator, indices: np.ndarray) -> list[Any]:
+    """Returns a cache key for those rows' files. It stays the same for as long as the DataModule is used."""
+    name = (table.cached.name, checksum(indices))
+    if name not in locator.known.stamps:
+        locations = table.texts("audio", _sample(indices))
+        paths = list(dict.fromkeys(path for location in locations for path in _paths_in(location)))
+        stamp = xxhash.xxh3_128()
+        for status in _statuses(locator, paths):
+            stamp.update(repr(status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        locator.known.stamps[name] = stamp.hexdigest()
+    return [*name, locator.folders, locator.known.stamps[name]]
+
+
+def cached_from_files(
+    cache: Cache,
+    subject: str,
+    key: Any,
+    corpus: Corpus,
+    locators: Sequence[Locator],
+    rows: np.ndarray,
+    derive: Callable[[np.ndarray], Derived],
+    *,
+    of_content: bool = False,
+) -> Any:
+    """Returns `derive(rows).value`. `subject` names it in messages, and `of_content` is as for `recording`.
+
+    Rows that failed are tried again at every start, and the value is made anew as soon as one can be read.
+    """
+    parts = sorted((number, indices) for number, _, indices in corpus.by_table(rows))
+    files = [[number, files_key(corpus.tables[number], locators[number], indices)] for number, indices in parts]
+    is_fresh = False
+
+    def write(stem: Path) -> None:
+        nonlocal is_fresh
+        derived = derive(rows)
+        stem.with_suffix(".json").write_text(json.dumps([derived.value, derived.failed]))
+        stem.with_suffix(".seen").write_bytes(packed(derived.sightings))
+        is_fresh = True
+
+    def load() -> tuple[Any, list[int], Watch]:
+        path, seen = cache.files(subject, [key, checksum(rows), files], (".json", ".seen"), write)
+        value, failed = json.loads(path.read_text())
+        return value, failed, Watch(seen, subject, of_content=of_content)
+
+    value, failed, watch = despite_deletion(load)
+    if failed and not is_fresh and _can_read_some(failed, derive):
+        discard(watch.path)
+        value, _, watch = despite_deletion(load)
+    for locator in locators:
+        locator.known.add(watch)
+    return value
+
+
+def note_archives(table: Table, locator: Locator, cache: Cache) -> None:
+    """Notes the sizes and times of the tars, zips and arks that the rows are in, to check them at every read.
+
+    An archive that a sample of the rows misses is noted when it is first opened.
+    """
+
+    def sampled() -> list[str]:
+        locations = map(parse_location, table.texts("audio", _sample(range(len(table)))))
+        return sorted({path for path, offset, _, _ in locations if offset})
+
+    if table.has("archive"):
+        paths = table.categories("archive")[1][:_MOST_ROWS_LOOKED_UP]
+    else:
+        paths = cache.value("archives", table.cached.name, sampled)
+    for path, status in zip(paths, _statuses(locator, paths), strict=True):
+        if status:
+            locator.known.note_archive(path, (status.st_size, status.st_mtime_ns))
+
+
+def _sample(indices: np.ndarray | range) -> np.ndarray:
+    return np.asarray(indices[:: max(1, -(-len(indices) // _MOST_ROWS_LOOKED_UP))])
+
+
+def _paths_in(location: str) -> list[str]:
+    """Any word of a command may be a file."""
+    if is_command(location):
+        return list(filter(None, (word.strip("'\"|<") for word in location.split())))
+    return [parse_location(location)[0]]
+
+
+def _statuses(locator: Locator, paths: Sequence[str]) -> Iterator[os.stat_result | None]:
+    threads = min(_THREADS, 1 + len(paths) // _FILES_PER_TASK)
+    return map_in_order(locator.status, paths, threads, batch=_FILES_PER_TASK)
+
+
+def _can_read_some(rows: list[int], derive: Callable[[np.ndarray], Derived]) -> bool:
+    with contextlib.suppress(RowError):
+        return len(derive(np.array(rows)).failed) < len(rows)
+    return False
