@@ -107,7 +107,7 @@ def test_what_is_probably_a_slip_is_named(tree, tmp_path, caplog):
         read_manifest("empty")
     with pytest.raises(DataError, match=r"has no text.*txt or .lab"):
         module(tree, train=tree).setup("fit")
-    with pytest.raises(DataError, match="a list of audio files only"):
+    with pytest.raises(DataError, match="a list of audio files or a list of manifests, but not both"):
         read_manifest(Source(["tree/id2/x/1.wav", "train.tsv"]))
     (tree / "labels.csv").write_text("a,b\n")
     served(tree)

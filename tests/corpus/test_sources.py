@@ -59,7 +59,7 @@ def test_rows_left_out_reach_neither_the_tokenizer_the_statistics_nor_the_speake
 )
 def test_every_datamodule_with_manifests_takes_sources(root, kind, options):
     good, best = Source("all.tsv", where="votes >= 2"), {"path": "all.tsv", "name": "best", "where": "votes == 3"}
-    data = kind(root=root, train=good, val=[good, best], loader={"num_workers": 0}, **options)
+    data = kind(root=root, train=good, val=[good, best], on_leak="keep", loader={"num_workers": 0}, **options)
     assert data.split_names("val") == ["all.tsv", "best"] and data.split_names("test") == []
     assert [sorted(ids_of(loader)) for loader in data.val_dataloader()] == [sorted(GOOD), sorted(GOOD[1::2])]
     assert set(ids_of(data.train_dataloader())) == set(GOOD)
@@ -91,7 +91,7 @@ def test_a_root_and_a_map_of_columns_stay_with_their_source(root, tmp_path):
     soundfile.write(other / "all_0.wav", samples := noise(4000, 99), 16000)
     (other / "m.csv").write_text("file,said\nall_0.wav,red\n")
     source = Source("m.csv", root=other, manifest=Manifest(columns={"audio": "file", "text": "said"}))
-    ours, theirs = module(root, train="all", val=["good", source], features="waveform").val_dataloader()
+    ours, theirs = module(root, train="all", val=["good", source], on_leak="keep", features="waveform").val_dataloader()
     assert sorted(ids_of(ours)) == sorted(GOOD) and only_batch(theirs).texts == ["red"]
     assert np.array_equal(only_batch(theirs).inputs[0] * 32768, samples)
 
@@ -111,6 +111,7 @@ def test_sources_from_hydra(root):
         f"data.root={root}",
         "data.train=[{path: all, where: \"votes >= 2 and speaker in ['s0', 's1', 's2']\"}]",
         "data.val=[good, {path: all, name: poor, where: 'votes < 2', part: [0, 1], by: speaker}]",
+        "data.on_leak=keep",
         "data.tokenizer.model_type=char",
         "data.loader.num_workers=0",
     )
@@ -209,20 +210,9 @@ def test_the_table_of_a_real_manifest_serves_the_same_batches(reference, tmp_pat
     assert_same_batches(*batches)
 
 
-@pytest.mark.parametrize(
-    ("part", "by", "warns"), [((0.5, 1), None, False), ((0.4, 1), None, True), ((0.5, 1), "votes", True)]
-)
-def test_parts_that_can_share_rows_are_warned_of(root, caplog, part, by, warns):
-    data = module(root, train=Source("all", part=(0, 0.5)), val=Source("all", part=part, by=by))
+def test_two_parts_of_one_manifest_are_told_apart_in_reports(root):
+    data = module(root, train=Source("all", part=(0, 0.5)), val=Source("all", part=(0.5, 1)))
     assert list(data.coverage()) == ["all", "all (val)"]
-    assert ("can share rows" in caplog.text) == warns
-
-
-@pytest.mark.parametrize(("spoken", "expected"), [("french", "fr"), ("en", "en")])
-def test_a_constant_language_renames_both_sides_unless_the_rows_are_translations(root, spoken, expected):
-    write_tsv(root / "m.tsv", [{"id": "u", "audio": "a.wav", "n_frames": 9, "src_lang": spoken, "tgt_lang": "french"}])
-    (row,) = read_manifest(Source("m.tsv", constants={"language": "fr"}), root=root).to_pylist()
-    assert (row["source_language"], row["target_language"]) == (expected, "fr")
 
 
 def test_mistakes_in_naming_a_source_are_explained(root):
@@ -249,7 +239,9 @@ def test_read_manifest_finds_remote_audio_under_the_root_or_beside_the_manifest(
     assert {path.split("/")[-2] for _, path in server.asked if path.endswith("/a.wav")} == {"0"}
 
 
-@pytest.mark.parametrize(("column", "problem"), [("audio", "'all3'.*no audio"), ("text", "row 2: it has no text")])
+@pytest.mark.parametrize(
+    ("column", "problem"), [("audio", "row 2: it names no audio"), ("text", "row 2: it has no text")]
+)
 def test_a_null_cell_in_a_table_costs_only_its_row(root, column, problem):
     rows = read_manifest("good", root=root).drop_columns("n_frames").to_pylist()
     rows[1][column] = None

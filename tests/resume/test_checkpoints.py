@@ -127,7 +127,7 @@ def test_a_users_objects_are_asked_for_again_and_checked(root, tmp_path):
     with pytest.raises(DataError, match=r"jitter.*augment="):
         SpeechToTextDataModule.from_checkpoint(path, tokenizer=Bytes())
     assert SpeechToTextDataModule.from_checkpoint(path, tokenizer=Bytes(), augment=None).vocab_size == 260
-    with pytest.raises(DataError, match="another tokenizer"):
+    with pytest.raises(DataError, match="only with the tokenizer that its checkpoint holds"):
         SpeechToTextDataModule.from_checkpoint(path, tokenizer=Bytes(shift=1), augment=None).tokenizer.encode("a")
 
 

@@ -251,7 +251,7 @@ def test_a_text_state_of_the_first_release_resumes_whichever_numpy_made_it(tmp_p
     assert "an epoch was 3 rows in 1 batches and is 2 rows" in refusal(make(), state)
 
 
-def test_evaluating_with_other_features_than_in_training_is_reported(root, caplog):
+def test_evaluating_with_other_features_than_in_training_is_refused(root):
     write_split(root, "train", varied(4))
-    module(root, train=None, normalize="none").load_state_dict(state_of(module(root)))
-    assert "other inputs than it was trained on: data.normalize.mode was 'utterance' and is 'none'" in caplog.text
+    with pytest.raises(DataError, match=r"trained on: data\.normalize\.mode was 'utterance' and is 'none'"):
+        module(root, train=None, normalize="none").load_state_dict(state_of(module(root)))

@@ -154,7 +154,7 @@ def test_channels(tmp_path):
 
 def test_labels_come_from_any_column_and_from_a_checkpoint(root, rows, tmp_path, caplog):
     write_jsonl(root / "dev.jsonl", [rows[10], rows[1] | {"snr": 99}, rows[2] | {"snr": None}])
-    data = audio_module(root, label="snr", val="dev")
+    data = audio_module(root, label="snr", val="dev", on_leak="keep")
     assert data.num_classes == 12 and all(torch.equal(batch.labels, batch.rows) for batch in data.train_dataloader())
     torch.save(data.state_dict(), tmp_path / "a.ckpt")
     (root / "train.jsonl").unlink()
@@ -251,7 +251,7 @@ def test_the_tools(root, rows, tmp_path):
     assert (tmp_path / "a.html").read_text().count("<img") == 4
     soundfile.write(root / rows[5]["clean"], ramp(100), RATE)
     assert check(audio_module(root, crop={"samples": 3300, "evaluation": "windows"}, **LINED_UP), tmp_path)[1] == 1
-    assert Path("exclude.txt").read_text() == "train5\n"
+    assert Path("exclude.txt").read_text() == "train\ttrain\ttrain5\n"
 
 
 @pytest.mark.parametrize(

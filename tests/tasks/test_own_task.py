@@ -305,7 +305,9 @@ def test_hydra_makes_the_task(root):
 def test_the_commands(root, rows):
     (root / rows[4]["clean"]).write_bytes(b"")
     given = ["data=task", "data.task._target_=tests.pairs.Enhance", f"data.root={root}", "data.train=train"]
-    assert command("check", *given).returncode == 1 and Path("check/exclude.txt").read_text() == "train4\n"
+    assert (
+        command("check", *given).returncode == 1 and Path("check/exclude.txt").read_text() == "train\ttrain\ttrain4\n"
+    )
     assert "train4-clean.flac" in json.loads(Path("check/report.json").read_text())["findings"][0]["message"]
     assert command("inspect", *given).returncode == 0 and Path("inspect.html").read_text().count("<audio") >= 1
     assert "may read more than that" in command("pack", *given).stderr

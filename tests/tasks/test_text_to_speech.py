@@ -60,7 +60,7 @@ def test_raw_metadata_gives_the_batches_of_normalised_metadata_however_it_was_sa
             "\n" + (root / file).read_text().replace("\n", "\n\n"), encoding="utf-8-sig", newline="\r\n"
         )
     files = {"stats": FILES["stats"], "phones": tmp_path / FILES["phones"], "speakers": tmp_path / FILES["speakers"]}
-    raw = tts(root, val=tmp_path / "metadata.jsonl", **files)
+    raw = tts(root, val=tmp_path / "metadata.jsonl", on_leak="keep", **files)
     ours, theirs = (
         only_batch(raw.val_dataloader()),
         only_batch(tts(root, train=None, val="expected/blank").val_dataloader()),

@@ -42,14 +42,13 @@ def test_each_planted_fault_is_found_and_can_be_excluded(tmp_path):
         "repeated id",
     ]
     expected = {(f"train{n}", kind) for n, kind in enumerate(kinds, start=1)}
-    assert found == expected | {("train7", "too short for CTC"), ("dev1", "shared audio"), (None, "shared speakers")}
+    assert found == expected | {("train7", "too short for CTC"), ("train0", "shared audio"), (None, "shared speakers")}
     assert errors == 8 and "13 rows: 8 errors" in summary
 
     write_tsv(root / "train.tsv", rows)
     data = module(root, val="dev", filter={"exclude": tmp_path / "out/exclude.txt"})
-    assert sorted(ids_of(data.train_dataloader())) == ["train0", "train3", "train5"] and ids_of(
-        data.val_dataloader()
-    ) == ["dev0"]
+    assert sorted(ids_of(data.train_dataloader())) == ["train3", "train5"]
+    assert sorted(ids_of(data.val_dataloader())) == ["dev0", "dev1"]
 
 
 def test_real_speech_has_no_error(reference, tmp_path):
@@ -66,7 +65,7 @@ def test_the_command_exits_non_zero_on_errors(tmp_path):
     assert (
         result.returncode == 1
         and "no such file" in result.stdout
-        and (tmp_path / "check/exclude.txt").read_text() == "a1\n"
+        and (tmp_path / "check/exclude.txt").read_text() == "train\ta\ta1\n"
     )
 
 

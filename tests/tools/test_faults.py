@@ -29,7 +29,7 @@ def test_a_row_that_the_manifests_reader_rejects_is_reported_and_not_packed(tmp_
         (root / f"train_{number}.txt").write_text("a b")
     options = {"train": "*.wav", "on_error": "skip"}
     check(module(root, **options), tmp_path / "out")
-    assert (tmp_path / "out/exclude.txt").read_text() == "train_1.wav\n"
+    assert (tmp_path / "out/exclude.txt").read_text() == "train\t*.wav\ttrain_1.wav\n"
     (manifest,) = pack(module(root, **options), tmp_path / "packed").values()
     assert [line.split("\t")[0] for line in manifest.read_text().splitlines()[1:]] == ["train_0.wav", "train_2.wav"]
 

@@ -137,14 +137,14 @@ def test_three_ranks_on_two_caches_check_as_one_process_does(records):
     assert [(rank.status, rank.out) for rank in ranks] == [(1, alone.out), (1, ""), (1, "")]
     assert [(one["id"], one["kind"]) for one in json.loads(expected["report.json"])["findings"]] == [
         ("r40", "unreadable"),
+        ("r70", "shared audio"),
         ("r100", "silent"),
         ("r170", "wrong rate"),
         ("r200", "characters per second"),
         ("r200", "too short for CTC"),
         ("r3", "repeated id"),
-        ("d0", "shared audio"),
+        ("r290", "shared audio"),
         ("r70", "repeated id"),
-        ("r70", "shared audio"),
         (None, "manifest"),
     ]
     assert all_read(ranks, "rows") == sorted(alone.rows) and min(len(rank.rows) for rank in ranks) > 90
