@@ -60,16 +60,19 @@ class ExcludeFile:
     def ids_by_source(self, candidates: Sequence[Candidate], *, knows_all_sources: bool) -> dict[str, pa.Array]:
         """Returns the ids of the listed rows, as batches give them, by the key of their source."""
         rows: dict[str, np.ndarray] = {}
+        strays = []
         for scope, listed in self._ids.items():
             of_role = [one for one in candidates if scope.role in ("", one.role)]
             named = [one for one in of_role if not scope.source or one.is_called(scope.source)]
             ids = pa.array(dict.fromkeys(listed), pa.large_string())
             if not named:
-                self._refuse_renamed(scope, ids, of_role)
+                strays.append(scope)
             for candidate, is_listed in self._matches(scope, ids, named):
                 if not (scope.source or knows_all_sources or candidate.role == "train"):
                     raise self._ambiguous(candidate, is_listed, "a source of this run that cannot be read here")
                 rows[candidate.table.key] = is_listed | rows.get(candidate.table.key, False)
+        for candidate in candidates:
+            self._refuse_strays(strays, candidate)
         roles = {"", *(one.role for one in candidates)}
         if not rows and knows_all_sources and (own := [scope for scope in self._ids if scope.role in roles]):
             raise ManifestError(
@@ -106,15 +109,25 @@ class ExcludeFile:
                 left = ids.filter(~is_found) if scope.role else ids
                 yield candidate, is_listed
 
-    def _refuse_renamed(self, scope: _Scope, ids: pa.Array, candidates: Sequence[Candidate]) -> None:
-        """Lines for a source that this run lacks do nothing, unless they may be meant for one under another name."""
-        for one in candidates:
-            if len(found := one.table.columns["id"].filter(pc.is_in(one.table.columns["id"], ids))):
-                raise ManifestError(
-                    f"{self.path} lists {found[0].as_py()!r} of the source {scope.source!r}. This run has no such "
-                    f"source, but {one.table.name} has that id. If they are the same, write the line as "
-                    f"{one.line_for(found[0].as_py())!r}. If not, remove it."
-                )
+    def _refuse_strays(self, strays: Sequence[_Scope], candidate: Candidate) -> None:
+        """Lines for a source that this run lacks do nothing, unless one of their fields is the id of a row."""
+        lines = {}
+        for scope in strays:
+            if scope.role in ("", candidate.role):
+                for row_id in self._ids[scope]:
+                    lines[row_id] = lines[scope.source] = (scope.source, row_id)
+        if not lines:
+            return
+        cells = candidate.table.columns["id"]
+        found = cells.filter(pc.is_in(cells, pa.array(lines, cells.type)))
+        if len(found):
+            name = found[0].as_py()
+            source, row_id = lines[name]
+            raise ManifestError(
+                f"{self.path} lists {row_id!r} of the source {source!r}. This run has no such source, but "
+                f"{candidate.table.name} has the id {name!r}. If you mean that row, write the line as "
+                f"{candidate.line_for(name)!r}. If not, remove it."
+            )
 
     def _ambiguous(self, candidate: Candidate, is_listed: np.ndarray, other: str) -> ManifestError:
         row = int(is_listed.argmax())

@@ -57,7 +57,8 @@ def test_a_line_names_one_row(root, text, training, validation):
     [
         ("1\n", r"could mean .*b.tsv, id '1'.* a row of .*a.tsv.*'train\\tb\\t1'"),
         ("a_2.wav\n", r"names no row of this run. It lists 'a_2.wav', and a row is named like '0'"),
-        ("old\ta2\n", r"no such source, but a has that id.*'train\\ta\\ta2'"),
+        ("old\ta2\n", r"no such source, but a has the id 'a2'.*'train\\ta\\ta2'"),
+        ("b2\na2\tnoisy\n", r"no such source, but a has the id 'a2'"),
         ("a2\tnoisy\tchecked\n", r"line 1: 'a2' is not one of train"),
         ("dev\t0\ndev\t1\ndev2\n", "lists all 3 row"),
     ],
