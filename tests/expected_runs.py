@@ -64,14 +64,19 @@ class ExpectedRun:
             self.steps_left = steps - is_short
         self.index = min(self.whole_steps - self.steps_left, self.length - 1)
         if not self.steps_left:
-            self.index, self.next, self.is_over = self.length, "validation", True
+            self.index, self.is_over = self.length, True
+            if self._is_validation_due():
+                self.next = "validation"
 
     def _events(self, max_steps):
-        while self.optimizer_steps < max_steps and self.epoch < self.options.get("max_epochs", math.inf):
+        while self.next == "validation" or (
+            self.optimizer_steps < max_steps and self.epoch < self.options.get("max_epochs", math.inf)
+        ):
             if self.next == "start":
                 yield "start", self.epoch
                 self._start_epoch()
-            elif self.next == "validation" and self._is_validation_due():
+            elif self.next == "validation":
+                self.next = "step"
                 yield "validation", self.epoch
             while self.index < self.length and self.optimizer_steps < max_steps:
                 self.index, self.batches_ever = self.index + 1, self.batches_ever + 1
@@ -90,9 +95,7 @@ class ExpectedRun:
     def _stop_at(self, hook):
         if hook == "on_train_batch_start" and self.next == "start":
             self._start_epoch()
-        elif hook == "on_train_batch_end" and self.is_over:
-            self.epoch, self.next = self.epoch + 1, "start"
-        elif hook == "on_validation_batch_end":
+        elif hook == "on_validation_batch_end" or (hook == "on_train_batch_end" and self._is_validation_due()):
             self.next = "validation"
         elif hook in ("on_train_batch_start", "on_train_batch_end", "on_validation_end"):
             self.next = "step"

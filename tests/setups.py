@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tests.corpora import module, write_tsv
 from tests.jobs import trainer
@@ -54,6 +55,8 @@ class Setup:
     reads_estimated_steps: bool
     options: dict
     launches: tuple
+    plateau: dict
+    has_default_settings: bool = False
 
 
 def draw_setup(seed):
@@ -89,46 +92,70 @@ def draw_setup(seed):
         launches.append(Launch(ranks, rng.choice([0, 0, 0, 1, 2]), trigger, count))
         ranks = ranks if keeps_ranks else rng.randint(1, 3)
     bad_rows = frozenset(rng.sample(range(rows), 3) if rng.random() < 0.3 else ())
-    return Setup(rows, max_rows, bad_rows, way, rng.random() < 0.2, rng.random() < 0.2, options, tuple(launches))
+    step_takes_iterator, reads_estimated_steps = rng.random() < 0.2, rng.random() < 0.2
+    plateau = {"monitor": rng.choice(["score", "score", "loss"]), "interval": rng.choice(["epoch", "epoch", "step"])}
+    if rng.random() < 0.15:
+        # Lightning's and ours: the default cap of 200 s holds 8 rows, and the workers are chosen for us.
+        options = {"max_epochs": 3, "num_sanity_val_steps": 2, "accumulate_grad_batches": 1}
+        launches = [launch._replace(ranks=launches[0].ranks, workers=None) for launch in launches]
+        return Setup(
+            rng.randint(49, 96), 8, frozenset(), WAYS[0], False, False, options, tuple(launches), plateau, True
+        )
+    return Setup(
+        rows, max_rows, bad_rows, way, step_takes_iterator, reads_estimated_steps, options, tuple(launches), plateau
+    )
 
 
 def write_corpus(root, setup):
     """The rows have one length, so a batch keeps the order of the plan."""
     root.mkdir()
-    np.save(root / "good.npy", np.ones((10, 4), np.float32))
+    frames = 2500 if setup.has_default_settings else 10
     bad_validation = BAD_VALIDATION_ROWS if setup.bad_rows else ()
     for name, count, bad in (("train", setup.rows, setup.bad_rows), ("dev", VALIDATION_ROWS, bad_validation)):
+        np.save(root / f"{name}.npy", np.random.default_rng(count).random((frames, 4), np.float32))
         rows = [
-            {"id": row, "audio": "missing.npy" if row in bad else "good.npy", "n_frames": 10, "tgt_text": "a"}
+            {"id": row, "audio": "missing.npy" if row in bad else f"{name}.npy", "n_frames": frames, "tgt_text": "a"}
             for row in range(count)
         ]
         write_tsv(root / f"{name}.tsv", rows)
 
 
 def make_module(root, setup, workers=0):
+    if setup.has_default_settings:
+        return module(root, val="dev", loader=None)
     options = {"batching": {"max_rows": setup.max_rows}, "loader": {"num_workers": workers}, "normalize": "none"}
     return module(root, val="dev", on_error="skip" if setup.bad_rows else "raise", **options)
 
 
 class Model(LightningModule):
+    """Its weight depends on every row, every mask of its dropout and every step of its plateau scheduler."""
+
     def __init__(self, setup):
         super().__init__()
         self.weight, self.reads_estimated_steps = torch.nn.Parameter(torch.ones(())), setup.reads_estimated_steps
-        self.events, self.validated = [], []
+        self.events, self.validated, self.plateau = [], [], setup.plateau
 
     def training_step(self, batch, batch_index):
         batch = batch["ours"] if isinstance(batch, dict) else batch
         self.events.append(("step", self.current_epoch, (batch.rows.tolist(), sorted(map(int, batch.skipped)))))
-        return self.weight * batch.inputs.mean()
+        kept = torch.nn.functional.dropout(batch.rows.repeat(8) / 10 + 1, 0.5)
+        loss = (self.weight - kept.mean()) ** 2
+        self.log("loss", loss, on_step=False, on_epoch=True, batch_size=len(batch), sync_dist=True)
+        return loss
 
     def validation_step(self, batch, batch_index):
         self.validated += batch.rows.tolist()
+        self.log("score", self.weight + torch.rand(()), batch_size=len(batch), sync_dist=True)
         # Hangs unless the ranks take equal steps.
         self.trainer.strategy.barrier()
 
     def configure_optimizers(self):
         assert not self.reads_estimated_steps or self.trainer.estimated_stepping_batches > 0
-        return torch.optim.SGD(self.parameters(), lr=0.01)
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.5)
+        # No value is ever good enough, so every step but the first lowers the rate.
+        plateau = ReduceLROnPlateau(optimizer, factor=0.9, patience=0, threshold=1e6, threshold_mode="abs")
+        # Not strict, since it may come before the first validation.
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "strict": False, **self.plateau}}
 
 
 class IteratorModel(Model):
@@ -226,7 +253,8 @@ def _fit_arguments(setup, model, data):
 
 
 def run_launch(root, setup, launch, source, path):
-    """On one rank. Gives its events, the hook that saved `path` or None if the run finished, and the skipped rows."""
+    """On one rank. Gives its events, the hook that saved `path` or None at the end, skipped rows and the weight."""
+    torch.manual_seed(int(os.environ["RANK"]))
     model, data = (
         (IteratorModel if setup.step_takes_iterator else Model)(setup),
         make_module(root, setup, launch.workers),
@@ -249,4 +277,4 @@ def run_launch(root, setup, launch, source, path):
     if hook == "max_steps":
         runner.save_checkpoint(path)
     runner.strategy.barrier()
-    return model.events, hook, data.skipped["training"]
+    return model.events, hook, data.skipped["training"], model.weight.item()

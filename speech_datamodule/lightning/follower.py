@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning import internals
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart
+from speech_datamodule.lightning.loop_state import LoopState
 from speech_datamodule.lightning.resumed_epoch import align_resumed_epoch
 from speech_datamodule.loading.workers import explain_worker_death
 from speech_datamodule.reporting import log
@@ -50,6 +51,7 @@ class Follower(Callback):
         self._call = uuid.uuid4().hex
         # The Trainer's `global_step` when the latest batch began.
         self._step = 0
+        self._loop_state = LoopState()
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Follower":
@@ -58,6 +60,8 @@ class Follower(Callback):
                 return callback
         internals.require_internals(trainer)
         internals.put_first(trainer, follower := cls())
+        # Before the follower, so that a restored random state does not undo `seed_model`.
+        internals.put_first(trainer, follower._loop_state)
         return follower
 
     def follow_datamodule(self, tracker: "Tracker") -> None:
@@ -71,6 +75,7 @@ class Follower(Callback):
         if tracker in self._training:
             return
         self._training.append(tracker)
+        self._loop_state.follow(loop)
         self._compare_later(tracker, "train")
         if tracker in self._resume.trackers:
             return
@@ -100,13 +105,20 @@ class Follower(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if internals.running_stage(trainer) == "fit":
             self._read(checkpoint)
+            if self._resume.restart:
+                self._loop_state.enter_stopped_loop(FitLoop(trainer))
             if self._training:
                 FitLoop(trainer).forget_loaders()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Lightning itself saves only the DataModule that was passed to fit.
-        if any(tracker.module is not getattr(trainer, "datamodule", None) for tracker in self._training):
+        given = getattr(trainer, "datamodule", None)
+        if any(tracker.module is not given for tracker in self._training):
             checkpoint[STATES_KEY] = [tracker.module.state_dict() for tracker in self._training]
+            # A DataModule that was only evaluated after fit would otherwise give a resume its position.
+            trained = [tracker.module for tracker in self._training]
+            if type(given) is type(trained[0]) and given not in trained:
+                checkpoint[type(given).__qualname__] = checkpoint[STATES_KEY][0]
         if self._next_epochs:
             checkpoint[_NEXT_EPOCHS_KEY] = dict(self._next_epochs)
 
@@ -118,6 +130,8 @@ class Follower(Callback):
         self._follow_present_loaders(loop)
         if self._resume.restart and self._training:
             align_resumed_epoch(loop, self._resume.restart, self._training)
+        if self._training:
+            self._loop_state.start(loop, self._resume.restart)
         self._resume = _Resume(trackers=self._resume.trackers)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -196,6 +210,7 @@ class Follower(Callback):
 
     def _read(self, checkpoint: dict[str, Any]) -> None:
         self._resume.states, self._next_epochs = states_in(checkpoint), dict(checkpoint.get(_NEXT_EPOCHS_KEY, {}))
+        self._loop_state.read(checkpoint)
 
     def _resume_late(self, tracker: "Tracker", loop: FitLoop, is_setting_up: bool) -> None:
         """Restores a DataModule that Lightning did not, when the Trainer first touches its training loader."""
@@ -210,6 +225,7 @@ class Follower(Callback):
             # Lightning has usually released the checkpoint by now, so our part is read from the file again.
             self._read(loop.checkpoint_in_memory or read_plain(str(trainer.ckpt_path)))
         epoch_of_hook, resume.restart = trainer.current_epoch, resume.restart or loop.settle_counters()
+        self._loop_state.enter_stopped_loop(loop)
         reloads = loop.reloads_loaders
         if resume.restart and len(self._training) == 1:
             # A run that has nothing left to do never reaches the reload, and must be restored now.

@@ -1,12 +1,14 @@
 """The only module that uses Lightning's private names. `require_internals` notices when an upgrade renames them."""
 
 import enum
+import functools
 import inspect
 import math
 import operator
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import lightning
@@ -28,12 +30,12 @@ _USED_NAMES = (
     ),
     f"fit_loop.{_BATCHES}.is_last_batch",
     *(f"fit_loop.{name}" for name in ("_combined_loader", "_data_fetcher", "is_resuming", "restarting", "setup_data")),
-    "fit_loop.epoch_loop.update_lr_schedulers",
-    "fit_loop.epoch_loop._restart_stage",
-    "fit_loop.epoch_loop.restarted_on_last",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._restarting",
+    *(f"fit_loop.epoch_loop.{name}" for name in ("advance", "on_advance_end", "update_lr_schedulers", "_results")),
+    "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.val_loop._has_run",
-    "fit_loop.epoch_loop.val_loop._restart_stage",
-    "fit_loop.epoch_loop.val_loop.restarted_mid_evaluation",
+    "_logger_connector._callback_metrics",
     "_accelerator_connector.cluster_environment",
     "_checkpoint_connector._loaded_checkpoint",
     "_checkpoint_connector._parse_ckpt_path",
@@ -118,6 +120,16 @@ def model_checkpoints(trainer: Trainer) -> list[Any]:
     return [callback for callback in callbacks_of(trainer) if hasattr(callback, "CHECKPOINT_NAME_LAST")]
 
 
+def settled_metrics(trainer: Trainer) -> dict[str, Any]:
+    """The dict behind `callback_metrics`. Reading this one never waits for another rank."""
+    return trainer._logger_connector._callback_metrics
+
+
+def epoch_results(trainer: Trainer) -> Any:
+    """What training has logged in this epoch, by hook and name."""
+    return trainer.fit_loop.epoch_loop._results
+
+
 def is_finding_learning_rate(trainer: Trainer) -> bool:
     """Whether the learning rate finder is running. It removes all callbacks for a few steps, then undoes them."""
     return any(type(callback).__name__ == "_LRCallback" for callback in callbacks_of(trainer))
@@ -166,7 +178,8 @@ class Restart(NamedTuple):
     next: Next
     epoch: int
     steps: int
-    was_validating: bool
+    # Whether it was saved after a step, and before the end of any validation that follows that step.
+    precedes_validation: bool
 
 
 class FitLoop:
@@ -224,6 +237,18 @@ class FitLoop:
     @property
     def is_epoch_over(self) -> bool:
         return self._progress.is_last_batch and self._progress.current.ready == self._progress.current.processed
+
+    @property
+    def is_validation_due(self) -> bool:
+        """Whether a validation follows the latest step."""
+        return self._loop.epoch_loop._should_check_val_fx(self._loop._data_fetcher)
+
+    @property
+    def holds_half_a_step(self) -> bool:
+        """Whether the gradients are those of the finished batches of an optimizer step that needs more."""
+        current = self._progress.current
+        is_between_batches = current.started == current.processed and not self.is_epoch_over
+        return is_between_batches and current.processed % self.trainer.accumulate_grad_batches > 0
 
     @property
     def was_told_to_stop(self) -> bool:
@@ -293,10 +318,6 @@ class FitLoop:
 
     def move_to_epoch_end(self, steps: int) -> None:
         self.move_to(steps=steps, batches=steps)
-        if self._progress.current.completed < steps:
-            # Lightning would complete the saved step itself, and then start the epoch again.
-            self._progress.increment_completed()
-            self._loop.epoch_loop._restart_stage = "restarted_on_last"
         self._progress.is_last_batch = self._loop._data_fetcher.done = True
         getattr(self._loop._data_fetcher, "batches", []).clear()
 
@@ -304,8 +325,53 @@ class FitLoop:
         """Lightning does this in an epoch's last step."""
         self._loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
-    def validate_first_if_due(self) -> None:
-        self._loop.epoch_loop.val_loop._restart_stage = "restarted_mid_evaluation"
+    def surround_steps(self, before: Callable[["FitLoop"], None], after: Callable[["FitLoop"], None]) -> None:
+        """No hook comes before a batch is fetched and moved, or after all the hooks that end a step."""
+        self._loop.epoch_loop.advance = functools.partial(self._advance, before, after)
+
+    def _advance(self, before: Callable[["FitLoop"], None], after: Callable[["FitLoop"], None], fetcher: Any) -> None:
+        epoch_loop = self._loop.epoch_loop
+        is_restarting = epoch_loop.restarting
+        # This turns off Lightning's own guess at whether the saved step was validated.
+        epoch_loop.restarting = False
+        before(self)
+        if is_restarting and epoch_loop.done:
+            raise StopIteration
+        type(epoch_loop).advance(epoch_loop, fetcher)
+        after(self)
+
+    def finish_step(self, *, validates: bool) -> None:
+        """Does what follows `on_train_batch_end`: the validation, and the plateau schedulers that count steps."""
+        epoch_loop = self._loop.epoch_loop
+        epoch_loop._should_check_val_fx = lambda _: validates and self.trainer.enable_validation
+        try:
+            epoch_loop.on_advance_end(self._loop._data_fetcher)
+        finally:
+            del epoch_loop._should_check_val_fx
+
+    def finish_last_epoch(self) -> None:
+        """Does what follows the previous epoch's `on_train_epoch_end`: the plateau schedulers that count epochs."""
+        epochs = self._loop.epoch_progress.current
+        epochs.completed -= 1
+        self._loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        epochs.completed += 1
+
+    def allow_plateau_step(self) -> None:
+        """Lightning leaves it out at the end of a resumed epoch, since it has not saved the monitored value."""
+        self._loop._restarting = False
+
+    def set_max_steps(self, steps: int) -> None:
+        self._loop.epoch_loop.max_steps = steps
+
+    @property
+    def reloaded_in_epoch(self) -> float:
+        return self._loop._last_train_dl_reload_epoch
+
+    def count_reloads_from(self, epoch: float) -> None:
+        """Lightning would count `reload_dataloaders_every_n_epochs` from the resume."""
+        every = self._loop.trainer.reload_dataloaders_every_n_epochs
+        if every and math.isfinite(epoch):
+            self._loop._last_train_dl_reload_epoch -= (self.reloaded_in_epoch - epoch) % every
 
 
 def _settle(fit_loop: dict[str, Any]) -> Restart:
@@ -319,11 +385,7 @@ def _settle(fit_loop: dict[str, Any]) -> Restart:
     is_over = batches["is_last_batch"] and current["ready"] == steps
     is_counted = epoch["processed"] >= epoch["started"]
     # An epoch that max_steps cut short is counted as finished too, but we go back to it.
-    if (
-        epoch["ready"] > epoch["started"]
-        or (is_over and is_in_batch_end_hook)
-        or (is_counted and (is_over or not steps))
-    ):
+    if epoch["ready"] > epoch["started"] or (is_counted and (is_over or not steps)):
         next_, steps = Next.EPOCH_START, 0
     else:
         next_ = Next.EPOCH_END if is_over else Next.BATCH
@@ -331,12 +393,11 @@ def _settle(fit_loop: dict[str, Any]) -> Restart:
         finished = counters["started"] - (next_ != Next.EPOCH_START)
         counters.update(ready=counters["started"], processed=finished, completed=finished)
     # A step that was begun and not finished is taken again.
-    lag = int(next_ == Next.BATCH and steps > 0 and is_in_batch_end_hook)
     for counters, count in ((current, steps), (batches["total"], batches["total"]["processed"])):
-        counters.update(ready=count, started=count, processed=count, completed=count - lag)
+        counters.update(ready=count, started=count, processed=count, completed=count)
     batches["is_last_batch"] = next_ == Next.EPOCH_END
     # Lightning would restart a validation from its first batch, but keep its old count of batches.
     was_validating = validation["current"]["ready"] > validation["current"]["completed"]
     validation["current"].update(dict.fromkeys(_COUNTERS, 0))
     validation["total"].update(dict.fromkeys(_COUNTERS, validation["total"]["completed"]))
-    return Restart(next_, epoch["processed"], steps, was_validating)
+    return Restart(next_, epoch["processed"], steps, is_in_batch_end_hook or was_validating)

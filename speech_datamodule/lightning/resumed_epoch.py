@@ -33,7 +33,6 @@ def align_resumed_epoch(loop: FitLoop, restart: Restart, trackers: Sequence["Tra
         # The draws that are left are too few for these ranks, and open the next epoch.
         loop.move_to_epoch_end(int(loop.length))
         loop.step_epoch_schedulers()
-        loop.validate_first_if_due()
     else:
         batches = cursors[0].offset
         if _sets_the_length(loop, trackers):
@@ -55,8 +54,6 @@ def align_resumed_epoch(loop: FitLoop, restart: Restart, trackers: Sequence["Tra
                 f"Resuming epoch {cursor.position().epoch}, with {cursor.steps_left} batch(es) left for each rank."
             )
             tracker.engine.store.tell(message, is_warning=False)
-    if restart.was_validating:
-        loop.validate_first_if_due()
 
 
 def _sets_the_length(loop: FitLoop, trackers: Sequence["Tracker"]) -> bool:

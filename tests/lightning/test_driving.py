@@ -171,7 +171,8 @@ def test_a_step_that_takes_two_batches_from_the_iterator_resumes_exactly(root, t
     assert_same_batches(run(None, [saver]).batches(), unbroken)
     for path, done in saver.saved.items():
         assert_same_batches((resumed := run(path, [])).batches(), unbroken[done:])
-        assert resumed.validations == 3 - done // STEPS
+        is_validation_owed = path.name == f"{STEPS}-on_train_batch_end.ckpt"
+        assert resumed.validations == 3 - done // STEPS + is_validation_owed
 
 
 class Combining(Recorder):

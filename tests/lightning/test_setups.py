@@ -10,7 +10,7 @@ from tests import changes
 from tests.corpora import assert_same_batches
 from tests.expected_runs import ExpectedRun
 from tests.jobs import run_ranks
-from tests.setups import draw_setup, make_module, run_launch, write_corpus
+from tests.setups import Launch, draw_setup, make_module, run_launch, write_corpus
 
 # 417 resumes a finished run whose loaders are reloaded.
 SHORT = [*range(12), 417]
@@ -25,7 +25,7 @@ def test_a_random_setup_gives_the_expected_steps_rows_and_validations(tmp_path, 
     expected = ExpectedRun(setup, [np.concatenate(list(data.plan(epoch))).tolist() for epoch in range(40)])
     for number, launch in enumerate(setup.launches):
         path = tmp_path / str(number) / "last.ckpt"
-        events, hooks, skipped = zip(
+        events, hooks, skipped, weights = zip(
             *run_ranks(launch.ranks, run_launch, root, setup, launch, source, path), strict=True
         )
         assert len(set(hooks)) == 1
@@ -34,6 +34,12 @@ def test_a_random_setup_gives_the_expected_steps_rows_and_validations(tmp_path, 
             break
         source = path
     assert set(skipped) == {expected.skipped}
+    if not expected.have_ranks_changed:
+        whole = Launch(launch.ranks, 0, None, 0)
+        unbroken = [result[-1] for result in run_ranks(whole.ranks, run_launch, root, setup, whole, None, None)]
+        # Half-accumulated gradients are saved as their mean over the ranks, which rounds differently.
+        is_rounded = whole.ranks > 1 and setup.options["accumulate_grad_batches"] > 1
+        assert list(weights) == pytest.approx(unbroken, rel=1e-5 * is_rounded, abs=0) and unbroken[0] != 1
 
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 100))])
