@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 from speech_datamodule import DataError, Dictionary, TextToSpeechDataModule, binarize, normalize, train_tokenizer
+from speech_datamodule.recipes import run_folder
+from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.inspecting import inspect
 from speech_datamodule.tools.packing import pack
+from tests.cli.test_recipes import fit
 from tests.corpora import module, varied, write_split, write_tsv
 from tests.jobs import ids_of
 from tests.lightning.test_prediction_writer import written
@@ -54,6 +57,7 @@ WRITERS = {
     "binarize": lambda root, version: binarize(text(version), "out/a", dictionary=Dictionary([("a", 1)])),
     "normalize": lambda root, version: normalize(raw_metadata(version), "out"),
     "inspect": lambda root, version: inspect(module(root, batching={"max_rows": 1 + version}), Path("out/a.html")),
+    "check": lambda root, version: check(module(root, val=["train"] * version), Path("out")),
     "pack": lambda root, version: pack(module(root), Path("out"), content=["audio", "features"][version]),
     "jsonl": lambda root, version: predict(root, "out/a.jsonl", version),
     "tsv": lambda root, version: predict(root, "out/a.tsv", version),
@@ -164,3 +168,45 @@ def test_pack_holds_unreadable_rows_of_unknown_length_to_the_limit(root):
         pack(module(root, **options), Path("out"))
     pack(module(root, bad_rows={"max_share": 0.9}, **options), Path("out"))
     assert len(Path("out/m.tsv").read_text().splitlines()) == 1 + 4
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_check_only_adds_to_a_list_that_is_its_input_or_was_edited(root, is_input):
+    listed = Path("out/exclude.txt")
+    audio = (root / "train_0.wav").read_bytes()
+    (root / "train_0.wav").write_bytes(b"")
+    check(module(root), Path("out"))
+    if not is_input:
+        listed.write_text(listed.read_text() + "train1")
+    before = listed.read_text().splitlines()
+    (root / "train_0.wav").write_bytes(audio)
+    (root / "train_2.wav").write_bytes(b"")
+    for _ in range(2):
+        check(module(root, filter={"exclude": listed if is_input else None}), Path("out"))
+        assert listed.read_text().splitlines() == [*before, "train\ttrain\ttrain2"]
+
+
+def test_check_drops_a_mended_row_from_its_own_list(root):
+    (root / "train_0.wav").rename("away.wav")
+    check(module(root), Path("out"))
+    assert "train0" in Path("out/exclude.txt").read_text()
+    Path("away.wav").rename(root / "train_0.wav")
+    check(module(root), Path("out"))
+    assert Path("out/exclude.txt").read_text() == ""
+
+
+def test_train_moves_aside_the_checkpoints_of_any_run_but_the_one_that_it_resumes(root):
+    fit(module(root, targets="ctc"))
+    fit(module(root, targets="ctc"), "last", max_epochs=2)
+    first = contents("runs/checkpoints")
+    fit(module(root, targets="ctc", seed=1))
+    second = contents("runs/checkpoints")
+    fit(module(root, targets="ctc"), "runs/checkpoints-1/last.ckpt", max_epochs=3)
+    assert [contents(f"runs/checkpoints-{number}") for number in (1, 2, 3)] == [first, second, {}]
+    assert sorted(contents("runs/checkpoints")) == ["epoch=2-step=3.ckpt", "last.ckpt"]
+
+
+def test_two_runs_do_not_train_in_one_folder(root, monkeypatch):
+    monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT", 0)
+    with run_folder.taken_over(Path("runs").absolute(), None), pytest.raises(DataError, match="Another run"):
+        fit(module(root, targets="ctc"))

@@ -20,8 +20,9 @@ from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.internals import checkpoint_to_resume
 from speech_datamodule.lightning.monitor import DataMonitor
 from speech_datamodule.lightning.settings import engine_of, kind_of
-from speech_datamodule.options import absolute
+from speech_datamodule.options import absolute, local_path
 from speech_datamodule.recipes.ctc import CtcModel
+from speech_datamodule.recipes.run_folder import CHECKPOINTS, taken_over
 from speech_datamodule.recipes.synthesis import SynthesisModel
 from speech_datamodule.recipes.transformer import TextModel
 from speech_datamodule.recipes.xvector import XVectorModel
@@ -88,11 +89,11 @@ def train(
             "Write your own LightningModule. The programs in examples/ show how."
         )
     (engine := engine_of(module)).reader.require("train")
-    folder = absolute(str(trainer["default_root_dir"]))
+    folder = absolute(local_path("trainer.default_root_dir", str(trainer["default_root_dir"])))
     callbacks: list[Callback] = [_EpochReport(), DataMonitor()]
     if trainer.get("enable_checkpointing", True):
         # One folder for every launch, so that ckpt_path=last finds what the previous one left.
-        callbacks.append(ModelCheckpoint(folder / "checkpoints", save_last=True, enable_version_counter=False))
+        callbacks.append(ModelCheckpoint(folder / CHECKPOINTS, save_last=True, enable_version_counter=False))
     if trainer.get("enable_progress_bar", True):
         callbacks.append(TQDMProgressBar())
     defaults = {
@@ -108,6 +109,7 @@ def train(
         runner = Trainer(**arguments)
     except Exception as error:
         raise SettingsError(f"The Trainer cannot use its settings: {error} Check the trainer.* overrides.") from error
+    path = ckpt_path
     if "://" in str(ckpt_path):
         # Lightning may have credentials for it that data.remote lacks. If not, it reports the error.
         with contextlib.suppress(CheckpointError):
@@ -121,8 +123,11 @@ def train(
     engine.prepare(("train", "val"))
     torch.manual_seed(engine.run.seed)
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")
+    network = reference_model(module, model)
+    saves = runner.is_global_zero and runner.checkpoint_callback and not trainer.get("fast_dev_run")
     try:
-        runner.fit(network := reference_model(module, model), datamodule=module, ckpt_path=ckpt_path, weights_only=True)
+        with taken_over(folder, path) if saves else contextlib.nullcontext():
+            runner.fit(network, datamodule=module, ckpt_path=ckpt_path, weights_only=True)
         if engine.reader.splits["test"]:
             runner.test(network, datamodule=module)
     except SIGTERMException:

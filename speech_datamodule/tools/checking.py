@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from speech_datamodule.cache import digest, write_whole
+from speech_datamodule.cache import digest
 from speech_datamodule.corpus.exclude_file import exclusion_line
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.engine import Engine
@@ -16,12 +16,15 @@ from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.native import warn_if_no_kernels
+from speech_datamodule.outputs import Kind, Output, explained, is_among, require_replaceable, starts_with, write_outputs
 from speech_datamodule.receipts import Receipts
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.resume.agreement import summarize_assets
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.resume.own_settings import own_settings
+from speech_datamodule.textfile import filled_lines
 from speech_datamodule.tools.examining import FAILURES, Examination, Examined, RowProblems
+from speech_datamodule.tools.inputs import exclude_files
 from speech_datamodule.tools.preparing import read_lengths_of
 from speech_datamodule.tools.repeats import find_repeats
 from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
@@ -29,6 +32,8 @@ from speech_datamodule.tools.same_data import require_same, require_same_data, r
 # Part of each receipt file's name. Raise it when a row's result changes.
 _RECEIPT_VERSION = 1
 _NO_EFFECT_ON_FINDINGS = ("cache_dir", "loader", "remote")
+_REPORT = Kind("a report that check wrote", starts_with(rb'\{\n "rows": \d+,\n "errors": '))
+_EXCLUSIONS = Kind("a list that check wrote", is_signed=True)
 
 
 class Finding(NamedTuple):
@@ -145,17 +150,45 @@ def check(module: BaseDataModule, output: Path, *, job: Job | None = None) -> tu
         warn_if_no_kernels()
     engine.reader.is_lenient = True
     require_same_data(engine, job, {"the command": "check"})
+    with job.together():
+        if job.rank == 0:
+            require_replaceable(output / "report.json", _REPORT)
+            if not _is_users_list(engine, output):
+                require_replaceable(output / "exclude.txt", _EXCLUSIONS)
     (run := _Check(engine, output, job)).run()
-    return job.broadcast(_report(run, output) if job.rank == 0 else ("", 0))
+    return job.broadcast(_report(run, engine, output) if job.rank == 0 else ("", 0))
 
 
-def _report(run: _Check, output: Path) -> tuple[str, int]:
+def _is_users_list(engine: Engine, output: Path) -> bool:
+    """Whether exclude.txt is this run's input, or has been edited since an earlier check."""
+    path = output / "exclude.txt"
+    if is_among(path, exclude_files(engine)):
+        return True
+    return path.is_file() and _REPORT.is_ours(output / "report.json") and not _EXCLUSIONS.is_ours(path)
+
+
+def _add_lines(path: Path, lines: list[str]) -> None:
+    """Only appends, so that the user's lines stay as they are, and so does a link."""
+    present = {line for _, line in filled_lines(path)}
+    new = [line for line in lines if line not in present]
+    if new:
+        with explained(path), path.open("a", encoding="utf-8") as file:
+            if present and not path.read_bytes().endswith(b"\n"):
+                file.write("\n")
+            file.writelines(f"{line}\n" for line in new)
+
+
+def _report(run: _Check, engine: Engine, output: Path) -> tuple[str, int]:
     findings, rows = list(run.findings()), sum(found.count for found in run.examined())
     errors = [finding for finding in findings if finding.severity == "error"]
     report = {"rows": rows, "errors": len(errors), "findings": [finding._asdict() for finding in findings]}
-    write_whole(output / "report.json", json.dumps(report, ensure_ascii=False, indent=1).encode())
-    lines = dict.fromkeys(f"{finding.exclusion}\n" for finding in errors if finding.exclusion)
-    write_whole(output / "exclude.txt", "".join(lines).encode())
+    lines = list(dict.fromkeys(finding.exclusion for finding in errors if finding.exclusion))
+    outputs = [Output(output / "report.json", _REPORT, json.dumps(report, ensure_ascii=False, indent=1).encode())]
+    if _is_users_list(engine, output):
+        _add_lines(output / "exclude.txt", lines)
+    else:
+        outputs.append(Output(output / "exclude.txt", _EXCLUSIONS, "".join(f"{line}\n" for line in lines).encode()))
+    write_outputs(*outputs)
     # We cannot detect an audio file that was changed in place, so only an interrupted run keeps its results.
     for path in output.glob(".check-*.receipts"):
         Receipts(path).remove()
