@@ -17,7 +17,11 @@ from speech_datamodule.loading.builder import BatchBuilder, BatchResult
 from speech_datamodule.loading.equal_steps import with_equal_steps
 from speech_datamodule.loading.skips import SetPass
 from speech_datamodule.loading.workers import fetched, loader_arguments
+from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.cursors import Pass
+from speech_datamodule.stalls import each_watched
+
+_MOST_IDS_NAMED = 32
 
 
 class PlannedLoader(DataLoader):
@@ -91,10 +95,17 @@ class PlannedLoader(DataLoader):
             start = functools.partial(_start_shielded, self.worker_init_fn)
             vars(self).update(worker_init_fn=start, _are_workers_shielded=True, _iterator=None)
 
+    def _describe(self, current: Pass, index: int) -> str:
+        if index >= len(current.orders):
+            return "the workers to stop"
+        rows, corpus = current.orders[index].rows.tolist(), self.rank_sampler.builder().corpus
+        ids = name_some([corpus.value("id", row) for row in rows], most=_MOST_IDS_NAMED)
+        return f"the batch of the rows {ids}"
+
     def _checked(self, results: Iterator[BatchResult], current: Pass, counted_as: SetPass) -> Iterator[BatchResult]:
         """Raises a worker's error, and counts the rows that it skipped."""
         tracker, has_batch, last_problem = self.rank_sampler.tracker, False, ""
-        for index, built in enumerate(results):
+        for index, built in enumerate(each_watched(results, functools.partial(self._describe, current))):
             if built.error:
                 raise built.error
             if built.problems and not current.is_peek:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from speech_datamodule.errors import ChangedError, DeniedError, LengthError, RowError, SettingsError
+from speech_datamodule.stalls import watched
 from speech_datamodule.storage.blob import Blob, FileBlob, PartBlob
 from speech_datamodule.storage.commands import command_output, is_command
 from speech_datamodule.storage.embedded import EmbeddedAudio
@@ -148,10 +149,12 @@ class Locator:
 
     def retrying(self, location: str, attempt: Callable[[], Result]) -> Result:
         try:
-            return self._retried(location, attempt)
+            return watched(functools.partial(self._retried, location, attempt), self._shown, location)
         except (RowError, ChangedError) as error:
-            shown = without_secrets(without_signature(location) if any(map(is_http, self.folders)) else location)
-            raise type(error)(f"{shown}: {error}." if location else f"{error}.") from error
+            raise type(error)(f"{self._shown(location)}: {error}." if location else f"{error}.") from error
+
+    def _shown(self, location: str) -> str:
+        return without_secrets(without_signature(location) if any(map(is_http, self.folders)) else location)
 
     def join(self, folder: str, path: str) -> str:
         """Returns the full path or URL of a manifest's path, taken as relative to `folder`."""
