@@ -1,11 +1,13 @@
-"""Stops training on a signal, at a step boundary and on all ranks together.
+"""Stops training on a signal, on all ranks together: at a step boundary, or in a fetch that is stuck.
 
 Lightning itself acts inside the signal handler, wherever the step happens to be, and on each rank separately.
 """
 
+import math
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
 
@@ -13,13 +15,22 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule.lightning import internals
-from speech_datamodule.reporting import log
+from speech_datamodule.lightning.last_checkpoint import save_last
+
+# After a signal, a fetch that lasts from one look to the next is given up. Schedulers usually kill after 30 s.
+_SECONDS_BETWEEN_LOOKS = 3
 
 
 class Preemption(Callback):
     def __init__(self) -> None:
         self._requeue_signal: int | None = None
         self._received: set[int] = set()
+        # Only while training.
+        self._trainer: Trainer | None = None
+        self._next_look: threading.Timer | None = None
+        self._time_of_next_look = 0.0
+        # Whether the loop was fetching at the latest look, and has had no batch since.
+        self._was_fetching = False
 
     @classmethod
     def attach_to(cls, trainer: Trainer) -> None:
@@ -29,42 +40,82 @@ class Preemption(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received, self._requeue_signal = set(), internals.requeue_signal(trainer)
+        self._trainer = trainer
         if threading.current_thread() is threading.main_thread():
             # Lightning puts the program's own handlers back when fit ends.
             for number in filter(None, (signal.SIGTERM, self._requeue_signal)):
                 signal.signal(number, self._note)
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._was_fetching = False
+        self._meet(trainer, is_stuck=False)
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        self._was_fetching = False
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_looking()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop_looking()
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._received.add(number)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        # Here the previous step is wholly done, with its validation, and no gradients are half accumulated.
-        # `batch_idx` is the previous step's when `training_step` takes the iterator.
-        is_accumulating = internals.FitLoop(trainer).steps_in_epoch % trainer.accumulate_grad_batches
-        if is_accumulating or not self._on_any_rank(trainer, bool(self._received)):
+        trainer = self._trainer
+        if trainer is None or time.monotonic() < self._time_of_next_look:
             return
-        must_stop = self._on_any_rank(trainer, signal.SIGTERM in self._received)
+        # Another signal may interrupt this handler.
+        self._time_of_next_look = math.inf
+        is_fetching = _can_save_in_fetch(trainer)
+        if is_fetching and self._was_fetching:
+            self._meet(trainer, is_stuck=True)
+        self._was_fetching = is_fetching
+        # Only a signal can interrupt a stuck read, so the next look comes as the same signal.
+        self._time_of_next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._next_look = threading.Timer(_SECONDS_BETWEEN_LOOKS, signal.pthread_kill, (threading.get_ident(), number))
+        self._next_look.start()
+
+    def _stop_looking(self) -> None:
+        self._trainer = None
+        if self._next_look:
+            self._next_look.cancel()
+            self._next_look.join()
+        self._next_look = None
+        self._time_of_next_look = 0.0
+
+    def _meet(self, trainer: Trainer, *, is_stuck: bool) -> None:
+        """All ranks come here before each training batch. One that is stuck comes without its batch."""
+        # At a boundary the previous step is wholly done, with its validation, and no gradients are half accumulated.
+        # `batch_idx` is the previous step's when `training_step` takes the iterator.
+        is_boundary = internals.FitLoop(trainer).steps_in_epoch % trainer.accumulate_grad_batches == 0
+        if not self._on_any_rank(trainer, is_stuck or (is_boundary and bool(self._received))):
+            return
+        self._stop_looking()
+        must_stop = self._on_any_rank(trainer, is_stuck or signal.SIGTERM in self._received)
         must_requeue = self._on_any_rank(trainer, self._requeue_signal in self._received)
         self._received.discard(self._requeue_signal or 0)
-        self._save(trainer)
+        save_last(trainer)
         if must_requeue:
             internals.requeue(trainer)
         if must_stop:
             internals.call_original_sigterm_handler(trainer)
             raise SIGTERMException
+        self._trainer = trainer
 
     @staticmethod
     def _on_any_rank(trainer: Trainer, holds: bool) -> bool:
         return trainer.strategy.reduce_boolean_decision(holds, all=False)
 
-    @staticmethod
-    def _save(trainer: Trainer) -> None:
-        saver = next(iter(internals.model_checkpoints(trainer)), None)
-        if saver and saver.dirpath:
-            path = os.path.join(saver.dirpath, saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
-            trainer.save_checkpoint(path)
-            if trainer.is_global_zero:
-                log.info("Pre-empted after step %d. Saved %s.", trainer.global_step, path)
+
+def _can_save_in_fetch(trainer: Trainer) -> bool:
+    request = internals.current_request()
+    if request is None or request.is_setting_up:
+        return False
+    if trainer.validating:
+        # Other ranks would be waiting in the exchange of some metric, where they cannot join a save.
+        return trainer.world_size == 1
+    # A step that takes the iterator fetches in its own middle.
+    return not internals.FitLoop(trainer).step_takes_iterator
 
 
 def shield_worker() -> None:

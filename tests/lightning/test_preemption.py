@@ -1,11 +1,17 @@
+import contextlib
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
+from speech_datamodule.engine.task_builder import TaskBuilder
+from speech_datamodule.lightning import preemption
 from tests.corpora import assert_same_batches, module, varied, write_split
 from tests.jobs import Recorder, command, run_ranks, trainer
 
@@ -108,3 +114,94 @@ def test_the_programs_own_sigterm_handler_is_called_at_the_step_boundary(root):
     finally:
         signal.signal(signal.SIGTERM, original)
     assert steps_when_called == [2]
+
+
+class SignalAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_before_backward(self, trainer, model, loss):
+        if trainer.global_step + 1 == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def stop_at(root, step, ckpt_path=None, plugins=None, **saving):
+    """Returns the step of each checkpoint in the folder. An epoch has 4 steps."""
+    callbacks = [ModelCheckpoint("saved", filename="best", **saving), SignalAt(step)]
+    runner = trainer(max_epochs=9, callbacks=callbacks, enable_checkpointing=True, plugins=plugins)
+    with pytest.raises(SystemExit):
+        runner.fit(Recorder(), datamodule=module(root, batching={"max_rows": 8}), ckpt_path=ckpt_path)
+    return {path.stem: torch.load(path)["global_step"] for path in Path("saved").iterdir()}
+
+
+def test_a_run_replaces_its_own_last_checkpoint_and_not_another_runs(root):
+    assert stop_at(root, 1, save_top_k=0) == {"last": 1}
+    assert stop_at(root, 2, save_top_k=0) == {"last": 1, "last-v1": 2}
+    assert stop_at(root, 3, "last", save_top_k=0) == {"last": 1, "last-v1": 3}
+    assert stop_at(root, 6, save_top_k=0, save_last=True) == {"last": 1, "last-v1": 3, "last-v2": 6}
+
+
+class InPlace(TorchCheckpointIO):
+    """Writes as Lightning does when the temporary folder is on another disk."""
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        Path(path).parent.mkdir(exist_ok=True)
+        torch.save(checkpoint, path)
+
+
+class InBackground(AsyncCheckpointIO):
+    def __init__(self):
+        super().__init__(InPlace())
+
+
+@pytest.mark.parametrize("plugin", [InPlace, InBackground])
+def test_a_signal_does_not_write_through_a_link_to_the_best_checkpoint(root, plugin):
+    assert stop_at(root, 4, plugins=InPlace(), save_last="link") == {"best": 4, "last": 4}
+    Path("saved/last.ckpt").unlink()
+    Path("saved/last.ckpt").symlink_to("best.ckpt")
+    assert stop_at(root, 6, "last", plugins=plugin(), save_last="link") == {"best": 4, "last": 6}
+
+
+def stuck_job(root, folder, stuck_row, workers):
+    """The process that reads `stuck_row` signals its rank, and never returns."""
+    preemption._SECONDS_BETWEEN_LOOKS = 0.1
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+    rank_process, load = os.getpid(), TaskBuilder.load
+
+    def hanging(builder, row, draw):
+        if builder.corpus.value("id", row) == stuck_row:
+            # A worker runs ahead, so the trainer is given time to come to this batch.
+            time.sleep(workers)
+            os.kill(rank_process, signal.SIGTERM)
+            time.sleep(600)
+        return load(builder, row, draw)
+
+    TaskBuilder.load = hanging
+    callbacks = [ModelCheckpoint(folder, save_top_k=0)]
+    runner = trainer(max_epochs=2, accumulate_grad_batches=2, callbacks=callbacks, enable_checkpointing=True)
+    model, data = Recorder(), module(root, val="dev", batching={"max_rows": 4}, loader={"num_workers": workers})
+    with pytest.raises(SystemExit) if stuck_row else contextlib.nullcontext():
+        runner.fit(model, datamodule=data, ckpt_path="last")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("world_size", "workers", "kind", "batch"),
+    [
+        (2, 1, "train", 2),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [(1, 0, "val", 1), (1, 1, "train", 0), (1, 1, "train", 3), (2, 0, "train", 3)]
+        ),
+    ],
+)
+def test_sigterm_saves_while_a_read_is_stuck(root, tmp_path, world_size, workers, kind, batch):
+    write_split(root, "dev", varied(16))
+    unbroken = run_ranks(world_size, stuck_job, root, tmp_path / "unbroken", None, 0)
+    stuck_row = unbroken[-1].batches(kind)[batch].ids[0]
+    stopped = run_ranks(world_size, stuck_job, root, tmp_path / "run", stuck_row, workers)
+    resumed = run_ranks(world_size, stuck_job, root, tmp_path / "run", None, 0)
+    for whole, first, second in zip(unbroken, stopped, resumed, strict=True):
+        assert_same_batches(first.batches() + second.batches(), whole.batches())
+        assert first.validations + second.validations == whole.validations
+        torch.testing.assert_close(second.weight, whole.weight)
