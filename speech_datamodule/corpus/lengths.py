@@ -114,6 +114,7 @@ def declared_lengths(
         return Lengths(seconds, 1.0)
     headers, watch = _headers(table, locator, cache, unknown, skips=skips).load()
     locator.known.add(watch)
+    locator.known.unread_rows[table.cached.name] = unknown[~headers.any(axis=1)]
     step = frame_seconds(extractor, table)
     if len(unknown) == len(table) and not headers[:, 2].any():
         return Lengths((headers[:, 0] - firsts).clip(0), step)

@@ -62,6 +62,18 @@ class SpeechRows:
             lengths[start : start + len(part)] = np.rint(part, out=part)
         return lengths
 
+    def unmeasured(self) -> np.ndarray:
+        """Returns the rows that have no length, since their file or their line of the manifest cannot be read."""
+        rows = []
+        for number, table in enumerate(self.corpus.tables):
+            indices = self.locators[number].known.unread_rows.get(table.cached.name, np.zeros(0, np.int64))
+            if table.has(PROBLEM):
+                empty = np.flatnonzero(self.declared[number].counts == 0)
+                has_problem = pc.not_equal(table.columns[PROBLEM].take(empty), "").to_numpy(zero_copy_only=False)
+                indices = np.union1d(indices, empty[has_problem])
+            rows.append(self.corpus.starts[number] + indices)
+        return np.concatenate(rows)
+
     def declared_seconds(self, number: int, index: int) -> float:
         """Returns the declared length of the row at `index` in table `number`."""
         counts, unit = self.declared[number]

@@ -120,12 +120,33 @@ class Split:
         """Returns masks of the rows that data.filter drops for their id or their whole length, by reason."""
         return self.engine.speech.left_out.by_reason(self.corpus) | duration_rules(self.ticks, self.engine.run.filter)
 
+    def sparing_bad_rows(self, rules: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A row that cannot be measured is not short. It stays in the plan, to be counted as bad when it is read."""
+        rows = self.engine.speech.rows(self.corpus).unmeasured()
+        excluded = self.engine.speech.excluded(self.corpus)
+        if excluded is not None:
+            rows = rows[~excluded[rows]]
+        if not any(broken[rows].any() for broken in rules.values()):
+            return dict(rules)
+        if not self.corrects("limits on length drop unreadable rows as short"):
+            return dict(rules)
+        is_measured = np.ones(len(self), dtype=bool)
+        is_measured[rows] = False
+        return {reason: broken & is_measured for reason, broken in rules.items()}
+
+    def with_corrections(self, training: Training) -> Training:
+        """Notes in the plan each fault that `corrects` was asked about."""
+        for fault in self._corrected:
+            training = training.corrected_in(3, fault, self.engine.plan_version)
+        return training
+
     def plan_training(self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None) -> Training:
         engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
+        if engine.is_speech:
+            rules = self.sparing_bad_rows(rules)
         measured = measured.shared(engine.store.share)
         training = measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store)
-        for fault in self._corrected:
-            training = training.corrected_in(3, fault, engine.plan_version)
+        training = self.with_corrections(training)
         if run.has_default_cap and len(training.rows) < len(self) and not training.refusal:
             refusal = measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths)
             training = dataclasses.replace(training, refusal=refusal)

@@ -91,6 +91,8 @@ class KnownFiles:
         self._archives: dict[str, tuple[int, int]] = {}
         # The digests of some rows' sizes and times, as they were when this start first looked.
         self.stamps: dict[tuple[str, str], str] = {}
+        # The rows whose length is unknown since their file could not be read, by the name of their cached table.
+        self.unread_rows: dict[str, np.ndarray] = {}
         # Cache entries that judge all rows by a few.
         self.samples: set[Path] = set()
 

@@ -1,13 +1,14 @@
 import errno
 import functools
 import io
+import json
 import logging
 import os
 
 import pytest
 import torch
 
-from speech_datamodule import DataError
+from speech_datamodule import AudioDataModule, DataError, KaldiChunkDataModule
 from tests.corpora import assert_same_batches, module, only_batch, varied, write_split, write_tsv
 from tests.jobs import Recorder, fit, ids_of, run_ranks, trainer
 from tests.kaldi_data import write_table
@@ -203,3 +204,36 @@ def test_a_passing_read_error_is_retried(root, monkeypatch, failures, recovers):
     else:
         with pytest.raises(DataError, match="Stale file handle, 3 times"):
             list(loader)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(module, filter={"min_seconds": 0.2}),
+        functools.partial(module, filter={"ctc_subsampling": 2}),
+        functools.partial(AudioDataModule, crop={"seconds": 0.2, "short": "drop"}),
+        functools.partial(KaldiChunkDataModule, chunks={"min_frames": 20, "max_frames": 20, "short": "drop"}),
+    ],
+    ids=["min_seconds", "ctc_subsampling", "crop", "chunks"],
+)
+def test_a_missing_file_is_bad_and_not_short(root, make):
+    rows = write_split(root, "train", [0.3] * 6 + [0.01])
+    write_tsv(
+        root / "train.tsv", [{"id": row["id"], "audio": row["audio"], "text": "ab", "speaker": "s"} for row in rows]
+    )
+    (root / "train_0.wav").unlink()
+    (root / "train_1.wav").write_bytes(b"not a sound")
+    options = {"root": root, "train": "train", "on_error": "skip", "loader": {"num_workers": 0}}
+    data = make(**options)
+    assert {name for batch in data.train_dataloader() for name in batch.ids} == {f"train{n}" for n in range(2, 6)}
+    assert data.skipped["training"] >= 2
+    with pytest.raises(DataError, match="max_share"):
+        list(make(**options, bad_rows={"always_allowed": 0}).train_dataloader())
+
+
+def test_a_row_whose_length_cannot_be_parsed_is_bad_and_not_short(root):
+    write_split(root, "train", [0.3])
+    rows = [{"id": str(length), "audio": "train_0.wav", "text": "a", "duration": length} for length in (0.315, "?", 0)]
+    (root / "m.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = module(root, train="m.jsonl", on_error="skip", filter={"min_seconds": 0.2})
+    assert only_batch(data.train_dataloader()).skipped == ["?"]

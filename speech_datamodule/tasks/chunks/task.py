@@ -154,8 +154,9 @@ class Chunking(FrontEndTask):
         rules = split.filter_rules() | {
             "with no label": codes == (names.index("") if "" in names else -1),
             f"shorter than {shortest} frames": frames < shortest,
-            "with no frames, or that could not be opened": frames == 0,
+            "with no frames": frames == 0,
         }
+        rules = split.sparing_bad_rows(rules) | {"with no label": rules["with no label"]}
         kept, dropped = apply_rules(len(corpus), rules)
         if engine.run.on_error == "raise" and list(rules)[-1] in dropped:
             raise RowError(
@@ -168,7 +169,8 @@ class Chunking(FrontEndTask):
         report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
         # If a batch must be split, this keeps each speaker's chunks together.
         multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
-        return Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
+        training = Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
+        return split.with_corrections(training)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
         if (size := self._options.window_frames) is None:
