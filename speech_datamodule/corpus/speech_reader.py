@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,13 @@ from speech_datamodule.storage.locations import Locator
 from speech_datamodule.urls import is_url
 
 _SOUNDS = "augment"
+# These turn seconds into frames by the shift that the features' settings have.
+_COUNTING_FRAMES = (
+    "filter.ctc_subsampling",
+    "batching.pad_to_seconds",
+    "batching.pad_to_multiple",
+    "batching.max_joint_size",
+)
 # The usual names of a column that says which split a row belongs to.
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 
@@ -246,10 +254,14 @@ class SpeechReader(Reader):
 
     def _notes(self, table: Table) -> Iterator[str]:
         if (shift := frame_seconds(self.extractor, table)) != frame_seconds(self.extractor):
-            yield (
-                f"has a frame_shift of {shift:g} s, and its lengths are counted in such frames. Set "
-                f"data.features.frame_shift_ms={shift * 1000:g}, so that padding and filters count the same way."
-            )
+            remedy = f"Set data.features.frame_shift_ms={shift * 1000:g}"
+            for option in _COUNTING_FRAMES:
+                if operator.attrgetter(option)(self.run):
+                    raise SettingsError(
+                        f"{table.manifest} has a frame_shift of {shift:g} s, so data.{option} would count its frames "
+                        f"wrongly. {remedy}."
+                    )
+            yield f"has a frame_shift of {shift:g} s, and its lengths are counted in such frames. {remedy} to match."
         if table.facts.first_command is not None and table.has("start"):
             yield (
                 "takes spans of the output of commands, so each span runs its command on the whole recording. "

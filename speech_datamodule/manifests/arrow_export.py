@@ -37,6 +37,9 @@ def as_arrow(table: Table, locator: Locator) -> pa.Table:
         if table.is_text(column) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
             cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
         shown[name] = absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
+    # A column outlives the metadata, which is lost in pandas and when tables are joined.
+    if table.facts.channel is not None and not table.has("archive"):
+        shown["channel"] = shown.get("channel", pa.nulls(len(table), pa.int64())).fill_null(table.facts.channel)
     if table.facts.ids == "made":
         shown[IDENTITY] = identities(table)
     if TEXT_PROBLEM in shown:

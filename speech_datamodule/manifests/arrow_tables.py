@@ -3,8 +3,9 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
@@ -84,7 +85,18 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
         headers = {header: column for header, column in earlier.headers.items() if column in columns} | facts.headers
         ids = earlier.ids if facts.ids == "given" else facts.ids
         facts = dataclasses.replace(earlier, headers=headers, repeated_ids=facts.repeated_ids, ids=ids, notes=[])
+        if facts.channel is not None and "channel" in columns:
+            _settle_channel(columns, facts)
     return columns, facts
+
+
+def _settle_channel(columns: dict[str, Any], facts: Facts) -> None:
+    """`read_manifest` gives the format's channel to each of its rows, so any other row is from another table."""
+    if (np.asarray(columns["channel"]) == facts.channel).all():
+        del columns["channel"]
+        facts.headers = {header: column for header, column in facts.headers.items() if column != "channel"}
+    else:
+        facts.channel = None
 
 
 def _problems(is_bad: pa.ChunkedArray, problem: str) -> pa.ChunkedArray:

@@ -28,6 +28,7 @@ from speech_datamodule.urls import is_http, name_in
 _COPY_VERSION = 2
 _DOWNLOADS_AT_ONCE = 8
 _BLOCK_BYTES = 1 << 20
+_ABSENT_NAME = "speech-datamodule-has-no-such-file"
 _GZIP_START = b"\x1f\x8b"
 # As HTTP and Google Cloud Storage name it.
 _ENCODINGS = ("Content-Encoding", "contentEncoding")
@@ -55,8 +56,7 @@ class Copies:
         urls = list(dict.fromkeys(urls))
         present = [url for url, is_there in zip(urls, self._listings.each(exists, urls), strict=True) if is_there]
         if denied:
-            names = ", ".join(sorted(denied))
-            log.warning("Access to %s in %s is denied, so they are treated as absent.", names, folder)
+            self._accept_as_absent(folder, ", ".join(sorted(denied)))
         fetched = map_in_order(self._copy, present, min(_DOWNLOADS_AT_ONCE, self._listings.files.options.concurrency))
         copies = dict(zip(map(name_in, present), fetched, strict=True))
         content = {name: copy.name for name, copy in copies.items()} | dict.fromkeys(subfolders, "")
@@ -70,6 +70,13 @@ class Copies:
             with contextlib.suppress(FileExistsError):
                 (mirror / name).symlink_to(os.path.relpath(copy, mirror))
         return mirror
+
+    def _accept_as_absent(self, folder: str, names: str) -> None:
+        """Some servers deny a file that they lack. Otherwise it exists, and reading on would give other rows."""
+        with contextlib.suppress(DeniedError):
+            self._listings.details(posixpath.join(folder, _ABSENT_NAME))
+            raise ManifestError(f"Access to {names} in {folder} is denied. Get permission to read them.")
+        log.warning("%s denies access to files that it lacks, so %s are taken to be absent.", folder, names)
 
     def _copy(self, url: str) -> Path:
         if url not in self._fetched or not self._fetched[url].exists():

@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
+import soundfile
 
-from speech_datamodule import AudioDataModule, DataError, Source
-from tests.corpora import assert_same_batches, module
+from speech_datamodule import AudioDataModule, DataError, Source, read_manifest
+from tests.corpora import assert_same_batches, module, only_batch
 from tests.jobs import fit
 from tests.kaldi_data import numbered, write_folder
 from tests.manifests.test_more_layouts import Row, assert_rows, served, sound, write
@@ -172,6 +174,35 @@ def test_kaldis_frame_shift_decides_how_many_seconds_a_row_is(root, caplog, file
     batches = list(module(root, batching={"max_seconds": 4.5}, normalize="none").train_dataloader())
     assert {len(batch) for batch in batches} == {rows_in_a_batch} and ("frame_shift_ms" in caplog.text) == bool(files)
     np.testing.assert_array_equal(batches[0].inputs[0, :100], numbered(100))
+
+
+@pytest.mark.parametrize("options", [{"filter": {"ctc_subsampling": 4}}, {"batching": {"pad_to_seconds": 3}}])
+def test_an_option_that_counts_frames_needs_the_stored_frame_shift(root, options):
+    write_folder(root / "train", {"s-1": numbered(100)})
+    write(root / "train/text", "s-1 a")
+    write(root / "train/frame_shift", "0.02")
+    with pytest.raises(DataError, match=r"would count its frames wrongly.*frame_shift_ms=20"):
+        module(root, **options).train_dataloader()
+    batch = only_batch(module(root, features={"frame_shift_ms": 20}, **options).train_dataloader())
+    assert batch.inputs.shape[1] == (150 if "batching" in options else 100)
+
+
+@pytest.mark.parametrize("route", ["as it is", "without metadata", "joined"])
+def test_an_exported_table_keeps_kaldis_channel(root, route):
+    root.mkdir(exist_ok=True)
+    soundfile.write(root / "two.wav", np.tile(np.int16([1000, 3000]), (1600, 1)), 16000)
+    write(root / "kaldi/wav.scp", "a two.wav")
+    table = read_manifest("kaldi", root=root)
+    if route == "without metadata":
+        table = table.replace_schema_metadata()
+    if route == "joined":
+        table = pa.concat_tables(
+            [table, pa.table({"id": ["b"], "audio": ["two.wav"]}, table.select([0, 1]).schema)],
+            promote_options="default",
+        )
+    batch = only_batch(AudioDataModule(root=root, val=table, loader={"num_workers": 0}).val_dataloader())
+    levels = dict(zip(batch.ids, (batch.inputs[:, 0] * 32768).tolist(), strict=True))
+    assert levels == ({"a": 1000, "b": 2000} if route == "joined" else {"a": 1000})
 
 
 @pytest.mark.parametrize(

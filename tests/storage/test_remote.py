@@ -16,7 +16,7 @@ from tests.corpora import assert_same_batches, module, noise, varied, write_spli
 from tests.jobs import fit
 from tests.kaldi_data import chunk_module, numbered, write_archive
 from tests.resuming import SaveAt, assert_resumes_from_every_step
-from tests.servers import serving
+from tests.servers import Handler, serving
 from tests.tools.test_pack import OPTIONS, batches, write_kaldi
 
 
@@ -251,6 +251,16 @@ def test_a_server_that_denies_what_it_lacks(tmp_path, caplog):
     with serving(tmp_path / "corpus") as server:
         server.status_of_missing = 403
         assert chunk_module(server.url).num_classes == 2 and "segments" in caplog.text
+
+
+def test_a_denied_file_beside_a_manifest_is_not_taken_to_be_absent(tmp_path):
+    class Denying(Handler):
+        def send_error(self, status):
+            super().send_error(403 if self.path.endswith("/segments") else status)
+
+    write_kaldi(tmp_path / "corpus/train")
+    with serving(tmp_path / "corpus", Denying) as server, pytest.raises(DataError, match="Access to segments in"):
+        chunk_module(server.url).setup("fit")
 
 
 def test_storage_options_can_be_keyed_by_protocol(root):
