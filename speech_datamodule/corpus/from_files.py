@@ -42,13 +42,16 @@ def files_key(table: Table, locator: Locator, indices: np.ndarray) -> list[Any]:
     """Returns a cache key for those rows' files. It stays the same for as long as the DataModule is used."""
     name = (table.cached.name, checksum(indices))
     if name not in locator.known.stamps:
-        locations = table.texts("audio", _sample(indices))
-        paths = list(dict.fromkeys(path for location in locations for path in _paths_in(location)))
         stamp = xxhash.xxh3_128()
-        for status in _statuses(locator, paths):
+        for status in _statuses(locator, _paths_of(table, indices)):
             stamp.update(repr(status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         locator.known.stamps[name] = stamp.hexdigest()
     return [*name, locator.folders, locator.known.stamps[name]]
+
+
+def changed_since(table: Table, locator: Locator, indices: np.ndarray, time_ns: int) -> bool:
+    """Whether one of those rows' local files has been written or replaced since that time."""
+    return any(status and status.st_ctime_ns >= time_ns for status in _statuses(locator, _paths_of(table, indices)))
 
 
 def cached_from_files(
@@ -114,11 +117,15 @@ def _sample(indices: np.ndarray | range) -> np.ndarray:
     return np.asarray(indices[:: max(1, -(-len(indices) // _MOST_ROWS_LOOKED_UP))])
 
 
-def _paths_in(location: str) -> list[str]:
-    """Any word of a command may be a file."""
-    if is_command(location):
-        return list(filter(None, (word.strip("'\"|<") for word in location.split())))
-    return [parse_location(location)[0]]
+def _paths_of(table: Table, indices: np.ndarray) -> list[str]:
+    paths = []
+    for location in table.texts("audio", _sample(indices)):
+        if is_command(location):
+            # Any of its words may be a file.
+            paths += [word.strip("'\"|<") for word in location.split()]
+        else:
+            paths.append(parse_location(location)[0])
+    return list(dict.fromkeys(filter(None, paths)))
 
 
 def _statuses(locator: Locator, paths: Sequence[str]) -> Iterator[os.stat_result | None]:

@@ -59,6 +59,14 @@ def _is_saved_whole(tokenizer: object) -> TypeGuard[Tokenizer | PretrainedTokeni
     return type(tokenizer) in (Tokenizer, PretrainedTokenizer)
 
 
+def users_code(tokenizer: TokenizerLike) -> Callable[[str], object] | None:
+    """Returns the part of encoding that the user wrote, if any. Only its output on all the text can show a change."""
+    if not _is_saved_whole(tokenizer):
+        return lambda text: list(map(int, tokenizer.encode(text)))
+    steps = text_steps(tokenizer)
+    return steps if steps.has_functions else None
+
+
 def tokenizer_setting(source: TokenizerSource) -> Any:
     """Returns what `from_checkpoint` needs to make the tokenizer again. Our own tokenizers are saved as assets."""
     return TokenizerOptions(**vars(text_steps(source))) if _is_saved_whole(source) else source
@@ -163,7 +171,8 @@ def token_counts(
     behaviour += [prompts.prompt.template] if prompts else []
     behaviour += ["sampled"] if targets.sampling is not None else []
     count = functools.partial(_count_tokens, targets, prompts)
-    return counted(table, count, loader, cache, [table.cached.name, behaviour])
+    key = None if users_code(targets.tokenizer) else [table.cached.name, behaviour]
+    return counted(table, count, loader, cache, key)
 
 
 def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table, rows: range) -> np.ndarray:

@@ -50,7 +50,7 @@ def trained_model(
     # A function can change and keep its name, so the key has a digest of its output instead.
     lines = (line for source in sources for block in source.blocks() for line in block.to_pylist())
     content = [[source.version, list(source.languages)] for source in sources] + [
-        steps.has_functions and _digest_of(map(steps, lines))
+        steps.has_functions and digest_of_texts(map(steps, lines))
     ]
     settings = vars(dataclasses.replace(options, sampling=None, alpha=alpha)) | steps.to_state()
     del settings["pretrained"], settings["sample_large_corpus"]
@@ -97,7 +97,7 @@ def _train(sentences: Sentences, options: TokenizerOptions, prompts: Prompts | N
     return train_on(options.max_sentences)
 
 
-def _digest_of(texts: Iterator[str]) -> str:
+def digest_of_texts(texts: Iterator[str]) -> str:
     content = hashlib.sha256()
     for text in texts:
         content.update(text.encode() + b"\0")

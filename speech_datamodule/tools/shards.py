@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speech_datamodule.cache import atomic, write_whole
+from speech_datamodule.corpus.from_files import changed_since
 from speech_datamodule.errors import DataError
 from speech_datamodule.job import Job
 from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
@@ -97,7 +98,8 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
         receipt, key = _receipt_of(shard), [self._key, zlib.crc32(order.rows.tobytes())]
         try:
             done = json.loads(receipt.read_text()) if receipt.exists() and shard.exists() else {}
-            if done.get("key") != key or done["size"] != shard.stat().st_size or self._has_more(order, done, built):
+            is_whole = done.get("key") == key and done["size"] == shard.stat().st_size
+            if not is_whole or self._is_outdated(order, shard) or self._has_more(order, done, built):
                 receipt.unlink(missing_ok=True)
                 built.problems.clear()
                 done = {"key": key, "rows": self._write(order, shard, built), "size": shard.stat().st_size}
@@ -108,6 +110,11 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
         except DataError as error:
             built.error = error
         return built
+
+    def _is_outdated(self, order: WorkOrder, shard: Path) -> bool:
+        written = shard.stat().st_mtime_ns
+        table = self.corpus.tables[0]
+        return any(changed_since(table, locator, order.rows, written) for locator in self.context.locators)
 
     def _has_more(self, order: WorkOrder, done: dict[str, Any], built: BatchResult) -> bool:
         """Whether a row that was left out of a finished shard has been fixed since."""

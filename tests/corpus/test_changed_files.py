@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 import soundfile
 
-from speech_datamodule import AudioDataModule, DataError, Source, Task, TaskDataModule, TextToSpeechDataModule
+from speech_datamodule import (
+    AudioDataModule,
+    DataError,
+    Source,
+    Task,
+    TaskDataModule,
+    TextDataModule,
+    TextToSpeechDataModule,
+)
 from speech_datamodule.cache import Cache
 from speech_datamodule.corpus import from_files, lengths
 from speech_datamodule.errors import ChangedError
@@ -327,3 +335,23 @@ def test_a_manifest_that_changes_while_it_is_read_is_refused_and_not_kept(tmp_pa
         table(lambda: path.write_text('["new"]'))
     path.write_text('["old"]')
     assert table(lambda: None).value("id", 0) == "old"
+
+
+RULES = {}
+
+
+def by_rules(text):
+    return " ".join(RULES.get(word, word) for word in text.split())
+
+
+def test_token_counts_and_binarized_text_follow_a_normalizer_that_keeps_its_name(tmp_path, monkeypatch):
+    write_split(root := tmp_path / "corpus", "train", [0.3] * 2, texts=["ab", "ba"])
+    module(root).tokenizer.save(tmp_path / "tokenizer")
+    (root / "words.en").write_text("ba\n")
+    tokenizer = {"model": tmp_path / "tokenizer.model", "normalizer": by_rules}
+    for word, ids in (("ba", ["train0", "train1"]), ("babababa", ["train0"])):
+        monkeypatch.setitem(RULES, "ba", word)
+        speech = module(root, tokenizer=tokenizer, filter={"max_tokens": 6})
+        assert sorted(only_batch(speech.train_dataloader()).ids) == ids
+        text = TextDataModule(root=root, val="words", pairs=["en"], tokenizer=tokenizer, loader={"num_workers": 0})
+        assert text.tokenizer.decode(only_batch(text.val_dataloader()).targets[0]) == word

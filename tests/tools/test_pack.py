@@ -68,6 +68,16 @@ def test_packing_goes_on_where_it_stopped(root, tmp_path):
     assert_same_batches(batches(tmp_path / "packed"), expected)
 
 
+def test_a_finished_shard_is_written_again_if_its_audio_is_replaced(root, tmp_path):
+    (root / "train_13.wav").rename(tmp_path / "away.wav")
+    with pytest.raises(DataError, match="train13"):
+        pack(module(root), tmp_path / "packed", shard_hours=2 / 3600)
+    (tmp_path / "away.wav").rename(root / "train_13.wav")
+    soundfile.write(root / "train_0.wav", noise(soundfile.info(root / "train_0.wav").frames, 99), 16000)
+    pack(module(root), tmp_path / "packed", shard_hours=2 / 3600)
+    assert_same_batches(batches(tmp_path / "packed"), batches(root))
+
+
 def test_a_row_that_was_left_out_is_packed_once_it_is_mended(root, tmp_path):
     (root / "train_3.wav").rename(tmp_path / "away.wav")
     pack(module(root, on_error="skip"), tmp_path / "packed")

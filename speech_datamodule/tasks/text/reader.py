@@ -22,6 +22,7 @@ from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary,
 from speech_datamodule.tasks.text.table import TextTable
 from speech_datamodule.text.binarizing import binarize
 from speech_datamodule.text.blocks import file_lines
+from speech_datamodule.text.cached_training import digest_of_texts
 from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint
@@ -135,6 +136,9 @@ class TextReader(Reader):
             asset = "source_tokenizer" if name == "source" else "tokenizer"
             options = {"model": self.tokenizer(asset)}
             key += [digest(self.tokenizer_asset(asset)), fingerprint(options["model"])]
+            code = tokenizing.users_code(options["model"])
+            if code:
+                key.append(digest_of_texts(str(code(line)) for line in file_lines(side.path)))
         index, data = self.store.cache.files(
             "text",
             key,
