@@ -1,6 +1,14 @@
 """The largest inputs that are accepted. Each is checked before anything of that size is allocated."""
 
 MAX_LINE_BYTES = 1 << 20
+MAX_COLUMNS = 1000
+# Arrow gives every row every key, so JSON with more distinct keys is parsed in Python, and kept as text.
+MAX_TYPED_KEYS = 200
+MAX_BRACE_NAMES = 100_000
+MAX_PROMPT_CHARACTERS = 100_000
+# For gzipped text: the bytes in long runs of blank lines, and its unpacked size as a multiple of its own.
+MAX_BLANK_BYTES = 1 << 20
+MAX_GZIP_RATIO = 300
 MAX_CLIP_SECONDS = 6 * 3600
 MAX_ARRAY_BYTES = 1 << 32
 MAX_BATCH_BYTES = 1 << 31

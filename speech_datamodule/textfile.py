@@ -10,10 +10,43 @@ from pathlib import Path
 from typing import Any
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.limits import MAX_LINE_BYTES
+from speech_datamodule.limits import MAX_BLANK_BYTES, MAX_GZIP_RATIO, MAX_LINE_BYTES
 
 # A file's format and header are detected from this many lines.
 SAMPLE_LINES = 20
+# Blank space is measured by looking at the first bytes of each stretch.
+_STRETCH_BYTES, _SAMPLE_BYTES = 1 << 16, 1 << 10
+_SMALL_TEXT_BYTES = 1 << 25
+
+
+class _Gzip(gzip.GzipFile):
+    """Refuses a small file that would take long, or much memory, to read."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._most_bytes = max(_SMALL_TEXT_BYTES, MAX_GZIP_RATIO * path.stat().st_size)
+        self._blank_bytes = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._checked(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._checked(super().read1(size))
+
+    def _checked(self, content: bytes) -> bytes:
+        for start in range(0, len(content), _STRETCH_BYTES):
+            if content[start : start + _SAMPLE_BYTES].isspace():
+                self._blank_bytes += min(_STRETCH_BYTES, len(content) - start)
+        if self._blank_bytes > MAX_BLANK_BYTES:
+            raise ManifestError(
+                f"{self.name} has over the limit of {MAX_BLANK_BYTES:,} bytes of blank lines. Remove them."
+            )
+        if self.tell() > self._most_bytes:
+            raise ManifestError(
+                f"{self.name} unpacks to over the limit of {MAX_GZIP_RATIO} times its size. "
+                "If it is the right file, gunzip it."
+            )
+        return content
 
 
 @contextlib.contextmanager
@@ -29,7 +62,7 @@ def reading(path: Path | str) -> Iterator[None]:
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     """Opens a user's file in binary mode, and decompresses it if its name ends in .gz."""
-    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+    with reading(path), _Gzip(path) if path.suffix == ".gz" else path.open("rb") as file:
         yield file
 
 

@@ -5,9 +5,20 @@ import re
 from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"[\w+.:-]+://")
-# In an Azure URL, the part before the @ is the container, which is not a secret.
-_USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)://[^/\s]*@")
-_WITH_QUERY = re.compile(r"([\w+.-]*://[^\s?'\"]*)\?([^\s'\"]*)")
+# In an Azure URL, the part before the @ is the container, which is not a secret. A password may hold a slash.
+_USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)://(?:[^/?\s]*|[^/?\s:\[]+:(?!\d*[/?])[^\s@]*)@")
+_WITH_QUERY = re.compile(r"(?<![\w+.-])([\w+.-]*://[^\s?'\"]*)\?([^\s'\"]*)")
+# What follows a query in `a.tar?signature=1:512:100` or `a.ark?signature=1:12[0:9]`.
+_PLACE_IN_FILE = re.compile(r"(?::\d{1,18}){0,2}(?:\[[^\[\]]*\])?$")
+_SCRIPTS = (".php", ".asp", ".aspx", ".ashx", ".cgi", ".jsp")
+_NAMES_A_FILE = re.compile(r"(\w*_)?(id|file|filename|name|path)=", re.IGNORECASE)
+_PART_OF_SIGNATURE = re.compile(
+    r"[^=]*(sig|token|key|secret|auth|pass|cred|expir|policy|hmac)[^=]*=|(x-[^=]*|e|exp|ts|s[eprtv]|spr|sk\w+)=",
+    re.IGNORECASE,
+)
+_LONGEST_PLAIN_VALUE = 20
+_WORD = re.compile(r"[^\s'\"]*[^\s'\".,:;)]")
+_AUTHORIZATION = re.compile(r"(authorization: *)[^'\"]+", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[A-Za-z0-9]{1,8}$")
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 # The HTTP client escapes all other characters itself.
@@ -37,9 +48,37 @@ def _without_query(url: str, query: str) -> str:
     return f"{url}?{query}" if is_part_of_name else url
 
 
-def without_signature(name: str) -> str:
-    """Removes the query from a relative path such as `a.wav?signature=1`."""
-    return re.sub(r"(\.[A-Za-z0-9]{1,8})\?[^/=]*=.*", r"\1", name)
+def without_signature(location: str) -> str:
+    """Returns what stays of a URL or a relative path when its login and signature are renewed.
+
+    In `a.wav?v=2` the path names the file, and the whole query goes. In `get?id=3&token=x`, the id stays.
+    """
+    path, mark, rest = _USER.sub("://", location).partition("?")
+    if "=" not in rest and not (is_http(path) and mark):
+        return path + mark + rest
+    place = _PLACE_IN_FILE.findall(rest)[0]
+    kept = list(filter(_may_name_a_file, rest.removesuffix(place).split("&")))
+    name = re.sub(r".*://[^/]*", "", path)
+    if _EXTENSION.search(name) and not name.endswith(_SCRIPTS):
+        kept = []
+    return f"{path}?{'&'.join(kept)}{place}" if kept else path + place
+
+
+def _may_name_a_file(parameter: str) -> bool:
+    if _PART_OF_SIGNATURE.match(parameter) or "=" not in parameter:
+        return False
+    return bool(_NAMES_A_FILE.match(parameter)) or len(parameter.partition("=")[2]) <= _LONGEST_PLAIN_VALUE
+
+
+def without_signatures(text: str) -> str:
+    """Applies `without_signature` to each word of a text."""
+    return _WORD.sub(lambda word: without_signature(word[0]), text) if "?" in text or "@" in text else text
+
+
+def safe_to_show(message: str) -> str:
+    """Every error and log line goes through this, since any cell or setting that it quotes may hold a secret."""
+    words = _WORD.sub(lambda word: without_secrets(without_signature(word[0])), message)
+    return _AUTHORIZATION.sub(r"\1...", words)
 
 
 def child_url(folder: str, name: str) -> str:

@@ -16,11 +16,11 @@ from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.manifests.arrow_export import absolute_locations
 from speech_datamodule.manifests.blocks import blocks
 from speech_datamodule.manifests.facts import VIEW_START
-from speech_datamodule.manifests.strings import joined
+from speech_datamodule.manifests.strings import joined, unsigned
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
-from speech_datamodule.urls import is_url, without_secrets
+from speech_datamodule.urls import is_url, without_signature
 
 # Looking at each file of a larger set would take too long on a network disk.
 MOST_FILES_LOOKED_AT = 20_000
@@ -60,7 +60,7 @@ class Side:
             if written.startswith(EMBEDDED) or (path.endswith(_CACHED_AUDIO) and size):
                 return self._content_hash(written) if reads_embedded else written
             if is_url(path) or "\0" in path:
-                return without_secrets(path) + location[len(path) :]
+                return without_signature(path) + location[len(path) :]
             folder, name = os.path.split(path)
             real = os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
             return real + location[len(path) :]
@@ -110,10 +110,8 @@ def _has_any(names: list[pa.ChunkedArray], wanted: pa.Array) -> np.ndarray:
 
 
 def _tails(locations: pa.Array, parts: int) -> pa.Array:
-    """Returns the last parts of each path, without a URL's query."""
-    if pc.match_substring(locations, "?").true_count:
-        locations = pc.replace_substring_regex(locations, r"\?[^/=]*=.*", "")
-    pieces = pc.split_pattern(locations, "/", max_splits=parts, reverse=True)
+    """Returns the last parts of each path, without a URL's signature."""
+    pieces = pc.split_pattern(unsigned(locations), "/", max_splits=parts, reverse=True)
     ends = pieces.offsets.to_numpy()[1:]
     last = [pieces.values.take(ends - back) for back in range(parts, 0, -1)]
     return last[0] if parts == 1 else joined(*last, separator="/")

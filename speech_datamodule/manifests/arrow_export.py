@@ -5,12 +5,14 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import DeniedError
+from speech_datamodule.limits import MAX_TYPED_KEYS
 from speech_datamodule.manifests.arrow_tables import METADATA_KEY
 from speech_datamodule.manifests.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM
 from speech_datamodule.manifests.selection import identities
@@ -56,15 +58,27 @@ def _typed(column: str, cells: pa.Array) -> pa.Array:
     if not pa.types.is_large_string(cells.type):
         return pc.if_else(pc.less(cells, 0) if pa.types.is_integer(cells.type) else pc.is_nan(cells), None, cells)
     if column.startswith("json:"):
-        # A column of mixed types stays as JSON text.
-        with contextlib.suppress(pa.ArrowException, OverflowError):
-            return pa.array(map(json.loads, cells.to_pylist()))
+        # A column of mixed types stays as JSON text. So does one of varying keys, as Arrow gives every row every key.
+        with contextlib.suppress(pa.ArrowException, OverflowError, RecursionError):
+            values = list(map(json.loads, cells.to_pylist()))
+            if not pc.match_substring(cells, "{").true_count or len(set(_key_paths(values))) <= MAX_TYPED_KEYS:
+                return pa.array(values)
     elif column.startswith("extra:") and pc.any(is_filled := pc.not_equal(cells, "")).as_py():
         # An id such as 007 must keep its zeros, and a long one its digits.
         for kind, decimals in ((pa.int64(), ""), (pa.float64(), r"(\.\d+([eE][-+]?\d+)?)?")):
             if pc.all(pc.match_substring_regex(cells, rf"^(-?(0|[1-9]\d{{0,14}}){decimals})?$")).as_py():
                 return pc.if_else(is_filled, cells, None).cast(kind)
     return cells
+
+
+def _key_paths(value: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _key_paths(item, above)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield (*above, key)
+            yield from _key_paths(item, (*above, key))
 
 
 def absolute_locations(locations: pa.Array, locator: Locator) -> pa.Array:

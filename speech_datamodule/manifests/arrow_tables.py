@@ -15,7 +15,7 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.cells import Cells
 from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_users
-from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import (
     ALTERATIONS,
     INTERNAL,
@@ -40,6 +40,7 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
     origin = Path(f"the Arrow table {name!r}")
     if given.num_rows == 0:
         raise ManifestError(f"{origin} has no rows. Add rows, or leave it out.")
+    require_few_columns(origin, given.num_columns)
 
     def read(embedded: BinaryIO) -> Reading:
         if not any(map(holds_bytes, given.schema)):

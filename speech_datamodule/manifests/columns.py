@@ -27,7 +27,7 @@ from speech_datamodule.manifests.json_columns import renamed_parts
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.parts import COUNTS, LABELS, SECONDS, TEXTS, from_parts
 from speech_datamodule.manifests.records import ROUNDING_SECONDS
-from speech_datamodule.manifests.strings import joined, trimmed
+from speech_datamodule.manifests.strings import joined, trimmed, unsigned
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
@@ -112,7 +112,9 @@ def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
 
 def _converted(name: str, header: str, file: NamedCells) -> Any:
     cells = file.columns[header]
-    if name in ("id", "audio"):
+    if name == "id":
+        return unsigned(filled(cells, header, file.error))
+    if name == "audio":
         return filled(cells, header, file.error)
     if name in COUNTS:
         return {"n_frames": counts, "channel": channels}.get(name, optional_counts)(cells, header, file.error)

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.limits import MAX_LINE_BYTES
+from speech_datamodule.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from speech_datamodule.manifests.blocks import blocks, first_where, text_columns
 from speech_datamodule.reporting import name_some
-from speech_datamodule.textfile import SAMPLE_LINES, first_lines, numbered_lines, reading, too_long
+from speech_datamodule.textfile import SAMPLE_LINES, first_lines, numbered_lines, open_bytes, too_long
 
 # With "backslash", quotes are text, and a backslash makes the next character plain text.
 Quoting = Literal["auto", "none", "spreadsheet", "backslash"]
@@ -37,6 +37,14 @@ class Header(NamedTuple):
 
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
+
+
+def require_few_columns(path: Path | str, count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise ManifestError(
+            f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Remove those that are not needed. "
+            "In JSON, each distinct field is a column, so put varying keys inside one field."
+        )
 
 
 def find_header(path: Path, required: Sequence[str], remedy: Callable[[list[str]], str] | None = None) -> Header:
@@ -80,6 +88,7 @@ def first_rows(path: Path) -> list[list[str]]:
     # A title above the table has fewer cells than the rows have.
     separator = max(_SEPARATORS, key=lambda mark: sorted(line.count(mark) for line in lines)[(len(lines) - 1) // 2])
     rows = [line for line in lines if separator in line] or lines
+    require_few_columns(path, rows[0].count(separator) + 1)
     return [[cell.strip(' "') for cell in next(csv.reader([row], delimiter=separator))] for row in rows[:2]]
 
 
@@ -95,14 +104,16 @@ class DelimitedFile:
     ) -> None:
         self.path, self._header = path, required if isinstance(required, Header) else find_header(path, required)
         self.separator = self._header.separator
+        require_few_columns(path, len(self._header.names))
         # fairseq's TSV has no quoting, so there a quote is text unless the file shows otherwise.
         looks_quoted = self._header.separator != "\t" or self._header.is_quoted
         self.is_as_published = quoting == "auto" and published != "auto" and not looks_quoted
         quoting = published if self.is_as_published else quoting
         self._escape = "\\" if quoting == "backslash" else None
         self._is_quoted = quoting == "spreadsheet" or (quoting == "auto" and looks_quoted)
-        with reading(path):
-            cells = self._parse()
+        with open_bytes(path) as file:
+            # Arrow reads a plain file faster by itself.
+            cells = self._parse(file if path.suffix == ".gz" else path)
         if cells.num_rows == 0:
             raise ManifestError(f"{path} has a header but no rows. Add rows, or leave this manifest out.")
         self._refuse_long_lines(cells)
@@ -124,12 +135,12 @@ class DelimitedFile:
     def error(self, row: int, problem: str) -> ManifestError:
         return ManifestError(f"{self.path}, line {self.line(row)}: {problem}")
 
-    def _parse(self) -> pa.Table:
+    def _parse(self, source: Any) -> pa.Table:
         names = [str(place) for place in range(len(self._header.names))]
         blank = self._header.separator + " \t"
         try:
             reader = pyarrow.csv.open_csv(
-                self.path,
+                source,
                 pyarrow.csv.ReadOptions(column_names=names, skip_rows=self._header.line, block_size=4 * MAX_LINE_BYTES),
                 pyarrow.csv.ParseOptions(
                     delimiter=self._header.separator,
@@ -142,10 +153,11 @@ class DelimitedFile:
             )
             return pa.table(text_columns(map(self._without_blank_rows, reader), names), names)
         except pa.ArrowInvalid as error:
-            # Arrow does not say which line, so find it.
-            if self._count_valid_records() == 0:
-                return pa.table({name: pa.array([], pa.large_string()) for name in names})
-            raise ManifestError(f"{self.path} cannot be parsed: {error}. Fix that row.") from error
+            problem = str(error)
+        # Arrow does not say which line, so find it. Its own error is not chained, since it may quote a signed URL.
+        if self._count_valid_records() == 0:
+            return pa.table({name: pa.array([], pa.large_string()) for name in names})
+        raise ManifestError(f"{self.path} cannot be parsed: {problem}. Fix that row.")
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         may_span_lines = self._is_quoted or bool(self._escape)

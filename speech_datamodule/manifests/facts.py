@@ -28,6 +28,8 @@ class Facts:
 
     # For each of the manifest's own column names, the table's column that holds it.
     headers: dict[str, str] = dataclasses.field(default_factory=dict)
+    # For each field of JSON records that filled one of our columns, that column.
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
     # The digest of each column that decides what is trained on.
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
     # The error to raise if ids repeat. The reader does not raise it, so that `check` can keep reading.

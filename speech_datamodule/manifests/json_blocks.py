@@ -4,7 +4,9 @@ A reader supplies two ways to turn a block into a part: from Arrow's columns, an
 many times faster, and gives up on a block with anything unusual. The second names the line of any fault.
 """
 
+import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from speech_datamodule.limits import MAX_LINE_BYTES
+from speech_datamodule.limits import MAX_LINE_BYTES, MAX_TYPED_KEYS
 from speech_datamodule.manifests.blocks import Part
 from speech_datamodule.manifests.json_records import is_one_record_a_line, json_records, records_in
 from speech_datamodule.manifests.records import Records, parts_of
@@ -25,7 +27,7 @@ from speech_datamodule.textfile import open_bytes
 
 _BLOCK_BYTES, _MOST_THREADS = 1 << 22, 8
 # Arrow makes a column for every key that it meets, and has no limit on depth.
-_LINES_SAMPLED, _MOST_FIELDS, _MOST_BRACKETS = 20, 200, 900
+_PIECE_BYTES, _MOST_BRACKETS = 1 << 15, 900
 
 
 class Unusual(Exception):
@@ -52,13 +54,11 @@ class Block:
         content, edges, first_line = lines
         codes, sizes = np.frombuffer(content, np.uint8), np.diff(edges)
         filled = np.flatnonzero(sizes > 1)
-        require(len(filled) and sizes.max() < MAX_LINE_BYTES)
+        require(len(filled) and sizes.max() < _PIECE_BYTES)
         require((codes[edges[filled]] == ord("{")).all())
         for line in np.flatnonzero(sizes > 2 * _MOST_BRACKETS).tolist():
             require(sum(content.count(mark, *edges[line : line + 2]) for mark in b"[{") < _MOST_BRACKETS)
-        sample = _parsed(content[: edges[filled[:_LINES_SAMPLED][-1] + 1]])
-        require(_field_count(pa.struct(sample.schema)) <= _MOST_FIELDS)
-        table = _parsed(content)
+        table = _parsed(content, edges[filled])
         require(len(table) == len(filled))
         self.fields: dict[str, pa.Array] = {name: table[name].chunk(0) for name in table.column_names}
         self.places = joined(f"{prefix}line ", pa.array(filled + first_line))
@@ -108,7 +108,7 @@ def json_parts(
     """`rows_of` puts records under our names. `from_block` runs on any thread. `prefix` starts each row's place."""
 
     def slowly(records: Records) -> Iterator[Part]:
-        return parts_of(rows_of((prefix + place, record) for place, record in records))
+        return parts_of(path, rows_of((prefix + place, record) for place, record in records))
 
     def attempt(lines: _Lines) -> Iterable[Part]:
         try:
@@ -141,14 +141,27 @@ def _whole_lines(path: Path) -> Iterator[_Lines]:
             number += len(edges) - 1
 
 
-def _parsed(content: bytes) -> pa.Table:
-    def parse(schema: pa.Schema | None) -> pa.Table:
-        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-        return pyarrow.json.read_json(pa.BufferReader(content), options, pyarrow.json.ParseOptions(schema))
-
-    table = parse(None)
+def _parsed(content: bytes, starts: np.ndarray) -> pa.Table:
+    """Arrow's cost is rows times keys, so it may meet new keys only in a small piece, until all have been counted."""
+    cuts = [*starts[np.unique(starts // _PIECE_BYTES, return_index=True)[1]].tolist(), len(content)]
+    kinds = (pa.struct(_parse(content[start:stop]).schema) for start, stop in itertools.pairwise(cuts))
+    first = next(kinds)
+    paths = set(_paths(first))
+    require(len(paths) <= MAX_TYPED_KEYS)
+    with contextlib.suppress(pa.ArrowInvalid):
+        return _parse(content, pa.schema(_without_times(first)), "error")
+    for kind in kinds:
+        paths.update(_paths(kind))
+        require(len(paths) <= MAX_TYPED_KEYS)
+    table = _parse(content)
     found = pa.struct(table.schema)
-    return table if (wanted := _without_times(found)) == found else parse(pa.schema(wanted))
+    return table if (wanted := _without_times(found)) == found else _parse(content, pa.schema(wanted))
+
+
+def _parse(content: bytes, schema: pa.Schema | None = None, on_new_key: str = "infer") -> pa.Table:
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    parsing = pyarrow.json.ParseOptions(schema, unexpected_field_behavior=on_new_key)
+    return pyarrow.json.read_json(pa.BufferReader(content), reading, parsing)
 
 
 def _without_times(kind: pa.DataType) -> pa.DataType:
@@ -160,8 +173,12 @@ def _without_times(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _field_count(kind: pa.DataType) -> int:
-    return 1 + sum(_field_count(kind.field(index).type) for index in range(kind.num_fields))
+def _paths(kind: pa.DataType, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    require(len(above) < MAX_TYPED_KEYS)
+    for index in range(kind.num_fields):
+        path = (*above, kind.field(index).name)
+        yield path
+        yield from _paths(kind.field(index).type, path)
 
 
 def _at(value: Any, path: tuple[str | int, ...]) -> Any:

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from speech_datamodule.manifests.blocks import Part
 from speech_datamodule.manifests.json_blocks import Block, json_parts, require
-from speech_datamodule.manifests.parts import COUNTS, IS_MADE, JSON, LABELS, PLACE, TEXT, TEXTS, kind_of
+from speech_datamodule.manifests.parts import COUNTS, IS_MADE, JSON, LABELS, PLACE, TEXT, TEXTS, kind_of, origin_key
 from speech_datamodule.manifests.records import LARGEST_NUMBER, ROUNDING_SECONDS, Records, renamed, spellings
-from speech_datamodule.manifests.strings import is_visible_ascii, joined
+from speech_datamodule.manifests.strings import is_visible_ascii, joined, unsigned
 
 # A field's cells, and its path in the record.
 Field = tuple[pa.Array, tuple[str | int, ...]]
@@ -57,6 +57,12 @@ def renamed_columns(block: Block, fields: Mapping[str, Field], names: Mapping[st
         if found := [field for field in theirs if field in given]:
             cells = [checked(name, given[field]) for field in (found if given[found[0]].null_count else found[:1])]
             part[name] = cells[0] if len(cells) == 1 else pc.coalesce(*cells)
+            unfilled = len(block)
+            for count, field in enumerate(found[: len(cells)], start=1):
+                left = pc.coalesce(*cells[:count]).null_count
+                if left < unfilled:
+                    part[origin_key(name, field)] = pa.nulls(len(block))
+                unfilled = left
             if name == "end":
                 require(len(cells) == 1)
                 part |= further_column(block, name, given[found[0]], paths[found[0]])
@@ -91,7 +97,7 @@ def finished(block: Block, part: Part) -> Part:
     ids = part.get("id")
     is_made = pa.repeat(True, len(block)) if ids is None else pc.equal(pc.binary_length(ids), 0).fill_null(True)
     if is_made.true_count:
-        made = _names_of_spans(part["audio"], part.get("start"))
+        made = _names_of_spans(unsigned(part["audio"]), part.get("start"))
         ids = made if ids is None else pc.if_else(is_made, made, ids)
     return part | {"id": ids, PLACE: block.places, IS_MADE: is_made}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +19,9 @@ _LONGEST_DOCUMENT_BYTES = 1024 * MAX_LINE_BYTES
 
 def _read(path: Path, most: int) -> bytes:
     with open_bytes(path) as file:
-        return file.read(most)
+        # In pieces, so that a gzip of blank space is refused before it fills the memory.
+        pieces = iter(lambda: file.read(MAX_LINE_BYTES), b"")
+        return b"".join(itertools.islice(pieces, most // MAX_LINE_BYTES))
 
 
 def _start(path: Path) -> bytes:

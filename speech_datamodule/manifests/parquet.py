@@ -15,14 +15,15 @@ import xxhash
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
-from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import IDENTITY, Reading
 from speech_datamodule.manifests.guessing import notes_on_unused, override, unknown_manifest
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.records import ORIGINS, from_records, renamed
 from speech_datamodule.manifests.splits import shard_files
 from speech_datamodule.reporting import name_some, progress
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import EMBEDDED
+from speech_datamodule.urls import without_signature
 
 # GigaSpeech's audio_id is the recording that a segment was cut from, and VoxPopuli's is the segment.
 _NAMES = {**USUAL_NAMES, "id": ["id", "segment_id", "audio_id"]}
@@ -60,6 +61,7 @@ def _rows(
     file: Path, parquet: pyarrow.parquet.ParquetFile, options: Manifest, embedded: BinaryIO
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     schema = parquet.schema_arrow
+    require_few_columns(file, len(schema))
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     classes = {name: dict(enumerate(features[name]["names"])) for name in _of_type(features, "ClassLabel")}
     audio = _audio_column(file, parquet, _of_type(features, "Audio"), options)
@@ -78,7 +80,9 @@ def _rows(
         record |= {name: class_names.get(record[name]) for name, class_names in classes.items() if name in record}
         row = renamed(record, names) | {"audio": location, "extra:id": record.get("id")}
         # So that a task can ask for this column by the file's own name for it.
-        row |= {f"extra:{audio.lower()}": location} if further or audio == "file_name" else {}
+        if further or audio == "file_name":
+            row[f"extra:{audio.lower()}"] = location
+            row[ORIGINS].append(("audio", plain_name(audio)))
         if row["id"] is None:
             row["id"], row[IDENTITY] = f"{file.stem}-{number}", _identity(sound, row.get("start"))
         yield f"row {number} of {file.name}", row
@@ -86,6 +90,8 @@ def _rows(
 
 def _identity(audio: Any, start: Any) -> str:
     content = audio.get("bytes") or audio.get("path") or audio.get("array") if isinstance(audio, dict) else audio
+    if isinstance(content, str):
+        content = without_signature(content)
     return f"{xxhash.xxh3_64_hexdigest(content if isinstance(content, bytes) else repr(content).encode())} {start}"
 
 

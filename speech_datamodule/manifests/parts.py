@@ -1,7 +1,8 @@
 """Joins the parts in which a manifest was read, and settles what depends on all its rows: ids, gaps and column types.
 
 A part has our columns under their own names, with nulls where a row lacks one. Each further field is under
-`TEXT + name` if all of that part's values are text, and otherwise under `JSON + name`.
+`TEXT + name` if all of that part's values are text, and otherwise under `JSON + name`. A key from
+`origin_key` says that one of our columns was filled from a field.
 """
 
 import json
@@ -16,9 +17,10 @@ import pyarrow.compute as pc
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.blocks import Part, first_where, gathered, release, spilled
 from speech_datamodule.manifests.cells import repeated_ids
+from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import ALTERATIONS, INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading
 from speech_datamodule.manifests.repeats import earlier_uses
-from speech_datamodule.manifests.strings import joined
+from speech_datamodule.manifests.strings import joined, unsigned
 
 TEXTS = ("text", "source_text")
 LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language")
@@ -28,6 +30,11 @@ OURS = frozenset((*TEXTS, *LABELS, *SECONDS, *COUNTS))
 # Every part also has each row's place, such as "line 3", and whether its id was made up.
 PLACE, IS_MADE = "place", "is made"
 TEXT, JSON = "text of ", "json of "
+_ORIGIN = "origin of "
+
+
+def origin_key(name: str, field: str) -> str:
+    return f"{_ORIGIN}{name} {field}"
 
 
 def kind_of(name: str) -> pa.DataType:
@@ -36,7 +43,14 @@ def kind_of(name: str) -> pa.DataType:
 
 def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool = False) -> Reading:
     """Ids that were made up or may repeat are numbered: a, a#2, a#3."""
-    parts = spilled(part for part in read if len(part[PLACE]))
+    fields: set[str] = set()
+
+    def checked(part: Part) -> Part:
+        fields.update(_further_names(part))
+        require_few_columns(path, len(fields))
+        return part | {"id": unsigned(part["id"])}
+
+    parts = spilled(checked(part) for part in read if len(part[PLACE]))
     if not parts:
         raise ManifestError(f"{path} has no rows. Add rows, or leave this manifest out.")
     places = pa.chunked_array([part[PLACE] for part in parts])
@@ -53,8 +67,15 @@ def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool =
         raise ManifestError(f"{path}, {parts[0][PROBLEM][0].as_py()}.")
     columns, headers = _columns(parts)
     facts = Facts(headers=headers, repeated_ids=None if are_distinct else repeated_ids(columns["id"], error_at))
+    origins = {key for part in parts for key in part if key.startswith(_ORIGIN)}
+    for name, _, field in sorted(key.removeprefix(_ORIGIN).partition(" ") for key in origins):
+        facts.origins.setdefault(field, name)
     facts.ids = "made" if has_made_ids else "numbered" if ids_may_repeat else "given"
     return columns, facts
+
+
+def _further_names(keys: Iterable[str]) -> set[str]:
+    return {key.removeprefix(mark) for key in keys for mark in (TEXT, JSON) if key.startswith(mark)}
 
 
 def _each(parts: list[Part]) -> Iterator[Part]:
@@ -107,7 +128,7 @@ def _number_ids(parts: list[Part], may_repeat: bool) -> bool:
 
 
 def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, str]]:
-    """Returns the columns, and which one holds each field. A field that equals one of ours is not stored again."""
+    """Returns the columns, and which one holds each field. A field that filled one of ours is that column."""
     keys = set[str]().union(*parts)
 
     def whole(key: str, fill_gaps: Callable[[Part], pa.Array]) -> pa.ChunkedArray:
@@ -127,8 +148,9 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
     def further(name: str) -> str:
         field, text = name.removeprefix("extra:").lower(), TEXT + name
         if JSON + name not in keys:
-            if same := next((one for one in (*TEXTS, *LABELS) if one in keys and is_same(text, one)), None):
-                return same
+            for one in (*TEXTS, *LABELS):
+                if origin_key(one, plain_name(field)) in keys and is_same(text, one):
+                    return one
             if not _has_gaps(parts, text):
                 columns[f"extra:{field}"] = pa.chunked_array([part[text] for part in parts])
                 return f"extra:{field}"
@@ -139,7 +161,7 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
     columns = {name: ours(name) for name in sorted(keys & OURS)}
     headers = {name: name for name in columns}
     columns |= {name: ours(name) for name in INTERNAL if name in keys}
-    for name in sorted({key.removeprefix(mark) for key in keys for mark in (TEXT, JSON) if key.startswith(mark)}):
+    for name in sorted(_further_names(keys)):
         headers[name.removeprefix("extra:").lower()] = further(name)
     return columns, headers
 

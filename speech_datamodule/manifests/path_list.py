@@ -9,6 +9,7 @@ import pyarrow as pa
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.cells import repeated_ids
 from speech_datamodule.manifests.facts import Facts, Reading
+from speech_datamodule.manifests.strings import unsigned
 from speech_datamodule.manifests.tar_shards import read_webdataset
 from speech_datamodule.options import absolute
 from speech_datamodule.source import Manifest
@@ -46,5 +47,6 @@ def read_path_list(path: Path, options: Manifest) -> Reading:
     if not lines:
         raise ManifestError(f"{path} is empty. Write the path of an audio file on each line.")
     paths = pa.array(lines.values(), pa.large_string())
-    repeats = repeated_ids(paths, lambda row, problem: ManifestError(f"{path}, line {list(lines)[row]}: {problem}"))
-    return {"id": paths, "audio": paths}, Facts(repeated_ids=repeats, is_plain_audio=True)
+    ids = unsigned(paths)
+    repeats = repeated_ids(ids, lambda row, problem: ManifestError(f"{path}, line {list(lines)[row]}: {problem}"))
+    return {"id": ids, "audio": paths}, Facts(repeated_ids=repeats, is_plain_audio=True)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from speech_datamodule.manifests.blocks import Part
 from speech_datamodule.manifests.cells import CHANNEL_LETTERS
-from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import INTERNAL, PROBLEM, Reading
 from speech_datamodule.manifests.parts import (
     IS_MADE,
@@ -26,7 +26,9 @@ from speech_datamodule.manifests.parts import (
     TEXTS,
     from_parts,
     kind_of,
+    origin_key,
 )
+from speech_datamodule.urls import without_signature
 
 # Each record comes with its place, such as "line 3".
 Records = Iterable[tuple[str, Mapping[str, Any]]]
@@ -34,6 +36,8 @@ Records = Iterable[tuple[str, Mapping[str, Any]]]
 # A duration and an end may differ by this much, since each was rounded.
 ROUNDING_SECONDS = 0.1
 LARGEST_NUMBER = 1e12
+# Under this key, a row lists pairs of one of our columns and the field that filled it.
+ORIGINS = "_origins"
 _PART_ROWS = 1 << 14
 
 
@@ -58,8 +62,14 @@ def renamed(record: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> di
         is_ours_already = plain in names and names[plain][0] == plain
         if not is_ours_already:
             row[extra] = value
+    row[ORIGINS] = origins = []
     for name, fields in names.items():
-        row[name] = next((given[field] for field in fields if field in given), None)
+        row[name] = None
+        for field in fields:
+            if field in given:
+                row[name] = given[field]
+                origins.append((name, field))
+                break
     return row
 
 
@@ -68,17 +78,21 @@ def from_records(path: Path | str, records: Records, *, ids_may_repeat: bool = F
 
     A row that cannot be used is kept with its problem, since it may be left out or skipped later.
     """
-    return from_parts(path, parts_of(records), ids_may_repeat=ids_may_repeat)
+    return from_parts(path, parts_of(path, records), ids_may_repeat=ids_may_repeat)
 
 
-def parts_of(records: Records) -> Iterator[Part]:
+def parts_of(path: Path | str, records: Records) -> Iterator[Part]:
     checked = ((place, _checked_row(place, record)) for place, record in records)
     while some := list(itertools.islice(checked, _PART_ROWS)):
         places, rows = zip(*some, strict=True)
         part = {PLACE: pa.array(places, pa.large_string()), IS_MADE: pa.array([not row.get("id") for row in rows])}
         for place, row in some:
             row["id"] = row.get("id") or (_name_of_span(row) if row["audio"] else place)
-        for name in set[str]().union(*rows):
+        for origin in set[tuple[str, str]]().union(*(row.pop(ORIGINS, ()) for row in rows)):
+            part[origin_key(*origin)] = pa.nulls(len(rows))
+        names = set[str]().union(*rows)
+        require_few_columns(path, len(names - OURS))
+        for name in names:
             part |= _column(name, [row.get(name) for row in rows])
         yield part
 
@@ -90,7 +104,8 @@ def _column(name: str, values: list[Any]) -> Part:
         # Half a surrogate pair can only be kept as JSON.
         with contextlib.suppress(UnicodeError):
             return {TEXT + name: pa.array(values, pa.large_string())}
-    return {JSON + name: pa.array([json.dumps(value, default=str) for value in values], pa.large_string())}
+    texts = ["null" if value is None else json.dumps(value, default=str) for value in values]
+    return {JSON + name: pa.array(texts, pa.large_string())}
 
 
 def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,7 +133,7 @@ def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _name_of_span(row: Mapping[str, Any]) -> str:
-    stem = Path(row["audio"]).stem
+    stem = Path(without_signature(row["audio"])).stem
     return f"{stem}@{row['start']:g}" if "start" in row else stem
 
 

@@ -15,7 +15,7 @@ from speech_datamodule.manifests.blocks import Column, blocks, gathered
 from speech_datamodule.manifests.caching import derived_table, some_rows
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading
-from speech_datamodule.manifests.strings import joined
+from speech_datamodule.manifests.strings import joined, unsigned
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.manifests.where import Condition
 from speech_datamodule.source import Source
@@ -74,7 +74,8 @@ def identities(table: Table) -> Column:
         return gathered(pc.replace_substring_regex(ids, r"#\d+$", "") for ids in blocks(columns["id"]))
     if table.facts.ids == "given":
         return columns["id"]
-    parts = (blocks(columns[name]) for name in ("audio", "start", "first_sample") if name in columns)
+    parts = [blocks(unsigned(columns["audio"]))]
+    parts += [blocks(columns[name]) for name in ("start", "first_sample") if name in columns]
     return gathered(joined(*some, separator=" ") for some in zip(*parts, strict=True))
 
 
@@ -106,13 +107,13 @@ def _hashed(texts: pa.Array) -> np.ndarray:
 
 def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], count: int) -> Reading:
     columns, facts = read
-    languages = [columns[name].cast(pa.large_string()) for name in _LANGUAGES if name in columns]
-    # A corpus that is not a translation has one language, which `language` renames.
-    if "language" in constants and len(languages) == 2 and languages[0].equals(languages[1]):
-        constants = {"source_language": constants["language"], **constants}
+    # A row that is not a translation has one language, which `language` renames.
+    if "language" in constants and all(name in columns for name in _LANGUAGES):
+        source, target = (columns[name].cast(pa.large_string()) for name in _LANGUAGES)
+        columns["source_language"] = pc.if_else(pc.equal(source, target), str(constants["language"]), source)
     for name, value in constants.items():
         header, found = plain_name(name), table.own_column(name)
-        column = _CONSTANTS.get(header) or found
+        column = _CONSTANTS.get(header) or facts.origins.get(header) or found
         if header in ("start", "duration", "seconds") or (column and ":" not in column and column not in _CONSTANTS):
             raise SettingsError(f"Source.constants sets {name}, which must come from each row itself. Remove it.")
         if column == "channel":

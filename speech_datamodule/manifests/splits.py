@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.limits import MAX_BRACE_NAMES
 from speech_datamodule.options import PathLike, checked, suggestion
 from speech_datamodule.reporting import name_some
 
@@ -91,15 +92,23 @@ def expand_braces(name: str) -> list[str]:
     """Expands `shard-{000..012}.tar` or `{en,fr}.tar` into its names."""
     # NeMo's spelling, for shells that would expand the braces themselves.
     name = re.sub(r"_OP_(\d+\.\.\d+)_CL_", r"{\1}", name)
-    if not (braces := _BRACES.search(name)):
-        return [name]
-    first, last, listed = braces.groups()
-    if listed:
-        choices = listed.split(",")
-    else:
-        choices = [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
-    endings = expand_braces(name[braces.end() :])
-    return [name[: braces.start()] + choice + ending for choice in choices for ending in endings]
+    parts: list[Sequence[str]] = []
+    count = 1
+    while braces := _BRACES.search(name):
+        first, last, listed = braces.groups()
+        numbers = range(int(first or 0), int(last or 0) + 1)
+        count *= listed.count(",") + 1 if listed else len(numbers)
+        if count > MAX_BRACE_NAMES:
+            raise ManifestError(
+                f"The braces at {braces[0][:80]} stand for more than the limit of {MAX_BRACE_NAMES:,} names. "
+                "Narrow them, or use * in their place."
+            )
+        if count == 0:
+            raise ManifestError(f"The braces {braces[0]} count downwards. Put the smaller number first.")
+        choices = listed.split(",") if listed else [str(number).zfill(len(first)) for number in numbers]
+        parts += [[name[: braces.start()]], choices]
+        name = name[braces.end() :]
+    return list(map("".join, itertools.product(*parts, [name])))
 
 
 def shard_files(path: Path, suffix: str) -> list[Path]:
@@ -152,7 +161,10 @@ def _matches(pattern: Path) -> list[Path]:
 
 def matching_names(place: str, pattern: str, names: Sequence[str]) -> list[str]:
     """Like `_matches`, among the names from a listing. `place` is what an error calls the pattern."""
-    return _all_matched(place, {name: fnmatch.filter(names, name) for name in expand_braces(pattern)})
+    present, found = set(names), {}
+    for name in expand_braces(pattern):
+        found[name] = fnmatch.filter(names, name) if glob.has_magic(name) else list(present & {name})
+    return _all_matched(place, found)
 
 
 def _all_matched(pattern: Path | str, found: dict[str, list[str]]) -> list[str]:

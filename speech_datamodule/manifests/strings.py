@@ -1,10 +1,13 @@
 """Quick checks on a whole column of text."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.manifests.blocks import Column, blocks, converted
+from speech_datamodule.urls import without_signature
 
 
 def edges_and_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -24,6 +27,20 @@ def is_visible_ascii(column: Column) -> bool:
 
 def trimmed(column: Column) -> Column:
     return column if is_visible_ascii(column) else converted(column, pc.utf8_trim_whitespace)
+
+
+def unsigned(column: Column, convert: Callable[[str], str] = without_signature) -> Column:
+    """Removes the logins and signatures from the URLs in a column."""
+
+    def may_be_signed(block: pa.Array) -> bool:
+        edges, content = edges_and_bytes(block.cast(pa.large_string()))
+        text = content[edges[0] : edges[-1]].tobytes()
+        has_marks = b"?" in text or (b"@" in text and b"://" in text)
+        return has_marks and pc.match_substring_regex(block, r"\?\S*=|://\S*[?@]").true_count > 0
+
+    if not any(map(may_be_signed, blocks(column))):
+        return column
+    return converted(column, lambda some: pa.array(map(convert, some.to_pylist()), pa.large_string()))
 
 
 def joined(*parts: Column | str, separator: str = "") -> Column:

@@ -17,12 +17,12 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.blocks import blocks
 from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import PROBLEM, TEXT_PROBLEM
-from speech_datamodule.manifests.strings import edges_and_bytes
+from speech_datamodule.manifests.strings import edges_and_bytes, unsigned
 from speech_datamodule.manifests.table_file import digest_of, read_table
 from speech_datamodule.mapping import mapped
 from speech_datamodule.options import absolute, suggestion
 from speech_datamodule.storage.embedded import EmbeddedAudio
-from speech_datamodule.urls import is_url
+from speech_datamodule.urls import is_url, without_signatures
 
 # Few distinct values, so each is stored once.
 CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
@@ -181,7 +181,13 @@ class Table:
         """Like `digest`, for any column. It is computed when it is first asked for."""
         if self._joined and self._joined.has(column):
             return self._joined.column_digest(column, cache)
-        return cache.value("digest", [self.cached.name, column], lambda: digest_of(self.columns[column]))
+
+        def compute() -> str:
+            cells = self.columns[column]
+            # A URL's signature may be renewed between a checkpoint and its resume.
+            return digest_of(unsigned(cells, without_signatures) if pa.types.is_large_string(cells.type) else cells)
+
+        return cache.value("digest", [self.cached.name, column], compute)
 
     def content_digests(self) -> dict[str, str | None]:
         """Returns the digests of the columns that decide what is trained on.

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
+from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.records import ORIGINS, from_records, renamed
 from speech_datamodule.manifests.splits import shard_files
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import name_some, progress
@@ -103,7 +104,10 @@ def read_webdataset(
         for shard, samples in each_shard(samples_in, shards):
             for sample in samples:
                 row = renamed(_record(sample), names)
-                row = _named_sounds(sample) | row | {"audio": _audio(shard, sample, wanted)}
+                sounds = _named_sounds(sample)
+                row = {f"extra:{name}": place for name, place in sounds.items()} | row
+                row["audio"] = _audio(shard, sample, wanted)
+                row[ORIGINS] += [("audio", plain_name(name)) for name in sounds if sounds[name] == row["audio"]]
                 if row.get("id") is None:
                     row["id"] = sample.key
                 texts = [value for kind, value in sample.values.items() if kind.endswith(".txt")]
@@ -171,7 +175,7 @@ def _named_sounds(sample: _Sample) -> dict[str, str]:
     if len(sounds) < 2:
         return {}
     stems = {extension.rpartition(".")[0]: place for extension, place in sounds.items() if "." in extension}
-    return {f"extra:{name}": place for name, place in (stems | sounds).items()}
+    return stems | sounds
 
 
 def _audio(shard: str, sample: _Sample, wanted: str) -> str:

@@ -42,6 +42,9 @@ _FIRST_RETRY_SECONDS = 0.05
 
 
 def is_named_as_sound(location: str) -> bool:
+    # After a separator, a line has further cells.
+    if "?" in location and not re.search(r"\?.*[\s,;|]", location):
+        location = without_signature(location)
     return location.lower().endswith(_SOUND_SUFFIXES)
 
 

@@ -17,7 +17,7 @@ from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.limits import MAX_LINE_BYTES
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import progress
-from speech_datamodule.textfile import not_utf8, reading, too_long
+from speech_datamodule.textfile import not_utf8, open_bytes, reading, too_long
 
 Result = TypeVar("Result")
 Splitter = Callable[[str], list[str]]
@@ -75,7 +75,7 @@ class Block:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
-    with reading(path), gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+    with open_bytes(path) as file:
         try:
             yield file
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:

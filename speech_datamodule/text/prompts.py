@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from speech_datamodule.errors import ManifestError, SettingsError
+from speech_datamodule.limits import MAX_PROMPT_CHARACTERS
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import suggestion
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
@@ -23,6 +24,10 @@ class Prompt:
     """A parsed template. Whatever is between braces is a column's name; nothing is formatted or run."""
 
     def __init__(self, template: str) -> None:
+        if len(template) > MAX_PROMPT_CHARACTERS:
+            raise SettingsError(
+                f"data.prompt has {len(template):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it."
+            )
         # Literal text and columns alternate, so there is one more literal than there are columns.
         self.template, self.columns, self._literals = template, list[str](), [""]
         for part in _PART.findall(template):

@@ -111,7 +111,7 @@ def _fairseq_columns(table: Table) -> dict[str, Column]:
     headers = {name: header for name, header in OPTIONAL.items() if table.has(name)}
     if table.facts.has_numbered_labels:
         headers["label"] = packed.NUMBERED_LABEL_COLUMN
-    elif table.digest("label") == table.digest("speaker"):
+    elif table.facts.are_labels_speakers:
         headers.pop("label", None)
     return {header: _as_text(table, name) for name, header in headers.items()}
 
