@@ -1,5 +1,7 @@
 """Errors about a user's data or settings. Each message names the place, the cause and the remedy."""
 
+from speech_datamodule.urls import safe_to_show
+
 
 class DataError(Exception):
     """The base class of every error about your data or settings.
@@ -13,6 +15,9 @@ class DataError(Exception):
         except DataError as error:
             print(error)
     """
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(safe_to_show(part) if isinstance(part, str) else part for part in parts))
 
 
 class SettingsError(DataError):

@@ -6,7 +6,17 @@ from typing import Any
 
 from tqdm import tqdm
 
+from speech_datamodule.urls import safe_to_show
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg = safe_to_show(record.getMessage())
+    record.args = ()
+    return True
+
+
 log = logging.getLogger("speech_datamodule")
+log.addFilter(_hide_secrets)
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 

@@ -14,7 +14,7 @@ from speech_datamodule.manifests.splits import find_manifest
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import PathLike, absolute, checked
 from speech_datamodule.storage.remote import Remote, RemoteFiles
-from speech_datamodule.urls import is_url, without_signature
+from speech_datamodule.urls import is_http, is_url, without_signature
 
 
 class Paths:
@@ -24,7 +24,7 @@ class Paths:
         self._cache, self._retries = cache, retries
         self.remote = RemoteFiles(remote, cache.folder)
         self._launch_folder = absolute(".")
-        self.root_url = self.without_credentials(str(root)) if is_url(root) else None
+        self.root_url = self.remote.hide(str(root)) if is_url(root) else None
         is_local = root is not None and not self.root_url
         self._given_root = absolute(str(checked("data.root", root, PathLike | int))) if is_local else None
         # Always a local folder.
@@ -45,7 +45,15 @@ class Paths:
 
     def without_credentials(self, name: str) -> str:
         """Returns a name that is safe to log and to save. The credentials are added back for requests."""
-        return self.remote.hide(name) if is_url(name) else name
+        if is_url(name):
+            return self.remote.hide(name)
+        path, mark, query = name.partition("?")
+        is_signed = mark and without_signature(name) == path
+        url = self.url(path) if is_signed else None
+        if url and is_http(url):
+            self.remote.hide(f"{url}?{query}")
+            return path
+        return name
 
     def url(self, name: str) -> str | None:
         """Returns the URL of a split or a file, or None if it is local."""

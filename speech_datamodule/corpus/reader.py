@@ -15,7 +15,7 @@ from speech_datamodule.run_settings import RunSettings
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Source
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.storage.remote import Remote
+from speech_datamodule.storage.remote import remote_of
 
 ROLES = ("train", "val", "test", "predict")
 
@@ -25,7 +25,7 @@ class Reader(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.run, self.store = RunSettings(settings), Store(settings)
-        remote = Remote.of(settings.get("remote"))
+        remote = remote_of(settings)
         self.paths = Paths(settings["root"], self.store.cache, remote, self.run.bad_rows.retries)
         # The keys of each role's sources. A key is the name, unless another role has a different source of that name.
         self.splits: dict[str, list[str]] = {}

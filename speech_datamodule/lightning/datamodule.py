@@ -150,7 +150,7 @@ class BaseDataModule(ConfiguredDataModule):
             )
         if (path := checkpoint_to_resume(trainer, ckpt_path) if trainer else ckpt_path) is None:
             return None
-        state = state_in(read_plain(path, self._arguments.get("remote")), path, self._kind)
+        state = state_in(read_plain(path, self._engine.reader.paths.remote.options), path, self._kind)
         checkpoint.require_format(state, self._kind)
         self._engine.store.restore(state["assets"])
         return str(path)

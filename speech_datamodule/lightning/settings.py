@@ -15,7 +15,14 @@ from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import FixedSettingError, UnknownArgumentError
 from speech_datamodule.options import OUR_NAMES, PathLike, suggestion
 from speech_datamodule.resume import checkpoint
-from speech_datamodule.resume.checkpoint_files import read_plain, state_in
+from speech_datamodule.resume.checkpoint_files import (
+    local_checkpoint,
+    part_for_lightning,
+    read_plain,
+    state_in,
+    with_tied_remote,
+)
+from speech_datamodule.resume.secrets import hiding_secrets
 from speech_datamodule.run_settings import Loader
 from speech_datamodule.settings import Settings
 
@@ -132,6 +139,7 @@ class ConfiguredDataModule(LightningDataModule):
                 must be passed again. Another tokenizer, other statistics or other labels are refused, and so is
                 evaluation with other features.
         """
+        overrides = with_tied_remote(path, overrides)
         state = state_in(read_plain(path, overrides.get("remote")), path, cls._kind)
         module = cls._from_settings(state, overrides)
         module._adopt(state, overrides, with_position=False)
@@ -152,20 +160,21 @@ class ConfiguredDataModule(LightningDataModule):
 
         Args:
             checkpoint_path: The checkpoint's path or URL, or an open file.
-            map_location: Passed on to Lightning when it makes the DataModule from saved hyperparameters.
+            map_location: Where tensors among a subclass's hyperparameters are put.
             hparams_file: A file of hyperparameters, as in Lightning.
-            weights_only: Passed on to Lightning, like `map_location`.
+            weights_only: Lightning's argument. Whatever it is, pickled code is refused, and never run.
             **overrides: Arguments that replace the saved ones.
         """
-        content = read_plain(checkpoint_path, overrides.get("remote"))
+        overrides = with_tied_remote(checkpoint_path, overrides)
+        file = local_checkpoint(checkpoint_path, overrides.get("remote"))
+        content = read_plain(file, name=checkpoint_path)
         has_own_constructor = not is_defined_in_package(
             next(parent for parent in cls.__mro__ if "__init__" in vars(parent))
         )
         if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
-            if hasattr(checkpoint_path, "seek"):
-                checkpoint_path.seek(0)
             load: Any = super().load_from_checkpoint
-            return load(checkpoint_path, map_location, hparams_file, weights_only, **overrides)
+            part = part_for_lightning(file, checkpoint_path, cls, overrides)
+            return load(part, map_location, hparams_file, True, **overrides)
         state = state_in(content, checkpoint_path, cls._kind)
         try:
             module = cls._from_settings(state, overrides)
@@ -191,12 +200,16 @@ class ConfiguredDataModule(LightningDataModule):
         """
         if "_hparams" not in vars(self):
             self._hparams = AttributeDict({} if self._saves_own_hparams else self._logged_settings())
+        # A subclass's constructor may still need its secrets.
+        public = hiding_secrets(self._hparams)
+        if public is not self._hparams and not _is_being_made(self):
+            self._hparams = AttributeDict(public)
         return self._hparams
 
     @property
     def hparams_initial(self) -> AttributeDict:
         """What loggers get. Lightning refuses a key that the model has too, so ours then becomes `data.<key>`."""
-        own = super().hparams_initial
+        own = hiding_secrets(super().hparams_initial)
         model = self.trainer and self.trainer.lightning_module
         taken = {*own, *(model.hparams_initial if model else ())}
         ours = {f"data.{name}" if name in taken else name: value for name, value in self._logged_settings().items()}

@@ -27,6 +27,7 @@ from speech_datamodule.recipes.synthesis import SynthesisModel
 from speech_datamodule.recipes.transformer import TextModel
 from speech_datamodule.recipes.xvector import XVectorModel
 from speech_datamodule.resume.checkpoint_files import read_plain, state_in
+from speech_datamodule.urls import is_http, without_secrets
 
 _DEFAULT_EPOCHS = 15
 
@@ -109,6 +110,9 @@ def train(
         runner = Trainer(**arguments)
     except Exception as error:
         raise SettingsError(f"The Trainer cannot use its settings: {error} Check the trainer.* overrides.") from error
+    if ckpt_path and (is_http(ckpt_path) or without_secrets(ckpt_path) != ckpt_path):
+        # Lightning would log the URL with its signature, and take any earlier download of that name for it.
+        ckpt_path = str(engine.reader.paths.file(ckpt_path))
     path = ckpt_path
     if "://" in str(ckpt_path):
         # Lightning may have credentials for it that data.remote lacks. If not, it reports the error.

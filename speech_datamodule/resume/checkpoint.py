@@ -12,6 +12,7 @@ import numpy as np
 
 from speech_datamodule.errors import CheckpointError, SettingsError
 from speech_datamodule.options import Options
+from speech_datamodule.resume.secrets import HIDDEN, hiding_secrets, is_secret_field
 from speech_datamodule.urls import is_url, without_secrets
 
 FORMAT_KEY = "speech_datamodule_format"
@@ -22,6 +23,7 @@ FORMAT_VERSION = 2
 
 # For a task's field: the function that restores its type from the saved plain value.
 _FIELD_TYPES: dict[str, Any] = {"plain": lambda value: value, "tuple": tuple, "path": Path}
+_CHOOSING_CODE = ("_target_", "_instantiator", "allow_commands")
 
 
 class SavedByFields:
@@ -59,21 +61,23 @@ def describe(value: Any, *, with_files: bool = True) -> Any:
 def _describe_task(task: Any, *, is_for_rebuilding: bool) -> dict[str, Any]:
     fields = dataclasses.fields(task) if dataclasses.is_dataclass(task) else ()
     values = {field.name: getattr(task, field.name) for field in fields if field.init}
-    described = {"_task": type(task).__qualname__} | {name: describe(value) for name, value in values.items()}
+    described: dict[str, Any] = {"_task": type(task).__qualname__}
+    for name, value in values.items():
+        described[name] = HIDDEN if is_secret_field(task, name, value) else hiding_secrets(describe(value))
     if is_for_rebuilding:
         # The fields are enough to rebuild a task only if they are its constructor's arguments.
         is_whole = set(inspect.signature(type(task)).parameters) == set(values)
-        types = {name: _field_type(value) for name, value in values.items()}
+        types = {name: _field_type(value, described[name]) for name, value in values.items()}
         described["_rebuild"] = {"module": type(task).__module__, "types": types if is_whole else None}
     return described
 
 
-def _field_type(value: Any) -> str | None:
+def _field_type(value: Any, described: Any) -> str | None:
     """Returns the key of `_FIELD_TYPES` that restores this value from a checkpoint, or None if none does."""
     for name, convert in _FIELD_TYPES.items():
         # Comparing an unknown object can fail in any way.
         with contextlib.suppress(Exception):
-            if convert(rebuild(describe(value), "")) == value:
+            if convert(rebuild(described, "")) == value:
                 return name
     return None
 
@@ -132,6 +136,26 @@ def rebuild(described: Any, argument: str) -> Any:
     if "_group" not in described:
         return fields
     return _our_groups()[described["_group"]].of(fields)
+
+
+def require_harmless(saved: Any, argument: str, name: object = None) -> None:
+    """A subclass may pass its saved hyperparameters on to us, so they must name no code to run, and lack no secret."""
+    name = argument if name is None else name
+    remedy = f"Pass it again: load_from_checkpoint(..., {argument}=...)."
+    if isinstance(saved, Mapping | list | tuple) and name not in _CHOOSING_CODE:
+        for inner_name, inner in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            require_harmless(inner, argument, inner_name)
+    elif isinstance(saved, str) and saved == HIDDEN:
+        raise CheckpointError(f"`{argument}` held a secret, which a checkpoint does not keep. {remedy}")
+    elif name in _CHOOSING_CODE and saved and saved not in _harmless_targets():
+        raise CheckpointError(f"`{argument}` would run code that this checkpoint chose ({name}: {saved}). {remedy}")
+
+
+def _harmless_targets() -> list[str]:
+    groups = [
+        f"{module}.{name}" for name, cls in _our_groups().items() for module in ("speech_datamodule", cls.__module__)
+    ]
+    return [*groups, "lightning.pytorch.cli.instantiate_module"]
 
 
 def with_later_options(described: Any) -> Any:

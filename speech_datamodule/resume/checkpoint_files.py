@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import torch
+
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.options import PathLike
-from speech_datamodule.resume.checkpoint import FORMAT_KEY
-from speech_datamodule.storage.remote import Remote, RemoteFiles
+from speech_datamodule.resume.checkpoint import FORMAT_KEY, require_harmless
+from speech_datamodule.storage.remote import Remote, RemoteFiles, remote_of
 from speech_datamodule.urls import is_url
 
 # Holds the states of the DataModules whose loaders were given to the Trainer in some other way than as datamodule=.
@@ -44,24 +46,63 @@ class _PlainUnpickler(pickle.Unpickler):
         return _Unread()
 
 
-def read_plain(path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None) -> Any:
-    """Returns the dicts, lists, numbers and text in a file that `torch.save` wrote."""
+def with_tied_remote(path: object, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Credentials that are given for a checkpoint's own server must not go to a server that the checkpoint names."""
+    if is_url(path) and arguments.get("remote"):
+        return {**arguments, "remote": remote_of({**arguments, "checkpoint": path})}
+    return dict(arguments)
+
+
+def local_checkpoint(path: Any, remote: Remote | Mapping[str, Any] | None) -> Any:
+    """Fetches a URL into memory, and returns a path or an open file as it is."""
+    if not is_url(path):
+        return path
+    files = RemoteFiles(remote_of({"checkpoint": path, "remote": remote}), Path()).afresh()
     try:
-        source: Any = path
-        if is_url(path):
-            files = RemoteFiles(Remote.of(remote), Path()).afresh()
-            source = io.BytesIO(files.read(path := files.hide(str(path)), 0, None))
-        elif isinstance(path, PathLike):
-            inside = (file for pattern in _FILES_IN_FOLDERS for file in sorted(Path(path).glob(pattern)))
-            source = next(inside, path)
+        return io.BytesIO(files.read(files.hide(path), 0, None))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the checkpoint {path}: {error}. Check the URL.") from error
+
+
+def read_plain(
+    path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None, name: object = None
+) -> Any:
+    """Returns the dicts, lists, numbers and text in a file that `torch.save` wrote. Errors call it `name`, if given."""
+    source = local_checkpoint(path, remote)
+    try:
+        if isinstance(source, PathLike):
+            inside = (file for pattern in _FILES_IN_FOLDERS for file in sorted(Path(source).glob(pattern)))
+            source = next(inside, source)
         with zipfile.ZipFile(source) as archive:
             member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
             return _PlainUnpickler(io.BytesIO(archive.read(member))).load()
     except Exception as error:  # A damaged pickle can fail in any way.
         raise CheckpointError(
-            f"Cannot read the checkpoint {path}: {str(error) or 'it has no data.pkl'}. "
+            f"Cannot read the checkpoint {name or path}: {str(error) or 'it has no data.pkl'}. "
             "Check the path, and that it is a complete file that a Trainer or torch.save wrote."
         ) from error
+
+
+def part_for_lightning(file: Any, name: object, cls: Any, overrides: Mapping[str, Any]) -> IO[bytes]:
+    """Returns a checked copy without the weights, from which Lightning makes a subclass by its hyperparameters."""
+    if hasattr(file, "seek"):
+        file.seek(0)
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{name} holds pickled objects, which could run any code, so they are not loaded. If you trust their "
+            "classes, list them in torch.serialization.add_safe_globals first."
+        ) from error
+    saved = content.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    whole = content.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    for key, value in saved.items():
+        if key not in overrides and whole not in overrides:
+            require_harmless(value, key)
+    part = io.BytesIO()
+    torch.save({key: value for key, value in content.items() if key not in ("state_dict", "optimizer_states")}, part)
+    part.seek(0)
+    return part
 
 
 def states_in(content: Any) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from speech_datamodule.cache import checksum, digest
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.resume.checkpoint import with_later_options
+from speech_datamodule.resume.secrets import HIDDEN
 from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.sampling.training import PLAN_VERSION
 
@@ -127,7 +128,7 @@ def _of_values(before: Any, now: Any, key: str, wording: Wording) -> Iterator[st
     elif all(isinstance(side, list) for side in both) and len(before) == len(now):
         for place, pair in enumerate(zip(before, now, strict=True)):
             yield from _of_values(pair[0], pair[1], f"{key}[{place}]", wording)
-    elif before != now and repr(before) != repr(now):  # NaN differs from itself.
+    elif HIDDEN not in both and before != now and repr(before) != repr(now):  # NaN differs from itself.
         yield wording.value.format(key=key, before=_brief(before), now=_brief(now))
 
 

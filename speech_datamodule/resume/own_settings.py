@@ -21,7 +21,8 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from speech_datamodule.cache import digest
 from speech_datamodule.resume.checkpoint import is_built_in_option_group
-from speech_datamodule.urls import is_url
+from speech_datamodule.resume.secrets import is_secret_field
+from speech_datamodule.urls import is_url, without_secrets
 
 _MOST_LEVELS, _MOST_VALUES_READ = 5, 10_000
 _MOST_ITEMS_KEPT, _LONGEST_TEXT_KEPT = 200, 24
@@ -72,16 +73,24 @@ def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozense
         items = sorted(value, key=str) if isinstance(value, Set) else value
         named = itertools.islice(items.items() if isinstance(items, Mapping) else enumerate(items), _MOST_VALUES_READ)
         found = f"{len(value)} items"
-        inner = {f"{key}[{name}]": item for name, item in named if isinstance(name, str | int)}
+        kept = {name: item for name, item in named if isinstance(name, str | int)}
+        inner = {f"{key}[{without_secrets(str(name))}]": item for name, item in _public(value, kept).items()}
     else:
         # Objects from the standard library, such as a logger, a file or a lock, hold no settings.
         is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not callable(value)
         found, mentioned = getattr(value, "__name__", type(value).__name__), _names_in_code(value)
-        inner = {} if is_standard else {f"{key}.{name}": item for name, item in _attributes(value).items()}
+        inner = (
+            {} if is_standard else {f"{key}.{name}": item for name, item in _public(value, _attributes(value)).items()}
+        )
     flat: dict[str, Any] = {}
     for inner_key, item in inner.items():
         flat |= _flattened(item, inner_key, levels - 1, mentioned)
     return {key: f"{found} with the digest {digest(flat)[:8]}"} if len(flat) > _MOST_ITEMS_KEPT else {key: found} | flat
+
+
+def _public(owner: Any, named: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A secret may be renewed between a checkpoint and its resume."""
+    return {name: item for name, item in named.items() if not is_secret_field(owner, name, item)}
 
 
 def _of_text(value: str | os.PathLike, key: str) -> dict[str, Any]:

@@ -16,17 +16,26 @@ from urllib.parse import unquote, urlsplit
 from speech_datamodule.cache import digest
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.options import Options
-from speech_datamodule.reporting import log
+from speech_datamodule.reporting import log, name_some
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
+from speech_datamodule.storage.credentials import (
+    PROTOCOLS_WITH_HOSTS,
+    http_options,
+    is_among,
+    separated,
+    server_of,
+    texts_in,
+)
 from speech_datamodule.storage.known_files import Sightings
 from speech_datamodule.storage.ranged import RangedBlob, Retried
 from speech_datamodule.storage.remote_cache import cached_bytes
 from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
 from speech_datamodule.storage.versions import version_of
-from speech_datamodule.urls import child_url, is_http, may_be_relative_url, without_secrets
+from speech_datamodule.urls import child_url, is_http, is_url, may_be_relative_url, without_secrets
 
 _MOST_ANSWERS_KEPT = 100_000
+_SHORTEST_KEY = 8
 # These log in to the URL's host, and their one connection serves one thread at a time.
 _ONE_CONNECTION = ("ftp", "sftp", "ssh")
 _LOGIN_FAILURES = ("error_perm: 530", "AuthenticationException")
@@ -51,6 +60,9 @@ class Remote(Options):
         storage_options: Keyword arguments for fsspec's file system, such as credentials or an endpoint. In a config,
             write `+data.remote.storage_options.endpoint_url=...`. With several protocols, key the options by protocol,
             as in `+data.remote.storage_options.s3.endpoint_url=...`. They are never logged.
+        credentials_for: The servers that get the headers, cookies, token or login in `storage_options`, as in
+            `["https://audio.example.org"]`. If empty, they go to the server that the other settings name. It is an
+            error if those name several, or none.
         concurrency: How many rows of a batch each worker fetches at once. Remote data gets at least 4 workers, unless
             you set `data.loader.num_workers`.
         cache_gigabytes: Keeps up to this much fetched data under `data.cache_dir`, dropping the least recently used.
@@ -65,11 +77,61 @@ class Remote(Options):
     key = "data.remote"
 
     storage_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    credentials_for: Sequence[str] = ()
     concurrency: int = 32
     cache_gigabytes: float | None = None
 
+    def __post_init__(self) -> None:
+        _require_mapping(f"{self.key}.storage_options", self.storage_options)
+        super().__post_init__()
+
     def check(self) -> None:
         self.require_positive("concurrency", "cache_gigabytes")
+        self.require("credentials_for", all(map(is_url, self.credentials_for)), "URLs, as in [https://example.org]")
+        object.__setattr__(self, "credentials_for", tuple(map(server_of, self.credentials_for)))
+
+
+def remote_of(arguments: Mapping[str, Any]) -> Remote:
+    """Returns `arguments["remote"]`, with its credentials tied to the server that the other arguments name."""
+    given = arguments.get("remote")
+    if not isinstance(given, Remote | None):
+        _require_mapping(Remote.key, given)
+    remote = Remote.of(given)
+    others = [value for name, value in arguments.items() if name != "remote"]
+    named = {server_of(text) for text in texts_in(others) if is_url(text)} - {"file://"}
+    servers = sorted(server for server in named if _is_untied(remote, server))
+    if len({id(_options_of(remote, server)) for server in servers}) < len(servers):
+        raise _whose_credentials(f"The settings name the servers {name_some(servers)}", servers[0])
+    return dataclasses.replace(remote, credentials_for=[*remote.credentials_for, *servers])
+
+
+def _require_mapping(key: str, value: Any) -> None:
+    """The usual error would show the value."""
+    if not isinstance(value, Mapping):
+        raise SettingsError(f"{key} is a {type(value).__name__}. Give a mapping of its options.")
+
+
+def _options_of(remote: Remote, server: str) -> Mapping[str, Any]:
+    import fsspec
+
+    options = remote.storage_options
+    if options.keys() <= set(fsspec.available_protocols()):
+        return options.get(server.partition(":")[0], {})
+    return options
+
+
+def _is_untied(remote: Remote, server: str) -> bool:
+    """Whether this protocol's options hold credentials, and it is not known which server they are for."""
+    options = _options_of(remote, server)
+    is_known = "host" in options or any(_options_of(remote, other) is options for other in remote.credentials_for)
+    return bool(separated(options)[1]) and not is_known
+
+
+def _whose_credentials(found: str, server: str) -> SettingsError:
+    return SettingsError(
+        f"{found}, and it is not clear who may get the credentials in data.remote.storage_options. List the "
+        f"servers that they are for, as in data.remote.credentials_for=[{server}]."
+    )
 
 
 class RemoteFiles:
@@ -153,8 +215,10 @@ class RemoteFiles:
     @contextlib.contextmanager
     def request(self, url: str) -> Iterator[tuple[Any, str]]:
         """Yields the file system and the path. Every failure becomes an OSError that holds no credentials."""
-        scope = max((scope for scope in self._secrets if f"{url}/".startswith(scope)), key=len, default="")
-        user, query = self._secrets.get(scope, ("", ""))
+        scope = url
+        while scope and f"{scope}/" not in self._secrets:
+            scope = scope.rpartition("/")[0]
+        user, query = self._secrets.get(f"{scope}/", ("", ""))
         protocol, _, rest = url.partition("://")
         host, _, path = rest.partition("/")
         try:
@@ -163,14 +227,15 @@ class RemoteFiles:
                     yield file_system, f"/{path}"
             else:
                 has_query = is_http(url) and "?" in url
+                if is_http(url) and _is_untied(self.options, url):
+                    raise _whose_credentials(f"{url} is on a server that no setting names", server_of(url))
                 yield self._file_system(protocol), f"{protocol}://{user}{rest}{'' if has_query else query}"
         except SettingsError:
             raise
         except Exception as error:
             # Asked for a size over HTTP, fsspec calls every failure a missing file.
-            raise _plain_error(
-                (protocol.startswith("http") and isinstance(error, FileNotFoundError) and error.__cause__) or error
-            ) from None
+            cause = protocol.startswith("http") and isinstance(error, FileNotFoundError) and error.__cause__
+            raise _plain_error(cause or error, self.options, server_of(url)) from None
 
     @contextlib.contextmanager
     def _connection(self, protocol: str, host: str) -> Iterator[Any]:
@@ -193,9 +258,7 @@ class RemoteFiles:
                 f"{protocol}:// is a chained URL. Give a plain one, and see data.remote.cache_gigabytes."
             )
         if (key := (os.getpid(), f"{protocol}://{host}")) not in self._file_systems:
-            options = self.options.storage_options
-            if options.keys() <= set(fsspec.available_protocols()):
-                options = options.get(protocol, {})
+            options = _options_to_send(self.options, server_of(key[1]))
             if protocol in _ONE_CONNECTION:
                 options = {**_login(host), **options, "skip_instance_cache": True}
             try:
@@ -278,6 +341,23 @@ class RemoteFiles:
         raise OSError(errno.EIO, "the response was cut short")
 
 
+def _options_to_send(remote: Remote, server: str) -> Mapping[str, Any]:
+    options = _options_of(remote, server)
+    if is_http(server):
+        return http_options(options, remote.credentials_for)
+    if server.partition(":")[0] in PROTOCOLS_WITH_HOSTS and _is_untied(remote, server):
+        raise _whose_credentials(f"No setting names the server {server}", server)
+    return separated(options)[0] if _is_withheld(remote, server) else options
+
+
+def _is_withheld(remote: Remote, server: str) -> bool:
+    """Whether this protocol's options hold credentials that are for another server."""
+    options = _options_of(remote, server)
+    # With a host among the options, every connection goes there.
+    is_for_it = "host" in options or is_among(server, remote.credentials_for) or _is_untied(remote, server)
+    return bool(separated(options)[1]) and not is_for_it
+
+
 def _warn_if_wildcard(public: str, query: str) -> None:
     """The query may still be a secret, so it keeps its meaning and is not shown."""
     if _REST_OF_PATTERN.fullmatch(query):
@@ -311,12 +391,19 @@ def _login(host: str) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value}
 
 
-def _plain_error(error: BaseException) -> Exception:
+def _plain_error(error: BaseException, remote: Remote, server: str) -> Exception:
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-    said = _without_escaped_query(without_secrets(f"{type(error).__name__}: {error}"))[:200]
+    said = _without_escaped_query(without_secrets(f"{type(error).__name__}: {error}"))
+    for text in texts_in(remote.storage_options):
+        if len(text.strip()) >= _SHORTEST_KEY and not is_url(text):
+            said = said.replace(text.strip(), "...")
+    said = said[:200]
     if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "there is no such file")
     if isinstance(error, PermissionError) or status in (401, 403) or said.startswith(_LOGIN_FAILURES):
+        if _is_withheld(remote, server):
+            hint = f"If your credentials are for {server} too, list it in data.remote.credentials_for"
+            return PermissionError(errno.EACCES, f"access is denied. {hint}")
         return PermissionError(errno.EACCES, "access is denied")
     if isinstance(error, TypeError) and "keyword argument" in said:
         return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")

@@ -40,6 +40,7 @@ from speech_datamodule.tools.pack_tsv import write_tsv
 from speech_datamodule.tools.preparing import read_lengths
 from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
+from speech_datamodule.urls import without_signature
 
 Content = Literal["audio", "flac", "features"]
 
@@ -184,7 +185,7 @@ def _record_files(table: Table, locator: Locator, row: int, draw: Draw) -> Packe
     record, files = record_of(table, row, "auto"), {}
     for field in ARRAY_FIELDS:
         if isinstance(location := record.get(field), str):
-            suffix = PurePath(parse_location(location)[0]).suffix
+            suffix = PurePath(without_signature(parse_location(location)[0])).suffix
             files[field + suffix] = locator.retrying(location, functools.partial(copied, location))
     return Packed(files, record["feats_lengths"])
 

@@ -10,7 +10,7 @@ from speech_datamodule.options import PathLike, checked
 from speech_datamodule.outputs import Kind, Output, require_replaceable, write_outputs
 from speech_datamodule.reporting import log
 from speech_datamodule.resume.checkpoint import require_format
-from speech_datamodule.resume.checkpoint_files import read_plain, require_states
+from speech_datamodule.resume.checkpoint_files import read_plain, require_states, with_tied_remote
 from speech_datamodule.tasks.audio.datamodule import AudioDataModule
 from speech_datamodule.tasks.chunks.datamodule import KaldiChunkDataModule
 from speech_datamodule.tasks.custom.datamodule import TaskDataModule
@@ -82,6 +82,7 @@ def _lines_for(seen: Seen) -> list[str]:
 
 def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[Seen]:
     step, replays = checked("step", step, int), []
+    given = with_tied_remote(ckpt_path, given)
     states = require_states(read_plain(ckpt_path, given.get("remote")), ckpt_path)
     # A checkpoint that is saved after a fit has the loader's copy of the state too.
     for state in (one for place, one in enumerate(states) if one not in states[:place]):

@@ -12,5 +12,6 @@ manifest:
 
 remote:
   storage_options: {}
+  credentials_for: []
   concurrency: 32
   cache_gigabytes: null
