@@ -5,6 +5,7 @@ from typing import Any
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning.past import past_engine, places_of
 from speech_datamodule.lightning.settings import ConfiguredDataModule, engine_of
+from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.history import period_of
 from speech_datamodule.sampling.schedule import Position
 
@@ -22,6 +23,12 @@ def position_to_continue_from(module: ConfiguredDataModule, state: dict[str, Any
         f"Epoch {position.epoch} goes on under the new settings: {changes}. It has served {done:,} draws of these "
         f"sources, and {draws:,} are left, in {batches:,} batches."
     )
+    new = engine.served_rows().replacements(served)
+    if new:
+        engine.store.tell(
+            f"{name_some(new)} did not match any source that was removed, so the rest of the epoch serves all of it. "
+            "If it has rows of a removed source, those that were served come again."
+        )
     return position
 
 

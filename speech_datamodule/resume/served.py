@@ -22,6 +22,11 @@ from speech_datamodule.sampling.schedule import Position, Schedule
 # While these columns are unchanged, a row is the same row, even if its text has been corrected.
 _NAMING_COLUMNS = ("id", "n_frames", "start", "duration", "first_sample", "last_sample")
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, ("id", "text", "n_frames", "duration")
+# A row of another manifest is taken for a sampled one if it has its id, and agrees in any one of these.
+_MARKS = (("text",), ("audio",), ("n_frames", "duration", "start"))
+_RESTORE = (
+    "Restore the original manifest; you can then drop rows with data.filter.exclude, and add rows as another source."
+)
 
 
 class _Origin(NamedTuple):
@@ -78,16 +83,35 @@ class ServedRows:
         for entry in self._match(state).absent:
             if any(self._can_take(number, entry) for number in range(len(self._origins))):
                 continue
-            for table in self._corpus.tables:
-                is_known = any(table.name in other["sources"] for other in state["entries"])
-                if table.name in entry["sources"] or (not is_known and _has_any(table, entry["samples"])):
-                    problem = "has other rows or lengths than" if is_known else "looks like an edited copy of"
-                    raise CheckpointError(
-                        f"Training cannot continue in the saved epoch, because {table.manifest} {problem} the "
-                        f"checkpoint's {entry['sources'][0]}. The rows that were already served cannot be found in it. "
-                        "Restore the original manifest; you can then drop rows with data.filter.exclude, and add rows "
-                        "as another source. Or keep the edit, and set data.on_change=new_epoch to start a new epoch."
-                    )
+            for table, origin in zip(self._corpus.tables, self._origins, strict=True):
+                name = entry["sources"][0]
+                remedy = _RESTORE
+                if table.name in entry["sources"]:
+                    problem = "has other rows or lengths than"
+                elif any(table.name in other["sources"] for other in state["entries"]):
+                    continue
+                elif origin.naming == entry["naming"]:
+                    problem = "has the same ids and lengths as"
+                    remedy = f"If it is a corrected copy, give it that name: Source(path, name={name!r})."
+                elif _has_any(table, entry) or _is_row_for_row(table, entry):
+                    problem = "looks like an edited copy of"
+                else:
+                    continue
+                raise CheckpointError(
+                    f"Training cannot continue in the saved epoch, because {table.manifest} {problem} the "
+                    f"checkpoint's {name}, and rows that were already served would come again. {remedy} "
+                    "Otherwise, set data.on_change=new_epoch to start a new epoch."
+                )
+
+    def replacements(self, state: dict[str, Any]) -> list[str]:
+        """Returns the names of the new sources, if the saved epoch has served rows that no source has any more."""
+        if not self._match(state).absent:
+            return []
+        return [
+            table.name
+            for number, table in enumerate(self._corpus.tables)
+            if not any(self._can_take(number, entry) for entry in state["entries"])
+        ]
 
     def _can_take(self, number: int, entry: dict[str, Any]) -> bool:
         return self._is_named_in(number, entry) or self._origins[number].content == entry["content"]
@@ -147,13 +171,14 @@ class ServedRows:
         own = np.zeros(origin.size, counts.dtype)
         for number in numbers:
             own[self._origins[number].rows] = counts[self._span(number)]
-        sampled = range(0, len(table), -(-len(table) // _SAMPLED_ROWS)) if "id" in table.columns else ()
+        sampled = _sampled(table)
         return {
             "sources": [self._corpus.tables[number].name for number in numbers],
             "size": origin.size,
             "content": origin.content,
             "naming": origin.naming,
             "samples": {table.value("id", index): _row_digest(table, index) for index in sampled},
+            "marks": [_marks(table, index) for index in sampled],
             "counts": pack_counts(own),
         }
 
@@ -169,12 +194,38 @@ def _narrowed(counts: np.ndarray) -> np.ndarray:
     return counts.astype(np.min_scalar_type(-max(int(counts.max()), -int(counts.min())) - 1))
 
 
+def _sampled(table: Table) -> range:
+    if "id" not in table.columns:
+        return range(0)
+    return range(0, len(table), -(-len(table) // _SAMPLED_ROWS))
+
+
 def _row_digest(table: Table, index: int) -> str:
     return digest([table.value(column, index) for column in _SAMPLED_COLUMNS])[:12]
 
 
-def _has_any(table: Table, samples: dict[str, str]) -> bool:
+def _marks(table: Table, index: int) -> list[str]:
+    """Returns a digest for each of `_MARKS`, or empty text where the row has no such cells."""
+    groups = ([table.value(column, index) for column in columns] for columns in _MARKS)
+    return [digest(cells)[:8] if any(cells) else "" for cells in groups]
+
+
+def _is_row_for_row(table: Table, entry: dict[str, Any]) -> bool:
+    """Whether the sampled places hold the same audio and spans. Ids that we made change with a manifest's name."""
+    saved = [marks[1:] for marks in entry.get("marks", ())]
+    return any(audio for audio, _ in saved) and saved == [_marks(table, index)[1:] for index in _sampled(table)]
+
+
+def _has_any(table: Table, entry: dict[str, Any]) -> bool:
+    samples = entry["samples"]
     if not samples:
         return False
+    # The checkpoints of earlier releases have no marks.
+    marks = dict(zip(samples, entry.get("marks", ()), strict=False))
     found = pc.indices_nonzero(pc.is_in(table.columns["id"], pa.array(list(samples), pa.large_string())))
-    return any(samples[table.value("id", index)] == _row_digest(table, index) for index in found.to_pylist())
+    for index in found.to_pylist():
+        name = table.value("id", index)
+        pairs = zip(marks.get(name, ()), _marks(table, index), strict=False)
+        if samples[name] == _row_digest(table, index) or any(old and old == new for old, new in pairs):
+            return True
+    return False
