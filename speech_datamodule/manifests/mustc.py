@@ -27,6 +27,8 @@ _NAMES = {
     "text": ["translation"],
     "source_text": ["transcript"],
 }
+# What may follow a language's code, as in zh-CN or zh-Hans.
+_REGION = "(?:[-_][A-Z][A-Za-z]{1,3})*"
 
 
 def mustc_files(path: Path) -> list[Path]:
@@ -42,11 +44,14 @@ def has_flac_talks(path: Path) -> bool:
 def _languages(path: Path) -> list[str]:
     """Returns the source and target languages, from the name of the pair's folder or else from the text files."""
     beside = (file.suffix[1:] for file in path.parent.glob(f"{glob.escape(path.stem)}.*"))
-    present = sorted(name for name in beside if re.fullmatch("[a-z]{2,3}", name) and name != "yml")
+    present = sorted(name for name in beside if re.fullmatch(f"[a-z]{{2,3}}{_REGION}", name) and name != "yml")
     for folder in path.absolute().parents:
-        if len(pair := folder.name.split("-")) == 2 and set(pair) <= set(present):
-            return pair
-        if len(pair) == 2 and pair[0] in present and re.fullmatch("[a-z]{2}", pair[1]):
+        for source in present:
+            target = folder.name.removeprefix(f"{source}-")
+            if target != folder.name and target in present:
+                return [source, target]
+        pair = folder.name.split("-", 1)
+        if len(pair) == 2 and pair[0] in present and re.fullmatch(f"[a-z]{{2}}{_REGION}", pair[1]):
             raise ManifestError(f"{path} has no {path.stem}.{pair[1]} beside it. Put that text there.")
     if len(present) == 2 and "en" in present:
         return sorted(present, key=lambda language: language != "en")

@@ -96,7 +96,7 @@ def covost(root, is_release=False):
 
 def mustc(root, pair="en-de", suffix="wav", numbers=(1, 0, 0)):
     """fairseq numbers MuST-C's segments by their offsets as text, so 10.5 comes before 9.25."""
-    folder, (spoken, written) = root / pair / "data/dev", pair.split("-")
+    folder, (spoken, written) = root / pair / "data/dev", pair.split("-", 1)
     talks = {talk: sound(folder / f"wav/ted_{talk}.{suffix}", talk, 176000) for talk in (1, 2)}
     # Each time lies between two samples, and is cut down to the earlier one.
     segments = [(1, "9.250050", "0.300050", 148000, 4800), (1, "10.500050", "0.250050", 168000, 4000)]
@@ -281,6 +281,7 @@ CORPORA = {
     **{corpus.__name__: corpus for corpus in (wenet, wespeaker, shard_list, espnet, coqui, piper, nemo_tarred)},
     **{corpus.__name__: corpus for corpus in (path_list, transcripts_beside)},
     "covost_release": functools.partial(covost, is_release=True),
+    "mustc_with_a_region": functools.partial(mustc, pair="en-zh-CN"),
     "mtedx": functools.partial(mustc, pair="es-fr", suffix="flac", numbers=(0, 1, 0)),
     "mtedx_transcripts": functools.partial(mustc, pair="es-es", suffix="flac", numbers=(0, 1, 0)),
     "wav2vec_letters": functools.partial(wav2vec, labels=["ltr"]),

@@ -216,3 +216,18 @@ def test_the_command_learns_to_translate_the_demo():
     )
     accuracies = [float(value) for value in re.findall(r"val_accuracy/text/dev.en-es (\S+)", result.stdout)]
     assert accuracies and accuracies[-1] > accuracies[0] + 0.15, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("pair", "source", "target"), [("en-zh-CN", "en", "zh-CN"), ("pt-br-en", "pt-br", "en")])
+def test_the_files_say_where_a_pair_with_hyphens_divides(root, pair, source, target):
+    for language in (source, target):
+        (root / f"own.{language}").write_text("red\n")
+    batch = only_batch(text_module(root, train="own", pairs=pair, tokenizer={"model_type": "char"}).train_dataloader())
+    assert (batch.source_languages, batch.target_languages) == ([source], [target])
+
+
+def test_a_pair_that_the_files_do_not_settle_is_refused(root):
+    for language in ("pt", "br-fr", "pt-br", "fr"):
+        (root / f"own.{language}").write_text("red\n")
+    with pytest.raises(DataError, match="fit 2 of the ways"):
+        text_module(root, train="own", pairs="pt-br-fr").setup("fit")

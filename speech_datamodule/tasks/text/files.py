@@ -1,5 +1,6 @@
 """Finds the files of a text split, by fairseq's names."""
 
+import contextlib
 import glob
 import re
 from pathlib import Path
@@ -55,19 +56,36 @@ def find_text_splits(name: str, root: Path, pairs: list[str], *, wants_alignment
 
     splits = []
     for pair in pairs:
-        languages = pair.split("-")
-        if len(languages) > 2 or not all(languages):
-            raise SettingsError(
-                f"data.pairs has {pair!r}. Write en-fr for a pair, or en for one side; use _ inside a code."
-            )
-        stems = [f"{prefix}.{pair}", f"{prefix}.{'-'.join(reversed(languages))}"] if len(languages) == 2 else []
-        *source, target = (
-            _side([f"{stem}.{language}" for stem in (*stems, prefix)], language) for language in languages
-        )
+        *source, target = _sides(prefix, pair)
         candidates = [f"{prefix}.align.{pair}", f"{prefix}.{pair}.align", f"{prefix}.align"]
         alignments = _side(candidates, "") if wants_alignments and source else None
         splits.append(TextSplit(f"{name}.{pair}", source[0] if source else None, target, alignments))
     return splits
+
+
+def _sides(prefix: str, pair: str) -> list[Side]:
+    """A language may have a hyphen in its name, as in en-zh-CN, so the files decide where a pair divides."""
+
+    def divided_at(hyphen: int) -> list[Side]:
+        source = pair[:hyphen]
+        target = pair[hyphen + 1 :]
+        stems = (f"{prefix}.{pair}", f"{prefix}.{target}-{source}", prefix)
+        return [_side([f"{stem}.{language}" for stem in stems], language) for language in (source, target)]
+
+    if "-" not in pair:
+        return [_side([f"{prefix}.{pair}"], pair)]
+    if pair.count("-") == 1:
+        return divided_at(pair.index("-"))
+    found = []
+    for hyphen in re.finditer("-", pair):
+        with contextlib.suppress(ManifestError):
+            found.append(divided_at(hyphen.start()))
+    if len(found) != 1:
+        raise SettingsError(
+            f"data.pairs has {pair!r}, and the files {prefix}.* fit {len(found)} of the ways to divide it. Check the "
+            "files' names, or use _ inside a code."
+        )
+    return found[0]
 
 
 def find_dictionary(sides: list[Side]) -> Path:
