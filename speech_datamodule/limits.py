@@ -12,6 +12,8 @@ MAX_GZIP_RATIO = 300
 MAX_CLIP_SECONDS = 6 * 3600
 MAX_ARRAY_BYTES = 1 << 32
 MAX_BATCH_BYTES = 1 << 31
+MAX_BATCH_SECONDS = 6 * 3600
+MAX_STAGES = 1000
 # A pass may have this many draws or windows, or this many for each of its rows if that is more.
 MAX_DRAWS = 10_000_000
 MAX_DRAWS_PER_ROW = 30
@@ -23,10 +25,10 @@ MAX_NUMBER = 2**63 - 1
 _RANGES = [
     (0, float("inf"), "seed"),
     (1e-6, MAX_NUMBER, "max_seconds quadratic_seconds epoch_hours"),
-    (1e-6, MAX_CLIP_SECONDS, "data.crop.seconds"),
-    (1e-6, 3600, "pad_to_seconds"),
+    (1e-6, 3600, "pad_to_seconds data.crop.seconds"),
     (1e-3, 10**6, "rate"),
-    (0, 10**9, "samples grid min_seconds overlap_seconds data.windows.seconds row_multiple repeat sample_scale"),
+    (0, 10**9, "grid min_seconds overlap_seconds data.windows.seconds row_multiple repeat sample_scale"),
+    (0, 10**8, "samples"),
     (0, 10**7, "vocab_size bos_id pad_id eos_id unk_id"),
     (0, 10**6, "pad_to_multiple min_frames max_frames window_frames window_shift dither stretch sampling"),
     (0, 10**6, "freq_width time_width time_warp mask_value"),

@@ -45,7 +45,9 @@ def _plain(value: Any, hint: Any) -> Any:
         if isinstance(value, Mapping):
             return {str(name): _plain(item, arguments[1]) for name, item in value.items()}
     elif hint in (int, float):
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        # A whole number may be too large for a float.
+        is_number = is_number and (isinstance(value, int) or math.isfinite(value))
         if is_number and (hint is float or value == int(value)):
             return value if type(value) is hint else hint(value)
     elif hint is Any or isinstance(value, origin or hint):

@@ -10,10 +10,11 @@ from speech_datamodule.cache import Cache, checksum
 from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
+from speech_datamodule.limits import MAX_WINDOWS_PER_ROW
 from speech_datamodule.manifests.caching import derived_table, some_rows
 from speech_datamodule.manifests.facts import INNER_SECONDS, TEXT_PROBLEM, VIEW_START, WINDOW_START, Reading
 from speech_datamodule.manifests.table import Table
-from speech_datamodule.options import Options
+from speech_datamodule.options import Options, require_plannable
 from speech_datamodule.sampling.batching import Batching
 
 # What the key of a table of windows adds to its source's.
@@ -86,11 +87,18 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
     # A manifest's lengths are often rounded, and the last window must end where the audio does.
     lengths = np.rint(true_lengths(rows, long, cache) / rate / step).astype(np.int64)
 
+    steps = max(1, int(size / step + 1e-6))
+    shared = min(round(overlap / step), steps - 1)
+    require_plannable(
+        lengths.sum(dtype=float) / (steps - shared),
+        len(table),
+        MAX_WINDOWS_PER_ROW,
+        f"The windows of {table.name}",
+        f"Raise data.windows.seconds, or check the length of {table.describe(int(long[lengths.argmax()]))}.",
+    )
+
     def cut() -> Reading:
-        steps = max(1, int(size / step + 1e-6))
-        counts, starts, sizes = _spans(
-            lengths, steps, min(round(overlap / step), steps - 1), min(round(_SHORTEST_LAST_SECONDS / step), steps // 2)
-        )
+        counts, starts, sizes = _spans(lengths, steps, shared, min(round(_SHORTEST_LAST_SECONDS / step), steps // 2))
         repeats = np.ones(len(table), dtype=np.int64)
         repeats[long] = counts
         parents = np.arange(len(table)).repeat(repeats)

@@ -4,15 +4,17 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from speech_datamodule.corpus.store import Store
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.limits import MAX_BATCH_SECONDS, MAX_WINDOWS_PER_ROW
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.options import require_plannable
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND, Batching, Caps, ticks
 from speech_datamodule.sampling.buckets import Bucket
 from speech_datamodule.sampling.dealing import evaluation_batches
@@ -36,8 +38,8 @@ from speech_datamodule.sampling.token_caps import by_class_then_length, token_cl
 from speech_datamodule.sampling.training import LengthPlan
 from speech_datamodule.shared_arrays import ShareArray, narrowed
 
+MOST_SHARE_DROPPED_BY_DEFAULT = 0.05
 _OVERHANG_SECONDS = 0.025
-_MOST_SHARE_DROPPED_BY_DEFAULT = 0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -148,11 +150,15 @@ class Measured:
             return made
 
         plan: Plan
+        scales = [1.0]
+        warnings = [dropped_warning(dropped, len(kept))]
         if len(stages) > 1:
-            plan = staged = StagedPlan(list(stages), stage_plan, self.caps.row_multiple, store.tell)
-            scales, note = staged.repeats, staged.note()
+            plan = StagedPlan(list(stages), stage_plan, self.caps.row_multiple, store.tell)
+            scales = plan.repeats
+            warnings.append(plan.note())
         else:
-            plan, scales, note = stage_plan(0, 1), [1.0], None
+            plan = stage_plan(0, 1)
+        self._require_small_batches(lambda: plan.costliest(1))
         shares, reports = {}, []
         for number, scale in enumerate(scales):
             when, scaled = f" from epoch {list(stages)[number]}" * (len(stages) > 1), ratios[number] * scale
@@ -165,7 +171,7 @@ class Measured:
             rows,
             self.lengths,
             "\n\n".join(reports),
-            " ".join(filter(None, [dropped_warning(dropped, len(kept)), note])) or None,
+            " ".join(filter(None, warnings)) or None,
             shares,
             row_multiple=self.caps.row_multiple,
             refusal=ambiguous_weight(strata, weighted),
@@ -186,9 +192,13 @@ class Measured:
         is_wanted = ~np.any([np.zeros_like(is_dropped), *others, *rules.values()], axis=0)
         rows = np.flatnonzero(is_wanted & is_dropped)
         share = self.lengths[rows].sum(dtype=float) / max(self.lengths[is_wanted].sum(dtype=float), 1)
-        if share <= _MOST_SHARE_DROPPED_BY_DEFAULT:
+        if share <= MOST_SHARE_DROPPED_BY_DEFAULT:
             return None
-        name, unit = ("max_seconds", TICKS_PER_SECOND) if self.unit == "hours" else ("max_tokens", 1)
+        name = "max_tokens"
+        unit = 1
+        if self.unit == "hours":
+            name = "max_seconds"
+            unit = TICKS_PER_SECOND
         costliest = int(rows[self.costs[rows].argmax()])
         # Padding and augmentation count against the cap, and not against the filter.
         below_all = min(cap, int(whole_lengths[rows].min()) - 1) // unit
@@ -205,7 +215,26 @@ class Measured:
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
             warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
         tokens = self.tokens if self.caps.counts_tokens else None
-        return Evaluation(evaluation_batches(self.costs, rows, self.caps, tokens), " ".join(warnings).strip())
+        orders = evaluation_batches(self.costs, rows, self.caps, tokens)
+        self._require_small_batches(lambda: orders)
+        return Evaluation(orders, " ".join(warnings).strip())
+
+    def _require_small_batches(self, orders: Callable[[], Sequence[WorkOrder]]) -> None:
+        """The batches are looked at only if the caps allow one that is too large."""
+        longest = int(self.lengths.max(initial=0))
+        allowed = min(self.caps.cost or math.inf, self.caps.rows_within(0) * longest)
+        if self.unit == "hours" and allowed > ticks(MAX_BATCH_SECONDS):
+            for order in orders():
+                require_small_batch(len(order.rows), self.lengths[order.rows].max() / TICKS_PER_SECOND)
+
+
+def require_small_batch(rows: int, seconds: float) -> None:
+    """Refuses a batch before its rows fill the memory. A single row has a limit of its own."""
+    if rows > 1 and rows * seconds > MAX_BATCH_SECONDS:
+        raise SettingsError(
+            f"A batch would hold {rows:,} rows of up to {seconds:g} s, which is over {MAX_BATCH_SECONDS // 3600} "
+            "hours. Lower data.batching.max_seconds or max_rows."
+        )
 
 
 def exclusion_note(corpus: Corpus, excluded: np.ndarray | None) -> str:
@@ -230,8 +259,11 @@ def rows_per_batch(batching: Batching, seconds: float, step_seconds: float, subj
     return Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1).rows_within(cost)
 
 
-def window_batches(counts: np.ndarray, batch_rows: int) -> Sequence[WorkOrder]:
+def window_batches(counts: np.ndarray, batch_rows: int, seconds: float) -> Sequence[WorkOrder]:
     """Batches each row once for each of its windows, in order. A draw's number is then its window's index."""
+    total = counts.sum(dtype=float)
+    require_plannable(total, len(counts), MAX_WINDOWS_PER_ROW, "A set's windows", "Set their starts further apart.")
+    require_small_batch(min(batch_rows, int(total)), seconds)
     rows = np.arange(len(counts)).repeat(counts)
     return cut(rows, np.array(Bucket(len(rows), batch_rows).batch_sizes()), epoch=0)
 
@@ -293,14 +325,18 @@ def _mix_of(strata: Sequence[Stratum], weighted: set[str]) -> tuple[int, list[li
 
 def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
     """Yields each group's source and target language, and its rows. Any other column stands in for the target."""
-    is_by_language = by == "language"
-    column = "target_language" if is_by_language else (by != "split" and table.column_for(by)) or ""
-    sources, source_names = table.categories("source_language" if is_by_language else "")
-    targets, target_names = table.categories(column)
+    columns = ["", ""]
+    if by == "language":
+        columns = ["source_language", "target_language"]
+    elif by != "split":
+        columns = ["", table.column_for(by) or ""]
+    sources, source_names = table.categories(columns[0])
+    targets, target_names = table.categories(columns[1])
     pair_count = len(source_names) * len(target_names)
+    if not len(rows):
+        return
     if pair_count == 1:
-        if len(rows):
-            yield (source_names[0], target_names[0]), rows
+        yield (source_names[0], target_names[0]), rows
         return
     # Only the pairs that occur are named, since there may be as many languages as rows.
     kind = np.min_scalar_type(pair_count)
@@ -308,6 +344,6 @@ def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[tuple[str
     order = np.argsort(codes, kind="stable")
     codes, rows = codes[order], rows[order]
     edges = np.flatnonzero(codes[1:] != codes[:-1]) + 1
-    for start, stop in itertools.pairwise([0, *edges.tolist(), len(rows)] if len(rows) else []):
+    for start, stop in itertools.pairwise([0, *edges.tolist(), len(rows)]):
         source, target = divmod(int(codes[start]), len(target_names))
         yield (source_names[source], target_names[target]), rows[start:stop]

@@ -55,7 +55,9 @@ class Record:
             fingerprint = fingerprint | {"components": kept}
             excluded = self._excluded()
         settings, assets = self.saved_settings(), dict(self._store.assets)
-        return {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
+        state = {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
+        # The saved settings spell out every default, so they do not show whether the user chose the cap.
+        return state | {"has_default_cap": self._engine.run.has_default_cap}
 
     def fingerprint(self, role: str) -> dict[str, Any]:
         """Returns a summary of everything that this role's batches are made from."""

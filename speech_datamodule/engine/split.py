@@ -155,9 +155,9 @@ class Split:
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         return measured.evaluation(self.engine.speech.excluded(self.corpus))
 
-    def plan_windows(self, counts: np.ndarray, batch_rows: int) -> Evaluation:
+    def plan_windows(self, counts: np.ndarray, batch_rows: int, seconds: float) -> Evaluation:
         note = exclusion_note(self.corpus, self.engine.speech.excluded(self.corpus))
-        return Evaluation(window_batches(counts, batch_rows), note)
+        return Evaluation(window_batches(counts, batch_rows, seconds), note)
 
     def _as_ticks(self, given: Any) -> np.ndarray:
         seconds = np.asarray(given, dtype=np.float64)

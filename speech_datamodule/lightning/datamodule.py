@@ -204,6 +204,8 @@ class BaseDataModule(ConfiguredDataModule):
 
     def _adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
         self._as_trained.adopt(state, overrides)
+        if "batching" not in overrides:
+            self._engine.run.has_default_cap = state.get("has_default_cap", False)
         if with_position:
             self._tracker.restore(state, changes="")
             self._tracker.unchecked_state = state

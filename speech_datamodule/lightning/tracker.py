@@ -116,10 +116,11 @@ class Tracker:
 
     def begin_training_pass(self) -> Pass:
         is_for_the_loop = self.notice_trainer("train") or self._is_on_prefetch_thread
+        if self.unchecked_state and not self.is_fitting:
+            self.module.load_state_dict(self.unchecked_state)
+        self.engine.require_sound_plan()
         if self.is_fitting:
             return self.trainer_cursor.begin(is_peek=not is_for_the_loop)
-        if self.unchecked_state:
-            self.module.load_state_dict(self.unchecked_state)
         self._has_unused_position = False
         return self._plain_cursor.begin(self.engine.schedule(), self.ranks().world_size)
 

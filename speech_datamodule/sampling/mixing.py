@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speech_datamodule.errors import SettingsError
-from speech_datamodule.limits import MAX_DRAWS_PER_ROW
+from speech_datamodule.limits import MAX_DRAWS_PER_ROW, MAX_STAGES
 from speech_datamodule.options import Options, refuse_unknown, require_plannable
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
@@ -70,6 +70,8 @@ class Mixing(Options):
         self.require_not_negative("alpha")
         self.require_positive("epoch_hours")
         self.require("weights", all(weight >= 0 for weight in self.weights.values()), "numbers from 0 up")
+        if len(self.schedule) > MAX_STAGES:
+            raise SettingsError(f"data.mixing.schedule has {len(self.schedule):,} stages. Give at most {MAX_STAGES:,}.")
         stages = [vars(_Stage.of(stage)) for stage in self.schedule]
         epochs = [stage["epoch"] for stage in stages]
         self.require("schedule", epochs == sorted(set(epochs)), "stages whose epochs rise")

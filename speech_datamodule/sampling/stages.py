@@ -40,12 +40,12 @@ class StagedPlan:
         """Says which stages serve rows more often than their mix asks for."""
         stages = zip(self._first_epochs, self.repeats, strict=True)
         parts = [f"{100 * (repeat - 1):.3g}% more from epoch {first}" for first, repeat in stages if repeat > 1]
-        if parts:
-            return (
-                f"Every epoch must have {self.batch_count} batches, so data.mixing.schedule draws more rows than its "
-                f"mix asks for, and some come again within an epoch: {', '.join(parts)}."
-            )
-        return None
+        if not parts:
+            return None
+        return (
+            f"Every epoch must have {self.batch_count} batches, so data.mixing.schedule draws more rows than its mix "
+            f"asks for, and a row may come again within an epoch: {', '.join(parts)}."
+        )
 
     def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
         count = self.batch_count + -self.batch_count % world_size
@@ -82,7 +82,8 @@ class StagedPlan:
     def _filled(self, orders: Sequence[WorkOrder], count: int) -> Sequence[WorkOrder]:
         """Repeats the first batches until there are `count`. It is needed only when every batch has one row."""
         # `note` has told of all but those that give the ranks equal steps.
-        if (more := count - max(len(orders), self.batch_count)) > 0:
+        more = count - max(len(orders), self.batch_count)
+        if more > 0:
             self._tell(
                 f"To give the ranks equal steps, a stage of data.mixing.schedule repeats {more} draw(s) an epoch."
             )

@@ -29,11 +29,11 @@ def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINE
     return coverages
 
 
-def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
-    """Raises if a tag that the settings require is missing. Returns a warning, or None."""
+def require_language_tags(targets: Targets, corpus: Corpus) -> None:
+    """Raises if a target would start with a tag that the vocabulary lacks."""
     tokenizer = targets.tokenizer
     if targets.kind == "ctc" or targets.tag == "none":
-        return None
+        return
     if isinstance(tokenizer, PretrainedTokenizer) and targets.tag != "auto":
         raise SettingsError(
             f"data.language_tag is {targets.tag}, but a pretrained tokenizer has no such tags. Set it to none, and "
@@ -42,20 +42,20 @@ def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
     if not isinstance(tokenizer, Tokenizer):
         if targets.tag == "append":
             raise SettingsError("data.language_tag=append does not work with your own tokenizer. Use prepend or none.")
-        return None
+        return
+    known = set(tokenizer.languages)
+    if targets.tag == "auto":
+        if not known:
+            return
+        known.add("")
     for table in corpus.tables:
-        languages = table.categories("target_language")[1]
-        missing = [language for language in languages if language not in tokenizer.languages]
-        if missing and targets.tag != "auto":
+        missing = [language for language in table.categories("target_language")[1] if language not in known]
+        if missing:
             lacking = name_some(f"<lang:{language}>" for language in missing if language)
             problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
             raise SettingsError(
                 f"{table.manifest} {problem}. Give each row a language that has a tag, or set data.language_tag=none."
             )
-        if any(missing) and tokenizer.languages:
-            lacking = name_some(filter(None, missing))
-            return f"The vocabulary has no tag for {lacking} in {table.name}, so <unk> is used instead."
-    return None
 
 
 def check_unknown_tokens(table: Table, tokenizer: TokenizerLike) -> str | None:

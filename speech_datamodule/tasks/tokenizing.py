@@ -140,7 +140,7 @@ def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLik
         return source
     raise CheckpointError(
         "The checkpoint was made with another tokenizer than the one given, so its ids mean something else. "
-        "Give the same tokenizer as data.tokenizer."
+        "Give the same tokenizer as data.tokenizer. One that chooses its tokens at random never matches."
     )
 
 

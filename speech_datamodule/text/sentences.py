@@ -68,6 +68,7 @@ class Sentences:
 
     def __init__(self, sources: Sequence[Texts], languages: list[str], alpha: float) -> None:
         self._sources, self.languages, self._corpus_rows = sources, languages, 0
+        self._codes = {name: code for code, name in enumerate(languages)}
         self._lines, self._characters = np.zeros(len(languages), np.int64), np.zeros(len(languages))
         for source in sources:
             for block, codes in self._coded_blocks(source):
@@ -109,7 +110,7 @@ class Sentences:
                 yield from zip(block.filter(copies > 0).to_pylist(), copies[copies > 0].tolist(), strict=True)
 
     def _coded_blocks(self, source: Texts) -> Iterator[tuple[pa.Array, np.ndarray]]:
-        shared, start = np.array([self.languages.index(name) for name in source.languages]), 0
+        shared, start = np.array([self._codes[name] for name in source.languages]), 0
         for block in filter(len, source.blocks()):
             own = np.zeros(len(block), np.int64) if source.codes is None else source.codes[start : start + len(block)]
             yield block, shared[own]

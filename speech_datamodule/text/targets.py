@@ -32,8 +32,8 @@ class Targets:
             return ids
         if self.tag == "append":
             return [tokenizer.bos_id, *ids, tokenizer.tag_id(language)]
-        if self.tag == "auto" and language not in tokenizer.languages:
-            return [tokenizer.unk_id, *ids] if tokenizer.languages else ids
+        if self.tag == "auto" and not tokenizer._tags:
+            return ids
         return [tokenizer.tag_id(language), *ids]
 
     def decoder_start(self, target: list[int]) -> int:

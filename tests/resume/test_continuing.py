@@ -13,6 +13,7 @@ from speech_datamodule import DataError, KaldiChunkDataModule, Source, TextDataM
 from speech_datamodule.resume.counts import pack_counts, unpack_counts
 from tests.corpora import assert_same_batches, module, varied, write_split, write_tsv
 from tests.jobs import Recorder, fit, ids_of, trainer
+from tests.pairs import audio_module, write_jsonl, write_pairs
 from tests.resuming import EVERY_HOOK, SaveAt
 
 TRAIN, MORE = [f"train{n}" for n in range(30)], [f"more{n}" for n in range(12)]
@@ -273,3 +274,50 @@ def test_chunks_go_on_to_the_next_epoch_if_the_new_settings_leave_nothing(root):
     first, state = take(chunked(repeat=2), count=4)
     second, _ = take(changed := chunked(repeat=1), state)
     assert set(ids_of(first)) == set(TRAIN) and sorted(ids_of(second)) == sorted(TRAIN) and changed.epoch == 1
+
+
+def test_a_corrected_copy_is_refused_until_it_has_the_originals_name(root):
+    first, state = take(data(root), count=4)
+    rows = write_split(root, "train", varied(30))
+    write_tsv(root / "fixed.tsv", [row | {"tgt_text": "red"} for row in rows])
+    with pytest.raises(DataError, match=r"fixed.tsv has the same ids and lengths.*name='train'"):
+        take(data(root, train="fixed"), state)
+    rest, _ = take(data(root, train=Source("fixed", name="train")), state)
+    assert sorted(ids_of(first + rest)) == sorted(TRAIN) and rest[0].texts[0] == "red"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda rows: [row | {"tgt_text": "red"} for row in rows[:0:-1]],
+        lambda rows: [row | {"n_frames": row["n_frames"] + 1, "audio": f"./{row['audio']}"} for row in rows],
+        lambda rows: [row | {"id": f"new-{row['id']}", "tgt_text": "red"} for row in rows],
+    ],
+)
+def test_a_copy_is_recognised_whichever_of_its_cells_were_edited(root, edit):
+    _, state = take(data(root), count=4)
+    write_tsv(root / "fixed.tsv", edit(write_split(root, "train", varied(30))))
+    with pytest.raises(DataError, match=r"fixed.tsv looks like an edited copy of"):
+        take(data(root, train="fixed"), state)
+
+
+@pytest.mark.parametrize(("train", "is_told"), [(["more"], True), (["train", "more"], False)])
+def test_a_source_that_takes_anothers_place_is_announced(root, caplog, train, is_told):
+    _, state = take(data(root), count=4)
+    assert set(ids_of(take(data(root, train=train), state)[0])) >= set(MORE)
+    assert ("'more' did not match any source" in caplog.text) == is_told
+
+
+@pytest.mark.parametrize(("column", "label"), [("label", "auto"), ("speaker", "speaker"), ("speaker", "auto")])
+def test_training_refuses_a_new_class_unless_it_is_only_a_speaker_by_default(tmp_path, column, label):
+    rows = write_pairs(root := tmp_path / "corpus", "train", [3200] * 5)
+    for name, some in (("train", rows[:4]), ("more", rows[4:5])):
+        write_jsonl(root / f"{name}.jsonl", [row | {column: name} for row in some])
+    next(iter((first := audio_module(root, label=label)).train_dataloader()))
+    later = audio_module(root, label=label, train=["train", "more"], on_change="new_epoch")
+    later.load_state_dict(first.state_dict())
+    if (column, label) == ("speaker", "auto"):
+        assert sorted(torch.cat([batch.labels for batch in later.train_dataloader()])) == [-100, 0, 0, 0, 0]
+    else:
+        with pytest.raises(DataError, match="checkpoint has no class for: 'more'"):
+            list(later.train_dataloader())

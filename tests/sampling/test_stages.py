@@ -85,3 +85,23 @@ def test_prepare_and_inspect_show_each_stage(root, tmp_path):
 def test_a_wrong_schedule_is_named_before_training(root, schedule, message):
     with pytest.raises(DataError, match=message):
         module(root, train=["clean", "noisy"], mixing=Mixing(schedule=schedule)).setup("fit")
+
+
+@pytest.mark.parametrize("max_rows", [1, 2])
+@pytest.mark.parametrize("alpha", [0.7, 0])
+def test_the_summary_says_how_often_a_short_stage_draws_each_row(tmp_path, caplog, alpha, max_rows):
+    mixing = {"alpha": alpha, "schedule": [{"epoch": 1, "alpha": 1}]}
+    splits = {"short": [0.25] * 100, "long": [1] * 900}
+    data, _ = planned(tmp_path / "corpus", splits, mixing=mixing, batching={"max_rows": max_rows})
+    draws = len(np.concatenate(data.plan(1)))
+    table = data.summary().partition("Training mix from epoch 1")[2].splitlines()
+    stated = [float(line.split()[-1]) for line in table if line.startswith("split ")]
+    assert stated == pytest.approx([draws / 1000] * 2, abs=0.01)
+    assert ("a row may come again" in caplog.text) == (draws > 1000)
+
+
+def test_a_row_that_is_repeated_for_the_ranks_is_announced(tmp_path, caplog):
+    mixing = {"schedule": [{"epoch": 1, "weights": {"a": 0}}]}
+    data, _ = planned(tmp_path / "corpus", {"a": [0.4] * 5, "b": [1] * 3}, mixing=mixing, batching={"max_seconds": 1})
+    assert len(np.concatenate(data.plan(1, world_size=4))) == 8 > len(np.concatenate(data.plan(1)))
+    assert "To give the ranks equal steps" in caplog.text

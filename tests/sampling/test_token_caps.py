@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import soundfile
 
-from speech_datamodule import AudioDataModule, DataError, KaldiChunkDataModule, TextDataModule
-from tests.corpora import module, varied, write_split
+from speech_datamodule import AudioDataModule, DataError, Fbank, KaldiChunkDataModule, TextDataModule
+from tests.corpora import WORDS, module, noise, varied, write_split
+from tests.pairs import write_jsonl
 from tests.plans import LENGTH_SHAPES
+from tests.text.test_tokenizer_training import Bytes
 
 
 @pytest.fixture(scope="module")
@@ -87,3 +90,54 @@ def test_real_batches_keep_to_the_caps_in_evaluation_too(tmp_path, caplog):
 def test_rows_without_both_frames_and_tokens_refuse_them(cls, batching):
     with pytest.raises(DataError, match=next(iter(batching))):
         cls(batching=batching)
+
+
+def test_caps_and_filters_hold_for_every_sampled_split(tmp_path):
+    choices = np.random.default_rng(0)
+    texts = [" ".join(choices.choice(WORDS, 1 + n % 4)) for n in range(60)]
+    write_split(root := tmp_path / "corpus", "train", varied(60), texts=texts)
+    limits = {
+        "batching": {"max_tokens": 40, "max_joint_size": 1500},
+        "filter": {"max_tokens": 18, "ctc_subsampling": 3},
+    }
+    data = module(root, tokenizer={"vocab_size": 30, "sampling": 0.01}, targets="ctc", **limits)
+    splits = set()
+    for batch in (batch for _ in range(5) for batch in data.train_dataloader()):
+        assert batch.targets.numel() <= min(40, 1500 / batch.inputs.shape[1]) and batch.targets.shape[1] <= 18
+        for name, padded, length, frames in zip(
+            batch.ids, batch.targets, batch.target_lengths, batch.input_lengths, strict=True
+        ):
+            ids = padded[:length]
+            assert length + (ids[1:] == ids[:-1]).sum() <= frames // 3
+            splits.add((name, int(length)))
+    assert len(splits) > len({name for name, _ in splits}) > 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"features": Fbank(snip_edges=False)}, {"features": "nemo"}, {"n_frames_per_step": 4}]
+)
+def test_a_last_partial_frame_counts_against_the_joint_cap(tmp_path, options):
+    (root := tmp_path / "corpus").mkdir()
+    soundfile.write(root / "a.wav", noise(4950), 16000)
+    write_jsonl(root / "train.jsonl", [{"id": f"r{n}", "audio": "a.wav", "text": "a"} for n in range(80)])
+    for cap in (1240, 310):
+        for batch in module(
+            root, val="train", batching={"max_joint_size": cap}, targets="ctc", **options
+        ).val_dataloader():
+            assert batch.targets.numel() * batch.inputs.shape[1] <= cap
+
+
+class Dropping(Bytes):
+    """Gives one text more tokens each time, as a tokenizer with dropout may."""
+
+    calls = 0
+
+    def encode(self, text, language=None):
+        Dropping.calls += text == "dropped"
+        return [1] * Dropping.calls if text == "dropped" else super().encode(text, language)
+
+
+def test_a_tokenizer_with_its_own_randomness_cannot_break_a_cap(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", varied(3), texts=["dropped"] * 3)
+    with pytest.raises(DataError, match=r"'train\d' has more tokens than when it was counted"):
+        list(module(root, tokenizer=Dropping(), batching={"max_tokens": 10**5}).train_dataloader())

@@ -15,6 +15,7 @@ from speech_datamodule import Batching, DataError, Fbank, KaldiChunkDataModule, 
 from tests.corpora import assert_same_batches, noise, only_batch
 from tests.jobs import command, fit, ids_of, run_ranks
 from tests.kaldi_data import chunk_module, numbered, write_archive, write_folder, write_table
+from tests.pairs import write_jsonl
 from tests.resuming import SaveAt, assert_resumes_from_every_step
 
 SHORT = {"min_frames": 20, "max_frames": 30}
@@ -377,3 +378,24 @@ def test_the_command_learns_the_digits_speakers(reference):
     ]
     result = command("train", *data, "trainer.max_epochs=4", "model.width=48", "trainer.enable_progress_bar=false")
     assert float(re.findall(r"val_accuracy (\S+)", result.stdout)[-1]) > 0.9, result.stdout + result.stderr
+
+
+def test_training_refuses_a_speaker_that_the_checkpoint_has_no_class_for(root):
+    next(iter((first := chunk_module(root)).train_dataloader()))
+    (later := chunk_module(root, train=["train", "dev"], on_change="continue")).load_state_dict(first.state_dict())
+    with pytest.raises(DataError, match=r"dev has 1 label.*'z'.*no class"):
+        next(iter(later.train_dataloader()))
+
+
+def test_only_a_few_rows_may_lack_a_label(tmp_path):
+    def labelled_rows(unlabelled, **options):
+        rows = [{"id": f"r{n}", "audio": "a.wav", "duration": 3, "speaker": "s" * (n >= unlabelled)} for n in range(40)]
+        write_jsonl(tmp_path / "train.jsonl", rows)
+        data = KaldiChunkDataModule(root=tmp_path, train="train", chunks={"by": "utterance"}, **options)
+        return len(np.concatenate(data.plan()))
+
+    assert labelled_rows(2) == 38
+    with pytest.raises(DataError, match=r"4 training row.*10% of the hours, have no label.*'r0'"):
+        labelled_rows(4)
+    (tmp_path / "bad.txt").write_text("r0\nr1\nr2\nr3\n")
+    assert labelled_rows(4, filter={"exclude": "bad.txt"}) == 36

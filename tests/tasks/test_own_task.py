@@ -346,3 +346,44 @@ class WrongAssets(Enhance):
 def test_a_mistake_is_named(root, task, options, message):
     with pytest.raises(DataError, match=message):
         list(task_module(root, task, **options).train_dataloader())
+
+
+class HalfSeconds(Calling):
+    def lengths(self, split):
+        return np.full(len(split), 0.5)
+
+
+def half_seconds(tmp_path, load):
+    write_pairs(tmp_path / "corpus", "train", [24000] * 8)
+    return task_module(
+        tmp_path / "corpus", HalfSeconds(load), val="train", batching={"max_seconds": 2, "order": "sorted"}
+    )
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda row, draw: row.audio(),
+        lambda row, draw: {"audio": 2 * row.audio(sample_rate=8000)[None, :8000]},
+        lambda row, draw: (row.audio(seconds=0.5), row.audio("clean", channels=[0, 0]).numpy()),
+        lambda row, draw: row.features(draw).T,
+        lambda row, draw: row.features(draw, row.audio(seconds=0.5).repeat(3)),
+    ],
+)
+def test_lengths_that_understate_cannot_break_the_cap(tmp_path, load):
+    data = half_seconds(tmp_path, load)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        with pytest.raises(DataError, match=r"load returned 1\.\d+ s of .*'train\d'.*max_seconds=2.*\.lengths"):
+            list(loader)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda row, draw: (row.audio()[4000:12000].clone(), torch.zeros(192)),
+        lambda row, draw: (row.features(draw)[:50], row.audio(sample_rate=48000)[:24000]),
+        lambda row, draw: (row.audio(seconds=0.5), row.audio("clean", aligned=False)),
+    ],
+)
+def test_a_task_may_read_more_than_it_returns(tmp_path, load):
+    assert list(map(len, half_seconds(tmp_path, load).train_dataloader())) == [4, 4]

@@ -13,7 +13,7 @@ from speech_datamodule.engine.planning import rows_per_batch
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import DataError
+from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.padding import long_tensor, pad, pad_ids
@@ -77,6 +77,13 @@ class AudioTask(FrontEndTask):
         labels = RowLabels(corpus, self._label, split.assets["labels"]) if self._label else None
         self._labels = labels if labels and labels.has_any else None
         unknown = RowLabels(split.kept.corpus, self._label, split.assets["labels"]).unknown if self._label else []
+        # A speaker is a label by default, also for a model that has no use for one.
+        is_asked_for = self._label != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
+        if unknown and split.is_training and is_asked_for:
+            raise SettingsError(
+                f"{name_some(table.name for table in corpus.tables)} has {len(unknown)} label(s) that the checkpoint "
+                f"has no class for: {name_some(unknown)}. Leave those rows out, or start a new run."
+            )
         if unknown:
             split.engine.store.tell(
                 f"{corpus.tables[0].manifest} has {len(unknown)} label(s) that training lacks: "
@@ -193,7 +200,8 @@ class AudioTask(FrontEndTask):
     def plan_evaluation(self, split: Split) -> Evaluation:
         if self._crop.evaluation == "whole" or not self._cropper.size:
             return super().plan_evaluation(split)
-        return split.plan_windows(self._window_counts(split), self._crops_per_batch(split, self._cropper.size))
+        size = self._cropper.size
+        return split.plan_windows(self._window_counts(split), self._crops_per_batch(split, size), size / self._rate)
 
     def _crops_per_batch(self, split: Split, size: int) -> int:
         engine = split.engine

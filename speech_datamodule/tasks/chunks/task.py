@@ -11,7 +11,12 @@ from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.sounds import fitted
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.planning import dropped_warning, rows_per_batch
+from speech_datamodule.engine.planning import (
+    MOST_SHARE_DROPPED_BY_DEFAULT,
+    dropped_warning,
+    require_small_batch,
+    rows_per_batch,
+)
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview
@@ -50,6 +55,8 @@ class Chunking(FrontEndTask):
             self._spans = self._windows(split)
         self._labels = self.labels(engine) if split.corpus.has("label") else None
         if self._labels is not None and (unknown := unknown_labels(split.kept.corpus, "label", self._labels)):
+            if split.is_training:
+                raise SettingsError(f"{unknown} The checkpoint has no class for them. Leave them out, or start anew.")
             engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
             first = next(iter(self._labels))
@@ -151,12 +158,14 @@ class Chunking(FrontEndTask):
         if shortest and (fastest := max(_speeds(engine))) > 1:
             shortest = math.ceil((shortest + 1) * fastest)
         codes, names = corpus.categories("label")
-        rules = split.filter_rules() | {
-            "with no label": codes == (names.index("") if "" in names else -1),
+        is_unlabelled = codes == (names.index("") if "" in names else -1)
+        own_rules = split.filter_rules()
+        rules = own_rules | {
+            "with no label": is_unlabelled,
             f"shorter than {shortest} frames": frames < shortest,
             "with no frames": frames == 0,
         }
-        rules = split.sparing_bad_rows(rules) | {"with no label": rules["with no label"]}
+        rules = split.sparing_bad_rows(rules) | {"with no label": is_unlabelled}
         kept, dropped = apply_rules(len(corpus), rules)
         if engine.run.on_error == "raise" and list(rules)[-1] in dropped:
             raise RowError(
@@ -164,18 +173,26 @@ class Chunking(FrontEndTask):
             )
         rows = np.flatnonzero(kept)
         plan = ChunkPlan(rows, codes[rows], options, _chunks_per_batch(engine, options.max_frames), engine.run.seed)
-        hours = frames[rows].sum() * frame_seconds(engine.speech.extractor) / 3600
+        shift = frame_seconds(engine.speech.extractor)
+        longest = options.max_frames
+        if not options.repeats_short:
+            longest = min(longest, int(frames[rows].max()))
+        require_small_batch(min(plan.stride, plan.draw_count * options.max_per_item), longest * shift)
+        hours = frames[rows].sum() * shift / 3600
         classes = count_classes(self.labels(engine))
         report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
         # If a batch must be split, this keeps each speaker's chunks together.
         multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
-        training = Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
+        warning = dropped_warning(dropped, len(corpus))
+        refusal = _unlabelled_refusal(split, is_unlabelled, frames * apply_rules(len(corpus), own_rules)[0])
+        training = Training(plan, rows, frames, report, warning, row_multiple=multiple, refusal=refusal)
         return split.with_corrections(training)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
         if (size := self._options.window_frames) is None:
             return split.plan_evaluation(split.measure())
-        return split.plan_windows(self._windows(split).counts, _chunks_per_batch(split.engine, size))
+        seconds = size * frame_seconds(split.engine.speech.extractor)
+        return split.plan_windows(self._windows(split).counts, _chunks_per_batch(split.engine, size), seconds)
 
     def _windows(self, split: Split) -> WindowSpans:
         return WindowSpans(self._options, _declared_frames(split), split.engine.reader.excluded(split.corpus))
@@ -197,6 +214,17 @@ class Chunking(FrontEndTask):
             )
 
         return engine.store.asset("labels", number)
+
+
+def _unlabelled_refusal(split: Split, is_unlabelled: np.ndarray, wanted_frames: np.ndarray) -> str | None:
+    rows = np.flatnonzero(is_unlabelled & (wanted_frames > 0))
+    share = wanted_frames[rows].sum() / wanted_frames.sum()
+    if share <= MOST_SHARE_DROPPED_BY_DEFAULT:
+        return None
+    return (
+        f"{len(rows):,} training row(s), with {share:.0%} of the hours, have no label. The first is "
+        f"{split.corpus.describe(int(rows[0]))}. Label them, or list them in data.filter.exclude."
+    )
 
 
 def _speeds(engine: Engine) -> list[float]:

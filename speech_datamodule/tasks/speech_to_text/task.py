@@ -149,11 +149,13 @@ class SpeechToText(FrontEndTask):
             fields["prompt_lengths"] = long_tensor(map(len, prompts))
         pad_id = targets.tokenizer.pad_id
         padded, lengths = pad_ids(encoded, pad_id), long_tensor(map(len, encoded))
-        if self._planned_tokens is not None and (is_longer := lengths.numpy() > self._planned_tokens[rows]).any():
-            raise SettingsError(
-                f"{corpus.describe(rows[is_longer.argmax()])} has more tokens than when it was counted, so the caps on "
-                "tokens cannot hold. Turn off the tokenizer's own dropout or sampling, or use data.tokenizer.sampling."
-            )
+        if self._planned_tokens is not None:
+            is_longer = lengths.numpy() > self._planned_tokens[rows]
+            if is_longer.any():
+                raise SettingsError(
+                    f"{corpus.describe(rows[is_longer.argmax()])} has more tokens than when it was counted, so the "
+                    "caps cannot hold. Turn off the tokenizer's own dropout, or use data.tokenizer.sampling."
+                )
         fields |= {"targets": padded, "target_lengths": lengths}
         if targets.kind == "seq2seq":
             fields["prev_output_tokens"] = decoder_inputs(
@@ -170,8 +172,9 @@ class SpeechToText(FrontEndTask):
         rules, tokens = split.filter_rules(), None
         if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:
             is_limited = limits.max_tokens or limits.ctc_subsampling or engine.run.batching.caps_tokens
-            samples = bool(is_limited) and self._sampling is not None
-            samples = samples and split.corrects("limits on tokens do not count what data.tokenizer.sampling adds")
+            samples = False
+            if is_limited and self._sampling is not None:
+                samples = split.corrects("limits on tokens do not count what data.tokenizer.sampling adds")
             tokens, ctc_steps = self._token_counts(split, samples=samples)
             rules |= token_rules(tokens, limits)
             if (subsampling := limits.ctc_subsampling) and engine.front_end:
@@ -235,7 +238,7 @@ class SpeechToText(FrontEndTask):
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
         sampling = self._sampling if samples else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
-        split.engine.store.tell(text_checks.check_language_tags(targets, split.kept.corpus))
+        text_checks.require_language_tags(targets, split.kept.corpus)
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:
