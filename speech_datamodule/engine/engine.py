@@ -101,10 +101,16 @@ class Engine:
         self.store.tell(training.warning)
         return training
 
+    def refusals(self) -> list[str]:
+        """Why no run may start on the training data with today's assets. A checkpoint's assets start a new list."""
+        return self.store.once("refusals", list)
+
     def require_sound_plan(self) -> None:
-        """Raises the plan's refusal, unless a run that already has this plan is being resumed."""
-        if not self.resumes_unchanged and (refusal := self.training().refusal):
-            raise SettingsError(refusal)
+        """Raises the first refusal, unless a run that already has this plan is being resumed."""
+        for refusal in filter(None, [self.training().refusal, *self.refusals()]):
+            if not self.resumes_unchanged:
+                raise SettingsError(refusal)
+            self.store.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")
 
     def training_rows(self) -> np.ndarray:
         return self.training().rows

@@ -97,6 +97,13 @@ class Split:
         values[..., ~excluded] = of_kept
         return values
 
+    def refuse(self, refusal: str | None) -> None:
+        """Training is refused only when it starts, since a checkpoint that was trained this way may yet come."""
+        if refusal and not self.is_training:
+            raise SettingsError(refusal)
+        if refusal:
+            self.engine.refusals().append(refusal)
+
     def corrects(self, fault: str) -> bool:
         """Whether to correct a fault that training plans had before version 3. A run that began with it keeps it."""
         self._corrected.append(fault)

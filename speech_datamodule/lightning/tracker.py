@@ -118,6 +118,8 @@ class Tracker:
         is_for_the_loop = self.notice_trainer("train") or self._is_on_prefetch_thread
         if self.unchecked_state and not self.is_fitting:
             self.module.load_state_dict(self.unchecked_state)
+        # The builder checks the data against the assets, which may now be a checkpoint's.
+        self.engine.training_builder()
         self.engine.require_sound_plan()
         if self.is_fitting:
             return self.trainer_cursor.begin(is_peek=not is_for_the_loop)

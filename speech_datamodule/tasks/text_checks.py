@@ -29,11 +29,11 @@ def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINE
     return coverages
 
 
-def require_language_tags(targets: Targets, corpus: Corpus) -> None:
-    """Raises if a target would start with a tag that the vocabulary lacks."""
+def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
+    """Raises if a tag that the settings require is missing. Returns a refusal if `auto` lacks one, or else None."""
     tokenizer = targets.tokenizer
     if targets.kind == "ctc" or targets.tag == "none":
-        return
+        return None
     if isinstance(tokenizer, PretrainedTokenizer) and targets.tag != "auto":
         raise SettingsError(
             f"data.language_tag is {targets.tag}, but a pretrained tokenizer has no such tags. Set it to none, and "
@@ -42,20 +42,18 @@ def require_language_tags(targets: Targets, corpus: Corpus) -> None:
     if not isinstance(tokenizer, Tokenizer):
         if targets.tag == "append":
             raise SettingsError("data.language_tag=append does not work with your own tokenizer. Use prepend or none.")
-        return
+        return None
     known = set(tokenizer.languages)
-    if targets.tag == "auto":
-        if not known:
-            return
-        known.add("")
     for table in corpus.tables:
         missing = [language for language in table.categories("target_language")[1] if language not in known]
-        if missing:
-            lacking = name_some(f"<lang:{language}>" for language in missing if language)
-            problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
-            raise SettingsError(
-                f"{table.manifest} {problem}. Give each row a language that has a tag, or set data.language_tag=none."
-            )
+        lacking = name_some(f"<lang:{language}>" for language in missing if language)
+        problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
+        refusal = f"{table.manifest} {problem}. Give each row a language that has a tag, or set data.language_tag=none."
+        if missing and targets.tag != "auto":
+            raise SettingsError(refusal)
+        if lacking and known:
+            return refusal
+    return None
 
 
 def check_unknown_tokens(table: Table, tokenizer: TokenizerLike) -> str | None:

@@ -32,8 +32,9 @@ class Targets:
             return ids
         if self.tag == "append":
             return [tokenizer.bos_id, *ids, tokenizer.tag_id(language)]
-        if self.tag == "auto" and not tokenizer._tags:
-            return ids
+        if self.tag == "auto" and language not in tokenizer._tags:
+            # Only a run from an earlier release gets this far with a language that has no tag.
+            return [tokenizer.unk_id, *ids] if tokenizer._tags else ids
         return [tokenizer.tag_id(language), *ids]
 
     def decoder_start(self, target: list[int]) -> int:

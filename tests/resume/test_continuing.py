@@ -321,3 +321,11 @@ def test_training_refuses_a_new_class_unless_it_is_only_a_speaker_by_default(tmp
     else:
         with pytest.raises(DataError, match="checkpoint has no class for: 'more'"):
             list(later.train_dataloader())
+
+
+def test_a_language_that_has_no_tag_cannot_join_a_run(root):
+    write_split(root, "train", varied(6), language="en")
+    write_split(root, "more", varied(2), language="de")
+    _, state = take(data(root), count=1)
+    with pytest.raises(DataError, match=r"more.tsv needs '<lang:de>'"):
+        take(data(root, train=["train", "more"]), state)

@@ -78,7 +78,7 @@ def faulty_run(**options):
 
 
 def test_a_released_run_keeps_its_plan_until_it_is_changed(caplog):
-    saved = json.loads((Path(__file__).parents[1] / "samples/state-1-hyphen.json").read_text())
+    saved = json.loads((Path(__file__).parents[1] / "samples/plan-2-hyphen.json").read_text())
     data = faulty_run()
     data.load_state_dict(saved["state"])
     assert [rows.tolist() for rows in data.plan()] == saved["plan"]

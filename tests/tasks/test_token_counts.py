@@ -49,7 +49,7 @@ def table(tmp_path, monkeypatch):
 @pytest.fixture
 def model(tmp_path):
     (path := tmp_path / "text.txt").write_text("tall red tale\n")
-    train_tokenizer({"en": path, "fr": path}, model_type="char", add_dummy_prefix=False).save(tmp_path / "spm")
+    train_tokenizer({"en": path}, model_type="char", add_dummy_prefix=False).save(tmp_path / "spm")
     return tmp_path / "spm.model"
 
 

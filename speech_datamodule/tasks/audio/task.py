@@ -13,7 +13,7 @@ from speech_datamodule.engine.planning import rows_per_batch
 from speech_datamodule.engine.row import Row, RowSource
 from speech_datamodule.engine.split import Split
 from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import DataError, SettingsError
+from speech_datamodule.errors import DataError
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.padding import long_tensor, pad, pad_ids
@@ -80,11 +80,11 @@ class AudioTask(FrontEndTask):
         # A speaker is a label by default, also for a model that has no use for one.
         is_asked_for = self._label != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
         if unknown and split.is_training and is_asked_for:
-            raise SettingsError(
+            split.refuse(
                 f"{name_some(table.name for table in corpus.tables)} has {len(unknown)} label(s) that the checkpoint "
                 f"has no class for: {name_some(unknown)}. Leave those rows out, or start a new run."
             )
-        if unknown:
+        elif unknown:
             split.engine.store.tell(
                 f"{corpus.tables[0].manifest} has {len(unknown)} label(s) that training lacks: "
                 f"{name_some(unknown)}. They are given {UNKNOWN_LABEL}."

@@ -56,8 +56,9 @@ class Chunking(FrontEndTask):
         self._labels = self.labels(engine) if split.corpus.has("label") else None
         if self._labels is not None and (unknown := unknown_labels(split.kept.corpus, "label", self._labels)):
             if split.is_training:
-                raise SettingsError(f"{unknown} The checkpoint has no class for them. Leave them out, or start anew.")
-            engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
+                split.refuse(f"{unknown} The checkpoint has no class for them. Leave them out, or start a new run.")
+            else:
+                engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
             first = next(iter(self._labels))
             if any(_at_speed(first, speed) not in self._labels for speed in _speeds(engine)):

@@ -238,7 +238,7 @@ class SpeechToText(FrontEndTask):
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
         sampling = self._sampling if samples else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
-        text_checks.require_language_tags(targets, split.kept.corpus)
+        split.refuse(text_checks.check_language_tags(targets, split.kept.corpus))
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:
