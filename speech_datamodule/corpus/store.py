@@ -70,6 +70,10 @@ class Store:
         self.assets |= assets
         self.are_assets_restored = True
 
+    def refusals(self) -> list[str]:
+        """Why no run may start on the training data. They wait, since a checkpoint that was trained on it may come."""
+        return self.once("refusals", list)
+
     def tell(self, message: str | None, *, is_warning: bool = True) -> None:
         """Logs a message once, on the first rank."""
         if message and self.rank() == 0:

@@ -101,13 +101,10 @@ class Engine:
         self.store.tell(training.warning)
         return training
 
-    def refusals(self) -> list[str]:
-        """Why no run may start on the training data with today's assets. A checkpoint's assets start a new list."""
-        return self.store.once("refusals", list)
-
     def require_sound_plan(self) -> None:
         """Raises the first refusal, unless a run that already has this plan is being resumed."""
-        for refusal in filter(None, [self.training().refusal, *self.refusals()]):
+        self.training()
+        for refusal in self.store.refusals():
             if not self.resumes_unchanged:
                 raise SettingsError(refusal)
             self.store.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")

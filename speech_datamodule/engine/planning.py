@@ -122,6 +122,9 @@ class Measured:
         were_misnamed = _mix_of(strata, weighted) != _mix_of(earlier, weighted)
         if version < 3:
             strata = earlier
+        ambiguity = ambiguous_weight(strata, weighted)
+        if ambiguity and version >= 3:
+            store.refusals().append(ambiguity)
         if len(stages) > 1:
             strata = [stratum._replace(rows=share(stratum.rows)) for stratum in strata]
         sizes, mixes = total_lengths(strata, self.lengths), list(stages.values())
@@ -174,7 +177,6 @@ class Measured:
             " ".join(filter(None, warnings)) or None,
             shares,
             row_multiple=self.caps.row_multiple,
-            refusal=ambiguous_weight(strata, weighted),
         )
         if strayed:
             training = training.corrected_in(2, "epochs can differ from data.mixing.epoch_hours in length", version)

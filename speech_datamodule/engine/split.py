@@ -1,6 +1,5 @@
 """The rows of the training data or of one evaluation set, as a task sees them."""
 
-import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping
@@ -98,11 +97,11 @@ class Split:
         return values
 
     def refuse(self, refusal: str | None) -> None:
-        """Training is refused only when it starts, since a checkpoint that was trained this way may yet come."""
+        """Refuses evaluation at once, and training when it starts."""
         if refusal and not self.is_training:
             raise SettingsError(refusal)
         if refusal:
-            self.engine.refusals().append(refusal)
+            self.engine.store.refusals().append(refusal)
 
     def corrects(self, fault: str) -> bool:
         """Whether to correct a fault that training plans had before version 3. A run that began with it keeps it."""
@@ -153,11 +152,9 @@ class Split:
             rules = self.sparing_bad_rows(rules)
         measured = measured.shared(engine.store.share)
         training = measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store)
-        training = self.with_corrections(training)
-        if run.has_default_cap and len(training.rows) < len(self) and not training.refusal:
-            refusal = measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths)
-            training = dataclasses.replace(training, refusal=refusal)
-        return training
+        if run.has_default_cap and len(training.rows) < len(self):
+            self.refuse(measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths))
+        return self.with_corrections(training)
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         return measured.evaluation(self.engine.speech.excluded(self.corpus))

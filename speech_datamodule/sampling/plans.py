@@ -24,8 +24,6 @@ class Training:
     version: int = 1
     # Where a batch is split among ranks, its parts keep a multiple of this many rows.
     row_multiple: int = 1
-    # Why no run may start with this plan. It is not raised at once, since a checkpoint that has the plan may yet come.
-    refusal: str | None = None
 
     def corrected_in(self, version: int, fault: str, planned_by: int) -> "Training":
         """Notes that plans before `version` have a fault with these settings, which a resumed run may have kept."""

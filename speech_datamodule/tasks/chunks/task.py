@@ -184,9 +184,8 @@ class Chunking(FrontEndTask):
         report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
         # If a batch must be split, this keeps each speaker's chunks together.
         multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
-        warning = dropped_warning(dropped, len(corpus))
-        refusal = _unlabelled_refusal(split, is_unlabelled, frames * apply_rules(len(corpus), own_rules)[0])
-        training = Training(plan, rows, frames, report, warning, row_multiple=multiple, refusal=refusal)
+        split.refuse(_unlabelled_refusal(split, is_unlabelled, frames * apply_rules(len(corpus), own_rules)[0]))
+        training = Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
         return split.with_corrections(training)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
@@ -219,7 +218,7 @@ class Chunking(FrontEndTask):
 
 def _unlabelled_refusal(split: Split, is_unlabelled: np.ndarray, wanted_frames: np.ndarray) -> str | None:
     rows = np.flatnonzero(is_unlabelled & (wanted_frames > 0))
-    share = wanted_frames[rows].sum() / wanted_frames.sum()
+    share = wanted_frames[rows].sum() / max(wanted_frames.sum(), 1)
     if share <= MOST_SHARE_DROPPED_BY_DEFAULT:
         return None
     return (
