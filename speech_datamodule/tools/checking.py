@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from speech_datamodule.cache import digest
 from speech_datamodule.corpus.exclude_file import exclusion_line
-from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import CacheError, DataError, RanksDifferError, WorkerError
@@ -120,7 +117,7 @@ class _Check:
     def _version(self, table: Table) -> object:
         if not self._engine.is_speech:
             return table.content_digests()
-        return [table.version, files_key(table, self._engine.speech.locator(table), np.arange(len(table)))]
+        return [table.version, self._engine.speech.locator(table).folders]
 
     def _assets(self, table: Table) -> dict[str, str]:
         """Returns digests of the assets used in the check. A tokenizer's file can change while its name stays."""

@@ -84,13 +84,13 @@ def test_a_killed_writer_leaves_nothing_that_is_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]]
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-2] + bytes([b[-2] ^ 1]) + b[-1:]]
 )
 def test_damaged_files_are_made_again(root, damage):
     options = {"normalize": "global", "filter": {"max_tokens": 50}}
     expected = list(module(root, **options).train_dataloader())
     files = [path for path in (root.parent / "cache").iterdir() if path.suffix not in (".lock", ".sum", ".audio")]
-    assert {path.suffix for path in files} == {".table", ".json", ".model", ".npy"}
+    assert {path.suffix for path in files} == {".table", ".json", ".model", ".npy", ".seen"}
     for path in files:
         path.write_bytes(damage(path.read_bytes()))
     assert_same_batches(module(root, **options).train_dataloader(), expected)
