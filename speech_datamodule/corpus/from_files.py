@@ -17,6 +17,7 @@ import xxhash
 
 from speech_datamodule.cache import Cache, checksum, despite_deletion, discard
 from speech_datamodule.errors import RowError
+from speech_datamodule.manifests.blocks import release
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.storage.commands import is_command
@@ -25,6 +26,7 @@ from speech_datamodule.storage.locations import Locator, parse_location
 
 # Every rank looks their files up at every start, so their number has a bound.
 _MOST_ROWS_LOOKED_UP = 20_000
+_ROWS_SHOWING_ARCHIVES = 5_000
 # On a network file system, a look-up mostly waits.
 _THREADS, _FILES_PER_TASK = 16, 256
 
@@ -101,7 +103,7 @@ def note_archives(table: Table, locator: Locator, cache: Cache) -> None:
     """
 
     def sampled() -> list[str]:
-        locations = map(parse_location, table.texts("audio", _sample(range(len(table)))))
+        locations = map(parse_location, _sampled_locations(table, range(len(table)), _ROWS_SHOWING_ARCHIVES))
         return sorted({path for path, offset, _, _ in locations if offset})
 
     if table.has("archive"):
@@ -113,13 +115,19 @@ def note_archives(table: Table, locator: Locator, cache: Cache) -> None:
             locator.known.note_archive(path, (status.st_size, status.st_mtime_ns))
 
 
-def _sample(indices: np.ndarray | range) -> np.ndarray:
-    return np.asarray(indices[:: max(1, -(-len(indices) // _MOST_ROWS_LOOKED_UP))])
+def _sampled_locations(table: Table, indices: np.ndarray | range, most: int) -> Iterator[str]:
+    if not table.has("audio"):
+        return
+    sample = np.asarray(indices[:: max(1, -(-len(indices) // most))])
+    for first in range(0, len(sample), _FILES_PER_TASK):
+        yield from table.texts("audio", sample[first : first + _FILES_PER_TASK])
+        # The system maps the pages around each row too, which would add up to the whole column.
+        release(table.columns["audio"])
 
 
 def _paths_of(table: Table, indices: np.ndarray) -> list[str]:
     paths = []
-    for location in table.texts("audio", _sample(indices)):
+    for location in _sampled_locations(table, indices, _MOST_ROWS_LOOKED_UP):
         if is_command(location):
             # Any of its words may be a file.
             paths += [word.strip("'\"|<") for word in location.split()]

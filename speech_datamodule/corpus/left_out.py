@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.cache import checksum
 from speech_datamodule.corpus.exclude_file import Candidate, ExcludeFile, exclusion_line
+from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side, rows_also_in
 from speech_datamodule.corpus.windows import WINDOWS_KEY
@@ -104,11 +105,18 @@ class LeftOut:
                 return none
             evaluated = np.flatnonzero(~self._listed(held_out))
             compare = functools.cache(lambda: rows_also_in(self._side(trained), self._side(held_out), evaluated))
-            key = [[one.version, reader.locator(one).folders] for one in (trained, held_out)], checksum(evaluated)
+            key = self._version(trained), self._version(held_out), checksum(evaluated)
             # Only the absence of a leak is cached, since a leak can be mended by moving files.
             return compare() if reader.store.cache.value("leak", key, lambda: len(compare()) > 0) else none
 
         return reader.store.once(("shared rows", trained.key, held_out.key), find)
+
+    def _version(self, table: Table) -> object:
+        locator = self._reader.locator(table)
+        if len(table) > MOST_FILES_LOOKED_AT:
+            return table.version, locator.folders
+        # Its links are followed, and one may have been pointed at another file.
+        return table.version, files_key(table, locator, np.arange(len(table)))
 
     def _side(self, table: Table) -> Side:
         reader = self._reader

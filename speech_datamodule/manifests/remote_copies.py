@@ -1,7 +1,6 @@
 """Copies of remote manifests in the cache. A file is downloaded again only if it may have changed."""
 
 import contextlib
-import errno
 import functools
 import gzip
 import os
@@ -21,7 +20,8 @@ from speech_datamodule.manifests.nemo import SHARDED
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
 from speech_datamodule.storage import web
-from speech_datamodule.storage.listing import Details, Listings
+from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.versions import cut_short, stated_size
 from speech_datamodule.urls import is_http, name_in
 
 # Part of every copy's key. Raise it when older copies cannot be trusted.
@@ -30,8 +30,6 @@ _DOWNLOADS_AT_ONCE = 8
 _BLOCK_BYTES = 1 << 20
 _ABSENT_NAME = "speech-datamodule-has-no-such-file"
 _GZIP_START = b"\x1f\x8b"
-# As HTTP and Google Cloud Storage name it.
-_ENCODINGS = ("Content-Encoding", "contentEncoding")
 
 
 class Copies:
@@ -121,7 +119,7 @@ class Copies:
 
     def _download(self, url: str, target: Path) -> None:
         is_gzip = url.endswith(".gz")
-        stated = _stated_size(self._listings.details(url) or {})
+        stated = stated_size(self._listings.details(url) or {})
 
         def download(file_system: Any, path: str) -> bool:
             file_system.get_file(path, str(target), **(web.undecoded(file_system) if is_gzip and is_http(url) else {}))
@@ -129,19 +127,12 @@ class Copies:
             if is_gzip:
                 _make_gzip_once(target)
                 sizes.append(target.stat().st_size)
-            if stated and stated not in sizes:
-                raise OSError(errno.EIO, f"the download has {sizes[0]:,} bytes, but the server states {stated:,}")
+            if stated not in (0, *sizes):
+                raise cut_short(sizes[0], stated)
             return True
 
         if not self._listings.ask(url, download):
             raise ManifestError(f"{url} was removed while it was being read. Check what else writes there.")
-
-
-def _stated_size(details: Details) -> int:
-    """Returns 0 if the size is unknown, or is that of an encoding which the client may undo."""
-    size = str(details.get("size"))
-    is_encoded = any(details.get(name) not in (None, "", "identity") for name in _ENCODINGS)
-    return int(size) if size.isdecimal() and not is_encoded else 0
 
 
 def _content_hash(path: Path) -> str:

@@ -31,7 +31,7 @@ from speech_datamodule.storage.known_files import Sightings
 from speech_datamodule.storage.ranged import RangedBlob, Retried
 from speech_datamodule.storage.remote_cache import cached_bytes
 from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
-from speech_datamodule.storage.versions import version_of
+from speech_datamodule.storage.versions import cut_short, stated_size, version_of
 from speech_datamodule.urls import child_url, is_http, is_url, may_be_relative_url, without_secrets
 
 _MOST_ANSWERS_KEPT = 100_000
@@ -143,7 +143,7 @@ class RemoteFiles:
         self._sizes: dict[str, int] = {}
         self._are_names: dict[tuple[str, ...], bool] = {}
         self._versions: dict[str, set[str]] = {}
-        self._asked_versions: dict[str, str] = {}
+        self._details: dict[str, tuple[str, int]] = {}
         # Stands in for a version that the storage does not give, so that such a file is kept for one start only.
         self._start = uuid.uuid4().hex
         self._tar_headers: dict[str, Sightings] = {}
@@ -311,19 +311,29 @@ class RemoteFiles:
         if not self.options.cache_gigabytes:
             return self._fetch(url, offset, size)
         budget = int(self.options.cache_gigabytes * 1e9)
-        name = digest([url, offset, size, self._noted_versions(url) or self._asked_version(url)])
-        return cached_bytes(self._cache_folder, budget, name, lambda: self._fetch(url, offset, size))
+        name = digest([url, offset, size, self._noted_versions(url) or self._version_and_size(url)[0]])
 
-    def _asked_version(self, url: str) -> str:
-        version = self._asked_versions.get(url)
-        if version is None:
-            if len(self._asked_versions) >= _MOST_ANSWERS_KEPT:
-                self._asked_versions.clear()
+        def fetch() -> bytes:
+            content = self._fetch(url, offset, size)
+            stated = size or self._version_and_size(url)[1]
+            if stated not in (0, len(content)):
+                # The file may have been replaced, so a retry asks again.
+                self._details.pop(url, None)
+                raise cut_short(len(content), stated)
+            return content
+
+        return cached_bytes(self._cache_folder, budget, name, fetch)
+
+    def _version_and_size(self, url: str) -> tuple[str, int]:
+        known = self._details.get(url)
+        if known is None:
+            if len(self._details) >= _MOST_ANSWERS_KEPT:
+                self._details.clear()
             with self.request(url) as (file_system, path):
                 details = web.file_details(file_system, path) if is_http(url) else file_system.info(path)
-            version = version_of(details) or self._start
-            self._asked_versions[url] = version
-        return version
+            known = version_of(details) or self._start, stated_size(details)
+            self._details[url] = known
+        return known
 
     def _fetch(self, url: str, offset: int, size: int | None) -> bytes:
         exactly = {"cache_type": "none"} if url.startswith(_READING_AHEAD) else {}

@@ -1,7 +1,8 @@
-"""Works out a remote file's version, which shows whether it has changed, from what its file system reports."""
+"""Works out a remote file's size, and the version that shows whether it has changed, from its file system's report."""
 
 import datetime
 import email.utils
+import errno
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 _MARKS = ("blob_id", "xet_hash", "generation", "ETag", "etag", "Content-MD5", "Digest")
 # HTTP, SFTP and local files, FTP, and others.
 _TIMES = ("Last-Modified", "mtime", "modify", "LastModified", "last_modified")
+# As HTTP and Google Cloud Storage name it.
+_ENCODINGS = ("Content-Encoding", "contentEncoding")
 # How far a server's clock may be from ours, when it does not report its own time.
 _CLOCK_ERROR_SECONDS = 1
 _FINE_TICK_SECONDS = 0.02
@@ -37,6 +40,18 @@ def version_of(details: Mapping[str, Any]) -> str | None:
         return None
     time.sleep(max(0, written + tick - now))
     return f"{details.get('size')} {mark} {written}"
+
+
+def stated_size(details: Mapping[str, Any]) -> int:
+    """Returns 0 if the size is unknown, or is that of an encoding which the client may undo."""
+    size = str(details.get("size"))
+    if not size.isdecimal() or any(details.get(name) not in (None, "", "identity") for name in _ENCODINGS):
+        return 0
+    return int(size)
+
+
+def cut_short(size: int, stated: int) -> OSError:
+    return OSError(errno.EIO, f"the download has {size:,} bytes, but the server states {stated:,}")
 
 
 def _timestamp(value: Any) -> float | None:

@@ -231,6 +231,17 @@ def test_a_transcript_that_could_not_be_read_is_read_again(tmp_path, monkeypatch
     assert texts(tmp_path, "tree") == ["words"]
 
 
+def test_a_link_that_is_pointed_at_training_audio_is_a_leak(tmp_path):
+    for name in "ab":
+        write_audio(tmp_path / f"{name}.wav", 0.25)
+        write_tsv(tmp_path / f"{name}.tsv", [{"id": name, "audio": f"{name}.wav", "duration": 0.25}])
+    own(tmp_path, train="a.tsv", val="b.tsv").setup("fit")
+    (tmp_path / "b.wav").unlink()
+    (tmp_path / "b.wav").symlink_to("a.wav")
+    with pytest.raises(DataError, match="on_leak"):
+        own(tmp_path, train="a.tsv", val="b.tsv").setup("fit")
+
+
 def shard_of(*numbers):
     return tar({f"k{number}.wav": wav(number) for number in numbers})
 
@@ -295,7 +306,7 @@ class EndingEarly(Handler):
     def do_GET(self):
         if self.command == "GET" and self.server.is_broken:
             content = (self.server.folder / self.path[1:]).read_bytes()
-            self.send_whole(content[: content.rindex(b"\n", 0, -1) + 1], {})
+            self.send_whole(content[:-11], {})
         else:
             super().do_GET()
 
@@ -307,6 +318,22 @@ def test_a_download_that_keeps_ending_early_is_refused_and_not_kept(tmp_path):
             opened(server.url, "m.tsv")
         server.is_broken = False
         assert texts(server.url, "m.tsv") == ["x", "x"]
+
+
+def test_audio_whose_download_ends_early_is_not_kept(tmp_path):
+    write_tsv(tmp_path / "m.tsv", [{"id": "a", "audio": "a.wav", "duration": 0.05}])
+    put(tmp_path / "corpus/a.wav", wav(1))
+    with serving(tmp_path / "corpus", EndingEarly, marks=etag, is_broken=True) as server:
+        options = {
+            "val": "m.tsv",
+            "audio_root": server.url,
+            "remote": {"cache_gigabytes": 1},
+            "bad_rows": {"retries": 0},
+        }
+        with pytest.raises(DataError, match=r"a\.wav: the download has 1,633 bytes, but the server states 1,644"):
+            list(own(tmp_path, **options).val_dataloader())
+        server.is_broken = False
+        assert seconds_served(own(tmp_path, **options).val_dataloader()) == {"a": 0.05}
 
 
 def test_an_entry_is_made_again_if_the_cache_is_deleted_under_its_writer(tmp_path):
