@@ -8,7 +8,7 @@ from torchmetrics.text import CharErrorRate, WordErrorRate
 
 from speech_datamodule.recipes.base import ConvolutionStack, ReferenceModel, framed
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
-from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike
 
 _OUTPUT_STEP_SECONDS = 0.04
 
@@ -51,7 +51,13 @@ class CtcModel(ReferenceModel):
         )
 
     def score(self, batch: SpeechToTextBatch) -> dict[str, tuple]:
-        return {} if batch.texts is None else dict.fromkeys(["wer", "cer"], (self.transcribe(batch), batch.texts))
+        if batch.texts is None:
+            return {}
+        references, tokenizer = batch.texts, self._tokenizer()
+        # The model never learns the capitals or punctuation that the normalizer removes.
+        if isinstance(tokenizer, OwnTokenizer):
+            references = list(map(tokenizer.normalize, references))
+        return dict.fromkeys(["wer", "cer"], (self.transcribe(batch), references))
 
     def transcribe(self, batch: SpeechToTextBatch) -> list[str]:
         scores, lengths = self(batch.inputs, batch.input_lengths)

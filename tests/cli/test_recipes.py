@@ -7,7 +7,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule import DataError, TextDataModule, TextToSpeechDataModule
 from speech_datamodule.cli import commands
-from speech_datamodule.recipes.training import train
+from speech_datamodule.recipes.training import reference_model, train
 from tests.corpora import module, write_split
 from tests.kaldi_data import chunk_module, numbered, write_folder
 
@@ -68,3 +68,12 @@ def test_a_pre_empted_run_does_not_exit_as_if_it_had_finished(tmp_path):
     with pytest.raises(SystemExit) as stop:
         fit(module(tmp_path, targets="ctc"), callbacks=[PreEmpted()])
     assert stop.value.code == 128 + signal.SIGTERM
+
+
+def test_error_rates_are_against_the_normalised_text(tmp_path):
+    write_split(tmp_path / "corpus", "train", [0.5], texts=["Red, GREEN"])
+    data = module(
+        tmp_path / "corpus", val="train", targets="ctc", tokenizer={"model_type": "char", "normalizer": "lower"}
+    )
+    (batch,) = data.val_dataloader()
+    assert reference_model(data, {"width": 8, "learning_rate": 0.01}).score(batch)["wer"][1] == ["red, green"]

@@ -29,6 +29,7 @@ from tests.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port, run_ranks
 ROWS = 300
 # Ten rows to a shard.
 SHARDS = f"pack.shard_hours={2 / 3600}"
+CHECKED = [".exclude.txt.written", "exclude.txt", "report.json"]
 
 
 class Ended(NamedTuple):
@@ -133,7 +134,7 @@ def test_three_ranks_on_two_caches_check_as_one_process_does(records):
     command = arguments("check", "data.val=dev", "data.test=absent")
     (alone,), expected = run(command, "s"), taken("check")
     ranks = run(command, "aab")
-    assert taken("check") == expected and sorted(expected) == ["exclude.txt", "report.json"]
+    assert taken("check") == expected and sorted(expected) == CHECKED
     assert [(rank.status, rank.out) for rank in ranks] == [(1, alone.out), (1, ""), (1, "")]
     assert [(one["id"], one["kind"]) for one in json.loads(expected["report.json"])["findings"]] == [
         ("r40", "unreadable"),
@@ -210,7 +211,7 @@ def test_a_check_of_something_else_starts_anew(records, change):
     if change == "manifest":
         write_manifest(Path("corpus/train.jsonl"), records[::-1])
     (ended,) = run(arguments("check", *["data.batching.pad_to_seconds=0.1"] * (change == "setting")), "a")
-    assert sorted(ended.rows) == names(range(ROWS)) and sorted(taken("check")) == ["exclude.txt", "report.json"]
+    assert sorted(ended.rows) == names(range(ROWS)) and sorted(taken("check")) == CHECKED
 
 
 @pytest.mark.long
