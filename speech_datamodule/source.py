@@ -118,7 +118,8 @@ class Source(Options):
         by: The column that `part` hashes. Rows that share a value stay together. None means the id.
         constants: Columns that have the same value in every row, such as `{"language": "fr", "task": "translate"}`.
             They replace the manifest's own, after `where` and `part` have been applied. `language` sets the target
-            language, and the source language too if the two were the same. `channel` picks one channel of every row.
+            language, and the source language too in rows where the two were the same. `channel` picks one channel of
+            every row.
         root: Replaces `data.root` for this source. None uses the DataModule's.
         manifest: Replaces `data.manifest` for this source: a `Manifest`, or a mapping of its options. None uses the
             DataModule's.

@@ -16,6 +16,7 @@ from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildCo
 from speech_datamodule.loading.containers import map_tensors
 from speech_datamodule.loading.transport import in_shared_memory
 from speech_datamodule.reporting import log
+from speech_datamodule.resume.own_settings import names_in_code
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.storage.clips import are_as_declared
@@ -100,7 +101,11 @@ class GuardedBuilder(TaskBuilder):
     def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
         name = type(self.task).__name__
         if self._expects_front_end and not any(row.has_used_front_end for row, _ in loaded):
-            log.warning("data.augment and data.transforms do nothing unless %s.load calls row.features.", name)
+            problem = f"data.augment and data.transforms do nothing unless {name}.load calls row.features."
+            # A task may call it for some rows only.
+            if "features" not in names_in_code(self.task):
+                raise SettingsError(f"{problem} Call it there, or remove those settings.")
+            log.warning("%s", problem)
         self._expects_front_end = False
         self._require_within_cap(loaded)
         seed_globals(next(self.context.draws(order))[1].generator("global generators of the batch"))

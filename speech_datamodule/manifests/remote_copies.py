@@ -28,7 +28,6 @@ from speech_datamodule.urls import is_http, name_in
 _COPY_VERSION = 2
 _DOWNLOADS_AT_ONCE = 8
 _BLOCK_BYTES = 1 << 20
-_ABSENT_NAME = "speech-datamodule-has-no-such-file"
 _GZIP_START = b"\x1f\x8b"
 
 
@@ -54,7 +53,7 @@ class Copies:
         urls = list(dict.fromkeys(urls))
         present = [url for url, is_there in zip(urls, self._listings.each(exists, urls), strict=True) if is_there]
         if denied:
-            self._accept_as_absent(folder, ", ".join(sorted(denied)))
+            self._accept_as_absent(folder, ", ".join(sorted(denied)), present)
         fetched = map_in_order(self._copy, present, min(_DOWNLOADS_AT_ONCE, self._listings.files.options.concurrency))
         copies = dict(zip(map(name_in, present), fetched, strict=True))
         content = {name: copy.name for name, copy in copies.items()} | dict.fromkeys(subfolders, "")
@@ -69,11 +68,15 @@ class Copies:
                 (mirror / name).symlink_to(os.path.relpath(copy, mirror))
         return mirror
 
-    def _accept_as_absent(self, folder: str, names: str) -> None:
-        """Some servers deny a file that they lack. Otherwise it exists, and reading on would give other rows."""
-        with contextlib.suppress(DeniedError):
-            self._listings.details(posixpath.join(folder, _ABSENT_NAME))
+    def _accept_as_absent(self, folder: str, names: str, present: Sequence[str]) -> None:
+        """Some servers deny a file that they lack. Otherwise it may exist, and reading on would give other rows."""
+        if not self._listings.denies_what_it_lacks(folder):
             raise ManifestError(f"Access to {names} in {folder} is denied. Get permission to read them.")
+        if len(present) == 1 and self._listings.files.is_signed(present[0]):
+            raise ManifestError(
+                f"{present[0]} is read with {names}, if they exist, but its signature does not open them. Give a "
+                "signature for the whole folder, or copy the files here and set data.audio_root."
+            )
         log.warning("%s denies access to files that it lacks, so %s are taken to be absent.", folder, names)
 
     def _copy(self, url: str) -> Path:

@@ -58,6 +58,8 @@ def find_split(listings: Listings, url: str, scps: Sequence[str], wanted_format:
             if _is_there(listings, candidate):
                 return _of_files(candidate, expand_braces(candidate))
         except DeniedError as error:
+            if candidate != url and not listings.denies_what_it_lacks(posixpath.dirname(candidate)):
+                raise
             # A web server denies a folder that has no index page.
             if candidate != url or len(candidates) == 1:
                 denials.append(error)

@@ -13,7 +13,7 @@ import numpy as np
 from speech_datamodule.errors import CheckpointError, SettingsError
 from speech_datamodule.options import Options
 from speech_datamodule.resume.secrets import HIDDEN, hiding_secrets, is_secret_field
-from speech_datamodule.urls import is_url, without_secrets
+from speech_datamodule.urls import is_url, without_secrets, without_signature
 
 FORMAT_KEY = "speech_datamodule_format"
 # A state is marked with the earliest format that can hold it.
@@ -40,6 +40,10 @@ def describe(value: Any, *, with_files: bool = True) -> Any:
     if is_built_in_option_group(type(value)):
         names = [field.name for field in dataclasses.fields(value) if with_files or field.name not in value.files]
         fields = {name: describe(getattr(value, name), with_files=with_files) for name in names}
+        for name in value.files:
+            # Under a root that is a URL, a relative path may be signed too.
+            if isinstance(fields.get(name), str):
+                fields[name] = without_signature(fields[name])
         return {"_group": type(value).__name__, **fields}
     if isinstance(value, SavedByFields):
         return _describe_task(value, is_for_rebuilding=with_files)

@@ -78,7 +78,7 @@ def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozense
     else:
         # Objects from the standard library, such as a logger, a file or a lock, hold no settings.
         is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not callable(value)
-        found, mentioned = getattr(value, "__name__", type(value).__name__), _names_in_code(value)
+        found, mentioned = getattr(value, "__name__", type(value).__name__), names_in_code(value)
         inner = (
             {} if is_standard else {f"{key}.{name}": item for name, item in _public(value, _attributes(value)).items()}
         )
@@ -111,7 +111,7 @@ def _of_array(value: np.ndarray | torch.Tensor) -> str:
     return f"an array of shape {tuple(value.shape)} with the checksum {weighted:.4g}"
 
 
-def _names_in_code(value: Any) -> set[str]:
+def names_in_code(value: Any) -> set[str]:
     owner = getattr(value, "__self__", value)
     functions = (
         [value] if inspect.isfunction(value) else [one for cls in type(owner).__mro__ for one in vars(cls).values()]

@@ -51,6 +51,14 @@ class Listings:
     def is_file(self, url: str) -> bool:
         return (details := self.details(url)) is not None and not is_folder(details)
 
+    def denies_what_it_lacks(self, folder: str) -> bool:
+        """Whether a file that surely does not exist is denied too. If not, a denial shows that a file exists."""
+        try:
+            self.details(f"{folder}/speech-datamodule-has-no-such-file")
+        except DeniedError:
+            return True
+        return False
+
     def version(self, url: str) -> str | None:
         """Returns None if the storage cannot show that the file is unchanged."""
         return version_of(self.details(url) or {})

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 from speech_datamodule.cache import digest
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.options import Options
-from speech_datamodule.reporting import log, name_some
+from speech_datamodule.reporting import name_some
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
 from speech_datamodule.storage.credentials import (
@@ -201,8 +201,8 @@ class RemoteFiles:
         """Returns the URL without its credentials. Requests to it, beside it or under it get them back."""
         parts, public = urlsplit(url), without_secrets(url)
         if public != url:
-            if "?" in url and "?" not in public and f"{public}/" not in self._secrets:
-                _warn_if_wildcard(public, parts.query)
+            if "?" in url and "?" not in public:
+                _refuse_wildcard(public, parts.query)
             scope = public.rpartition("/")[0] if "." in parts.path.rpartition("/")[2] else public.rstrip("/")
             # A pattern's credentials apply to everything under the folder that it starts in.
             scope = re.sub(r"/[^/]*\*.*", "", scope)
@@ -211,6 +211,10 @@ class RemoteFiles:
             # A signature is valid for one file only, so each URL also keeps its own, whatever its neighbours have.
             self._secrets[f"{scope}/"] = self._secrets[f"{public}/"] = secret
         return public
+
+    def is_signed(self, url: str) -> bool:
+        """Whether this very URL was given with a query, which may be valid for no other file."""
+        return bool(self._secrets.get(f"{url}/", ("", ""))[1])
 
     @contextlib.contextmanager
     def request(self, url: str) -> Iterator[tuple[Any, str]]:
@@ -368,14 +372,13 @@ def _is_withheld(remote: Remote, server: str) -> bool:
     return bool(separated(options)[1]) and not is_for_it
 
 
-def _warn_if_wildcard(public: str, query: str) -> None:
-    """The query may still be a secret, so it keeps its meaning and is not shown."""
+def _refuse_wildcard(public: str, query: str) -> None:
+    """Read as a query, it would name another file or folder. It may still be a secret, so it is not shown."""
     if _REST_OF_PATTERN.fullmatch(query):
-        log.warning(
-            "The ? after %s starts the URL's query, so it is not a wildcard and what follows is not part of the path. "
-            "To match one character, %sgive the folder as data.root and the pattern as a relative path.",
-            public,
-            "write %3F in its place, or " if is_http(public) else "",
+        escape = "write %3F in its place, or " if is_http(public) else ""
+        raise SettingsError(
+            f"The ? after {public} starts the URL's query, but seems to be meant as a wildcard. To match one "
+            f"character, {escape}give the folder as data.root and the pattern as a relative path."
         )
 
 

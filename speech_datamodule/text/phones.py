@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from speech_datamodule.errors import RowError
+from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.reporting import name_some
 
 Blank = Literal["syllable", "phone", "none"]
@@ -46,13 +46,20 @@ def phone_ids(
     return [look_up(symbol, ids, "phone") if isinstance(symbol, str) else int(symbol) for symbol in symbols]
 
 
-def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int]) -> str | None:
-    """Lists the phones that will become <unk>, commonest first, as part of a warning. Returns None if none will."""
-    unknown = Counter(phone for phone in phones if isinstance(phone, str) and phone not in ids)
+def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int], place: object) -> str | None:
+    """Returns a warning that lists the phones that will become <unk>, or None. It is an error if most of them will."""
+    counts = Counter(phone for phone in phones if isinstance(phone, str))
+    unknown = Counter({phone: count for phone, count in counts.items() if phone not in ids})
     if not unknown or UNKNOWN not in ids:
         return None
     listed = name_some(phone for phone, _ in unknown.most_common())
-    return f"{unknown.total()} symbol(s) that the model was not trained on, which become {UNKNOWN}: {listed}"
+    found = f"{place} has {unknown.total()} symbol(s) that the model was not trained on"
+    if 2 * unknown.total() > counts.total():
+        raise SettingsError(
+            f"{found}, out of {counts.total()}: {listed}. Write it as the training data is written, with symbols "
+            f"such as {name_some(name for name in ids if name not in (BLANK, UNKNOWN))}, or set data.tokens."
+        )
+    return f"{found}, which become {UNKNOWN}: {listed}."
 
 
 def blank_in(rows: Sequence[Sequence[int]], blank_id: int) -> Blank:

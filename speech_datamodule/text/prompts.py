@@ -146,11 +146,22 @@ class PromptEncoder:
                         f"{table.describe(index)}: its prompt has {part[:80]}, which is not in the vocabulary. "
                         f"{hint}Fix the row's columns or data.prompt."
                     )
-        if "\\n" in self.prompt.template:
-            return "data.prompt has a backslash and an n, not a line break. In a shell, quote the override as $'...'."
         first = self.encode(values_of(table, columns, 0))
         if tokenizer.unk_id in first and tokenizer.unk_id not in (tokenizer.eos_id, tokenizer.pad_id):
             return f"{table.describe(0)}: the tokenizer cannot encode all of its prompt, which gets unknown tokens."
+        return None
+
+    def slip(self, table: Table) -> str | None:
+        """Says what is almost surely a mistake in the template, unless a model has already been trained with it."""
+        tokenizer = self._tokenizer
+        if "\\n" in self.prompt.template:
+            return (
+                "data.prompt has a backslash and an n, not a line break. In a shell, quote the override as $'...'. "
+                "If you mean those two characters, put them in a column, such as one of a source's constants."
+            )
+        if not isinstance(tokenizer, OwnTokenizer):
+            return None
+        first = self.encode(values_of(table, self.prompt.columns_in(table), 0))
         if first[:1] == [tokenizer.decoder_start_id] and first[0] not in (tokenizer.bos_id, tokenizer.eos_id):
             return "data.prompt starts with the decoder's start token, so prev_output_tokens has it twice. Remove it."
         return None

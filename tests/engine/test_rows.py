@@ -244,9 +244,9 @@ def test_augmentation_is_for_training_and_each_view_has_its_own(root):
     assert all(torch.equal(clean, second) for clean, *_, second in next(iter(data.val_dataloader())))
 
 
-def test_augmentation_that_the_task_never_applies_is_warned_of(root, caplog):
-    list(task_module(root, augment="specaugment").train_dataloader())
-    assert caplog.text.count("do nothing unless Enhance.load calls row.features") == 1
+def test_augmentation_that_the_task_never_applies_is_refused(root):
+    with pytest.raises(DataError, match=r"do nothing unless Enhance\.load calls row\.features"):
+        list(task_module(root, augment="specaugment").train_dataloader())
 
 
 def test_a_kaldi_folder_gives_its_audio_and_a_fairseq_manifest_its_own_column_names(tmp_path):

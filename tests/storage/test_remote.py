@@ -263,6 +263,24 @@ def test_a_denied_file_beside_a_manifest_is_not_taken_to_be_absent(tmp_path):
         chunk_module(server.url).setup("fit")
 
 
+def test_a_denied_manifest_and_files_that_a_signature_leaves_out_may_exist(root):
+    class Denying(Handler):
+        def do_GET(self):
+            self.send_error(403) if self.path == "/train.tsv" else super().do_GET()
+
+        do_HEAD = do_GET
+
+    (root / "kaldi").mkdir()
+    (root / "kaldi/wav.scp").write_text("a train_0.wav\n")
+    (root / "train.csv").write_text("audio,text\ntrain_0.wav,a\n")
+    with serving(root, Denying) as server:
+        with pytest.raises(DataError, match=r"train.tsv: access is denied"):
+            by_id(server.url, "train")
+        server.query = "signature={name}"
+        with pytest.raises(DataError, match=r"segments.* its signature does not open them"):
+            by_id(None, f"{server.url}/kaldi/wav.scp?signature=wav.scp")
+
+
 def test_storage_options_can_be_keyed_by_protocol(root):
     options = {"endpoint_url": "http://127.0.0.1:1"}
     with serving(root) as server:

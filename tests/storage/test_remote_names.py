@@ -66,28 +66,27 @@ def test_a_missing_file_is_named_and_is_not_taken_for_another(tmp_path, name):
     assert str(refusal.value).startswith(f"{name}: there is no such file")
 
 
-def test_a_question_mark_in_a_full_url_is_explained_and_both_remedies_work(tmp_path, caplog):
-    for level in (1, 2):
-        put(tmp_path / f"spk{level}/a.wav", wav(level))
+def test_a_question_mark_in_a_full_url_is_refused_and_both_remedies_work(tmp_path):
+    for level, name in enumerate(("spk", "spk1", "spk2")):
+        put(tmp_path / name / "a.wav", wav(level))
     with serving(tmp_path, lists=True) as server:
         for url in (server.url, f"file://{tmp_path}"):
-            with pytest.raises(DataError, match="/spk"):
-                AudioDataModule(train=f"{url}/spk?/*").plan()
-            (warning,) = (message for message in caplog.messages if "wildcard" in message)
-            assert warning.startswith(f"The ? after {url}/spk starts") and ("%3F" in warning) == (url == server.url)
-            caplog.clear()
+            with pytest.raises(DataError, match=rf"^The \? after {url}/spk starts") as refusal:
+                AudioDataModule(train=f"{url}/spk?/*")
+            assert ("%3F" in str(refusal.value)) == (url == server.url)
             assert levels(url, "spk?/*") == [1, 2]
         assert levels(None, f"{server.url}/spk%3F/*") == levels(None, f"file://{tmp_path}/spk?/a.wav") == [1, 2]
-    assert "wildcard" not in caplog.text
 
 
-def test_only_a_query_that_looks_like_a_pattern_gets_that_warning(tmp_path, caplog):
-    patterns = ["s?.tar", "s??.tar", "spk?", "a?b.wav?key=hunter2"]
+def test_only_a_query_that_looks_like_a_pattern_is_refused(tmp_path):
     with serving(tmp_path) as server:
-        for name in (*patterns, "a.tsv?hunter2", "a.tsv?key=hunter2.tsv", "*.tar?key=hunter2*"):
-            caplog.clear()
-            AudioDataModule(train=f"{server.url}/{name}")
-            assert ("wildcard" in caplog.text) == (name in patterns) and "hunter2" not in caplog.text
+        for name in ("s?.tar", "s??.tar", "spk?", "a?b.wav?key=hunter2"):
+            with pytest.raises(DataError, match="wildcard") as refusal:
+                AudioDataModule(train=f"{server.url}/{name}")
+            assert "hunter2" not in str(refusal.value)
+        for name in ("a.tsv?hunter2", "a.tsv?key=hunter2.tsv", "*.tar?key=hunter2*"):
+            data = AudioDataModule(train=f"{server.url}/{name}")
+            assert data.split_names("train") == [f"{server.url}/{name.partition('?')[0]}"]
 
 
 def test_a_relative_paths_signature_is_not_shown(tmp_path):

@@ -137,6 +137,13 @@ def test_other_protocols_keep_their_credentials_too(tmp_path, monkeypatch, root,
         assert own[secret] == "hunter2" and secret not in other and other["timeout"] == 5
 
 
+def test_the_signature_of_a_relative_file_in_an_option_is_sent_and_not_saved(tmp_path, servers):
+    own = servers[0]
+    put(tmp_path / "m.tsv", table_of("a.wav"))
+    ids(data := AudioDataModule(root=own.url, train="m.tsv", augment=Noise(manifest="m.tsv?sig=hunter2"), **HERE))
+    assert "/m.tsv?sig=hunter2" in "".join(own.heard) and "hunter2" not in f"{data.state_dict()} {data.hparams}"
+
+
 def json_lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 

@@ -1,6 +1,7 @@
 import pytest
 
 from speech_datamodule import DataError, Source, SpeechToTextDataModule, compose_datamodule
+from speech_datamodule.text.prompts import PromptEncoder
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.packing import pack
 from tests.corpora import module, only_batch, varied, write_split, write_tsv
@@ -127,9 +128,17 @@ def test_check_finds_a_wrong_prompt_and_a_row_past_the_padding(root, theirs, tmp
     assert "error: prompt" in summary and "Did you mean '<|translate|>'" in summary and "warning: too long" in summary
 
 
-def test_a_backslash_and_an_n_is_pointed_out(root, theirs, caplog):
-    only_batch(prompted(root, r"a\nb").train_dataloader())
-    assert "not a line break" in caplog.text
+@pytest.mark.parametrize(("prompt", "said"), [(r"a\nb", "not a line break"), ("<|startoftranscript|>a", "twice")])
+def test_a_slip_in_the_prompt_is_refused_unless_the_model_was_trained_with_it(root, theirs, monkeypatch, prompt, said):
+    with pytest.raises(DataError, match=said):
+        fit(prompted(root, prompt), max_steps=1)
+    with pytest.raises(DataError, match=said):
+        prompted(root, prompt, train=None, val="train").val_dataloader()
+    with monkeypatch.context() as as_released:
+        as_released.setattr(PromptEncoder, "slip", lambda *_: None)
+        fit(prompted(root, prompt), max_epochs=1, callbacks=[SaveAt(root)])
+    trainer(max_epochs=2).fit(model := Recorder(), prompted(root, prompt), ckpt_path=root / "1-on_train_batch_end.ckpt")
+    assert len(model.batches()) == 1
 
 
 def test_a_constant_reaches_the_prompt_of_a_pack(root, theirs, tmp_path):

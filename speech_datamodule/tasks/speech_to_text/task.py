@@ -169,6 +169,7 @@ class SpeechToText(FrontEndTask):
         engine, limits = split.engine, split.engine.run.filter
         for table in split.corpus.tables:
             require_text(table)
+        self._refuse_slip_in_prompt(split)
         rules, tokens = split.filter_rules(), None
         if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:
             is_limited = limits.max_tokens or limits.ctc_subsampling or engine.run.batching.caps_tokens
@@ -184,10 +185,16 @@ class SpeechToText(FrontEndTask):
         return split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(engine)), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
+        if not (split.engine.reader.splits["train"] or split.engine.store.are_assets_restored):
+            self._refuse_slip_in_prompt(split)
         tokens = None
         if split.engine.run.batching.caps_tokens and (split.corpus.has("text") or self._prompt):
             tokens = self._token_counts(split)[0]
         return split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split.engine)))
+
+    def _refuse_slip_in_prompt(self, split: Split) -> None:
+        if self._prompt:
+            split.refuse(PromptEncoder(self._prompt, self.tokenizer(split.engine)).slip(split.corpus.tables[0]))
 
     def _token_counts(self, split: Split, samples: bool = False) -> np.ndarray:
         targets, prompts = self._targets_of(split, samples), self._prompts_of(split)

@@ -146,12 +146,13 @@ class TextToSpeechDataModule(BaseDataModule):
 
         Args:
             text: The text. If the model was trained on phones, give phones with spaces between them. A symbol that
-                training lacked becomes `<unk>`, with a warning.
+                training lacked becomes `<unk>`, with a warning. If most of them would, that is an error.
         """
         speller = self._assets.speller()
         symbols = speller.symbols(text)
-        if unknown := unknown_phones(symbols, speller.ids):
-            log.warning("The text %r has %s.", text[:60], unknown)
+        warning = unknown_phones(symbols, speller.ids, f"The text {text[:60]!r}")
+        if warning:
+            log.warning("%s", warning)
         try:
             return speller.encode(symbols)
         except RowError as error:

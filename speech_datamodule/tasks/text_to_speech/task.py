@@ -53,8 +53,7 @@ class TextToSpeech(BuiltInTask):
         assets, table = SynthesisAssets(split.engine), split.corpus.tables[0]
         if not split.is_training:
             symbols = (symbol for record in assets.records(split.kept.corpus) for symbol in record.get("phones", ()))
-            if unknown := unknown_phones(symbols, assets.symbols()["ids"]):
-                split.engine.store.tell(f"{table.manifest} has {unknown}.")
+            split.engine.store.tell(unknown_phones(symbols, assets.symbols()["ids"], table.manifest))
         return TextOnly().for_split(split, source) if table.facts.is_text_only else super().for_split(split, source)
 
     def prepare(self, split: Split, source: RowSource) -> None:
