@@ -6,23 +6,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning.past import past_engine, places_of
-from speech_datamodule.resume.checkpoint import rebuild, with_later_options
-from speech_datamodule.resume.fingerprint import of_training, setting_differences
+from speech_datamodule.resume.checkpoint import rebuild
 from speech_datamodule.resume.history import History, period_of, taken_at
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.schedule import Position
 
 
 class Seen(NamedTuple):
-    """A batch that one rank saw. `warning` says what has changed since then, if the step still has the same rows."""
+    """A batch that one rank saw."""
 
     rank: int
     order: WorkOrder
     engine: Engine
-    warning: str
 
 
 class Replay:
@@ -43,12 +40,12 @@ class Replay:
         for number, batch in taken_at(self._stretches, step):
             stretch = self._stretches[number]
             try:
-                (engine, warning), size = self._engine(stretch.period), stretch.world_size
+                engine, size = self._engine(stretch.period), stretch.world_size
                 orders = engine.schedule().rest(self._start(number), size).orders
             except DataError as error:
                 cause = str(error).replace("from_checkpoint(", "replay(")
                 raise CheckpointError(f"Step {step} cannot be replayed. {cause}") from error
-            seen += [Seen(rank, orders[batch * size + rank], engine, warning) for rank in range(size)]
+            seen += [Seen(rank, orders[batch * size + rank], engine) for rank in range(size)]
         return seen
 
     def _start(self, number: int) -> Position:
@@ -66,23 +63,23 @@ class Replay:
             if before < 0 or self._stretches[before].start.epoch != start.epoch:
                 raise CheckpointError("Its epoch began before steps were recorded. Use a checkpoint from that epoch.")
             stretch = self._stretches[before]
-            engine, end = self._engine(stretch.period)[0], dataclasses.replace(stretch, start=self._start(before)).end
+            engine, end = self._engine(stretch.period), dataclasses.replace(stretch, start=self._start(before)).end
             present = engine.served_rows().to_state(engine.schedule(), end)
         return dataclasses.replace(start, earlier=start.earlier | {"entries": present["entries"]})
 
-    def _make_engine(self, number: int) -> tuple[Engine, str]:
+    def _make_engine(self, number: int) -> Engine:
         period, given = self._periods[number], self._given
         own = {name: value for name, value in given.items() if _is_users_own(period["settings"].get(name))}
         places = [places_of(given), places_of(self._state["settings"]) | places_of(given)]
         choices = [*(own | one for one in places), given]
         distinct = [one for place, one in enumerate(choices) if one not in choices[:place]]
         engine, changes = past_engine(self._cls, period, self._state, distinct)
-        if changes and not _has_same_batches(engine, period["fingerprint"]):
+        if changes:
             raise CheckpointError(
                 f"The data of that step has since changed: {changes}. Put the earlier files back, or give a copy of "
                 "them as data.root."
             )
-        return engine, changes and f"The data of that step has since changed: {changes}. The rows are the same."
+        return engine
 
 
 def _change(earlier: Mapping[str, Any] | None) -> tuple[int, int] | None:
@@ -96,17 +93,3 @@ def _is_users_own(described: Any) -> bool:
     except CheckpointError:
         return True
     return False
-
-
-def _has_same_batches(engine: Engine, saved: Mapping[str, Any]) -> bool:
-    """Whether only the rows' content differs, such as a corrected transcript."""
-    tables, plan = engine.reader.tables("train"), of_training(engine.training())
-    deciding = ("id", "source_language", "target_language", "speaker", "label")
-    if engine.run.batching.needs_tokens or engine.mixing.columns or not engine.is_speech:
-        return False
-    if setting_differences(with_later_options(saved["settings"]), Record(engine).fingerprint("train")["settings"]):
-        return False
-    if len(tables) != len(saved["data"]) or not plan.items() <= saved["plan"].items():
-        return False
-    pairs = ((table, one["columns"]) for table, one in zip(tables, saved["data"], strict=True))
-    return all(table.digest(name) == before[name] for table, before in pairs for name in deciding if name in before)

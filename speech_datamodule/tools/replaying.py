@@ -8,7 +8,6 @@ from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning.replay import Replay, Seen
 from speech_datamodule.options import PathLike, checked
 from speech_datamodule.outputs import Kind, Output, require_replaceable, write_outputs
-from speech_datamodule.reporting import log
 from speech_datamodule.resume.checkpoint import require_format
 from speech_datamodule.resume.checkpoint_files import read_plain, require_states, with_tied_remote
 from speech_datamodule.tasks.audio.datamodule import AudioDataModule
@@ -33,9 +32,8 @@ _IDS = Kind("a list of ids as replay wrote it", is_signed=True)
 def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any]]:
     """Rebuilds the batches that every rank trained on at one optimizer step.
 
-    The settings come from the checkpoint. If the manifests of that step have changed since, it says how: it continues
-    with a warning if only the text differs, and otherwise stops. Editing the exclude file does no harm. Audio that was
-    changed in place is not detected. See docs/long-runs.md.
+    The settings come from the checkpoint. If the manifests of that step have changed since, it stops and says how.
+    Editing the exclude file does no harm. Audio that was changed in place is not detected. See docs/long-runs.md.
 
     Args:
         ckpt_path: Any checkpoint that was saved after that step, whatever resumes and changes came between.
@@ -61,11 +59,10 @@ def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], outpu
     require_replaceable(output, _PAGE)
     seen = _seen_at(ckpt_path, step, given)
     ids = [name for one in seen for name in _lines_for(one)]
-    warnings = [page.section("Warning", page.tag("p", text)) for text in {one.warning for one in seen} - {""}]
     listed = output.with_name(f"{output.stem}.ids.txt")
     lines = "".join(f"{name}\n" for name in dict.fromkeys(ids)).encode()
     require_replaceable(listed, _IDS, [file for one in seen for file in exclude_files(one.engine)], lines)
-    document = page.document(f"Step {step}", [*warnings, *_sections(seen)])
+    document = page.document(f"Step {step}", list(_sections(seen)))
     write_outputs(Output(output, _PAGE, document.encode()), Output(listed, _IDS, lines))
     ranks = len({one.rank for one in seen})
     return (
@@ -89,8 +86,6 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
         require_format(state, state["kind"])
         replays.append(Replay(next(cls for cls in _CLASSES if cls.__name__ == state["kind"]), state, given))
     if seen := [one for found in replays for one in found.seen_at(step)]:
-        for warning in {one.warning for one in seen} - {""}:
-            log.warning("%s", warning)
         return seen
     if not (steps := replays[0].recorded_steps()):
         raise CheckpointError(
@@ -105,7 +100,7 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
 
 def _sections(seen: list[Seen]) -> Iterator[page.Html]:
     seconds_left = float(_MOST_SECONDS_SHOWN)
-    for place, (rank, order, engine, _) in enumerate(seen):
+    for place, (rank, order, engine) in enumerate(seen):
         corpus, rows = engine.reader.training_corpus(), []
         lengths = engine.first_split().seconds[order.rows].tolist() if engine.is_speech else [0.0] * len(order.rows)
         for index, (row, seconds) in enumerate(zip(order.rows.tolist(), lengths, strict=True)):

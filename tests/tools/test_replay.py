@@ -64,11 +64,12 @@ def test_steps_before_an_edit_of_the_exclude_file_and_a_move_are_replayed(root, 
     assert_same_batches(replayed(path, [3], root=root.rename(tmp_path / "again")), batches[3:4])
 
 
-def test_a_step_whose_data_has_changed_says_so(root, tmp_path, caplog):
+def test_a_step_whose_data_has_changed_says_so(root, tmp_path):
     batches = run(data(root), path := tmp_path / "a.ckpt", max_steps=3)
-    rows = write_split(root, "train", varied(24), texts=["red"] * 24)
-    assert ids_of(replayed(path, [1])) == batches[1].ids
-    assert "has since changed: the manifest train differs in its text column" in caplog.text
+    write_split(root, "train", varied(24), texts=["red"] * 24)
+    with pytest.raises(DataError, match="has since changed: the manifest train differs in its text column"):
+        replayed(path, [1])
+    rows = write_split(root, "train", varied(24))
     write_tsv(root / "train.tsv", rows[1:])
     with pytest.raises(DataError, match="has since changed: the manifest train had 24 rows and has 23"):
         replayed(path, [1])
