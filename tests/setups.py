@@ -113,10 +113,8 @@ def write_corpus(root, setup):
     bad_validation = BAD_VALIDATION_ROWS if setup.bad_rows else ()
     for name, count, bad in (("train", setup.rows, setup.bad_rows), ("dev", VALIDATION_ROWS, bad_validation)):
         np.save(root / f"{name}.npy", np.random.default_rng(count).random((frames, 4), np.float32))
-        rows = [
-            {"id": row, "audio": "missing.npy" if row in bad else f"{name}.npy", "n_frames": frames, "tgt_text": "a"}
-            for row in range(count)
-        ]
+        files = [f"missing-{name}.npy" if row in bad else f"{name}.npy" for row in range(count)]
+        rows = [{"id": row, "audio": file, "n_frames": frames, "tgt_text": "a"} for row, file in enumerate(files)]
         write_tsv(root / f"{name}.tsv", rows)
 
 

@@ -34,11 +34,13 @@ def test_a_random_setup_gives_the_expected_steps_rows_and_validations(tmp_path, 
             break
         source = path
     assert set(skipped) == {expected.skipped}
-    if not expected.have_ranks_changed:
+    accumulates = setup.options["accumulate_grad_batches"] > 1
+    # Lightning clears the gradients of a step that takes the iterator by a count that starts again at a resume.
+    if not expected.have_ranks_changed and not (accumulates and setup.step_takes_iterator):
         whole = Launch(launch.ranks, 0, None, 0)
         unbroken = [result[-1] for result in run_ranks(whole.ranks, run_launch, root, setup, whole, None, None)]
         # Half-accumulated gradients are saved as their mean over the ranks, which rounds differently.
-        is_rounded = whole.ranks > 1 and setup.options["accumulate_grad_batches"] > 1
+        is_rounded = whole.ranks > 1 and accumulates
         assert list(weights) == pytest.approx(unbroken, rel=1e-5 * is_rounded, abs=0) and unbroken[0] != 1
 
 
