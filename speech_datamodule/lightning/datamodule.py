@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.as_trained import AsTrained
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.lightning.internals import checkpoint_to_resume, is_scaling_batch_size, running_stage
 from speech_datamodule.lightning.loader import PlannedLoader, make_loader
@@ -49,7 +49,12 @@ class BaseDataModule(ConfiguredDataModule):
         stage = running_stage(self.trainer)
         if self._engine.store.are_assets_restored and stage is None:
             return
-        self._prepare(_ROLES_OF_STAGE[stage] if stage else ROLES)
+        try:
+            self._prepare(_ROLES_OF_STAGE[stage] if stage else ROLES)
+        except (ManifestError, SettingsError):
+            # The other ranks would see only a lost connection. `setup` raises this again, on all of them.
+            if not (self.trainer and stage and self.trainer.world_size > 1):
+                raise
 
     def setup(self, stage: str | None = None) -> None:
         roles = _ROLES_OF_STAGE[getattr(stage, "value", stage)] if stage else ROLES

@@ -2,6 +2,7 @@
 
 import dataclasses
 import uuid
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -52,6 +53,8 @@ class Follower(Callback):
         # The Trainer's `global_step` when the latest batch began.
         self._step = 0
         self._loop_state = LoopState()
+        # Called once, when the next step of validation or testing ends.
+        self.after_evaluation_step: Callable[[Trainer], None] | None = None
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Follower":
@@ -161,6 +164,14 @@ class Follower(Callback):
         self._compare_ranks(trainer)
         if internals.running_stage(trainer) == "fit":
             self._seed_model(trainer, "validation")
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        check = self.after_evaluation_step
+        self.after_evaluation_step = None
+        if check:
+            check(trainer)
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._compare_ranks(trainer)

@@ -42,6 +42,10 @@ _USED_NAMES = (
     "_signal_connector._original_handlers",
     "_signal_connector._slurm_sigusr_handler_fn",
 )
+_SHARDING_CLASSES = (
+    *("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"),
+    *("FSDPModule", "FullyShardedDataParallel"),
+)
 _USED_SAVER_NAMES = ("_every_n_train_steps", "_last_global_step_saved")
 _USED_FETCHER_NAMES = ("_data_fetcher.fetched", "_data_fetcher.done", "_combined_loader._mode")
 
@@ -96,8 +100,9 @@ def ranks_of(trainer: Trainer) -> Ranks:
 
 def shards_model(trainer: Trainer) -> bool:
     """Whether a rank may need the others for a forward pass."""
-    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
-    return bool(kinds & {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"})
+    # A model may also shard itself, under any strategy.
+    classes = {type(trainer.strategy), *map(type, trainer.lightning_module.modules())}
+    return any(parent.__name__ in _SHARDING_CLASSES for kind in classes for parent in kind.__mro__)
 
 
 def running_stage(trainer: Trainer | None) -> str | None:
@@ -128,6 +133,13 @@ def settled_metrics(trainer: Trainer) -> dict[str, Any]:
 def epoch_results(trainer: Trainer) -> Any:
     """What training has logged in this epoch, by hook and name."""
     return trainer.fit_loop.epoch_loop._results
+
+
+def current_results(trainer: Trainer) -> list[Any]:
+    """What the running loop has logged for its current loader."""
+    if trainer._results is None:
+        return []
+    return [result for _, result in trainer._results.valid_items()]
 
 
 def is_finding_learning_rate(trainer: Trainer) -> bool:

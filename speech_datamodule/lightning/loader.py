@@ -1,5 +1,6 @@
 """The DataLoader that every DataModule returns."""
 
+import dataclasses
 import functools
 import operator
 import time
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from speech_datamodule.errors import DataError
 from speech_datamodule.lightning.preemption import shield_worker
-from speech_datamodule.lightning.samplers import RankSampler
+from speech_datamodule.lightning.samplers import EvaluationSampler, RankSampler
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.builder import BatchBuilder, BatchResult
 from speech_datamodule.loading.equal_steps import with_equal_steps
@@ -19,6 +20,7 @@ from speech_datamodule.loading.skips import SetPass
 from speech_datamodule.loading.workers import fetched, loader_arguments
 from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.cursors import Pass
+from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.stalls import each_watched
 
 _MOST_IDS_NAMED = 32
@@ -55,8 +57,10 @@ class PlannedLoader(DataLoader):
         results = self._checked(
             fetched(self._get_iterator if current.is_peek else super().__iter__), current, counted_as
         )
-        if not rank_sampler.is_training and tracker.engine.run.on_error == "skip" and rank_sampler.num_replicas > 1:
-            results = with_equal_steps(results, current.orders, rank_sampler.builder())
+        may_lose_steps = tracker.engine.run.on_error == "skip" and rank_sampler.num_replicas > 1
+        if may_lose_steps and isinstance(rank_sampler, EvaluationSampler):
+            builder = rank_sampler.builder()
+            results = with_equal_steps(results, current.orders, builder, rank_sampler.report_missing_steps)
         is_trained_on, seeds_model = rank_sampler.is_training and not current.is_peek, tracker.engine.run.seed_model
         asked_at = time.perf_counter()
         for step, built in enumerate(built for built in results if built.batch is not None):
@@ -70,6 +74,11 @@ class PlannedLoader(DataLoader):
             yield built.batch
             asked_at = time.perf_counter()
         current.finished()
+
+    @property
+    def _index_sampler(self) -> "_Indices":
+        """What torch's iterators read. The public samplers refuse, since a pass needs all of `__iter__`."""
+        return _Indices(self.rank_sampler)
 
     def state_dict(self) -> dict[str, Any]:
         """The DataModule's state. Empty under a Trainer, where it is saved elsewhere in the checkpoint."""
@@ -124,6 +133,17 @@ class PlannedLoader(DataLoader):
                         f"The latest bad row was {last_problem}"
                     )
             yield built
+
+
+@dataclasses.dataclass
+class _Indices:
+    sampler: RankSampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[list[WorkOrder]]:
+        return ([order] for order in self.sampler.orders)
 
 
 def make_loader(rank_sampler: RankSampler) -> PlannedLoader:

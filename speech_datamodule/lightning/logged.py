@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from speech_datamodule.lightning.internals import epoch_results, settled_metrics
+from speech_datamodule.lightning.internals import current_results, epoch_results, settled_metrics
 
 
 def latest_values(trainer: Trainer, *, is_epoch_over: bool) -> dict[str, float]:
@@ -27,6 +27,20 @@ def restore_values(trainer: Trainer, values: dict[str, float]) -> None:
 def has_monitored_values(trainer: Trainer) -> bool:
     monitored = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
     return monitored <= settled_metrics(trainer).keys()
+
+
+def synced_at_each_step(trainer: Trainer) -> str | None:
+    """Returns the name of such a value, if the current loader has one."""
+    return next((meta.name for meta in _synced(trainer) if meta.on_step), None)
+
+
+def summed_over_ranks(trainer: Trainer) -> str | None:
+    return next((meta.name for meta in _synced(trainer) if meta.is_sum_reduction), None)
+
+
+def _synced(trainer: Trainer) -> list[Any]:
+    metas = [result.meta for result in current_results(trainer) if result.is_tensor]
+    return [meta for meta in metas if meta.sync.should and not meta.sync.rank_zero_only]
 
 
 def sums(trainer: Trainer) -> dict[str, tuple[float, int]]:

@@ -76,9 +76,15 @@ def _reason_to_start_again(loop: FitLoop, trackers: Sequence["Tracker"]) -> str 
         if (ahead := cursor.saved.get("fetched_ahead", 0)) > 1 + (None in lengths) and tracker.steps() not in lengths:
             if None not in lengths:
                 return "the training loader is wrapped in something that takes more than one batch for a step"
+            # A wrapper that joins batches is ahead by at least one for each step. One that prefetches keeps its lead.
+            if ahead >= cursor.offset:
+                return (
+                    f"the training loader's wrapper, which has no __len__, had taken {ahead} batches more than its "
+                    f"{cursor.offset} step(s), so it may be joining batches and not prefetching them"
+                )
             log.warning(
-                "The training loader's wrapper had taken %d batches more than there were steps. Those batches are "
-                "served again. That is right if the wrapper only prefetches, but repeats rows if it joins batches.",
+                "The training loader's wrapper had prefetched %d batches, which are served again. A wrapper must give "
+                "one batch for each of ours.",
                 ahead,
             )
     return None

@@ -4,12 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler
 
-from speech_datamodule.lightning.internals import shards_model
+from speech_datamodule.errors import DataError, SettingsError
+from speech_datamodule.lightning import logged
+from speech_datamodule.lightning.follower import Follower
+from speech_datamodule.lightning.internals import current_request, shards_model
 from speech_datamodule.loading.builder import BatchBuilder
 from speech_datamodule.loading.ranks import Ranks
 from speech_datamodule.loading.skips import SetPass
+from speech_datamodule.reporting import log
 from speech_datamodule.resume.cursors import Pass
 from speech_datamodule.sampling.dealing import deal_evaluation
 from speech_datamodule.sampling.orders import WorkOrder
@@ -30,11 +35,12 @@ class RankSampler(DistributedSampler):
     def __init__(self, tracker: "Tracker", builder: Callable[[], BatchBuilder]) -> None:
         self.tracker, self.builder = tracker, builder
         self.shuffle = self.drop_last = False
-        self._orders: Sequence[WorkOrder] = ()
+        # This rank's part of the latest pass.
+        self.orders: Sequence[WorkOrder] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         # For ddp_spawn. Lazy orders cannot be pickled, and each pass sets its own.
-        return vars(self) | {"_orders": ()}
+        return vars(self) | {"orders": ()}
 
     @property
     def ranks(self) -> Ranks:
@@ -53,7 +59,12 @@ class RankSampler(DistributedSampler):
         return self.steps()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._orders)
+        raise DataError(
+            "This loader has been rebuilt from its dataset and sampler, as Accelerate's prepare and "
+            "skip_first_batches do, and the copy cannot serve its batches. Iterate over the loader that the DataModule "
+            "returned, which already takes its rank's share and resumes by load_state_dict. Leave it out of prepare, "
+            "and move each batch with batch.to(device)."
+        )
 
     def steps(self) -> int:
         """Returns the number of batches in a whole pass on this rank."""
@@ -65,8 +76,8 @@ class RankSampler(DistributedSampler):
     def begin(self) -> tuple[Pass, SetPass]:
         """Starts a pass, and returns this rank's part of it."""
         whole, counted_as = self._next_pass()
-        self._orders = whole.orders[self.rank :: self.num_replicas]
-        return dataclasses.replace(whole, orders=self._orders), counted_as
+        self.orders = whole.orders[self.rank :: self.num_replicas]
+        return dataclasses.replace(whole, orders=self.orders), counted_as
 
     def unchanging(self) -> "RankSampler":
         """Returns a sampler that serves the same batches in every epoch."""
@@ -107,22 +118,66 @@ class EvaluationSampler(RankSampler):
 
     def _dealt(self) -> Sequence[WorkOrder]:
         dealt, trainer = deal_evaluation(self._all_orders, self.num_replicas), self.tracker.running_trainer()
-        is_independent = self._role == "predict" and not (trainer and shards_model(trainer))
-        if len(dealt) >= self.num_replicas or is_independent:
+        is_sharded = trainer is not None and shards_model(trainer)
+        if len(dealt) >= self.num_replicas:
+            if trainer and is_sharded and self._are_steps_unequal(trainer, len(dealt)):
+                raise self._unequal_steps("The model is sharded over the ranks")
+            return dealt
+        if self._role == "predict" and not is_sharded:
             return dealt
         # A rank with no batch would never join the others' metrics. Equal copies leave a mean as it is.
         self.tracker.engine.store.tell(
             f"The evaluation set {self._name} has {len(dealt)} row(s), fewer than the {self.num_replicas} ranks, so "
-            f"every rank gets all of it. Means and rates are exact, but a sum over ranks counts each row "
-            f"{self.num_replicas} times."
+            "every rank gets all of it. Means and rates are exact. Do not add up counts over the ranks."
         )
         return [order for order in self._all_orders for _ in range(self.num_replicas)]
+
+    def _are_steps_unequal(self, trainer: Trainer, batches: int) -> bool:
+        steps, left_over = divmod(batches, self.num_replicas)
+        limit = getattr(trainer, f"limit_{self._role}_batches")
+        return left_over > 0 and not (isinstance(limit, int) and limit <= steps)
+
+    def _unequal_steps(self, reason: str) -> SettingsError:
+        rows = sum(len(order.rows) for order in self._all_orders)
+        return SettingsError(
+            f"{reason}, so they must take equally many steps, or they would hang. But the evaluation set {self._name} "
+            f"has {rows} rows in {len(self._all_orders)} batches, which cannot be split evenly among "
+            f"{self.num_replicas} ranks without repeating a row. Raise the caps in data.batching so that more rows "
+            f"share a batch, or use a number of ranks that divides {rows}."
+        )
+
+    def _check_logging(self, trainer: Trainer) -> None:
+        """Every rank calls this after its first step, so all of them stop together."""
+        batches = len(deal_evaluation(self._all_orders, self.num_replicas))
+        if batches < self.num_replicas:
+            if name := logged.summed_over_ranks(trainer):
+                raise SettingsError(
+                    f"The model logs {name!r} as a sum over the ranks, which would count each row of the evaluation "
+                    f"set {self._name} {self.num_replicas} times. The set has only {batches} row(s), so every rank "
+                    f"gets all of it. Log a mean, add rows, or use at most {batches} rank(s)."
+                )
+        elif self._are_steps_unequal(trainer, batches) and (name := logged.synced_at_each_step(trainer)):
+            raise self._unequal_steps(f"The ranks sync {name!r} at each step (on_step=True)")
+
+    def report_missing_steps(self, steps: int) -> None:
+        problem = (
+            f"Rank {self.rank} has {steps} step(s) fewer than planned in the evaluation set {self._name}, because it "
+            "has too few good rows to make up for the bad ones."
+        )
+        remedy = "Leave the bad rows out with data.filter.exclude; `speech-datamodule check` lists them."
+        trainer = self.tracker.running_trainer()
+        if trainer and (shards_model(trainer) or logged.synced_at_each_step(trainer)):
+            raise DataError(f"{problem} This model needs all the ranks at each step, so they would hang. {remedy}")
+        log.warning("%s Results are right, but a step that waits for other ranks will hang. %s", problem, remedy)
 
     def _notice_trainer(self) -> None:
         self._is_used_by_trainer |= self.tracker.notice_trainer(self._role)
 
     def _next_pass(self) -> tuple[Pass, SetPass]:
         self._notice_trainer()
+        request = current_request()
+        if request and self.num_replicas > 1 and self._role != "predict":
+            Follower.of(request.trainer).after_evaluation_step = self._check_logging
         orders, last = self._dealt(), self._all_orders[-1]
         return Pass(orders), self.tracker.ledger.next_pass(self._name, last.first_draw + len(last.rows))
 

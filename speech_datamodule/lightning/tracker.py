@@ -179,6 +179,18 @@ class Tracker:
         if not state["fingerprint"] or identity(state["fingerprint"]) == self.identity():
             return False
         changes = "; ".join(differences(state["fingerprint"], self._record.fingerprint("train")))
+        self.engine.make_assets()
+        # Corpora that take turns may each have their own statistics, but the model's ids must keep their meaning.
+        own = self.engine.store.assets
+        others = [
+            name for name, saved in state["assets"].items() if name != "statistics" and own.get(name, saved) != saved
+        ]
+        if others and self.engine.run.on_change == "raise":
+            raise CheckpointError(
+                f"The training loader is not the checkpoint's, since {changes or 'its settings differ'}, and the model "
+                f"was not trained with its {' and '.join(others)}. To keep the checkpoint's, call use_checkpoint on "
+                "this DataModule. If it is meant to have its own, set data.on_change=new_epoch."
+            )
         self.engine.store.tell(
             f"The training loader is not the checkpoint's, since {changes or 'its settings differ'}. The Trainer "
             "reloads its loaders, so this is taken as intended, and nothing is restored from the checkpoint."

@@ -5,19 +5,21 @@ A model that syncs at each step would otherwise hang. Repeating a row would chan
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from speech_datamodule.loading.builder import BatchBuilder, BatchResult
-from speech_datamodule.reporting import log
 from speech_datamodule.sampling.orders import WorkOrder
 
 _MOST_BATCHES_HELD = 8
 
 
 def with_equal_steps(
-    results: Iterable[BatchResult], orders: Sequence[WorkOrder], builder: BatchBuilder
+    results: Iterable[BatchResult],
+    orders: Sequence[WorkOrder],
+    builder: BatchBuilder,
+    report_missing: Callable[[int], None],
 ) -> Iterator[BatchResult]:
     """Yields one result for each order. The last batches may be bad, so some good ones are held back to split."""
     held: deque[tuple[BatchResult, WorkOrder]] = deque()
@@ -36,12 +38,7 @@ def with_equal_steps(
             owed -= extra
             yield from _split(oldest, its_order, extra + 1, builder) if extra else [oldest]
     if owed:
-        log.warning(
-            "This rank takes %d evaluation step(s) fewer than planned, because it has too few good rows to make up for "
-            "the bad ones. A model that syncs at each step will hang or abort. Leave the bad rows out with "
-            "data.filter.exclude; `speech-datamodule check` lists them.",
-            owed,
-        )
+        report_missing(owed)
 
 
 def _spare_rows(built: BatchResult) -> int:

@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 
 from speech_datamodule import DataError, SpeechToTextDataModule
 from tests.corpora import assert_same_batches, module, varied, write_split
@@ -157,6 +158,23 @@ def test_datamodules_that_are_swapped_or_made_anew_each_epoch_go_on_and_resume(
         assert_same_batches(run(path, []), expected[done:])
 
 
+def test_a_swapped_datamodule_with_another_tokenizer_needs_a_decision(root, tmp_path):
+    def resume(data, path):
+        runner = trainer(max_epochs=2, reload_dataloaders_every_n_epochs=1, callbacks=[SaveAt(tmp_path, [hook])])
+        runner.fit(model := Reloading(lambda epoch: data, False), ckpt_path=path)
+        return ids_of(model.batches())
+
+    hook, path = "on_train_epoch_end", tmp_path / "1-on_train_epoch_end.ckpt"
+    resume(module(root), None)
+    path = path.rename(tmp_path / "first.ckpt")
+    write_split(root, "other", varied(2), texts=["xyz", "qq"])
+    with pytest.raises(DataError, match="not trained with its tokenizer"):
+        resume(module(root, train="other"), path)
+    (kept := module(root, train="other")).use_checkpoint(path)
+    for data in (kept, module(root, train="other", on_change="new_epoch")):
+        assert sorted(resume(data, path)) == ["other0", "other1"]
+
+
 class TwoToAStep(Recorder):
     def training_step(self, dataloader_iter):
         return sum(super(TwoToAStep, self).training_step(*next(dataloader_iter)[:2]) for _ in range(2))
@@ -275,16 +293,42 @@ def test_a_wrapper_that_takes_two_batches_for_a_step_cannot_resume_in_an_epoch(r
         fit_loaders(every_second(), tmp_path / "2-on_train_batch_end.ckpt")
 
 
-def test_a_wrapper_with_no_length_is_warned_of_or_refused(root, tmp_path, caplog):
+def test_a_wrapper_with_no_length_resumes_only_if_it_cannot_be_joining_batches(root, tmp_path, unbroken):
+    def prefetched(path):
+        wrapped = prefetching(endless(module(root, **OPTIONS).train_dataloader()))
+        return fit_loaders(wrapped, path, callbacks=[SaveAt(tmp_path / "prefetched")], max_steps=8).batches()
+
     def run(path, model):
         wrapped = itertools.islice(endless(module(root, **OPTIONS).train_dataloader()), 1, None, 2)
         fit_loaders(wrapped, path, model, callbacks=[SaveAt(tmp_path)], max_steps=4)
 
     run(None, Recorder)
-    run(tmp_path / "2-on_train_batch_end.ckpt", Recorder)
-    assert "4 batches more than there were steps" in caplog.text
+    with pytest.raises(DataError, match=r"4 batches more than its 2 step.*joining batches"):
+        run(tmp_path / "2-on_train_batch_end.ckpt", Recorder)
+    prefetched(None)
+    assert_same_batches(prefetched(tmp_path / "prefetched/5-on_train_batch_end.ckpt"), unbroken[5:8])
     with pytest.raises(DataError, match="wrapped in something that has no length"):
         run(tmp_path / "1-on_train_batch_end.ckpt", TwoToAStep)
+
+
+REBUILDS = {
+    "batch sampler": lambda ours: DataLoader(
+        ours.dataset, batch_sampler=ours.batch_sampler, collate_fn=ours.collate_fn
+    ),
+    "sampler": lambda ours: DataLoader(ours.dataset, sampler=ours.sampler, collate_fn=ours.collate_fn),
+    "no batching": lambda ours: DataLoader(ours.dataset, sampler=ours.sampler, batch_size=None),
+}
+
+
+@pytest.mark.parametrize("rebuild", REBUILDS.values(), ids=REBUILDS)
+@pytest.mark.parametrize("role", ["train", "val"])
+def test_a_loader_that_is_rebuilt_from_its_parts_is_refused(root, role, rebuild):
+    loader = getattr(module(root, **OPTIONS), f"{role}_dataloader")()
+    # After a pass too, when the copy would otherwise repeat that pass.
+    for _ in range(2):
+        with pytest.raises(DataError, match="loader has been rebuilt"):
+            list(rebuild(loader))
+        assert len(list(loader)) == len(loader) > 0
 
 
 def test_a_loaded_place_that_fit_does_not_use_is_reported(root, tmp_path, unbroken, caplog):

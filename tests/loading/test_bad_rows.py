@@ -175,7 +175,7 @@ def warnings_of_validation(root):
 
 def test_a_rank_that_cannot_make_up_its_evaluation_steps_says_so(root):
     with_missing(root, 4, [1])
-    assert sum("1 evaluation step(s) fewer" in text for text in run_ranks(2, warnings_of_validation, root)) == 1
+    assert sum("1 step(s) fewer" in text for text in run_ranks(2, warnings_of_validation, root)) == 1
 
 
 @pytest.mark.parametrize("role", ["train", "val"])
