@@ -23,8 +23,10 @@ from speech_datamodule.corpus import from_files, lengths
 from speech_datamodule.errors import ChangedError
 from speech_datamodule.manifests import caching, plain_audio
 from speech_datamodule.manifests.facts import Facts
-from speech_datamodule.storage.blob import FileBlob
+from speech_datamodule.storage.blob import FileBlob, PartBlob
+from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
 from tests.corpora import module, noise, only_batch, write_split, write_tsv
+from tests.jobs import fit
 from tests.remote_data import levels, opened, put, table_of, tar, texts, wav
 from tests.servers import Handler, etag, serving
 
@@ -262,6 +264,32 @@ def test_a_tar_that_is_swapped_before_its_first_read_is_named_and_never_skipped(
         with pytest.raises(ChangedError, match=r"s\.tar.*written to during the run"):
             list(loader)
         assert levels_served(own(root, val="s.tar").val_dataloader()) == {"k1": 1, "k2": 2}
+
+
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["s.tar", "m.tsv"])
+def test_a_trainers_workers_notice_a_remote_file_that_changes_in_the_run(tmp_path, start, name):
+    put(tmp_path / "corpus/s.tar", shard_of(1, 2))
+    write_rows(tmp_path / "corpus", "a")
+    write_audio(tmp_path / "corpus/a.wav", 1)
+    with serving(tmp_path / "corpus", marks=etag) as server:
+        data = AudioDataModule(root=server.url, train=name, loader={"num_workers": 1, "multiprocessing_context": start})
+        data.plan()
+        put(tmp_path / "corpus/s.tar", shard_of(2, 1))
+        write_audio(tmp_path / "corpus/a.wav", 2)
+        with pytest.raises(ChangedError, match=r"s\.tar|a\.wav"):
+            fit(data)
+
+
+def test_a_seek_index_is_not_kept_after_a_read_failed_inside_its_decoder(tmp_path):
+    put(tmp_path / "long.bin", bytes(1 << 15))
+    indexes = SeekIndexes(tmp_path / "cache")
+    blob = FileBlob(str(tmp_path / "long.bin"))
+    part = PartBlob(blob, 8, blob.size - 8)
+    with pytest.raises(OSError, match="lost"), blob:
+        part.fail(OSError("lost"))
+        indexes.keep(part, SeekIndex({}, np.zeros((1, 2))), seconds=100)
+    assert indexes.find(part) is None
 
 
 def test_a_change_of_permissions_does_not_stop_a_run(tmp_path):
