@@ -96,12 +96,12 @@ class Split:
         values[..., ~excluded] = of_kept
         return values
 
-    def refuse(self, refusal: str | None) -> None:
-        """Refuses evaluation at once, and training when it starts."""
-        if refusal and not self.is_training:
-            raise SettingsError(refusal)
-        if refusal:
-            self.engine.store.refusals().append(refusal)
+    def refuse_training(self, problem: str | None) -> None:
+        """Refuses training when it starts. An evaluation set may hold what a model has not learnt, so it is told."""
+        if problem and self.is_training:
+            self.engine.store.refusals().append(problem)
+        else:
+            self.engine.store.tell(problem)
 
     def corrects(self, fault: str) -> bool:
         """Whether to correct a fault that training plans had before version 3. A run that began with it keeps it."""
@@ -153,7 +153,9 @@ class Split:
         measured = measured.shared(engine.store.share)
         training = measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store)
         if run.has_default_cap and len(training.rows) < len(self):
-            self.refuse(measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths))
+            self.refuse_training(
+                measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths)
+            )
         return self.with_corrections(training)
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:

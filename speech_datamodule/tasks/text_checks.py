@@ -30,7 +30,7 @@ def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINE
 
 
 def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
-    """Raises if a tag that the settings require is missing. Returns a refusal if `auto` lacks one, or else None."""
+    """Raises if a tag that the settings require is missing. If `auto` lacks one, returns the problem."""
     tokenizer = targets.tokenizer
     if targets.kind == "ctc" or targets.tag == "none":
         return None
@@ -46,13 +46,14 @@ def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
     known = set(tokenizer.languages)
     for table in corpus.tables:
         missing = [language for language in table.categories("target_language")[1] if language not in known]
-        lacking = name_some(f"<lang:{language}>" for language in missing if language)
-        problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
-        refusal = f"{table.manifest} {problem}. Give each row a language that has a tag, or set data.language_tag=none."
+        remedy = "Give each row a language that has a tag, or set data.language_tag=none."
         if missing and targets.tag != "auto":
-            raise SettingsError(refusal)
-        if lacking and known:
-            return refusal
+            lacking = name_some(f"<lang:{language}>" for language in missing if language)
+            problem = f"needs {lacking}, which the vocabulary lacks" if lacking else "has rows with no tgt_lang"
+            raise SettingsError(f"{table.manifest} {problem}. {remedy}")
+        if any(missing) and known:
+            lacking = name_some(filter(None, missing))
+            return f"The vocabulary has no tag for {lacking} in {table.manifest}, which makes it <unk>. {remedy}"
     return None
 
 

@@ -33,7 +33,6 @@ class Targets:
         if self.tag == "append":
             return [tokenizer.bos_id, *ids, tokenizer.tag_id(language)]
         if self.tag == "auto" and language not in tokenizer._tags:
-            # Only a run from an earlier release gets this far with a language that has no tag.
             return [tokenizer.unk_id, *ids] if tokenizer._tags else ids
         return [tokenizer.tag_id(language), *ids]
 

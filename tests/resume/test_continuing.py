@@ -327,5 +327,5 @@ def test_a_language_that_has_no_tag_cannot_join_a_run(root):
     write_split(root, "train", varied(6), language="en")
     write_split(root, "more", varied(2), language="de")
     _, state = take(data(root), count=1)
-    with pytest.raises(DataError, match=r"more.tsv needs '<lang:de>'"):
+    with pytest.raises(DataError, match=r"no tag for 'de' in .*more.tsv"):
         take(data(root, train=["train", "more"]), state)

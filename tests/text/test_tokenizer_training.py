@@ -85,13 +85,14 @@ def test_ctc_targets_have_no_tag_no_end_and_no_decoder_inputs(root):
     assert batch.targets.min() > data.tokenizer.tag_id("en")
 
 
-@pytest.mark.parametrize("language", ["fr", "en-US"])
-def test_a_language_that_training_lacks_is_refused(root, language):
+def test_a_language_with_no_tag_is_unknown_in_evaluation_and_refused_in_training(root, caplog):
     write_split(root, "train", [0.2], language="en")
-    write_split(root, "dev", [0.2], language=language)
-    with pytest.raises(DataError, match=rf"dev.tsv needs '<lang:{language}>'.*language_tag=none"):
-        module(root, val="dev").setup("fit")
-    assert only_batch(module(root, val="dev", language_tag="none").val_dataloader()).target_languages == [language]
+    write_split(root, "dev", [0.2], language="fr")
+    data = module(root, val="dev")
+    assert only_batch(data.val_dataloader()).targets[0, 0] == 3
+    assert "no tag for 'fr'" in caplog.text
+    with pytest.raises(DataError, match=r"no tag for 'fr' in .*dev\.tsv"):
+        list(module(root, train="dev", tokenizer=data.tokenizer).train_dataloader())
 
 
 def test_a_foreign_model_gets_its_missing_ids_past_its_end(root):

@@ -80,7 +80,7 @@ class AudioTask(FrontEndTask):
         # A speaker is a label by default, also for a model that has no use for one.
         is_asked_for = self._label != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
         if unknown and split.is_training and is_asked_for:
-            split.refuse(
+            split.refuse_training(
                 f"{name_some(table.name for table in corpus.tables)} has {len(unknown)} label(s) that the checkpoint "
                 f"has no class for: {name_some(unknown)}. Leave those rows out, or start a new run."
             )

@@ -56,7 +56,7 @@ class Chunking(FrontEndTask):
         self._labels = self.labels(engine) if split.corpus.has("label") else None
         if self._labels is not None and (unknown := unknown_labels(split.kept.corpus, "label", self._labels)):
             if split.is_training:
-                split.refuse(f"{unknown} The checkpoint has no class for them. Leave them out, or start a new run.")
+                split.refuse_training(f"{unknown} The checkpoint has no class for them. Drop them, or start anew.")
             else:
                 engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
@@ -184,7 +184,8 @@ class Chunking(FrontEndTask):
         report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
         # If a batch must be split, this keeps each speaker's chunks together.
         multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
-        split.refuse(_unlabelled_refusal(split, is_unlabelled, frames * apply_rules(len(corpus), own_rules)[0]))
+        wanted_frames = frames * apply_rules(len(corpus), own_rules)[0]
+        split.refuse_training(_unlabelled_refusal(split, is_unlabelled, wanted_frames))
         training = Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
         return split.with_corrections(training)
 

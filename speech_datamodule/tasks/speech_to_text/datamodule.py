@@ -44,8 +44,8 @@ class SpeechToTextDataModule(FrontEndDataModule):
         targets: `seq2seq` targets end with the end token, and come with `prev_output_tokens`. `ctc` targets have
             neither, and no language tag. The `train` command chooses `ctc`.
         language_tag: Where a target names its language. `prepend` puts `<lang:xx>` first. `append` puts `<s>` first,
-            and the tag after `</s>`. `auto` prepends if the vocabulary has tags. Each refuses a language that has no
-            tag. `none` adds no tag.
+            and the tag after `</s>`. Both refuse a language that has no tag. `auto` prepends if the vocabulary has
+            tags. It refuses such a language in training, and gives it `<unk>` in evaluation. `none` adds no tag.
         prompt: A template over columns, such as `"<|{target_language}|>"`, whose tokens start each target. See
             docs/pretrained-models.md.
         speakers: True numbers the training speakers in sorted order; any other speaker gets -100, with a warning.

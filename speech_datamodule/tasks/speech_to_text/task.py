@@ -194,7 +194,9 @@ class SpeechToText(FrontEndTask):
 
     def _refuse_slip_in_prompt(self, split: Split) -> None:
         if self._prompt:
-            split.refuse(PromptEncoder(self._prompt, self.tokenizer(split.engine)).slip(split.corpus.tables[0]))
+            split.refuse_training(
+                PromptEncoder(self._prompt, self.tokenizer(split.engine)).slip(split.corpus.tables[0])
+            )
 
     def _token_counts(self, split: Split, samples: bool = False) -> np.ndarray:
         targets, prompts = self._targets_of(split, samples), self._prompts_of(split)
@@ -245,7 +247,7 @@ class SpeechToText(FrontEndTask):
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
         sampling = self._sampling if samples else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
-        split.refuse(text_checks.check_language_tags(targets, split.kept.corpus))
+        split.refuse_training(text_checks.check_language_tags(targets, split.kept.corpus))
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:

@@ -134,7 +134,7 @@ class TextTask(BuiltInTask):
         """Returns for each table the ids that its targets start with: a language tag, or nothing."""
         tokenizer = TextReader.of(split.engine).tokenizer("tokenizer")
         targets = Targets(tokenizer, "seq2seq", self._language_tag)
-        split.refuse(text_checks.check_language_tags(targets, split.corpus))
+        split.refuse_training(text_checks.check_language_tags(targets, split.corpus))
         plain = len(tokenizer.encode("")) + 1
         return [targets.encode("", table.value("target_language", 0))[:-plain] for table in split.corpus.tables]
 
