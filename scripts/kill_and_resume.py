@@ -30,7 +30,7 @@ RANKS = 2
 TIMEOUT_SECONDS = 600
 MOST_BATCHES_BETWEEN_KILLS = 9
 OVERRIDES = ["data=demo", "data/augment=specaugment", "data.batching.max_seconds=12", "data.loader.num_workers=1"]
-OVERRIDES += ["data.seed_model=true"]
+OVERRIDES += ["data.seed_model=false"]
 
 
 class Model(LightningModule):

@@ -112,6 +112,11 @@ def running_stage(trainer: Trainer | None) -> str | None:
     return TrainerFn(trainer.state.fn.value).value
 
 
+def may_be_alone(trainer: Trainer) -> bool:
+    """After an exception, the other ranks may never come to an exchange."""
+    return trainer.interrupted and trainer.world_size > 1
+
+
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from speech_datamodule.lightning.internals import current_results, epoch_results, settled_metrics
+from speech_datamodule.lightning.internals import current_results, epoch_results, may_be_alone, settled_metrics
 
 
 def latest_values(trainer: Trainer, *, is_epoch_over: bool) -> dict[str, float]:
     """Every rank must call this, except after an exception."""
-    if trainer.interrupted and trainer.world_size > 1:
+    if may_be_alone(trainer):
         values = settled_metrics(trainer)
     elif is_epoch_over:
         values = trainer.callback_metrics | epoch_results(trainer).metrics(on_step=False)["callback"]

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning import logged
 from speech_datamodule.lightning.gradients import restore_gradients, save_gradients
-from speech_datamodule.lightning.internals import FitLoop, Next, Restart, running_stage, shards_model
+from speech_datamodule.lightning.internals import FitLoop, Next, Restart, may_be_alone, running_stage, shards_model
 from speech_datamodule.lightning.seeding import as_text, random_state, restore_random_state
 from speech_datamodule.loading.ranks import is_distributed
 
@@ -33,8 +33,8 @@ class LoopState(Callback):
         self._owed: str | None = None
         # The random state from before whatever a resume would now do again: an epoch's start, a step or a validation.
         self._random_before: dict[str, Any] | None = None
-        # This rank's state when the Trainer stopped, since a checkpoint may be saved long after that.
-        self._state_at_stop: dict[str, Any] | None = None
+        # The ranks' states when the Trainer stopped, since a checkpoint may be saved long after that.
+        self._ranks_at_stop: list[dict[str, Any]] = []
         # What was loaded, until the loop is where it was saved. `_sums` wait until their values are logged again.
         self._saved: dict[str, Any] = {}
         self._is_resuming = False
@@ -53,7 +53,7 @@ class LoopState(Callback):
 
     def enter_stopped_loop(self, loop: FitLoop) -> None:
         """A run that was killed in its very last validation would end at once, since `max_steps` is reached."""
-        if self._saved.get("owed") == _VALIDATION and self._saved["step"] == loop.trainer.max_steps:
+        if self._saved.get("owed") == _VALIDATION and self._saved.get("step") == loop.trainer.max_steps:
             self._real_max_steps = loop.trainer.max_steps
             loop.set_max_steps(self._real_max_steps + 1)
 
@@ -93,18 +93,19 @@ class LoopState(Callback):
         loop = FitLoop(trainer)
         logged.add_sums(trainer, self._sums)
         self._random_before = None
+        self._owed = None
         if loop.is_epoch_over:
             self._owed = _EPOCH_END
-        else:
-            self._owed = None
-            self._state_at_stop = self._state_of_rank(loop)
+        elif self._has_started:
+            self._ranks_at_stop = self._states_of_ranks(loop)
         # An older checkpoint has no values, but the resumed run may have logged them since.
         if logged.has_monitored_values(trainer):
             loop.allow_plateau_step()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._owed = None
-        self._state_at_stop = self._state_at_stop or self._state_of_rank(FitLoop(trainer))
+        if self._has_started and not self._ranks_at_stop:
+            self._ranks_at_stop = self._states_of_ranks(FitLoop(trainer))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         # Lightning raises this once a step or an epoch is wholly done.
@@ -121,14 +122,8 @@ class LoopState(Callback):
 
     def _to_state(self, loop: FitLoop, checkpoint: dict[str, Any]) -> dict[str, Any]:
         trainer = loop.trainer
-        own = self._state_at_stop or self._state_of_rank(loop)
-        ranks = [own]
-        # After an exception, the other ranks may never get here.
-        is_alone = trainer.interrupted and trainer.world_size > 1
-        if is_distributed() and trainer.world_size > 1 and not is_alone:
-            ranks = [own] * trainer.world_size
-            torch.distributed.all_gather_object(ranks, own)
-        if loop.holds_half_a_step and not is_alone and not shards_model(trainer):
+        ranks = self._ranks_at_stop or self._states_of_ranks(loop)
+        if loop.holds_half_a_step and not may_be_alone(trainer) and not shards_model(trainer):
             save_gradients(trainer, checkpoint)
         owed = self._owed
         if owed == _VALIDATION and not loop.is_validation_due:
@@ -136,13 +131,17 @@ class LoopState(Callback):
         place = {"step": trainer.global_step, "owed": owed, "reloaded_in_epoch": loop.reloaded_in_epoch}
         return {"format": _FORMAT, **place, "ranks": ranks}
 
-    def _state_of_rank(self, loop: FitLoop) -> dict[str, Any]:
+    def _states_of_ranks(self, loop: FitLoop) -> list[dict[str, Any]]:
         trainer = loop.trainer
         logged.add_sums(trainer, self._sums)
         state: dict[str, Any] = {"sums": self._sums | logged.sums(trainer)}
         state["values"] = logged.latest_values(trainer, is_epoch_over=loop.is_epoch_over)
         state["random"] = as_text(self._random_before or random_state(trainer.strategy.root_device))
-        return state
+        if may_be_alone(trainer) or trainer.world_size == 1 or not is_distributed():
+            return [state]
+        states = [state] * trainer.world_size
+        torch.distributed.all_gather_object(states, state)
+        return states
 
     def _before_step(self, loop: FitLoop) -> None:
         saved = self._saved
@@ -151,11 +150,12 @@ class LoopState(Callback):
             self._is_resuming = False
             self._restore(loop, saved)
         self._owed = None
-        self._state_at_stop = None
+        self._ranks_at_stop = []
         self._random_before = random_state(loop.trainer.strategy.root_device)
 
     def _after_step(self, loop: FitLoop) -> None:
-        self._random_before = random_state(loop.trainer.strategy.root_device)
+        if loop.is_validation_due:
+            self._random_before = random_state(loop.trainer.strategy.root_device)
 
     def _restore(self, loop: FitLoop, saved: dict[str, Any]) -> None:
         trainer = loop.trainer
@@ -176,5 +176,5 @@ class LoopState(Callback):
             if logged.has_monitored_values(trainer):
                 loop.finish_last_epoch()
         elif self._owed:
-            self._after_step(loop)
+            self._random_before = random_state(trainer.strategy.root_device)
             loop.finish_step(validates=self._owed == _VALIDATION)

@@ -19,8 +19,8 @@ EVERY_DATAMODULE = {
     "batching": "The size, order and shape of batches: a `Batching`, or a mapping of its options.",
     "filter": "Which rows to leave out: a `Filter`, or a mapping of its options.",
     "seed": "The seed of every random choice. It must be the same on all ranks.",
-    "seed_model": "Also seeds the model's random numbers, such as dropout's, at each step. A resumed run then ends "
-    "with the same weights as an unbroken one. The `train` command turns it on.",
+    "seed_model": "Also seeds the model's random numbers, such as dropout's, at each step, from `seed`. A Trainer "
+    "resumes them exactly without this, but a plain loop needs it. The `train` command turns it on.",
     "extras": "Manifest columns to pass on in `batch.extras`.",
     "on_error": "What happens at a row that cannot be read. `raise` stops the run. `skip` logs the row and goes on.",
     "bad_rows": "How many rows may be skipped, and how often a read is retried: a `BadRows`, or a mapping of its "

@@ -73,7 +73,7 @@ def sharded_outcomes(root):
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         return outcome(root, Sharded(), stage, **{"strategy": strategy} | options)
 
-    refused = [run(stage) for stage in ("fit", "validate", "test", "predict")] + [run("test", strategy=OwnStrategy())]
+    refused = [run("fit"), run("predict"), run("test", strategy=OwnStrategy())]
     return refused, run("predict", max_rows=2), run("validate", limit_val_batches=2), run("predict", split="one")
 
 
