@@ -28,11 +28,11 @@ class Launch(NamedTuple):
 
 def write_corpus(root):
     root.mkdir()
-    for frames in set(FRAMES.values()):
-        np.save(root / f"{frames}.npy", np.random.default_rng(frames).standard_normal((frames, 30), np.float32))
+    for name, frames in FRAMES.items():
+        np.save(root / f"{name}.npy", np.random.default_rng(frames).standard_normal((frames, 30), np.float32))
     for source in SOURCES:
         rows = [
-            {"id": name, "audio": f"{frames}.npy", "n_frames": frames, "tgt_text": "x" * TOKENS[name]}
+            {"id": name, "audio": f"{name}.npy", "n_frames": frames, "tgt_text": "x" * TOKENS[name]}
             for name, frames in FRAMES.items()
             if name[0] == source
         ]
