@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import shutil
 import string
 import subprocess
 import sys
@@ -13,13 +14,13 @@ import pytest
 import soundfile
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from speech_datamodule import SpeechToTextDataModule, demo_corpus
+from speech_datamodule import SpeechToTextDataModule, demo_corpus, read_manifest
 from speech_datamodule.cli.main import main
 from speech_datamodule.compose import compose_config
 from speech_datamodule.recipes.training import reference_model
 from tests.corpora import module, noise, write_split, write_tsv
 from tests.docs.pages import AnyModel, blocks
-from tests.jobs import CHECKOUT, run_python, trainer
+from tests.jobs import CHECKOUT, ids_of, run_python, trainer
 from tests.pairs import write_jsonl, write_pairs
 
 ON_THE_DEMO_CORPUS = ["concepts", "speech-to-text", "speakers", "batches", "features", "extending"]
@@ -32,6 +33,18 @@ def test_the_code_on_the_demo_corpus_runs(page):
         exec(block, scope)
         assert len(scope["data"].batch_at()) > 0
     assert scope
+
+
+def test_the_code_on_evaluation_runs():
+    Path("corpus").symlink_to(demo_corpus())
+    dropping, joined = blocks("evaluation", "python")
+    exec(dropping, scope := {})
+    held_out, trained = (set(ids_of(getattr(scope["data"], f"{role}_dataloader")())) for role in ("val", "train"))
+    assert held_out and trained and not held_out & trained
+    exec(joined, scope)
+    assert len(ids_of(scope["data"].val_dataloader())) == sum(
+        len(read_manifest(f"corpus/{name}")) for name in ("dev", "train_fr")
+    )
 
 
 def save_checkpoint(data):
@@ -91,7 +104,7 @@ def test_the_code_on_choosing_rows_runs(tmp_path):
     rows, chance = [], random.Random(0)
     words = ["".join(chance.choices(string.ascii_letters, k=6)) for _ in range(1500)]
     for number in range(30):
-        (tmp_path / f"corpus/cv/clips/{number}.mp3").symlink_to("a.mp3")
+        shutil.copy(tmp_path / "corpus/cv/clips/a.mp3", tmp_path / f"corpus/cv/clips/{number}.mp3")
         text = " ".join(chance.sample(words, 400))
         rows.append({"client_id": number // 2, "path": f"{number}.mp3", "sentence": text, "up_votes": number % 4})
     write_tsv(tmp_path / "corpus/cv/train.tsv", rows)

@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 def served(root, name, **options):
     """The rows that a DataModule gives, in the manifest's order."""
-    data = module(root, train=name, val=name, features="waveform", **options)
+    data = module(root, train=name, val=name, on_leak="keep", features="waveform", **options)
     batch = only_batch(data.val_dataloader())
     speakers = {number: speaker for speaker, number in data.speakers.items()}
     return [

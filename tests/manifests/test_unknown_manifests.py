@@ -99,9 +99,7 @@ def test_an_audio_file_is_one_row_that_lacks_only_its_text(root, name):
 
 
 @pytest.mark.parametrize("is_embedded", [False, True])
-@pytest.mark.parametrize(
-    ("column", "problem"), [("audio", "id 'u1'.* names no audio"), ("text", "row 2.* has no text")]
-)
+@pytest.mark.parametrize(("column", "problem"), [("audio", "row 2.* names no audio"), ("text", "row 2.* has no text")])
 def test_a_null_cell_in_parquet_costs_only_its_row(root, is_embedded, column, problem):
     samples, records = [sound(root / f"{n}.wav", n) for n in range(3)], []
     for n in range(3):

@@ -144,6 +144,12 @@ def test_a_checkpoint_keeps_its_normalizer_and_says_so(tmp_path, caplog):
         max_steps=1,
         callbacks=[saver := SaveAt(tmp_path)],
     )
-    for given, warns in (("lower", False), ("upper", True)):
-        data = SpeechToTextDataModule.from_checkpoint(next(iter(saver.saved)), tokenizer={"normalizer": given})
-        assert data.tokenizer.normalize("A") == "a" and ("keeps its own normalizer" in caplog.text) == warns
+    path = next(iter(saver.saved))
+    assert (
+        SpeechToTextDataModule.from_checkpoint(path, tokenizer={"normalizer": "lower"}).tokenizer.normalize("A") == "a"
+    )
+    with pytest.raises(DataError, match="was given `tokenizer`"):
+        SpeechToTextDataModule.from_checkpoint(path, tokenizer={"normalizer": "upper"})
+    data = module(root, tokenizer={"model_type": "char", "normalizer": "upper"})
+    data.use_checkpoint(path)
+    assert data.tokenizer.normalize("A") == "a" and "keeps its own normalizer" in caplog.text
