@@ -43,7 +43,7 @@ def test_the_code_on_evaluation_runs():
     assert held_out and trained and not held_out & trained
     exec(joined, scope)
     assert len(ids_of(scope["data"].val_dataloader())) == sum(
-        len(read_manifest(f"corpus/{name}")) for name in ("dev", "train_fr")
+        len(read_manifest(f"corpus/{name}")) for name in ("dev", "train_es")
     )
 
 
