@@ -5,6 +5,7 @@ MAX_COLUMNS = 1000
 # Arrow gives every row every key, so JSON with more distinct keys is parsed in Python, and kept as text.
 MAX_TYPED_KEYS = 200
 MAX_BRACE_NAMES = 100_000
+MAX_YAML_VALUES = 100_000
 MAX_PROMPT_CHARACTERS = 100_000
 # For gzipped text: the bytes in long runs of blank lines, and its unpacked size as a multiple of its own.
 MAX_BLANK_BYTES = 1 << 20

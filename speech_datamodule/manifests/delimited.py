@@ -55,7 +55,7 @@ def find_header(path: Path, required: Sequence[str], remedy: Callable[[list[str]
     nearest: list[str] = []
     for number, line in itertools.islice(numbered_lines(path), SAMPLE_LINES):
         for separator in _SEPARATORS:
-            names = [plain_name(cell) for cell in line.split(separator)]
+            names = [plain_name(cell) for cell in line.split(separator, MAX_COLUMNS)]
             if set(required) <= set(names):
                 return Header(number, separator, names, line.lstrip().startswith('"'))
             if any(names) and (not nearest or len({*names} & {*required}) > len({*nearest} & {*required})):

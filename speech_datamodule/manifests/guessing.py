@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.reporting import name_some
 from speech_datamodule.storage.locations import is_named_as_sound
@@ -66,6 +66,7 @@ def likely_column(ours: str, names: list[str]) -> str | None:
 
 def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
     """Returns the error for a table with no known audio column, with a guess at how to read it."""
+    require_few_columns(path, len(first_row))
     names = [name for name in first_row if name.strip()]
     if any(map(is_named_as_sound, names)):
         header = ["audio" if is_named_as_sound(name) else "text" if " " in name.strip() else "..." for name in names]

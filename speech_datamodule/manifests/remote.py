@@ -132,7 +132,12 @@ class RemoteManifests:
             embedded.write(packed(seen))
             return reading
 
-        versions = self._listings.each(self._listings.version, tars)
+        def version_of(tar: str) -> str | None:
+            if self._listings.details(tar) is None:
+                raise ManifestError(f"{tar}: there is no such file. Check the URL, and the numbers of the shards.")
+            return self._listings.version(tar)
+
+        versions = self._listings.each(version_of, tars)
         content: Any = versions
         if not all(versions):
             content = [table_hash(pa.table(index()[0])), xxhash.xxh3_128_hexdigest(packed(seen))]

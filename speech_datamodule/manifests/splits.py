@@ -1,10 +1,12 @@
 """Finds the manifests that a split's name refers to."""
 
+import bisect
 import fnmatch
 import glob
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -155,24 +157,24 @@ def _roles_in(name: str) -> frozenset[str]:
 
 def _matches(pattern: Path) -> list[Path]:
     """Only the last part of the path is a pattern."""
-    found = {name: glob.glob(name, root_dir=pattern.parent) for name in expand_braces(pattern.name)}
-    return [pattern.parent / file for file in _all_matched(pattern, found)]
+    # One listing, since the braces may stand for many names.
+    names = glob.glob(".*" if pattern.name.startswith(".") else "*", root_dir=pattern.parent)
+    return [pattern.parent / file for file in matching_names(str(pattern), pattern.name, names)]
 
 
 def matching_names(place: str, pattern: str, names: Sequence[str]) -> list[str]:
-    """Like `_matches`, among the names from a listing. `place` is what an error calls the pattern."""
-    present, found = set(names), {}
+    """If any name that the braces expand to matches, they all must. `place` is what an error calls the pattern."""
+    present = sorted(names)
+    found = {}
     for name in expand_braces(pattern):
-        found[name] = fnmatch.filter(names, name) if glob.has_magic(name) else list(present & {name})
-    return _all_matched(place, found)
-
-
-def _all_matched(pattern: Path | str, found: dict[str, list[str]]) -> list[str]:
-    """Returns the matches. If any name that the braces expand to matches, they all must."""
+        # Compiling a pattern is slow, so the names are first narrowed to those that start as it does.
+        start = re.split(r"[*?\[]", name, maxsplit=1)[0]
+        near = present[bisect.bisect_left(present, start) : bisect.bisect_left(present, start + chr(sys.maxunicode))]
+        found[name] = [file for file in near if file == name == start or fnmatch.fnmatchcase(file, name)]
     missing = [name for name, files in found.items() if not files]
     if missing and len(missing) < len(found):
-        raise ManifestError(f"{pattern} lacks {name_some(missing)}. Copy them there, or narrow the pattern.")
-    return [file for files in found.values() for file in sorted(files)]
+        raise ManifestError(f"{place} lacks {name_some(missing)}. Copy them there, or narrow the pattern.")
+    return [file for files in found.values() for file in files]
 
 
 def require_every_shard(folder: Path | str, names: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Reads hand-written YAML, with errors that name the line."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,21 @@ from typing import Any
 import yaml
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.limits import MAX_YAML_VALUES
 from speech_datamodule.textfile import numbered_lines
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Aliases of aliases let a few lines stand for billions of values.
+        nodes = [node]
+        for one in nodes:
+            if isinstance(one, yaml.CollectionNode):
+                nodes += itertools.chain(*one.value) if isinstance(one, yaml.MappingNode) else one.value
+            if len(nodes) > MAX_YAML_VALUES:
+                raise yaml.YAMLError(f"it has over the limit of {MAX_YAML_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # PyYAML would keep the last of two equal keys silently.
         seen = set()
@@ -30,7 +42,7 @@ def read_yaml(path: Path, loader: Any = _Loader) -> Any:
     text = "\n".join(line.rstrip() for _, line in numbered_lines(path))
     try:
         return yaml.load(text, loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or error

@@ -101,7 +101,17 @@ class Prompt:
 
 
 def values_of(table: Table, columns: Sequence[str], index: int) -> Values:
-    return tuple("" if (value := table.value(column, index)) is None else str(value) for column in columns)
+    values, size = [], 0
+    for column in columns:
+        cell = table.value(column, index)
+        values.append("" if cell is None else str(cell))
+        size += len(values[-1])
+        if size > MAX_PROMPT_CHARACTERS:
+            raise ManifestError(
+                f"{table.describe(index)}: its cells give data.prompt over the limit of {MAX_PROMPT_CHARACTERS:,} "
+                "characters. Shorten them, or leave the row out with a source's where."
+            )
+    return tuple(values)
 
 
 class PromptEncoder:

@@ -10,6 +10,7 @@ import pytest
 from speech_datamodule import DataError, Source, SpeechToTextDataModule, TextDataModule, read_manifest
 from speech_datamodule.manifests import json_blocks
 from speech_datamodule.manifests.splits import expand_braces
+from tests.servers import serving
 
 
 def write(path, rows):
@@ -72,13 +73,29 @@ def test_a_gzip_of_one_record_over_and_over_is_refused(tmp_path):
         read_manifest("m.json.gz")
 
 
-def test_braces_and_prompts_have_limits():
+def test_braces_and_prompts_have_limits(tmp_path):
     assert expand_braces("{en,fr}-{09..10}.tar") == ["en-09.tar", "en-10.tar", "fr-09.tar", "fr-10.tar"]
     for pattern in ("s-{0..9999}-{0..9999}.tar", "{a,b}" * 40 + ".json"):
         with pytest.raises(DataError, match="limit of 100,000 names"):
             read_manifest(pattern)
     with pytest.raises(DataError, match="3,000,000 characters, and the limit is 100,000"):
         SpeechToTextDataModule(prompt="a b" * 10**6)
+    path = write(tmp_path / "m.jsonl", [{"audio": "a.wav", "duration": 1, "text": "a", "topic": "b" * 60_000}])
+    with pytest.raises(DataError, match=r"id 'a': its cells give data.prompt over the limit"):
+        SpeechToTextDataModule(train=path, prompt="{topic}{topic}", tokenizer={"model_type": "char"}).setup("fit")
+
+
+def test_the_first_missing_shard_ends_the_search(tmp_path):
+    with serving(tmp_path) as server, pytest.raises(DataError, match=r"s-00000.tar: there is no such file"):
+        read_manifest(f"{server.url}/s-{{00000..99999}}.tar")
+    assert len(server.asked) < 1000
+
+
+def test_a_config_of_nested_aliases_is_refused(tmp_path):
+    lines = [f"a{level + 1}: &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]" for level in range(12)]
+    (tmp_path / "config.yaml").write_text("\n".join(["a0: &a0 x", *lines, "sampling_alpha: *a12"]))
+    with pytest.raises(DataError, match="limit of 100,000 values"):
+        SpeechToTextDataModule.from_fairseq(root=tmp_path)
 
 
 @pytest.mark.parametrize("name", ["m.jsonl", "m.json"])
