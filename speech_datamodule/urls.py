@@ -77,8 +77,9 @@ def without_signatures(text: str) -> str:
 
 def safe_to_show(message: str) -> str:
     """Every error and log line goes through this, since any cell or setting that it quotes may hold a secret."""
-    words = _WORD.sub(lambda word: without_secrets(without_signature(word[0])), message)
-    return _AUTHORIZATION.sub(r"\1...", words)
+    if "?" in message or "@" in message:
+        message = _WORD.sub(lambda word: without_secrets(without_signature(word[0])), message)
+    return _AUTHORIZATION.sub(r"\1...", message)
 
 
 def child_url(folder: str, name: str) -> str:

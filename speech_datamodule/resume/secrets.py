@@ -23,9 +23,9 @@ _LIKE_A_KEY = re.compile(r"(?![a-z_]{1,24}$)[\w+/=.:~%&-]{6,}", re.ASCII)
 
 def is_secret(name: object, value: Any) -> bool:
     name = str(name).lower().replace("-", "_")
-    texts = [repr(value)] if isinstance(value, bytes) else list(filter(None, texts_in(value)))
+    texts = [value.decode("latin-1")] if isinstance(value, bytes) else texts_in(value)
     if _SECRET_NAME.search(name):
-        return bool(texts)
+        return any(texts)
     return name.endswith(("key", "token")) and any(_LIKE_A_KEY.fullmatch(text.strip()) for text in texts)
 
 

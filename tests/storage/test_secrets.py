@@ -91,6 +91,16 @@ def test_neither_a_row_nor_a_redirect_takes_credentials_to_another_server(tmp_pa
     assert not any(form in request for form in forms for request in other.heard)
 
 
+def test_workers_keep_to_that_too(tmp_path, servers):
+    own, other = servers
+    put(tmp_path / "m.tsv", table_of("a.wav", "away/b.wav"))
+    data = AudioDataModule(root=own.url, train="m.tsv", remote=HEADER, loader={"num_workers": 1})
+    data.setup("fit")
+    own.heard.clear()
+    assert ids(data) == ["u0", "u1"]
+    assert {"hunter2" in request for request in own.heard} == {True} and "hunter2" not in "".join(other.heard)
+
+
 def test_credentials_whose_server_is_in_doubt_are_refused_until_it_is_named(tmp_path, servers):
     own, other = servers
     put(tmp_path / "m.tsv", table_of(f"{own.url}/a.wav", f"{other.url}/b.wav"))
