@@ -12,6 +12,8 @@ Blank = Literal["syllable", "phone", "none"]
 BLANK, UNKNOWN = "<pad>", "<unk>"
 _INITIALS = {*"bpmfdtnlgkhrzcsjqxyw", "zh", "ch", "sh"}
 _PAUSES = {"sp", "spl", "spn", "sil"}
+# Past this, the text is in another script or case than the training data, or is words where that was phones.
+_MOST_UNKNOWN_SHARE = 0.75
 
 
 def with_blanks(phones: Sequence[str | int], blank: Blank) -> list[int]:
@@ -54,7 +56,7 @@ def unknown_phones(phones: Iterable[Any], ids: Mapping[str, int], place: object)
         return None
     listed = name_some(phone for phone, _ in unknown.most_common())
     found = f"{place} has {unknown.total()} symbol(s) that the model was not trained on"
-    if 2 * unknown.total() > counts.total():
+    if unknown.total() > _MOST_UNKNOWN_SHARE * counts.total():
         raise SettingsError(
             f"{found}, out of {counts.total()}: {listed}. Write it as the training data is written, with symbols "
             f"such as {name_some(name for name in ids if name not in (BLANK, UNKNOWN))}, or set data.tokens."

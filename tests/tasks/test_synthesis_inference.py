@@ -97,16 +97,16 @@ def test_rows_with_audio_are_still_predicted_with_it(root):
 
 
 def test_a_symbol_that_only_evaluation_has_is_unknown(root, caplog):
-    write_split(root, "dev", [0.3], texts=["aaéé"])
-    assert tokens_of(only_batch(tts(root, train="train", val="dev").val_dataloader())) == {"aaéé": [4, 4, 1, 1]}
+    write_split(root, "dev", [0.3], texts=["aéé"])
+    assert tokens_of(only_batch(tts(root, train="train", val="dev").val_dataloader())) == {"aéé": [4, 1, 1]}
     assert "dev.tsv has 2 symbol(s) that the model was not trained on, which become <unk>: 'é'" in caplog.text
 
 
 def test_text_in_other_symbols_than_training_had_is_refused(root):
-    (root / "say.txt").write_text("ABa\n")
+    (root / "say.txt").write_text("ABABa\n")
     data = tts(root, train="train", predict="say.txt")
-    for speak in (lambda: data.encode("ABa"), lambda: list(data.predict_dataloader())):
-        with pytest.raises(DataError, match=r"has 2 symbol\(s\) .* out of 3: 'A', 'B'"):
+    for speak in (lambda: data.encode("ABABa"), lambda: list(data.predict_dataloader())):
+        with pytest.raises(DataError, match=r"has 4 symbol\(s\) .* out of 5: 'A', 'B'"):
             speak()
 
 
