@@ -295,7 +295,7 @@ class FitLoop:
     @property
     def has_restored_checkpoint(self) -> bool:
         """It ignores the temporary checkpoint that the learning rate finder makes before training."""
-        return bool(self._loop.is_resuming and self.trainer.ckpt_path and self._loop.epoch_progress.total.started)
+        return bool(self._loop.is_resuming and self.trainer.ckpt_path and self._loop.epoch_progress.total.ready)
 
     def settle_counters(self) -> Restart | None:
         """Normalises Lightning's progress counters: in the checkpoint, or in the loop if it has been restored."""

@@ -5,17 +5,22 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from speech_datamodule.lightning.internals import current_results, epoch_results, may_be_alone, settled_metrics
+from speech_datamodule.lightning.internals import current_results, epoch_results, settled_metrics
 
 
-def latest_values(trainer: Trainer, *, is_epoch_over: bool) -> dict[str, float]:
-    """Every rank must call this, except after an exception."""
-    if may_be_alone(trainer):
-        values = settled_metrics(trainer)
-    elif is_epoch_over:
-        values = trainer.callback_metrics | epoch_results(trainer).metrics(on_step=False)["callback"]
-    else:
-        values = trainer.callback_metrics
+def latest_values(trainer: Trainer, *, is_within_hook: bool) -> dict[str, float]:
+    """Within a hook, what was just logged has not settled yet. Every rank must then call this."""
+    if is_within_hook:
+        return _numbers(trainer.callback_metrics)
+    return _numbers(settled_metrics(trainer))
+
+
+def epoch_values(trainer: Trainer) -> dict[str, float]:
+    """What training has logged for the epoch, reduced as at its end. Every rank must call this."""
+    return _numbers(epoch_results(trainer).metrics(on_step=False)["callback"])
+
+
+def _numbers(values: dict[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if torch.is_tensor(value) and value.numel() == 1}
 
 

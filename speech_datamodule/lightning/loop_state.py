@@ -35,10 +35,12 @@ class LoopState(Callback):
         self._random_before: dict[str, Any] | None = None
         # The ranks' states when the Trainer stopped, since a checkpoint may be saved long after that.
         self._ranks_at_stop: list[dict[str, Any]] = []
-        # What was loaded, until the loop is where it was saved. `_sums` wait until their values are logged again.
+        # What was loaded, until the loop is where it was saved.
         self._saved: dict[str, Any] = {}
         self._is_resuming = False
+        # What training had logged for the saved epoch: its sums so far, and its results if no step was left.
         self._sums: dict[str, Any] = {}
+        self._epoch_values: dict[str, float] = {}
         self._real_max_steps: int | None = None
 
     def read(self, checkpoint: dict[str, Any]) -> None:
@@ -77,8 +79,11 @@ class LoopState(Callback):
             self._forget()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._before_step(FitLoop(trainer))
+        loop = FitLoop(trainer)
+        self._before_step(loop)
         self._sums = {}
+        self._epoch_values = {}
+        loop.allow_plateau_step()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._owed = _VALIDATION
@@ -92,6 +97,7 @@ class LoopState(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loop = FitLoop(trainer)
         logged.add_sums(trainer, self._sums)
+        logged.restore_values(trainer, self._epoch_values)
         self._random_before = None
         self._owed = None
         if loop.is_epoch_over:
@@ -135,7 +141,11 @@ class LoopState(Callback):
         trainer = loop.trainer
         logged.add_sums(trainer, self._sums)
         state: dict[str, Any] = {"sums": self._sums | logged.sums(trainer)}
-        state["values"] = logged.latest_values(trainer, is_epoch_over=loop.is_epoch_over)
+        is_within_hook = self._owed is not None and not may_be_alone(trainer)
+        state["values"] = logged.latest_values(trainer, is_within_hook=is_within_hook)
+        state["epoch_values"] = dict(self._epoch_values)
+        if is_within_hook and loop.is_epoch_over:
+            state["epoch_values"] |= logged.epoch_values(trainer)
         state["random"] = as_text(self._random_before or random_state(trainer.strategy.root_device))
         if may_be_alone(trainer) or trainer.world_size == 1 or not is_distributed():
             return [state]
@@ -169,6 +179,7 @@ class LoopState(Callback):
                 restore_random_state(own["random"], trainer.strategy.root_device)
                 self._sums = dict(own["sums"])
             logged.restore_values(trainer, own["values"])
+            self._epoch_values = own["epoch_values"]
             loop.allow_plateau_step()
             loop.count_reloads_from(saved["reloaded_in_epoch"])
         self._owed = saved.get("owed")

@@ -70,7 +70,7 @@ class Model(Recorder):
 
 def run(root, path=None, plateau=(), gives_loaders=False, **options):
     for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(int(os.environ.get("RANK", 0)))
+        seed(99 if path else int(os.environ.get("RANK", 0)))
     data = module(root, val="dev", batching={"max_rows": 2})
     arguments = (data.train_dataloader(), data.val_dataloader()) if gives_loaders else (data,)
     model, runner = Model(**dict(plateau)), trainer(**{"max_epochs": 2} | options)
@@ -101,6 +101,8 @@ def assert_resumes_from_every_hook(root, folder, options, hooks=HOOKS, tolerance
         {"accumulate_grad_batches": 2, "plateau": {"monitor": "loss"}, "max_steps": 4, "max_epochs": -1},
         pytest.param({"plateau": {"monitor": "worst", "frequency": 2}, "max_epochs": 4}, marks=pytest.mark.long),
         pytest.param({"val_check_interval": 2, "gives_loaders": True}, marks=pytest.mark.long),
+        pytest.param({"plateau": {"monitor": "loss"}, "gives_loaders": True}, marks=pytest.mark.long),
+        pytest.param({"plateau": {"monitor": "loss", "interval": "step", "strict": False}}, marks=pytest.mark.long),
     ],
     ids=str,
 )
