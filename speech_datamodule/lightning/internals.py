@@ -100,8 +100,10 @@ def ranks_of(trainer: Trainer) -> Ranks:
 
 def shards_model(trainer: Trainer) -> bool:
     """Whether a rank may need the others for a forward pass."""
-    # A model may also shard itself, under any strategy.
-    classes = {type(trainer.strategy), *map(type, trainer.lightning_module.modules())}
+    classes: set[type] = {type(trainer.strategy)}
+    if trainer.lightning_module is not None:
+        # A model may also shard itself, under a strategy of the user's own.
+        classes.update(map(type, trainer.lightning_module.modules()))
     return any(parent.__name__ in _SHARDING_CLASSES for kind in classes for parent in kind.__mro__)
 
 

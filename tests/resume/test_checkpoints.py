@@ -119,7 +119,8 @@ def test_a_change_is_named_or_starts_a_new_epoch(root, tmp_path, change, message
     assert [sorted(b.rows.tolist()) for b in model.batches()] == [
         sorted(r.tolist()) for e in epochs for r in data.plan(e)
     ]
-    assert model.validations == len(epochs)
+    is_validation_owed = saved_at == "4-on_train_batch_end"
+    assert model.validations == len(epochs) + is_validation_owed
 
 
 def test_a_users_objects_are_asked_for_again_and_checked(root, tmp_path):

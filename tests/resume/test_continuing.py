@@ -54,7 +54,7 @@ def test_an_epoch_is_finished_and_validated_from_a_checkpoint_at_any_hook(root, 
         rest, later = (ids_of(resumed.batches(of=epoch)) for epoch in (0, 1))
         assert sorted(ids_of(first.batches()[:done]) + rest) == sorted(TRAIN + MORE * (done < 10)), path
         assert sorted(later) == sorted(TRAIN + MORE) and len(resumed.batches(of=1)) == 21
-        assert resumed.validations == 1 + (done < 10), path
+        assert resumed.validations == 1 + (done < 10 or "batch_end" in path.name), path
 
 
 def test_a_resume_after_a_change_is_exact(root, tmp_path):
