@@ -69,8 +69,8 @@ def test_another_request_must_be_made_through_from_checkpoint(root):
 
 def test_an_argument_for_another_asset_is_refused_and_a_moved_file_is_not(root, tmp_path, caplog):
     for name, text in (("own", "abcdefghijklmnopqrstuvwxyz"), ("other", "xyz")):
-        (tmp_path / f"{name}.txt").write_text(f"{text}\n")
-        tokenizer = train_tokenizer(tmp_path / f"{name}.txt", model_type="char")
+        (tmp_path / "text").write_text(f"{text}\n")
+        tokenizer = train_tokenizer(tmp_path / "text", model_type="char")
         tokenizer.save(tmp_path / name)
     (tmp_path / "speakers.txt").write_text("s1\ns0\n")
     trained = save(module(root, val="dev", tokenizer=tmp_path / "own.model", speakers=True))

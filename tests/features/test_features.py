@@ -7,6 +7,7 @@ import torch
 import torchaudio
 
 from speech_datamodule import DataError, Fbank, SpecAugment
+from speech_datamodule.frontend import statistics
 from tests.corpora import assert_same_batches, module, noise, only_batch, varied, write_split, write_tsv
 
 KALDI_FLAGS = {"frame-length": "frame_length_ms", "frame-shift": "frame_shift_ms"}
@@ -103,7 +104,7 @@ def test_means_and_variances_can_each_be_left(root, means, variances):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_global_statistics_are_computed_once_from_the_training_rows(root, workers):
+def test_global_statistics_are_computed_once_from_the_training_rows(root, workers, monkeypatch):
     matrices = [np.random.default_rng(n).normal(n, 2, (20 + n, 6)).astype(np.float32) for n in range(70)]
     stored(root, matrices, "train")
     stored(root, matrices[:1])
@@ -112,8 +113,7 @@ def test_global_statistics_are_computed_once_from_the_training_rows(root, worker
     for _ in range(2):
         data = module(root, val="dev", normalize="global", loader={"num_workers": workers})
         np.testing.assert_allclose(only_batch(data.val_dataloader()).inputs[0], expected, atol=1e-4)
-        for file in root.glob("train*.npy"):
-            file.unlink()
+        monkeypatch.setattr(statistics, "_MomentsBuilder", None)
 
 
 def test_speaker_normalisation_uses_each_speakers_rows(root):

@@ -12,6 +12,7 @@ from speech_datamodule import DataError
 from speech_datamodule.cache import Cache
 from speech_datamodule.manifests.formats import read_speech_manifest
 from speech_datamodule.source import Manifest
+from speech_datamodule.storage.locations import Locator
 from tests.corpora import module, noise, only_batch
 from tests.resuming import assert_resumes_from_every_step
 
@@ -262,13 +263,12 @@ def test_a_users_own_reader(read):
     assert read("list", "a.wav", manifest={"format": reader}) == [("a@9", "x", MONO[144_000:])]
 
 
-def test_a_librispeech_folder_has_its_lengths_read_once(tmp_path):
+def test_a_librispeech_folder_has_its_lengths_read_once(tmp_path, monkeypatch):
     (chapter := tmp_path / "corpus/train/19/198").mkdir(parents=True)
     for index in range(3):
         soundfile.write(chapter / f"19-198-{index}.flac", noise(8000 * (index + 1)), 16000)
     (chapter / "19-198.trans.txt").write_text("".join(f"19-198-{index} HELLO {index}\n" for index in range(3)))
     batch = only_batch(module(tmp_path / "corpus").train_dataloader())
     assert batch.texts == ["HELLO 2", "HELLO 1", "HELLO 0"] and batch.input_lengths.tolist() == [148, 98, 48]
-    for file in chapter.glob("*.flac"):
-        file.unlink()
+    monkeypatch.setattr(Locator, "read", None)
     assert [rows.tolist() for rows in module(tmp_path / "corpus", filter={"min_seconds": 1.2}).plan()] == [[2]]

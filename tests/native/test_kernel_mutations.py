@@ -262,15 +262,15 @@ def test_an_npy_header_and_a_manifest_that_agree_on_too_many_rows(tmp_path):
 
 def test_fbank_of_odd_sizes():
     def trial(rng):
-        # At this rate a millisecond is a sample.
+        # At this rate a millisecond is two samples.
         window, shift = one_of(rng, *ODD_SIZES[4:], 400, 512, 1025), one_of(rng, *ODD_SIZES, 160)
         # An FFT whose size has fives in it takes other steps.
         has_fives = rng.random() < 0.4
         window = one_of(rng, 40, 80, 160, 200, 400, 1000) if has_fives else window
         fbank = Fbank(
-            sample_rate=1000,
-            frame_length_ms=float(window),
-            frame_shift_ms=float(shift),
+            sample_rate=2000,
+            frame_length_ms=window / 2,
+            frame_shift_ms=shift / 2,
             num_mel_bins=one_of(rng, *ODD_SIZES),
             window_type=one_of(rng, "povey", "hamming", "hanning", "blackman", "sine", "rectangular"),
             preemphasis_coefficient=one_of(rng, 0.0, 0.97, 1.0),

@@ -85,11 +85,11 @@ def test_a_second_start_downloads_only_the_shard_that_changed(hub):
     assert start() == ["old", "new", "new"]
 
 
-def test_a_row_of_a_tar_fetches_only_itself(hub):
+def test_a_row_of_a_tar_fetches_only_itself_and_its_header(hub):
     put(hub.folder / "s.tar", tar({"a.wav": wav(1), "a.bin": bytes(1 << 20)}))
     opened(ROOT, "s.tar", **hub.access)
     hub.sizes.clear()
-    assert levels(ROOT, "s.tar", **hub.access) == [1] and hub.sizes == [len(wav(1))]
+    assert levels(ROOT, "s.tar", **hub.access) == [1] and hub.sizes == [512 + len(wav(1))]
 
 
 def test_patterns_and_folders(hub):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from speech_datamodule import DataError, read_kaldi_matrix
+from speech_datamodule.storage.known_files import KnownFiles
 from tests.corpora import module, only_batch, write_tsv
 from tests.kaldi_data import ENCODINGS, chunk_module, encode, numbered, write_archive, write_folder, write_table
 
@@ -84,11 +85,13 @@ def test_a_chunk_reads_only_its_own_bytes(tmp_path, either_arithmetic, encoding)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_a_damaged_archive_gives_data_or_an_error_with_its_key_and_offset(tmp_path, encoding):
+def test_a_damaged_archive_gives_data_or_an_error_with_its_key_and_offset(tmp_path, monkeypatch, encoding):
     rng, refused = np.random.default_rng(0), 0
     write_folder(tmp_path / "train", {"the-key": numbered(12, 9)}, encoding)
     write_table(tmp_path / "train/utt2num_frames", {"the-key": 12})
     loader = chunk_module(tmp_path, chunks={"min_frames": 5, "max_frames": 20, "repeat": 2}).train_dataloader()
+    # As if the disk had damaged it, which changes no time stamp.
+    monkeypatch.setattr(KnownFiles, "check_archive", lambda *_: None)
     tracemalloc.start()
     for trial in range(300):
         content = bytearray(encode(numbered(12, 9), encoding))

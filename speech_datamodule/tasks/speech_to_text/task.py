@@ -169,7 +169,7 @@ class SpeechToText(FrontEndTask):
         engine, limits = split.engine, split.engine.run.filter
         for table in split.corpus.tables:
             require_text(table)
-        self._refuse_slip_in_prompt(split)
+        split.refuse_training(self._slip_in_prompt(split))
         rules, tokens = split.filter_rules(), None
         if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:
             is_limited = limits.max_tokens or limits.ctc_subsampling or engine.run.batching.caps_tokens
@@ -185,18 +185,18 @@ class SpeechToText(FrontEndTask):
         return split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(engine)), rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
-        if not (split.engine.reader.splits["train"] or split.engine.store.are_assets_restored):
-            self._refuse_slip_in_prompt(split)
+        has_own_model = split.engine.reader.splits["train"] or split.engine.store.are_assets_restored
+        if not has_own_model and (slip := self._slip_in_prompt(split)):
+            raise SettingsError(slip)
         tokens = None
         if split.engine.run.batching.caps_tokens and (split.corpus.has("text") or self._prompt):
             tokens = self._token_counts(split)[0]
         return split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split.engine)))
 
-    def _refuse_slip_in_prompt(self, split: Split) -> None:
-        if self._prompt:
-            split.refuse_training(
-                PromptEncoder(self._prompt, self.tokenizer(split.engine)).slip(split.corpus.tables[0])
-            )
+    def _slip_in_prompt(self, split: Split) -> str | None:
+        if self._prompt is None:
+            return None
+        return PromptEncoder(self._prompt, self.tokenizer(split.engine)).slip(split.kept.corpus.tables[0])
 
     def _token_counts(self, split: Split, samples: bool = False) -> np.ndarray:
         targets, prompts = self._targets_of(split, samples), self._prompts_of(split)
