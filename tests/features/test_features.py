@@ -113,7 +113,7 @@ def test_global_statistics_are_computed_once_from_the_training_rows(root, worker
     for _ in range(2):
         data = module(root, val="dev", normalize="global", loader={"num_workers": workers})
         np.testing.assert_allclose(only_batch(data.val_dataloader()).inputs[0], expected, atol=1e-4)
-        monkeypatch.setattr(statistics, "_extracted", None)
+        monkeypatch.setattr(statistics._MomentsBuilder, "load", None)
 
 
 def test_speaker_normalisation_uses_each_speakers_rows(root):
