@@ -3,7 +3,9 @@
 A check uses only what opening the file gives anyway, so it costs no request.
 """
 
+import bisect
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -62,14 +64,22 @@ class Sightings:
         self._places, self._found = np.frombuffer(mapped(path), "<i8").reshape(2, -1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_places": by_reference(self._places), "_found": by_reference(self._found)}
+        state = vars(self) | {"_places": by_reference(self._places), "_found": by_reference(self._found)}
+        state.pop("_views", None)
+        return state
 
     def found_at(self, place: int) -> int | None:
         # The last, since a file that one row could not use may have served another.
-        index = int(self._places.searchsorted(place, side="right")) - 1
-        if index < 0 or self._places[index] != place:
+        places, found = self._views
+        index = bisect.bisect_right(places, place) - 1
+        if index < 0 or places[index] != place:
             return None
-        return int(self._found[index])
+        return found[index]
+
+    @functools.cached_property
+    def _views(self) -> tuple[memoryview, memoryview]:
+        """Every row is looked up, and NumPy's own search for one value would cost a tenth of a short row's time."""
+        return self._places.data, self._found.data
 
 
 class Watch(Sightings):
@@ -99,6 +109,10 @@ class KnownFiles:
     def add(self, watch: Watch) -> None:
         # Not changed in place, since other threads may be going through it.
         self._watches = self._watches | {watch.path: watch}
+
+    def is_idle(self) -> bool:
+        """Whether an opened file has nothing to be compared with, and need not be noted."""
+        return not self._watches and _recording.get() is None
 
     def record(self, location: str, blob: Blob) -> None:
         current = _recording.get()

@@ -136,7 +136,7 @@ class Locator:
 
     def checked(self, location: str, blob: Blob, use: Callable[[Opened], Result], opened: Opened) -> Result:
         """Returns `use(opened)`, if the file is the one that cached values came from. A damaged one is only bad."""
-        if location.startswith(EMBEDDED):
+        if self.known.is_idle() or location.startswith(EMBEDDED):
             return use(opened)
         if is_command(location):
             # A command may dither, so only its output's size stays the same.
