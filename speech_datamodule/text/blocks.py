@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -109,8 +110,10 @@ def _gzipped_parts(path: Path) -> Iterator[tuple[int, bytes]]:
 def _map_gzipped(path: Path, work: Callable[[Block], Result], workers: int) -> Iterator[Result]:
     """Gzip can only be read from its start, so one thread decompresses for the workers."""
     parts = _gzipped_parts(path)
+    # A hidden bar closes the generator that it is given when it is dropped. A chain cannot be closed.
+    counted = progress(itertools.chain(parts), f"Reading {path.name}")
     try:
-        yield from map_in_order(lambda part: work(Block(path, *part)), progress(parts, f"Reading {path.name}"), workers)
+        yield from map_in_order(lambda part: work(Block(path, *part)), counted, workers)
     except ManifestError:
         # A damaged archive can look like a bad line. Read on to the checksum, so that the real cause is reported.
         for _ in parts:

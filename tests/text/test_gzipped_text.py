@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from speech_datamodule import DataError, Dictionary, TextDataModule, binarize, train_tokenizer
+from speech_datamodule import DataError, Dictionary, TextDataModule, binarize, reporting, train_tokenizer
 from speech_datamodule.text import blocks
 from tests.corpora import WORDS, assert_same_batches
 from tests.jobs import command
@@ -101,6 +101,7 @@ DAMAGED = {
 }
 
 
+@pytest.mark.parametrize("hidden_bars", [False, True])
 @pytest.mark.parametrize("damage", DAMAGED)
 @pytest.mark.parametrize(
     "read",
@@ -110,7 +111,8 @@ DAMAGED = {
         lambda: TextDataModule(train="train").prepare_data(),
     ],
 )
-def test_damage_names_the_file_and_the_remedy(monkeypatch, damage, read):
+def test_damage_names_the_file_and_the_remedy(monkeypatch, damage, read, hidden_bars):
+    monkeypatch.setitem(reporting._bar_options, "disable", hidden_bars)
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 1000)
     Path("train.gz").write_bytes(DAMAGED[damage])
     with pytest.raises(DataError, match=r"Cannot decompress .*train\.gz.*download it again"):
