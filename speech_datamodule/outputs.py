@@ -88,8 +88,7 @@ def replacing(path: Path, kind: Kind) -> Iterator[Path]:
         with atomic(path) as partial:
             yield partial
         if kind.is_signed:
-            with atomic(_signature_file(path)) as partial:
-                partial.write_bytes(_signature(path))
+            _sign(path)
 
 
 def write_outputs(*outputs: Output) -> None:
@@ -112,11 +111,13 @@ def move_into_place(manifest: Path, obsolete: Iterable[Path] = (), beside: Seque
     folder = staged(manifest).parent
     for path in (manifest, *obsolete):
         path.unlink(missing_ok=True)
+        _signature_file(path).unlink(missing_ok=True)
     write_outputs(*beside)
     for name in os.listdir(folder):
         if name != manifest.name:
             os.replace(f"{folder}/{name}", f"{manifest.parent}/{name}")
     os.replace(staged(manifest), manifest)
+    _sign(manifest)
     folder.rmdir()
 
 
@@ -130,6 +131,11 @@ def explained(path: PathLike) -> Iterator[None]:
 
 def _holds(path: Path, content: bytes) -> bool:
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+
+
+def _sign(path: Path) -> None:
+    with atomic(_signature_file(path)) as partial:
+        partial.write_bytes(_signature(path))
 
 
 def _signature_file(path: Path) -> Path:

@@ -67,7 +67,11 @@ def without_signature(location: str) -> str:
 def _may_name_a_file(parameter: str) -> bool:
     if _PART_OF_SIGNATURE.match(parameter) or "=" not in parameter:
         return False
-    return bool(_NAMES_A_FILE.match(parameter)) or len(parameter.partition("=")[2]) <= _LONGEST_PLAIN_VALUE
+    if _NAMES_A_FILE.match(parameter):
+        return True
+    value = parameter.partition("=")[2]
+    # A value with fields of its own is a CDN's token, as in `hdnts=exp=1~hmac=2`.
+    return len(value) <= _LONGEST_PLAIN_VALUE and "=" not in value
 
 
 def without_signatures(text: str) -> str:

@@ -73,6 +73,7 @@ class ExcludeFile:
                 rows[candidate.table.key] = is_listed | rows.get(candidate.table.key, False)
         for candidate in candidates:
             self._refuse_strays(strays, candidate)
+            self._refuse_spaces(candidate)
         roles = {"", *(one.role for one in candidates)}
         if not rows and knows_all_sources and (own := [scope for scope in self._ids if scope.role in roles]):
             raise ManifestError(
@@ -127,6 +128,23 @@ class ExcludeFile:
                 f"{self.path} lists {row_id!r} of the source {source!r}. This run has no such source, but "
                 f"{candidate.table.name} has the id {name!r}. If you mean that row, write the line as "
                 f"{candidate.line_for(name)!r}. If not, remove it."
+            )
+
+    def _refuse_spaces(self, candidate: Candidate) -> None:
+        """A line whose tabs have become spaces would be read as an id that no row has."""
+        meant = {}
+        for line in self._ids.get(_Scope("", ""), ()):
+            *scope, row_id = line.removeprefix(f"{candidate.role} ").split(maxsplit=1) or [""]
+            if scope and candidate.is_called(scope[0]):
+                meant[row_id] = line
+        if not meant:
+            return
+        cells = candidate.table.columns["id"]
+        found = cells.filter(pc.is_in(cells, pa.array(meant, cells.type))).to_pylist()
+        if found and meant[found[0]] not in cells.to_pylist():
+            raise ManifestError(
+                f"{self.path} has spaces between the fields of the line {meant[found[0]]!r}. Separate them with "
+                f"tabs, as in {candidate.line_for(found[0])!r}."
             )
 
     def _ambiguous(self, candidate: Candidate, is_listed: np.ndarray, other: str) -> ManifestError:

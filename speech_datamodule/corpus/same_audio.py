@@ -56,6 +56,7 @@ class Side:
         def resolve(written: str, location: str) -> str:
             if is_command(location):
                 return f"{self.locator.folders[0]}/ {location}"
+            location = location.removeprefix("file://")
             path, _, size, _ = parse_location(location)
             if written.startswith(EMBEDDED) or (path.endswith(_CACHED_AUDIO) and size):
                 return self._content_hash(written) if reads_embedded else written

@@ -3,17 +3,21 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import operator
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from speech_datamodule.cache import checksum
+from speech_datamodule.corpus.exclude_file import Candidate
 from speech_datamodule.corpus.from_files import note_archives
-from speech_datamodule.corpus.left_out import LeftOut, OnLeak
+from speech_datamodule.corpus.leaks import OnLeak
+from speech_datamodule.corpus.left_out import LeftOut
 from speech_datamodule.corpus.lengths import (
     FramesUnit,
     Lengths,
@@ -27,7 +31,7 @@ from speech_datamodule.corpus.opening import open_source
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.windows import Windows, cut_into_windows
-from speech_datamodule.errors import ManifestError, SettingsError
+from speech_datamodule.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.job import Job
@@ -72,6 +76,19 @@ class SpeechReader(Reader):
         settings.check("audio_root", PathLike | None)
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
         self.left_out = LeftOut(self, settings.check("on_leak", OnLeak))
+        self._settings = settings
+
+    def with_sources(self, sources: Mapping[str, Any]) -> "SpeechReader":
+        """Returns a silent reader of a checkpoint's training data, which gets no credentials and runs no commands."""
+
+        def make() -> SpeechReader:
+            unused = dict.fromkeys(("val", "test", "predict", "remote", "filter"))
+            settings = Settings({**self._settings, **unused, **sources}, allow_commands=False, on_leak="keep")
+            reader = SpeechReader(settings, self.extractor, needs_audio=self._needs_audio)
+            reader.store.rank = lambda: -1
+            return reader
+
+        return self.store.once(("reader", repr(sources)), make)
 
     def tables_of(self, key: str) -> list[Table]:
         return [self.table(key)]
@@ -79,6 +96,20 @@ class SpeechReader(Reader):
     def table(self, key: str, *, is_for_use: bool = True) -> Table:
         """Returns the rows that the source selects."""
         return self.store.once(("table", key), lambda: self._read(key, is_for_use))
+
+    def readable(self, roles: Sequence[str]) -> Iterator[Candidate]:
+        """Yields the sources that can be read. Any other raises its error when it is used."""
+
+        def attempt(key: str) -> Table | None:
+            with contextlib.suppress(ManifestError, RowError, SettingsError):
+                return self.table(key)
+            return None
+
+        for role in roles:
+            for key in self.splits[role]:
+                table = self.store.once(("readable", key), functools.partial(attempt, key))
+                if table is not None:
+                    yield Candidate(role, self.sources[key], table)
 
     def served_sets(self, role: str) -> list[Corpus]:
         sets = [[table for key in keys for table in self.tables_of(key)] for keys in self.sets[role]]
@@ -185,7 +216,7 @@ class SpeechReader(Reader):
         return Corpus([table for table in made if table is not None] or corpus.tables)
 
     def require_no_leak(self, evaluation: Corpus | None = None) -> None:
-        self.left_out.require_no_leak(evaluation)
+        self.left_out.leaks.require_none(evaluation)
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.value("audio", 0))]
@@ -222,7 +253,7 @@ class SpeechReader(Reader):
                 f"{table.describe(index)} is read by running a command: {table.value('audio', index)!r}. "
                 "If you trust this manifest, set data.allow_commands=true."
             )
-        if is_for_use and key in self.splits["train"] and self.left_out.on_leak != "keep":
+        if is_for_use and key in self.splits["train"] and self.left_out.leaks.on_leak != "keep":
             _refuse_held_out_marks(table, self.sources[key])
         self.store.tell(report_unmapped(whole, self._options(key)))
         for note in [*table.facts.notes, *self._notes(table)] if is_for_use else table.facts.notes:
@@ -287,8 +318,18 @@ def _refuse_held_out_marks(table: Table, source: Source) -> None:
     chosen_by = set(map(table.column_for, Condition(source.where).names)) if source.where else set()
     for header in _SPLIT_COLUMNS:
         column = table.column_for(header)
-        if column and column not in chosen_by and (marks := held_out_marks(table.categories(column)[1])):
+        if not column or column in chosen_by:
+            continue
+        values = table.categories(column)[1]
+        if marks := held_out_marks(values):
+            others = [value for value in values if value and value not in marks]
+            where = f"{header} == {others[0]!r}" if len(others) == 1 else f"{header} not in {marks!r}"
+            if source.where:
+                where = f"({source.where}) and {where}"
+            path = json.dumps(source.path if isinstance(source.path, str) else "...")
+            override = shlex.quote(f"data.train=[{{path: {path}, where: {json.dumps(where)}}}]")
             raise ManifestError(
                 f"{table.manifest} is used for training, but its column {header} marks some rows as "
-                f"{name_some(marks)}. Choose the rows to train on with a source that has where=\"{header} == 'train'\"."
+                f"{name_some(marks)}. Choose the rows to train on with Source({path}, where={where!r}), or on the "
+                f"command line with {override}"
             )

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from speech_datamodule.corpus.leaks import Period
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.record import Record
 from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.manifests.table import Corpus
-from speech_datamodule.resume.checkpoint import describe, with_later_options
+from speech_datamodule.resume.checkpoint import describe, rebuild, with_later_options
 from speech_datamodule.resume.counts import unpack_counts
 from speech_datamodule.resume.fingerprint import setting_differences
+from speech_datamodule.resume.history import period_of
+from speech_datamodule.storage.credentials import texts_in
 from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.urls import is_url
 
 # These decide the values of the model's input.
 _SIGNAL = ("features", "normalize", "transforms", "n_frames_per_step", "spectrogram", "sample_rate", "channels")
@@ -21,6 +25,8 @@ _SIGNAL = ("features", "normalize", "transforms", "n_frames_per_step", "spectrog
 _REQUEST = ("task", "prompt", "targets", "language_tag", "tokens", "blank", "label")
 # Only these keys of a setting concern evaluation.
 _PARTS = {"split_transforms": ("_eval", "*"), "chunks": ("channels_first",)}
+# These say which rows are trained on, and where their audio is.
+_SOURCES = ("root", "train", "audio_root", "manifest", "n_frames_unit")
 # The asset that each argument would be made into.
 _ASSETS = {
     **{name: name for name in ("tokenizer", "source_tokenizer", "speakers", "phones")},
@@ -36,6 +42,7 @@ class AsTrained:
         # The names of the arguments that were given to from_checkpoint.
         self._chosen: list[str] = []
         self._differences: list[str] = []
+        self._is_resumed = False
 
     def adopt(self, state: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         """Takes the assets for from_checkpoint. Other inputs are refused only at evaluation, since a fit may follow."""
@@ -59,10 +66,15 @@ class AsTrained:
             if name not in self._chosen:
                 self._engine.store.tell(f"data.{name} is not used, since the model needs the checkpoint's own.")
 
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """What the run trained on before stays trained on, even if it is left out from now on."""
+        self._is_resumed = True
+        self._follow_periods(state)
+
     def forget(self) -> None:
         self._differences = []
-        if self._engine.is_speech:
-            self._engine.speech.left_out.in_checkpoint = None
+        if self._engine.is_speech and not self._is_resumed:
+            self._engine.speech.left_out.leaks.periods = []
 
     def require_same_inputs(self) -> None:
         if self._differences:
@@ -80,9 +92,30 @@ class AsTrained:
         self._differences = setting_differences(before, self._of_inputs(self._record.compared_settings()))
         if not self._differences:
             self._differences = self._differences_inside(trained.get("components", {}))
-        if self._engine.is_speech:
-            left_out = functools.partial(_left_out_of, trained["data"], state.get("excluded"))
-            self._engine.speech.left_out.in_checkpoint = left_out
+        self._follow_periods(state)
+
+    def _follow_periods(self, state: Mapping[str, Any]) -> None:
+        if not self._engine.is_speech:
+            return
+        periods = []
+        for period in [*(state.get("history") or {}).get("past_periods", ()), period_of(state)]:
+            if period["fingerprint"]:
+                left_out = functools.partial(_left_out_of, period["fingerprint"]["data"], period["excluded"])
+                periods.append(Period(left_out, self._other_sources(period["settings"])))
+        self._engine.speech.left_out.leaks.periods = periods
+
+    def _other_sources(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+        saved = {name: settings[name] for name in _SOURCES if name in settings}
+        # No request goes to a server that only a checkpoint names.
+        if any(map(is_url, texts_in(saved))):
+            return None
+        if all(describe(self._engine.settings.get(name)) == value for name, value in saved.items()):
+            return None
+        try:
+            return {name: rebuild(value, name) for name, value in saved.items()}
+        except CheckpointError:
+            # It trained on a table in memory.
+            return None
 
     def _of_inputs(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         names = [*_SIGNAL, *(name for name in _REQUEST if name not in self._chosen)]

@@ -105,6 +105,7 @@ class BaseDataModule(ConfiguredDataModule):
         if is_evaluating or not self._engine.reader.splits["train"]:
             self._as_trained.load(state_dict)
         else:
+            self._as_trained.resume(state_dict)
             self._tracker.restore(state_dict, self._record.changes_since(state_dict["fingerprint"]))
 
     # The rest of the public interface

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from speech_datamodule.corpus.windows import WINDOWS_KEY
 from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.lightning.loader import PlannedLoader
 from speech_datamodule.loading.ranks import is_distributed
@@ -40,7 +41,7 @@ class PredictionWriter(Callback):
 
     There is one line for each row or window. If `predict_step` returns a list or a tensor with one item for each row of
     the batch, the line has that item as `prediction`. If it returns a dict of those, or a list of dicts, the line has
-    the dict's keys. Each line starts with `id`, and with `start_seconds` if the batch has it. With several sources,
+    the dict's keys. Each line starts with `id`, and with `start_seconds` if the batch has it. With several manifests,
     `source` comes first. A row that `on_error="skip"` skips has no line.
 
     With your own task, put each row's `row.number` in the batch, under `"rows"`. docs/prediction.md has a whole
@@ -99,7 +100,12 @@ class PredictionWriter(Callback):
         if starts is None and corpus.has(WINDOW_START):
             starts = [corpus.value(WINDOW_START, row) or 0.0 for row in rows]
         for place, (row, result) in enumerate(zip(rows, _results(outputs, len(rows)), strict=True)):
-            ours = {"source": corpus.tables[0].name} if len(loaders) > 1 else {}
+            ours = {}
+            if len(corpus.tables) > 1:
+                # The manifests of one set may have the same ids.
+                ours["source"] = corpus.tables[corpus.locate(row)[0]].key.removesuffix(WINDOWS_KEY)
+            elif len(loaders) > 1:
+                ours["source"] = corpus.tables[0].name
             ours["id"] = corpus.value("id", row)
             start = 0.0 if starts is None else float(starts[place])
             record = ours | ({} if starts is None else {"start_seconds": start})

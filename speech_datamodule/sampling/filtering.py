@@ -61,7 +61,7 @@ def apply_rules(row_count: int, rules: Mapping[str, np.ndarray]) -> tuple[np.nda
             kept &= ~broken
     if not kept.any():
         raise SettingsError(
-            f"All {row_count} training rows are filtered out: {list_dropped(dropped)}. Relax those limits."
+            f"All {row_count} training rows are filtered out: {list_dropped(dropped)}. Change those settings."
         )
     return kept, dropped
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from speech_datamodule.errors import SettingsError
 from speech_datamodule.options import Options
 
 # With these, a URL names its own server. With other protocols, the options or the library do.
@@ -51,6 +52,8 @@ def separated(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
         if not public.get(name):
             continue
         given = public.pop(name)
+        if name in ("headers", "cookies") and isinstance(given, str):
+            raise SettingsError(f"`{name}` in data.remote.storage_options is text. Give a mapping of names to values.")
         if name == "headers":
             public[name] = {key: value for key, value in dict(given).items() if key.lower() in _PUBLIC_HEADERS}
             given = {key: value for key, value in dict(given).items() if key not in public[name]}

@@ -417,7 +417,8 @@ def _plain_error(error: BaseException, remote: Remote, server: str) -> Exception
         if _is_withheld(remote, server):
             hint = f"If your credentials are for {server} too, list it in data.remote.credentials_for"
             return PermissionError(errno.EACCES, f"access is denied. {hint}")
-        return PermissionError(errno.EACCES, "access is denied")
+        hint = "Renew its signature or data.remote.storage_options, which checkpoints and tables do not keep"
+        return PermissionError(errno.EACCES, f"access is denied. {hint}")
     if isinstance(error, TypeError) and "keyword argument" in said:
         return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")
     return OSError(errno.EIO, said)

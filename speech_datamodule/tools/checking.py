@@ -192,10 +192,11 @@ def _report(run: _Check, engine: Engine, output: Path) -> tuple[str, int]:
     # We cannot detect an audio file that was changed in place, so only an interrupted run keeps its results.
     for path in output.glob(".check-*.receipts"):
         Receipts(path).remove()
-    return _summary(findings, rows, output), len(errors)
+    is_in_use = is_among(output / "exclude.txt", exclude_files(engine))
+    return _summary(findings, rows, output, is_list_in_use=is_in_use), len(errors)
 
 
-def _summary(findings: list[Finding], rows: int, output: Path) -> str:
+def _summary(findings: list[Finding], rows: int, output: Path, *, is_list_in_use: bool) -> str:
     kinds: dict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in sorted(findings, key=lambda finding: (finding.severity, finding.kind)):
         kinds[finding.severity, finding.kind].append(finding)
@@ -207,7 +208,9 @@ def _summary(findings: list[Finding], rows: int, output: Path) -> str:
     counts = Counter(finding.severity for finding in findings)
     totals = ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning"))
     lines.append(f"{rows} rows: {totals}. See {output / 'report.json'}.")
-    if any(finding.exclusion for finding in findings):
+    if any(finding.exclusion for finding in findings) and is_list_in_use:
+        lines.append("Excluded rows are checked too. data.filter.exclude leaves out the rows with errors.")
+    elif any(finding.exclusion for finding in findings):
         lines.append(f"To leave out the rows with errors, set data.filter.exclude={output / 'exclude.txt'}")
     if kept := {(one.split, one.id) for one in findings if one.severity == "error" and one.id and not one.exclusion}:
         lines.append(f"{len(kept)} row(s) with errors are not in exclude.txt, so that evaluation stays whole.")

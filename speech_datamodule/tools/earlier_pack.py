@@ -54,7 +54,7 @@ def _files_in_the_way(manifest: Path, table: Table) -> dict[Path, Kind]:
         kind = _manifest_kind(stem, suffix)
         path = manifest.with_suffix(suffix)
         # A pack in the other format has shards of the same names.
-        if path == manifest or kind.is_ours(path):
+        if path == manifest or (path.is_file() and kind.recognises(path)):
             kinds[path] = kind
     for path in manifest.parent.iterdir():
         if re.fullmatch(rf"{stem}-\d{{9}}\.zip", path.name):
@@ -68,7 +68,7 @@ def _manifest_kind(stem: str, suffix: str) -> Kind:
     pattern = rf'\{{.*"feats": "{shard}'
     if suffix == ".tsv":
         pattern = rf'"?id"?\t.*\t"?{packed.VERSION_COLUMN}"?\n(\Z|[^\t]*\t"?{shard})'
-    return Kind("the manifest of a pack", starts_with(pattern.encode()))
+    return Kind("the manifest of a pack as it was written", starts_with(pattern.encode()), is_signed=True)
 
 
 def _files_read(engine: Engine, table: Table) -> Iterator[Path]:

@@ -28,7 +28,11 @@ from speech_datamodule.text.phones import Blank, number_phones
 Result = TypeVar("Result")
 Record = dict[str, Any]
 
-_METADATA = outputs.Kind("normalised metadata", outputs.starts_with(rb'\{"utt_id": "(?:[^"\\]|\\.)*", "text": \['))
+_METADATA = outputs.Kind(
+    "normalised metadata as it was written",
+    outputs.starts_with(rb'\{"utt_id": "(?:[^"\\]|\\.)*", "text": \['),
+    is_signed=True,
+)
 _ARRAY = outputs.Kind("an array of normalised metadata")
 # For the statistics and the maps. Users also put their own beside the metadata.
 BESIDE_METADATA = outputs.Kind("a file as normalize or pack wrote it", is_signed=True)

@@ -38,8 +38,8 @@ def _shared_audio(tables: Sequence[Examined], engine: Engine) -> Iterator[tuple[
     """Yields the training rows that have an evaluation row's samples, or its file and span."""
     if not engine.is_speech:
         return
-    left_out = engine.speech.left_out
-    held_out = [one for one in tables if one.role in ("val", "test") and not left_out.is_trained_on_whole(one.table)]
+    leaks = engine.speech.left_out.leaks
+    held_out = [one for one in tables if one.role in ("val", "test") and not leaks.is_trained_on_whole(one.table)]
     repeated = _recurring([examined.hashes["audio"][: examined.count] for examined in tables])
     repeated = repeated[repeated != 0]
     with_content = {
@@ -53,7 +53,7 @@ def _shared_audio(tables: Sequence[Examined], engine: Engine) -> Iterator[tuple[
         twins = {
             row: f"a row of {one.table.name}"
             for one in held_out
-            for row in left_out.shared_rows(trained.table, one.table).tolist()
+            for row in leaks.shared_rows(trained.table, one.table).tolist()
         }
         for row in _rows_with(trained, "audio", repeated):
             if twin := with_content.get(trained.hashes[row].item()[1:]):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import shutil
 
 import numpy as np
@@ -10,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from speech_datamodule import AudioDataModule, DataError, Source, read_manifest
+from speech_datamodule import AudioDataModule, DataError, PredictionWriter, Source, read_manifest
 from speech_datamodule.corpus import same_audio
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.packing import pack
@@ -196,3 +198,100 @@ def test_several_manifests_form_one_evaluation_set(root):
     write_tsv(root / "bare.tsv", [{"id": "b", "audio": "dev_0.wav"}])
     with pytest.raises(DataError, match=r"bare.tsv has no text, but another manifest"):
         module(root, val=Source(["dev", "bare"])).setup("fit")
+
+
+@pytest.mark.parametrize("as_root", [False, True])
+def test_a_file_url_is_the_file(root, as_root):
+    write_lines(root / "held.jsonl", [{"id": "x", "audio": "train_1.wav" if as_root else f"file://{root}/train_1.wav"}])
+    val = Source("held.jsonl", root=f"file://{root}") if as_root else "held"
+    assert "train1" not in trained_on(module(root, val=val, on_leak="drop"))
+
+
+def test_one_manifest_of_a_source_is_not_the_very_same_source(root):
+    write_split(root, "dev", [0.3, 0.5])
+    both = Source(["train", "dev"], name="both")
+    for train, val in [(both, "dev"), ("train", both)]:
+        with pytest.raises(DataError, match="on_leak=drop"):
+            module(root, train=train, val=val).setup("fit")
+    for train, val in [(both, both), (["train", "dev"], both), (["train", "dev"], "dev")]:
+        assert len(trained_on(module(root, train=train, val=val))) == 8
+    for train in (both, ["train", "dev"]):
+        assert trained_on(module(root, train=train, val="dev", on_leak="drop")) == [f"train{n}" for n in range(6)]
+    assert len(trained_on(module(root, val="train", on_leak="drop"))) == 6
+
+
+@pytest.mark.parametrize("marks", [["TRAIN", "TRAIN", "DEV"], ["train-clean", "train-other", "dev-clean"]])
+def test_the_suggested_where_can_be_pasted(root, marks):
+    write_lines(root / "all.jsonl", [{"id": f"u{n}", "audio": f"train_{n}.wav", "split": marks[n]} for n in range(3)])
+    with pytest.raises(DataError) as refusal:
+        module(root, train="all").setup("fit")
+    (override,) = shlex.split(str(refusal.value).partition("command line with ")[2])
+    assert trained_on(module(root, train=OverridesParser.create().parse_overrides([override])[0].value())) == [
+        "u0",
+        "u1",
+    ]
+
+
+def test_a_checkpoint_is_compared_with_its_own_training_data_wherever_it_is_evaluated(root, tmp_path):
+    write_split(root, "dev", [0.3, 0.5])
+    write_lines(tmp_path / "other/held.jsonl", [{"id": "x", "audio": str(root / "train_1.wav")}])
+    (run := trainer(max_steps=1)).fit(Recorder(), data := module(root))
+    run.save_checkpoint("last.ckpt")
+
+    held = str(tmp_path / "other/held.jsonl")
+    for overrides in ({"root": tmp_path / "other"}, {"train": None}, {"train": "dev"}):
+        with pytest.raises(DataError, match="The checkpoint was trained on them"):
+            type(data).from_checkpoint("last.ckpt", test=held, **overrides).test_dataloader()
+    with pytest.raises(DataError, match="The checkpoint was trained on them"):
+        trainer().test(Recorder(), module(root, train="dev", test=held), ckpt_path="last.ckpt")
+    assert len(ids_of(type(data).from_checkpoint("last.ckpt", train=None, test="dev").test_dataloader())) == 2
+    assert len(ids_of(type(data).from_checkpoint("last.ckpt", train=None, test="train").test_dataloader())) == 6
+
+
+@pytest.mark.parametrize("change", ["excluded", "source removed"])
+def test_rows_that_were_trained_on_before_a_change_stay_trained_on(root, change):
+    write_split(root, "more", [0.3, 0.5])
+    write_lines(root / "held.jsonl", [{"id": "x", "audio": "more_1.wav"}])
+    (root / "exclude.txt").write_text("more1\n")
+    (run := trainer(max_epochs=1)).fit(Recorder(), data := module(root, train=["train", "more"]))
+    run.save_checkpoint("first.ckpt")
+
+    later = {"on_change": "new_epoch"}
+    if change == "excluded":
+        later |= {"train": ["train", "more"], "filter": {"exclude": "exclude.txt"}}
+    with pytest.raises(DataError, match="The checkpoint was trained on them"):
+        trainer(max_epochs=2).fit(Recorder(), module(root, val="held", **later), ckpt_path="first.ckpt")
+    (run := trainer(max_epochs=2)).fit(Recorder(), module(root, **later), ckpt_path="first.ckpt")
+    run.save_checkpoint("second.ckpt")
+    with pytest.raises(DataError, match="The checkpoint was trained on them"):
+        type(data).from_checkpoint("second.ckpt", test="held").test_dataloader()
+    assert ids_of(type(data).from_checkpoint("second.ckpt", test="held", on_leak="keep").test_dataloader()) == ["x"]
+
+
+@pytest.mark.parametrize("line", ["train train u1", "train.jsonl u1"])
+def test_an_exclusion_whose_tabs_became_spaces_is_refused(root, line):
+    write_lines(root / "train.jsonl", [{"id": f"u{n}", "audio": f"train_{n}.wav"} for n in range(3)])
+    (root / "train.tsv").unlink()
+    (root / "exclude.txt").write_text(f"{line}\nu2\n")
+    with pytest.raises(DataError, match="Separate them with tabs"):
+        module(root, filter={"exclude": "exclude.txt"}).setup("fit")
+
+
+def test_predictions_of_a_joined_set_name_their_manifest(root, tmp_path):
+    for number in (1, 2):
+        write_lines(root / f"p{number}.jsonl", [{"id": "x", "audio": f"train_{number}.wav"}])
+    model = Recorder()
+    model.predict_step = lambda batch, batch_idx: batch.rows
+    data = module(root, predict=Source(["p1", "p2"], name="both"))
+    trainer(callbacks=[PredictionWriter("out.jsonl")]).predict(model, data)
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [(line["source"], line["prediction"]) for line in lines] == [("both: p1", 0), ("both: p2", 1)]
+
+
+def test_a_second_pack_keeps_a_manifest_that_was_edited(root, tmp_path):
+    pack(module(root), tmp_path / "pack")
+    manifest = pack(module(root), tmp_path / "pack")["train"]
+    manifest.write_text(edited := manifest.read_text().replace("train3", "corrected"))
+    with pytest.raises(DataError, match="would be overwritten"):
+        pack(module(root), tmp_path / "pack")
+    assert manifest.read_text() == edited

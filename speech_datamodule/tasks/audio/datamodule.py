@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from speech_datamodule.corpus.left_out import OnLeak
+from speech_datamodule.corpus.leaks import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.engine.row import checked_channels

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from speech_datamodule.corpus.labels import count_classes
-from speech_datamodule.corpus.left_out import OnLeak
+from speech_datamodule.corpus.leaks import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from speech_datamodule.components import component
-from speech_datamodule.corpus.left_out import OnLeak
+from speech_datamodule.corpus.leaks import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from speech_datamodule.corpus.left_out import OnLeak
+from speech_datamodule.corpus.leaks import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from speech_datamodule.corpus.labels import count_classes
-from speech_datamodule.corpus.left_out import OnLeak
+from speech_datamodule.corpus.leaks import OnLeak
 from speech_datamodule.corpus.lengths import FramesUnit
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import RowError, SettingsError

@@ -1,0 +1,168 @@
+"""Finds the training rows that an evaluation set has too, in this run or in the one that wrote a checkpoint."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from speech_datamodule.cache import checksum
+from speech_datamodule.corpus.from_files import files_key
+from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side, rows_also_in
+from speech_datamodule.errors import DataError, ManifestError
+from speech_datamodule.manifests.table import Corpus, Table
+
+if TYPE_CHECKING:
+    from speech_datamodule.corpus.speech_reader import SpeechReader
+
+OnLeak = Literal["raise", "drop", "keep"]
+
+_EVALUATION = ("val", "test")
+
+
+class Period(NamedTuple):
+    """A part of a checkpoint's run that had one set of settings."""
+
+    # Gives the mask of the rows that it left out, or None if it had another training corpus.
+    left_out: Callable[[Corpus], np.ndarray | None]
+    # The settings that named its training data, or None if they are this run's or cannot be used.
+    sources: Mapping[str, Any] | None
+
+
+class _Training(NamedTuple):
+    """Rows that are trained on, or with `is_past` that a checkpoint was."""
+
+    reader: "SpeechReader"
+    corpus: Corpus
+    left_out: np.ndarray | None
+    is_past: bool
+
+
+class Leaks:
+    """`listed` gives the mask of a table's rows in data.filter.exclude, which are not evaluated."""
+
+    def __init__(self, reader: "SpeechReader", on_leak: OnLeak, listed: Callable[[Table], np.ndarray]) -> None:
+        self._reader = reader
+        self.on_leak = on_leak
+        self._listed = listed
+        # Those of the checkpoint that is evaluated or resumed.
+        self.periods: list[Period] = []
+
+    def require_none(self, evaluation: Corpus | None = None) -> None:
+        """Refuses training rows that this evaluation set has too. None stands for every set, before training."""
+        reader = self._reader
+        if self.on_leak == "keep" or reader.is_lenient:
+            return
+        for training in self._trainings(self.periods if evaluation else []):
+            for held_out in (
+                evaluation.tables if evaluation else [one.table for one in self._reader.readable(_EVALUATION)]
+            ):
+                for table, start in zip(training.corpus.tables, training.corpus.starts, strict=False):
+                    rows = self.shared_rows(table, held_out, training.reader)
+                    if training.left_out is not None:
+                        rows = rows[~training.left_out[start + rows]]
+                    if len(rows):
+                        raise self._leak_error(training, table, rows, held_out)
+
+    def is_trained_on_whole(self, table: Table, trainer: "SpeechReader | None" = None) -> bool:
+        """Whether the table's sets are the very sources that are trained on, as in a test that a model can learn.
+
+        One manifest of a source that has several is not that source.
+        """
+        trained = _source_identities(trainer or self._reader, ["train"]).values()
+        sets = [one for keys, one in _source_identities(self._reader, _EVALUATION).items() if table.key in keys]
+        if self.on_leak == "drop":
+            # Its rows are dropped, unless nothing would be left.
+            return all(frozenset().union(*trained) == one for one in sets)
+        return all(frozenset().union(*(source for source in trained if source <= one)) == one for one in sets)
+
+    def shared_rows(self, trained: Table, held_out: Table, trainer: "SpeechReader | None" = None) -> np.ndarray:
+        """Returns the rows of `trained` that have the audio and the span of a row that is evaluated.
+
+        `trainer` is the reader of `trained`, if that is not this run's.
+        """
+        trainer = trainer or self._reader
+        none = np.zeros(0, dtype=np.int64)
+
+        def find() -> np.ndarray:
+            if not (trained.has("audio") and held_out.has("audio")) or self.is_trained_on_whole(held_out, trainer):
+                return none
+            evaluated = np.flatnonzero(~self._listed(held_out))
+
+            @functools.cache
+            def compare() -> np.ndarray:
+                return rows_also_in(_side(trainer, trained), _side(self._reader, held_out), evaluated)
+
+            key = _version(trainer, trained), _version(self._reader, held_out), checksum(evaluated)
+            # Only the absence of a leak is cached, since a leak can be mended by moving files.
+            return compare() if trainer.store.cache.value("leak", key, lambda: len(compare()) > 0) else none
+
+        return trainer.store.once(("shared rows", trained.key, held_out.key), find)
+
+    def _trainings(self, periods: Sequence[Period]) -> Iterator[_Training]:
+        """Yields the checkpoint's training data, wherever it can still be read, and then this run's."""
+        reader = self._reader
+        for period in periods:
+            for trainer in (reader, reader.with_sources(period.sources)) if period.sources else (reader,):
+                corpus = _readable_training(trainer)
+                left_out = period.left_out(corpus) if corpus else None
+                if corpus and left_out is not None:
+                    yield _Training(trainer, corpus, left_out, is_past=True)
+        corpus = _readable_training(reader)
+        if corpus and (not periods or periods[-1].left_out(corpus) is None):
+            yield _Training(reader, corpus, reader.excluded(corpus), is_past=False)
+
+    def _leak_error(self, training: _Training, trained: Table, rows: np.ndarray, held_out: Table) -> DataError:
+        own = rows_also_in(_side(self._reader, held_out), _side(training.reader, trained), rows)
+        own = own[~self._listed(held_out)[own]]
+        remedy = "Set data.on_leak=drop to leave them out of training, or data.on_leak=keep to train on them."
+        if training.is_past:
+            remedy = "The checkpoint was trained on them. Evaluate other rows, or set data.on_leak=keep."
+        return ManifestError(
+            f"{len(own)} of the {len(held_out)} row(s) of the evaluation set {held_out.name} have the same audio and "
+            f"span as {len(rows)} row(s) of the training source {trained.name}, such as "
+            f"{trained.describe(int(rows[0]))}. {remedy}"
+        )
+
+    def dropped(self, table: Table) -> np.ndarray:
+        is_shared = np.zeros(len(table), dtype=bool)
+        for role in _EVALUATION if table.key in self._reader.splits["train"] else ():
+            for held_out in self._reader.tables(role):
+                is_shared[self.shared_rows(table, held_out)] = True
+        return is_shared
+
+
+def _readable_training(reader: "SpeechReader") -> Corpus | None:
+    """A checkpoint is often evaluated where its training data is not. Training itself stops at its own error."""
+    tables = [one.table for one in reader.readable(["train"])]
+    if not tables or len(tables) < len(reader.splits["train"]):
+        return None
+    return Corpus(tables)
+
+
+def _source_identities(reader: "SpeechReader", roles: Sequence[str]) -> dict[tuple[str, ...], frozenset[str]]:
+    """Returns what tells each source's manifests from any other, by the keys of those manifests."""
+    identities = {
+        one.table.key: repr([one.table.manifest, one.table.version, reader.locator(one.table).folders])
+        for one in reader.readable(roles)
+    }
+    sets = [keys for role in roles for keys in reader.sets[role]]
+    return {tuple(keys): frozenset(identities.get(key, key) for key in keys) for keys in sets}
+
+
+def _version(reader: "SpeechReader", table: Table) -> object:
+    locator = reader.locator(table)
+    if len(table) > MOST_FILES_LOOKED_AT:
+        return table.version, locator.folders
+    # Its links are followed, and one may have been pointed at another file.
+    return table.version, files_key(table, locator, np.arange(len(table)))
+
+
+def _side(reader: "SpeechReader", table: Table) -> Side:
+    def make() -> Side:
+        peers = reader.tables("train") if table.key in reader.splits["train"] else [table]
+        lengths = functools.cache(functools.partial(reader.declared_lengths, table, skips=True))
+        return Side(table, reader.locator(table), lengths, follows_links=sum(map(len, peers)) <= MOST_FILES_LOOKED_AT)
+
+    # A training table is compared with few sets, and its names are too large to keep.
+    return make() if table.key in reader.splits["train"] else reader.store.once(("side", table.key), make)
