@@ -83,6 +83,8 @@ def free_port():
 
 
 def _as_rank(function, arguments, environment, answer):
+    # The server keeps the variables of whichever test started it.
+    os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
     try:

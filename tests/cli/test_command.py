@@ -32,7 +32,7 @@ def test_prepare_fills_the_cache_and_prints_a_summary(tmp_path):
     ("arguments", "message"),
     [
         (["train", "data.root=nowhere", "data.train=train"], "no manifest 'train'"),
-        (["train", "trainer.devises=2"], "devises"),
+        pytest.param(["train", "trainer.devises=2"], "devises", marks=pytest.mark.long),
         (["prepare", "data.trian=x"], "trian"),
         (["fly"], "no command 'fly'"),
     ],

@@ -36,6 +36,7 @@ def test_the_readmes_program_runs_as_pasted():
     assert checkpoint(path)["epoch"] == 4
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_tutorial_trains_resumes_and_transcribes():
     save_files("tutorial")
@@ -71,6 +72,7 @@ def app_commands():
     return blocks("hydra-app", "sh")
 
 
+@pytest.mark.long
 def test_the_hydra_app_trains_on_two_ranks(app_commands):
     assert "Starting with 2 processes" in run_shell(app_commands[0])
     assert checkpoint("experiment/last.ckpt")["global_step"] == 40

@@ -13,7 +13,7 @@ from tests.jobs import run_ranks
 from tests.setups import Launch, draw_setup, make_module, run_launch, write_corpus
 
 # 417 resumes a finished run whose loaders are reloaded.
-SHORT = [*range(12), 417]
+SHORT = [*range(8), 417]
 LONG = [seed for seed in range(520) if seed not in SHORT]
 
 

@@ -134,7 +134,7 @@ def draws(batches):
     ("world_sizes", "hook", "options"),
     [
         ((1, 2, 3), "on_train_batch_end", {}),
-        ((3, 1, 2), "on_train_batch_start", {"accumulate_grad_batches": 2}),
+        pytest.param((3, 1, 2), "on_train_batch_start", {"accumulate_grad_batches": 2}, marks=pytest.mark.long),
     ],
 )
 def test_the_ranks_can_change_twice_in_one_epoch(root, tmp_path, world_sizes, hook, options):

@@ -36,7 +36,8 @@ def assert_equals_paddles(ours, theirs, root):
                 np.testing.assert_allclose(np.load(mine[field]), np.load(root / value), atol=1e-4)
             else:
                 assert mine[field] == value
-    assert sorted(path.name for path in ours.parent.iterdir()) == sorted(path.name for path in theirs.parent.iterdir())
+    written = sorted(path.name for path in ours.parent.glob("[!.]*"))
+    assert written == sorted(path.name for path in theirs.parent.iterdir())
 
 
 @pytest.mark.parametrize("by_flags", [False, True])

@@ -36,13 +36,14 @@ def root(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("start", [0.7, 200])
+@pytest.mark.parametrize("start", [0.7, pytest.param(200, marks=pytest.mark.long)])
 def test_the_cap_found_is_just_under_the_limit_and_trains(root, capsys, start):
     found = find_max_batch(Limited(600), module(root, batching={"max_seconds": start}), trainer(), margin=0)
     assert 5.5 <= found <= 6.3 and capsys.readouterr().out == f"data.batching.max_seconds={found:g}\n"
     trainer(max_epochs=2).fit(Limited(600), datamodule=module(root, batching={"max_seconds": found}))
 
 
+@pytest.mark.long
 def test_a_transducers_cap_counts_its_targets(root):
     model = Limited(6000, lambda batch: batch.inputs.shape[1] * batch.targets.numel())
     found = find_max_batch(model, module(root), trainer(accumulate_grad_batches=4), cap="max_joint_size")
@@ -56,7 +57,7 @@ def test_chunks_are_tried_at_their_longest(root):
     assert find_max_batch(Limited(400), data, trainer(), margin=0) == 20
 
 
-@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+@pytest.mark.parametrize("precision", ["32-true", pytest.param("64-true", marks=pytest.mark.long)])
 def test_the_weights_the_position_and_the_random_state_are_untouched(root, precision):
     model, data, runner = Limited(600), module(root, batching={"max_seconds": 3}), trainer(precision=precision)
     model.layers[1].eval()
@@ -100,6 +101,7 @@ def test_the_same_objects_then_train_as_if_nothing_had_happened(root):
     assert searched.weight == plain.weight
 
 
+@pytest.mark.long
 def test_it_says_when_nothing_fits_when_rows_are_lost_and_when_everything_fits(root, caplog):
     data = module(root, batching={"max_seconds": 2})
     with pytest.raises(DataError, match="even one row runs out of memory"):

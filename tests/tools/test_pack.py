@@ -255,7 +255,11 @@ def test_packing_again_takes_changed_audio_and_leaves_only_what_is_used(root, tm
     (tmp_path / "packed/.train.tsv.partial/train-000000007.zip").touch()
     pack(module(root), tmp_path / "packed")
     assert_same_batches(batches(tmp_path / "packed"), batches(root))
-    assert sorted(path.name for path in (tmp_path / "packed").iterdir()) == ["train-000000000.zip", "train.tsv"]
+    assert sorted(path.name for path in (tmp_path / "packed").iterdir()) == [
+        ".train.tsv.written",
+        "train-000000000.zip",
+        "train.tsv",
+    ]
 
 
 def test_excluded_rows_are_not_read_and_n_frames_counts_frames(tmp_path):
@@ -266,6 +270,7 @@ def test_excluded_rows_are_not_read_and_n_frames_counts_frames(tmp_path):
     assert [line.split("\t")[:3:2] for line in manifest.read_text().splitlines()[1:]] == [["0", "23"], ["2", "24"]]
 
 
+@pytest.mark.long
 def test_a_url_is_no_output(root, tmp_path):
     result = command("pack", f"data.root={root}", "data.train=train", "output=s3://bucket/out")
     assert result.returncode == 1 and "Give a local path" in result.stderr and not (tmp_path / "s3:").exists()
