@@ -46,7 +46,8 @@ def run_from_the_manual(name, steps=3):
     """Gives the scores before and after training."""
     page = (CHECKOUT / "docs/pretrained-models.md").read_text().replace("\\\n", "")
     (line,) = re.findall(rf"^python examples/{name}\.py (data.*)", page, re.MULTILINE)
-    result = run_python(CHECKOUT / f"examples/{name}.py", *shlex.split(line), f"--steps={steps}")
+    # A few steps can improve only the rows that they train on.
+    result = run_python(CHECKOUT / f"examples/{name}.py", *shlex.split(line), "data.on_leak=keep", f"--steps={steps}")
     assert result.returncode == 0, result.stderr
     return map(float, re.search(r"went from (\S+) to (\S+) in", result.stdout).groups())
 

@@ -133,6 +133,7 @@ def test_sources_from_lightning_cli(root, tmp_path):
     )
     train = [{"path": "all", "where": "votes >= 2", "part": [0, 1], "manifest": {"format": "fairseq"}}]
     data = {"root": str(root), "train": train, "tokenizer": {"model_type": "char"}, "loader": {"num_workers": 0}}
+    data["on_leak"] = "keep"
     settings = {"data": data, "trainer": {"max_epochs": 1, "num_sanity_val_steps": 0, "enable_progress_bar": False}}
     (tmp_path / "run.yaml").write_text(json.dumps(settings))
     expected = f"{[sorted(GOOD), sorted(GOOD + GOOD + POOR)]} ['good', 'all']"

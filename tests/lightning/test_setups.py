@@ -51,7 +51,9 @@ def test_random_changes_and_schedules_serve_what_is_owed_and_can_be_replayed(tmp
     changes.write_corpus(root := tmp_path / "corpus")
     expected, epoch, step, source, everything, validations = changes.ExpectedCounts(), 0, 0, None, [], []
     for number, launch in enumerate(launches):
-        (root / "excluded.txt").write_text("\n".join(launch.excluded))
+        # A list that names no row of the run is refused.
+        listed = [name for name in launch.excluded if name[0] in [*launch.settings["train"], "c"]]
+        (root / "excluded.txt").write_text("\n".join(listed))
         data = changes.make_module(root, launch)
         ids = [name for one in launch.settings["train"] for name in changes.FRAMES if name[0] == one]
         plans = [list(data.plan(one, launch.ranks)) for one in range(changes.EPOCHS)]

@@ -357,7 +357,7 @@ def torchrun(command, processes, *options):
 @pytest.mark.parametrize(("name", "output", "status"), [("pack", "packed", 0), ("check", "check", 1)])
 def test_two_torchrun_nodes_give_the_bytes_of_one_process(records, name, output, status):
     soundfile.write("corpus/170.wav", noise(1600), 8000)
-    command = arguments(name, "data.val=dev")
+    command = arguments(name, "data.val=dev", *["data.on_leak=keep"] * (name == "pack"))
     (alone,), expected = run(command, "s"), taken(output)
     command.remove("data.loader.num_workers=0")
     assert torchrun(["-m", "speech_datamodule", *command], [2, 1]) == [(status, alone.out), (status, "")]
