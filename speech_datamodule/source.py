@@ -13,6 +13,7 @@ from speech_datamodule.options import Options, PathLike, refuse_unknown
 
 Format = Literal[
     "auto",
+    "arrow",
     "audio",
     "audiofolder",
     "columns",

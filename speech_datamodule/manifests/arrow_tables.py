@@ -8,24 +8,23 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
 from speech_datamodule.cache import Cache
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests.arrow_rows import (
+    BATCH_ROWS,
+    Shard,
+    holds_audio,
+    read_shards,
+    require_distinct_columns,
+    with_plain_times,
+)
 from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.cells import Cells
 from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_users
-from speech_datamodule.manifests.delimited import plain_name, require_few_columns
-from speech_datamodule.manifests.facts import (
-    ALTERATIONS,
-    INTERNAL,
-    PROBLEM,
-    TEXT_PROBLEM,
-    Facts,
-    Reading,
-)
+from speech_datamodule.manifests.delimited import plain_name
+from speech_datamodule.manifests.facts import ALTERATIONS, INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading
 from speech_datamodule.manifests.guessing import unknown_manifest
-from speech_datamodule.manifests.parquet import holds_bytes, read_parquet_files
 from speech_datamodule.manifests.parts import COUNTS
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.manifests.table import Table
@@ -40,21 +39,19 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
     origin = Path(f"the Arrow table {name!r}")
     if given.num_rows == 0:
         raise ManifestError(f"{origin} has no rows. Add rows, or leave it out.")
-    require_few_columns(origin, given.num_columns)
+    require_distinct_columns(origin, given.column_names)
 
     def read(embedded: BinaryIO) -> Reading:
-        if not any(map(holds_bytes, given.schema)):
-            return _read_cells(origin, given, options)
-        pyarrow.parquet.write_table(given, file := pa.BufferOutputStream(), compression="none")
-        return read_parquet_files(origin, [(Path(name), pa.BufferReader(file.getvalue()))], options, embedded)
+        if not any(map(holds_audio, given.schema)):
+            return _read_cells(origin, with_plain_times(given), options)
+        shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
+        return read_shards(origin, [shard], options, embedded)
 
     return cached_table(cache, name, origin, read, ["arrow", name, table_hash(given), dict(options.columns)], [])
 
 
 def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     arrays = {plain_name(name): column for name, column in zip(given.column_names, given.columns, strict=True)}
-    if len(arrays) < given.num_columns:
-        raise ManifestError(f"{origin} has two columns with the same name, among {given.column_names}. Rename one.")
     internal = {name: arrays.pop(name) for name in INTERNAL if name in arrays}
     names = with_users(_NAMES, options)
     if not arrays.keys() & names["audio"]:

@@ -26,6 +26,7 @@ from speech_datamodule.manifests.path_list import listed_shards, read_path_list
 from speech_datamodule.manifests.plain_audio import read_audio_tree
 from speech_datamodule.manifests.recognising import manifest_in, recognise
 from speech_datamodule.manifests.records import from_records
+from speech_datamodule.manifests.saved_dataset import read_saved, saved_files
 from speech_datamodule.manifests.side_files import mls_suffix
 from speech_datamodule.manifests.speechbrain import read_speechbrain, without_path_variable
 from speech_datamodule.manifests.table import Table
@@ -100,6 +101,8 @@ def read_speech_manifest(
     if kind == "kaldi":
         kaldi = KaldiData.at(path, source=options.kaldi_source, wants_audio=wants_audio, labels=labels)
         return cached_table(cache, name, path, lambda _: kaldi.read(), key, kaldi.files())
+    if kind == "arrow":
+        return cached_table(cache, name, path, functools.partial(read_saved, path, options), key, saved_files(path))
 
     def read(embedded: BinaryIO) -> Reading:
         if kind == "parquet":

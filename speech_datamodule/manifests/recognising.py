@@ -15,6 +15,7 @@ from speech_datamodule.manifests.ljspeech import is_ljspeech
 from speech_datamodule.manifests.nemo import nemo_manifests
 from speech_datamodule.manifests.parquet import parquet_files
 from speech_datamodule.manifests.path_list import is_path_list
+from speech_datamodule.manifests.saved_dataset import is_saved_dataset
 from speech_datamodule.manifests.splits import TABLES_INSIDE
 from speech_datamodule.manifests.tar_shards import tar_files
 from speech_datamodule.source import Manifest
@@ -28,7 +29,6 @@ _NOT_MANIFESTS = {
     ".npy": "Name a manifest that has its path in an audio column",
     ".zip": "Unpack it, or name a manifest that points into it",
     ".xlsx": "Save it as CSV",
-    ".arrow": "Load it, and give the Arrow table as the source",
 }
 # A JSON record is of the format if it has all the fields of one of these.
 _SIGNATURES = {
@@ -62,6 +62,8 @@ def manifest_in(folder: Path) -> Path:
 def recognise(path: Path, options: Manifest) -> str:
     if is_kaldi_data(path):
         return "kaldi"
+    if path.suffix == ".arrow" or is_saved_dataset(path):
+        return "arrow"
     if path.is_dir():
         return _recognise_folder(path, options)
     if path.name.endswith((".tar", ".tar.gz", ".tgz")):

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import glob
 import posixpath
+import re
 from collections.abc import Sequence
 from typing import Literal
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from speech_datamodule.manifests.formats import SUFFIXES
 from speech_datamodule.manifests.kaldi_folder import is_scp
 from speech_datamodule.manifests.lhotse_shar import SHAR_CUTS
 from speech_datamodule.manifests.nemo import SHARDED
+from speech_datamodule.manifests.saved_dataset import INFO, SPLITS, STATE
 from speech_datamodule.manifests.splits import (
     MANIFESTS_INSIDE,
     PATTERN_SUFFIXES,
@@ -154,6 +156,8 @@ def _in_folder(listings: Listings, folder: str, wanted_format: object) -> Found:
         raise must_be_local(folder, "an MLS folder")
     if any(map(SHAR_CUTS.fullmatch, names)) and fnmatch.filter(names, "*.tar"):
         raise must_be_local(folder, "a Shar folder")
+    if SPLITS in names or {STATE, INFO} <= set(names):
+        return these([name for name in names if re.fullmatch(r"(state|data.*)\.(json|arrow)", name)])
     for suffix, kind in _SHARD_FORMATS.items():
         if wanted_format in ("auto", kind) and (shards := fnmatch.filter(names, f"*{suffix}")):
             require_one_split(folder, shards, suffix)
