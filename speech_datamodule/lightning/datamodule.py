@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from lightning.pytorch import Trainer
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.as_trained import AsTrained
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import ManifestError, SettingsError
+from speech_datamodule.errors import DataError, ManifestError, SettingsError
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.lightning.internals import checkpoint_to_resume, is_scaling_batch_size, running_stage
-from speech_datamodule.lightning.loader import PlannedLoader, make_loader
+from speech_datamodule.lightning.loader import PlannedLoader, UnavailableLoader, make_loader
 from speech_datamodule.lightning.samplers import EvaluationSampler, TrainingSampler
 from speech_datamodule.lightning.settings import ConfiguredDataModule
 from speech_datamodule.lightning.tracker import Tracker
@@ -72,10 +72,14 @@ class BaseDataModule(ConfiguredDataModule):
             self._engine.store.tell(self._engine.training().report, is_warning=False)
 
     def train_dataloader(self) -> PlannedLoader:
-        self._as_trained.forget()
-        if not self._tracker.unchecked_state:
-            self._engine.require_sound_plan()
-        return make_loader(TrainingSampler(self._tracker, self._engine.training_builder))
+        if running_stage(self._tracker.running_trainer()) in (None, "fit"):
+            self._as_trained.forget()
+            return self._training_loader()
+        try:
+            return self._training_loader()
+        except DataError as error:
+            # DeepSpeed's set-up asks for this loader in every stage, but does not use it.
+            return cast(PlannedLoader, UnavailableLoader(error))
 
     def val_dataloader(self) -> PlannedLoader | list[PlannedLoader]:
         return self._evaluation_loaders("val")
@@ -198,6 +202,13 @@ class BaseDataModule(ConfiguredDataModule):
         if "train" in roles and self._engine.reader.splits["train"]:
             # Now, so that saving a checkpoint needs nothing from the cache.
             self._record.fingerprint("train")
+
+    def _training_loader(self) -> PlannedLoader:
+        loader = make_loader(TrainingSampler(self._tracker, self._engine.training_builder))
+        # Last, since making the builder can add a refusal.
+        if not self._tracker.unchecked_state:
+            self._engine.require_sound_plan()
+        return loader
 
     def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
         engine, loaders = self._engine, []

@@ -136,6 +136,19 @@ class PlannedLoader(DataLoader):
 
 
 @dataclasses.dataclass
+class UnavailableLoader:
+    """Stands in for a loader that could not be made, and raises the cause once it is used."""
+
+    error: DataError
+
+    def __len__(self) -> int:
+        raise self.error
+
+    def __iter__(self) -> Iterator[Any]:
+        raise self.error
+
+
+@dataclasses.dataclass
 class _Indices:
     sampler: RankSampler
 
