@@ -2,6 +2,7 @@ input: ???
 output: ???
 dictionary: null
 model: null
+language: null
 kind: words
 append_eos: null
 reverse: false

@@ -56,7 +56,7 @@ class CtcModel(ReferenceModel):
         references, tokenizer = batch.texts, self._tokenizer()
         # The model never learns the capitals or punctuation that the normalizer removes.
         if isinstance(tokenizer, OwnTokenizer):
-            references = list(map(tokenizer.normalize, references))
+            references = list(map(tokenizer.normalize, references, batch.target_languages or [""] * len(references)))
         return dict.fromkeys(["wer", "cer"], (self.transcribe(batch), references))
 
     def transcribe(self, batch: SpeechToTextBatch) -> list[str]:

@@ -7,10 +7,11 @@ from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE, Coverage, measure_coverage
 from speech_datamodule.text.pretrained import PretrainedTokenizer
-from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, text_steps
 from speech_datamodule.text.scanning import group_sizes, spread_rows, texts_at
 from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import Tokenizer
+from speech_datamodule.text.unicode_steps import in_language, is_turkic
 
 # Coverage is measured on at most this many lines: for a report, at a resume, and at every start.
 MOST_LINES, SAMPLED_LINES, _LINES_CHECKED = 100_000, 2000, 200
@@ -23,10 +24,26 @@ def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINE
     codes, languages = table.categories("target_language")
     totals, coverages = group_sizes(codes, len(languages)), {}
     for language, total, rows in zip(languages, totals.tolist(), spread_rows(codes, totals, most), strict=True):
-        coverage = measure_coverage(tokenizer, texts_at(table.columns["text"], rows))
+        texts = (in_language(text, language) for text in texts_at(table.columns["text"], rows))
+        coverage = measure_coverage(tokenizer, texts)
         sample = f"{len(rows):,} of {total:,} rows, evenly spread" if len(rows) < total else None
         coverages[f"{table.key} {language}".strip()] = dataclasses.replace(coverage, sample=sample)
     return coverages
+
+
+def check_language_of_text(tokenizer: TokenizerLike, corpus: Corpus) -> str | None:
+    """Returns the problem if the case of i depends on whether the text is a transcript or a translation."""
+    if not (isinstance(tokenizer, OwnTokenizer) and text_steps(tokenizer).changes_case):
+        return None
+    for table in corpus.tables:
+        spoken = list(filter(is_turkic, table.categories("source_language")[1]))
+        if spoken and table.has("text") and not table.has("target_language"):
+            return (
+                f"{table.manifest} has speech in {spoken[0]!r}, but does not say which language its text is in. "
+                "data.tokenizer.normalizer needs that to change the case of i. Add a target_language column, or give "
+                f"the source constants={{target_language: {spoken[0]}}}."
+            )
+    return None
 
 
 def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:

@@ -29,6 +29,7 @@ from speech_datamodule.text.scanning import text_blocks
 from speech_datamodule.text.sentences import Texts
 from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer
+from speech_datamodule.text.unicode_steps import in_languages
 
 TokenizerSource = TokenizerOptions | TokenizerLike
 TokenizerArgument = TokenizerSource | PathLike | Mapping[str, Any] | None
@@ -69,7 +70,7 @@ def users_code(tokenizer: TokenizerLike) -> Callable[[str], object] | None:
 
 def tokenizer_setting(source: TokenizerSource) -> Any:
     """Returns what `from_checkpoint` needs to make the tokenizer again. Our own tokenizers are saved as assets."""
-    return TokenizerOptions(**vars(text_steps(source))) if _is_saved_whole(source) else source
+    return TokenizerOptions(**text_steps(source).arguments) if _is_saved_whole(source) else source
 
 
 def make_tokenizer_asset(
@@ -180,14 +181,18 @@ def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table,
     if not table.has("text"):
         assert prompts
         return np.column_stack([prompts.lengths(table, rows), np.zeros(len(rows), np.int64)])
+    codes, languages = table.categories("target_language")
+    start = rows.start
     for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
+        texts = in_languages(block.to_pylist(), codes[start : start + len(block)], languages)
+        start += len(block)
         if targets.sampling is not None and isinstance(tokenizer, Tokenizer):
-            choices = (encode_splits(tokenizer, text) for text in block.to_pylist())
+            choices = (encode_splits(tokenizer, text) for text in texts)
             parts.append(np.array([(one.lengths.max(), one.ctc_steps().max()) for one in choices]))
         else:
-            encoded = encode_texts(tokenizer, block.to_pylist())
+            encoded = encode_texts(tokenizer, texts)
             parts.append(np.column_stack([encoded.lengths, encoded.ctc_steps()]))
-    counts, (codes, languages) = np.concatenate(parts), table.categories("target_language")
+    counts = np.concatenate(parts)
     added = np.array([len(targets.encode("", language)) for language in languages]) - len(tokenizer.encode(""))
     counts[:, 0] += added[codes[rows.start : rows.stop]]
     if prompts:

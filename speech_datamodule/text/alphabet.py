@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.manifests.strings import edges_and_bytes
 from speech_datamodule.text.normalizers import TextSteps, steps_of
+from speech_datamodule.text.unicode_steps import in_language
 
 # These are not combining marks, but they too depend on their neighbours: the lower case of sigma depends on its place
 # in the word, and Hangul and Kirat Rai letters compose.
@@ -37,7 +38,8 @@ class Alphabet:
     the rows that have a character which may still produce something new.
     """
 
-    def __init__(self, steps: TextSteps) -> None:
+    def __init__(self, steps: TextSteps, language: str | None = None) -> None:
+        self._language = language
         self.characters, self.has_unk = set[str](), False
         self._steps, self._written, self._made = steps, _Characters(), _Characters()
         self._are_steps_named = not (steps.char_format or steps.pre_tokenizer) and all(
@@ -49,7 +51,7 @@ class Alphabet:
     def add(self, block: pa.Array) -> None:
         if not self._steps.is_empty:
             block = self._rows_that_may_add(block) if self._are_steps_named else block
-            block = pa.array(map(self._steps, block.to_pylist()), pa.large_string())
+            block = pa.array(map(self._applied, block.to_pylist()), pa.large_string())
         content = _bytes_of(block)
         self.characters.update(self._made.new_in(content))
         # Bytes are quicker to search than rows, but a match in them may span two rows.
@@ -72,8 +74,12 @@ class Alphabet:
         parts = unicodedata.normalize("NFKD", character)
         if unicodedata.category(parts[0]).startswith("M") or _DEPENDENT_LETTERS.match(parts.casefold()):
             return None
-        # Between digits, no step drops an apostrophe or a space.
-        return set(self._steps(f"0{character}0")[1:-1])
+        # Between digits, no step drops an apostrophe or a space. Between letters, some punctuation stays.
+        letter = "א" if character == "״" else "l"
+        return set(self._applied(f"0{character}0")[1:-1] + self._applied(f"{letter}{character}{letter}")[1:-1])
+
+    def _applied(self, text: str) -> str:
+        return self._steps(in_language(text, self._language))
 
 
 def _bytes_of(block: pa.Array) -> bytes:

@@ -51,6 +51,7 @@ def binarize(
     *,
     dictionary: Dictionary | PathLike | None = None,
     model: TokenizerLike | PathLike | None = None,
+    language: str | None = None,
     kind: Kind = "words",
     append_eos: bool | None = None,
     reverse: bool = False,
@@ -73,6 +74,7 @@ def binarize(
         dictionary: A fairseq `Dictionary` or its path, which gives the ids.
         model: The path of a SentencePiece model, or a tokenizer. With one, the input is raw text. Without one, the
             input is already split into the dictionary's symbols.
+        language: The language of raw text, which the tokenizer's steps for case follow.
         kind: What each line holds: `words`, `ids`, or `alignments` such as `0-0 1-2`.
         append_eos: Adds the end token to each line. None means true, except for alignments.
         reverse: Reverses each line, before the end token is added.
@@ -108,7 +110,12 @@ def binarize(
     appends = kind != "alignments" if append_eos is None else checked("append_eos", append_eos, bool)
     stored = np.dtype(dtype or (np.uint16 if vocab_size and vocab_size <= _MOST_UINT16_SYMBOLS else np.uint32))
     encode = _encoder(
-        kind, symbols, tokenizer, function_from(split, "split"), function_from(parse_alignment, "parse_alignment")
+        kind,
+        symbols,
+        tokenizer,
+        language,
+        function_from(split, "split"),
+        function_from(parse_alignment, "parse_alignment"),
     )
 
     def work(block: Block) -> Encoded:
@@ -136,13 +143,14 @@ def _encoder(
     kind: Kind,
     dictionary: Dictionary | None,
     tokenizer: TokenizerLike | None,
+    language: str | None,
     split: Splitter | None,
     parse_alignment: Callable[[str], Iterable[int]] | None,
 ) -> Callable[[Block], Encoded]:
     if kind != "words":
         return encode_ids if kind == "ids" else functools.partial(encode_alignments, parse=parse_alignment)
     if tokenizer:
-        return TextEncoder(tokenizer)
+        return TextEncoder(tokenizer, language)
     if dictionary is None:
         raise SettingsError("Binarizing words needs a vocabulary. Give a dictionary, a SentencePiece model, or both.")
     return WordEncoder(dictionary, split)

@@ -66,11 +66,12 @@ def _may_sample(options: TokenizerOptions) -> bool:
 
 def _train(sentences: Sentences, options: TokenizerOptions, prompts: Prompts | None) -> bytes:
     steps, control = options.steps, [language_tag(language) for language in sentences.languages if language]
-    alphabet, prompt_texts = Alphabet(steps), list[str]()
-    for block in progress(sentences.blocks(), "Reading text"):
-        alphabet.add(block)
-    warn_of_special_names(options, text_has_unk=alphabet.has_unk)
-    characters = alphabet.characters
+    alphabets = {language: Alphabet(steps, language) for language in (None, "tr")}
+    prompt_texts: list[str] = []
+    for block, language in progress(sentences.blocks(), "Reading text"):
+        alphabets[language].add(block)
+    warn_of_special_names(options, text_has_unk=any(one.has_unk for one in alphabets.values()))
+    characters = set[str]().union(*(one.characters for one in alphabets.values()))
     if prompts:
         tokens, prompt_texts, prompt_characters = prompts.prompt.vocabulary(prompts.tables, options.max_sentences)
         control += [token for token in tokens if token not in (*control, *options.user_symbols)]

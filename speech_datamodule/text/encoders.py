@@ -14,6 +14,7 @@ from speech_datamodule.text.blocks import Block, Splitter
 from speech_datamodule.text.dictionary import Dictionary, count_words
 from speech_datamodule.text.protocol import TokenizerLike, text_steps
 from speech_datamodule.text.tokenizer import Tokenizer
+from speech_datamodule.text.unicode_steps import in_language
 
 
 class Encoded(NamedTuple):
@@ -81,9 +82,11 @@ def encode_splits(tokenizer: Tokenizer, text: str) -> Encoded:
 @dataclasses.dataclass(frozen=True)
 class TextEncoder:
     tokenizer: TokenizerLike
+    language: str | None = None
 
     def __call__(self, block: Block) -> Encoded:
-        texts, tokenizer = block.texts(), self.tokenizer
+        tokenizer = self.tokenizer
+        texts = [in_language(text, self.language) for text in block.texts()]
         encoded = encode_texts(tokenizer, texts)
         if isinstance(tokenizer, Tokenizer):
             ends, unknown = np.cumsum(encoded.lengths), tokenizer.unk_id

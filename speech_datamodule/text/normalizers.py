@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.text import unicode_steps
 from speech_datamodule.text.moses import moses_split
 
 StepName = Literal["lower", "upper", "nfc", "nfkc", "remove_punctuation", "collapse_spaces"]
@@ -16,30 +17,9 @@ Step = Callable[[str], str] | StepName | Mapping[str, str]
 Normalizer = Step | Sequence[Step] | None
 PreTokenizer = Callable[[str], str] | Literal["moses"] | None
 
-# The ASCII, typographic and full-width apostrophes, the Hebrew geresh, and the Armenian apostrophe.
-_APOSTROPHES = "'’＇׳՚"
-
-
-class _PunctuationToSpace(dict[int, int]):
-    """A table for `str.translate` that looks each character up the first time it is seen."""
-
-    def __missing__(self, code: int) -> int:
-        is_removed = unicodedata.category(chr(code)).startswith("P") and chr(code) not in _APOSTROPHES
-        self[code] = ord(" ") if is_removed else code
-        return self[code]
-
-
-_PUNCTUATION_TO_SPACE = _PunctuationToSpace()
-
 
 def _collapse_spaces(text: str) -> str:
     return " ".join(text.split())
-
-
-def _remove_punctuation(text: str) -> str:
-    """Goes by Unicode category, so vowel signs and accents stay. A word made only of apostrophes is removed."""
-    words = text.translate(_PUNCTUATION_TO_SPACE).split()
-    return " ".join(word for word in words if word.strip(_APOSTROPHES))
 
 
 _NAMED: dict[str, Callable[[str], str]] = {
@@ -47,9 +27,14 @@ _NAMED: dict[str, Callable[[str], str]] = {
     "upper": str.upper,
     "nfc": functools.partial(unicodedata.normalize, "NFC"),
     "nfkc": functools.partial(unicodedata.normalize, "NFKC"),
-    "remove_punctuation": _remove_punctuation,
+    "remove_punctuation": unicode_steps.remove_punctuation,
     "collapse_spaces": _collapse_spaces,
 }
+_NAMED_FOR_TURKIC = _NAMED | {"lower": unicode_steps.turkic_lower, "upper": unicode_steps.turkic_upper}
+# A stored tokenizer keeps the version of the steps that it was made with. Version 1 knew no languages.
+_VERSION = 2
+_NAMED_IN_VERSION_1 = _NAMED | {"remove_punctuation": unicode_steps.remove_punctuation_by_first_rules}
+_CHANGED_STEPS = ("lower", "upper", "remove_punctuation")
 
 
 def steps_of(normalizer: Normalizer) -> Sequence[Step]:
@@ -81,6 +66,16 @@ class TextSteps:
     normalizer: Normalizer = None
     pre_tokenizer: PreTokenizer = None
     pre_tokenizer_language: str = "en"
+    version: int = _VERSION
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The options that give these steps."""
+        return {name: value for name, value in vars(self).items() if name != "version"}
+
+    @property
+    def changes_case(self) -> bool:
+        return self.version > 1 and any(step in ("lower", "upper") for step in steps_of(self.normalizer))
 
     @property
     def has_functions(self) -> bool:
@@ -92,11 +87,16 @@ class TextSteps:
 
     def normalize(self, text: str) -> str:
         """Returns the text that decoding should give back."""
+        named = _NAMED
+        if self.version == 1:
+            named = _NAMED_IN_VERSION_1
+        elif unicode_steps.is_in_turkic(text):
+            named = _NAMED_FOR_TURKIC
         if self.char_format:
             text = _collapse_spaces("".join(" " if unit == "_" else unit for unit in text.split()))
         for step in steps_of(self.normalizer):
             if isinstance(step, str):
-                text = _NAMED[step](text)
+                text = named[step](text)
             else:
                 text = _applied(step, text) if callable(step) else re.sub(step["pattern"], step["replacement"], text)
         return text
@@ -113,11 +113,14 @@ class TextSteps:
 
     def to_state(self) -> dict[str, Any]:
         """A user's function cannot be saved, so it, or a list that holds one, is saved as the word "function"."""
-        return {name: _saved(value) for name, value in vars(self).items()}
+        state = {name: _saved(value) for name, value in self.arguments.items()}
+        if self.version > 1 and _has_changed_step(self.normalizer):
+            state["steps_version"] = self.version
+        return state
 
     def restored(self, state: dict[str, Any]) -> "TextSteps":
         """Returns the saved steps, taking from this object any functions that could not be saved."""
-        saved = {name: state[name] for name in vars(self) if name in state}
+        saved = {name: state[name] for name in self.arguments if name in state}
         for name in [name for name, value in saved.items() if value == "function"]:
             saved[name] = getattr(self, name)
             if _saved(saved[name]) != "function":
@@ -125,7 +128,13 @@ class TextSteps:
                     f"This tokenizer was made with a {name} function, which a checkpoint cannot hold. "
                     f"Give it again, as tokenizer=TokenizerOptions({name}=...)."
                 )
+        if _has_changed_step(saved.get("normalizer")):
+            saved["version"] = state.get("steps_version", 1)
         return TextSteps(**saved)
+
+
+def _has_changed_step(normalizer: Normalizer) -> bool:
+    return any(step in _CHANGED_STEPS for step in steps_of(normalizer))
 
 
 def _applied(function: Callable[[str], str], text: str) -> str:

@@ -120,4 +120,4 @@ class TokenizerOptions(Options):
 
     @property
     def steps(self) -> TextSteps:
-        return TextSteps(**{field.name: getattr(self, field.name) for field in dataclasses.fields(TextSteps)})
+        return TextSteps(**{name: getattr(self, name) for name in TextSteps().arguments})

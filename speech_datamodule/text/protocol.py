@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from speech_datamodule.errors import DataError
 from speech_datamodule.text.normalizers import TextSteps
+from speech_datamodule.text.unicode_steps import in_language
 
 _IDS = ("vocab_size", "pad_id", "bos_id", "eos_id", "unk_id", "blank_id", "decoder_start_id")
 _TRIAL_TEXTS = ("The quick brown fox, 0123456789.", "THE QUICK BROWN FOX", "Où été, größe, señor, да, 語")
@@ -39,13 +40,14 @@ class OwnTokenizer(ABC):
 
     _steps: TextSteps
 
-    def normalize(self, text: str) -> str:
+    def normalize(self, text: str, language: str | None = None) -> str:
         """Returns the text after the normalizer, which is what decoding its ids should give back.
 
         Args:
             text: The text as it is written in the corpus.
+            language: The text's language, which decides the case of i in Turkish and Azerbaijani.
         """
-        return self._steps.normalize(text)
+        return self._steps.normalize(in_language(text, language))
 
     @abstractmethod
     def encode_as_written(self, text: str) -> list[int]:

@@ -15,6 +15,7 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.sampling.mixing import Mixing, Stratum, draw_ratios
 from speech_datamodule.text.blocks import map_blocks
 from speech_datamodule.text.scanning import places_in_group, text_blocks
+from speech_datamodule.text.unicode_steps import in_language, is_turkic
 from speech_datamodule.textfile import reading
 
 # The model's bytes depend on these. With shorter samples, rare words lose pieces that the whole text gives them.
@@ -95,9 +96,17 @@ class Sentences:
         held = sum(int(characters) * balanced // lines for characters, balanced, lines in sizes if lines)
         return -(-max(_LEAST_CHARACTERS, _CHARACTERS_FOR_PIECE * vocab_size) * self.count(None) // max(held, 1))
 
-    def blocks(self) -> Iterator[pa.Array]:
-        """Yields all the lines, in blocks."""
-        return (block for source in self._sources for block in source.blocks())
+    def blocks(self) -> Iterator[tuple[pa.Array, str | None]]:
+        """Yields all the lines in blocks, each with a language whose rules for case hold for it."""
+        has_turkic_rules = np.array(list(map(is_turkic, self.languages)))
+        for source in self._sources:
+            for block, codes in self._coded_blocks(source):
+                some = has_turkic_rules[codes]
+                if some.any():
+                    yield block.filter(some), "tr"
+                    block = block.filter(~some)
+                if len(block):
+                    yield block, None
 
     def chosen(self, most: int | None) -> Iterator[tuple[str, int]]:
         """Yields the lines to train on, each with its number of copies."""
@@ -107,7 +116,9 @@ class Sentences:
             for block, codes in self._coded_blocks(source):
                 places, taken, lines = places_in_group(codes, counted), shares[codes], self._lines[codes]
                 copies = (places + 1) * taken // lines - places * taken // lines
-                yield from zip(block.filter(copies > 0).to_pylist(), copies[copies > 0].tolist(), strict=True)
+                languages = [self.languages[code] for code in codes[copies > 0].tolist()]
+                texts = map(in_language, block.filter(copies > 0).to_pylist(), languages)
+                yield from zip(texts, copies[copies > 0].tolist(), strict=True)
 
     def _coded_blocks(self, source: Texts) -> Iterator[tuple[pa.Array, np.ndarray]]:
         shared, start = np.array([self._codes[name] for name in source.languages]), 0

@@ -6,6 +6,7 @@ from typing import Literal
 from speech_datamodule.rng import Draw
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.tokenizer import Tokenizer
+from speech_datamodule.text.unicode_steps import in_language
 
 TargetKind = Literal["seq2seq", "ctc"]
 TagPlace = Literal["auto", "prepend", "append", "none"]
@@ -20,6 +21,7 @@ class Targets:
 
     def encode(self, text: str, language: str | None, draw: Draw | None = None) -> list[int]:
         tokenizer = self.tokenizer
+        text = in_language(text, language)
         language = None if self.kind == "ctc" or self.tag == "none" else language
         end = [] if self.kind == "ctc" else [tokenizer.eos_id]
         if not isinstance(tokenizer, Tokenizer):

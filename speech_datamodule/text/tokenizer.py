@@ -20,6 +20,7 @@ from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSte
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import OwnTokenizer, checked_ids
 from speech_datamodule.text.streaming import StreamDecoder
+from speech_datamodule.text.unicode_steps import in_language
 from speech_datamodule.textfile import reading
 
 if TYPE_CHECKING:
@@ -133,9 +134,9 @@ class Tokenizer(OwnTokenizer):
 
         Args:
             text: The text, before the normalizer.
-            language: Puts this language's tag first. None adds no tag.
+            language: Puts this language's tag first, and follows its rules for case. None adds no tag.
         """
-        ids = self.encode_as_written(self._steps(text))
+        ids = self.encode_as_written(self._steps(in_language(text, language)))
         return [self.tag_id(language), *ids] if language else ids
 
     def encode_as_written(self, text: str) -> list[int]:
@@ -330,7 +331,9 @@ def _cut(padded: Any, relative_lengths: "Tensor") -> list[list[int]]:
 def load_tokenizer(
     model: PathLike | bytes | None, dictionary: PathLike | Dictionary | None, steps: TextSteps
 ) -> Tokenizer:
-    return Tokenizer(model, dictionary=dictionary, **vars(steps))
+    tokenizer = Tokenizer(model, dictionary=dictionary)
+    tokenizer._steps = steps
+    return tokenizer
 
 
 def restore_tokenizer(state: dict[str, Any], given: TextSteps) -> Tokenizer:

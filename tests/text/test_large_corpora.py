@@ -178,7 +178,7 @@ def test_rows_that_can_add_no_character_skip_the_steps(monkeypatch):
     alphabet.add(pa.array(["Red tall"], pa.large_string()))
     monkeypatch.setattr(TextSteps, "__call__", lambda _, text: seen.append(text) or text.lower())
     alphabet.add(pa.array(["all Red", "late", "Rex"], pa.large_string()))
-    assert seen == ["0x0", "Rex"]
+    assert seen == ["0x0", "lxl", "Rex"]
 
 
 def test_coverage_is_measured_on_evenly_spread_rows_of_each_language(tmp_path, small_limits):

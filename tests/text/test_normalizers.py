@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from speech_datamodule import DataError, SpeechToTextDataModule, Tokenizer, compose_datamodule
+from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, Tokenizer, compose_datamodule
 from speech_datamodule.cli.main import main
-from tests.corpora import module, only_batch, write_split
+from tests.corpora import module, only_batch, write_split, write_tsv
 from tests.jobs import fit
 from tests.resuming import SaveAt
 
@@ -51,7 +51,12 @@ def spelt(data):
     ("text", "expected"),
     [
         ("Well, it isn't “well-known”…", "Well it isn't well known"),
-        ("l’été ' ¿Qué?", "l’été Qué"),
+        ("l’été ' ¿Qué?", "l'été Qué"),
+        ("She said ‘don’t go’, and the dogs’ owner left.", "She said don't go and the dogs' owner left"),
+        ("‘Hawai‘i’ va o‘zbek, ‚ja‘", "Hawai‘i va o‘zbek ja"),
+        ("Una pel·lícula · 马丁·路德", "Una pel·lícula 马丁 路德"),
+        ("Ինչո՞ւ, ափսո՜ս։", "Ինչու ափսոս"),
+        ("צה״ל ״שלום״", "צה״ל שלום"),
         ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
         ("مَرْحَبًا، بِكَ؟", "مَرْحَبًا بِكَ"),
         ("น้ำ e\u0301 你好。", "น้ำ e\u0301 你好"),
@@ -153,3 +158,45 @@ def test_a_checkpoint_keeps_its_normalizer_and_says_so(tmp_path, caplog):
     data = module(root, tokenizer={"model_type": "char", "normalizer": "upper"})
     data.use_checkpoint(path)
     assert data.tokenizer.normalize("A") == "a" and "keeps its own normalizer" in caplog.text
+
+
+@pytest.mark.parametrize(("step", "expected"), [("lower", ["izmir ılık", "it is"]), ("upper", ["İZMİR ILIK", "IT IS"])])
+@pytest.mark.parametrize("language", ["tr", "tr-TR", "Turkish", "az"])
+def test_case_follows_each_rows_language(tmp_path, step, expected, language):
+    rows = write_split(tmp_path, "train", [0.5, 0.4], texts=["İzmir [NOISE]Ilık", "It is"])
+    rows = [{"audio": row["audio"], "text": row["tgt_text"]} for row in rows]
+    write_tsv(tmp_path / "train.tsv", [rows[0] | {"language": language}, rows[1] | {"language": "en"}])
+    steps = [{"pattern": r"\[NOISE\]", "replacement": ""}, step]
+    data = module(tmp_path, targets="ctc", tokenizer={"model_type": "char", "normalizer": steps})
+    batch = only_batch(data.train_dataloader())
+    assert [
+        data.tokenizer.decode(ids[:n]) for ids, n in zip(batch.targets, batch.target_lengths, strict=True)
+    ] == expected
+    assert list(map(data.tokenizer.normalize, batch.texts, batch.target_languages)) == expected
+    assert {piece for piece in data.tokenizer.pieces if len(piece) == 1} == set("".join(expected).replace(" ", "▁"))
+
+
+def test_raw_text_is_binarized_by_its_language(tmp_path):
+    (tmp_path / "train.tr").write_text("İzmir Ilık\n")
+    tokenizer = {"model_type": "char", "normalizer": "lower"}
+    data = TextDataModule(train="train", pairs=["tr"], tokenizer=tokenizer, loader={"num_workers": 0})
+    assert spelt(data) == "izmir ılık"
+
+
+def test_turkish_speech_needs_the_language_of_its_text(tmp_path):
+    (row,) = write_split(tmp_path, "train", [0.5])
+    write_tsv(tmp_path / "train.tsv", [{"audio": row["audio"], "text": "I", "source_language": "tr"}])
+    with pytest.raises(DataError, match="does not say which language its text is in"):
+        module(tmp_path, tokenizer={"model_type": "char", "normalizer": "lower"}).train_dataloader()
+
+
+def test_a_stored_tokenizer_keeps_the_steps_that_it_was_made_with(tmp_path):
+    write_split(tmp_path, "train", [0.5])
+    options = {"tokenizer": {"model_type": "char", "normalizer": ["lower", "remove_punctuation"]}}
+    (data := module(tmp_path, **options)).setup("fit")
+    state = data.state_dict()
+    assert data.tokenizer.normalize("I l·l l’a", "tr") == "ı l·l l'a"
+    state["assets"]["tokenizer"] = {k: v for k, v in state["assets"]["tokenizer"].items() if k != "steps_version"}
+    (data := module(tmp_path, **options)).load_state_dict(state)
+    assert data.tokenizer.normalize("I l·l l’a", "tr") == "i l l l’a"
+    assert data.state_dict()["assets"] == state["assets"]

@@ -248,6 +248,7 @@ class SpeechToText(FrontEndTask):
         sampling = self._sampling if samples else None
         targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
         split.refuse_training(text_checks.check_language_tags(targets, split.kept.corpus))
+        split.refuse_training(text_checks.check_language_of_text(targets.tokenizer, split.kept.corpus))
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:

@@ -134,8 +134,8 @@ class TextReader(Reader):
             key = [file_version(side.path)]
         if name != "alignments":
             asset = "source_tokenizer" if name == "source" else "tokenizer"
-            options = {"model": self.tokenizer(asset)}
-            key += [digest(self.tokenizer_asset(asset)), fingerprint(options["model"])]
+            options = {"model": self.tokenizer(asset), "language": side.language}
+            key += [digest(self.tokenizer_asset(asset)), fingerprint(options["model"]), side.language]
             code = tokenizing.users_code(options["model"])
             if code:
                 key.append(digest_of_texts(str(code(line)) for line in file_lines(side.path)))
