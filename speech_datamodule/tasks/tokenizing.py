@@ -28,7 +28,13 @@ from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_
 from speech_datamodule.text.scanning import text_blocks
 from speech_datamodule.text.sentences import Texts
 from speech_datamodule.text.targets import Targets
-from speech_datamodule.text.tokenizer import Tokenizer, load_tokenizer, restore_tokenizer
+from speech_datamodule.text.tokenizer import (
+    Tokenizer,
+    load_tokenizer,
+    restore_tokenizer,
+    with_declared_ids,
+    with_own_blank,
+)
 from speech_datamodule.text.unicode_steps import in_languages
 
 TokenizerSource = TokenizerOptions | TokenizerLike
@@ -79,6 +85,8 @@ def make_tokenizer_asset(
     alpha: float,
     reader: Reader,
     prompt: Prompt | None = None,
+    *,
+    for_ctc: bool = False,
 ) -> dict[str, Any]:
     if isinstance(source, TokenizerOptions) and source.pretrained is not None:
         name = str(source.pretrained)
@@ -92,6 +100,8 @@ def make_tokenizer_asset(
             prompts = Prompts(prompt, reader.asset_corpus().tables) if prompt else None
             model = trained_model(sources, options, alpha, reader.store.cache, prompts)
         source = load_tokenizer(model, options.dictionary and reader.paths.file(options.dictionary), options.steps)
+        if options.model:
+            source = with_own_blank(source, options.blank_id, for_ctc=for_ctc)
         if (
             options.model
             and not options.dictionary
@@ -103,6 +113,8 @@ def make_tokenizer_asset(
                 source.vocab_size,
                 options.vocab_size,
             )
+    elif type(source) is Tokenizer:
+        source = with_own_blank(source, None, for_ctc=for_ctc)
     return source.to_state() if _is_saved_whole(source) else {"fingerprint": fingerprint(source)}
 
 
@@ -139,6 +151,8 @@ def tokenizer_of(asset: dict[str, Any], source: TokenizerSource) -> TokenizerLik
             return restore_tokenizer(asset, options.steps)
     elif not isinstance(source, TokenizerOptions) and fingerprint(source) == asset["fingerprint"]:
         return source
+    elif isinstance(source, Tokenizer) and fingerprint(with_declared_ids(source)) == asset["fingerprint"]:
+        return with_declared_ids(source)
     raise CheckpointError(
         "The checkpoint was made with another tokenizer than the one given, so its ids mean something else. "
         "Give the same tokenizer as data.tokenizer. One that chooses its tokens at random never matches."

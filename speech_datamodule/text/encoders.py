@@ -71,7 +71,10 @@ def encode_texts(tokenizer: TokenizerLike, texts: list[str]) -> Encoded:
     rows = tokenizer._processor.encode(
         texts if steps.is_empty else list(map(steps, texts)), return_type="numpy", num_threads=1
     )
-    return Encoded(np.concatenate(rows, dtype=np.int64), np.fromiter(map(len, rows), np.int64, len(rows)), Counter())
+    ids = np.concatenate(rows, dtype=np.int64)
+    for marker in tokenizer._spelt_markers:
+        ids[ids == marker] = tokenizer.unk_id
+    return Encoded(ids, np.fromiter(map(len, rows), np.int64, len(rows)), Counter())
 
 
 def encode_splits(tokenizer: Tokenizer, text: str) -> Encoded:

@@ -22,8 +22,10 @@ class TokenizerOptions(Options):
     Args:
         pretrained: A tokenizer's name on Hugging Face, or a folder that `save_pretrained` wrote. It cannot be used
             with `model`, `dictionary` or `sampling`.
-        model: An existing SentencePiece `.model` file. Its ids never change, and special ids that it lacks are added
-            after its last piece.
+        model: An existing SentencePiece `.model` file. It keeps its ids and its own blank, such as icefall's `<blk>`.
+            Special ids that it lacks and the targets need are added after its last piece.
+        blank_id: The CTC blank of `model`, where the file does not show it: the id of a special piece, or the number
+            of pieces for a blank after the last one. None takes the model's own.
         dictionary: A fairseq dictionary file, which then gives the ids. With no `model`, text is split at white
             space.
         char_format: The text is written as characters, with `_` between words: `h i _ y o u`.
@@ -66,6 +68,7 @@ class TokenizerOptions(Options):
 
     pretrained: PathLike | None = None
     model: PathLike | None = None
+    blank_id: int | None = None
     dictionary: PathLike | None = None
     char_format: bool = False
     normalizer: Normalizer = None
@@ -105,6 +108,8 @@ class TokenizerOptions(Options):
         check_normalizer(self.normalizer, f"{self.key}.normalizer")
         if self.pretrained is not None:
             self.require_unset("it does not apply to a pretrained tokenizer", "model", "dictionary", "sampling")
+        if self.model is None or self.dictionary is not None:
+            self.require_unset("it applies only to a `model` with no `dictionary`", "blank_id")
         self.require_positive("vocab_size", "max_sentences", "max_piece_length")
         self.require_not_negative("alpha", "sampling", "unk_id")
         self.require("character_coverage", 0.98 <= self.character_coverage <= 1, "a number from 0.98 to 1")

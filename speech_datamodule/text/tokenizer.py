@@ -1,6 +1,7 @@
 """Converts text to ids and back, through a SentencePiece model, a fairseq dictionary, or both."""
 
 import base64
+import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from speech_datamodule.text.moses import moses_join
 from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSteps
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import OwnTokenizer, checked_ids
+from speech_datamodule.text.special_ids import SpecialIds, added_pieces, declared_ids, own_ids
 from speech_datamodule.text.streaming import StreamDecoder
 from speech_datamodule.text.unicode_steps import in_language
 from speech_datamodule.textfile import reading
@@ -46,8 +48,9 @@ class Tokenizer(OwnTokenizer):
     `decoder_start_id`.
 
     Args:
-        model: A SentencePiece `.model` file, or its bytes. Its ids never change, and special ids that it lacks are
-            added after its last piece. With no model, text is split at white space.
+        model: A SentencePiece `.model` file, or its bytes. Its ids never change. Pieces named `<blk>` and `<sos/eos>`
+            keep their roles, and special ids that it lacks are added after its last piece. With no model, text is
+            split at white space.
         dictionary: A fairseq `Dictionary` or its path, which then gives the ids.
         char_format: The text is written as characters, with `_` between words: `h i _ y o u`.
         normalizer: A step or a list of steps, as in `TokenizerOptions`.
@@ -60,7 +63,7 @@ class Tokenizer(OwnTokenizer):
         pad_id: The id of the padding token, `<pad>`.
         eos_id: The id of the end token, `</s>`.
         unk_id: The id of an unknown piece.
-        blank_id: The CTC blank, which is `bos_id`.
+        blank_id: The CTC blank: the model's `<blk>` or `<blank>`, or else `bos_id`.
         decoder_start_id: The id that starts `prev_output_tokens`, which is `eos_id`, as in fairseq.
 
     Example:
@@ -89,22 +92,33 @@ class Tokenizer(OwnTokenizer):
             pre_tokenizer=pre_tokenizer,
             pre_tokenizer_language=pre_tokenizer_language,
         ).steps
-        if self._dictionary is not None:
-            self._pieces = list(self._dictionary.symbols)
-            self.bos_id, self.pad_id, self.eos_id, self.unk_id = range(4)
-            if self._processor is not None and self._dictionary.index("<unk>") != self.unk_id:
-                # This dictionary has <unk> as ordinary text, so the unknown id takes the model's own name for it.
-                self._pieces[self.unk_id] = self._processor.id_to_piece(self._processor.unk_id())
+        if self._dictionary is None:
+            self._set_special_ids(own_ids(self._processor))
         else:
-            self._pieces = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
-            self.unk_id = self._processor.unk_id()
-            self.bos_id = self._own_or_appended(self._processor.bos_id(), "<s>")
-            self.pad_id = self._own_or_appended(self._processor.pad_id(), "<pad>")
-            self.eos_id = self._own_or_appended(self._processor.eos_id(), "</s>")
+            self._set_special_ids(SpecialIds(Dictionary.bos_id, Dictionary.pad_id, Dictionary.eos_id, blank_id=0))
+
+    def _set_special_ids(self, ids: SpecialIds) -> None:
+        processor = self._processor
+        self._spelt_markers: set[int] = set()
+        if self._dictionary is None:
+            size = processor.get_piece_size()
+            self._pieces = processor.id_to_piece(list(range(size))) + added_pieces(ids, size)
+            self.unk_id = processor.unk_id()
+            # To SentencePiece, icefall's <blk> is a piece like any other, which a transcript could spell.
+            self._spelt_markers = {index for index in ids if index < size and not processor.is_control(index)}
+            self._spelt_markers.discard(self.unk_id)
+        else:
+            self._pieces = list(self._dictionary.symbols)
+            self.unk_id = Dictionary.unk_id
+            if processor is not None and self._dictionary.index("<unk>") != self.unk_id:
+                # This dictionary has <unk> as ordinary text, so the unknown id takes the model's own name for it.
+                self._pieces[self.unk_id] = processor.id_to_piece(processor.unk_id())
+        self._special_ids = ids
+        self.bos_id, self.pad_id, self.eos_id, self.blank_id = ids
         self.vocab_size = len(self._pieces)
-        self.blank_id, self.decoder_start_id = self.bos_id, self.eos_id
+        self.decoder_start_id = self.eos_id
         self._tags = {tag[1]: index for index, piece in enumerate(self._pieces) if (tag := _TAG.fullmatch(piece))}
-        self._markers = {self.bos_id, self.pad_id, self.eos_id, *self._tags.values()}
+        self._markers = {*ids, *self._tags.values()} - {self.unk_id}
 
     @property
     def languages(self) -> list[str]:
@@ -140,7 +154,9 @@ class Tokenizer(OwnTokenizer):
         return [self.tag_id(language), *ids] if language else ids
 
     def encode_as_written(self, text: str) -> list[int]:
-        return self._processor.encode(text) if self._dictionary is None else self._ids_of(self._split(text))
+        if self._dictionary is None:
+            return self._renumbered(self._processor.encode(text))
+        return self._ids_of(self._split(text))
 
     def control_ids(self) -> dict[str, int]:
         return {piece: index for index, piece in enumerate(self._pieces) if _CONTROL_SHAPE.fullmatch(piece)}
@@ -174,7 +190,11 @@ class Tokenizer(OwnTokenizer):
             ) from error
 
     def _renumbered(self, ids: list[int]) -> list[int]:
-        return ids if self._dictionary is None else self._ids_of(map(self._processor.id_to_piece, ids))
+        if self._dictionary is not None:
+            return self._ids_of(map(self._processor.id_to_piece, ids))
+        if not self._spelt_markers or self._spelt_markers.isdisjoint(ids):
+            return ids
+        return [self.unk_id if token in self._spelt_markers else token for token in ids]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of some ids, without padding, start and end tokens, or language tags.
@@ -268,11 +288,14 @@ class Tokenizer(OwnTokenizer):
 
     def to_state(self) -> dict[str, Any]:
         processor, dictionary = self._processor, self._dictionary
-        return {
+        state = {
             "model": None if processor is None else base64.b64encode(processor.serialized_model_proto()).decode(),
             "dictionary": None if dictionary is None else [list(entry) for entry in dictionary.entries()],
             **self._steps.to_state(),
         }
+        if dictionary is None and self._special_ids != declared_ids(processor):
+            state["special_ids"] = self._special_ids._asdict()
+        return state
 
     def _split(self, text: str) -> list[str]:
         return text.split() if self._processor is None else self._processor.encode(text, out_type=str)
@@ -299,12 +322,6 @@ class Tokenizer(OwnTokenizer):
             return self._processor.decode(ids) if ids else ""
         pieces = [self._pieces[token] for token in ids]
         return self._processor.decode_pieces(pieces) if self._processor and pieces else " ".join(pieces)
-
-    def _own_or_appended(self, own: int, piece: str) -> int:
-        if own >= 0:
-            return own
-        self._pieces.append(piece)
-        return len(self._pieces) - 1
 
 
 def _load_processor(model: PathLike | bytes | None) -> Any:
@@ -338,4 +355,30 @@ def load_tokenizer(
 
 def restore_tokenizer(state: dict[str, Any], given: TextSteps) -> Tokenizer:
     dictionary = None if state["dictionary"] is None else Dictionary(state["dictionary"])
-    return load_tokenizer(state["model"] and base64.b64decode(state["model"]), dictionary, given.restored(state))
+    tokenizer = load_tokenizer(state["model"] and base64.b64decode(state["model"]), dictionary, given.restored(state))
+    if "special_ids" in state:
+        return _with_ids(tokenizer, SpecialIds(**state["special_ids"]))
+    return with_declared_ids(tokenizer)
+
+
+def with_declared_ids(tokenizer: Tokenizer) -> Tokenizer:
+    """Returns the tokenizer as it was before the names of its pieces counted, for what was stored with those ids."""
+    if tokenizer._dictionary is not None:
+        return tokenizer
+    return _with_ids(tokenizer, declared_ids(tokenizer._processor))
+
+
+def with_own_blank(tokenizer: Tokenizer, blank_id: int | None, *, for_ctc: bool) -> Tokenizer:
+    """Returns the tokenizer with no more ids than its model needs. One whose ids were already chosen keeps them."""
+    processor = tokenizer._processor
+    if tokenizer._dictionary is not None or tokenizer._special_ids != own_ids(processor):
+        return tokenizer
+    return _with_ids(tokenizer, own_ids(processor, blank_id=blank_id, for_ctc=for_ctc))
+
+
+def _with_ids(tokenizer: Tokenizer, ids: SpecialIds) -> Tokenizer:
+    if ids == tokenizer._special_ids:
+        return tokenizer
+    changed = copy.copy(tokenizer)
+    changed._set_special_ids(ids)
+    return changed

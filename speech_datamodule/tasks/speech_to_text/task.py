@@ -240,7 +240,8 @@ class SpeechToText(FrontEndTask):
 
         def make() -> dict[str, Any]:
             source, alpha = self._tokenizer_source, engine.mixing.alpha
-            return tokenizing.make_tokenizer_asset(source, texts, alpha, engine.reader, self._prompt)
+            for_ctc = self._target_kind == "ctc"
+            return tokenizing.make_tokenizer_asset(source, texts, alpha, engine.reader, self._prompt, for_ctc=for_ctc)
 
         return engine.store.asset("tokenizer", make)
 

@@ -88,9 +88,21 @@ class TextReader(Reader):
                     if not side.is_binarized
                 ]
 
-            return tokenizing.make_tokenizer_asset(source, texts, self._alpha, self)
+            asset = tokenizing.make_tokenizer_asset(source, texts, self._alpha, self)
+            if "special_ids" in asset and self._has_added_end_token(sides, tokenizing.tokenizer_of(asset, source)):
+                del asset["special_ids"]
+            return asset
 
         return self.store.asset(name, make)
+
+    def _has_added_end_token(self, sides: Sequence[Side], tokenizer: TokenizerLike) -> bool:
+        """Earlier releases ended binarized text with an id of their own, even if the model had `<sos/eos>`."""
+        for side in sides:
+            if side.is_binarized:
+                sequences = self._sequences("target", side)
+                if len(sequences) and (sequences[0][-1:] >= tokenizer.vocab_size).any():
+                    return True
+        return False
 
     def coverage(self, only: str | None = None, most: int = text_checks.MOST_LINES) -> dict[str, Coverage]:
         """Measures the first `most` lines of each raw text file, in every split or in the one named by `only`."""

@@ -1,6 +1,7 @@
 tokenizer:
   pretrained: null
   model: null
+  blank_id: null
   dictionary: null
   pre_tokenizer: null
   pre_tokenizer_language: en
