@@ -9,12 +9,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.corpus.lengths import Lengths, frame_seconds
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.errors import LengthError, SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.limits import MAX_CLIP_SECONDS
 from speech_datamodule.manifests.blocks import first_where
-from speech_datamodule.manifests.facts import FILL, GAIN, INNER_SECONDS, LOWEST_RATE, PROBLEM, SPEED, VIEW_START
+from speech_datamodule.manifests.facts import (
+    FILE_SECONDS,
+    FILL,
+    GAIN,
+    INNER_SECONDS,
+    LOWEST_RATE,
+    PROBLEM,
+    SPEED,
+    VIEW_START,
+)
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.sampling.batching import TICKS_PER_SECOND
 from speech_datamodule.shared_arrays import by_reference
@@ -30,6 +39,8 @@ AnyClip = TypeVar("AnyClip", SoundClip, FrameClip)
 
 # A row this long is usually read for one chunk. If it is read whole, a few more requests hardly matter.
 _LONG_SECONDS = 60
+# Lhotse's own tolerance.
+_FILE_TOLERANCE_SECONDS = 0.5
 _STARTS = ("start", "first_sample", VIEW_START)
 
 
@@ -92,6 +103,7 @@ class SpeechRows:
     def sound_clip(self, sound: Sound, number: int, index: int, sample_rate: int) -> SoundClip | View:
         """Returns the row's span of an open file, with any speed, gain or padding that its manifest asks for."""
         table, seconds = self.corpus.tables[number], self._inner_seconds(number, index)
+        _require_stated_length(sound, _number(table, FILE_SECONDS, index))
         first, start = table.value("first_sample", index), _number(table, "start", index)
         if first is not None and (first > 0 or (table.value("last_sample", index) or 0) > 0):
             start = max(first, 0) / sound.sample_rate
@@ -181,6 +193,16 @@ class SpeechRows:
         if declared.unit == frame_seconds(self.extractor, table):
             return declared.counts
         return table.columns["n_frames"].to_numpy() if table.has("n_frames") and table.has("duration") else None
+
+
+def _require_stated_length(sound: Sound, stated: float | None) -> None:
+    """A file of another length is not the one in which the row's times were measured."""
+    actual = sound.sample_count / sound.sample_rate
+    if stated is not None and abs(actual - stated) > _FILE_TOLERANCE_SECONDS and not are_as_declared(actual, stated):
+        raise LengthError(
+            f"the file is {actual:.2f} s long, but the manifest says that its recording is {stated:.2f} s. "
+            "Make the manifest again from this file, or correct the recording's duration"
+        )
 
 
 def _is_positive(cells: pa.Array) -> pa.Array:

@@ -23,7 +23,7 @@ from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.cells import Cells
 from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.facts import ALTERATIONS, INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading
+from speech_datamodule.manifests.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading
 from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.parts import COUNTS
 from speech_datamodule.manifests.strings import joined
@@ -70,7 +70,7 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
             facts.headers[header] = f"json:{header}"
             columns[facts.headers[header]] = _as_json(arrays[header])
     columns |= {
-        name: column.fill_null(float("nan") if name in ALTERATIONS else "") for name, column in internal.items()
+        name: column.fill_null(float("nan") if name in INTERNAL_NUMBERS else "") for name, column in internal.items()
     }
     if pc.any(is_bad).as_py():
         columns["audio"] = pc.if_else(is_bad, "", columns["audio"])

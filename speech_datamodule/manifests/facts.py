@@ -13,13 +13,16 @@ IDENTITY = "_identity"
 SPEED, GAIN, LOWEST_RATE = "_speed", "_gain", "_lowest_rate"
 # The row is a window on a clip of INNER_SECONDS, starting at VIEW_START seconds. Outside the clip it holds FILL.
 INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
+# How long the manifest says that the row's whole file is.
+FILE_SECONDS = "_file_seconds"
 # Where a window for prediction starts in the row that it was cut from.
 WINDOW_START = "_window_start"
 # A selected row's index in its manifest.
 MANIFEST_ROW = "_manifest_row"
-# These hold numbers, with NaN where they do not apply.
 ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
-INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS)
+# These hold numbers, with NaN where they do not apply.
+INTERNAL_NUMBERS = (*ALTERATIONS, FILE_SECONDS)
+INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *INTERNAL_NUMBERS)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -14,7 +14,7 @@ from speech_datamodule.manifests.json_blocks import Block, json_parts, require
 from speech_datamodule.manifests.json_records import json_records
 from speech_datamodule.manifests.lhotse_columns import plain_cuts
 from speech_datamodule.manifests.lhotse_cuts import Cut, Record, Refusal, field
-from speech_datamodule.manifests.lhotse_shar import cut_files, shar_members, shar_tars
+from speech_datamodule.manifests.lhotse_shar import SharFields, shar_files
 from speech_datamodule.manifests.parts import from_parts
 from speech_datamodule.manifests.records import Records, renamed
 from speech_datamodule.source import Manifest
@@ -62,8 +62,7 @@ def _beside(path: Path, ours: str, other: str) -> Path:
 def lhotse_files(path: Path) -> list[Path]:
     if pair := _pair(path):
         return list(pair)
-    cuts = cut_files(path)
-    return [*cuts, *(tar for file in cuts for tar in shar_tars(file).values())]
+    return [file for cuts, fields in shar_files(path).items() for file in (cuts, *fields.values())]
 
 
 def read_lhotse(path: Path, options: Manifest) -> Reading:
@@ -71,16 +70,16 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
     recordings = {str(record.get("id")): record for _, record in json_records(pair[1])} if pair else {}
     # With "auto", the first cut decides for all.
     uses_features = {"features": True, "recording": False}.get(options.lhotse_source)
-    shifts, ignores_features, is_shar = set[float](), False, False
+    shifts, ignores_features = set[float](), False
 
     def as_cut(supervision: Record) -> Record:
         if (recording := recordings.get(name := field(supervision, "recording_id", str))) is None:
             raise Refusal(f"its recording {name!r} is unknown. Add it to the recordings")
         return supervision | {"recording": recording, "supervisions": [supervision | {"start": 0}]}
 
-    def row(record: Record, in_tars: dict[str, dict[str, str]]) -> dict[str, Any]:
+    def row(record: Record) -> dict[str, Any]:
         nonlocal uses_features, ignores_features
-        cut = Cut(as_cut(record) if pair else record, in_tars)
+        cut = Cut(as_cut(record) if pair else record)
         uses_features = not cut.has("recording") if uses_features is None else uses_features
         if cut.has("features") and not uses_features:
             ignores_features = True
@@ -89,35 +88,36 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
             shifts.add(cut.frame_shift)
         return renamed(cut.annotations(), names) | signal
 
-    def rows(in_tars: dict[str, dict[str, str]], records: Records) -> Records:
+    def rows(apart: SharFields, records: Records) -> Records:
         for place, record in records:
             try:
-                yield place, row(dict(record), in_tars) | {"id": field(record, "id", str | int)}
+                yield place, row(apart.added_to(dict(record))) | {"id": field(record, "id", str | int)}
             except Refusal as refusal:
                 yield f"{place}, id {record.get('id')!r}", {"id": record.get("id"), PROBLEM: str(refusal)}
 
-    def from_block(block: Block) -> Part:
+    def from_block(apart: SharFields, block: Block) -> Part:
         nonlocal ignores_features
-        require(not pair and uses_features is False)
+        require(not pair and not apart.files and uses_features is False)
         part = plain_cuts(block, names)
         if "features" in block.fields and block.fields["features"].null_count < len(block):
             ignores_features = True
         return part
 
     def parts(file: Path) -> Iterator[Part]:
-        nonlocal is_shar
-        in_tars = shar_members(file)
-        is_shar |= bool(in_tars)
+        apart = SharFields(files[file])
         # The first cut must have decided before blocks are read in parallel.
-        list(rows(in_tars, itertools.islice(json_records(file), 1)))
-        return json_parts(file, from_block, functools.partial(rows, in_tars), f"{file.name}, " * path.is_dir())
+        list(rows(apart, itertools.islice(json_records(file), 1)))
+        prefix = f"{file.name}, " if path.is_dir() else ""
+        return json_parts(file, functools.partial(from_block, apart), functools.partial(rows, apart), prefix)
 
-    files = [pair[0]] if pair else cut_files(path)
+    files = {pair[0]: {}} if pair else shar_files(path)
     columns, facts = from_parts(pair[0] if pair else path, itertools.chain.from_iterable(map(parts, files)))
     if len(shifts) > 1:
         raise ManifestError(f"{path} has features with the frame shifts {sorted(shifts)}. Keep one kind in a manifest.")
     facts.counts_frames, facts.frame_seconds = bool(shifts), min(shifts, default=None)
-    facts.audio_folders = [""] if is_shar else []
+    facts.audio_folders = (
+        [""] if any(file.suffix == ".tar" for fields in files.values() for file in fields.values()) else []
+    )
     if ignores_features and options.lhotse_source == "auto":
         facts.notes.append(
             "has stored features, which are ignored: its recordings are read. To use the features, set "

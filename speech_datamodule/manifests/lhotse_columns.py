@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.manifests.blocks import Part
+from speech_datamodule.manifests.facts import FILE_SECONDS
 from speech_datamodule.manifests.json_blocks import Block, require
 from speech_datamodule.manifests.json_columns import Field, checked, finished, renamed_columns
 from speech_datamodule.manifests.lhotse_cuts import TOLERANCE_SECONDS, on_sample
@@ -33,6 +34,9 @@ def plain_cuts(block: Block, names: Mapping[str, Sequence[str]]) -> Part:
     signal = {"id": _whole(cut, "id"), "audio": source["source"]}
     signal |= {"start": _on_samples(start, rate), "duration": _on_samples(duration, rate)}
     part = renamed_columns(block, _annotations(cut, supervision), names)
+    if not _is_unused(recording, "duration"):
+        require(_is_unused(source, "video"))
+        part[FILE_SECONDS] = pa.array(_numbers(recording, "duration"))
     return finished(block, part | {name: checked(name, cells) for name, cells in signal.items()})
 
 

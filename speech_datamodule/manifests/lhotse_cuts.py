@@ -1,16 +1,18 @@
 """Turns one Lhotse cut into a row: its annotations, and its audio or its stored features."""
 
+import itertools
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 
-from speech_datamodule.manifests.facts import FILL, GAIN, INNER_SECONDS, LOWEST_RATE, SPEED, VIEW_START
+from speech_datamodule.manifests.facts import FILE_SECONDS, FILL, GAIN, INNER_SECONDS, LOWEST_RATE, SPEED, VIEW_START
 from speech_datamodule.manifests.records import decimal_problem
 
 Record = dict[str, Any]
 
 TOLERANCE_SECONDS = 0.02
+# Neighbouring words whose times were marked loosely may overlap by this much.
+_LOOSE_SECONDS = 0.2
 _CHUNK_FRAMES = 500
 _KINDS: dict[Any, str] = {
     str: "text",
@@ -51,10 +53,9 @@ def _positive(record: Any, name: str) -> float:
 
 
 class Cut:
-    """A plain cut, or one that is padded. `in_tars` is where a Shar folder has each cut's recording and features."""
+    """A plain cut, or one that is padded."""
 
-    def __init__(self, record: Record, in_tars: Mapping[str, Mapping[str, str]]) -> None:
-        self._in_tars = {kind: places.get(str(record.get("id"))) for kind, places in in_tars.items()}
+    def __init__(self, record: Record) -> None:
         self._paddings: list[Record] = []
         self._custom = field(record, "custom", dict, {})
         self._cut, self._before, self._seconds = self._without_padding(record, record.get("type"))
@@ -102,6 +103,7 @@ class Cut:
             stated = {field(one, name, str | int) for one in supervisions if one.get(name) is not None}
             if len(stated) == 1:
                 fields[name] = stated.pop()
+        _require_one_text_at_a_time([one for one in supervisions if one.get("text")])
         if texts := [field(one, "text", str) for one in supervisions if one.get("text") is not None]:
             fields["text"] = " ".join(filter(None, texts))
         return fields
@@ -114,6 +116,12 @@ class Cut:
         recording = field(self._cut, "recording", dict)
         start, transforms = field(self._cut, "start", float), _transforms(recording)
         row = {"start": start, "duration": self._seconds} | self._source(recording)
+        # A video's duration is that of its pictures.
+        if recording.get("duration") is not None and not any(
+            one.get("video") for one in recording["sources"] if isinstance(one, dict)
+        ):
+            speeds = (_positive(arguments, "factor") for name, arguments in transforms if name == "Speed")
+            row[FILE_SECONDS] = field(recording, "duration", float) * math.prod(speeds)
         if not (transforms or self._paddings or "sampling_rate" in recording):
             return row
         rate = _positive(recording, "sampling_rate")
@@ -140,16 +148,10 @@ class Cut:
     def _location(self, source: Record) -> str:
         kind = field(source, "type", str)
         if kind == "shar":
-            return self._in_tar("recording")
+            raise _unsupported("Shar audio that is not beside it", "Put the recording tar of the same number there")
         if kind not in ("file", "url", "command"):
             raise _unsupported(f"an audio source of the type {kind!r}")
         return field(source, "source", str) + (" |" if kind == "command" else "")
-
-    def _in_tar(self, kind: str) -> str:
-        if not (location := self._in_tars.get(kind)):
-            what = "audio" if kind == "recording" else kind
-            raise _unsupported(f"Shar {what} that is not beside it", f"Put the {kind} tar of the same number there")
-        return location
 
     # Stored features
 
@@ -185,7 +187,11 @@ class Cut:
     def _place_of(self, features: Record, first: int, count: int, repeat: str) -> str:
         kind = field(features, "storage_type", str)
         if kind == "shar":
-            return self._in_tar("features")
+            if not features.get("storage_path"):
+                raise _unsupported(
+                    "Shar features that are not beside it", "Put the features tar of the same number there"
+                )
+            return features["storage_path"]
         if kind not in ("numpy_files", "lilcom_files", "lilcom_url", "lilcom_chunky", "kaldiio"):
             raise _unsupported(f"features stored as {kind}", "Copy them to lilcom_chunky with CutSet.copy_feats")
         path, key = field(features, "storage_path", str), field(features, "storage_key", str)
@@ -201,6 +207,26 @@ class Cut:
         passed, first = divmod(first, _CHUNK_FRAMES)
         needed = ",".join(map(str, sizes[passed : passed + math.ceil((first + count) / _CHUNK_FRAMES)]))
         return f"{path}:{offset + sum(sizes[:passed])}[{first}:{first + count - 1};{needed}{repeat}]"
+
+
+def _require_one_text_at_a_time(supervisions: list[Record]) -> None:
+    """Texts of the same speech, such as a transcript and its translation, must not be joined. Takes them in order."""
+    for place, first in enumerate(supervisions):
+        end = first["start"] + first["duration"]
+        for second in itertools.islice(supervisions, place + 1, None):
+            if second["start"] >= end:
+                break
+            shared = min(end - second["start"], second["duration"])
+            shorter, longer = sorted([first["duration"], second["duration"]])
+            speakers = [first.get("speaker"), second.get("speaker")]
+            are_two_voices = None not in speakers and speakers[0] != speakers[1]
+            if shared > longer - TOLERANCE_SECONDS or (
+                shared > max(shorter / 2, _LOOSE_SECONDS) and not are_two_voices
+            ):
+                raise Refusal(
+                    f"its supervisions {first.get('id')!r} and {second.get('id')!r} give two texts for the same time. "
+                    "Keep one with CutSet.filter_supervisions, and put a translation in its custom fields"
+                )
 
 
 def _samples(seconds: float, rate: float) -> int:

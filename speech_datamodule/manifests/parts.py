@@ -18,7 +18,7 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.blocks import Part, first_where, gathered, release, spilled
 from speech_datamodule.manifests.cells import repeated_ids
 from speech_datamodule.manifests.delimited import plain_name, require_few_columns
-from speech_datamodule.manifests.facts import ALTERATIONS, INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading
+from speech_datamodule.manifests.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading
 from speech_datamodule.manifests.repeats import earlier_uses
 from speech_datamodule.manifests.strings import joined, unsigned
 
@@ -38,7 +38,9 @@ def origin_key(name: str, field: str) -> str:
 
 
 def kind_of(name: str) -> pa.DataType:
-    return pa.float64() if name in (*SECONDS, *ALTERATIONS) else pa.int64() if name in COUNTS else pa.large_string()
+    return (
+        pa.float64() if name in (*SECONDS, *INTERNAL_NUMBERS) else pa.int64() if name in COUNTS else pa.large_string()
+    )
 
 
 def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool = False) -> Reading:

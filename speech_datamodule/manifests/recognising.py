@@ -9,7 +9,7 @@ from speech_datamodule.manifests.fairseq_tsv import REQUIRED
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.kaldi_folder import is_kaldi_data
 from speech_datamodule.manifests.layouts import LAYOUTS
-from speech_datamodule.manifests.lhotse_shar import shar_cuts
+from speech_datamodule.manifests.lhotse_shar import is_shar
 from speech_datamodule.manifests.librispeech import librispeech_files
 from speech_datamodule.manifests.ljspeech import is_ljspeech
 from speech_datamodule.manifests.nemo import nemo_manifests
@@ -51,7 +51,7 @@ def manifest_in(folder: Path) -> Path:
         return segments[0]
     if (transcripts := folder / "transcripts.txt").is_file() and LAYOUTS["mls"].header_of(transcripts):
         return transcripts
-    if is_ljspeech(folder, Manifest()) or shar_cuts(folder):
+    if is_ljspeech(folder, Manifest()) or is_shar(folder):
         return folder
     inside = [file for name in TABLES_INSIDE if (file := folder / name).is_file()]
     if inside and not (parquet_files(folder) or tar_files(folder) or librispeech_files(folder)):
@@ -89,7 +89,7 @@ def _recognise_folder(folder: Path, options: Manifest) -> str:
     if is_ljspeech(folder, options):
         return "ljspeech"
     kinds = {
-        "lhotse": shar_cuts,
+        "lhotse": is_shar,
         "parquet": parquet_files,
         "webdataset": tar_files,
         "nemo": nemo_manifests,

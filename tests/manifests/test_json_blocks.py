@@ -83,7 +83,7 @@ def cuts(chance):
             "duration": seconds,
             "channel": 0,
             "supervisions": [supervision],
-            "recording": {"sources": [source], "sampling_rate": chance.choice([16000, 22050])},
+            "recording": {"sources": [source], "sampling_rate": chance.choice([16000, 22050]), "duration": 11},
             "custom": {custom[1]: chance.choice(FIELDS[custom[1]])},
             "type": "MonoCut",
         }

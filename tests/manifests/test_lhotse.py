@@ -9,8 +9,9 @@ import pytest
 import soundfile
 import torch
 from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
+from lhotse.shar import SharWriter
 
-from speech_datamodule import DataError, Waveform
+from speech_datamodule import DataError, Waveform, read_manifest
 from speech_datamodule.tools.packing import pack
 from tests.corpora import assert_same_batches, module
 from tests.pairs import audio_module
@@ -454,3 +455,75 @@ def test_a_duration_that_is_no_number_is_named_and_costs_only_its_row(tmp_path, 
     del cuts[place]
     check = assert_equal_audio if source == "recording" else assert_equal_features
     check(tmp_path, cuts, "bad.jsonl", source=source, on_error="skip")
+
+
+@pytest.mark.parametrize("alter", [lambda cut: cut, lambda cut: cut.perturb_speed(1.1), lambda cut: truncated(cut)[1]])
+@pytest.mark.parametrize(("seconds", "is_refused"), [(1.4, False), (3, True), (0.4, True)])
+def test_a_file_that_is_not_as_long_as_its_recording_is_refused(tmp_path, alter, seconds, is_refused):
+    (cut,) = save(tmp_path, [alter(whole(tmp_path, 16000, 16000))])
+    soundfile.write(cut.recording.sources[0].source, np.full(round(seconds * 16000), 0.1), 16000)
+    if is_refused:
+        with pytest.raises(DataError, match=f"id 'c0'.* is {seconds:.2f} s long.* recording is 1.00 s"):
+            served(tmp_path, features="waveform")
+    else:
+        assert len(served(tmp_path, features="waveform")["c0"]) == cut.load_audio().shape[1]
+
+
+@pytest.mark.parametrize(
+    ("second", "text"),
+    [
+        ({"start": 0, "duration": 0.6, "speaker": "ann"}, None),
+        ({"start": 0, "duration": 0.6, "speaker": "bo"}, None),
+        ({"start": 0.1, "duration": 0.6}, None),
+        ({"start": 0.2, "duration": 0.3, "speaker": "ann"}, None),
+        ({"start": 0.2, "duration": 0.3, "speaker": "bo"}, "one two"),
+        ({"start": 0.5, "duration": 0.15, "speaker": "ann"}, "one two"),
+        ({"start": 0, "duration": 0.6, "text": None}, "one"),
+    ],
+)
+def test_two_texts_of_the_same_speech_are_not_joined(tmp_path, second, text):
+    cut = tones(tmp_path).to_cut()
+    first = SupervisionSegment("s", cut.recording_id, 0, 0.6, text="one", speaker="ann")
+    cut.supervisions = [first, SupervisionSegment("t", cut.recording_id, **{"text": "two"} | second)]
+    save(tmp_path, [cut])
+    if text is None:
+        with pytest.raises(DataError, match="id 'c0': its supervisions 's' and 't'"):
+            read_manifest(tmp_path / "cuts.jsonl.gz")
+    else:
+        assert read_manifest(tmp_path / "cuts.jsonl.gz")["text"].to_pylist() == [text]
+
+
+def add_to_shar(folder, cuts, fields, shard_size=2):
+    with SharWriter(folder / "shar", fields=fields, shard_size=shard_size, include_cuts=False) as writer:
+        for cut in cuts:
+            writer.write(cut)
+    return list(CutSet.from_shar(in_dir=folder / "shar"))
+
+
+@pytest.mark.parametrize("shard_size", [2, None])
+def test_fields_that_are_added_to_a_shar_folder_are_those_that_lhotse_reads(tmp_path, shard_size):
+    cuts = [cut.with_id(f"c.{n}") for n, cut in enumerate(truncated(whole(tmp_path))[:3])]
+    for cut in cuts:
+        cut.translation = "draft"
+    (tmp_path / "shar").mkdir()
+    CutSet.from_cuts(cuts).to_shar(tmp_path / "shar", fields={"recording": "flac"}, shard_size=shard_size)
+    cuts = [with_features(cut, tmp_path) for cut in cuts]
+    for number, cut in enumerate(cuts):
+        cut.custom = {"clean": tones(tmp_path, 8000)} | ({"translation": "new"} if number else {})
+    cuts = add_to_shar(tmp_path, cuts, {"translation": "jsonl", "features": "numpy", "clean": "wav"}, shard_size)
+    table = read_manifest(tmp_path / "shar")
+    assert table["translation"].to_pylist() == [cut.translation for cut in cuts] == ["draft", "new", "new"]
+    assert all(re.fullmatch(r"clean[.\d]*tar:\d+:\d+", place) for place in table["clean"].to_pylist())
+    assert_equal_features(tmp_path, cuts, "shar", source="features")
+
+
+def test_a_shar_field_must_cover_every_cut(tmp_path):
+    cuts = [cut.with_id(f"c{n}") for n, cut in enumerate(truncated(whole(tmp_path))[:3])]
+    (tmp_path / "shar").mkdir()
+    CutSet.from_cuts(cuts).to_shar(tmp_path / "shar", fields={"recording": "wav"}, shard_size=2)
+    (tmp_path / "shar/note.000000.jsonl").write_text('{"cut_id": "c0", "note": "a"}\n')
+    with pytest.raises(DataError, match=r"cuts\.000001\.jsonl\.gz has no file of the Shar field 'note'"):
+        read_manifest(tmp_path / "shar")
+    (tmp_path / "shar/note.000001.jsonl").write_text('{"cut_id": "c2"}\n')
+    problems = read_manifest(tmp_path / "shar")["_problem"].to_pylist()
+    assert ["it is not in note.000000.jsonl" in problem for problem in problems] == [False, True, False]

@@ -156,7 +156,7 @@ def test_a_shar_folder_gives_its_texts(tmp_path, heard):
         write_tar(shar / f"recording.00000{seed}.tar", {f"{cut['id']}.wav": wav(seed), f"{cut['id']}.json": b"{}"})
     assert heard("shar") == [("a", SAMPLES[0]), ("b", SAMPLES[1])]
     (shar / "recording.000001.tar").unlink()
-    with pytest.raises(DataError, match=r"cuts\.000001\.jsonl\.gz, line 1.*Shar audio"):
+    with pytest.raises(DataError, match=r"cuts\.000001\.jsonl\.gz has no file of the Shar field 'recording'"):
         heard("shar")
 
 
