@@ -1,6 +1,7 @@
 """The options that describe a split: where its rows are, how they are read, and which of them are wanted."""
 
 import dataclasses
+import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -53,6 +54,8 @@ _COLUMNS = (
     "source_language",
     "target_language",
 )
+# A name in a list of columns is taken for a mistake if it is this much like a standard one, or like one of these.
+_MISTYPED, _OTHER_COLUMNS = 0.8, ("language", "speaker_id")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,9 +72,12 @@ class Manifest(Options):
             `+data.manifest.columns.audio=file` on the command line. The standard names are `id`, `audio`, `start`,
             `duration`, `end`, `channel`, `n_frames`, `text`, `source_text`, `speaker`, `label`, `source_language` and
             `target_language`. A manifest in a known format that lacks a mapped column keeps its own, with a warning.
+            A list names the columns of a file with no header in order, as in `[audio,speaker,language,text]`, with `_`
+            for one that is not wanted.
         quoting: What quotes mean in a TSV or CSV. With `none` they are text, and with `spreadsheet` they enclose cells.
             `auto` means `none` for a TSV, and `spreadsheet` for another separator or a quoted header. It refuses a TSV
-            that could be either, and reads a published corpus's table with that corpus's own quoting.
+            that could be either and a quotation that would join rows. A published corpus's table, or a list with bars
+            and no header, is read with its maker's quoting.
         kaldi_source: Whether a Kaldi folder's rows come from `feats.scp` (`feats`) or `wav.scp` (`wav`). `auto` prefers
             `feats.scp`. It prefers `wav.scp` if the input is the waveform, and for `data=audio` and `data=task`.
         lhotse_source: Whether a Lhotse cut's `recording` or its stored `features` are read. `auto` reads the recordings
@@ -85,7 +91,7 @@ class Manifest(Options):
     key = "data.manifest"
 
     format: Format | Callable[[Path], Iterable[Mapping[str, Any]]] = "auto"
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    columns: Mapping[str, str] | Sequence[str] | None = None
     quoting: Literal["auto", "none", "spreadsheet"] = "auto"
     kaldi_source: Literal["auto", "feats", "wav"] = "auto"
     lhotse_source: Literal["auto", "features", "recording"] = "auto"
@@ -95,7 +101,27 @@ class Manifest(Options):
         super().__post_init__()
 
     def check(self) -> None:
-        refuse_unknown(f"{self.key}.columns", self.columns, _COLUMNS)
+        object.__setattr__(self, "columns", self.columns or None)
+        refuse_unknown(f"{self.key}.columns", self.mapping, _COLUMNS)
+        names = [name.strip().lower() for name in self.positions if name != "_"]
+        is_whole = {"audio", "id"} & set(names) and len(set(names)) == len(names) and all(names)
+        self.require("columns", not self.positions or bool(is_whole), "different names, one of which is audio or id")
+        for name in names:
+            meant = difflib.get_close_matches(name, [*_COLUMNS, *_OTHER_COLUMNS], n=1, cutoff=_MISTYPED)
+            if meant and meant[0] not in names:
+                raise SettingsError(
+                    f"{self.key}.columns has {name!r}. Did you mean {meant[0]!r}? If not, choose a name less like it."
+                )
+
+    @property
+    def mapping(self) -> dict[str, str]:
+        """`columns` if it maps names, and otherwise empty."""
+        return dict(self.columns) if isinstance(self.columns, Mapping) else {}
+
+    @property
+    def positions(self) -> tuple[str, ...]:
+        """`columns` if it is a list, and otherwise empty."""
+        return self.columns if isinstance(self.columns, tuple) else ()
 
 
 @dataclasses.dataclass(frozen=True)

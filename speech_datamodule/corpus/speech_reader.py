@@ -77,6 +77,7 @@ class SpeechReader(Reader):
         self._audio_root = settings.convert("audio_root", lambda path: path and self.paths.without_credentials(path))
         self.left_out = LeftOut(self, settings.check("on_leak", OnLeak))
         self._settings = settings
+        self._lists: dict[tuple[Path | str, int], Table] = {}
 
     def with_sources(self, sources: Mapping[str, Any]) -> "SpeechReader":
         """Returns a silent reader of a checkpoint's training data, which gets no credentials and runs no commands."""
@@ -244,6 +245,7 @@ class SpeechReader(Reader):
 
     def _read(self, key: str, is_for_use: bool) -> Table:
         whole = self.whole_table(key)
+        self._require_read_alike(whole)
         note_archives(whole, self.locator(whole), self.store.cache)
         if whole.facts.repeated_ids and is_for_use and not self.is_lenient:
             raise ManifestError(whole.facts.repeated_ids)
@@ -259,6 +261,18 @@ class SpeechReader(Reader):
         for note in [*table.facts.notes, *self._notes(table)] if is_for_use else table.facts.notes:
             self.store.tell(f"{table.manifest} {note}")
         return table
+
+    def _require_read_alike(self, table: Table) -> None:
+        """Lists in one folder, with as many cells and no header, are splits of one corpus."""
+        names = table.facts.implied_header
+        if not names:
+            return
+        other = self._lists.setdefault((table.folder, len(names)), table)
+        if other.facts.implied_header != names:
+            raise ManifestError(
+                f"{other.manifest} looks like {'|'.join(other.facts.implied_header)}, but {table.manifest} looks like "
+                f"{'|'.join(names)}. Give each a header, or name the cells of both in data.manifest.columns."
+            )
 
     def _selected(self, table: Table, source: Source) -> Table:
         if not needs_seconds(source):

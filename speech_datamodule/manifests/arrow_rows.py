@@ -79,7 +79,7 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
     names = with_users(_NAMES, options)
     # Such audio is already the clip, so a `start` only says where it was cut from.
     is_clip = pa.types.is_struct(schema.field(audio).type) or holds_audio(schema.field(audio)) or audio == "file_name"
-    if is_clip and "start" not in options.columns:
+    if is_clip and "start" not in options.mapping:
         del names["start"]
     further = [field.name for field in schema if field.name != audio and _is_sound(shard, field)]
     columns = [field.name for field in schema if field.name in (audio, *further) or not holds_audio(field)]
@@ -171,7 +171,7 @@ def _audio_column(shard: Shard, options: Manifest) -> str:
     if chosen := [name for name, feature in sounds.items() if feature.get("stream_index")]:
         raise ManifestError(f"{shard.path}: {chosen[0]!r} has a stream_index. Save that stream as audio of its own.")
     by_name = {plain_name(column): column for column in columns}
-    for name in (plain_name(options.columns.get("audio", "audio")), "audio"):
+    for name in (plain_name(options.mapping.get("audio", "audio")), "audio"):
         if name in by_name:
             return by_name[name]
     first = next(iter(sounds), "file_name")

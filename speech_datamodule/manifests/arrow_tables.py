@@ -47,7 +47,7 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
         shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
         return read_shards(origin, [shard], options, embedded)
 
-    return cached_table(cache, name, origin, read, ["arrow", name, table_hash(given), dict(options.columns)], [])
+    return cached_table(cache, name, origin, read, ["arrow", name, table_hash(given), options.mapping], [])
 
 
 def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:

@@ -44,7 +44,7 @@ USUAL_NAMES: Names = {
 
 def with_users(names: Names, options: Manifest) -> Names:
     """Puts the names from data.manifest.columns before the format's own."""
-    theirs = {name: [plain_name(column)] for name, column in options.columns.items()}
+    theirs = {name: [plain_name(column)] for name, column in options.mapping.items()}
     return {name: [*theirs.get(name, ()), *names.get(name, ())] for name in {**names, **theirs}}
 
 
@@ -58,7 +58,7 @@ def report_unmapped(table: Table, options: Manifest) -> str | None:
     present = set(map(plain_name, table.facts.headers))
     # `audio` is not checked: it may name a tar member's extension, and it is never guessed where there is a choice.
     absent = [
-        column for name, column in options.columns.items() if name != "audio" and plain_name(column) not in present
+        column for name, column in options.mapping.items() if name != "audio" and plain_name(column) not in present
     ]
     if not absent:
         return None
@@ -135,7 +135,7 @@ def read_columns(path: Path, options: Manifest) -> Reading:
     names = with_users(USUAL_NAMES, options)
     if is_json(path):
         return _read_json(path, names, options)
-    required = [plain_name(column) for column in {"audio": "audio", **options.columns}.values()]
+    required = [plain_name(column) for column in {"audio": "audio", **options.mapping}.values()]
     if not header_names(path, required[:1]) and (rows := first_rows(path)):
         raise unknown_manifest(path, dict(itertools.zip_longest(rows[0], rows[-1][: len(rows[0])], fillvalue="")))
     return from_cells(DelimitedFile(path, required, options.quoting), names)
@@ -149,7 +149,7 @@ def _read_json(path: Path, names: Names, options: Manifest) -> Reading:
             raise unknown_manifest(path, first)
     read = from_parts(path, renamed_parts(path, names, fields.update))
     present = set(map(plain_name, fields))
-    if missing := [column for column in options.columns.values() if plain_name(column) not in present]:
+    if missing := [column for column in options.mapping.values() if plain_name(column) not in present]:
         raise ManifestError(
             f"{path}: no row has {name_some(missing)}; the fields are {name_some(sorted(fields), most=12)}. "
             "Fix data.manifest.columns."

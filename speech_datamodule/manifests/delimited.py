@@ -31,8 +31,8 @@ class Header(NamedTuple):
     separator: str
     names: list[str]
     is_quoted: bool = False
-    # True if the file has no header. Its rows then start after `line`.
-    is_implied: bool = False
+    # For a file with no header, what says how many cells a row has. Its rows then start after `line`.
+    implied_by: str = ""
 
 
 def plain_name(name: str) -> str:
@@ -106,20 +106,22 @@ class DelimitedFile:
         self.separator = self._header.separator
         require_few_columns(path, len(self._header.names))
         # fairseq's TSV has no quoting, so there a quote is text unless the file shows otherwise.
-        looks_quoted = self._header.separator != "\t" or self._header.is_quoted
+        is_csv = self.separator != "\t" or (len(self._header.names) == 1 and ".csv" in path.name.lower())
+        # LJSpeech's quotes are text too, and many are left open.
+        is_bare_list = self.separator == "|" and bool(self._header.implied_by)
+        looks_quoted = self._header.is_quoted or (is_csv and not is_bare_list)
         self.is_as_published = quoting == "auto" and published != "auto" and not looks_quoted
         quoting = published if self.is_as_published else quoting
         self._escape = "\\" if quoting == "backslash" else None
         self._is_quoted = quoting == "spreadsheet" or (quoting == "auto" and looks_quoted)
-        with open_bytes(path) as file:
-            # Arrow reads a plain file faster by itself.
-            cells = self._parse(file if path.suffix == ".gz" else path)
-        if cells.num_rows == 0:
-            raise ManifestError(f"{path} has a header but no rows. Add rows, or leave this manifest out.")
-        self._refuse_long_lines(cells)
-        self.columns = self._named(cells)
+        self._may_join_rows = quoting != "auto"
+        self.columns = self._read()
         if quoting == "auto" and not self._is_quoted:
-            self._refuse_spreadsheet_quotes()
+            if not is_bare_list:
+                self._refuse_spreadsheet_quotes()
+            elif self._has_a_writers_quotes():
+                self._is_quoted = True
+                self.columns = self._read()
         if self._is_quoted:
             self._refuse_open_quotes()
         # A spreadsheet treats the original backslashes as text, and saves them again.
@@ -134,6 +136,15 @@ class DelimitedFile:
 
     def error(self, row: int, problem: str) -> ManifestError:
         return ManifestError(f"{self.path}, line {self.line(row)}: {problem}")
+
+    def _read(self) -> dict[str, pa.ChunkedArray]:
+        with open_bytes(self.path) as file:
+            # Arrow reads a plain file faster by itself.
+            cells = self._parse(file if self.path.suffix == ".gz" else self.path)
+        if cells.num_rows == 0:
+            raise ManifestError(f"{self.path} has a header but no rows. Add rows, or leave this manifest out.")
+        self._refuse_long_lines(cells)
+        return self._named(cells)
 
     def _parse(self, source: Any) -> pa.Table:
         names = [str(place) for place in range(len(self._header.names))]
@@ -171,11 +182,22 @@ class DelimitedFile:
     def _quoted_records(self, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         quoting: Any = csv.QUOTE_MINIMAL if self._is_quoted else csv.QUOTE_NONE
+        read: list[str] = []
+
+        def noted(line: str) -> str:
+            read.append(line)
+            return line
+
+        lines = map(noted, lines)
         reader = csv.reader(lines, delimiter=self.separator, quoting=quoting, escapechar=self._escape, strict=True)
         number = self._header.line + 1
         try:
             for cells in reader:
+                # A program that quotes a row's first cell has quoted its text too.
+                if self._is_quoted and not self._may_join_rows and not (self._header.is_quoted and read[0][0] == '"'):
+                    self._refuse_joined_rows(number, cells)
                 yield number, cells
+                read.clear()
                 number = self._header.line + reader.line_num + 1
         except csv.Error as error:
             raise ManifestError(
@@ -183,12 +205,22 @@ class DelimitedFile:
                 "inside the cell, or set data.manifest.quoting=none if quotes are part of the text."
             ) from error
 
+    def _refuse_joined_rows(self, number: int, cells: list[str]) -> None:
+        """Two rows that a quotation joins leave a line break in a cell, and the separators of a whole row."""
+        broken = "".join(cell for cell in cells if "\n" in cell or "\r" in cell)
+        if broken and broken.count(self.separator) >= len(self._header.names) - 1:
+            raise ManifestError(
+                f"{self.path}, line {number}: a quotation opens here and closes in what looks like another row. Set "
+                "data.manifest.quoting=none if quotes are part of the text, or data.manifest.quoting=spreadsheet "
+                "if that is one cell of several lines."
+            )
+
     def _count_valid_records(self) -> int:
         expected, count = len(self._header.names), 0
         for number, cells in self._records():
             if len(cells) != expected:
                 separator = "tab" if self._header.separator == "\t" else repr(self._header.separator)
-                whole = "this format" if self._header.is_implied else "the header"
+                whole = self._header.implied_by or "the header"
                 raise ManifestError(
                     f"{self.path}, line {number}: {len(cells)} cells, but {whole} has {expected}. "
                     f"Look for a stray or missing {separator}, or a line break inside a cell."
@@ -232,9 +264,20 @@ class DelimitedFile:
         return any(first_where(column, test) is not None for column in self.columns.values())
 
     def _refuse_open_quotes(self) -> None:
-        # Arrow lets an open quote swallow the rows after it, which would be lost silently.
-        if self._has_any(lambda some: pc.match_substring_regex(some, "[\r\n]")):
+        # Arrow lets an open quote swallow the rows after it. It also drops the quotes of `"Stop," he said`, which
+        # is usual in a list with bars.
+        has_breaks = self._has_any(lambda some: pc.match_substring_regex(some, "[\r\n]"))
+        if has_breaks or (self.separator == "|" and self._has_quotes()):
             self._count_valid_records()
+
+    def _has_quotes(self) -> bool:
+        with open_bytes(self.path) as file:
+            return any(b'"' in block for block in iter(lambda: file.read(1 << 20), b""))
+
+    def _has_a_writers_quotes(self) -> bool:
+        """Whether a CSV writer placed every quote, and doubled some."""
+        has_doubled = self._has_any(lambda some: pc.match_substring_regex(some, '^".*"".*"$'))
+        return has_doubled and not self._has_any(_has_bare_quotes)
 
     def _refuse_spreadsheet_quotes(self) -> None:
         if (row := self.first_doubtful_quote()) is not None:
@@ -246,15 +289,10 @@ class DelimitedFile:
 
     def first_doubtful_quote(self) -> int | None:
         """Returns an ambiguous row if every quote sits where a spreadsheet would put it, and otherwise None."""
-        if not self._has_any(lambda some: pc.starts_with(some, '"')):
+        if not self._has_any(lambda some: pc.starts_with(some, '"')) or self._has_any(_has_bare_quotes):
             return None
         doubled, with_comma, has_bare_comma = [], [], False
         for column in self.columns.values():
-            if (
-                first_where(column, lambda some: pc.and_not(pc.match_substring(some, '"'), _is_wrapped(some)))
-                is not None
-            ):
-                return None
             bare_comma = first_where(column, lambda some: pc.and_not(pc.match_substring(some, ","), _is_wrapped(some)))
             has_bare_comma |= bare_comma is not None
             doubled.append(first_where(column, lambda some: pc.match_substring_regex(some, '^".*"".*"$')))
@@ -268,6 +306,10 @@ class DelimitedFile:
 
 def _is_wrapped(cells: pa.Array) -> pa.Array:
     return pc.match_substring_regex(cells, _QUOTED_CELL)
+
+
+def _has_bare_quotes(cells: pa.Array) -> pa.Array:
+    return pc.and_not(pc.match_substring(cells, '"'), _is_wrapped(cells))
 
 
 def first_true(mask: pa.Array | pa.ChunkedArray) -> int | None:

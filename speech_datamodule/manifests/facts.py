@@ -43,6 +43,8 @@ class Facts:
     ids: Literal["given", "made", "numbered"] = "given"
     # Where the format says that relative paths start, from the manifest's folder. These are tried before data.root.
     audio_folders: list[str] = dataclasses.field(default_factory=list)
+    # The names that we gave the cells of a list with no header.
+    implied_header: list[str] = dataclasses.field(default_factory=list)
     # The first row whose audio is a command.
     first_command: int | None = None
     is_pack: bool = False

@@ -13,11 +13,12 @@ from speech_datamodule.manifests.columns import read_columns
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.fairseq_tsv import read_fairseq_tsv
 from speech_datamodule.manifests.guessing import notes_on_unused
+from speech_datamodule.manifests.json_records import is_json
 from speech_datamodule.manifests.kaldi_folder import KaldiData, is_scp
 from speech_datamodule.manifests.layouts import LAYOUTS, Layout, read_layout
 from speech_datamodule.manifests.lhotse import lhotse_files, read_lhotse
 from speech_datamodule.manifests.librispeech import librispeech_files, read_librispeech
-from speech_datamodule.manifests.ljspeech import ljspeech_files, read_ljspeech, wav_folder
+from speech_datamodule.manifests.ljspeech import has_positions, ljspeech_files, read_ljspeech, wav_folder
 from speech_datamodule.manifests.mustc import has_flac_talks, mustc_files, read_mustc
 from speech_datamodule.manifests.nemo import SHARDED, nemo_files, read_nemo
 from speech_datamodule.manifests.paddle_tts import read_paddle_tts
@@ -95,7 +96,9 @@ def read_speech_manifest(
     if path.is_dir() and options.format in ("auto", "mustc", *LAYOUTS):
         path = manifest_in(path)
     kind = recognise(path, options) if options.format == "auto" else options.format
-    key = [kind, options.quoting, dict(options.columns), options.lhotse_source]
+    if options.format == "columns" and options.positions and not is_json(path) and has_positions(path, options):
+        kind = "ljspeech"
+    key = [kind, options.quoting, options.mapping, options.positions, options.lhotse_source]
     if kind == "audio" or is_named_as_sound(path.name):
         return read_audio_tree(cache, name, path, options)
     if kind == "kaldi":

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
+from speech_datamodule.manifests import headless
 from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.reporting import name_some
@@ -69,11 +70,7 @@ def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
     require_few_columns(path, len(first_row))
     names = [name for name in first_row if name.strip()]
     if any(map(is_named_as_sound, names)):
-        header = ["audio" if is_named_as_sound(name) else "text" if " " in name.strip() else "..." for name in names]
-        return ManifestError(
-            f"{path} seems to have no header, since it starts with {name_some(name[:60] for name in names)}. Add a "
-            f"first line that names its columns, as in: {', '.join(header)}. Or set data.manifest.format."
-        )
+        return headless.unnamed_cells(path, headless.first_row(path))
     sounds = [name for name in names if isinstance(first_row[name], str) and is_named_as_sound(first_row[name].strip())]
     guesses: dict[str, str] = {}
     for ours in _LIKELY_NAMES:

@@ -61,7 +61,7 @@ class Layout:
             if fitting and 2 * len(fitting) >= len(rows):
                 is_quoted = all(re.fullmatch('(".*")?', cell) for cell in fitting[0])
                 unnamed = [""] * (len(fitting[0]) - len(names))
-                return Header(rows[0][0] - 1, "\t", [*names, *unnamed], is_quoted, is_implied=True)
+                return Header(rows[0][0] - 1, "\t", [*names, *unnamed], is_quoted, implied_by="this format")
         return None
 
 
@@ -194,7 +194,7 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
         columns, facts = from_cells(file, names)
         facts.notes += notes
     for name, pattern, replacement in layout.rewrites:
-        if name in columns and (name not in options.columns or layout.rewrites_mapped_columns):
+        if name in columns and (name not in options.mapping or layout.rewrites_mapped_columns):
             rewrite = functools.partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)
             columns[name] = converted(columns[name], rewrite)
     found = re.search(layout.languages, path.absolute().as_posix())
@@ -222,6 +222,6 @@ def _notes_on_quotes(file: DelimitedFile) -> list[str]:
 def _expected_header(layout: Layout, path: Path, names: Names) -> Header | Sequence[str]:
     """Returns the header to require if the user named this layout, so that the error says what is missing."""
     if layout.headless:
-        return Header(layout.skips, "\t", list(next(iter(layout.headless.values()))), is_implied=True)
+        return Header(layout.skips, "\t", list(next(iter(layout.headless.values()))), implied_by="this format")
     mapped = [names["audio"][0], names["text"][0]]
     return mapped if header_names(path, mapped) else layout.signatures[0]

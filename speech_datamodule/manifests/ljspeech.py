@@ -1,24 +1,29 @@
-"""Reads LJSpeech's `id|text|normalised text`, with no header or quoting, and Coqui's and Piper's variants."""
+"""Reads lists such as LJSpeech's and VITS's, and any table whose columns the user names by position."""
 
-import itertools
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.columns import with_users
-from speech_datamodule.manifests.delimited import header_names, plain_name
+from speech_datamodule.manifests.blocks import Column, converted
+from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_users
+from speech_datamodule.manifests.delimited import DelimitedFile, Header, find_header, header_names, plain_name
 from speech_datamodule.manifests.facts import Reading
-from speech_datamodule.manifests.records import from_records, renamed
+from speech_datamodule.manifests.headless import FILE_NAMES, FirstRow, first_row, unnamed_cells
+from speech_datamodule.manifests.strings import trimmed
 from speech_datamodule.source import Manifest
-from speech_datamodule.storage.locations import is_named_as_sound
-from speech_datamodule.textfile import filled_lines, first_lines
+from speech_datamodule.storage.locations import SOUND_NAME, is_named_as_sound
+from speech_datamodule.textfile import first_lines
 
-_NAMES = {"text": ["text", "normalized_text", "raw_text"], "speaker": ["speaker"]}
-_FIRST_CELLS_OF_HEADERS = ("id", "file", "file_name", "filename", "audio", "audio_file", "wav")
-_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
+_NAMES = {**USUAL_NAMES, "text": ["text", "normalized_text", "normalized_transcription", *USUAL_NAMES["text"]]}
+# Anything else is a bare name, to which .wav is added.
+_LOCATION = SOUND_NAME + r"|\.npy$|:\d+(\[.*\])?$|\|$|://|^$"
+_LETTERS = re.compile(r"[^\W\d_]+")
+# What normalising may rewrite: a word with a digit, or an abbreviation.
+_REWRITTEN = re.compile(r"(?<!\S)(\S*\d\S*|\S{1,4}\.\S*)")
 
 
 def ljspeech_files(path: Path) -> list[Path]:
@@ -32,113 +37,123 @@ def wav_folder(path: Path) -> str:
 
 
 def is_ljspeech(path: Path, options: Manifest) -> bool:
-    """Other tables have no bars, or have a header that names the audio."""
+    """Other tables have no bars, or have the header of another format."""
     (file,) = ljspeech_files(path)
     is_usual = file.name == "metadata.csv" and wav_folder(file) == "wavs/"
     if not file.is_file() or (path.is_dir() and not is_usual):
         return False
-    first = [line for line in first_lines(file) if line.strip("| \t")]
-    rows = [line.split("|") for line in first if "|" in line]
-    if not rows:
-        # A folder can mean nothing else, and the reader's error names the line.
+    first = first_row(file, "|")
+    if len(first.cells) < 2 or re.search("[\t,;]", first.cells[0]):
+        # A folder can mean nothing else, and the reader's error says what to do.
         return path.is_dir() and not header_names(file, ["file_name"]) and not header_names(file, ["audio"])
-    names = set(map(plain_name, rows[0]))
-    is_coqui = names & {"audio_file", "wav_filename"} and is_named_as_sound(rows[-1][0].strip('" '))
-    if is_coqui or plain_name(options.columns.get("audio", "audio")) in names:
+    header = set(map(plain_name, first.cells)) if first.is_header else set()
+    names = [line.partition("|")[0].strip('" ') for line in first_lines(file) if "|" in line.strip("|")]
+    has_paths = any(map(is_named_as_sound, names))
+    is_coqui = has_paths and header & {"audio_file", "wav_filename"}
+    if is_coqui or {"id", "wav"} <= header or plain_name(options.mapping.get("audio", "audio")) in header:
         return False
-    if is_usual:
-        return True
-    name = rows[-1][0].strip('" ')
-    files = (file.parent / _audio(row[0].strip('" '), wav_folder(file)) for row in rows)
-    has_audio = is_named_as_sound(name) or any(map(os.path.isfile, files))
-    # Most are enough, so that a faulty row is named by its line.
-    are_rows = 2 * len(rows) > len(first) and not any(re.search("[\t,;]", row[0]) for row in rows)
-    # Under another header, the cells may be in any order.
-    has_header = is_named_as_sound(name) and not is_named_as_sound(rows[0][0].strip('" '))
-    return has_audio and are_rows and not has_header
+    if has_paths:
+        return is_named_as_sound(first.cells[0]) or is_usual
+    return is_usual or any(os.path.isfile(file.parent / f"{wav_folder(file)}{name}.wav") for name in names)
 
 
-def _audio(name: str, folder: str) -> str:
-    name = name if is_named_as_sound(name) else f"{name}.wav"
-    return name if name.startswith((folder, "/")) else folder + name
+def has_positions(path: Path, options: Manifest) -> bool:
+    """Whether the user's names are for this file. One with another number of columns keeps its own header."""
+    if not options.positions:
+        return False
+    first = first_row(path)
+    if first.is_header and len(first.cells) != len(options.positions):
+        return False
+    if first.is_header and list(map(plain_name, first.cells)) != list(map(plain_name, options.positions)):
+        raise ManifestError(
+            f"{path} has the header {first.line[:200]}, but data.manifest.columns names its columns otherwise. "
+            "Remove that line, or obey it with data.manifest.columns=null, or with manifest={} in this source."
+        )
+    return True
 
 
 def read_ljspeech(path: Path, options: Manifest) -> Reading:
-    (file,) = ljspeech_files(path)
-    lines = dict(_cells(file))
-    if options.quoting == "spreadsheet" or (options.quoting == "auto" and _is_quoted(lines)):
-        lines = {number: list(map(_unquoted, cells)) for number, cells in lines.items()}
-    lines = dict(itertools.dropwhile(lambda line: _is_heading(line[1]), lines.items()))
-    full = {number: cells for number, cells in lines.items() if len(cells) == 3 and cells[2]}
-    ends_with_numbers = bool(full) and all(re.fullmatch(r"\d+( \d+)+", cells[2]) for cells in full.values())
-    if _has_speakers_second(list(full.values())):
-        second, third = "speaker", "text"
-    elif ends_with_numbers:
-        second, third = "text", "phoneme_ids"
-    else:
-        _refuse_speakers_as_text(file, full)
-        second, third = "raw_text", "normalized_text"
-    names, folder = with_users(_NAMES, options), wav_folder(file)
+    (path,) = ljspeech_files(path)
+    is_named = has_positions(path, options)
+    first = first_row(path)
+    if not is_named and "|" in first.line:
+        first = first_row(path, "|")
+    file = DelimitedFile(path, _header(path, first, options.positions if is_named else ()), options.quoting)
+    file.columns = {name: trimmed(cells) for name, cells in file.columns.items()}
+    implied = []
+    if not (is_named or first.is_header):
+        file.columns = _as_published(file, first)
+        implied = list(file.columns)
+        if len(implied) == 2:
+            file.columns["raw_text"] = file.columns["text"]
 
-    def row(name: str, cell: str, last: str = "") -> dict[str, Any]:
-        fields = {second: cell, third: last or (cell if second == "raw_text" else None)}
-        stem = name.removeprefix(folder).removesuffix(".wav")
-        return renamed(fields, names) | {"id": stem, "audio": _audio(name, folder)}
-
-    columns, facts = from_records(file, ((f"line {number}", row(*cells)) for number, cells in lines.items()))
-    facts.audio_folders = [""]
-    if ends_with_numbers and second == "speaker":
-        facts.notes.append(
-            "is read as id|speaker|text, but each text is a list of numbers. If it is id|text|phoneme_ids, start the "
-            "file with the header audio|text|phoneme_ids, and give each audio as a path."
-        )
+    folder = wav_folder(path)
+    given = file.columns[next(name for name in FILE_NAMES if name in file.columns)]
+    # Spans of one file cannot all have its name.
+    if implied or not {"id", "start"} & set(file.columns):
+        file.columns["id"] = converted(given, lambda some: pc.replace_substring_regex(some, rf"^{folder}|\.wav$", ""))
+    file.columns["audio"] = converted(given, lambda some: _audio(some, folder))
+    columns, facts = from_cells(file, with_users(_NAMES, options))
+    facts.audio_folders = ["", folder] if folder else [""]
+    facts.implied_header = implied
     return columns, facts
 
 
-def _has_speakers_second(rows: list[list[str]]) -> bool:
-    """Detects Piper's `id|speaker|text`. LJSpeech has the same text twice, and the first may be a number."""
-    seconds, thirds = {cells[1] for cells in rows}, {cells[2] for cells in rows}
-    if not rows or any(cells[1].casefold() == cells[2].casefold() for cells in rows):
-        return False
-    are_names = not any(" " in cell or not re.search(r"[^\W\d]", cell) for cell in seconds)
-    are_sentences = 2 * sum(" " in cell for cell in thirds) > len(thirds)
-    return 2 * len(seconds) <= len(thirds) or (are_names and are_sentences)
+def _header(path: Path, first: FirstRow, positions: tuple[str, ...]) -> Header:
+    if first.is_header:
+        return find_header(path, [plain_name(cell) for cell in first.cells if cell])
+    if not first.line:
+        raise ManifestError(f"{path} is empty. Write id|text on each line.")
+    if not positions and first.separator != "|":
+        raise unnamed_cells(path, first)
+    names = [plain_name(name) for name in positions or ["_"] * max(len(first.cells), 2)]
+    names = [f"cell_{place}" if name == "_" else name for place, name in enumerate(names, start=1)]
+    # A spreadsheet may end each row with empty cells.
+    if not any(first.cells[len(names) :]):
+        names += [""] * (len(first.cells) - len(names))
+    whole = "data.manifest.columns" if positions else "the first row"
+    return Header(0, first.separator, names, first.line.startswith('"'), implied_by=whole)
 
 
-def _cells(file: Path) -> Iterator[tuple[int, list[str]]]:
-    for number, line in filled_lines(file):
-        if not line.strip("| \t"):
-            continue
-        cells = [cell.strip(" \t") for cell in line.split("|")]
-        if len(cells) < 2 or any(cells[3:]) or not cells[0]:
-            raise ManifestError(f"{file}, line {number}: it is not id|text or id|text|normalised text. Fix that line.")
-        yield number, cells[:3]
+def _audio(names: pa.Array, folder: str) -> pa.Array:
+    is_bare = pc.invert(pc.match_substring_regex(names, _LOCATION, ignore_case=True))
+    paths = pc.if_else(is_bare, pc.replace_substring_regex(names, "^.+", r"\0.wav"), names)
+    is_inside = pc.and_not(is_bare, pc.match_substring_regex(names, f"^({folder}|/)"))
+    return pc.if_else(is_inside, pc.replace_substring_regex(paths, "^.+", folder + r"\0"), paths)
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """Whether the line is a header, or a title with no text beside it."""
-    return not any(cells[1:]) or plain_name(cells[0]) in _FIRST_CELLS_OF_HEADERS
+def _as_published(file: DelimitedFile, first: FirstRow) -> dict[str, Column]:
+    """Names the cells of a list whose every row fits one published layout, and refuses any other."""
+    names, *cells = file.columns.values()
+    while len(cells) > 1 and _all(cells[-1], "^$"):
+        cells.pop()
+    if len(cells) == 1 and not _all(cells[0], r"^[\d.]+$|" + SOUND_NAME):
+        return {"id": names, "text": cells[0]}
+    if len(cells) != 2:
+        raise unnamed_cells(file.path, first)
+    second, third = cells
+    if _all(names, SOUND_NAME) and _all(second, r"^\d+$") and not _all(third, r"^[\d. ]*$"):
+        return {"id": names, "speaker": second, "text": third}
+    if _is_normalised(second, third):
+        return {"id": names, "raw_text": second, "normalized_text": pc.if_else(pc.equal(third, ""), second, third)}
+    raise unnamed_cells(file.path, first, "The third cell is not the second one normalised, as in LJSpeech. ")
 
 
-def _is_quoted(lines: dict[int, list[str]]) -> bool:
-    """Whether a CSV writer placed every quote. LJSpeech's own quotes are text, and many are left open."""
-    if not all(_QUOTED_CELL.fullmatch(cell) for cells in lines.values() for cell in cells if '"' in cell):
-        return False
-    return any(cells[0].startswith('"') or '""' in "|".join(cells) for cells in lines.values())
+def _all(cells: Column, pattern: str) -> bool:
+    return pc.all(pc.match_substring_regex(cells, pattern, ignore_case=True)).as_py()
 
 
-def _unquoted(cell: str) -> str:
-    quoted = _QUOTED_CELL.fullmatch(cell)
-    return quoted[1].replace('""', '"') if quoted else cell
-
-
-def _refuse_speakers_as_text(file: Path, full: dict[int, list[str]]) -> None:
-    """`id|text|speaker` has the same shape. Normalised texts vary as much as the raw ones, and are not numbers."""
-    raw = {cells[1] for cells in full.values()}
-    third = {cells[2] for cells in full.values()}
-    if full and (2 * len(third) <= len(raw) or all(map(str.isdecimal, third))):
-        number = min(full)
-        raise ManifestError(
-            f"{file}, line {number}: the third cell, {full[number][2][:40]!r}, looks like a speaker and not like "
-            "normalised text. Start the file with the header audio|text|speaker, and give each audio as a path."
-        )
+def _is_normalised(raw: Column, other: Column) -> bool:
+    """Whether some row has the same words twice, and no row has two texts without a word in common."""
+    is_shown = pc.any(pc.and_(pc.equal(raw, other), pc.match_substring_regex(raw, r"\pL"))).as_py()
+    differs = pc.and_(pc.not_equal(raw, other), pc.not_equal(other, ""))
+    for before, after in zip(raw.filter(differs).to_pylist(), other.filter(differs).to_pylist(), strict=True):
+        words = _LETTERS.findall(after.casefold())
+        kept = set(_LETTERS.findall(_REWRITTEN.sub("", before).casefold()))
+        if words and "".join(words) == "".join(_LETTERS.findall(before.casefold())):
+            is_shown = True
+        elif kept and kept.isdisjoint(words):
+            return False
+        elif kept and kept.issubset(words) and _REWRITTEN.search(before):
+            is_shown = True
+    return is_shown

@@ -72,7 +72,7 @@ def read_mustc(path: Path, options: Manifest) -> Reading:
         )
     names, languages, is_flac = with_users(_NAMES, options), _languages(path), has_flac_talks(path)
     texts = [row_lines(file, path, len(segments)).to_pylist() for file in mustc_files(path)[1:]]
-    wants_transcript = plain_name(options.columns.get("text", "")) == "transcript"
+    wants_transcript = plain_name(options.mapping.get("text", "")) == "transcript"
 
     def rows() -> Iterator[tuple[str, dict[str, Any]]]:
         for index, (segment, name) in enumerate(zip(segments, _ids(segments, by_value=is_flac), strict=True)):

@@ -130,12 +130,12 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
             yield from json_parts(file, functools.partial(from_block, file), functools.partial(rows, file), prefix)
 
     # The count of -sub names starts again in each shard.
-    columns, facts = from_parts(path, parts(), ids_may_repeat="id" not in options.columns)
+    columns, facts = from_parts(path, parts(), ids_may_repeat="id" not in options.mapping)
     if indices.cache_info().currsize:
         facts.audio_folders = ["" if tar_folder(folder) == folder else ".."]
     if sum(left_out):
         facts.notes.append(f"marks {sum(left_out)} row(s) with _skipme, and they are left out.")
-    if ":" in facts.headers.get("answer", "") and "text" not in options.columns:
+    if ":" in facts.headers.get("answer", "") and "text" not in options.mapping:
         facts.notes.append(
             "has both text and answer, and text is used. To use answer, add +data.manifest.columns.text=answer."
         )

@@ -6,12 +6,13 @@ from pathlib import Path
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.delimited import header_names, plain_name
 from speech_datamodule.manifests.fairseq_tsv import REQUIRED
+from speech_datamodule.manifests.headless import first_row
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.kaldi_folder import is_kaldi_data
 from speech_datamodule.manifests.layouts import LAYOUTS
 from speech_datamodule.manifests.lhotse_shar import is_shar
 from speech_datamodule.manifests.librispeech import librispeech_files
-from speech_datamodule.manifests.ljspeech import is_ljspeech
+from speech_datamodule.manifests.ljspeech import has_positions, is_ljspeech
 from speech_datamodule.manifests.nemo import nemo_manifests
 from speech_datamodule.manifests.parquet import parquet_files
 from speech_datamodule.manifests.path_list import is_path_list
@@ -100,14 +101,16 @@ def _recognise_folder(folder: Path, options: Manifest) -> str:
 
 def _recognise_json(path: Path, options: Manifest) -> str:
     fields = {plain_name(field) for _, record in itertools.islice(json_records(path), 1) for field in record}
-    if (audio := plain_name(options.columns.get("audio", ""))) in fields:
+    if (audio := plain_name(options.mapping.get("audio", ""))) in fields:
         return _kind_with_mapped_audio(audio, fields)
     kinds = (kind for kind, signatures in _SIGNATURES.items() if any(fields.issuperset(one) for one in signatures))
     return next(kinds, "columns")
 
 
 def _recognise_lines(path: Path, options: Manifest) -> str:
-    audio = plain_name(options.columns.get("audio", ""))
+    if has_positions(path, options) and not (len(first_row(path).cells) == 1 and is_path_list(path)):
+        return "ljspeech"
+    audio = plain_name(options.mapping.get("audio", ""))
     if audio and (names := header_names(path, [audio])):
         return _kind_with_mapped_audio(audio, set(names))
     if header_names(path, REQUIRED):
@@ -122,7 +125,7 @@ def _recognise_lines(path: Path, options: Manifest) -> str:
         may_be = not names or kind in ("covost", "common_voice")
         if may_be and layout.header_of(path) and (not layout.skips or "\t" not in next(filled_lines(path))[1]):
             return kind
-    if not names and not options.columns and header_names(path, ["client_id", "path"]):
+    if not names and not options.mapping and header_names(path, ["client_id", "path"]):
         return "common_voice"
     if is_path_list(path):
         return "list"
@@ -130,7 +133,7 @@ def _recognise_lines(path: Path, options: Manifest) -> str:
     is_like_fairseq = any(name.startswith(("tgt_", "n_frames")) for name in names) or (
         not names and header_names(path, ["n_frames"])
     )
-    return "fairseq" if is_like_fairseq and not options.columns else "columns"
+    return "fairseq" if is_like_fairseq and not options.mapping else "columns"
 
 
 def _kind_with_mapped_audio(audio: str, names: set[str]) -> str:

@@ -68,7 +68,7 @@ class RemoteManifests:
         if found.kind == "audio file":
             return None
         if found.kind == "tars":
-            shards, key = list(found.files), dict(options.columns)
+            shards, key = list(found.files), options.mapping
             return self._indexed(name, found.url, shards, functools.partial(read_webdataset, shards, options), key)
         return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file))
 
@@ -110,7 +110,7 @@ class RemoteManifests:
         version = [path.parent.name, *([file.name, file_version(file)] for file in nemo_manifests(path))]
         shards = self._cache.value("shards", version, lambda: nemo_shards(path))
         urls = [posixpath.join(tar_folder(folder), shard) for shard in shards]
-        return self._indexed(name, url, urls, read, [url, version, dict(options.columns)])
+        return self._indexed(name, url, urls, read, [url, version, options.mapping])
 
     def _indexed(self, name: str, url: str, tars: Sequence[str], read: Callable[[Opener], Reading], key: Any) -> Table:
         """Caches an index of tars by their versions. Size is not enough, since reordered members leave it the same.

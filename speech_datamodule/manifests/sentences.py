@@ -25,7 +25,7 @@ _AUDIO_FIELD = re.compile(r".*(audio|wav|path|file|feats|recording|supervisions)
 
 def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Manifest, column: str) -> Table | None:
     """Returns None if `given` may name audio. `column` is where the tokens come from, if that is not the text."""
-    if options.format not in ("auto", "columns") or "audio" in options.columns:
+    if options.format not in ("auto", "columns") or "audio" in options.mapping:
         return None
     names = {name: fields for name, fields in with_users(USUAL_NAMES, options).items() if name in _NAMES}
     names["id"] = [*names["id"], "utt_id"]
@@ -45,7 +45,7 @@ def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Man
         facts.is_text_only = True
         return columns, facts
 
-    key = ["sentences", name, column, options.quoting, dict(options.columns)]
+    key = ["sentences", name, column, options.quoting, options.mapping]
     if isinstance(given, Path):
         return cached_table(cache, name, place, lambda _: read(), key, [given])
     return cached_table(cache, name, place, lambda _: read(), [key, digest(repr(given.to_pylist()))], [])
@@ -84,7 +84,5 @@ def _records(given: Path | pa.Table, text_fields: list[str], options: Manifest) 
         return json_records(given) if has_only_text(first) else None
     for field in text_fields if suffix in (".tsv", ".csv") else ():
         if (header := header_names(given, [field])) and has_only_text(dict.fromkeys(header)):
-            # With one column, nothing else shows that it is a CSV.
-            quoting = "spreadsheet" if suffix == ".csv" and options.quoting == "auto" else options.quoting
-            return of_table(pa.table(without_spaces_after_separators(DelimitedFile(given, [field], quoting))))
+            return of_table(pa.table(without_spaces_after_separators(DelimitedFile(given, [field], options.quoting))))
     return None

@@ -48,7 +48,7 @@ def read_speechbrain(path: Path, options: Manifest) -> Reading:
         rows = ((place, renamed(record, names) | _problem(record)) for place, record in records)
         columns, facts = from_records(path, rows)
     else:
-        file = DelimitedFile(path, ["id", plain_name(options.columns.get("audio", "wav"))], options.quoting)
+        file = DelimitedFile(path, ["id", plain_name(options.mapping.get("audio", "wav"))], options.quoting)
         starts = pc.unique(file.columns["start"]).to_pylist() if "start" in file.columns else []
         columns, facts = from_cells(file, names := _names(fields := set(file.columns), starts, options))
         # SpeechBrain skips spaces after a comma.
@@ -72,10 +72,10 @@ def read_speechbrain(path: Path, options: Manifest) -> Reading:
 
 def _names(fields: set[str], starts: Sequence[str], options: Manifest) -> Names:
     names = dict(_NAMES)
-    if "start" in options.columns or ("stop" not in fields and ("end" in fields or _are_seconds(starts))):
+    if "start" in options.mapping or ("stop" not in fields and ("end" in fields or _are_seconds(starts))):
         names |= {"start": ["start"], "end": ["end"]}
         # Where a recipe has both, its duration may be the whole file's.
-        if "end" in fields or "end" in options.columns:
+        if "end" in fields or "end" in options.mapping:
             del names["duration"]
     else:
         names |= {"first_sample": ["start"], "last_sample": ["stop"]}

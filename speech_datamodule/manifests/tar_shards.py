@@ -87,7 +87,7 @@ def read_webdataset(
         usual | {"text": ["txt", *usual["text"]], "label": ["label", "cls"], "speaker": ["spk", *usual["speaker"]]},
         options,
     )
-    wanted = options.columns.get("audio", "").lower().lstrip(".")
+    wanted = options.mapping.get("audio", "").lower().lstrip(".")
 
     def samples_in(shard: str) -> list[_Sample]:
         found = list(_members(shard, os.path.basename(shard) if are_beside and "://" not in shard else shard, opener))

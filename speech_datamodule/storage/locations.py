@@ -36,6 +36,8 @@ _SOUND_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aiff", ".aif", ".au"),
     *(".oga", ".caf", ".w64", ".rf64", ".nist", ".wv1", ".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"),
 )
+# The same as a pattern, for whole columns.
+SOUND_NAME = f"({'|'.join(map(re.escape, _SOUND_SUFFIXES))})" + r"(\?\S*)?$"
 _SOUND_MARKS = (b"RIFF", b"fLaC", b"OggS", b"NIST")
 _LASTING_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _FIRST_RETRY_SECONDS = 0.05

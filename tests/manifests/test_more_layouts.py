@@ -290,7 +290,6 @@ CORPORA = {
     "mls_opus": functools.partial(mls, suffix="opus"),
     "wespeaker_shards": functools.partial(shard_list, kind="spk"),
     "espnet_wav": functools.partial(espnet, kind="WAV"),
-    "piper_speakers": functools.partial(piper, speakers=("ann", "bo", "ann")),
     "piper_file_names": functools.partial(piper, suffix=".wav"),
     "nemo_one_manifest": functools.partial(nemo_tarred, name="tarred"),
     "nemo_pattern": functools.partial(nemo_tarred, name="tarred/sharded_manifests/manifest__OP_0..1_CL_.json"),
@@ -409,7 +408,7 @@ def test_a_spreadsheets_numbers_and_empty_cells_change_nothing(root, corpus, pat
         ("wav2vec", "\t4000", "\tn/a", "line 2: samples is 'n/a'"),
         ("fleurs", "said no", "said\tno", "line 1: 8 cells"),
         ("mls", "^", "My transcripts\n", "line 1: 1 cells"),
-        ("piper", "au lait", "au\nlait", r"line 3: it is not id\|text"),
+        ("piper", "au lait", "au\nlait", r"line 3: 1 cells, but the first row has 2"),
     ],
 )
 def test_one_faulty_line_is_named_and_does_not_hide_the_layout(root, corpus, pattern, replacement, message):
@@ -427,11 +426,9 @@ def test_mls_with_transcripts_in_another_form_is_not_silently_plain_audio(root, 
     assert "plain audio, without 'transcripts.txt'" in caplog.text
 
 
-def test_piper_keeps_its_speakers_beside_a_text_of_one_word_and_a_missing_file(root):
+def test_pipers_speakers_are_read_once_the_columns_are_named(root):
     name, rows = piper(root, speakers=("ann", "bo", "cy"))
-    edit(root / TABLES["piper"], TEXTS[1], "yes")
-    (root / "voice/wav/a2.wav").unlink()
-    assert_rows(served(root, name, on_error="skip"), [rows[0], rows[1]._replace(text="yes")])
+    assert_rows(served(root, name, manifest={"columns": ["id", "speaker", "text"]}), rows)
 
 
 def test_covosts_clips_that_common_voice_has_dropped_are_warned_of(root, caplog):

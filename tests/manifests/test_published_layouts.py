@@ -183,7 +183,7 @@ def write_ljspeech(root, content):
     [
         'a|"1" b|"one" b\nb|"c"|"c"\n',
         'a|"""1"" b"|"""one"" b"\nb|"""c"""|"""c"""\n',
-        'My corpus||\nID|Text|Normalized\n||\na | "1" b | "one" b |\nwavs/b.wav|"c"\n',
+        '||\na | "1" b | "one" b |\nwavs/b.wav|"c"||\n',
     ],
 )
 def test_ljspeech_as_it_is_published_or_saved_again(tmp_path, cells, content):
@@ -192,16 +192,9 @@ def test_ljspeech_as_it_is_published_or_saved_again(tmp_path, cells, content):
     assert cells("lj", "audio", "text", "raw_text") == expected
 
 
-@pytest.mark.parametrize("content", ["a|one|0\nb|two|1\n", "a|one|p225\nb|two|p225\n"])
-def test_a_speaker_is_not_taken_for_ljspeechs_normalised_text(tmp_path, cells, content):
-    write_ljspeech(tmp_path, content)
-    with pytest.raises(DataError, match=r"line 1: .* looks like a speaker"):
-        cells("lj")
-
-
-def test_an_ljspeech_folder_with_another_separator_is_refused_by_line(tmp_path, cells):
+def test_an_ljspeech_folder_with_another_separator_is_refused_with_the_names_to_give(tmp_path, cells):
     write_ljspeech(tmp_path, "a;one;one\n")
-    with pytest.raises(DataError, match=r"metadata\.csv, line 1: it is not id\|text"):
+    with pytest.raises(DataError, match=r"(?s)metadata\.csv has no header.*columns=\[audio,text"):
         cells("lj")
 
 

@@ -85,8 +85,6 @@ def test_a_fault_is_named(tmp_path, files, message):
         ),
         ({"m.csv": ["ID,wav,transcription,translation", "u,a.wav,un,one"]}, {}, {"text": "one", "source_text": "un"}),
         ({"m.json": [{"u": {"uttid": "u", "wav": "a.wav", "label": "said"}}]}, {}, {"text": "said"}),
-        # Piper's phoneme ids are not normalised text.
-        ({"m.csv": ["a.wav|Hi you.|1 20 14 2"]}, {}, {"text": "Hi you.", "phoneme_ids": "1 20 14 2"}),
         (
             {"dev.yaml": [SEGMENTS], "dev.de": ["eins"], "dev.en": ["one"]},
             {},
@@ -143,11 +141,3 @@ def test_remote_manifests_bring_the_files_beside_them_or_say_what_is_wrong(tmp_p
         ]:
             with pytest.raises(DataError, match=message):
                 read_manifest(name, root=server.url)
-
-
-def test_pipers_single_words_with_phoneme_ids_get_a_warning_whose_remedy_works(tmp_path, caplog):
-    """They look like speakers who say digits."""
-    rows = ["a.wav|yes|1 20 2", "b.wav|no|1 14 2"]
-    assert read(tmp_path, {"m.csv": rows})["text"].to_pylist() == ["1 20 2", "1 14 2"]
-    assert "header audio|text|phoneme_ids" in caplog.text
-    assert read(tmp_path, {"n.csv": ["audio|text|phoneme_ids", *rows]})["text"].to_pylist() == ["yes", "no"]

@@ -72,8 +72,8 @@ def test_text_under_another_name_gets_an_override_too(root, name):
     ("name", "content", "message"),
     [
         ("m.csv", b"name,score\na,1\n", r"columns are: 'name', 'score'\. .*columns\.audio=NAME"),
-        ("m.csv", b"a.wav,one two\nb.wav,three\n", r"no header.* as in: audio, text\."),
-        ("m.tsv", b"u\ta.wav\tone two\nv\tb.wav\tthree\n", r"no header.* audio, text\."),
+        ("m.csv", b"a.wav,one two\nb.wav,three\n", r"no header.*\n.*\n.*=\[audio,text\]"),
+        ("m.tsv", b"u\ta.wav\tone two\nv\tb.wav\tthree\n", r"no header.*\n.*\n.*=\[id,audio,text\]"),
         ("m.tsv", b"Scores\npath\tscore\na.wav\t4\nb.wav\t3\n", r"'path', 'score'\. .*columns\.audio=path"),
         ("feats.ark", b"u \0BFM \4\1\0\0\0\4\1\0\0\0\0\0\x80\xbf", "not a manifest. Name the scp"),
         ("m.xlsx", b"PK\3\4\xff", "Save it as CSV"),

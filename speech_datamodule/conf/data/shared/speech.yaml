@@ -5,7 +5,7 @@ n_frames_unit: auto
 
 manifest:
   format: auto
-  columns: {}
+  columns: null
   quoting: auto
   kaldi_source: auto
   lhotse_source: auto
