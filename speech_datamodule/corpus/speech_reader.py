@@ -143,7 +143,13 @@ class SpeechReader(Reader):
         source, is_sound = self.sources[key], not any(key in keys for keys in self.splits.values())
         label_file = (lambda _: None) if is_sound else self.label_file
         table = open_source(
-            source, self.paths, self.store.cache, self._options(key), self._needs_audio or is_sound, label_file
+            source,
+            self.paths,
+            self.store.cache,
+            self._options(key),
+            self._needs_audio or is_sound,
+            label_file,
+            self._audio_root,
         )
         table.key = key
         return table

@@ -87,8 +87,15 @@ def is_manifest(path: Path) -> bool:
 
 
 def read_speech_manifest(
-    cache: Cache, name: str, path: Path, options: Manifest, wants_audio: bool, labels: Path | None
+    cache: Cache,
+    name: str,
+    path: Path,
+    options: Manifest,
+    wants_audio: bool,
+    labels: Path | None,
+    tars: str | None = None,
 ) -> Table:
+    """`tars` is the folder of NeMo's tars, if they are apart from their manifest."""
     if callable(options.format):
         # Nothing says which files a user's reader opens, or whether it changed, so it is run at every start.
         records = [(f"row {number}", dict(row)) for number, row in enumerate(options.format(path), start=1)]
@@ -104,6 +111,9 @@ def read_speech_manifest(
     if kind == "kaldi":
         kaldi = KaldiData.at(path, source=options.kaldi_source, wants_audio=wants_audio, labels=labels)
         return cached_table(cache, name, path, lambda _: kaldi.read(), key, kaldi.files())
+    if tars:
+        read_apart = functools.partial(read_nemo, path, options, tars)
+        return cached_table(cache, name, path, lambda _: read_apart(), [key, "apart"], nemo_files(path, tars))
     if kind == "arrow":
         return cached_table(cache, name, path, functools.partial(read_saved, path, options), key, saved_files(path))
 

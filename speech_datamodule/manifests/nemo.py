@@ -17,7 +17,7 @@ from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.json_blocks import Block, json_parts, require
 from speech_datamodule.manifests.json_columns import finished, further_column, own_fields, renamed_columns
-from speech_datamodule.manifests.json_records import json_records
+from speech_datamodule.manifests.json_records import is_one_record_a_line, json_records
 from speech_datamodule.manifests.parts import from_parts
 from speech_datamodule.manifests.records import Records, renamed
 from speech_datamodule.manifests.splits import shard_files
@@ -42,13 +42,21 @@ def nemo_manifests(path: Path) -> list[Path]:
     """Returns the file, the matches of a pattern, or a folder's manifest_0.json, manifest_1.json and so on."""
     if not path.is_dir():
         return shard_files(path, ".json")
-    numbered = [file for file in path.glob("manifest_*.json") if _number_of(file) and path.name == SHARDED]
-    return sorted(numbered, key=lambda file: int(_number_of(file)))
+    numbered = sorted(filter(_number_of, path.glob("manifest_*.json")), key=lambda file: int(_number_of(file)))
+    return numbered if path.name == SHARDED or any(map(first_shard, numbered[:1])) else []
 
 
-def nemo_files(path: Path) -> list[Path]:
+def nemo_files(path: Path, folder: str | None = None) -> list[Path]:
     manifests = nemo_manifests(path)
-    return manifests and [*manifests, *sorted(Path(tar_folder(str(manifests[0].parent))).glob("audio_*.tar"))]
+    return manifests and [*manifests, *sorted(Path(tar_folder(folder or str(manifests[0].parent))).glob("audio_*.tar"))]
+
+
+def first_shard(manifest: Path) -> str | None:
+    """Returns the name of the first row's tar, or None if the file is not the manifest of a tarred set."""
+    if not is_one_record_a_line(manifest):
+        return None
+    first = _implied(manifest) | next(json_records(manifest))[1]
+    return _shard_of(first) if "shard_id" in first and first.keys() & _NAMES["audio"] else None
 
 
 def tar_folder(folder: str) -> str:
@@ -73,6 +81,7 @@ def _implied(file: Path) -> dict[str, int]:
 
 
 def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: Opener = open_locally) -> Reading:
+    """`folder` is where the tars are, if that is not the manifest's own."""
     names, folder = with_users(_NAMES, options), folder or str(path if path.is_dir() else path.parent)
     left_out: list[int] = []
 
@@ -102,6 +111,7 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
                 pc.equal(marks, "" if marks.type == pa.string() else pa.scalar(0).cast(marks.type)).fill_null(True)
             )
         part = renamed_columns(block, own_fields(block), names)
+        require("duration" not in part or not pc.equal(part["duration"], 0).true_count)
         require(all(field == "label" for field in block.fields if plain_name(field) == "label"))
         if "label" in block.fields:
             part |= further_column(block, "extra:label", block.fields["label"], ("label",))
@@ -117,6 +127,9 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
                 continue
             # The field stays too, so that data.extras gives a label that is a number as a number.
             row = renamed(record, names) | {"extra:label": record.get("label")}
+            # NeMo reads to the end of the file then.
+            if row["duration"] == 0 and row["duration"] is not False:
+                row["duration"] = None
             if "shard_id" in record and isinstance(name := row["audio"], str):
                 row |= {
                     "id": row.get("id") or os.path.splitext(name)[0],

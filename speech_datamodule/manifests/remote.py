@@ -33,8 +33,10 @@ from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.tar_headers import NotingHeaders
 from speech_datamodule.textfile import filled_lines
-from speech_datamodule.urls import name_in
+from speech_datamodule.urls import is_url, name_in
 
+# Takes a manifest and its folder, and returns the folder of its NeMo tars if that is another.
+FindTars = Callable[[Path, str], str | None]
 # The readers of these formats search the corpus's folders.
 _LOCAL_FORMATS = {"mustc": "a MuST-C manifest", "mls": "an MLS manifest"}
 
@@ -59,7 +61,13 @@ class RemoteManifests:
         return False
 
     def table(
-        self, name: str, url: str, options: Manifest, wants_audio: bool, label_file: Callable[[str], Path | None]
+        self,
+        name: str,
+        url: str,
+        options: Manifest,
+        wants_audio: bool,
+        label_file: Callable[[str], Path | None],
+        find_tars: FindTars,
     ) -> Table | None:
         """Returns None for a single audio file. `label_file` is given the manifest's folder."""
         found = find_split(self._listings, url, scp_names(options.kaldi_source, wants_audio), options.format)
@@ -70,10 +78,16 @@ class RemoteManifests:
         if found.kind == "tars":
             shards, key = list(found.files), options.mapping
             return self._indexed(name, found.url, shards, functools.partial(read_webdataset, shards, options), key)
-        return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file))
+        return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file, find_tars))
 
     def _copied(
-        self, name: str, found: Found, options: Manifest, wants_audio: bool, label_file: Callable[[str], Path | None]
+        self,
+        name: str,
+        found: Found,
+        options: Manifest,
+        wants_audio: bool,
+        label_file: Callable[[str], Path | None],
+        find_tars: FindTars,
     ) -> Table:
         url, (folder, last) = found.url, posixpath.split(found.url)
         beside = [posixpath.join(folder, other) for other in _companions(last) if other != last]
@@ -84,20 +98,23 @@ class RemoteManifests:
                 path = local / name_in(url)
                 kind = recognise(path, options) if options.format == "auto" else options.format
                 _require_readable(url, path, kind)
-                if kind == "nemo":
-                    table = self._nemo_table(name, url, path, options)
+                tars = find_tars(path, folder)
+                if kind == "nemo" and is_url(tars or folder):
+                    table = self.nemo_table(name, url, path, options, tars or folder)
                 else:
                     if kind == "wav2vec":
                         labels = [posixpath.splitext(url)[0] + suffix for suffix in LABEL_SUFFIXES]
                         path = (local := self._copies.mirror([url, *labels])) / name_in(url)
-                    table = read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder))
+                    table = read_speech_manifest(
+                        self._cache, name, path, options, wants_audio, label_file(folder), tars
+                    )
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error
         table = Table(name, url, table.cached)
         table.facts.repeated_ids = table.facts.repeated_ids and table.facts.repeated_ids.replace(str(local), folder)
         return table
 
-    def _nemo_table(self, name: str, url: str, path: Path, options: Manifest) -> Table:
+    def nemo_table(self, name: str, url: str, path: Path, options: Manifest, folder: str) -> Table:
         """Reads a NeMo manifest, and indexes its tars without downloading them."""
 
         def read(opener: Opener) -> Reading:
@@ -105,7 +122,6 @@ class RemoteManifests:
             facts.notes += notes_on_unused((columns, facts))
             return columns, facts
 
-        folder = posixpath.dirname(url)
         # In sharded_manifests, a manifest's name says which tar it describes.
         version = [path.parent.name, *([file.name, file_version(file)] for file in nemo_manifests(path))]
         shards = self._cache.value("shards", version, lambda: nemo_shards(path))
@@ -134,7 +150,10 @@ class RemoteManifests:
 
         def version_of(tar: str) -> str | None:
             if self._listings.details(tar) is None:
-                raise ManifestError(f"{tar}: there is no such file. Check the URL, and the numbers of the shards.")
+                raise ManifestError(
+                    f"{tar}: there is no such file. Check the URL, and the numbers of the shards. "
+                    "For NeMo's tars in another folder, set data.audio_root."
+                )
             return self._listings.version(tar)
 
         versions = self._listings.each(version_of, tars)
