@@ -51,6 +51,10 @@ class DeniedError(RowError):
     """The storage denies access. Some servers also answer this way for a file that does not exist."""
 
 
+class ThrottledError(DataError):
+    """A server has throttled requests for too long. That says nothing about a row, so it is never skipped."""
+
+
 class ChangedError(DataError):
     """A file is not the one that this run planned with. Its rows are not bad, so they are never skipped."""
 

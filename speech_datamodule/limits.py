@@ -29,7 +29,7 @@ _RANGES = [
     (1e-6, 3600, "pad_to_seconds data.crop.seconds"),
     (1e-3, 10**6, "rate"),
     (0, 10**12, "repeat"),
-    (0, 10**9, "grid min_seconds overlap_seconds data.windows.seconds row_multiple sample_scale"),
+    (0, 10**9, "grid max_wait_seconds min_seconds overlap_seconds data.windows.seconds row_multiple sample_scale"),
     (0, 10**8, "samples"),
     (0, 10**7, "vocab_size bos_id pad_id eos_id unk_id"),
     (0, 10**6, "pad_to_multiple min_frames max_frames window_frames window_shift dither stretch sampling"),

@@ -29,7 +29,8 @@ class Loader(Options):
         persistent_workers: Keeps the workers alive between epochs, as in torch. Forked evaluation workers never
             persist.
         pin_memory: Puts batches in pinned memory, for a faster copy to the GPU. None is true when feeding a GPU.
-        multiprocessing_context: How workers are started: `fork`, `spawn` or `forkserver`. None is Python's default.
+        multiprocessing_context: How workers are started: `fork`, `spawn` or `forkserver`. None is Python's default,
+            but `spawn` in place of `fork` once `gcsfs` is in use, since it can hang in a forked process.
 
     Example:
         data = SpeechToTextDataModule(root="corpus", train="train_en", loader=Loader(num_workers=4))
@@ -60,7 +61,8 @@ class BadRows(Options):
         always_allowed: The number of different bad rows that the training data, or an evaluation set, may have whatever
             their share.
         retries: The number of further tries after a transient read error or a failed remote request, from 0 to 6. The
-            first waits 0.05 s, and each later one waits four times as long as the one before.
+            first waits about 0.05 s, and each later one four times as long. Throttling is not counted here: see
+            `data.remote.max_wait_seconds`.
 
     Example:
         bad_rows = BadRows(max_share=0.01, always_allowed=0)

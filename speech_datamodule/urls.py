@@ -2,11 +2,11 @@
 
 import posixpath
 import re
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin
 
 _SCHEME = re.compile(r"[\w+.:-]+://")
-# In an Azure URL, the part before the @ is the container, which is not a secret. A password may hold a slash.
-_USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)://(?:[^/?\s]*|[^/?\s:\[]+:(?!\d*[/?])[^\s@]*)@")
+# With these protocols, the part before the @ is a container or a repository. A password may hold a slash.
+_USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)(?<!oci)(?<!github)://(?:[^/?\s]*|[^/?\s:\[]+:(?!\d*[/?])[^\s@]*)@")
 _WITH_QUERY = re.compile(r"(?<![\w+.-])([\w+.-]*://[^\s?'\"]*)\?([^\s'\"]*)")
 # What follows a query in `a.tar?signature=1:512:100` or `a.ark?signature=1:12[0:9]`.
 _PLACE_IN_FILE = re.compile(r"(?::\d{1,18}){0,2}(?:\[[^\[\]]*\])?$")
@@ -21,8 +21,11 @@ _WORD = re.compile(r"[^\s'\"]*[^\s'\".,:;)]")
 _AUTHORIZATION = re.compile(r"(authorization: *)[^'\"]+", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[A-Za-z0-9]{1,8}$")
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
-# The HTTP client escapes all other characters itself.
+# `as_sent` escapes all other characters that need it.
 _SPECIAL = re.compile(r"[%#?\t\r\n]")
+_HTTP_PARTS = re.compile(r"([^/]*//(?:[^/?#]*@)?)([^/?#]*)([^?#]*)(\?[^#]*)?")
+_NOT_IN_PATH = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/%-]|%(?![0-9A-Fa-f]{2})")
+_NOT_IN_QUERY = re.compile(r"[^!-~]")
 
 
 def is_url(path: object) -> bool:
@@ -89,6 +92,26 @@ def safe_to_show(message: str) -> str:
 def child_url(folder: str, name: str) -> str:
     """Returns the URL of the file in that folder with exactly that name or relative path."""
     return posixpath.join(folder, _SPECIAL.sub(lambda found: quote(found[0]), name) if is_http(folder) else name)
+
+
+def as_sent(url: str) -> str:
+    """Escapes only what an HTTP request cannot hold, since a signature may cover the URL exactly as it was written."""
+    parts = _HTTP_PARTS.match(url)
+    assert parts
+    start, host, path, query = parts.groups("")
+    if not host.isascii():
+        import yarl
+
+        host = yarl.URL(f"//{host}").raw_authority
+    path = _NOT_IN_PATH.sub(_escaped, path)
+    if "/." in path:
+        # It is for the client to resolve `..`.
+        path = urljoin("http://host", f"/.{path}").removeprefix("http://host")
+    return start + host.lower() + path + _NOT_IN_QUERY.sub(_escaped, query)
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return quote(found[0], errors="surrogateescape")
 
 
 def name_in(url: str) -> str:

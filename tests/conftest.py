@@ -2,6 +2,8 @@ import os
 
 # Two test processes share two cores, and so do the ranks that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Our own servers are never reached through the machine's proxy.
+os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
 
 from pathlib import Path
 
@@ -29,6 +31,20 @@ def reference():
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_protocol_used_yet(monkeypatch):
+    """A test that stands in for gcsfs must not decide how later tests' workers start."""
+    monkeypatch.setattr("speech_datamodule.storage.clients._protocols_used", set())
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that were to be waited before each retry. None is really waited."""
+    seconds = []
+    monkeypatch.setattr("speech_datamodule.storage.throttling.sleep", seconds.append)
+    return seconds
 
 
 @pytest.fixture

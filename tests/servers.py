@@ -79,10 +79,29 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Throttling(Handler):
+    """Answers first with each status and headers in `server.refusals`."""
+
+    def do_GET(self):
+        if self.server.refusals:
+            self.refuse(*self.server.refusals.pop())
+        else:
+            super().do_GET()
+
+    do_HEAD = do_GET
+
+    def refuse(self, status, headers):
+        self.send_response_only(status)
+        for name, value in (headers | {"Content-Length": "0"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+
 class _Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
     delay, drops, drops_from, query, honours_ranges = 0, False, 0, "", True
     lists, allows_head = False, True
+    refusals = ()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import multiprocessing
+import pickle
 import re
 import signal
 import time
@@ -12,6 +13,7 @@ from typing import Any
 from speech_datamodule.errors import WorkerError
 from speech_datamodule.parallel import usable_cores
 from speech_datamodule.run_settings import Loader
+from speech_datamodule.storage.clients import forking_may_hang
 
 _MOST_DEFAULT_WORKERS = 8
 _LEAST_REMOTE_WORKERS = 4
@@ -34,13 +36,16 @@ def loader_arguments(
         workers = min(max(workers, _LEAST_REMOTE_WORKERS * is_remote), steps)
     arguments: dict[str, Any] = {"pin_memory": feeds_gpu if options.pin_memory is None else options.pin_memory}
     if workers:
+        context = options.multiprocessing_context
+        if context is None and multiprocessing.get_start_method() == "fork" and forking_may_hang():
+            context = "spawn"
         # Forking is quick, so evaluation sets, which may be dozens, do not each keep their workers alive.
-        forks = (options.multiprocessing_context or multiprocessing.get_start_method()) == "fork"
+        forks = (context or multiprocessing.get_start_method()) == "fork"
         arguments |= {
             "num_workers": workers,
             "prefetch_factor": options.prefetch_factor,
             "persistent_workers": options.persistent_workers and (is_training or not forks),
-            "multiprocessing_context": options.multiprocessing_context,
+            "multiprocessing_context": context,
         }
     return arguments
 
@@ -55,6 +60,13 @@ def fetched(start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         raise WorkerError(
             "The workers cannot start, because /dev/shm is full. Free some of it, give the container more "
             "(docker run --shm-size=1g), or set data.loader.num_workers=0."
+        ) from error
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if "pickle" not in str(error) and "local object" not in str(error):
+            raise
+        raise WorkerError(
+            f"The workers cannot start: {error}. They are not forked here, so they are sent your task and components. "
+            "Define those at the top level of a module, or set data.loader.num_workers=0."
         ) from error
     try:
         yield from results

@@ -15,11 +15,11 @@ from typing import Any
 import xxhash
 
 from speech_datamodule.cache import Cache, digest, file_version, needing, write_whole
-from speech_datamodule.errors import CacheError, DeniedError, ManifestError
+from speech_datamodule.errors import CacheError, DeniedError, ManifestError, RowError
 from speech_datamodule.manifests.nemo import SHARDED
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.reporting import log
-from speech_datamodule.storage import web
+from speech_datamodule.storage.downloads import Download
 from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.versions import cut_short, stated_size
 from speech_datamodule.urls import is_http, name_in
@@ -29,6 +29,10 @@ _COPY_VERSION = 2
 _DOWNLOADS_AT_ONCE = 8
 _BLOCK_BYTES = 1 << 20
 _GZIP_START = b"\x1f\x8b"
+
+
+class _Replaced(ManifestError):
+    pass
 
 
 class Copies:
@@ -86,7 +90,8 @@ class Copies:
 
     def _fetch(self, url: str) -> Path:
         if version := self._listings.version(url):
-            return self._kept([_COPY_VERSION, url, version], functools.partial(self._download, url))
+            with contextlib.suppress(_Replaced):
+                return self._kept([_COPY_VERSION, url, version], functools.partial(self._download, url))
         # Nothing shows that the file is unchanged, so it is fetched to see.
         with self._scratch_file() as fresh:
             self._download(url, fresh)
@@ -123,9 +128,14 @@ class Copies:
     def _download(self, url: str, target: Path) -> None:
         is_gzip = url.endswith(".gz")
         stated = stated_size(self._listings.details(url) or {})
+        over_http = Download(keeps_gzip=is_gzip)
 
         def download(file_system: Any, path: str) -> bool:
-            file_system.get_file(path, str(target), **(web.undecoded(file_system) if is_gzip and is_http(url) else {}))
+            if is_http(url):
+                with target.open("ab") as file:
+                    over_http.finish(file, file_system, path)
+            else:
+                file_system.get_file(path, str(target))
             sizes = [target.stat().st_size]
             if is_gzip:
                 _make_gzip_once(target)
@@ -134,8 +144,20 @@ class Copies:
                 raise cut_short(sizes[0], stated)
             return True
 
-        if not self._listings.ask(url, download):
+        try:
+            exists = self._listings.ask(url, download)
+        except RowError:
+            self._require_unchanged(url)
+            raise
+        if not exists:
             raise ManifestError(f"{url} was removed while it was being read. Check what else writes there.")
+        # Other clients continue a download without asking for its version. The Hub allows too few requests to ask.
+        if over_http.starts != 1 and not url.startswith("hf://"):
+            self._require_unchanged(url)
+
+    def _require_unchanged(self, url: str) -> None:
+        if self._listings.has_changed(url):
+            raise _Replaced(f"{url} keeps changing while it is being read. Check what else writes there.")
 
 
 def _content_hash(path: Path) -> str:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
+from speech_datamodule.errors import DataError, RowError
 from speech_datamodule.limits import MAX_ARRAY_BYTES
 from speech_datamodule.memory import recycled
 
@@ -94,7 +94,7 @@ class _File(io.RawIOBase):
         wanted = np.frombuffer(buffer, np.uint8)[: end - self._position]
         try:
             self._blob.read_into(self._position, wanted)
-        except (RowError, OSError) as error:
+        except (DataError, OSError) as error:
             self._blob.fail(error)
             return 0
         self._position += len(wanted)

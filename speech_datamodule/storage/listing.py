@@ -8,7 +8,7 @@ from speech_datamodule.errors import DeniedError, RowError
 from speech_datamodule.parallel import map_in_order
 from speech_datamodule.storage import web
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.storage.remote import RemoteFiles, file_info
 from speech_datamodule.storage.versions import version_of
 from speech_datamodule.urls import child_url, is_http
 
@@ -37,15 +37,15 @@ class Listings:
         """`question` is given the file system and the path, and is retried. Returns None if there is no such file."""
 
         def attempt() -> Result | None:
-            with contextlib.suppress(FileNotFoundError), self.files.request(url) as (file_system, path):
-                return question(file_system, path)
+            with contextlib.suppress(FileNotFoundError):
+                return self.files.ask(url, question)
             return None
 
         return self.locator.retrying(url, attempt)
 
     def details(self, url: str) -> Details | None:
         if url not in self._details:
-            self._details[url] = self.ask(url, web.file_details if is_http(url) else _info)
+            self._details[url] = self.ask(url, web.file_details if is_http(url) else file_info)
         return self._details[url]
 
     def is_file(self, url: str) -> bool:
@@ -62,6 +62,15 @@ class Listings:
     def version(self, url: str) -> str | None:
         """Returns None if the storage cannot show that the file is unchanged."""
         return version_of(self.details(url) or {})
+
+    def has_changed(self, url: str) -> bool:
+        """Asks for a file's version again."""
+        before = self.version(url)
+        if not is_http(url):
+            self.ask(url, lambda file_system, path: file_system.invalidate_cache(file_system._strip_protocol(path)))
+        del self._details[url]
+        # Azure quotes an ETag, but not in a listing.
+        return str(self.version(url)).replace('"', "") != str(before).replace('"', "")
 
     def entries(self, folder: str) -> dict[str, Details] | None:
         """Returns a folder's visible entries by name, or None if it does not exist or cannot be listed."""
@@ -114,11 +123,6 @@ class Listings:
 
 def is_folder(details: Details) -> bool:
     return details["type"] == "directory"
-
-
-def _info(file_system: Any, path: str) -> Details:
-    # Not with refresh=True, which makes the Hub's file system leave out the blob_id.
-    return file_system.info(path)
 
 
 def _index_page(file_system: Any, url: str) -> dict[str, Details]:

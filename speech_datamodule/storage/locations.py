@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +22,7 @@ from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.sounds.opening import open_sound
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.storage.throttling import wait_to_retry
 from speech_datamodule.urls import is_http, is_url, without_secrets, without_signature
 
 Result = TypeVar("Result")
@@ -40,7 +40,6 @@ _SOUND_SUFFIXES = (
 SOUND_NAME = f"({'|'.join(map(re.escape, _SOUND_SUFFIXES))})" + r"(\?\S*)?$"
 _SOUND_MARKS = (b"RIFF", b"fLaC", b"OggS", b"NIST")
 _LASTING_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
-_FIRST_RETRY_SECONDS = 0.05
 
 
 def is_named_as_sound(location: str) -> bool:
@@ -217,7 +216,7 @@ class Locator:
                 if isinstance(error, _LASTING_ERRORS) or failures == self._retries:
                     kind = DeniedError if isinstance(error, PermissionError) else RowError
                     raise kind(self._explain(location, error, failures + 1)) from error
-            time.sleep(_FIRST_RETRY_SECONDS * 4**failures)
+            wait_to_retry(failures)
             failures += 1
 
     def _open(self, folder: str, path: str, offset: int, size: int | None, partly: bool) -> Blob:

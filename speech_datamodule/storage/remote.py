@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import errno
+import functools
+import io
 import os
 import posixpath
 import re
@@ -10,8 +12,8 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from speech_datamodule.cache import digest
 from speech_datamodule.errors import RowError, SettingsError
@@ -19,26 +21,23 @@ from speech_datamodule.options import Options
 from speech_datamodule.reporting import name_some
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
-from speech_datamodule.storage.credentials import (
-    PROTOCOLS_WITH_HOSTS,
-    http_options,
-    is_among,
-    separated,
-    server_of,
-    texts_in,
-)
+from speech_datamodule.storage.clients import ONE_CONNECTION, make_client, named_by
+from speech_datamodule.storage.credentials import Access, server_of, texts_in, whose_credentials
+from speech_datamodule.storage.downloads import Download
 from speech_datamodule.storage.known_files import Sightings
 from speech_datamodule.storage.ranged import RangedBlob, Retried
 from speech_datamodule.storage.remote_cache import cached_bytes
+from speech_datamodule.storage.remote_errors import plain_error, route_to, without_escaped_query
 from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
+from speech_datamodule.storage.throttling import Busy, busy_in, patiently
 from speech_datamodule.storage.versions import cut_short, stated_size, version_of
-from speech_datamodule.urls import child_url, is_http, is_url, may_be_relative_url, without_secrets
+from speech_datamodule.urls import as_sent, child_url, is_http, is_url, may_be_relative_url, without_secrets
+
+Result = TypeVar("Result")
 
 _MOST_ANSWERS_KEPT = 100_000
-_SHORTEST_KEY = 8
-# These log in to the URL's host, and their one connection serves one thread at a time.
-_ONE_CONNECTION = ("ftp", "sftp", "ssh")
-_LOGIN_FAILURES = ("error_perm: 530", "AuthenticationException")
+# How S3, Azure and Google name one version of one file.
+_VERSION_IN_QUERY = re.compile(r"(^|&)(versionId|versionid|generation)=")
 # Asked for a range, these would fetch megabytes more.
 _READING_AHEAD = ("hf://", "ftp://")
 # What follows a ? that was meant as a wildcard: no `key=`, and either nothing, another wildcard or a file's suffix.
@@ -68,6 +67,8 @@ class Remote(Options):
         cache_gigabytes: Keeps up to this much fetched data under `data.cache_dir`, dropping the least recently used.
             Each worker asks once for a file's version, unless the start already has, so a changed file is fetched
             again. None keeps nothing.
+        max_wait_seconds: How long a request waits in all for a server that throttles it. After that the run stops,
+            even with `on_error="skip"`.
 
     Example:
         remote = Remote(storage_options={"anon": True}, cache_gigabytes=50)
@@ -80,6 +81,7 @@ class Remote(Options):
     credentials_for: Sequence[str] = ()
     concurrency: int = 32
     cache_gigabytes: float | None = None
+    max_wait_seconds: float = 600.0
 
     def __post_init__(self) -> None:
         _require_mapping(f"{self.key}.storage_options", self.storage_options)
@@ -87,6 +89,7 @@ class Remote(Options):
 
     def check(self) -> None:
         self.require_positive("concurrency", "cache_gigabytes")
+        self.require_not_negative("max_wait_seconds")
         self.require("credentials_for", all(map(is_url, self.credentials_for)), "URLs, as in [https://example.org]")
         object.__setattr__(self, "credentials_for", tuple(map(server_of, self.credentials_for)))
 
@@ -99,9 +102,10 @@ def remote_of(arguments: Mapping[str, Any]) -> Remote:
     remote = Remote.of(given)
     others = [value for name, value in arguments.items() if name != "remote"]
     named = {server_of(text) for text in texts_in(others) if is_url(text)} - {"file://"}
-    servers = sorted(server for server in named if _is_untied(remote, server))
-    if len({id(_options_of(remote, server)) for server in servers}) < len(servers):
-        raise _whose_credentials(f"The settings name the servers {name_some(servers)}", servers[0])
+    access = Access(remote.storage_options, remote.credentials_for)
+    servers = sorted(filter(access.is_untied, named))
+    if len({id(access.options_of(server)) for server in servers}) < len(servers):
+        raise whose_credentials(f"The settings name the servers {name_some(servers)}", servers[0])
     return dataclasses.replace(remote, credentials_for=[*remote.credentials_for, *servers])
 
 
@@ -111,32 +115,10 @@ def _require_mapping(key: str, value: Any) -> None:
         raise SettingsError(f"{key} is a {type(value).__name__}. Give a mapping of its options.")
 
 
-def _options_of(remote: Remote, server: str) -> Mapping[str, Any]:
-    import fsspec
-
-    options = remote.storage_options
-    if options.keys() <= set(fsspec.available_protocols()):
-        return options.get(server.partition(":")[0], {})
-    return options
-
-
-def _is_untied(remote: Remote, server: str) -> bool:
-    """Whether this protocol's options hold credentials, and it is not known which server they are for."""
-    options = _options_of(remote, server)
-    is_known = "host" in options or any(_options_of(remote, other) is options for other in remote.credentials_for)
-    return bool(separated(options)[1]) and not is_known
-
-
-def _whose_credentials(found: str, server: str) -> SettingsError:
-    return SettingsError(
-        f"{found}, and it is not clear who may get the credentials in data.remote.storage_options. List the "
-        f"servers that they are for, as in data.remote.credentials_for=[{server}]."
-    )
-
-
 class RemoteFiles:
     def __init__(self, options: Remote, cache_folder: Path) -> None:
         self.options, self._cache_folder = options, cache_folder / "remote"
+        self._access = Access(options.storage_options, options.credentials_for)
         self._secrets: dict[str, tuple[str, str]] = {}
         self._file_systems: dict[tuple[int, str], Any] = {}
         self._locks: dict[tuple[int, str], threading.Lock] = {}
@@ -194,8 +176,7 @@ class RemoteFiles:
         return child_url(folder, name)
 
     def _has_file(self, url: str) -> bool:
-        with self.request(url) as (file_system, path):
-            return web.has_file(file_system, path)
+        return self.ask(url, web.has_file)
 
     def hide(self, url: str) -> str:
         """Returns the URL without its credentials. Requests to it, beside it or under it get them back."""
@@ -209,16 +190,28 @@ class RemoteFiles:
             user = "".join(parts.netloc.rpartition("@")[:2]) if "@" not in urlsplit(public).netloc else ""
             secret = user, f"?{parts.query}" if parts.query and "?" not in public else ""
             # A signature is valid for one file only, so each URL also keeps its own, whatever its neighbours have.
-            self._secrets[f"{scope}/"] = self._secrets[f"{public}/"] = secret
+            self._secrets[f"{scope}/"] = secret
+            if not is_http(url) and _VERSION_IN_QUERY.search(parts.query):
+                self._secrets[f"{scope}/"] = user, ""
+            self._secrets[f"{public}/"] = secret
         return public
 
     def is_signed(self, url: str) -> bool:
         """Whether this very URL was given with a query, which may be valid for no other file."""
         return bool(self._secrets.get(f"{url}/", ("", ""))[1])
 
+    def ask(self, url: str, question: Callable[[Any, str], Result]) -> Result:
+        """`question` is given the file system and the path. It is asked again while the server throttles it."""
+
+        def once() -> Result:
+            with self.request(url) as (file_system, path):
+                return question(file_system, path)
+
+        return patiently(once, url, self.options.max_wait_seconds)
+
     @contextlib.contextmanager
     def request(self, url: str) -> Iterator[tuple[Any, str]]:
-        """Yields the file system and the path. Every failure becomes an OSError that holds no credentials."""
+        """Yields the file system and the path. A failure becomes `Busy`, or an OSError that holds no credentials."""
         scope = url
         while scope and f"{scope}/" not in self._secrets:
             scope = scope.rpartition("/")[0]
@@ -226,27 +219,31 @@ class RemoteFiles:
         protocol, _, rest = url.partition("://")
         host, _, path = rest.partition("/")
         try:
-            if protocol in _ONE_CONNECTION:
-                with self._connection(protocol, user + host) as file_system:
+            if protocol in ONE_CONNECTION:
+                with self._connection(url, named_by(protocol, user + host, "")) as file_system:
                     yield file_system, f"/{path}"
+            elif is_http(url):
+                if self._access.is_untied(url):
+                    raise whose_credentials(f"{url} is on a server that no setting names", server_of(url))
+                yield self._file_system(url, {}), as_sent(f"{protocol}://{user}{rest}{'' if '?' in url else query}")
             else:
-                has_query = is_http(url) and "?" in url
-                if is_http(url) and _is_untied(self.options, url):
-                    raise _whose_credentials(f"{url} is on a server that no setting names", server_of(url))
-                yield self._file_system(protocol), f"{protocol}://{user}{rest}{'' if has_query else query}"
+                named = named_by(protocol, user + host, query or "".join(path.partition("?")[1:]))
+                yield self._file_system(url, named), f"{protocol}://{user}{rest}{query}"
         except SettingsError:
             raise
         except Exception as error:
-            # Asked for a size over HTTP, fsspec calls every failure a missing file.
-            cause = protocol.startswith("http") and isinstance(error, FileNotFoundError) and error.__cause__
-            raise _plain_error(cause or error, self.options, server_of(url)) from None
+            server = server_of(url)
+            busy = busy_in(error)
+            if busy:
+                raise Busy(f"{busy}{route_to(server)}", busy.seconds) from None
+            raise plain_error(error, self._access, server) from None
 
     @contextlib.contextmanager
-    def _connection(self, protocol: str, host: str) -> Iterator[Any]:
-        key = (os.getpid(), f"{protocol}://{host}")
+    def _connection(self, url: str, named: Mapping[str, Any]) -> Iterator[Any]:
+        key = _client_key(url, named)
         with self._locks.setdefault(key, threading.Lock()):
             try:
-                yield self._file_system(protocol, host)
+                yield self._file_system(url, named)
             except FileNotFoundError:
                 raise
             except Exception:
@@ -254,22 +251,11 @@ class RemoteFiles:
                 self._file_systems.pop(key, None)
                 raise
 
-    def _file_system(self, protocol: str, host: str = "") -> Any:
-        import fsspec
-
-        if "::" in protocol:
-            raise SettingsError(
-                f"{protocol}:// is a chained URL. Give a plain one, and see data.remote.cache_gigabytes."
-            )
-        if (key := (os.getpid(), f"{protocol}://{host}")) not in self._file_systems:
-            options = _options_to_send(self.options, server_of(key[1]))
-            if protocol in _ONE_CONNECTION:
-                options = {**_login(host), **options, "skip_instance_cache": True}
-            try:
-                self._file_systems[key] = fsspec.filesystem(protocol, **options)
-            except (ImportError, ValueError) as error:
-                remedy = "Install the `remote` extra for HTTP and S3, or else the protocol's own package"
-                raise SettingsError(f"Cannot read {protocol}:// URLs: {error}. {remedy}.") from None
+    def _file_system(self, url: str, named: Mapping[str, Any]) -> Any:
+        key = _client_key(url, named)
+        if key not in self._file_systems:
+            given = self._access.options_to_send(server_of(url))
+            self._file_systems[key] = make_client(url.partition("://")[0], named, given, self.options.concurrency)
         if self._refreshed is not None and key not in self._refreshed:
             # fsspec keeps listings for as long as the process lives, and answers from them about single files too.
             with self._locks.setdefault((key[0], ""), threading.Lock()):
@@ -304,8 +290,7 @@ class RemoteFiles:
         if (size := self._sizes.get(url)) is None:
             if len(self._sizes) >= _MOST_ANSWERS_KEPT:
                 self._sizes.clear()
-            with self.request(url) as (file_system, path):
-                size = file_system.size(path)
+            size = self.ask(url, web.file_size if is_http(url) else lambda file_system, path: file_system.size(path))
             if size is None:
                 raise _RangesIgnored("the server does not report its size. Serve it with no Content-Encoding")
             size = self._sizes[url] = int(size)
@@ -333,20 +318,22 @@ class RemoteFiles:
         if known is None:
             if len(self._details) >= _MOST_ANSWERS_KEPT:
                 self._details.clear()
-            with self.request(url) as (file_system, path):
-                details = web.file_details(file_system, path) if is_http(url) else file_system.info(path)
+            details = self.ask(url, web.file_details if is_http(url) else file_info)
             known = version_of(details) or self._start, stated_size(details)
             self._details[url] = known
         return known
 
     def _fetch(self, url: str, offset: int, size: int | None) -> bytes:
-        exactly = {"cache_type": "none"} if url.startswith(_READING_AHEAD) else {}
-        with self.request(url) as (file_system, path):
-            content = (
-                file_system.cat_file(path)
-                if size is None
-                else file_system.cat_file(path, start=offset, end=offset + size, **exactly)
-            )
+        if size is None and is_http(url):
+            received = io.BytesIO()
+            self.ask(url, functools.partial(Download().finish, received))
+            return received.getvalue()
+        span: dict[str, Any] = {}
+        if size is not None:
+            span = {"start": offset, "end": offset + size}
+            if url.startswith(_READING_AHEAD):
+                span["cache_type"] = "none"
+        content = self.ask(url, lambda file_system, path: file_system.cat_file(path, **span))
         if size is None or len(content) == size:
             return content
         if len(content) > size:
@@ -355,21 +342,13 @@ class RemoteFiles:
         raise OSError(errno.EIO, "the response was cut short")
 
 
-def _options_to_send(remote: Remote, server: str) -> Mapping[str, Any]:
-    options = _options_of(remote, server)
-    if is_http(server):
-        return http_options(options, remote.credentials_for)
-    if server.partition(":")[0] in PROTOCOLS_WITH_HOSTS and _is_untied(remote, server):
-        raise _whose_credentials(f"No setting names the server {server}", server)
-    return separated(options)[0] if _is_withheld(remote, server) else options
+def file_info(file_system: Any, path: str) -> dict[str, Any]:
+    # Not with refresh=True, which makes the Hub's file system leave out the blob_id.
+    return file_system.info(path)
 
 
-def _is_withheld(remote: Remote, server: str) -> bool:
-    """Whether this protocol's options hold credentials that are for another server."""
-    options = _options_of(remote, server)
-    # With a host among the options, every connection goes there.
-    is_for_it = "host" in options or is_among(server, remote.credentials_for) or _is_untied(remote, server)
-    return bool(separated(options)[1]) and not is_for_it
+def _client_key(url: str, named: Mapping[str, Any]) -> tuple[int, str]:
+    return os.getpid(), f"{url.partition('://')[0]} {named}"
 
 
 def _refuse_wildcard(public: str, query: str) -> None:
@@ -386,39 +365,6 @@ def _is_name(name: str, folders: Sequence[str], exists: Callable[[str], bool]) -
     """Whether a file has exactly that name. It is an error if the name, read as a URL, finds a file too."""
     named = next(filter(exists, (child_url(folder, name) for folder in folders)), None)
     if named and (other := next(filter(exists, (posixpath.join(folder, name) for folder in folders)), None)):
-        both = f"{_without_escaped_query(named)} and {without_secrets(other)}"
+        both = f"{without_escaped_query(named)} and {without_secrets(other)}"
         raise RowError(f"it could mean both {both}. Write the full URL of the one that you mean")
     return named is not None
-
-
-def _without_escaped_query(text: str) -> str:
-    """A signature is still a secret where it was tried as part of a name."""
-    return re.sub(r"%3F[^\s'\"]*=[^\s'\"]*", "%3F...", text)
-
-
-def _login(host: str) -> dict[str, Any]:
-    """Returns fsspec's login options for `user:password@host:port`."""
-    parts = urlsplit(f"//{host}")
-    names = {"username": parts.username, "password": parts.password}
-    given = {"host": parts.hostname, "port": parts.port} | {key: unquote(name or "") for key, name in names.items()}
-    return {key: value for key, value in given.items() if value}
-
-
-def _plain_error(error: BaseException, remote: Remote, server: str) -> Exception:
-    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-    said = _without_escaped_query(without_secrets(f"{type(error).__name__}: {error}"))
-    for text in texts_in(remote.storage_options):
-        if len(text.strip()) >= _SHORTEST_KEY and not is_url(text):
-            said = said.replace(text.strip(), "...")
-    said = said[:200]
-    if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
-        return FileNotFoundError(errno.ENOENT, "there is no such file")
-    if isinstance(error, PermissionError) or status in (401, 403) or said.startswith(_LOGIN_FAILURES):
-        if _is_withheld(remote, server):
-            hint = f"If your credentials are for {server} too, list it in data.remote.credentials_for"
-            return PermissionError(errno.EACCES, f"access is denied. {hint}")
-        hint = "Renew its signature or data.remote.storage_options, which checkpoints and tables do not keep"
-        return PermissionError(errno.EACCES, f"access is denied. {hint}")
-    if isinstance(error, TypeError) and "keyword argument" in said:
-        return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")
-    return OSError(errno.EIO, said)

@@ -27,9 +27,7 @@ def version_of(details: Mapping[str, Any]) -> str | None:
     """
     mark = next((str(details[name]) for name in _MARKS if details.get(name)), "")
     written = next(filter(None, (_timestamp(details.get(name)) for name in _TIMES)), None)
-    # A weak ETag, or one of nginx's, holds no more than the time and the size.
-    is_only_a_time = written and mark.startswith(("W/", f'"{int(written):x}-'))
-    if mark and not is_only_a_time:
+    if mark and not (written and _is_only_a_time(mark, written)):
         return f"{details.get('size')} {mark} {details.get('Last-Modified', '')}"
     if written is None:
         return None
@@ -40,6 +38,24 @@ def version_of(details: Mapping[str, Any]) -> str | None:
         return None
     time.sleep(max(0, written + tick - now))
     return f"{details.get('size')} {mark} {written}"
+
+
+def validator_of(headers: Mapping[str, str]) -> str | None:
+    """Returns the value for If-Range, or None if a response's headers cannot show that a later part fits this one."""
+    if headers.get("Content-Encoding", "") not in ("", "identity"):
+        return None
+    mark = headers.get("ETag", "")
+    written = _timestamp(headers.get("Last-Modified"))
+    if mark and not _is_only_a_time(mark, written or 0):
+        return mark
+    now = _timestamp(headers.get("Date"))
+    # A second change within the same second would keep the time.
+    return headers["Last-Modified"] if written and now and now > written else None
+
+
+def _is_only_a_time(mark: str, written: float) -> bool:
+    """A weak ETag, or one of nginx's, holds no more than the time and the size."""
+    return mark.startswith(("W/", f'"{int(written):x}-'))
 
 
 def stated_size(details: Mapping[str, Any]) -> int:

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
+from speech_datamodule.storage.throttling import require_not_busy
+from speech_datamodule.storage.versions import stated_size
+
 _MARKS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "Date", "Content-Encoding")
 _FIRST_BYTE = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
 
@@ -16,6 +19,10 @@ def file_details(file_system: Any, url: str) -> dict[str, Any]:
     if not answer.ok:
         # A signature is often valid only for GET.
         answer, _ = _ask(file_system, "GET", url, _FIRST_BYTE)
+    return _details_in(answer)
+
+
+def _details_in(answer: Any) -> dict[str, Any]:
     # An empty file has no first byte.
     if answer.status != 416:
         answer.raise_for_status()
@@ -25,6 +32,16 @@ def file_details(file_system: Any, url: str) -> dict[str, Any]:
         size = "0"
     marks = {name: headers[name] for name in _MARKS if name in headers}
     return marks | {"type": "file", "size": size, "is_page": answer.content_type == "text/html"}
+
+
+def file_size(file_system: Any, url: str) -> int | None:
+    """Replaces fsspec's `size`, which calls every failure a missing file. None if the server does not say."""
+    details = file_details(file_system, url)
+    if not stated_size(details):
+        details = _details_in(_ask(file_system, "GET", url, _FIRST_BYTE)[0])
+    if details["size"] == "0":
+        return 0
+    return stated_size(details) or None
 
 
 def has_file(file_system: Any, url: str) -> bool:
@@ -52,9 +69,8 @@ def index_entries(file_system: Any, url: str, *, must_exist: bool = False) -> di
     return entries
 
 
-def undecoded(file_system: Any) -> dict[str, Any]:
-    """Returns the options for a download that keeps a gzip Content-Encoding as it is."""
-    return {"auto_decompress": False, "headers": _headers(file_system, {"Accept-Encoding": "gzip"})}
+def request_options(file_system: Any, headers: Mapping[str, str]) -> dict[str, Any]:
+    return {**file_system.kwargs, "headers": {**file_system.kwargs.get("headers", {}), **headers}}
 
 
 class _Links(html.parser.HTMLParser):
@@ -67,14 +83,10 @@ class _Links(html.parser.HTMLParser):
 
 
 def _is_refused(answer: Any) -> bool:
-    """Whether the server refused the request. A busy or failing server raises instead, so that it is retried."""
-    if answer.status in (408, 429) or answer.status >= 500:
+    """Whether the server refused the request. A failing server raises instead, so that it is retried."""
+    if answer.status in (407, 408) or answer.status >= 500:
         answer.raise_for_status()
     return not answer.ok
-
-
-def _headers(file_system: Any, ours: Mapping[str, str]) -> dict[str, str]:
-    return {**file_system.kwargs.get("headers", {}), **ours}
 
 
 def _ask(
@@ -85,8 +97,9 @@ def _ask(
 
     async def ask() -> tuple[Any, str]:
         session = await file_system.set_session()
-        options = {"auto_decompress": reads_page, **file_system.kwargs, "headers": _headers(file_system, headers)}
+        options = {"auto_decompress": reads_page, **request_options(file_system, headers)}
         async with session.request(method, file_system.encode_url(url), **options) as answer:
+            require_not_busy(answer.status, answer.headers)
             is_page = answer.content_type == "text/html" or "Content-Type" not in answer.headers
             return answer, await answer.text(errors="replace") if reads_page and is_page else ""
 

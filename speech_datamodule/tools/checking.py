@@ -10,7 +10,7 @@ from speech_datamodule.cache import digest
 from speech_datamodule.corpus.exclude_file import exclusion_line
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import CacheError, DataError, RanksDifferError, WorkerError
+from speech_datamodule.errors import CacheError, DataError, RanksDifferError, ThrottledError, WorkerError
 from speech_datamodule.job import Job
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
@@ -67,7 +67,7 @@ class _Check:
                         read_lengths_of(self._engine, key, self._job)
                         for table in reader.tables_of(key):
                             self._examine(table, role)
-                except (CacheError, RanksDifferError, WorkerError):
+                except (CacheError, RanksDifferError, ThrottledError, WorkerError):
                     # These say nothing about the data, and the receipts must stay for the next run.
                     raise
                 except DataError as error:

@@ -9,16 +9,18 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pytest
 
 from tests.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
-from tests.servers import Handler, serving
+from tests.servers import Throttling, serving
 
 constants = pytest.importorskip("huggingface_hub.constants")
 ROOT = "hf://datasets/org/speech"
 
 
-class Hub(Handler):
+class Hub(Throttling):
     def do_GET(self):
         parts, folder = urlsplit(self.path), self.server.folder
-        if file := re.fullmatch(r"/datasets/org/speech/resolve/main(/.*)", parts.path):
+        if self.server.refusals:
+            super().do_GET()
+        elif file := re.fullmatch(r"/datasets/org/speech/resolve/main(/.*)", parts.path):
             self.path = file[1]
             super().do_GET()
         elif tree := re.fullmatch(r"/api/datasets/org/speech/tree/main/?(.*)", parts.path):
@@ -96,3 +98,10 @@ def test_patterns_and_folders(hub):
     for name in write_corpus(hub.folder):
         assert rows(ROOT, name, **hub.access) == rows(hub.folder, name), name
     assert levels(f"{ROOT}@main", "tree", **hub.access) == levels(hub.folder, "tree")
+
+
+def test_the_hubs_rate_limit_is_waited_out(hub, waits):
+    put(hub.folder / "s.tar", shard(1))
+    hub.refusals = [(429, {"RateLimit": '"api";r=0;t=200'})] * 2
+    assert levels(ROOT, "*.tar", **hub.access) == [1]
+    assert len(waits) == 2 and min(waits) >= 200

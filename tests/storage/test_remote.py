@@ -233,7 +233,7 @@ def test_a_busy_server_is_not_taken_to_lack_the_file(tmp_path):
     write_recording(tmp_path, "long.wav")
     with serving(tmp_path) as server:
         loader = batches(server.url, train="spans", on_error="skip", batching={}, remote={"concurrency": 1})
-        server.failures = [503] * 4
+        server.failures = [502] * 3
         assert sum(map(len, loader)) == 3 and not server.failures
 
 

@@ -93,8 +93,8 @@ def test_a_relative_paths_signature_is_not_shown(tmp_path):
     put(tmp_path / "m.tsv", table_of("a.wav?key=hunter2"))
     with serving(tmp_path) as server:
         _, locator = opened(server.url, "m")
-        server.failures, location = [503] * 2, "a.wav?key=hunter2"
-        with pytest.raises(DataError, match=r"^a.wav: .*503") as refusal:
+        server.failures, location = [500] * 2, "a.wav?key=hunter2"
+        with pytest.raises(DataError, match=r"^a.wav: .*500") as refusal:
             locator.read(location, print)
     assert "hunter2" not in "".join(traceback.format_exception(refusal.value))
 

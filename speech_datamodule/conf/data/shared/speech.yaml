@@ -15,3 +15,4 @@ remote:
   credentials_for: []
   concurrency: 32
   cache_gigabytes: null
+  max_wait_seconds: 600.0
