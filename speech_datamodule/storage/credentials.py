@@ -1,7 +1,6 @@
 """Keeps the credentials among fsspec's options from any server that they were not given for."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +13,10 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443", "ftp": ":21", "sftp": ":22", "
 # With these it does not, which saves a slow import.
 _WITH_BUCKETS = ("s3", "s3a", "gs", "gcs", "hf", "file")
 # The options whose values are sent. S3's secret and a private key only sign a request.
-_CREDENTIALS = ("headers", "auth", "cookies", "params", "token", "username", "password", "acct")
-_CREDENTIALS += ("sas_token", "credential")
+_CREDENTIALS = (
+    *("headers", "auth", "cookies", "params", "token"),
+    *("username", "password", "acct", "sas_token", "credential"),
+)
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-encoding", "accept-language", "proxy-authorization")
 
 
@@ -75,7 +76,6 @@ def server_of(url: str) -> str:
     return f"{protocol}://{host.lower().removesuffix(_DEFAULT_PORTS.get(protocol, ''))}"
 
 
-@functools.lru_cache(maxsize=1024)
 def options_in_url(url: str) -> dict[str, Any]:
     """Returns what `fsspec.url_to_fs` would take from a URL, such as its host or its account."""
     import fsspec
@@ -85,7 +85,10 @@ def options_in_url(url: str) -> dict[str, Any]:
     except (ImportError, ValueError):
         # That is reported when the file system is made.
         return {}
-    return file_system._get_kwargs_from_urls(url)
+    try:
+        return file_system._get_kwargs_from_urls(url)
+    except ValueError:
+        raise SettingsError(f"The host or port in {url} cannot be understood. Correct the URL.") from None
 
 
 def is_among(server: str, servers: Sequence[str]) -> bool:

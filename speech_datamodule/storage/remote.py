@@ -254,8 +254,12 @@ class RemoteFiles:
     def _file_system(self, url: str, named: Mapping[str, Any]) -> Any:
         key = _client_key(url, named)
         if key not in self._file_systems:
+            protocol = url.partition("://")[0]
             given = self._access.options_to_send(server_of(url))
-            self._file_systems[key] = make_client(url.partition("://")[0], named, given, self.options.concurrency)
+            # Making a client is slow, so other threads wait for this one.
+            with self._locks.setdefault((key[0], protocol), threading.Lock()):
+                if key not in self._file_systems:
+                    self._file_systems[key] = make_client(protocol, named, given, self.options.concurrency)
         if self._refreshed is not None and key not in self._refreshed:
             # fsspec keeps listings for as long as the process lives, and answers from them about single files too.
             with self._locks.setdefault((key[0], ""), threading.Lock()):

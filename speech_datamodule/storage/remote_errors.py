@@ -27,6 +27,8 @@ def plain_error(error: BaseException, access: Access, server: str) -> Exception:
         if access.is_withheld(server):
             hint = f"If your credentials are for {server} too, list it in data.remote.credentials_for"
         return PermissionError(errno.EACCES, f"access is denied{route_to(server)}. {hint}")
+    if isinstance(error, TypeError) and "keyword argument 'middlewares'" in said:
+        return SettingsError("This aiohttp is too old. Install the `remote` extra.")
     if isinstance(error, TypeError) and "keyword argument" in said:
         return SettingsError(f"{said}. Fix data.remote.storage_options; for several protocols, key them by protocol.")
     if isinstance(error, TimeoutError) or type(error).__name__ == "FSTimeoutError":
