@@ -71,9 +71,12 @@ class Manifest(Options):
         columns: Maps standard column names to your own, as in `{"audio": "file"}`, or
             `+data.manifest.columns.audio=file` on the command line. The standard names are `id`, `audio`, `start`,
             `duration`, `end`, `channel`, `n_frames`, `text`, `source_text`, `speaker`, `label`, `source_language` and
-            `target_language`. A manifest in a known format that lacks a mapped column keeps its own, with a warning.
+            `target_language`. A name with dots, such as `target.text` or `audios.0`, reaches into nested JSON. A column
+            that no manifest has is an error.
             A list names the columns of a file with no header in order, as in `[audio,speaker,language,text]`, with `_`
             for one that is not wanted.
+        ignore: Fields that say nothing about a row's audio or text, whatever their names suggest, as in
+            `["start_time", "end_time"]` for clips that are already cut. They can still be asked for by name.
         quoting: What quotes mean in a TSV or CSV. With `none` they are text, and with `spreadsheet` they enclose cells.
             `auto` means `none` for a TSV, and `spreadsheet` for another separator or a quoted header. It refuses a TSV
             that could be either and a quotation that would join rows. A published corpus's table, or a list with bars
@@ -92,6 +95,7 @@ class Manifest(Options):
 
     format: Format | Callable[[Path], Iterable[Mapping[str, Any]]] = "auto"
     columns: Mapping[str, str] | Sequence[str] | None = None
+    ignore: Sequence[str] = ()
     quoting: Literal["auto", "none", "spreadsheet"] = "auto"
     kaldi_source: Literal["auto", "feats", "wav"] = "auto"
     lhotse_source: Literal["auto", "features", "recording"] = "auto"

@@ -115,20 +115,29 @@ class Paths:
 
     def audio_folders(self, table: Table, audio_root: str | None) -> list[Path | str]:
         """Returns the folders in which a manifest's relative paths are looked for, in order."""
-        first: list[Path | str] = [self.url(audio_root) or self.local(audio_root)] if audio_root else []
-        usual: list[Path | str]
-        if table.root is not None:
-            # Another corpus under data.root may have files of the same names.
-            first, usual = [], [table.root, table.folder]
-        elif is_url(table.manifest):
-            usual = [*filter(None, [self.root_url]), table.folder]
-        elif self._given_root:
-            usual = [self._given_root, table.folder]
-        else:
-            usual = [*filter(None, [self.root_url]), table.folder, self._launch_folder]
+        first: list[Path | str] = []
+        # Another corpus under data.root may have files of the same names.
+        if audio_root and table.root is None:
+            first = [self.url(audio_root) or self.local(audio_root)]
+        usual = self._usual_folders(table)
         names = table.facts.audio_folders
         stated = [self._below(folder, name) for folder in (table.folder, *usual) for name in names]
         return [*first, *stated, *usual]
+
+    def likely_folders(self, table: Table, audio_root: str | None) -> list[str]:
+        """Returns those of `audio_folders` that neither the user nor the format has put first."""
+        folders = list(map(str, self.audio_folders(table, audio_root)))
+        count = len(folders) - len(self._usual_folders(table))
+        return [folder for folder in dict.fromkeys(folders[count:]) if folder not in folders[:count]]
+
+    def _usual_folders(self, table: Table) -> list[Path | str]:
+        if table.root is not None:
+            return [table.root, table.folder]
+        if is_url(table.manifest):
+            return [*filter(None, [self.root_url]), table.folder]
+        if self._given_root:
+            return [self._given_root, table.folder]
+        return [*filter(None, [self.root_url]), table.folder, self._launch_folder]
 
     def local(self, name: str) -> Path:
         """Returns the path under the root if it exists there, and otherwise under the launch folder."""

@@ -34,7 +34,7 @@ def read_manifest(path: Splits, *, root: PathLike | None = None, cache_dir: Path
 
     Args:
         path: Anything that names one split. Give a `Source` to select rows, or to say how the manifest is read.
-        root: The folder or URL where a relative `path` starts. Paths inside the manifest are tried there, and then
+        root: The folder or URL where a relative `path` starts. Paths inside the manifest are tried there, and
             beside the manifest. None means the launch folder.
         cache_dir: Where the parsed manifest is cached. None means the user's cache folder.
 

@@ -28,19 +28,21 @@ from speech_datamodule.corpus.lengths import (
 )
 from speech_datamodule.corpus.naming import named, sources_of
 from speech_datamodule.corpus.opening import open_source
-from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.corpus.reader import ROLES, Reader
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.two_places import require_one_place
 from speech_datamodule.corpus.windows import Windows, cut_into_windows
 from speech_datamodule.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.features.contracts import Extractor
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.job import Job
 from speech_datamodule.manifests.caching import derived_table, some_rows
-from speech_datamodule.manifests.columns import report_unmapped
 from speech_datamodule.manifests.facts import ALTERATIONS
+from speech_datamodule.manifests.mapping import require_mapped, require_one_text
 from speech_datamodule.manifests.selection import needs_seconds, selected
 from speech_datamodule.manifests.splits import held_out_marks
 from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.manifests.unused_fields import require_fields_used
 from speech_datamodule.manifests.where import Condition
 from speech_datamodule.options import PathLike
 from speech_datamodule.reporting import name_some
@@ -65,8 +67,16 @@ _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 class SpeechReader(Reader):
     """Rows are read at the `extractor`'s rate. `needs_audio` chooses a Kaldi folder's wav.scp over its feats.scp."""
 
-    def __init__(self, settings: Settings, extractor: Extractor | Waveform, *, needs_audio: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        extractor: Extractor | Waveform,
+        *,
+        needs_audio: bool = False,
+        needs_text: bool = False,
+    ) -> None:
         super().__init__(settings)
+        self._needs_text = needs_text
         self.extractor, self._needs_audio = extractor, needs_audio or isinstance(extractor, Waveform)
         self._manifest = settings.convert("manifest", Manifest.of)
         self._windows = settings.convert("windows", Windows.of) if "windows" in settings else Windows(seconds=None)
@@ -92,7 +102,26 @@ class SpeechReader(Reader):
         return self.store.once(("reader", repr(sources)), make)
 
     def tables_of(self, key: str) -> list[Table]:
-        return [self.table(key)]
+        return [self.store.once(("understood", key), lambda: self._understood(key))]
+
+    def require_clear_text(self, table: Table, options: Manifest) -> None:
+        if self._needs_text:
+            require_one_text(table, options, is_for_synthesis=False)
+
+    def _understood(self, key: str) -> Table:
+        """Returns the source's table, unless one of its fields leaves doubt about its audio or its text."""
+        table, options = self.table(key), self._options(key)
+        self.store.tell(
+            require_mapped(table, options, self._mapped_alike(key), is_saved=self.store.are_assets_restored)
+        )
+        require_fields_used(table, options, self.locator(table))
+        self.require_clear_text(table, options)
+        return table
+
+    def _mapped_alike(self, key: str) -> Iterator[Table]:
+        for other in self.readable(ROLES):
+            if self._options(other.table.key).mapping == self._options(key).mapping:
+                yield other.table
 
     def table(self, key: str, *, is_for_use: bool = True) -> Table:
         """Returns the rows that the source selects."""
@@ -131,12 +160,18 @@ class SpeechReader(Reader):
         (source,) = named("augment", sources)
         try:
             plain = dataclasses.replace(source, manifest=source.manifest or Manifest())
-            return self.table(self.add(plain, _SOUNDS, str(source.name)))
+            return self._sounds(plain)
         except ManifestError as error:
             if source.manifest is None and self._manifest != Manifest():
                 with contextlib.suppress(ManifestError):
-                    return self.table(self.add(source, _SOUNDS, str(source.name)))
+                    return self._sounds(source)
             raise ManifestError(f"A step's manifest in data.augment cannot be used. {error}") from error
+
+    def _sounds(self, source: Source) -> Table:
+        key = self.add(source, _SOUNDS, str(source.name))
+        table = self.table(key)
+        require_fields_used(table, self._options(key), self.locator(table))
+        return table
 
     def whole_table(self, key: str) -> Table:
         """Returns all the rows of the source's manifest, before any selection."""
@@ -263,7 +298,11 @@ class SpeechReader(Reader):
             )
         if is_for_use and key in self.splits["train"] and self.left_out.leaks.on_leak != "keep":
             _refuse_held_out_marks(table, self.sources[key])
-        self.store.tell(report_unmapped(whole, self._options(key)))
+        if isinstance(self.sources[key].path, str):
+            likely = self.paths.likely_folders(table, self._audio_root)
+            require_one_place(table, self.locator(table), likely, self.store.cache)
+        if not is_for_use:
+            require_mapped(table, self._options(key), [], is_saved=False)
         for note in [*table.facts.notes, *self._notes(table)] if is_for_use else table.facts.notes:
             self.store.tell(f"{table.manifest} {note}")
         return table

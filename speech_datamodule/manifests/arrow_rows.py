@@ -17,7 +17,7 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
 from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import IDENTITY, PROBLEM, Reading
-from speech_datamodule.manifests.guessing import notes_on_unused, override, unknown_manifest
+from speech_datamodule.manifests.guessing import override, unknown_manifest
 from speech_datamodule.manifests.records import ORIGINS, Records, from_records, renamed
 from speech_datamodule.reporting import name_some, progress
 from speech_datamodule.source import Manifest
@@ -66,7 +66,6 @@ def read_shards(origin: Path, shards: Iterable[Shard], options: Manifest, embedd
     # In FLEURS, `id` is the sentence, which several people read.
     columns, facts = from_records(origin, rows, ids_may_repeat=True)
     if not pc.any(pc.starts_with(columns["audio"], EMBEDDED)).as_py():
-        facts.notes += notes_on_unused((columns, facts))
         facts.audio_folders = [""] if "file_name" in facts.headers else []
     return columns, facts
 

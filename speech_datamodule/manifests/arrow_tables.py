@@ -26,6 +26,7 @@ from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading
 from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.parts import COUNTS
+from speech_datamodule.manifests.records import is_entered
 from speech_datamodule.manifests.strings import joined
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.source import Manifest
@@ -47,13 +48,16 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
         shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
         return read_shards(origin, [shard], options, embedded)
 
-    return cached_table(cache, name, origin, read, ["arrow", name, table_hash(given), options.mapping], [])
+    key = ["arrow", name, table_hash(given), options.mapping, options.ignore]
+    return cached_table(cache, name, origin, read, key, [])
 
 
 def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
+    names = with_users(_NAMES, options)
+    while any(pa.types.is_struct(field.type) and is_entered(field.name, names) for field in given.schema):
+        given = given.flatten()
     arrays = {plain_name(name): column for name, column in zip(given.column_names, given.columns, strict=True)}
     internal = {name: arrays.pop(name) for name in INTERNAL if name in arrays}
-    names = with_users(_NAMES, options)
     if not arrays.keys() & names["audio"]:
         raise unknown_manifest(origin, given.slice(0, 1).to_pylist()[0])
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.blocks import BLOCK_ROWS, converted, first_where, gathered
 from speech_datamodule.manifests.cells import (
     NamedCells,
@@ -26,10 +25,8 @@ from speech_datamodule.manifests.guessing import unknown_manifest
 from speech_datamodule.manifests.json_columns import renamed_parts
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.parts import COUNTS, LABELS, SECONDS, TEXTS, from_parts
-from speech_datamodule.manifests.records import ROUNDING_SECONDS
+from speech_datamodule.manifests.records import ROUNDING_SECONDS, leaves, renamed
 from speech_datamodule.manifests.strings import joined, trimmed, unsigned
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
 
 Names = Mapping[str, Sequence[str]]
@@ -43,29 +40,17 @@ USUAL_NAMES: Names = {
 
 
 def with_users(names: Names, options: Manifest) -> Names:
-    """Puts the names from data.manifest.columns before the format's own."""
-    theirs = {name: [plain_name(column)] for name, column in options.mapping.items()}
-    return {name: [*theirs.get(name, ()), *names.get(name, ())] for name in {**names, **theirs}}
-
-
-def report_unmapped(table: Table, options: Manifest) -> str | None:
-    """Returns a warning if the table lacks a mapped column.
-
-    One map serves every source, so the column may be meant for another source, or may be mistyped.
-    """
-    if table.facts.is_pack:
-        return None
-    present = set(map(plain_name, table.facts.headers))
-    # `audio` is not checked: it may name a tar member's extension, and it is never guessed where there is a choice.
-    absent = [
-        column for name, column in options.mapping.items() if name != "audio" and plain_name(column) not in present
-    ]
-    if not absent:
-        return None
-    return (
-        f"{table.manifest} has no column {name_some(absent)}, so it is read by its format's own columns. "
-        "If that is not what you want, fix data.manifest.columns."
-    )
+    """Puts the names from data.manifest.columns before the format's own, and leaves out those that are ignored."""
+    ignored = set(map(plain_name, options.ignore))
+    chosen = {}
+    for name, fields in names.items():
+        chosen[name] = [field for field in fields if field not in ignored or name == "audio"]
+    for name, column in options.mapping.items():
+        chosen[name] = [plain_name(column), *chosen.get(name, ())]
+    # A span that has only an end starts at 0.
+    if "end" in options.mapping:
+        chosen.setdefault("start", [])
+    return chosen
 
 
 def from_cells(file: NamedCells, names: Names) -> Reading:
@@ -134,24 +119,15 @@ def _seconds(header: str, file: NamedCells) -> np.ndarray:
 def read_columns(path: Path, options: Manifest) -> Reading:
     names = with_users(USUAL_NAMES, options)
     if is_json(path):
-        return _read_json(path, names, options)
+        return _read_json(path, names)
     required = [plain_name(column) for column in {"audio": "audio", **options.mapping}.values()]
     if not header_names(path, required[:1]) and (rows := first_rows(path)):
         raise unknown_manifest(path, dict(itertools.zip_longest(rows[0], rows[-1][: len(rows[0])], fillvalue="")))
     return from_cells(DelimitedFile(path, required, options.quoting), names)
 
 
-def _read_json(path: Path, names: Names, options: Manifest) -> Reading:
-    fields: set[str] = set()
-
+def _read_json(path: Path, names: Names) -> Reading:
     for _, first in itertools.islice(json_records(path), 1):
-        if not set(map(plain_name, first)) & set(names["audio"]):
-            raise unknown_manifest(path, first)
-    read = from_parts(path, renamed_parts(path, names, fields.update))
-    present = set(map(plain_name, fields))
-    if missing := [column for column in options.mapping.values() if plain_name(column) not in present]:
-        raise ManifestError(
-            f"{path}: no row has {name_some(missing)}; the fields are {name_some(sorted(fields), most=12)}. "
-            "Fix data.manifest.columns."
-        )
-    return read
+        if renamed(first, names)["audio"] is None and not set(map(plain_name, first)) & set(names["audio"]):
+            raise unknown_manifest(path, leaves(first))
+    return from_parts(path, renamed_parts(path, names))

@@ -29,6 +29,7 @@ INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *INTERNAL_NUMBERS)
 class Facts:
     """The facts are stored with the cached table, as JSON."""
 
+    format: str = "columns"
     # For each of the manifest's own column names, the table's column that holds it.
     headers: dict[str, str] = dataclasses.field(default_factory=dict)
     # For each field of JSON records that filled one of our columns, that column.

@@ -12,7 +12,7 @@ from speech_datamodule.manifests.caching import cached_table
 from speech_datamodule.manifests.columns import read_columns
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.fairseq_tsv import read_fairseq_tsv
-from speech_datamodule.manifests.guessing import notes_on_unused
+from speech_datamodule.manifests.guessing import require_no_annotation
 from speech_datamodule.manifests.json_records import is_json
 from speech_datamodule.manifests.kaldi_folder import KaldiData, is_scp
 from speech_datamodule.manifests.layouts import LAYOUTS, Layout, read_layout
@@ -44,8 +44,8 @@ class _Format:
     # The table is made again when any of these files changes, or when the result of `surroundings` does.
     files: Callable[[Path], list[Path]] = lambda path: [path]
     surroundings: Callable[[Path], Any] = lambda path: None
-    # Whether users add fields of their own, which may have a meaning that we do not know.
-    has_free_fields: bool = True
+    # Whether its paths may start with a variable, as SpeechBrain's do.
+    has_variables: bool = True
 
 
 def _of_layout(layout: Layout) -> _Format:
@@ -60,23 +60,23 @@ _FORMATS = {
     **{name: _of_layout(layout) for name, layout in LAYOUTS.items()},
     "columns": _Format(read_columns),
     "fairseq": _Format(read_fairseq_tsv),
-    "lhotse": _Format(read_lhotse, lhotse_files, has_free_fields=False),
+    "lhotse": _Format(read_lhotse, lhotse_files, has_variables=False),
     "librispeech": _Format(read_librispeech, librispeech_files),
     "list": _Format(
         read_path_list,
         lambda path: [path, *listed_shards(path)],
         lambda path: list(map(str, listed_shards(path))),
-        has_free_fields=False,
+        has_variables=False,
     ),
     "ljspeech": _Format(read_ljspeech, ljspeech_files, wav_folder),
     "mustc": _Format(read_mustc, mustc_files, has_flac_talks),
     "nemo": _Format(read_nemo, nemo_files, lambda path: [path.is_dir(), path.parent.name == SHARDED]),
-    "paddlespeech": _Format(lambda path, _: read_paddle_tts(path), has_free_fields=False),
+    "paddlespeech": _Format(lambda path, _: read_paddle_tts(path), has_variables=False),
     "speechbrain": _Format(read_speechbrain),
     "webdataset": _Format(
         lambda path, options: read_webdataset(list(map(str, tar_files(path))), options),
         tar_files,
-        has_free_fields=False,
+        has_variables=False,
     ),
 }
 
@@ -102,10 +102,12 @@ def read_speech_manifest(
         return cached_table(cache, name, path, lambda _: from_records(path, records), digest(repr(records)), [])
     if path.is_dir() and options.format in ("auto", "mustc", *LAYOUTS):
         path = manifest_in(path)
+    if options.format == "auto":
+        require_no_annotation(path)
     kind = recognise(path, options) if options.format == "auto" else options.format
     if options.format == "columns" and options.positions and not is_json(path) and has_positions(path, options):
         kind = "ljspeech"
-    key = [kind, options.quoting, options.mapping, options.positions, options.lhotse_source]
+    key = [kind, options.quoting, options.mapping, options.positions, options.ignore, options.lhotse_source]
     if kind == "audio" or is_named_as_sound(path.name):
         return read_audio_tree(cache, name, path, options)
     if kind == "kaldi":
@@ -121,9 +123,9 @@ def read_speech_manifest(
         if kind == "parquet":
             return read_parquet(path, options, embedded)
         columns, facts = _FORMATS[kind].read(path, options)
-        if _FORMATS[kind].has_free_fields and not facts.is_pack:
+        if _FORMATS[kind].has_variables and not facts.is_pack:
             columns["audio"] = without_path_variable(columns["audio"])
-            facts.notes += notes_on_unused((columns, facts))
+        facts.format = kind
         return columns, facts
 
     files = parquet_files(path) if kind == "parquet" else _FORMATS[kind].files(path)

@@ -1,19 +1,17 @@
-"""Builds the errors and warnings for a manifest or a column that is not understood."""
+"""Builds the errors for a manifest or a column that is not understood."""
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests import headless
 from speech_datamodule.manifests.delimited import plain_name, require_few_columns
-from speech_datamodule.manifests.facts import Reading
+from speech_datamodule.manifests.records import problem_of
 from speech_datamodule.reporting import name_some
+from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
 
 _IN_SECONDS = r"([ _]time)?([ _]?\(?(s|sec|secs|seconds)\)?)?"
@@ -29,24 +27,12 @@ _LIKELY_NAMES = {
     "duration": [rf"(duration|dur){_IN_SECONDS}|seconds"],
     "channel": [r"channel(_(id|selector))?"],
 }
-_TIMES, _CHANNELS = r"^\d*\.?\d*$|^null$", r'^"?([0-9]|[AB])?"?$|^null$'
-_THE_REST = "all that follows each start"
-# Fields that would change the samples or the text. Each has our column for it, a pattern for its cells, and what the
-# user gets while it is unused.
-_FIELDS_WITH_A_MEANING = {
-    **dict.fromkeys(["channel", "channel_id", "channel_selector"], ("channel", _CHANNELS, "the mean of the channels")),
-    **dict.fromkeys(["start", "offset", "start_time", "begin_time", "begin"], ("start", _TIMES, "whole files")),
-    **dict.fromkeys(["start_s", "start_sec", "start_secs", "start_seconds"], ("start", _TIMES, "whole files")),
-    **dict.fromkeys(["onset", "tmin"], ("start", _TIMES, "whole files")),
-    **dict.fromkeys(["stop", "finish", "tmax"], ("end", _TIMES, _THE_REST)),
-    **dict.fromkeys(["end", "end_time", "end_s", "end_sec", "end_secs", "end_seconds"], ("end", _TIMES, _THE_REST)),
-    **dict.fromkeys(["duration", "dur"], ("duration", _TIMES, _THE_REST)),
-    # Only seconds can be mapped.
-    **dict.fromkeys(["start_ms", "offset_ms", "start_sample"], (None, _TIMES, "whole files")),
-    "vad": (None, "", "the audio with its pauses"),
-    "wav_opts": (None, "", "whole files"),
-    "text_filepath": (None, "", "no text from those files"),
-    "token_labels": (None, "", "the tokenizer's own tokens"),
+# Files that are mistaken for a manifest: what each is, and the pattern of one of its lines.
+_TIME = r"\d+(\.\d*)?"
+_ANNOTATIONS = {
+    ".ctm": ("a CTM, which times each word of a recording", rf"\S+ \S{{1,2}} {_TIME} {_TIME} \S+( {_TIME})?"),
+    ".stm": ("an STM, which times each sentence of a recording", rf"\S+ \S{{1,2}} \S+ {_TIME} {_TIME} .+"),
+    ".rttm": ("an RTTM, which times each speaker's turns in a recording", rf"SPEAKER \S+ \d+ {_TIME} {_TIME} .+"),
 }
 
 
@@ -55,40 +41,73 @@ def override(columns: Mapping[str, str]) -> str:
     return " ".join(shlex.quote(f"+data.manifest.columns.{ours}={_for_hydra(name)}") for ours, name in columns.items())
 
 
+def ignoring(options: Manifest, fields: Iterable[str]) -> str:
+    """Returns the override that adds these fields to data.manifest.ignore."""
+    names = ",".join(map(_for_hydra, [*options.ignore, *fields]))
+    return shlex.quote(f"data.manifest.ignore=[{names}]")
+
+
 def _for_hydra(name: str) -> str:
     """Without quotes, Hydra refuses brackets and other alphabets, and reads 1 as a number."""
     return name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else '"' + name.replace('"', '\\"') + '"'
 
 
-def likely_column(ours: str, names: list[str]) -> str | None:
-    found = (name for pattern in _LIKELY_NAMES[ours] for name in names if re.fullmatch(pattern, plain_name(name)))
-    return next(found, None)
+def _fits(ours: str, cell: Any) -> bool:
+    """Whether the first row's cell could be that column of ours."""
+    if ours == "audio":
+        return isinstance(cell, str) and re.search(r"\.[A-Za-z]\w{1,4}(:\d+)*$|://|\|$", cell.strip()) is not None
+    if ours == "text":
+        return isinstance(cell, str) and re.search(r"[^\W\d_]", cell) is not None and not is_named_as_sound(cell)
+    return cell != "" and cell is not None and problem_of({"audio": "a", "start": None, ours: cell}) is None
+
+
+def _likely_columns(ours: str, row: Mapping[str, Any]) -> list[str]:
+    fitting = [name for name in row if _fits(ours, row[name])]
+    for pattern in _LIKELY_NAMES[ours]:
+        if found := [name for name in fitting if re.fullmatch(pattern, plain_name(name).rpartition(".")[2])]:
+            return found
+    return []
+
+
+def _guesses(row: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Returns the columns that could be each of ours. Each has been tried on the row."""
+    sounds = [name for name, cell in row.items() if isinstance(cell, str) and is_named_as_sound(cell.strip())]
+    guesses = {"audio": sounds or _likely_columns("audio", row)}
+    for ours in _LIKELY_NAMES:
+        taken = [name for names in guesses.values() for name in names]
+        left = {name: cell for name, cell in row.items() if name not in taken}
+        guesses.setdefault(ours, _likely_columns(ours, left))
+        if ours == "text" and not guesses[ours]:
+            guesses[ours] = [name for name, cell in left.items() if _fits(ours, cell) and " " in cell.strip()]
+    times = {ours: row[guesses[ours][0]] for ours in ("start", "end", "duration") if guesses[ours]}
+    if problem_of({"audio": "a", "start": None, **times}):
+        guesses |= {ours: [] for ours in times}
+    return guesses
 
 
 def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
-    """Returns the error for a table with no known audio column, with a guess at how to read it."""
+    """Returns the error for a table with no known audio column, with a way to read it if its first row shows one."""
     require_few_columns(path, len(first_row))
-    names = [name for name in first_row if name.strip()]
-    if any(map(is_named_as_sound, names)):
+    row = {name: cell for name, cell in first_row.items() if name.strip()}
+    for suffix, (_, pattern) in _ANNOTATIONS.items():
+        if re.fullmatch(pattern, " ".join(" ".join(row).split())) and not any(map(is_named_as_sound, row)):
+            return _not_a_manifest(path, suffix)
+    if any(map(is_named_as_sound, row)):
         return headless.unnamed_cells(path, headless.first_row(path))
-    sounds = [name for name in names if isinstance(first_row[name], str) and is_named_as_sound(first_row[name].strip())]
-    guesses: dict[str, str] = {}
-    for ours in _LIKELY_NAMES:
-        left = [name for name in names if name not in guesses.values()]
-        if name := likely_column(ours, sounds if ours == "audio" and sounds else left):
-            guesses[ours] = name
-        elif ours == "audio" and sounds:
-            guesses[ours] = sounds[0]
-    if "text" not in guesses:
-        sentences = [name for name in names if name not in sounds and " " in str(first_row[name]).strip()]
-        # If there are several, one may be a note or a title.
-        guesses |= {"text": sentences[0]} if len(sentences) == 1 else {}
     found = f"{path} is in no format that we know, and names no audio. Its columns are: "
-    found += f"{name_some((name[:60] for name in names), most=30)}."
-    if "audio" not in guesses:
-        return ManifestError(f"{found} Name the one with the audio's path, as in {override({'audio': 'NAME'})}.")
-    needed = {ours: plain_name(name) for ours, name in guesses.items() if plain_name(name) != ours}
-    unused = name_some((name[:60] for name in names if name not in guesses.values()), most=30)
+    found += f"{name_some((name[:60] for name in row), most=30)}."
+    guesses = _guesses(row)
+    if not guesses["audio"]:
+        return ManifestError(
+            f"{found} None of them holds a path in the first row. Name the one that should, as in "
+            f"{override({'audio': 'NAME'})}, or set data.manifest.format to a function of your own."
+        )
+    if len(guesses["audio"]) > 1:
+        choices = " or ".join(override({"audio": plain_name(name)}) for name in guesses["audio"][:5])
+        return ManifestError(f"{found} Choose its audio with {choices}")
+    chosen = {ours: names[0] for ours, names in guesses.items() if len(names) == 1}
+    needed = {ours: plain_name(name) for ours, name in chosen.items() if plain_name(name) != ours}
+    unused = name_some((name[:60] for name in row if name not in chosen.values()), most=30)
     return ManifestError(
         f"{found} This would probably read it, if its times are in seconds: {override(needed)}\n"
         f"In Python, that is manifest=Manifest(columns={needed})."
@@ -96,32 +115,27 @@ def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
     )
 
 
-def missing_text(manifest: Path | str, names: list[str]) -> ManifestError:
-    found = f"{manifest} has no text, which training needs. Its columns are: {name_some(names, most=30)}."
-    if name := likely_column("text", names):
+def require_no_annotation(path: Path) -> None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _ANNOTATIONS and path.is_file():
+        raise _not_a_manifest(path, suffix)
+
+
+def _not_a_manifest(path: Path, suffix: str) -> ManifestError:
+    return ManifestError(
+        f"{path} is {_ANNOTATIONS[suffix][0]}. It has no paths of audio, so it is not a manifest. Make a table from "
+        "it with a row for each utterance, and the columns audio, start, end and text."
+    )
+
+
+def missing_text(manifest: Path | str, first_row: Mapping[str, Any]) -> ManifestError:
+    found = f"{manifest} has no text, which training needs. Its columns are: {name_some(first_row, most=30)}."
+    if names := _likely_columns("text", first_row):
+        choices = " or ".join(override({"text": name}) for name in names[:5])
         return ManifestError(
-            f"{found} Its format has another name for the text. This would probably read it: {override({'text': name})}"
+            f"{found} Its format has another name for the text. This would probably read it: {choices}"
         )
     return ManifestError(
         f"{found} Add a text column named one of: tgt_text (fairseq), text, sentence or transcript. Or name yours "
         "in data.manifest.columns.text. A folder of audio takes its text from a .txt or .lab beside each file."
     )
-
-
-def notes_on_unused(read: Reading) -> list[str]:
-    """Returns a warning for each unused field that may say which samples or text are meant."""
-    (columns, facts), notes = read, []
-    is_served = {
-        "whole files": "start" not in columns and "first_sample" not in columns,
-        _THE_REST: "start" in columns and "duration" not in columns,
-    }
-    for field, (ours, form, served) in _FIELDS_WITH_A_MEANING.items():
-        column = facts.headers.get(field, "")
-        if ":" not in column or not (is_served[served] if form == _TIMES else ours not in columns):
-            continue
-        cells = pc.utf8_trim_whitespace(pc.unique(columns[column]))
-        says_nothing = pc.is_in(cells, pa.array(["", "null", *(["0", "0.0"] if form == _TIMES else [])]))
-        if not pc.all(says_nothing).as_py() and pc.all(pc.match_substring_regex(cells, form)).as_py():
-            remedy = f"To use it, add {override({ours: field})}" if ours else "To use it, apply it to your data first"
-            notes.append(f"has the field {field!r}, which is not used, so you get {served}. {remedy}.")
-    return notes

@@ -1,6 +1,6 @@
 """Does to a block's whole columns what records.py does to each record. The two must produce the same part."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,7 +9,14 @@ import pyarrow.compute as pc
 from speech_datamodule.manifests.blocks import Part
 from speech_datamodule.manifests.json_blocks import Block, json_parts, require
 from speech_datamodule.manifests.parts import COUNTS, IS_MADE, JSON, LABELS, PLACE, TEXT, TEXTS, kind_of, origin_key
-from speech_datamodule.manifests.records import LARGEST_NUMBER, ROUNDING_SECONDS, Records, renamed, spellings
+from speech_datamodule.manifests.records import (
+    LARGEST_NUMBER,
+    ROUNDING_SECONDS,
+    Records,
+    is_entered,
+    renamed,
+    spellings,
+)
 from speech_datamodule.manifests.strings import is_visible_ascii, joined, unsigned
 
 # A field's cells, and its path in the record.
@@ -19,18 +26,13 @@ Field = tuple[pa.Array, tuple[str | int, ...]]
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
-def renamed_parts(
-    path: Path, names: Mapping[str, Sequence[str]], note: Callable[[Iterable[str]], object] = list
-) -> Iterator[Part]:
-    """Reads a format that only has other names for our columns. `note` is called with the fields that are seen."""
+def renamed_parts(path: Path, names: Mapping[str, Sequence[str]]) -> Iterator[Part]:
+    """Reads a format that only has other names for our columns."""
 
     def rows(records: Records) -> Records:
-        for place, record in records:
-            note(record)
-            yield place, renamed(record, names)
+        return ((place, renamed(record, names)) for place, record in records)
 
     def from_block(block: Block) -> Part:
-        note(block.fields)
         return finished(block, renamed_columns(block, own_fields(block), names))
 
     return json_parts(path, from_block, rows)
@@ -42,16 +44,21 @@ def own_fields(block: Block) -> dict[str, Field]:
 
 def renamed_columns(block: Block, fields: Mapping[str, Field], names: Mapping[str, Sequence[str]]) -> Part:
     part, given, paths = Part(), dict[str, pa.Array](), {}
-    for field, (cells, path) in fields.items():
+    entries = list(fields.items())
+    for field, (cells, path) in entries:
         if cells.null_count == len(cells):
             continue
+        if pa.types.is_nested(cells.type) and is_entered(field, names):
+            require(pa.types.is_struct(cells.type))
+            for key, inner in zip(cells.type, cells.flatten(), strict=True):
+                entries.append((f"{field}.{key.name}", (inner, (*path, key.name))))
         plain, extra = spellings(field)
         require(plain not in given)
         given[plain], paths[plain] = cells.cast(pa.large_string()) if cells.type == pa.string() else cells, path
         if plain == "label" and cells.type not in (pa.string(), pa.int64()):
             require(cells.type != pa.float64())
             part |= further_column(block, extra, given.pop(plain), path)
-        elif plain not in names or names[plain][0] != plain:
+        elif plain not in names.get(plain, ())[:1]:
             part |= further_column(block, extra, given[plain], path)
     for name, theirs in names.items():
         if found := [field for field in theirs if field in given]:

@@ -63,7 +63,9 @@ def is_one_record_a_line(path: Path) -> bool:
     first, _, rest = _start(path).replace(b"\r", b"\n").partition(b"\n")
     with contextlib.suppress(ValueError, RecursionError):
         record = json.loads(first)
-        return isinstance(record, dict) and not all(isinstance(value, dict) for value in record.values())
+        # An object of objects may be a whole document, which keys its records by id.
+        has_lines = bool(rest.strip()) or path.name.removesuffix(".gz").endswith(".jsonl")
+        return isinstance(record, dict) and (has_lines or not all(isinstance(value, dict) for value in record.values()))
     return first[:2] == b'{"' and rest.lstrip()[:1] == b"{"
 
 

@@ -201,7 +201,7 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
     for name, language in found.groupdict().items() if found else ():
         columns.setdefault(name, pa.repeat(pa.scalar(language, pa.large_string()), len(columns["id"])))
     # The user has asked for the transcript in place of its translation.
-    if "source_language" in columns and names["text"][0] in names.get("source_text", ()):
+    if "source_language" in columns and set(names["text"][:1]) & set(names.get("source_text", ())):
         columns["target_language"] = columns["source_language"]
     first_line = _bare(next(filled_lines(path))[1].split("\t")) if layout.skips else ""
     known = {"stem": path.name.partition(".")[0], "first_line": first_line}
@@ -223,5 +223,5 @@ def _expected_header(layout: Layout, path: Path, names: Names) -> Header | Seque
     """Returns the header to require if the user named this layout, so that the error says what is missing."""
     if layout.headless:
         return Header(layout.skips, "\t", list(next(iter(layout.headless.values()))), implied_by="this format")
-    mapped = [names["audio"][0], names["text"][0]]
+    mapped = [names["audio"][0], *names["text"][:1]]
     return mapped if header_names(path, mapped) else layout.signatures[0]

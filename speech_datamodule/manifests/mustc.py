@@ -66,6 +66,11 @@ def _languages(path: Path) -> list[str]:
 def read_mustc(path: Path, options: Manifest) -> Reading:
     # Every value stays text, since fairseq's ids depend on how the offsets are written.
     segments = read_yaml(path, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    if _is_input_cfg(segments):
+        raise ManifestError(
+            f"{path} is NeMo's input_cfg, which lists data sets and not rows, so it is not a manifest. Name the "
+            "manifests that it lists in data.train, and give their weights in data.mixing.weights."
+        )
     if not isinstance(segments, list) or not all(isinstance(one, dict) for one in segments):
         raise ManifestError(
             f"{path} is not a list of MuST-C segments, each with wav, offset and duration. Name a manifest."
@@ -89,6 +94,11 @@ def read_mustc(path: Path, options: Manifest) -> Reading:
     columns, facts = from_records(path, rows())
     facts.audio_folders, facts.truncates_times, facts.overshoot_seconds = ["../wav"], True, 0.5
     return columns, facts
+
+
+def _is_input_cfg(content: Any) -> bool:
+    first = content[0] if content and isinstance(content, list) else content
+    return isinstance(first, dict) and bool(first.keys() & {"input_cfg", "manifest_filepath", "cuts_path", "shar_path"})
 
 
 def _ids(segments: list[dict[str, Any]], *, by_value: bool) -> list[str]:

@@ -148,8 +148,5 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
         facts.audio_folders = ["" if tar_folder(folder) == folder else ".."]
     if sum(left_out):
         facts.notes.append(f"marks {sum(left_out)} row(s) with _skipme, and they are left out.")
-    if ":" in facts.headers.get("answer", "") and "text" not in options.mapping:
-        facts.notes.append(
-            "has both text and answer, and text is used. To use answer, add +data.manifest.columns.text=answer."
-        )
+    facts.format = "nemo"
     return columns, facts

@@ -118,7 +118,7 @@ def read_audio_files(
     versions = iter(storage.versions([path for (_, audio), text in rows for path in (audio, text) if path]))
     for (one, audio), transcript in zip(files, transcripts, strict=True):
         listing.update(repr((one, audio, next(versions), transcript, transcript and next(versions))).encode())
-    key = ["audio", listing.hexdigest(), options.mapping, list(notes), has_folders]
+    key = ["audio", listing.hexdigest(), options.mapping, options.ignore, list(notes), has_folders]
     try:
         return cached_table(cache, name, origin, lambda _: read(), key, [])
     except ManifestError as error:

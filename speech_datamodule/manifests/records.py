@@ -39,6 +39,8 @@ LARGEST_NUMBER = 1e12
 # Under this key, a row lists pairs of one of our columns and the field that filled it.
 ORIGINS = "_origins"
 _PART_ROWS = 1 << 14
+# How far a mapping reaches into a list, and how long a list may be for an error to show its items.
+_MOST_ITEMS, _MOST_ITEMS_SHOWN = 100, 4
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,19 +49,44 @@ def spellings(field: str) -> tuple[str, str]:
     return plain_name(field), f"extra:{field.strip().lower()}"
 
 
+def is_entered(field: str, names: Mapping[str, Sequence[str]]) -> bool:
+    """Whether the user's mapping reaches into this field, as `source.path` does into `source`."""
+    start = f"{spellings(field)[0]}."
+    return any(fields[0].startswith(start) for fields in names.values() if fields)
+
+
+def _entries(field: str, value: dict[str, Any] | list[Any]) -> list[tuple[str, Any]]:
+    items = value.items() if isinstance(value, dict) else enumerate(value[:_MOST_ITEMS])
+    return [(f"{field}.{key}", item) for key, item in items]
+
+
+def leaves(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns each value of a nested record, under the name by which a mapping reaches it."""
+    found, entries = {}, list(record.items())
+    for field, value in entries:
+        if isinstance(value, dict) or (isinstance(value, list) and len(value) <= _MOST_ITEMS_SHOWN):
+            entries += _entries(field, value)
+        else:
+            found[field] = value
+    return found
+
+
 def renamed(record: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Each of our names takes the first of its fields that the record has. Fields also stay, as `extra:<field>`."""
     row, given = {}, {}
-    for field, value in record.items():
+    fields_and_values = list(record.items())
+    for field, value in fields_and_values:
         if value is None:
             continue
+        if type(value) in (dict, list) and is_entered(field, names):
+            fields_and_values += _entries(field, value)
         plain, extra = spellings(field)
         # Scores and lists of tags are called `label` too, but they are not a class.
         if plain == "label" and type(value) not in (str, int):
             row[extra] = value
             continue
         given[plain] = value
-        is_ours_already = plain in names and names[plain][0] == plain
+        is_ours_already = plain in names.get(plain, ())[:1]
         if not is_ours_already:
             row[extra] = value
     row[ORIGINS] = origins = []
@@ -130,6 +157,12 @@ def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
         problem = problem or "it names no audio. Fix that row, or set data.manifest.columns"
     # The message may quote half a surrogate pair, which Arrow cannot hold.
     return row | {PROBLEM: f"{place}: {problem}".encode(errors="backslashreplace").decode()} if problem else row
+
+
+def problem_of(record: Mapping[str, Any]) -> str | None:
+    """Returns what is wrong with a record under our names, without a remedy."""
+    problem = _checked_row("", record).get(PROBLEM)
+    return problem and problem.removeprefix(": ").rpartition(". ")[0]
 
 
 def _name_of_span(row: Mapping[str, Any]) -> str:

@@ -15,7 +15,6 @@ from speech_datamodule.errors import DeniedError, ManifestError
 from speech_datamodule.manifests.caching import cached_table, table_hash
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.formats import read_speech_manifest
-from speech_datamodule.manifests.guessing import notes_on_unused
 from speech_datamodule.manifests.kaldi_folder import FILES_BESIDE_SCP, is_scp, scp_names
 from speech_datamodule.manifests.lhotse import name_of_other_half
 from speech_datamodule.manifests.nemo import nemo_manifests, nemo_shards, read_nemo, tar_folder
@@ -76,7 +75,7 @@ class RemoteManifests:
         if found.kind == "audio file":
             return None
         if found.kind == "tars":
-            shards, key = list(found.files), options.mapping
+            shards, key = list(found.files), [options.mapping, options.ignore]
             return self._indexed(name, found.url, shards, functools.partial(read_webdataset, shards, options), key)
         return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file, find_tars))
 
@@ -118,15 +117,13 @@ class RemoteManifests:
         """Reads a NeMo manifest, and indexes its tars without downloading them."""
 
         def read(opener: Opener) -> Reading:
-            columns, facts = read_nemo(path, options, folder, opener)
-            facts.notes += notes_on_unused((columns, facts))
-            return columns, facts
+            return read_nemo(path, options, folder, opener)
 
         # In sharded_manifests, a manifest's name says which tar it describes.
         version = [path.parent.name, *([file.name, file_version(file)] for file in nemo_manifests(path))]
         shards = self._cache.value("shards", version, lambda: nemo_shards(path))
         urls = [posixpath.join(tar_folder(folder), shard) for shard in shards]
-        return self._indexed(name, url, urls, read, [url, version, options.mapping])
+        return self._indexed(name, url, urls, read, [url, version, options.mapping, options.ignore])
 
     def _indexed(self, name: str, url: str, tars: Sequence[str], read: Callable[[Opener], Reading], key: Any) -> Table:
         """Caches an index of tars by their versions. Size is not enough, since reordered members leave it the same.

@@ -45,7 +45,7 @@ def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Man
         facts.is_text_only = True
         return columns, facts
 
-    key = ["sentences", name, column, options.quoting, options.mapping]
+    key = ["sentences", name, column, options.quoting, options.mapping, options.ignore]
     if isinstance(given, Path):
         return cached_table(cache, name, place, lambda _: read(), key, [given])
     return cached_table(cache, name, place, lambda _: read(), [key, digest(repr(given.to_pylist()))], [])

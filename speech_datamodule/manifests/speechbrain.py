@@ -6,10 +6,12 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from speech_datamodule.errors import ManifestError
 from speech_datamodule.manifests.blocks import converted, first_where
 from speech_datamodule.manifests.columns import Names, from_cells, with_users
 from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
 from speech_datamodule.manifests.facts import PROBLEM, Reading
+from speech_datamodule.manifests.guessing import ignoring, override
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.records import from_records, renamed
 from speech_datamodule.source import Manifest
@@ -26,7 +28,7 @@ _NAMES = {
     "text": [*_TRANSCRIPTS, *_TRANSLATIONS, "transcription"],
     "speaker": ["spk_id", "speaker"],
 }
-# A start below this is more likely seconds than samples.
+# A start below this may be in seconds.
 _FEW_SAMPLES = 8000
 # The recipe for Speech Commands gives every row one second, however short its file is.
 _OVERSHOOT_SECONDS = 1.0
@@ -40,8 +42,12 @@ def without_path_variable(paths: Any) -> Any:
 
 
 def read_speechbrain(path: Path, options: Manifest) -> Reading:
+    is_in_wav = False
     if is_json(path):
-        records = [(place, _flat(record)) for place, record in json_records(path)]
+        written = list(json_records(path))
+        # SpeechBrain itself reads a start inside `wav`, and counts it in samples.
+        is_in_wav = any(isinstance(record.get("wav"), dict) for _, record in written)
+        records = [(place, _flat(record)) for place, record in written]
         fields = {plain_name(field) for _, record in records for field in record}
         starts = [str(record["start"]) for _, record in records if record.get("start") is not None]
         names = _names(fields, starts, options)
@@ -53,21 +59,25 @@ def read_speechbrain(path: Path, options: Manifest) -> Reading:
         columns, facts = from_cells(file, names := _names(fields := set(file.columns), starts, options))
         # SpeechBrain skips spaces after a comma.
         columns |= {name: pc.utf8_ltrim(columns[name], " ") for name in ("text", "source_text") if name in columns}
-    if (
-        "first_sample" in columns
-        and "stop" not in fields
-        and 0 < pc.max(columns["first_sample"]).as_py() < _FEW_SAMPLES
-    ):
-        facts.notes.append(
-            "has a start with no stop, which is taken to count samples. If it is in seconds, add "
-            "+data.manifest.columns.start=start."
-        )
+    if "first_sample" in columns and "last_sample" not in columns and not is_in_wav:
+        _require_clear_starts(path, columns, options)
     # The recipes for separation write 1.0 without measuring anything.
     if f"{names['audio'][0]}_format" in fields and pc.all(pc.equal(columns.get("duration", 0), 1)).as_py():
         del columns["duration"]
         facts.headers = {header: column for header, column in facts.headers.items() if column != "duration"}
     facts.overshoot_seconds = _OVERSHOOT_SECONDS if "last_sample" in columns else 0
     return columns, facts
+
+
+def _require_clear_starts(path: Path, columns: dict[str, Any], options: Manifest) -> None:
+    latest = pc.max(columns["first_sample"]).as_py()
+    if 0 < latest < _FEW_SAMPLES:
+        name = columns["id"][pc.index(columns["first_sample"], latest).as_py()].as_py()
+        raise ManifestError(
+            f"{path}, id {name!r}: its start is {latest} and it has no stop, so that may count seconds or samples. "
+            f"For seconds, add {override({'start': 'start'})}. For samples, add a column named stop. "
+            f"For whole files, add {ignoring(options, ['start'])}"
+        )
 
 
 def _names(fields: set[str], starts: Sequence[str], options: Manifest) -> Names:

@@ -9,7 +9,8 @@ Class = TypeVar("Class", bound=type)
 
 EVERY_DATAMODULE = {
     "root": "The corpus's folder or URL. Relative manifest paths start here. Paths inside a manifest are tried here, "
-    "and then beside the manifest. None is the folder in which the job was launched.",
+    "and beside the manifest. One that is a different file in each place is an error. "
+    "None is the folder in which the job was launched.",
     "train": "The training data: a split's name (`dev` finds `dev.tsv`), a manifest, a corpus's folder, plain audio or "
     "a `Source`. Give several as a list, or as one string with commas. See docs/sources.md.",
     "val": "The validation data, given like `train`. Each set gets a loader of its own, and `Source([a, b])` makes one "

@@ -25,7 +25,9 @@ _LEAST_CHARACTERS, _CHARACTERS_FOR_PIECE = 4_000_000, 2000
 
 def require_text(table: Table) -> None:
     if not table.has("text"):
-        raise missing_text(table.manifest, table.headers())
+        raise missing_text(
+            table.manifest, {name: table.value(table.require_column(name), 0) for name in table.headers()}
+        )
 
 
 class Texts(NamedTuple):

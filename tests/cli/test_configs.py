@@ -85,3 +85,10 @@ def test_composing_inside_a_hydra_app_leaves_that_app_alone(tmp_path):
 def test_a_wrong_override_names_its_key(override, message):
     with pytest.raises(DataError, match=message):
         compose_datamodule(override)
+
+
+@pytest.mark.parametrize("choice", ["speech_to_text", "audio", "task", "kaldi_chunks"])
+def test_an_apps_config_may_give_augment_as_a_list(tmp_path, choice):
+    (tmp_path / "config.yaml").write_text(f"defaults: [data: {choice}, _self_]\ndata:\n  augment: [speed, gain]\n")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert hydra.compose("config").data.augment == ["speed", "gain"]

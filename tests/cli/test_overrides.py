@@ -94,6 +94,6 @@ def test_the_keys_read_from_a_choices_files_are_those_that_hydra_composes(choice
     composed = set(config_keys.keys_in(compose_config("speech_datamodule", [f"data={choice}"])["data"], "data."))
     listed = set(config_keys.keys_of_choice("data", choice))
     groups = tuple(key.replace("/", ".") for key in listed if "/" in key)
-    assert {key for key in listed if "/" not in key} == {
+    assert {key for key in listed if "/" not in key and key not in groups} == {
         key for key in composed if not any(f"{key}.".startswith(f"{group}.") for group in groups)
     }

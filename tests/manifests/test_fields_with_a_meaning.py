@@ -1,17 +1,21 @@
-"""A field that changes which samples, rows or text are meant is honoured, or else named in a warning."""
+"""A field that changes which samples, rows or text are meant is honoured, or else the manifest is refused."""
 
 import json
+import re
+import shlex
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import soundfile
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from speech_datamodule import AudioDataModule, DataError, Source, read_manifest
+from speech_datamodule import AudioDataModule, DataError, Source, TextToSpeechDataModule, read_manifest
 from tests.corpora import assert_same_batches, module, only_batch
 from tests.jobs import fit
 from tests.kaldi_data import numbered, write_folder
 from tests.manifests.test_more_layouts import Row, assert_rows, served, sound, write
+from tests.manifests.test_unknown_manifests import write_records
 from tests.resuming import SaveAt
 
 
@@ -89,10 +93,30 @@ def test_a_duration_that_contradicts_the_end_is_refused(root, call, name):
         served(root, name)
 
 
-def test_a_start_that_may_be_samples_or_seconds_is_warned_of(root, call, caplog):
-    name = table(root, "m.csv", ID="u", duration=0.5, wav="call.wav", start=1, channel=0, wrd="a")
-    assert heard(root, name) == call[1:, 0].tolist() and "+data.manifest.columns.start=start" in caplog.text
-    assert heard(root, name, manifest={"columns": {"start": "start"}}) == call[16000:24000, 0].tolist()
+def refusal(root, name, **options):
+    with pytest.raises(DataError) as error:
+        served(root, name, **options)
+    return str(error.value)
+
+
+def pasted(advice):
+    """The manifest's options that the overrides in one line of an error give."""
+    typed = re.findall(r"'[^' ]*data\.manifest\.[^']*'|\+data\.manifest\.[^ ]*\w", advice)
+    parsed = OverridesParser.create().parse_overrides(shlex.split(" ".join(typed)))
+    values = {override.key_or_group.rpartition(".")[2]: override.value() for override in parsed}
+    return {"ignore": values.pop("ignore", []), "columns": values}
+
+
+@pytest.mark.parametrize("name", ["m.csv", "m.jsonl"])
+def test_a_start_that_may_be_samples_or_seconds_is_refused(root, call, name):
+    table(root, name, ID="u", duration=0.5, wav="call.wav", start=1, channel=0, wrd="a")
+    for_seconds = refusal(root, name).partition("For samples")[0]
+    assert heard(root, name, manifest=pasted(for_seconds)) == call[16000:24000, 0].tolist()
+
+
+def test_a_start_inside_speechbrains_wav_counts_samples(root, call):
+    write(root / "m.json", {"u": {"wav": {"file": "call.wav", "start": 5}, "channel": 0, "wrd": "a"}})
+    assert heard(root, "m.json") == call[5:, 0].tolist()
 
 
 @pytest.mark.parametrize("variable", ["$data_root/", "{data_root}/", "$data_folder/", "{corpus}/", "${ROOT}/"])
@@ -205,49 +229,223 @@ def test_an_exported_table_keeps_kaldis_channel(root, route):
     assert levels == ({"a": 1000, "b": 2000} if route == "joined" else {"a": 1000})
 
 
+def records(root, name, *rows):
+    write_records(root / name, list(rows))
+    return name
+
+
+@pytest.mark.parametrize("name", ["m.csv", "m.jsonl", "m.parquet", "arrow"])
 @pytest.mark.parametrize(
-    ("cells", "warning"),
+    ("cells", "first", "last", "channel"),
     [
-        ({"audio": "call.wav", "channel": 1}, "'channel', which is not used, so you get the mean"),
-        ({"audio": "call.wav", "start_time": 0.5}, "+data.manifest.columns.start=start_time"),
-        ({"audio_filepath": "call.wav", "channel_selector": 1}, "+data.manifest.columns.channel=channel_selector"),
-        ({"audio_filepath": "call.wav", "text_filepath": "a.txt"}, "'text_filepath'"),
-        ({"audio_filepath": "call.wav", "answer": "b"}, "+data.manifest.columns.text=answer"),
-        ({"file_name": "call.wav", "start": 0.5}, "+data.manifest.columns.start=start"),
-        ({"audio": "call.wav", "start_sec": 0.5}, "+data.manifest.columns.start=start_sec"),
-        ({"audio": "call.wav", "start_ms": 500}, "'start_ms', which is not used, so you get whole files"),
-        ({"audio": "call.wav", "vad": [[0, 1]]}, "'vad'"),
-        # These say nothing about the samples.
-        ({"audio": "call.wav", "channel": "BBC One"}, None),
-        ({"audio": "call.wav", "offset": 0}, None),
+        ({"channel_index": 1}, 0, None, 1),
+        ({"Channel ID": "A"}, 0, None, 0),
+        ({"start_time": 0.5}, 8000, None, None),
+        ({"end_time": 0.5}, 0, 8000, None),
+        ({"startTime": 0, "endTime": 0.5}, 0, 8000, None),
+        ({"Start (s)": 0.5, "End (s)": 1}, 8000, 16000, None),
+        ({"onset": 0.5, "offset": 1}, 8000, 16000, None),
+        ({"seg_begin": 0.5, "dur": 1, "chan": 1}, 8000, 24000, 1),
+        ({"start": 0.5, "stop": 1}, 8000, 16000, None),
+        # The duration is the whole file's.
+        ({"duration": 2, "begin_time": 0.5, "end_time": 1}, 8000, 16000, None),
     ],
 )
-def test_a_field_that_is_not_used_is_named_even_when_the_table_is_cached(root, call, caplog, cells, warning):
+def test_unused_times_and_channels_are_refused_with_overrides_that_work(root, call, name, cells, first, last, channel):
+    row = {"audio": "call.wav", "text": "a", **cells}
+    source = pa.Table.from_pylist([row]) if name == "arrow" else records(root, name, row)
+    to_use, to_ignore = refusal(root, source).split("\n")
+    samples = call.mean(axis=1) if channel is None else call[:, channel]
+    assert heard(root, source, manifest=pasted(to_use)) == samples[first:last].tolist()
+    assert heard(root, source, manifest=pasted(to_ignore)) == call.mean(axis=1)[8000 * ("start" in cells) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"audio_filepath": "call.wav", "channel_selector": 1}, "columns.channel=channel_selector"),
+        ({"audio_filepath": "call.wav", "start": 0.5, "end": 1}, "columns.start=start"),
+        ({"audio": "call.wav", "channel": 1}, "columns.channel=channel"),
+        ({"file_name": "call.wav", "start": 0.5}, "columns.start=start"),
+        ({"audio_filepath": "call.wav", "text_filepath": "a.txt"}, "'text_filepath' cannot be applied"),
+        ({"audio": "call.wav", "vad": [[0, 1]]}, "'vad' cannot be applied"),
+        ({"audio": "call.wav", "start_ms": 1}, "since times must be in seconds"),
+        ({"audio": "call.wav", "start_time": 500, "end_time": 900}, "since its file is only 2 s long"),
+        ({"audio": "call.wav", "start_time": "00:00:01"}, "since start is '00:00:01'"),
+        ({"audio": "call.wav", "channel": 2}, "since its file has 2 channel"),
+        ({"audio": "call.wav", "channel": "left"}, "since channel is 'left'"),
+    ],
+)
+def test_an_override_is_offered_only_if_it_reads_the_row(root, call, cells, message):
     table(root, "m.jsonl", text="a", **cells)
-    for _ in range(2):
-        caplog.clear()
-        assert heard(root, "m.jsonl") == call.mean(axis=1).tolist()
-        warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
-        assert [warning in message for message in warnings] == [True] * bool(warning)
+    said = refusal(root, "m.jsonl")
+    assert message in said and ("+data.manifest.columns" in said) == ("columns" in message)
+    assert heard(root, "m.jsonl", manifest=pasted(said.splitlines()[-1])) == call.mean(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"channel": "BBC One"},
+        {"offset": 0},
+        {"start_time": "2020-01-02 10:30"},
+        {"from": "Ann", "to": "Bo"},
+        {"vad": []},
+        # The clip was cut from a longer recording.
+        {"begin_time": 61.5, "end_time": 63.5},
+    ],
+)
+def test_a_field_that_cannot_change_the_audio_is_only_a_column(root, call, cells):
+    table(root, "m.jsonl", audio="call.wav", text="a", **cells)
+    assert heard(root, "m.jsonl") == call.mean(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "first", "last", "channel"),
+    [({"channel": 1}, 0, None, 1), ({"start": 0.5, "end": 1}, 8000, 16000, None)],
+)
+def test_embedded_audio_is_a_clip_unless_its_fields_choose_a_part(root, call, cells, first, last, channel):
+    row = {"audio": {"bytes": (root / "call.wav").read_bytes(), "path": None}, "text": "a"}
+    to_use = refusal(root, records(root, "m.parquet", row | cells)).splitlines()[0]
+    samples = call.mean(axis=1) if channel is None else call[:, channel]
+    assert heard(root, "m.parquet", manifest=pasted(to_use)) == samples[first:last].tolist()
+    clip = records(root, "clip.parquet", row | {"start": 61500, "end": 63500})
+    assert heard(root, clip) == call.mean(axis=1).tolist()
 
 
 @pytest.mark.parametrize("name", ["m.csv", "m.jsonl"])
+def test_an_end_may_be_mapped_alone_and_a_standard_column_may_be_ignored(root, call, name):
+    table(root, name, file_name="call.wav", text="a", until=0.5)
+    assert heard(root, name, manifest={"columns": {"end": "until"}}) == call[:8000].mean(axis=1).tolist()
+    table(root, name, audio="call.wav", text="a", start=0.5, end=1)
+    assert heard(root, name) == call[8000:16000].mean(axis=1).tolist()
+    assert heard(root, name, manifest={"ignore": ["start", "end"]}) == call.mean(axis=1).tolist()
+
+
+def texts(root, name, **options):
+    return [row.text for row in served(root, name, **options)]
+
+
 @pytest.mark.parametrize(
-    ("cells", "ours", "field"),
+    ("name", "audio", "other"),
     [
-        ({"audio": "call.wav", "end_time": 1.5}, "end", "end_time"),
-        ({"file_name": "call.wav", "end": 1.5}, "end", "end"),
-        ({"file_name": "call.wav", "duration": 1.0}, "duration", "duration"),
+        *((name, "audio", "normalized_text") for name in ("m.csv", "m.jsonl", "m.parquet")),
+        ("m.csv", "file_name", "transcription"),
+        ("m.jsonl", "audio_filepath", "answer"),
     ],
 )
-def test_a_start_that_is_mapped_without_its_end_is_warned_of(root, call, caplog, name, cells, ours, field):
-    table(root, name, text="a", start_time=0.5, **cells)
-    columns, mean = {"start": "start_time"}, call.mean(axis=1).tolist()
-    assert heard(root, name, manifest={"columns": columns}) == mean[8000:]
-    assert f"+data.manifest.columns.{ours}={field}." in caplog.text
-    caplog.clear()
-    assert heard(root, name, manifest={"columns": columns | {ours: field}}) == mean[8000:24000]
-    assert "not used" not in caplog.text
+def test_the_user_chooses_between_two_texts(root, call, name, audio, other):
+    same = {"id": "u", audio: "call.wav", "text": "a", other: "a"}
+    assert texts(root, records(root, name, same)) == ["a"]
+    records(root, name, same, same | {"id": "v", "text": "b 1", other: "b one"})
+    choices = refusal(root, name).split(" or ")
+    assert [texts(root, name, manifest=pasted(choice))[1] for choice in choices] == ["b 1", "b one"]
+    assert len(AudioDataModule(root=root, train=name, cache_dir=root / "cache").batch_at()) == 2
+
+
+def test_nemos_normalized_text_is_a_rival_only_in_synthesis(root, call):
+    table(root, "m.jsonl", audio_filepath="call.wav", text="b 1", normalized_text="b one")
+    assert texts(root, "m.jsonl") == ["b 1"]
+    with pytest.raises(DataError, match=r"columns\.text=normalized_text"):
+        TextToSpeechDataModule(root=root, train="m.jsonl", cache_dir=root / "cache").batch_at()
+
+
+def test_a_mapping_may_be_for_only_some_manifests_unless_it_passes_over_their_column(root, call):
+    sound(root / "b.wav", 1)
+    table(root, "plain.jsonl", audio_filepath="b.wav", text="b")
+    options = {"val": "plain.jsonl", "manifest": {"columns": {"text": "said"}}}
+    supplied = module(root, train=table(root, "m.csv", audio="call.wav", said="a"), **options)
+    assert only_batch(supplied.val_dataloader()).texts == ["b"]
+    replaced = module(root, train=table(root, "n.csv", audio="call.wav", text="c", said="a"), **options)
+    with pytest.raises(DataError, match=r"plain\.jsonl has no column 'said'"):
+        replaced.val_dataloader()
+
+
+def test_a_mistyped_audio_column_is_refused(root, call):
+    table(root, "m.jsonl", audio_filepath="call.wav", noisy="other.wav", text="a")
+    assert "Did you mean 'noisy'?" in refusal(root, "m.jsonl", manifest={"columns": {"audio": "nosy"}})
+
+
+def test_a_record_that_lacks_the_mapped_field_does_not_take_another(root, call):
+    row = {"audio_filepath": "call.wav", "text": "heard"}
+    write(root / "m.jsonl", row | {"translation": "a"}, row)
+    columns = {"text": "translation"}
+    said = refusal(root, "m.jsonl", manifest={"columns": columns})
+    assert "id 'call#2': it has no translation" in said
+    assert texts(root, "m.jsonl", manifest=pasted(said) | {"columns": columns}, on_error="skip") == ["a"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", ["m.jsonl", "list.json", "arrow"])
+def test_a_mapping_reaches_into_nested_records(root, call, name, count):
+    rows = [{"source": {"Path": "call.wav", "at": {"s": n}}, "target": {"text": f"t{n}"}} for n in range(count)]
+    write(root / "m.jsonl", *rows)
+    write(root / "list.json", json.dumps(rows, indent=1))
+    source = pa.Table.from_pylist(rows) if name == "arrow" else name
+    columns = {"audio": "source.Path", "text": "target.text", "start": "source.at.s"}
+    found = served(root, source, manifest={"columns": columns})
+    assert [(row.text, len(row.samples)) for row in found] == [("t0", 32000), ("t1", 16000)][:count]
+
+
+def test_a_mapping_reaches_into_lists_and_an_error_offers_it(root, call):
+    write(root / "m.jsonl", {"audios": ["call.wav"], "reply": {"text": "one"}, "speech_length": 9, "text_length": 2})
+    options = pasted(refusal(root, "m.jsonl").splitlines()[0])
+    assert options["columns"] == {"audio": "audios.0", "text": "reply.text"}
+    assert texts(root, "m.jsonl", manifest=options) == ["one"]
+
+
+def test_times_beside_a_nested_path_count_too(root, call):
+    write(root / "m.jsonl", {"clip": {"path": "call.wav", "start": 1}, "text": "a"})
+    assert "columns.start=clip.start" in refusal(root, "m.jsonl", manifest={"columns": {"audio": "clip.path"}})
+
+
+def test_training_needs_some_text(root, call):
+    sound(root / "b.wav", 1)
+    table(root, "noise.csv", audio="call.wav", text=" ")
+    table(root, "speech.csv", audio="b.wav", text="a")
+    mixed = module(root, train=["noise.csv", "speech.csv"], mixing={"alpha": 1})
+    assert sorted(text for batch in mixed.train_dataloader() for text in batch.texts) == ["", "a"]
+    with pytest.raises(DataError, match="empty in every training row"):
+        module(root, train="noise.csv", tokenizer=mixed.tokenizer).batch_at()
+
+
+@pytest.mark.parametrize("labels", [(["dog", "music"], ["car"]), ("dog", ["car"]), (0.5, 1.5)])
+def test_labels_that_are_not_classes_do_not_give_way_to_speakers(root, call, labels):
+    write(root / "m.jsonl", *({"audio": "call.wav", "speaker": "s", "label": label} for label in labels))
+    options = {"root": root, "train": "m.jsonl", "cache_dir": root / "cache"}
+    with pytest.raises(DataError, match="which is not one class"):
+        AudioDataModule(**options).batch_at()
+    batch = AudioDataModule(**options, label=None, extras=["label"]).batch_at()
+    assert batch.extras["label"][batch.rows.argmax()] == labels[1]
+
+
+@pytest.mark.parametrize("form", ["lists", "text", "files"])
+def test_a_synthesis_manifest_of_audio_gives_its_durations_pitch_and_energy(root, form):
+    sound(root / "a.wav", 0, 256 * 10)
+    arrays = {"durations": [3, 4, 4], "pitch": [100.5, 0, 120], "energy": list(range(11))}
+    for field, values in arrays.items():
+        np.save(root / f"{field}.npy", values)
+    cells = {
+        "lists": arrays,
+        "text": {field: " ".join(map(str, values)) for field, values in arrays.items()},
+        "files": {field: f"{field}.npy" for field in arrays},
+    }[form]
+    name = table(root, "m.jsonl" if form == "lists" else "m.csv", audio="a.wav", text="x", phones="a b c", **cells)
+    options = {"root": root, "train": name, "sample_rate": 16000, "cache_dir": root / "cache"}
+    batch = TextToSpeechDataModule(**options).batch_at()
+    assert {field: getattr(batch, field)[0].tolist() for field in arrays} == arrays
+    assert TextToSpeechDataModule(**options, manifest={"ignore": ["pitch"]}).batch_at().pitch is None
+
+
+def test_durations_in_seconds_are_refused_and_a_mean_pitch_is_no_contour(root):
+    sound(root / "a.wav", 0, 256 * 3)
+    options = {"root": root, "train": "m.jsonl", "sample_rate": 16000, "cache_dir": root / "cache"}
+    table(root, "m.jsonl", audio="a.wav", text="ab", durations=[1.5, 2.5])
+    with pytest.raises(DataError, match="not in seconds"):
+        TextToSpeechDataModule(**options).batch_at()
+    table(root, "m.jsonl", audio="a.wav", text="ab", pitch=180.5, energy="very low")
+    batch = TextToSpeechDataModule(**options).batch_at()
+    assert batch.pitch is None and batch.energy is None
 
 
 def test_wenets_list_is_not_taken_for_speechbrains(root, call):

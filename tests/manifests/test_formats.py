@@ -201,7 +201,7 @@ def test_a_span_may_be_given_by_its_end(read, content, columns):
 
 
 def test_a_mapped_field_that_no_json_row_has_is_refused(read):
-    with pytest.raises(DataError, match="no row has 'sayd'"):
+    with pytest.raises(DataError, match="has no column 'sayd'"):
         read("m.jsonl", [{"audio": "a.wav", "text": "x", "said": "y"}], manifest={"columns": {"text": "sayd"}})
 
 
@@ -213,11 +213,10 @@ def test_a_mapped_field_that_no_json_row_has_is_refused(read):
         ("m.json", [{"audio_filepath": "a.wav", "text": "x", "As Said": "y"}]),
     ],
 )
-def test_a_mapped_column_that_a_known_format_lacks_is_reported(read, caplog, name, content):
+def test_a_mapped_column_that_a_known_format_lacks_is_refused(read, name, content):
     assert read(name, content, manifest={"columns": {"text": "as said"}})[0][1] == "y"
-    assert "has no column" not in caplog.text
-    assert read(name, content, manifest={"columns": {"text": "as sayd"}})[0][1] == "x"
-    assert caplog.text.count(f"{name} has no column 'as sayd'") == 1
+    with pytest.raises(DataError, match=f"{name} has no column 'as sayd'"):
+        read(name, content, manifest={"columns": {"text": "as sayd"}})
 
 
 def test_json_fields_that_became_ours_can_be_asked_for_and_are_stored_once(read, tmp_path):
@@ -232,7 +231,12 @@ def test_json_fields_that_became_ours_can_be_asked_for_and_are_stored_once(read,
     draws = np.concatenate(list(data.plan())).tolist()
     assert draws.count(0) > draws.count(1)
 
-    read("n.jsonl", [{"audio": "a.wav", "sentence": "A.", "transcription": "y"}], extras=["sentence", "transcription"])
+    read(
+        "n.jsonl",
+        [{"audio": "a.wav", "sentence": "A.", "transcription": "y"}],
+        extras=["sentence", "transcription"],
+        manifest={"ignore": ["transcription"]},
+    )
     assert read.batch.extras == {"sentence": ["A."], "transcription": ["y"]}
     table = read_speech_manifest(Cache(tmp_path / "cache"), "n", tmp_path / "n.jsonl", Manifest(), True, None)
     assert sorted(table.columns) == ["audio", "extra:transcription", "id", "text"]

@@ -80,6 +80,13 @@ def test_text_under_another_name_gets_an_override_too(root, name):
         ("m.csv", b"", "is empty"),
         ("m.jsonl", b"[1, 2]\n", "record 1: this is not a JSON object"),
         ("m.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+        ("m.jsonl", b'{"speech_length": 98, "file_id": "a"}', r"None of them holds a path.*audio=NAME"),
+        ("m.csv", b"noisy,clean\na.wav,b.wav\n", r"Choose its audio with .*=noisy or .*=clean"),
+        ("words.ctm", b";; a comment\ntalk 1 0.5 0.25 one\n", "is a CTM"),
+        ("words.txt", b"talk A 0.50 0.25 one 0.9\ntalk A 0.75 0.25 two 1.0\n", "is a CTM"),
+        ("turns.rttm", b"SPEAKER talk 1 0.5 2 <NA> <NA> ann <NA> <NA>\n", "is an RTTM"),
+        ("input_cfg.yaml", b"- type: nemo\n  manifest_filepath: a.json\n  weight: 1\n", "is NeMo's input_cfg"),
+        ("blend.yaml", b"input_cfg:\n- type: group\n", "is NeMo's input_cfg"),
         ("m.yaml", b"sample_rate: 16000\n", "not a list of MuST-C segments"),
     ],
 )

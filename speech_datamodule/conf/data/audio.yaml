@@ -6,11 +6,12 @@ defaults:
   - _self_
   - features: waveform
   - normalize: auto
-  - augment: none
+  - augment: null
 
 _target_: speech_datamodule.AudioDataModule
 
 features_on_device: false
+augment: null
 transforms: null
 split_transforms: {}
 

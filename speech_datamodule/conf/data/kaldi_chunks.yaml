@@ -5,11 +5,12 @@ defaults:
   - _self_
   - features: fbank
   - normalize: auto
-  - augment: none
+  - augment: null
 
 _target_: speech_datamodule.KaldiChunkDataModule
 
 features_on_device: false
+augment: null
 transforms: null
 split_transforms: {}
 

@@ -8,11 +8,12 @@ defaults:
   - _self_
   - features: fbank
   - normalize: auto
-  - augment: none
+  - augment: null
 
 _target_: speech_datamodule.SpeechToTextDataModule
 
 features_on_device: false
+augment: null
 transforms: null
 split_transforms: {}
 

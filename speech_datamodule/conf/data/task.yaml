@@ -7,7 +7,7 @@ defaults:
   - _self_
   - features: fbank
   - normalize: auto
-  - augment: none
+  - augment: null
 
 _target_: speech_datamodule.TaskDataModule
 
@@ -15,5 +15,6 @@ _target_: speech_datamodule.TaskDataModule
 task:
   _target_: null
 
+augment: null
 transforms: null
 split_transforms: {}

@@ -21,6 +21,13 @@ def number_classes(corpus: Corpus, header: str) -> dict[str, int]:
     return {name: number for number, name in enumerate(ordered)}
 
 
+def require_one_class(table: Table) -> None:
+    """Refuses a field `label` of lists or scores, which the reader has kept apart from the classes."""
+    is_mapped = any(column == "label" and field != "label" for field, column in table.facts.origins.items())
+    if (table.column_for("label") or "").startswith("json:") and not is_mapped:
+        labels_in(table, "label")
+
+
 def _label_column(table: Table, header: str) -> str:
     return "label" if header == "auto" else table.column_for(header) or ""
 

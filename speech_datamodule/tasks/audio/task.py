@@ -27,7 +27,7 @@ from speech_datamodule.storage.sources import as_float
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
-from speech_datamodule.tasks.audio.labels import RowLabels, number_classes
+from speech_datamodule.tasks.audio.labels import RowLabels, number_classes, require_one_class
 from speech_datamodule.tasks.built_in import FrontEndTask
 
 
@@ -74,6 +74,8 @@ class AudioTask(FrontEndTask):
         for table in corpus.tables:
             for name in (*self._columns, *([self._frame_column] if self._cutter and self._frame_column else [])):
                 table.require_column(name)
+            if self._label == "auto" and "label" not in split.engine.run.extras and not split.is_only_predicted:
+                require_one_class(table)
         labels = RowLabels(corpus, self._label, split.assets["labels"]) if self._label else None
         self._labels = labels if labels and labels.has_any else None
         unknown = RowLabels(split.kept.corpus, self._label, split.assets["labels"]).unknown if self._label else []

@@ -148,6 +148,6 @@ class SpeechToTextDataModule(FrontEndDataModule):
 
 
 def _make_engine(settings: Settings) -> Engine:
-    reader = SpeechReader(settings, settings.convert("features", extractor_from))
+    reader = SpeechReader(settings, settings.convert("features", extractor_from), needs_text=True)
     front_end = FrontEnd(settings, reader)
     return Engine(settings, reader, SpeechToText(settings), front_end, asset_sources=("tokenizer", "speakers"))

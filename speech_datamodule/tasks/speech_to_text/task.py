@@ -17,6 +17,7 @@ from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
 from speech_datamodule.manifests.labels import read_name_list
+from speech_datamodule.manifests.mapping import problem_of_empty_texts
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import PathLike
 from speech_datamodule.rng import Draw
@@ -169,6 +170,7 @@ class SpeechToText(FrontEndTask):
         engine, limits = split.engine, split.engine.run.filter
         for table in split.corpus.tables:
             require_text(table)
+        split.refuse_training(problem_of_empty_texts(split.corpus))
         split.refuse_training(self._slip_in_prompt(split))
         rules, tokens = split.filter_rules(), None
         if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:

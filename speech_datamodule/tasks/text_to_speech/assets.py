@@ -155,6 +155,7 @@ class SynthesisAssets:
         return Synthesis(
             rows=reader.rows(corpus),
             makers=makers,
+            aligned=list(map(reader.aligned_columns, corpus.tables)),
             tokens=reader.tokens,
             spectrogram=reader.spectrogram,
             hop_length=reader.hop_length,

@@ -15,12 +15,13 @@ from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.errors import RowError
 from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.manifests.mapping import require_one_text
 from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.manifests.sentences import read_sentences
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.settings import Settings
-from speech_datamodule.source import Source
-from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave, record_of
+from speech_datamodule.source import Manifest, Source
+from speech_datamodule.tasks.text_to_speech.records import Tokens, aligned_columns, read_wave, record_of, token_column
 from speech_datamodule.tasks.text_to_speech.utterances import read_array
 
 _USUAL_HOP = 256
@@ -53,14 +54,14 @@ class SynthesisReader(SpeechReader):
     def layout(self) -> dict[str, int]:
         return self.store.asset("layout", self._measure_layout)
 
-    def tables_of(self, key: str) -> list[Table]:
-        table = self.table(key)
-        if table.facts.headers.get("text") == "text" and ":" in (table.column_for("normalized_text") or ""):
-            self.store.tell(
-                f"{table.manifest} has both text and normalized_text, and text is used. NeMo's synthesis models use "
-                "normalized_text; to do the same, set +data.manifest.columns.text=normalized_text."
-            )
-        return [table]
+    def require_clear_text(self, table: Table, options: Manifest) -> None:
+        if not token_column(table, self.tokens):
+            require_one_text(table, options, is_for_synthesis=True)
+
+    def aligned_columns(self, table: Table) -> dict[str, str]:
+        # A table of only the rows that are kept has a longer key than its source's.
+        key = max((key for key in self.sources if table.key.startswith(key)), key=len)
+        return aligned_columns(table, self._options(key).ignore)
 
     def whole_table(self, key: str) -> Table:
         source = self.sources[key]
@@ -95,6 +96,10 @@ class SynthesisReader(SpeechReader):
             return total.hexdigest()[:24]
 
         columns = super().column_digests(table, names)
+        for field, column in self.aligned_columns(table).items():
+            # Paths are left out, so that a corpus can be moved.
+            if not str(table.value(column, 0)).endswith(".npy"):
+                columns[field] = table.column_digest(column, self.store.cache)
         if table.facts.synthesis_stage:
             columns["durations or arrays"] = self.store.cache.value(
                 "digest", [table.cached.name, "records"], of_records

@@ -2,15 +2,19 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.spectrogram import Spectrogram
+from speech_datamodule.manifests.blocks import first_where
+from speech_datamodule.manifests.delimited import plain_name
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.rng import Draw
 from speech_datamodule.storage.locations import Locator
@@ -19,12 +23,46 @@ from speech_datamodule.tasks.text_to_speech.utterances import UtteranceMaker, re
 
 Tokens = str | Callable[[str], Sequence[str] | Sequence[int]]
 
+_ARRAY = r"^\s*\[|\.npy|\d(\s+|,\s*[-+]?[\d.]+,|,\s+)\s*[-+]?\d"
+
+
+def token_column(table: Table, tokens: Tokens) -> str | None:
+    """Returns the column that lists each row's tokens, or None if they are made from its text."""
+    if not isinstance(tokens, str):
+        return None
+    return table.column_for("phones" if tokens == "auto" else tokens)
+
+
+def aligned_columns(table: Table, ignored: Sequence[str]) -> dict[str, str]:
+    """Returns the columns of a manifest of audio that hold its durations, pitch, energy and speaker embeddings."""
+    if table.facts.synthesis_stage or table.facts.is_text_only:
+        return {}
+    columns = {}
+    for field in ("durations", "pitch", "energy", "spk_emb"):
+        column = table.column_for(field)
+        if not column or ":" not in column or field in map(plain_name, ignored):
+            continue
+        # A mean pitch, or a word such as "high", only describes the row.
+        if first_where(table.columns[column], lambda some: pc.match_substring_regex(some, _ARRAY)) is not None:
+            columns[field] = column
+    return columns
+
+
+def _array_in(cell: Any, field: str) -> Any:
+    """Returns a path as it is, and numbers as a list. In a table they are text, such as `3 4` or `[3, 4]`."""
+    if not isinstance(cell, str) or ".npy" in cell:
+        return cell
+    try:
+        return [float(number) for number in re.split(r"[\s,]+", cell.strip(" []"))]
+    except ValueError:
+        raise RowError(f"its {field} is not a .npy file or a list of numbers. Fix the row.") from None
+
 
 def record_of(table: Table, index: int, tokens: Tokens) -> dict[str, Any]:
     """Returns a row of PaddleSpeech's metadata as it was written, or any other row in the form of raw metadata."""
     if table.facts.synthesis_stage:
         return json.loads(table.value("extra:record", index))
-    column = table.column_for("phones" if tokens == "auto" else tokens) if isinstance(tokens, str) else None
+    column = token_column(table, tokens)
     if not column and not (table.has("text") and (callable(tokens) or tokens in ("auto", "characters"))):
         raise SettingsError(
             f"{table.manifest} has no column for data.tokens={tokens}. Add the column, or change data.tokens."
@@ -57,6 +95,8 @@ class Synthesis:
 
     rows: SpeechRows
     makers: Sequence[UtteranceMaker]
+    # What `aligned_columns` gives for each table.
+    aligned: Sequence[Mapping[str, str]]
     tokens: Tokens
     spectrogram: Spectrogram
     hop_length: int
@@ -64,7 +104,13 @@ class Synthesis:
     def raw(self, row: int) -> tuple[dict[str, Any], np.ndarray, np.ndarray | None]:
         """Returns the record, its features before normalising, and the waveform if they were computed from it."""
         number, index = self.rows.corpus.locate(row)
-        record = record_of(self.rows.corpus.tables[number], index, self.tokens)
+        table = self.rows.corpus.tables[number]
+        record = record_of(table, index, self.tokens)
+        for field, column in self.aligned[number].items():
+            cell = table.value(column, index)
+            if cell in (None, ""):
+                raise RowError(f"it has no {field}, though other rows do. Fill it in.")
+            record[field] = _array_in(cell, field)
         if "feats" in record:
             return record, self.makers[number].features(record), None
         samples = as_float(self.rows.read(row))

@@ -147,17 +147,22 @@ class UtteranceMaker:
                 )
             return np.pad(values[: len(features)], (0, max(0, len(features) - len(values))), mode="edge")
 
-        durations = spread(_fitted(record["durations"], len(phones), len(features))) if "durations" in record else None
+        durations = None
+        if "durations" in record:
+            written = self.array(record["durations"], "durations").reshape(-1)
+            durations = spread(_fitted(written, len(phones), len(features)))
         return Utterance(tokens, scaled("feats", features), speaker, durations, contour("pitch"), contour("energy"))
 
 
-def _fitted(written: Sequence[int], phones: int, frames: int) -> np.ndarray:
+def _fitted(written: np.ndarray, phones: int, frames: int) -> np.ndarray:
     """Returns the durations, adjusted at the end so that they sum to `frames`."""
-    durations = np.array(written, dtype=np.int64)
+    durations = written.astype(np.int64)
+    if (durations != written).any():
+        raise RowError("its durations are not whole numbers. Give each in frames, and not in seconds.")
     if len(durations) != phones or durations.min() < 0 or abs(durations.sum() - frames) > _TOLERATED_FRAMES:
         raise RowError(
             f"its {len(durations)} durations sum to {durations.sum()}, but it has {phones} phones and {frames} "
-            f"frames. Align it again."
+            "frames. Align it again, or set data.hop_length and data.tokens to those of the alignment."
         )
     ends = np.minimum(np.cumsum(durations), frames)
     ends[-1] = frames

@@ -6,6 +6,7 @@ n_frames_unit: auto
 manifest:
   format: auto
   columns: null
+  ignore: []
   quoting: auto
   kaldi_source: auto
   lhotse_source: auto
