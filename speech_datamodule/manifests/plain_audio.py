@@ -1,9 +1,11 @@
 """Audio with no manifest: a file, a list of files, a pattern or a folder tree. Transcripts may be beside it."""
 
+import contextlib
+import functools
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,6 +22,7 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.storage.sounds.opening import starts_as_sound
 from speech_datamodule.textfile import filled_lines, reading
 
 _NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folder1"]}
@@ -27,6 +30,12 @@ _NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folde
 _TRANSCRIPTS = (".normalized.txt", ".txt", ".lab", ".TXT", ".LAB")
 _NO_TRANSCRIPT = "it has no .txt or .lab beside it, though other files do. Add one"
 _MANIFESTS = (".csv", ".tsv", ".json", ".jsonl", ".scp", ".parquet", ".stm", "transcripts.txt")
+_NOT_DECODED = (".ac3", ".ape", ".avi", ".flv", ".gsm", ".mpc", ".mpg", ".pcm", ".shn", ".spx", ".tta", ".wv")
+# Corpora have one of these for each clip, and opening them all would slow a start. The last are copies of audio.
+_NOT_OPENED = (
+    *(*_MANIFESTS, *_NOT_DECODED, ".txt", ".lab", ".textgrid", ".phn", ".wrd", ".npy", ".npz", ".pt", ".jpg", ".png"),
+    *(".bak", ".orig", ".part", ".crdownload", ".tmp", "~"),
+)
 _LASTING_ERRORS = (FileNotFoundError, IsADirectoryError)
 _TIMED_LINE = re.compile(r"\d+(\.\d+)?\s+\d+(\.\d+)?\s+\S.*")
 # TIMIT starts each transcript with its first and last sample.
@@ -56,14 +65,16 @@ def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> T
             folder = fixed_part(path)
             matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
             found = [match for match in matches if os.path.isfile(os.path.join(folder, match))]
-    ids, notes = audio_among(path, found, is_folder=bool(listed))
+    ids, notes = audio_among(path, found, is_folder=bool(listed), is_sound=functools.partial(_is_sound, folder))
     files = [(file, os.path.join(folder, file)) for file in ids]
     return read_audio_files(cache, name, path, files, options, listed=listed, notes=notes, has_folders=True)
 
 
-def audio_among(path: Path | str, found: Sequence[str], *, is_folder: bool) -> tuple[list[str], list[str]]:
+def audio_among(
+    path: Path | str, found: Sequence[str], *, is_folder: bool, is_sound: Callable[[str], bool] = is_named_as_sound
+) -> tuple[list[str], list[str]]:
     """Returns the audio among the files of a folder or a pattern, and warnings about the other files."""
-    ids, notes, last = sorted(set(filter(is_named_as_sound, found))), [], Path(path).name
+    ids, notes, last = sorted(set(filter(is_sound, found))), [], Path(path).name
     if not ids:
         raise ManifestError(
             f"{path} holds no audio files, and has none of the layouts that docs/formats.md lists. "
@@ -76,7 +87,20 @@ def audio_among(path: Path | str, found: Sequence[str], *, is_folder: bool) -> t
         )
     if is_folder and (manifests := sorted(file for file in found if file.lower().endswith(_MANIFESTS))):
         notes.append(f"is read as plain audio, without {name_some(manifests, most=3)}. To use a manifest, name it.")
+    if others := sorted(file for file in found if file.lower().endswith(_NOT_DECODED)):
+        notes.append(f"is read without {name_some(others, most=3)}, which we cannot decode. Convert them to FLAC.")
     return ids, notes
+
+
+def _is_sound(folder: Path, file: str) -> bool:
+    if is_named_as_sound(file):
+        return True
+    path = os.path.join(folder, file)
+    if file.lower().endswith(_NOT_OPENED) or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(PermissionError), open(path, "rb") as opened:
+        return starts_as_sound(opened.read(64))
+    return False
 
 
 def read_audio_files(

@@ -35,6 +35,9 @@ _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]/]*:[^\[\]/]*)\])?", r
 _SOUND_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".aiff", ".aif", ".au"),
     *(".oga", ".caf", ".w64", ".rf64", ".nist", ".wv1", ".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"),
+    *(".wave", ".bwf", ".aifc", ".snd", ".wv2", ".mp2", ".mpga", ".ogv", ".adts", ".awb", ".voc", ".ircam", ".paf"),
+    *(".mka", ".mkv", ".weba", ".mov", ".m4b", ".m4r", ".m4v", ".3gp", ".3g2", ".3gpp", ".3ga", ".asf", ".wmv"),
+    *(".avr", ".pvf", ".svx", ".8svx"),
 )
 # The same as a pattern, for whole columns.
 SOUND_NAME = f"({'|'.join(map(re.escape, _SOUND_SUFFIXES))})" + r"(\?\S*)?$"

@@ -13,6 +13,8 @@ from speech_datamodule.storage.blob import require_array_size
 Channels = int | list[int] | None
 
 _CANCELLED_SHARE, _FAINT_POWER, _FEWEST_COMPARED = 0.05, 1e-7, 256
+# Mixtures and float recorders go a little past 1. This is 24 dB past it, and well below any scale of whole numbers.
+_MOST_AMPLITUDE = 16
 
 
 class Opened:
@@ -86,3 +88,16 @@ def require_finite(values: np.ndarray) -> np.ndarray:
     if not native.all_finite(values):
         raise RowError("it holds NaN or infinity. Make the file again")
     return values
+
+
+def require_audible(samples: np.ndarray) -> np.ndarray:
+    """Refuses float samples that are not finite, or that are on another scale than -1 to 1."""
+    peak = max(samples.max(initial=0), -samples.min(initial=0))
+    # NaN fails this comparison too.
+    if not peak <= _MOST_AMPLITUDE:
+        require_finite(samples)
+        raise RowError(
+            f"its samples reach {peak:,.0f}, where full scale is 1. If they are on the 16-bit scale, make it again "
+            "with ffmpeg -i IN -af volume=1/32768 OUT.flac"
+        )
+    return samples

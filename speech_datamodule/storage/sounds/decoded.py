@@ -12,10 +12,11 @@ from speech_datamodule.errors import RowError
 from speech_datamodule.limits import MAX_CLIP_SECONDS
 from speech_datamodule.memory import recycled
 from speech_datamodule.storage.blob import require_array_size
-from speech_datamodule.storage.sources import Sound, require_finite, select_channels
+from speech_datamodule.storage.sources import Sound, require_audible, select_channels
 
 _SYSTEM_ERROR = 2
 _UNKNOWN_LENGTH = 2**62
+_FLOAT_KINDS = ("FLOAT", "DOUBLE", "VORBIS")
 # A longer read first proves that its last sample exists, so a damaged header cannot make us allocate.
 TRUSTED_VALUES = 1 << 24
 
@@ -48,7 +49,7 @@ class DecodedSound(Sound):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._whole is not None:
-            return select_channels(self._whole[start:stop], self.channels)
+            return self._checked(select_channels(self._whole[start:stop], self.channels))
         values = (stop - start) * self._decoder.channels
         require_array_size(4 * values)
         if values > TRUSTED_VALUES:
@@ -57,7 +58,7 @@ class DecodedSound(Sound):
         samples = select_channels(self.decode(first, stop - first)[start - first :], self.channels)
         if len(samples) < stop - start:
             raise RowError(f"it ends after {start + len(samples):,} of {self.sample_count:,} samples. Copy it again")
-        return require_finite(samples) if self._decoder.subtype in ("FLOAT", "DOUBLE") else samples
+        return self._checked(samples)
 
     def close(self) -> None:
         self._decoder.close()
@@ -73,6 +74,9 @@ class DecodedSound(Sound):
             raise RowError(f"it is cut short or damaged ({_cause(error)}). Copy it again") from error
         self._position = start + len(samples)
         return samples
+
+    def _checked(self, samples: np.ndarray) -> np.ndarray:
+        return require_audible(samples) if self._decoder.subtype in _FLOAT_KINDS else samples
 
     def _read_to_end(self) -> np.ndarray:
         blocks = [self.decode(0, 1 << 16)]

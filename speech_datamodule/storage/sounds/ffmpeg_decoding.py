@@ -10,7 +10,7 @@ import numpy as np
 from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.limits import MAX_CLIP_SECONDS
 from speech_datamodule.storage.blob import Blob, require_array_size
-from speech_datamodule.storage.sources import require_finite
+from speech_datamodule.storage.sources import require_audible
 
 # Times are rounded, codecs have delays, and a recorder's two clocks drift apart.
 _TOLERATED_SECONDS, _TOLERATED_DRIFT = 0.25, 0.001
@@ -96,7 +96,7 @@ def dequeued(queue: Any, channels: int) -> np.ndarray:
     if values.dtype == np.uint8:
         return (values.astype(np.int16) - 128) << 8
     if values.dtype.kind == "f":
-        return require_finite(np.ascontiguousarray(values, np.float32))
+        return require_audible(np.ascontiguousarray(values, np.float32))
     return values if values.dtype == np.int16 else (values / 2 ** (8 * values.itemsize - 1)).astype(np.float32)
 
 

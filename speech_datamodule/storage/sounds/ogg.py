@@ -1,4 +1,4 @@
-"""Ogg Opus and Ogg Vorbis. Every page is checked once, since decoders skip a damaged one and stop at a join."""
+"""Opus, Vorbis and FLAC in Ogg. Every page is checked once, since decoders skip a damaged one and stop at a join."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,13 +8,14 @@ import numpy as np
 
 from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, MemoryBlob, PartBlob
-from speech_datamodule.storage.sounds import opus
+from speech_datamodule.storage.sounds import ogg_flac, opus, vorbis
 from speech_datamodule.storage.sounds.decoded import DecodedSound
 from speech_datamodule.storage.sounds.ogg_pages import Page, links, stream_size
 from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
 from speech_datamodule.storage.sources import Sound
 
 _MOST_LINKS = 1000
+_OPUS_MARK = b"OpusHead"
 
 
 def open_ogg(blob: Blob, indexes: SeekIndexes) -> Sound:
@@ -34,26 +35,48 @@ def _make_index(found: list[list[Page]]) -> SeekIndex:
     facts, rows = [], list[list[int]]()
     for pages in found:
         link: dict[str, Any] = {"start": pages[0].start, "stop": pages[-1].stop}
+        stream = _audio_stream(pages)
         # libsndfile's seeks into the last page miss by its padding.
-        granules = [0, 0, 0, *(page.granule for page in pages if page.granule > 0)]
+        granules = [0, 0, 0, *(page.granule for page in stream if page.granule > 0)]
         link["unsought"] = granules[-1] - granules[-3]
-        if head := next((page for page in pages if page.body.startswith(b"OpusHead")), None):
-            described, entries = opus.describe([page for page in pages if page.serial == head.serial])
-            link |= {"opus": described, "rows": [len(rows), len(rows) + len(entries)]}
-            rows += entries
+        entries: list[Any] = []
+        if stream[0].body.startswith(_OPUS_MARK):
+            link["opus"], entries = opus.describe(stream)
+        elif stream[0].body.startswith(ogg_flac.MARK):
+            link["flac"], entries = ogg_flac.describe(stream)
+        elif len(stream) < len(pages) or vorbis.shared_page(stream):
+            link["rewritten"] = stream[0].serial
+        link["rows"] = [len(rows), len(rows) + len(entries)]
+        rows += entries
         facts.append(link)
     return SeekIndex({"links": facts}, np.array(rows, np.int64).reshape(-1, 2))
+
+
+def _audio_stream(pages: list[Page]) -> list[Page]:
+    """Returns the pages of the audio, without those of a video or an index."""
+    firsts = itertools.takewhile(lambda page: page.starts_stream, pages)
+    serials = [page.serial for page in firsts if page.body.startswith((_OPUS_MARK, vorbis.MARK, ogg_flac.MARK))]
+    if len(serials) != 1:
+        raise RowError(
+            f"it is Ogg with {len(serials)} audio tracks of Opus, Vorbis or FLAC. Make a file with one, as in "
+            "ffmpeg -i IN -map 0:a:0 OUT.flac"
+        )
+    return [page for page in pages if page.serial == serials[0]]
 
 
 def _open(blob: Blob, index: SeekIndex) -> Sound:
     def open_link(link: dict[str, Any]) -> Sound:
         if "opus" in link and opus.library():
             return opus.OpusSound(blob, link["opus"], index.rows[slice(*link["rows"])])
+        if "flac" in link:
+            return ogg_flac.open_flac(blob, link["flac"], index.rows[slice(*link["rows"])])
         part = (
             blob
             if link["stop"] - link["start"] == blob.size
             else PartBlob(blob, link["start"], link["stop"] - link["start"])
         )
+        if "rewritten" in link:
+            return vorbis.open_rewritten(part, link["rewritten"], link["unsought"])
         return DecodedSound(part.for_decoder(), opus.LEAD_IN_SECONDS * ("opus" in link), link["unsought"])
 
     sounds = list(map(open_link, index.facts["links"]))

@@ -9,7 +9,7 @@ from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
 
 _HEADER = struct.Struct("<4sxBqIIIB")
-_CONTINUES, _STARTS_STREAM, _ENDS_STREAM = 1, 2, 4
+CONTINUES, _STARTS_STREAM, _ENDS_STREAM = 1, 2, 4
 # Ogg's checksum is zlib's with every byte mirrored.
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 # A recording of a live stream has the stream's headers, and then goes on from wherever it had got to.
@@ -29,8 +29,12 @@ class Page(NamedTuple):
     body: bytes
 
     @property
+    def starts_stream(self) -> bool:
+        return bool(self.flags & _STARTS_STREAM)
+
+    @property
     def starts_packet(self) -> bool:
-        return not self.flags & _CONTINUES
+        return not self.flags & CONTINUES
 
 
 def pages(content: bytes) -> Iterator[Page]:
@@ -44,12 +48,34 @@ def pages(content: bytes) -> Iterator[Page]:
         lacing = content[at + _HEADER.size : body]
         if (stop := body + sum(lacing)) > len(content):
             raise RowError("it is cut short, in the middle of an Ogg page. Copy it again")
-        mirrored = (content[at : at + 22] + bytes(4) + content[at + 26 : stop]).translate(_MIRRORED)
-        found = zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF
-        if int.from_bytes(found.to_bytes(4, "little").translate(_MIRRORED), "big") != checksum:
+        if _checksum(content[at : at + 22] + bytes(4) + content[at + 26 : stop]) != checksum:
             raise RowError(f"it is damaged: its Ogg page {number:,} has a wrong checksum. Copy it again")
         yield Page(at, stop, flags, granule, serial, number, lacing, content[body:stop])
         at = stop
+
+
+def _checksum(page: bytes) -> int:
+    found = zlib.crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return int.from_bytes(found.to_bytes(4, "little").translate(_MIRRORED), "big")
+
+
+def split(page: Page, segment: int) -> list[Page]:
+    """Returns a page of headers, and a page that starts with the packet at that segment."""
+    size = sum(page.lacing[:segment])
+    rest = page.lacing[segment:]
+    headers = page._replace(flags=page.flags & CONTINUES, granule=0, lacing=page.lacing[:segment])
+    audio = page._replace(flags=page.flags & _ENDS_STREAM, granule=page.granule if min(rest) < 255 else -1, lacing=rest)
+    return [headers._replace(body=page.body[:size]), audio._replace(body=page.body[size:])]
+
+
+def written(stream: Iterable[Page]) -> bytes:
+    """Returns the pages as a file, numbered anew."""
+    content = bytearray()
+    for number, page in enumerate(stream):
+        header = _HEADER.pack(b"OggS", page.flags, page.granule, page.serial, number, 0, len(page.lacing))
+        whole = header + page.lacing + page.body
+        content += whole[:22] + _checksum(whole).to_bytes(4, "little") + whole[26:]
+    return bytes(content)
 
 
 def links(content: bytes) -> list[list[Page]]:
@@ -57,11 +83,11 @@ def links(content: bytes) -> list[list[Page]]:
     found: list[list[Page]] = []
     latest: dict[int, Page] = {}
     for page in pages(content):
-        if page.flags & _STARTS_STREAM and not (found and found[-1][-1].flags & _STARTS_STREAM):
+        if page.starts_stream and not (found and found[-1][-1].starts_stream):
             found.append([])
             latest = {}
         before = latest.get(page.serial)
-        missed = page.number - before.number - 1 if before else int(not page.flags & _STARTS_STREAM)
+        missed = page.number - before.number - 1 if before else int(not page.starts_stream)
         if missed and not (before and before.granule == 0 and missed >= _LEAST_PAGES_MISSED_LIVE):
             raise RowError(f"it is damaged: Ogg pages are missing or repeated at byte {page.start:,}. Copy it again")
         found[-1].append(page)

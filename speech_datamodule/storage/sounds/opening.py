@@ -1,7 +1,7 @@
 """Chooses a sound's reader by its first bytes."""
 
 from speech_datamodule.errors import RowError
-from speech_datamodule.storage.blob import Blob, PartBlob
+from speech_datamodule.storage.blob import Blob, MemoryBlob, PartBlob
 from speech_datamodule.storage.sounds.containers import demuxer_for
 from speech_datamodule.storage.sounds.decoded import DecodedSound
 from speech_datamodule.storage.sounds.ffmpeg import open_with_ffmpeg
@@ -17,6 +17,15 @@ from speech_datamodule.storage.sources import Sound
 
 _MOST_TAGS = 100
 _MOST_BYTES_BEFORE_MP3 = 1 << 16
+
+
+def starts_as_sound(head: bytes) -> bool:
+    """Whether a file of any name is audio. The marks of bare MP3 and AAC are too short to tell by."""
+    blob = MemoryBlob(head)
+    is_ours = is_wav(blob) or is_pcm_container(blob) or head.startswith((b"ID3", b"fLaC", b"OggS", b"NIST_1A"))
+    is_picture = head[8:12] in (b"heic", b"heix", b"mif1", b"avif")
+    is_text = b"\0" not in head and not head.startswith((b"NIST_1A", b"#!AMR"))
+    return (is_ours or demuxer_for(head) not in (None, "aac")) and not is_picture and not is_text
 
 
 def open_sound(file: Blob, indexes: SeekIndexes) -> Sound:

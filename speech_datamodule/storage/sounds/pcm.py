@@ -10,8 +10,8 @@ from speech_datamodule.storage.sounds.decoded import DecodedSound
 from speech_datamodule.storage.sources import Sound
 
 _MOST_CHUNKS = 1000
-# Some writers miscount by the size of a header or a last block.
-_TOLERATED_BYTES = 4096
+# Some writers take the size of their header off that of the samples.
+_TOLERATED_BYTES = 128
 _MOST_PADDING_READ = 1 << 20
 # For each kind: the byte order, where its chunks start, the sizes of a chunk's name and length, and its samples' chunk.
 _LAYOUTS: dict[bytes, tuple[Literal["big", "little"], int, int, int, bytes]] = {
@@ -77,7 +77,7 @@ def samples_size(blob: Blob, offset: int, claimed: int, *, is_wide: bool = False
     present = blob.size - offset
     if is_placeholder(claimed, is_wide=is_wide) and not 0 < claimed <= present:
         return present
-    if claimed > present + _TOLERATED_BYTES:
+    if claimed > present and not _counts_its_header(blob, offset, claimed):
         blob.require(offset + claimed)
     if present - claimed > _TOLERATED_BYTES and blob.has_own_end and not is_metadata(blob, offset + claimed):
         raise RowError(
@@ -86,6 +86,14 @@ def samples_size(blob: Blob, offset: int, claimed: int, *, is_wide: bool = False
             "ffmpeg -ignore_length 1 -i IN OUT"
         )
     return min(claimed, present)
+
+
+def _counts_its_header(blob: Blob, offset: int, claimed: int) -> bool:
+    """Whether the writer gave the file's size for the samples', and the outer size shows that nothing is lost."""
+    if blob.head[:4] not in (b"RIFF", b"RIFX", b"FORM") or claimed > blob.size:
+        return False
+    outer = int.from_bytes(blob.head[4:8], _LAYOUTS[blob.head[:4]][0])
+    return outer in (blob.size - 8, blob.size) and outer + 8 < offset + claimed
 
 
 def is_metadata(blob: Blob, offset: int) -> bool:

@@ -12,7 +12,7 @@ from speech_datamodule.cache import atomic, digest
 from speech_datamodule.storage.blob import Blob
 
 # Part of every name. Raise it when what a reader puts in its index changes.
-_VERSION = 1
+_VERSION = 2
 # A shorter file is quick to go through, and a corpus may have millions.
 LONG_SECONDS = 60
 _SMALLEST_LONG_BYTES = 1 << 14
