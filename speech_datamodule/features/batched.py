@@ -87,16 +87,21 @@ def _fbank(spec: FbankSpec, samples: Tensor) -> Tensor:
     spectrum = torch.fft.rfft(emphasised * window, spec.fft_size)
     power = spectrum.real.square() + spectrum.imag.square() if spec.use_power else spectrum.abs()
     # A trainer may lower the precision of float32 products to speed up its model. That must not affect features.
-    energies = (
-        power @ filters
-        if torch.get_float32_matmul_precision() == "highest"
-        else (power.double() @ filters.double()).float()
-    )
+    energies = (power.double() @ filters.double()).float() if _is_lowered(power.device) else power @ filters
     features = energies.add_(spec.offset).clamp_min_(spec.floor).log_() if spec.use_log else energies
     if spec.energy_floor is None:
         return features
     energy = centred.square().sum(dim=2, keepdim=True).clamp_min_(spec.energy_floor).log_()
     return torch.cat([energy, features], dim=2)
+
+
+def _is_lowered(device: torch.device) -> bool:
+    """Whether torch may multiply float32 matrices on this device with fewer bits."""
+    if not hasattr(torch.backends, "fp32_precision"):
+        return torch.get_float32_matmul_precision() != "highest"
+    # From torch 2.9 the older switches set these too, and reading those is an error once these were set.
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
 def _by_utterance(values: Tensor, inside: Tensor, counts: Tensor, options: Normalize) -> Tensor:

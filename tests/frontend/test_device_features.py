@@ -59,6 +59,28 @@ def test_low_precision_does_not_round_the_waveform(root, precision, device):
     assert_close(batches(device, True), batches("cpu", False), tolerance=2**-5)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("switch", ["all", "cuda", "mkldnn", "older"])
+def test_tf32_does_not_change_the_features(root, switch, device):
+    switches = {}
+    if hasattr(torch.backends, "fp32_precision"):
+        switches = {"all": torch.backends, "cuda": torch.backends.cuda.matmul, "mkldnn": torch.backends.mkldnn.matmul}
+    elif switch != "older":
+        pytest.skip("This torch has only the older switch.")
+    expected = list(module(root).train_dataloader())
+    try:
+        if switch == "older":
+            torch.set_float32_matmul_precision("medium")
+        else:
+            switches[switch].fp32_precision = "tf32"
+        ours = [batch.to(device) for batch in module(root, features_on_device=True).train_dataloader()]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for holder in switches.values():
+            holder.fp32_precision = "none"
+    assert_close(ours, expected)
+
+
 def test_autocast_and_chunks(root):
     options = {
         "chunks": {"min_frames": 10, "max_frames": 30, "channels_first": True, "repeat": 4},
