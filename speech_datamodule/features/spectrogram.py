@@ -9,16 +9,21 @@ import torch
 from speech_datamodule.errors import RowError
 from speech_datamodule.options import Options
 
+_HIFIGAN_POWER_OFFSET = 1e-9
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spectrogram(Options):
     """Sets how `TextToSpeechDataModule` computes spectrograms from audio.
 
-    Frame t is centred on sample t times the hop, under a Hann window. The hop and the sample rate are the DataModule's
-    `hop_length` and `sample_rate`. See docs/text-to-speech.md.
+    The window is Hann's. The hop and the sample rate are the DataModule's `hop_length` and `sample_rate`. See
+    docs/text-to-speech.md.
 
     Args:
         kind: `mel` gives `n_mels` bins. `linear` gives all `n_fft // 2 + 1` bins of the FFT.
+        framing: `centered` puts the middle of frame t on sample t times the hop, as librosa and torchaudio do.
+            `hifigan` puts it half a hop later, gives one frame for each whole hop, and adds 1e-9 to each squared
+            magnitude, as HiFi-GAN does.
         n_fft: The size of the FFT, in samples.
         win_length: The length of the window, in samples. None is `n_fft`.
         n_mels: The number of mel filters.
@@ -37,6 +42,7 @@ class Spectrogram(Options):
     key = "data.spectrogram"
 
     kind: Literal["mel", "linear"] = "mel"
+    framing: Literal["centered", "hifigan"] = "centered"
     n_fft: int = 1024
     win_length: int | None = None
     n_mels: int = 80
@@ -57,11 +63,17 @@ class Spectrogram(Options):
         return self.n_mels if self.kind == "mel" else self.n_fft // 2 + 1
 
     def __call__(self, waveform: torch.Tensor, sample_rate: int, hop_length: int) -> torch.Tensor:
-        """Returns the spectrogram, of shape (1 + samples // hop_length, feature_size)."""
-        if len(waveform) <= self.n_fft // 2:
-            raise RowError("it is shorter than half a window. Remove the row.")
+        """Returns the spectrogram, of shape (frames, feature_size)."""
+        is_centered = self.framing == "centered"
+        margin = self.n_fft // 2 if is_centered else (self.n_fft - hop_length) // 2
+        if len(waveform) <= margin or len(waveform) + 2 * margin < self.n_fft:
+            raise RowError("it is too short for one frame of the spectrogram. Remove the row.")
         window, filters = _tables(self, sample_rate)
-        values = torch.stft(waveform, self.n_fft, hop_length, len(window), window, return_complex=True).T.abs()
+        padded = torch.nn.functional.pad(waveform[None], (margin, margin), mode="reflect")[0]
+        values = torch.stft(padded, self.n_fft, hop_length, len(window), window, center=False, return_complex=True)
+        values = values.T.abs()
+        if not is_centered:
+            values.square_().add_(_HIFIGAN_POWER_OFFSET).sqrt_()
         values = values if self.power == 1 else values.pow_(self.power)
         values = values.contiguous() if filters is None else values @ filters
         if self.log == "none":

@@ -10,6 +10,7 @@ import pytest
 import soundfile
 import torch
 import torchaudio
+from transformers.audio_utils import mel_filter_bank
 
 from speech_datamodule import DataError, TextToSpeechDataModule, normalize
 from tests.corpora import assert_same_batches, noise, only_batch, write_split, write_tsv
@@ -260,6 +261,24 @@ def test_spectrograms_agree_with_torchaudio(tmp_path, options, theirs, finish):
     torch.testing.assert_close(
         batch.features[0], finish(theirs(torch.from_numpy(noise(8240)) / 32768)).T, atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize(("samples", "hop", "n_fft"), [(8192, 256, 1024), (8191, 256, 1024), (5000, 275, 1024)])
+def test_hifigans_framing(tmp_path, samples, hop, n_fft):
+    """The expected values follow mel_spectrogram in HiFi-GAN's meldataset.py, frame by frame and in float64."""
+    (root := tmp_path / "lj/wavs").mkdir(parents=True)
+    wave = np.concatenate([noise(2000), noise(samples - 2000) // 4000])
+    soundfile.write(root / "a.wav", wave, 22050)
+    (tmp_path / "lj/metadata.csv").write_text("a|1 b|one b\n")
+    options = {"framing": "hifigan", "f_max": 8000, "n_fft": n_fft, "floor": 1e-9}
+    batch = only_batch(tts(tmp_path, train="lj", hop_length=hop, spectrogram=options).train_dataloader())
+    padded = np.pad(wave / 32768, (n_fft - hop) // 2, mode="reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, n_fft)[::hop] * np.hanning(n_fft + 1)[:-1]
+    filters = mel_filter_bank(n_fft // 2 + 1, 80, 0, 8000, 22050, norm="slaney", mel_scale="slaney")
+    expected = np.log(np.sqrt(np.abs(np.fft.rfft(frames)) ** 2 + 1e-9) @ filters)
+    np.testing.assert_allclose(batch.features[0], expected, atol=1e-3)
+    assert len(expected) == samples // hop
+    np.testing.assert_array_equal(batch.waveforms[0] * 32768, wave[: samples // hop * hop])
 
 
 def test_a_click_is_at_the_same_place_in_a_window_and_in_its_frames(tmp_path):

@@ -22,6 +22,7 @@ window_frames: null
 
 spectrogram:
   kind: mel
+  framing: centered
   n_fft: 1024
   win_length: null
   n_mels: 80

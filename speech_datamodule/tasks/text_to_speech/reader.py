@@ -42,6 +42,10 @@ class SynthesisReader(SpeechReader):
         self.spectrogram = settings.convert("spectrogram", Spectrogram.of)
         self.spectrogram.require("f_max", (self.spectrogram.f_max or 0) <= rate / 2, "half of data.sample_rate or less")
         self._given_hop: int | None = settings["hop_length"]
+        if self.spectrogram.framing == "hifigan":
+            self.spectrogram.require(
+                "n_fft", self.spectrogram.n_fft >= (self._given_hop or _USUAL_HOP), "a hop or more"
+            )
 
     @property
     def feature_size(self) -> int:

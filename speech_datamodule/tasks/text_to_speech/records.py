@@ -12,6 +12,7 @@ import torch
 
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.features.mel import span_of
 from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.manifests.blocks import first_where
 from speech_datamodule.manifests.delimited import plain_name
@@ -115,7 +116,7 @@ class Synthesis:
             return record, self.makers[number].features(record), None
         samples = as_float(self.rows.read(row))
         features = self.spectrogram(torch.from_numpy(samples), self.rows.extractor.sample_rate, self.hop_length).numpy()
-        return record, features, np.pad(samples, (0, max(0, len(features) * self.hop_length - len(samples))))
+        return record, features, span_of(samples, 0, len(features) * self.hop_length, "constant")
 
     def raw_features(self, row: int, draw: Draw) -> np.ndarray:
         return self.raw(row)[1]
