@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from speech_datamodule.options import Options, PathLike
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Filter(Options):
-    """Leaves out rows by their length or their id.
+    """Leaves out rows by their length, their tokens or their id.
 
     Only `exclude` applies to evaluation too; the limits apply to training rows. A limit of None is off. Dropped rows
     are counted, and the log gives the count for each reason.
@@ -24,6 +25,9 @@ class Filter(Options):
         ctc_subsampling: Drops rows that are too short for CTC. Set it to the number of input steps that your model
             joins into one output. A row is dropped if its outputs (its input steps divided by this, rounded down) are
             fewer than its tokens plus the blanks needed between repeated tokens.
+        unknown_tokens: What happens to training rows whose text gives an unknown token, with a tokenizer that the
+            DataModule did not train. `refuse` stops the run if there are several, and they are over 1% of a
+            manifest's rows in any language. `drop` leaves them out, and `keep` trains on them.
         exclude: A file of rows to leave out, such as `speech-datamodule check` writes. A line is an id, with its source
             before it if another source has that id too: see docs/evaluation.md. The file is read once, so an edit
             during a run takes effect at the next resume.
@@ -39,6 +43,7 @@ class Filter(Options):
     max_seconds: float | None = None
     max_tokens: int | None = None
     ctc_subsampling: int | None = None
+    unknown_tokens: Literal["refuse", "drop", "keep"] = "refuse"
     exclude: PathLike | None = None
 
     def check(self) -> None:

@@ -53,6 +53,15 @@ class IndexedSequences:
     def __getitem__(self, index: int) -> np.ndarray:
         return np.frombuffer(self._bytes, self._dtype, int(self.lengths[index]), int(self._offsets[index]))
 
+    def count_in_each(self, token: int) -> np.ndarray:
+        """Returns how often each sequence has this id."""
+        ids = self._bytes.view(self._dtype)
+        counts = np.zeros(len(self), np.int32)
+        for first in range(0, len(ids), _BLOCK):
+            places = (first + np.flatnonzero(ids[first : first + _BLOCK] == token)) * self._dtype.itemsize
+            np.add.at(counts, np.searchsorted(self._offsets, places, side="right") - 1, 1)
+        return counts
+
     def content(self) -> memoryview:
         return self._bytes.data
 

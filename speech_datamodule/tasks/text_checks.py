@@ -5,7 +5,7 @@ import dataclasses
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import name_some
-from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE, Coverage, measure_coverage
+from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, text_steps
 from speech_datamodule.text.scanning import group_sizes, spread_rows, texts_at
@@ -13,8 +13,8 @@ from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import Tokenizer
 from speech_datamodule.text.unicode_steps import in_language, is_turkic
 
-# Coverage is measured on at most this many lines: for a report, at a resume, and at every start.
-MOST_LINES, SAMPLED_LINES, _LINES_CHECKED = 100_000, 2000, 200
+# Coverage is measured on at most this many lines: for a report, and at a resume.
+MOST_LINES, SAMPLED_LINES = 100_000, 2000
 
 
 def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINES) -> dict[str, Coverage]:
@@ -71,18 +71,4 @@ def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
         if any(missing) and known:
             lacking = name_some(filter(None, missing))
             return f"The vocabulary has no tag for {lacking} in {table.manifest}, which makes it <unk>. {remedy}"
-    return None
-
-
-def check_unknown_tokens(table: Table, tokenizer: TokenizerLike) -> str | None:
-    """Returns a warning if a pretrained vocabulary lacks much of the text, such as all its lower-case letters."""
-    if not isinstance(tokenizer, PretrainedTokenizer):
-        return None
-    for name, coverage in table_coverage(table, tokenizer, _LINES_CHECKED).items():
-        if coverage.unknown_rate > MOST_UNKNOWN_SHARE:
-            return (
-                f"The pretrained tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of its tokens "
-                f"are unknown, as in {name_some(word for word, _ in coverage.lost.most_common())}. Match the text to "
-                "the vocabulary with data.tokenizer.normalizer, as in [remove_punctuation,upper]."
-            )
     return None

@@ -59,16 +59,15 @@ def test_user_symbols_let_transcripts_hold_a_control_token(root, theirs):
     assert tokenizer.decode(theirs.encode("<|en|><|0.00|>red")) == "<|0.00|>red"
 
 
-def test_a_ctc_vocabulary(root, caplog):
+def test_a_ctc_vocabulary(root):
     theirs = save_ctc_vocabulary(root / "model")
     write_split(root, "train", varied(2), texts=["Tall, isn't it?", "<pad> three"])
     data = pretrained(root, targets="ctc", tokenizer={"normalizer": ["remove_punctuation", "upper"]})
     rows, tokenizer = rows_of(only_batch(data.train_dataloader())), data.tokenizer
     assert rows["train0"] == theirs.encode("TALL ISN'T IT") and tokenizer.blank_id == theirs.pad_token_id
     assert tokenizer.decode([0, *rows["train0"], 0]) == "TALL ISN'T IT"
-    caplog.clear()
-    as_written = rows_of(only_batch(pretrained(root, targets="ctc").train_dataloader()))
-    assert tokenizer.blank_id not in as_written["train1"] and "cannot spell the text of train" in caplog.text
+    as_written = pretrained(root, targets="ctc", filter={"unknown_tokens": "keep"})
+    assert tokenizer.blank_id not in rows_of(only_batch(as_written.train_dataloader()))["train1"]
 
 
 @pytest.mark.parametrize("save", [save_byte_pairs, save_ctc_vocabulary])

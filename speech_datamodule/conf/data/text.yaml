@@ -23,3 +23,4 @@ batching:
 
 filter:
   max_tokens: null
+  unknown_tokens: refuse

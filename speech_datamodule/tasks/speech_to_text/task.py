@@ -26,7 +26,7 @@ from speech_datamodule.sampling.filtering import ctc_steps_needed
 from speech_datamodule.sampling.orders import WorkOrder
 from speech_datamodule.sampling.plans import Evaluation, Training
 from speech_datamodule.settings import Settings
-from speech_datamodule.tasks import text_checks, tokenizing
+from speech_datamodule.tasks import text_checks, tokenizing, unknown_tokens
 from speech_datamodule.tasks.built_in import FrontEndTask
 from speech_datamodule.tasks.counting import as_columns
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
@@ -84,8 +84,8 @@ class SpeechToText(FrontEndTask):
         self._targets = (
             self._targets_of(split, samples=split.is_training) if self._encodes_text or self._prompt else None
         )
-        for table in split.kept.corpus.tables if self._targets and split.is_training else ():
-            split.engine.store.tell(text_checks.check_unknown_tokens(table, self.tokenizer(split.engine)))
+        if self._encodes_text and not split.is_training and not split.is_prediction:
+            unknown_tokens.warn(split, self._unknown_rows(split))
         self._prompts = self._prompts_of(split)
         # Another tokenizer than ours may choose its tokens at random, which no plan can allow for.
         self._planned_tokens = None
@@ -173,6 +173,7 @@ class SpeechToText(FrontEndTask):
         split.refuse_training(problem_of_empty_texts(split.corpus))
         split.refuse_training(self._slip_in_prompt(split))
         rules, tokens = split.filter_rules(), None
+        rules |= unknown_tokens.training_rules(split, self._unknown_rows(split))
         if limits.max_tokens or limits.ctc_subsampling or engine.run.batching.needs_tokens:
             is_limited = limits.max_tokens or limits.ctc_subsampling or engine.run.batching.caps_tokens
             samples = False
@@ -206,6 +207,15 @@ class SpeechToText(FrontEndTask):
         tables, loader = split.kept.corpus.tables, split.engine.run.loader
         counts = [tokenizing.token_counts(table, targets, prompts, asset, cache, loader) for table in tables]
         return split.spread(as_columns(counts))
+
+    def _unknown_rows(self, split: Split) -> list[unknown_tokens.UnknownRows]:
+        engine = split.engine
+        if not unknown_tokens.is_counted(self._tokenizer_source, lambda: self.tokenizer(engine), engine.reader):
+            return []
+        tokenizer = self.tokenizer(engine)
+        asset = self._tokenizer_asset(engine)
+        tables = [table for table in split.kept.corpus.tables if table.has("text")]
+        return [unknown_tokens.in_table(one, tokenizer, asset, engine.store.cache, engine.run.loader) for one in tables]
 
     def columns_read(self, table: Table) -> list[str]:
         return self._prompt.columns if self._prompt else []
@@ -298,7 +308,7 @@ class SpeechToText(FrontEndTask):
 
     def check_split(self, split: Split) -> list[Problem]:
         (table,) = split.corpus.tables
-        if not (self._prompt or getattr(self._tokenizer_source, "pretrained", None)):
+        if not self._prompt and getattr(self._tokenizer_source, "trains", False):
             is_first = [table.key] == list(split.engine.reader.splits["train"][:1]) and table.has("text")
             if is_first and isinstance(error := self._tokenizer_or_error(split.engine), DataError):
                 return [
@@ -310,8 +320,16 @@ class SpeechToText(FrontEndTask):
             warnings = {"prompt": self._prompt and PromptEncoder(self._prompt, tokenizer).check(table)}
         except DataError as refusal:
             return [Problem("error", "prompt" if self._prompt else "tokenizer", str(refusal))]
-        warnings["unknown tokens"] = text_checks.check_unknown_tokens(table, tokenizer)
-        return [Problem("warning", kind, message) for kind, message in warnings.items() if message]
+        problems = [Problem("warning", kind, message) for kind, message in warnings.items() if message]
+        may_refuse = (
+            table.key in split.engine.reader.splits["train"] and split.engine.run.filter.unknown_tokens == "refuse"
+        )
+        for found in self._unknown_rows(split):
+            for are_too_many, message in found.findings():
+                problems.append(
+                    Problem("error" if are_too_many and may_refuse else "warning", "unknown tokens", message)
+                )
+        return problems
 
     def _tokenizer_or_error(self, engine: Engine) -> TokenizerLike | DataError:
         """`check` goes on without a tokenizer, and must not try to train one again for each row."""

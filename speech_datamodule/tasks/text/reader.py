@@ -12,12 +12,12 @@ from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.splits import split_names
-from speech_datamodule.manifests.table import Table
+from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.parallel import usable_cores
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Source
 from speech_datamodule.storage.indexed import IndexedSequences
-from speech_datamodule.tasks import text_checks, tokenizing
+from speech_datamodule.tasks import text_checks, tokenizing, unknown_tokens
 from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary, find_text_splits
 from speech_datamodule.tasks.text.table import TextTable
 from speech_datamodule.text.binarizing import binarize
@@ -120,6 +120,20 @@ class TextReader(Reader):
             for side, name in ((split.source, "source_tokenizer"), (split.target, "tokenizer"))
             if side and not side.is_binarized and only in (None, split.name)
         }
+
+    def unknown_rows(self, corpus: Corpus) -> list[unknown_tokens.UnknownRows]:
+        """Looks at raw text only. Whoever binarized the rest chose its unknown tokens."""
+        found = []
+        for table in corpus.tables:
+            assert isinstance(table, TextTable)
+            for side, name in (("source", "source_tokenizer"), ("target", "tokenizer")):
+                ids = table.sides.get(side)
+                if ids is None or ids.data == table.origins[side]:
+                    continue
+                tokenizer = functools.partial(self.tokenizer, name)
+                if unknown_tokens.is_counted(self._sources.get(name, self._sources["tokenizer"]), tokenizer, self):
+                    found.append(unknown_tokens.in_file(table, table.origins[side], ids, tokenizer(), self.store.cache))
+        return found
 
     def _files(self, split: str) -> list[TextSplit]:
         find = functools.partial(find_text_splits, split, self.paths.root, self._pairs)

@@ -17,7 +17,7 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import Caps
 from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.tasks import text_checks
+from speech_datamodule.tasks import text_checks, unknown_tokens
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text.batch import TextBatch
 from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
@@ -49,6 +49,8 @@ class TextTask(BuiltInTask):
         reader = TextReader.of(split.engine)
         self._tokenizers = {"source": reader.tokenizer("source_tokenizer"), "target": reader.tokenizer("tokenizer")}
         self._tags, self._multiple = self._tags_of(split), reader.run.batching.pad_to_multiple or 1
+        if not split.is_training:
+            unknown_tokens.warn(split, reader.unknown_rows(split.corpus))
 
     def load(self, row: Row, draw: Draw) -> TextItem:
         number, index = self.fields.corpus.locate(row.number)
@@ -105,7 +107,9 @@ class TextTask(BuiltInTask):
 
     def plan_training(self, split: Split) -> Training:
         measured = self._measure(split)
-        return split.plan_training(measured, token_rules(measured.lengths, split.engine.run.filter))
+        rules = token_rules(measured.lengths, split.engine.run.filter)
+        rules |= unknown_tokens.training_rules(split, TextReader.of(split.engine).unknown_rows(split.corpus))
+        return split.plan_training(measured, rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
         return self._measure(split).evaluation()

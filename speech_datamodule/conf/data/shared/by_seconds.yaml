@@ -17,4 +17,5 @@ filter:
   max_seconds: null
   max_tokens: null
   ctc_subsampling: null
+  unknown_tokens: refuse
   exclude: null

@@ -1,0 +1,184 @@
+"""Finds the rows whose text a tokenizer cannot spell, and refuses to train on more than a few."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.cache import Cache, despite_deletion, digest
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.engine.split import Split
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.reporting import name_some
+from speech_datamodule.run_settings import Loader
+from speech_datamodule.storage.indexed import IndexedSequences
+from speech_datamodule.tasks.counting import counted
+from speech_datamodule.tasks.tokenizing import TokenizerSource, users_code
+from speech_datamodule.text.blocks import file_lines
+from speech_datamodule.text.encoders import encode_texts
+from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.pretrained import PretrainedTokenizer
+from speech_datamodule.text.protocol import TokenizerLike, fingerprint
+from speech_datamodule.text.scanning import group_sizes, text_blocks, texts_at
+from speech_datamodule.text.unicode_steps import in_language, in_languages
+
+MOST_SHARE_OF_ROWS = 0.01
+_EXAMPLE_ROWS = 20
+# The steps of data.tokenizer.normalizer that an error may suggest, once they have been tried.
+_REMEDIES = (
+    ["upper"],
+    ["lower"],
+    ["remove_punctuation"],
+    ["remove_punctuation", "upper"],
+    ["remove_punctuation", "lower"],
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UnknownRows:
+    """The `rows` of a table that have an unknown token, in order. `texts` yields the text of some of them."""
+
+    table: Table
+    origin: Path | str
+    tokenizer: TokenizerLike
+    rows: np.ndarray
+    texts: Callable[[np.ndarray], Iterable[str]]
+
+    def findings(self) -> Iterator[tuple[bool, str]]:
+        """Yields for each language that has such rows whether they are too many, and a description."""
+        if not len(self.rows):
+            return
+        codes, languages = self.table.categories("target_language")
+        totals = group_sizes(codes, len(languages))
+        for code in np.unique(codes[self.rows]).tolist():
+            rows = self.rows[codes[self.rows] == code]
+            share = len(rows) / totals[code]
+            language = f" in {languages[code]}" if len(languages) > 1 else ""
+            yield (
+                # One odd row says little, however small the corpus.
+                len(rows) > 1 and share > MOST_SHARE_OF_ROWS,
+                f"The tokenizer cannot spell the text of {self.origin}: {len(rows):,} of {totals[code]:,} rows"
+                f"{language} ({share:.1%}) have unknown tokens. The first is {self.table.describe(int(rows[0]))}. "
+                f"{self._causes(list(self.texts(rows[:_EXAMPLE_ROWS])), languages[code])}",
+            )
+
+    def _causes(self, texts: list[str], language: str) -> str:
+        def is_unknown(text: str) -> bool:
+            ids = list(self.tokenizer.encode(in_language(text, language)))
+            return ids.count(self.tokenizer.unk_id) > _written_unknowns(text)
+
+        words = list(filter(is_unknown, dict.fromkeys(" ".join(texts).split())))
+        characters = list(filter(is_unknown, dict.fromkeys("".join(words))))
+        causes = f"It lacks {name_some(characters or words or texts)}."
+        if characters:
+            causes = f"It lacks {name_some(characters)}, as in {name_some(words)}."
+        for names in _REMEDIES:
+            steps = TokenizerOptions(normalizer=names).steps
+            if not any(is_unknown(steps.normalize(in_language(text, language))) for text in texts):
+                return f"{causes} Adding [{','.join(names)}] to the tokenizer's normalizer mends the first rows."
+        return f"{causes} Correct the text, or replace those in the tokenizer's normalizer."
+
+
+def is_counted(source: TokenizerSource, tokenizer: Callable[[], TokenizerLike], reader: Reader) -> bool:
+    """Whether to look for unknown tokens. A tokenizer that is trained on the corpus has all that the user wanted."""
+    is_trained = isinstance(source, TokenizerOptions) and source.trains
+    is_asked_for = reader.run.filter.unknown_tokens == "drop"
+    # from_checkpoint may bring a pretrained tokenizer that its settings do not name.
+    if is_trained and not is_asked_for and not reader.store.are_assets_restored:
+        return False
+    made = tokenizer()
+    if isinstance(made, PretrainedTokenizer):
+        # One of bytes has no unknown token, and its end token stands in.
+        return made.unk_id != made.eos_id
+    return is_asked_for or not is_trained
+
+
+def in_table(
+    table: Table, tokenizer: TokenizerLike, asset: dict[str, Any], cache: Cache, loader: Loader
+) -> UnknownRows:
+    key = None if users_code(tokenizer) else [table.cached.name, "unknown", digest(asset), fingerprint(tokenizer)]
+    counts = counted(table, functools.partial(_count_unknowns, tokenizer), loader, cache, key)
+    rows = np.flatnonzero(counts[:, 0] > counts[:, 1])
+    texts = functools.partial(texts_at, table.columns["text"])
+    return UnknownRows(table=table, origin=table.manifest, tokenizer=tokenizer, rows=rows, texts=texts)
+
+
+def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: TokenizerLike, cache: Cache) -> UnknownRows:
+    """`ids` is the cached result of binarizing the file."""
+
+    def write(entry: Path) -> None:
+        counts = ids.count_in_each(tokenizer.unk_id)
+        rows = np.flatnonzero(counts)
+        written = np.fromiter(map(_written_unknowns, _lines_at(path, rows)), np.int32, len(rows))
+        with entry.open("wb") as file:
+            np.save(file, rows[counts[rows] > written])
+
+    rows = despite_deletion(lambda: np.load(cache.file("unknown", ids.data.name, ".npy", write)))
+    texts = functools.partial(_lines_at, path)
+    return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts)
+
+
+def training_rules(split: Split, found: Sequence[UnknownRows]) -> dict[str, np.ndarray]:
+    """Applies data.filter.unknown_tokens to what was found in `split.kept`. Returns the rows to drop, by reason."""
+    choice = split.engine.run.filter.unknown_tokens
+    if choice == "drop":
+        corpus = split.kept.corpus
+        is_unknown = np.zeros(len(corpus), dtype=bool)
+        for table, start in zip(corpus.tables, corpus.starts, strict=False):
+            for one in found:
+                if one.table is table:
+                    is_unknown[start + one.rows] = True
+        return {"with unknown tokens": split.spread(is_unknown)}
+    for one in found:
+        for are_too_many, description in one.findings():
+            if are_too_many and choice == "refuse":
+                split.refuse_training(
+                    f"{description} Training allows {MOST_SHARE_OF_ROWS:.0%}. To leave such rows out, set "
+                    "data.filter.unknown_tokens=drop, or to train on them data.filter.unknown_tokens=keep."
+                )
+            else:
+                split.engine.store.tell(description, is_warning=choice == "refuse")
+    return {}
+
+
+def warn(split: Split, found: Sequence[UnknownRows]) -> None:
+    """An evaluation set may hold what a model cannot write, and is served whole."""
+    for one in found:
+        for _, description in one.findings():
+            split.engine.store.tell(description)
+
+
+def _written_unknowns(text: str) -> int:
+    """Corpora such as TED-LIUM and WikiText write the token on purpose, and nothing is lost by that."""
+    lowered = text.lower()
+    return lowered.count("<unk>") + lowered.count("[unk]")
+
+
+def _count_unknowns(tokenizer: TokenizerLike, table: Table, rows: range) -> np.ndarray:
+    """Returns each row's unknown tokens, and how many of them its text spells out."""
+    parts = []
+    codes, languages = table.categories("target_language")
+    start = rows.start
+    for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
+        texts = in_languages(block.to_pylist(), codes[start : start + len(block)], languages)
+        start += len(block)
+        encoded = encode_texts(tokenizer, texts)
+        places = np.flatnonzero(encoded.ids == tokenizer.unk_id)
+        counts = np.zeros((len(texts), 2), np.int64)
+        counts[:, 0] = np.bincount(
+            np.searchsorted(np.cumsum(encoded.lengths), places, side="right"), minlength=len(texts)
+        )
+        for row in np.flatnonzero(counts[:, 0]).tolist():
+            counts[row, 1] = _written_unknowns(texts[row])
+        parts.append(counts)
+    return np.concatenate(parts)
+
+
+def _lines_at(path: Path, rows: np.ndarray) -> Iterator[str]:
+    is_wanted = np.zeros(rows.max(initial=-1) + 1, dtype=bool)
+    is_wanted[rows] = True
+    return itertools.compress(file_lines(path), is_wanted)
