@@ -82,7 +82,8 @@ class Manifest(Options):
             that could be either and a quotation that would join rows. A published corpus's table, or a list with bars
             and no header, is read with its maker's quoting.
         kaldi_source: Whether a Kaldi folder's rows come from `feats.scp` (`feats`) or `wav.scp` (`wav`). `auto` prefers
-            `feats.scp`. It prefers `wav.scp` if the input is the waveform, and for `data=audio` and `data=task`.
+            `feats.scp` with `data/features=fbank`. It prefers `wav.scp` with other features, and for `data=audio` and
+            `data=task`.
         lhotse_source: Whether a Lhotse cut's `recording` or its stored `features` are read. `auto` reads the recordings
             if the first cut has one, and warns if that leaves stored features unused.
 

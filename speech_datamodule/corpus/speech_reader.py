@@ -34,6 +34,7 @@ from speech_datamodule.corpus.two_places import require_one_place
 from speech_datamodule.corpus.windows import Windows, cut_into_windows
 from speech_datamodule.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.features.contracts import Extractor
+from speech_datamodule.features.names import extractor_name
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.job import Job
 from speech_datamodule.manifests.caching import derived_table, some_rows
@@ -97,6 +98,7 @@ class SpeechReader(Reader):
             settings = Settings({**self._settings, **unused, **sources}, allow_commands=False, on_leak="keep")
             reader = SpeechReader(settings, self.extractor, needs_audio=self._needs_audio)
             reader.store.rank = lambda: -1
+            reader.store.input_version = self.store.input_version
             return reader
 
         return self.store.once(("reader", repr(sources)), make)
@@ -182,7 +184,7 @@ class SpeechReader(Reader):
             self.paths,
             self.store.cache,
             self._options(key),
-            self._needs_audio or is_sound,
+            self._wants_audio() or is_sound,
             label_file,
             self._audio_root,
         )
@@ -277,6 +279,10 @@ class SpeechReader(Reader):
         excluded = self.excluded(corpus)
         rows = np.zeros(0) if excluded is None else np.flatnonzero(excluded)
         return {"excluded": checksum(rows), "n_frames_unit": self._n_frames_unit}
+
+    def _wants_audio(self) -> bool:
+        """Kaldi made the features of a feats.scp, so any other extractor needs the wav.scp."""
+        return self._needs_audio or (self.store.input_version > 1 and extractor_name(self.extractor) != "fbank")
 
     def _skips_bad_headers(self) -> bool:
         return self.run.on_error == "skip" or self.is_lenient or self.run.filter.exclude is not None

@@ -13,6 +13,10 @@ from speech_datamodule.shared_arrays import shared
 
 Value = TypeVar("Value")
 
+# Raised when a correction changes what a model is given. A model keeps the version that its training began with.
+# 2: waveforms are normalised as in transformers, and only Kaldi's fbank is taken from feats.scp in place of wav.scp.
+INPUT_VERSION = 2
+
 
 def _first_rank() -> int:
     return 0
@@ -29,6 +33,9 @@ class Store:
         self.cache = Cache(None if folder is None else absolute(local_path("data.cache_dir", folder)))
         self.assets: dict[str, Any] = {}
         self.are_assets_restored = False
+        self.input_version = INPUT_VERSION
+        # The fingerprint of the training that restored assets come from.
+        self.restored_training: dict[str, Any] | None = None
         self.rank: Callable[[], int] = _first_rank
         self._derived: dict[Any, Any] = {}
 
@@ -58,16 +65,20 @@ class Store:
         for name in names:
             self._derived.pop(name, None)
 
-    def restore(self, assets: Mapping[str, Any]) -> None:
-        """Takes a checkpoint's assets in place of our own."""
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Takes a checkpoint's assets, and its version of the inputs, in place of our own."""
+        assets = state["assets"]
+        version = state.get("input_version", 1)
         if replaced := [name for name, asset in assets.items() if self.assets.get(name, asset) != asset]:
             self.tell(
                 f"Using the checkpoint's {' and '.join(replaced)} in place of what the data and settings give. If the "
                 "model takes its sizes from the DataModule, call its use_checkpoint before the model is made."
             )
-        if any(self.assets.get(name) != asset for name, asset in assets.items()):
+        if version != self.input_version or any(self.assets.get(name) != asset for name, asset in assets.items()):
             self._derived.clear()
         self.assets |= assets
+        self.input_version = version
+        self.restored_training = state["fingerprint"]
         self.are_assets_restored = True
 
     def refusals(self) -> list[str]:

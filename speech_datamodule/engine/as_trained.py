@@ -55,7 +55,7 @@ class AsTrained:
             is_tokenizer = hasattr(value, "decode") and _ASSETS.get(name) in state["assets"]
             if name in replaced or is_tokenizer:
                 self._require_same_asset(name, state)
-        self._engine.store.restore(state["assets"])
+        self._engine.store.restore(state)
         self._follow(state)
 
     def load(self, state: Mapping[str, Any]) -> None:

@@ -104,10 +104,16 @@ class Engine:
     def require_sound_plan(self) -> None:
         """Raises the first refusal, unless a run that already has this plan is being resumed."""
         self.training()
-        for refusal in self.store.refusals():
-            if not self.resumes_unchanged:
-                raise SettingsError(refusal)
-            self.store.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")
+        self._refuse([*self._input_refusals(self.reader.training_corpus()), *self.store.refusals()])
+
+    def require_sound_evaluation(self, corpus: Corpus) -> None:
+        """Refuses a set that the model cannot be given. Only a run that began before these checks may go on."""
+        refusals = self._input_refusals(corpus)
+        if refusal := self.evaluation(corpus).refusal:
+            refusals.append(refusal)
+        if refusals and self.store.input_version > 1:
+            raise SettingsError(refusals[0])
+        self._refuse(refusals)
 
     def training_rows(self) -> np.ndarray:
         return self.training().rows
@@ -196,6 +202,15 @@ class Engine:
             sections += [training.report, "\n".join(filter(None, [training.warning, batches]))]
         sections += self.task.summary_sections(self.first_split())
         return "\n\n".join([*sections, f"Cache: {self.store.cache.folder}"])
+
+    def _input_refusals(self, corpus: Corpus) -> list[str]:
+        return self.front_end.stored_features_refusals(corpus) if self.front_end else []
+
+    def _refuse(self, refusals: Sequence[str]) -> None:
+        for refusal in refusals:
+            if not self.resumes_unchanged:
+                raise SettingsError(refusal)
+            self.store.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")
 
     def _counts_of(self, served: dict[str, Any]) -> np.ndarray:
         return self.served_rows().counts_of(served)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.engine.engine import Engine
+from speech_datamodule.features.normalize import FAIRSEQ_EPSILON
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
@@ -56,6 +57,7 @@ class Record:
             excluded = self._excluded()
         settings, assets = self.saved_settings(), dict(self._store.assets)
         state = {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
+        state["input_version"] = self._store.input_version
         # The saved settings spell out every default, so they do not show whether the user chose the cap.
         return state | {"has_default_cap": self._engine.run.has_default_cap}
 
@@ -113,7 +115,12 @@ class Record:
     def compared_settings(self) -> dict[str, Any]:
         left_out = (*_UNSAVED, *_FREE_TO_CHANGE, *self._engine.asset_sources)
         kept = {name: value for name, value in self._engine.settings.items() if name not in left_out}
-        return describe(kept, with_files=False)
+        described = describe(kept, with_files=False)
+        # Before there was such an option, every run had the value that from_fairseq now states.
+        is_earlier = self._engine.front_end is not None and self._store.input_version == 1
+        if is_earlier and described["normalize"].get("epsilon") == FAIRSEQ_EPSILON:
+            described["normalize"]["epsilon"] = None
+        return described
 
     def _components(self) -> dict[str, Any]:
         settings = self._engine.settings

@@ -1,5 +1,6 @@
 """The rows of the training data or of one evaluation set, as a task sees them."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 from speech_datamodule.engine.planning import Measured, duration_rules, exclusion_note, window_batches
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.table import Corpus
-from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.sampling.batching import TICKS_PER_SECOND, ticks
 from speech_datamodule.sampling.plans import Evaluation, Training
 
 if TYPE_CHECKING:
@@ -159,11 +160,29 @@ class Split:
         return self.with_corrections(training)
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:
-        return measured.evaluation(self.engine.speech.excluded(self.corpus))
+        excluded = self.engine.speech.excluded(self.corpus)
+        return dataclasses.replace(measured.evaluation(excluded), refusal=self._length_refusal(measured, excluded))
 
     def plan_windows(self, counts: np.ndarray, batch_rows: int, seconds: float) -> Evaluation:
         note = exclusion_note(self.corpus, self.engine.speech.excluded(self.corpus))
         return Evaluation(window_batches(counts, batch_rows, seconds), note)
+
+    def _length_refusal(self, measured: Measured, excluded: np.ndarray | None) -> str | None:
+        most = self.engine.front_end.most_seconds if self.engine.front_end else None
+        if not most:
+            return None
+        is_long = measured.lengths > ticks(most)
+        rows = np.flatnonzero(is_long if excluded is None else is_long & ~excluded)
+        if not len(rows):
+            return None
+        remedy = f'Cut them into segments, or leave them out: give their Source where="seconds <= {most:g}".'
+        if self.is_only_predicted:
+            remedy = f"To predict them in windows, set data.windows.seconds={most:g}."
+        return (
+            f"{self.corpus.describe(int(rows[0]))} lasts {measured.lengths[rows[0]] / TICKS_PER_SECOND:g} s, and is "
+            f"the first of {len(rows):,} row(s) over data.batching.pad_to_seconds={most:g}. Whisper's encoder takes "
+            f"no longer batch. {remedy}"
+        )
 
     def _as_ticks(self, given: Any) -> np.ndarray:
         seconds = np.asarray(given, dtype=np.float64)

@@ -17,7 +17,8 @@ class Fbank(Filterbank):
 
     This is `data/features=fbank`. The options are Kaldi's, with fairseq's defaults. `data/features=lhotse` is the same
     class with Lhotse's defaults, which icefall uses: `sample_scale=1`, `snip_edges=False` and `high_freq=-400`. Stored
-    features, such as Kaldi archives or `.npy` files, pass through unchanged.
+    features, such as Kaldi archives or `.npy` files, pass through unchanged. They may have any width, unless you set
+    `num_mel_bins`.
 
     You can also call it on a mono CPU tensor at `sample_rate`, of floats from -1 to 1 or of int16. It returns a
     float32 tensor of shape (frames, bins).

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -31,9 +31,17 @@ class Filterbank(Options):
 
         @property
         def frame_shift_ms(self) -> float: ...
+        @property
+        def states_width(self) -> bool: ...
 
     sample_rate: int = 16000
     num_mel_bins: int = 80
+
+    def __new__(cls, *unnamed: Any, **given: Any) -> Any:
+        extractor = super().__new__(cls, *unnamed, **given)
+        # Stored features of any width may stand in for the default, but not for a number that the user wrote.
+        object.__setattr__(extractor, "states_width", "num_mel_bins" in given)
+        return extractor
 
     def __call__(self, waveform: torch.Tensor) -> torch.Tensor:
         """Returns (frames, feature_size) for mono samples on the CPU, which are floats from -1 to 1, or int16."""

@@ -12,7 +12,9 @@ from speech_datamodule.memory import recycled
 from speech_datamodule.options import Options, PathLike
 
 FEATURE_VARIANCE_FLOOR = 1e-10
-WAVEFORM_VARIANCE_OFFSET = 1e-5
+# What each library adds to the variance of a waveform. They differ by over a tenth for speech at -45 dB.
+TRANSFORMERS_EPSILON = 1e-7
+FAIRSEQ_EPSILON = 1e-5
 _UNBIASED_OFFSET = 1e-5
 
 
@@ -36,6 +38,8 @@ class Normalize(Options):
             spread training rows.
         unbiased: For `utterance`, normalises as NeMo does: the variance is divided by one less than the number of
             frames, and 1e-5 is added to the standard deviation. `auto` turns it on for NeMo's features.
+        epsilon: For `utterance` on waveforms, this is added to the variance. None is 1e-7, as in transformers'
+            wav2vec 2.0, HuBERT and WavLM. fairseq's models use 1e-5, which `from_fairseq` sets.
 
     Example:
         normalize = Normalize(mode="speaker", variances=False)  # as Kaldi's apply-cmvn does by default
@@ -50,8 +54,13 @@ class Normalize(Options):
     variances: bool = True
     stats: PathLike | None = None
     unbiased: bool = False
+    epsilon: float | None = None
 
     def check(self) -> None:
+        self.require_positive("epsilon")
+        self.require(
+            "epsilon", self.epsilon is None or self.mode == "utterance", "null, or choose data/normalize=utterance"
+        )
         self.require("stats", self.stats is None or self.mode == "global", "null, or choose data/normalize=global")
         self.require(
             "unbiased", not self.unbiased or self.mode == "utterance", "false, or choose data/normalize=utterance"
@@ -79,7 +88,9 @@ def normalize_utterance(values: np.ndarray, out: np.ndarray, options: Normalize)
     scale = torch.ones_like(mean)
     if options.variances:
         variance = torch.square(centred, out=torch.from_numpy(recycled(out.shape, np.float32))).mean(dim=0)
-        scale = options.scale(variance + WAVEFORM_VARIANCE_OFFSET * (out.ndim == 1), len(out))
+        if out.ndim == 1:
+            variance += options.epsilon or TRANSFORMERS_EPSILON
+        scale = options.scale(variance, len(out))
         centred *= scale
     if not options.means:
         centred += (origin + mean) * scale

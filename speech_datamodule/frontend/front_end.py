@@ -1,5 +1,6 @@
 """The front end, which turns a row's audio into a model's input."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.lengths import probe_rows, step_seconds
+from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.errors import RowError, SettingsError
-from speech_datamodule.features.nemo import NemoLogMel
-from speech_datamodule.features.normalize import Normalize, Statistics
+from speech_datamodule.features.normalize import FAIRSEQ_EPSILON, Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.features.waveform_augment import Noise, OnWaveform, Reverb, Speed, WaveformAugment
@@ -22,13 +22,13 @@ from speech_datamodule.frontend.device_inputs import DeviceInputs
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.frontend.speaker_statistics import SpeakerStatistics
 from speech_datamodule.frontend.statistics import corpus_statistics, read_statistics
+from speech_datamodule.frontend.stored import maker_refusal, probed_widths, stored_features_refusal
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import checked
 from speech_datamodule.rng import Draw
 from speech_datamodule.settings import Settings
 from speech_datamodule.storage.clips import resampled
-from speech_datamodule.storage.locations import is_named_as_sound
 
 # This is enough for the statistics to converge, and takes minutes rather than days on a very large corpus.
 _MOST_ROWS_FOR_GLOBAL_STATISTICS = 100_000
@@ -70,6 +70,11 @@ class FrontEnd:
     def step_seconds(self) -> float:
         """The duration of one step of the model's input."""
         return step_seconds(self.features) * self.n_frames_per_step
+
+    @property
+    def most_seconds(self) -> float | None:
+        """The length that no row may pass. Whisper's encoder takes exactly the length that batches are padded to."""
+        return self._reader.run.batching.pad_to_seconds if isinstance(self.features, WhisperLogMel) else None
 
     @property
     def has_transforms(self) -> bool:
@@ -133,8 +138,13 @@ class FrontEnd:
                     f"The transforms of {table.name} give {found} bins, but feature_size is {self.feature_size}. "
                     "Put transforms that change the width in data.transforms, which all splits share."
                 )
-            self._store.tell(self._stored_features_warning(table))
         by_speaker = any(_normalizers(pipeline.steps, "speaker") for pipeline in pipelines)
+        stored_refusals = {}
+        most_seconds = None
+        if self._store.input_version > 1:
+            found = (maker_refusal(self._reader, table) for table in corpus.tables)
+            stored_refusals = {number: refusal for number, refusal in enumerate(found) if refusal}
+            most_seconds = self.most_seconds
         return (DeviceInputs if self.is_on_device else SpeechInputs)(
             rows=self._reader.rows(corpus),
             pipelines=pipelines,
@@ -142,6 +152,8 @@ class FrontEnd:
             batching=self._reader.run.batching,
             speaker_statistics=self._speaker_statistics(corpus, is_training) if by_speaker else None,
             augmenter=self.augmenter() if is_training else None,
+            stored_refusals=stored_refusals,
+            most_seconds=most_seconds,
         )
 
     def augmenter(self) -> Augmenter | None:
@@ -153,16 +165,8 @@ class FrontEnd:
         steps = [step for step in self.augment if isinstance(step, WaveformAugment)]
         return Augmenter(steps, sounds, self.features.sample_rate) if steps else None
 
-    def _stored_features_warning(self, table: Table) -> str | None:
-        """Nothing records how stored features were made, and most are Kaldi's fbank."""
-        if not isinstance(self.features, WhisperLogMel | NemoLogMel) or is_named_as_sound(table.value("audio", 0)):
-            return None
-        if not any(probe.width for probe in probe_rows(table, self._reader.locator(table), self._store.cache).values()):
-            return None
-        return (
-            f"{table.manifest} has stored features, which are served as they are. Unless "
-            f"{type(self.features).__name__} made them, the model gets wrong inputs: give a manifest of the audio."
-        )
+    def stored_features_refusals(self, corpus: Corpus) -> list[str]:
+        return list(filter(None, (stored_features_refusal(self._reader, table) for table in corpus.tables)))
 
     def _pipeline(self, steps: Sequence[Any]) -> Pipeline:
         fixed_frames = round((self._reader.run.batching.pad_to_seconds or 0) / step_seconds(self.features))
@@ -190,8 +194,17 @@ class FrontEnd:
         of_split = next((self.split_transforms[key] for key in keys if key in self.split_transforms), [])
         steps = [self.normalize, *self.transforms, *of_split, *(self.augment if is_training else ())]
         steps = [step for step in steps if not isinstance(step, WaveformAugment)]
-        steps = [normalize_from(step, self.features) if isinstance(step, Normalize) else step for step in steps]
+        steps = [self._resolved(step) if isinstance(step, Normalize) else step for step in steps]
         return [step for step in steps if not (isinstance(step, Normalize) and step.mode == "none")]
+
+    def _resolved(self, given: Normalize) -> Normalize:
+        step = normalize_from(given, self.features)
+        is_waveform = isinstance(self.features, Waveform)
+        if step.epsilon and not is_waveform:
+            raise SettingsError("data.normalize.epsilon is only for waveforms. Set it to null.")
+        if is_waveform and step.mode == "utterance" and not step.epsilon and self._store.input_version == 1:
+            return dataclasses.replace(step, epsilon=FAIRSEQ_EPSILON)
+        return step
 
     def _all_steps(self) -> list[Any]:
         return [
@@ -208,12 +221,9 @@ class FrontEnd:
 
         def measure() -> int:
             table = self._reader.first_corpus().tables[0] if any(self._reader.splits.values()) else None
-            if table is None or is_named_as_sound(table.value("audio", 0)):
+            if table is None:
                 return extractor.feature_size
-            widths = [
-                probe.width or extractor.feature_size
-                for probe in probe_rows(table, self._reader.locator(table), self._store.cache).values()
-            ]
+            widths = [width or extractor.feature_size for width in probed_widths(self._reader, table)]
             return max(widths, key=widths.count)
 
         return self._store.asset("feature width", measure)

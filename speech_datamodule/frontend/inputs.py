@@ -1,7 +1,7 @@
 """A batch's `inputs`, allocated once and filled in place."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from speech_datamodule import native
 from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.errors import RowError
+from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.specaugment import SpecAugment
@@ -23,6 +23,8 @@ from speech_datamodule.storage.stored_batch import Finishing, read_chunks
 
 # A row that declares more frames than this is checked against its file before a batch is allocated for it.
 _MOST_TRUSTED_FRAMES = 20_000
+# Manifests round lengths, so a row may pass `most_seconds` by this much. That end is cut off.
+_ROUNDING_SECONDS = 0.1
 _BY_UTTERANCE = Normalize(mode="utterance")
 
 
@@ -50,6 +52,9 @@ class SpeechInputs:
     batching: Batching
     speaker_statistics: Callable[[int], Statistics] | None = None
     augmenter: Augmenter | None = None
+    # By the number of a table, why any stored features in it may not be served.
+    stored_refusals: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    most_seconds: float | None = None
 
     @property
     def reads_into_batch(self) -> bool:
@@ -57,6 +62,7 @@ class SpeechInputs:
         return (
             bool(self.width and native.kernels())
             and not self.augmenter
+            and not self.stored_refusals
             and all(pipeline.works_in_place and not pipeline.silent_frames for pipeline in self.pipelines)
         )
 
@@ -70,10 +76,29 @@ class SpeechInputs:
         """Augments a row's signal, cuts the result to `most_samples`, and checks that it can join a batch."""
         speaker = self.speaker(row)
         signal = self.augmenter(signal, draw)[:most_samples] if self.augmenter else signal
+        if signal.ndim == 2 and self.stored_refusals:
+            refusal = self.stored_refusals.get(self.rows.corpus.locate(row)[0])
+            if refusal:
+                raise SettingsError(refusal)
         try:
+            if self.most_seconds:
+                signal = self._within_limit(row, signal, self.most_seconds)
             return self._item(row, signal, draw, speaker)
         except RowError as error:
             raise RowError(f"{self.rows.location(row)}: {error}") from error
+
+    def _within_limit(self, row: int, signal: np.ndarray, most: float) -> np.ndarray:
+        """Deals with a row that is longer than its manifest says. The plan has dealt with any other."""
+        rate = self.rows.extractor.sample_rate if signal.ndim == 1 else 1 / step_seconds(self.rows.extractor)
+        seconds = len(signal) / rate
+        if seconds <= most or self.rows.declared_seconds(*self.rows.corpus.locate(row)) > most + 1e-6:
+            return signal
+        if seconds > most + _ROUNDING_SECONDS:
+            raise RowError(
+                f"it lasts {seconds:.2f} s, which is more than its manifest says and than "
+                f"data.batching.pad_to_seconds={most:g}. Correct its length in the manifest."
+            )
+        return signal[: round(most * rate)]
 
     def _item(self, row: int, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> SpeechItem:
         pipeline = self.pipeline(row)

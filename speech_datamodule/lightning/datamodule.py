@@ -102,7 +102,7 @@ class BaseDataModule(ConfiguredDataModule):
             state_dict: What `state_dict()` returned, on any rank.
         """
         checkpoint.require_format(state_dict, self._kind)
-        self._engine.store.restore(state_dict["assets"])
+        self._engine.store.restore(state_dict)
         self._tracker.unchecked_state = None
         # Evaluating a checkpoint needs its assets, and neither its training data nor its position in them.
         is_evaluating = running_stage(self._tracker.running_trainer()) not in (None, "fit")
@@ -162,7 +162,7 @@ class BaseDataModule(ConfiguredDataModule):
             return None
         state = state_in(read_plain(path, self._engine.reader.paths.remote.options), path, self._kind)
         checkpoint.require_format(state, self._kind)
-        self._engine.store.restore(state["assets"])
+        self._engine.store.restore(state)
         return str(path)
 
     @property
@@ -208,6 +208,11 @@ class BaseDataModule(ConfiguredDataModule):
         # Last, since making the builder can add a refusal.
         if not self._tracker.unchecked_state:
             self._engine.require_sound_plan()
+            if self._engine.store.restored_training and not self._engine.resumes_unchanged:
+                self._record.warn_of_unknown_tokens(self._engine.store.restored_training)
+            # The first validation may be hours away.
+            for corpus in self._engine.evaluation_sets("val") if self._tracker.is_fitting else ():
+                self._engine.require_sound_evaluation(corpus)
         return loader
 
     def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
@@ -215,6 +220,7 @@ class BaseDataModule(ConfiguredDataModule):
         self._as_trained.require_same_inputs()
         for corpus in engine.evaluation_sets(role):
             builder = functools.partial(engine.evaluation_builder, corpus, role)
+            engine.require_sound_evaluation(corpus)
             orders = engine.evaluation(corpus).orders
             loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, corpus.key, orders)))
         return loaders[0] if len(loaders) == 1 else loaders

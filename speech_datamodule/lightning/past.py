@@ -51,7 +51,7 @@ def _rebuilt(
     engine = module._engine
     # This silences it, since its messages were logged when that period ran.
     engine.store.rank = lambda: -1
-    engine.store.restore(state["assets"])
+    engine.store.restore(state)
     if period["excluded"]:
         corpus, size = engine.reader.training_corpus(), sum(one["rows"] for one in period["fingerprint"]["data"])
         is_excluded = np.zeros(len(corpus), dtype=bool)

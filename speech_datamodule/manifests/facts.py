@@ -63,6 +63,8 @@ class Facts:
     counts_frames: bool = False
     # The seconds in one frame of stored features, if the manifest states it.
     frame_seconds: float | None = None
+    # The name in data/features of what made the stored features, if the format states it.
+    features_from: str = ""
 
     # Whether the manifest has no labels, so that its speakers stand in for them.
     are_labels_speakers: bool = False

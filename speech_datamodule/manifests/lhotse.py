@@ -71,6 +71,7 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
     # With "auto", the first cut decides for all.
     uses_features = {"features": True, "recording": False}.get(options.lhotse_source)
     shifts, ignores_features = set[float](), False
+    makers = set[str]()
 
     def as_cut(supervision: Record) -> Record:
         if (recording := recordings.get(name := field(supervision, "recording_id", str))) is None:
@@ -86,6 +87,7 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
         signal = cut.stored_features() if uses_features else cut.audio()
         if uses_features:
             shifts.add(cut.frame_shift)
+            makers.add(cut.features_from)
         return renamed(cut.annotations(), names) | signal
 
     def rows(apart: SharFields, records: Records) -> Records:
@@ -115,6 +117,7 @@ def read_lhotse(path: Path, options: Manifest) -> Reading:
     if len(shifts) > 1:
         raise ManifestError(f"{path} has features with the frame shifts {sorted(shifts)}. Keep one kind in a manifest.")
     facts.counts_frames, facts.frame_seconds = bool(shifts), min(shifts, default=None)
+    facts.features_from = " and ".join(sorted(makers - {""}))
     facts.audio_folders = (
         [""] if any(file.suffix == ".tar" for fields in files.values() for file in fields.values()) else []
     )

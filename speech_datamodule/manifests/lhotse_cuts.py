@@ -22,6 +22,8 @@ _KINDS: dict[Any, str] = {
     str | int: "text or a whole number",
     int | list: "a whole number or a list",
 }
+# Lhotse's names for the extractors that data/features has too.
+_EXTRACTORS = dict.fromkeys(("kaldi-fbank", "kaldifeat-fbank", "fbank"), "lhotse") | {"whisper-fbank": "whisper"}
 
 
 class Refusal(Exception):
@@ -158,6 +160,10 @@ class Cut:
     @property
     def frame_shift(self) -> float:
         return _positive(self._cut["features"], "frame_shift")
+
+    @property
+    def features_from(self) -> str:
+        return _EXTRACTORS.get(str(self._cut["features"].get("type")), "")
 
     def stored_features(self) -> Record:
         if not self.has("features"):

@@ -14,6 +14,7 @@ from speech_datamodule.cache import Cache, atomic
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
+from speech_datamodule.frontend.stored import MAKER_COLUMN
 from speech_datamodule.manifests import packed
 from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
 from speech_datamodule.manifests.fairseq_tsv import OPTIONAL, REQUIRED
@@ -37,8 +38,10 @@ _OWN_HEADERS = (
 _RESERVED = (*REQUIRED, *OPTIONAL.values(), *_OWN_HEADERS)
 
 
-def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for: Sequence[str], cache: Cache) -> None:
-    """`asked_for` are the column names that the settings use. They must work in the pack too."""
+def write_tsv(
+    path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for: Sequence[str], cache: Cache, maker: str
+) -> None:
+    """`asked_for` are the columns that the settings use, which must work in the pack too. `maker` made its features."""
     (table,), ((counts, unit),) = rows.corpus.tables, rows.declared
     columns = _fairseq_columns(table) | _extra_columns(table, asked_for)
     # Batches are planned from declared lengths, so those are kept as they were.
@@ -51,6 +54,9 @@ def write_tsv(path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for:
         columns[packed.STATISTICS_COLUMN] = lambda row: moved[table.value("cmvn", row)]
     if shift := table.facts.frame_seconds:
         columns[packed.FRAME_SECONDS_COLUMN] = lambda row: repr(shift)
+    # Features with no such column count as fbank.
+    if maker not in ("", "fbank"):
+        columns.setdefault(MAKER_COLUMN, lambda row: maker)
     if label_file := table.facts.label_file:
         columns[packed.LABEL_FILE_COLUMN] = lambda row: label_file
     columns[packed.VERSION_COLUMN] = lambda row: packed.VERSION

@@ -17,7 +17,9 @@ from speech_datamodule.cache import atomic, checksum, digest
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.features.names import extractor_name
 from speech_datamodule.features.pipeline import Pipeline
+from speech_datamodule.frontend.stored import maker_refusal, probed_widths
 from speech_datamodule.job import Job
 from speech_datamodule.lightning.datamodule import BaseDataModule
 from speech_datamodule.lightning.settings import engine_of
@@ -132,10 +134,16 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
     # Each node may have a copy of the manifest, which its cache knows by another name.
     key = job.broadcast(digest([packed.VERSION, source, settings]))
     context = engine.context(engine.evaluation_split(corpus))
+    # A pack says what made its features, so that they are never served as another extractor's.
+    maker = table.facts.features_from
+    refusal = None
+    if content == "features" and not is_metadata and not any(probed_widths(engine.speech, table)):
+        maker = extractor_name(rows.extractor)
+        refusal = maker_refusal(engine.speech, table)
     files = (
         functools.partial(_record_files, table, rows.locators[0])
         if is_metadata
-        else functools.partial(_signal_file, rows, content, context.needs_text)
+        else functools.partial(_signal_file, rows, content, context.needs_text, refusal)
     )
     placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run, job)
     if job.rank > 0:
@@ -143,13 +151,17 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
     elif is_metadata:
         _write_metadata(manifest, table, placed)
     else:
-        write_tsv(manifest, rows, placed, engine.columns_read(table), engine.store.cache)
+        write_tsv(manifest, rows, placed, engine.columns_read(table), engine.store.cache, maker)
 
 
-def _signal_file(rows: SpeechRows, content: Content, needs_text: bool, row: int, draw: Draw) -> Packed:
+def _signal_file(
+    rows: SpeechRows, content: Content, needs_text: bool, stored_refusal: str | None, row: int, draw: Draw
+) -> Packed:
     if problem := rows.corpus.problem(row, needs_text=needs_text):
         raise RowError(problem)
     values, file = rows.read(row), io.BytesIO()
+    if values.ndim == 2 and stored_refusal:
+        raise SettingsError(stored_refusal)
     if content == "features":
         values = Pipeline(rows.extractor).compute(values, draw, None)
     if values.ndim == 2:

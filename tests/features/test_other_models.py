@@ -9,17 +9,19 @@ import soundfile
 import torch
 import torchaudio
 from lhotse.dataset import SpecAugment as TheirSpecAugment
-from transformers import WhisperFeatureExtractor
+from transformers import AutoFeatureExtractor, Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
 
 from speech_datamodule import (
     AudioDataModule,
     DataError,
     NemoLogMel,
+    Source,
     SpecAugment,
+    SpeechToTextDataModule,
     WhisperLogMel,
     compose_datamodule,
 )
-from tests.corpora import module, noise, only_batch, write_tsv
+from tests.corpora import module, noise, only_batch, write_split, write_tsv
 from tests.frontend.test_device_features import DEVICES, assert_close
 from tests.jobs import fit
 
@@ -100,7 +102,8 @@ def test_whispers_silence_is_not_masked_and_reaches_every_way_in(tmp_path):
     np.testing.assert_allclose(only_batch(audio.val_dataloader()).inputs[0], expected, atol=2e-3)
 
     np.save(root / "stored.npy", expected[:203])
-    write_tsv(root / "train.tsv", [{"id": "a", "audio": "stored.npy", "n_frames": 203, "text": "a"}])
+    row = {"id": "a", "audio": "stored.npy", "n_frames": 203, "text": "a", "features_from": "whisper"}
+    write_tsv(root / "train.tsv", [row])
     np.testing.assert_allclose(evaluated(root, **options)[0][0], expected, atol=1e-6)
 
 
@@ -172,9 +175,105 @@ def test_a_row_is_warped_and_masked_or_left_whole():
     assert are_masked == [masks.warp is not None for masks in draws] and 550 < sum(are_masked) < 650
 
 
-@pytest.mark.parametrize(("features", "warns"), [("whisper", True), ("nemo", True), ("fbank", False)])
-def test_stored_features_do_not_pass_for_another_models(tmp_path, caplog, features, warns):
-    np.save(tmp_path / "a.npy", np.ones((20, 80), np.float32))
-    (tmp_path / "train.tsv").write_text("id\taudio\tn_frames\ttgt_text\na\ta.npy\t20\tred\n")
-    only_batch(module(tmp_path, features=features).train_dataloader())
-    assert ("has stored features" in caplog.text) == warns
+def at_level(clip, decibels):
+    return (clip / clip.std() * 10 ** (decibels / 20)).astype(np.float32)
+
+
+@pytest.mark.parametrize("decibels", [-20, -45, -70])
+def test_quiet_waveforms_are_normalised_as_in_transformers_or_fairseq(tmp_path, decibels):
+    clip = at_level(noise(4000), decibels)
+    ours = module(tmp_path, features="waveform", normalize="utterance").inputs_from(clip, 16000)
+    np.testing.assert_allclose(ours, Wav2Vec2FeatureExtractor()(clip, sampling_rate=16000).input_values[0], atol=1e-5)
+    (tmp_path / "config.yaml").write_text("use_audio_input: true\n")
+    fairseqs = SpeechToTextDataModule.from_fairseq(root=tmp_path).inputs_from(clip, 16000)
+    np.testing.assert_allclose(fairseqs, torch.nn.functional.layer_norm(torch.from_numpy(clip), [4000]), atol=1e-5)
+
+
+def as_released(state):
+    """The state as the last release wrote it."""
+    del state["input_version"]
+    for settings in (state["settings"], state["fingerprint"]["settings"]):
+        del settings["normalize"]["epsilon"], settings["filter"]["unknown_tokens"]
+    return state
+
+
+@pytest.mark.parametrize("is_fairseq", [False, True])
+def test_a_released_run_keeps_its_scale_of_waveforms(tmp_path, is_fairseq):
+    (clip,) = write_clips(root := tmp_path / "corpus", [noise(4000) // 200])
+    (root / "config.yaml").write_text("use_audio_input: true\n")
+
+    def make():
+        if is_fairseq:
+            return SpeechToTextDataModule.from_fairseq(root=root, train="train", tokenizer={"model_type": "char"})
+        return module(root, features="waveform", normalize="utterance")
+
+    first = make()
+    first.setup("fit")
+    state, expected = as_released(first.state_dict()), torch.nn.functional.layer_norm(torch.from_numpy(clip), [4000])
+    for _ in range(2):
+        resumed = make()
+        resumed.setup("fit")
+        resumed.load_state_dict(state)
+        torch.testing.assert_close(resumed.batch_at(0, 0).inputs[0], expected)
+        state = resumed.state_dict()
+    torch.save({"SpeechToTextDataModule": state}, tmp_path / "last.ckpt")
+    torch.testing.assert_close(
+        SpeechToTextDataModule.from_checkpoint(tmp_path / "last.ckpt").inputs_from(clip, 16000), expected
+    )
+
+
+def test_a_row_that_whisper_cannot_take_is_refused_before_training(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", [0.3])
+    write_split(root, "dev", [0.3, 1.5, 0.4])
+    options = {"features": "whisper", "batching": {"pad_to_seconds": 1}}
+    with pytest.raises(DataError, match=r"'dev1'.* lasts 1.5 s.*pad_to_seconds=1\b.*where=.seconds <= 1."):
+        fit(module(root, val="dev", **options), max_epochs=1, check_val_every_n_epoch=2)
+    with pytest.raises(DataError, match="pad_to_seconds"):
+        module(root, test="dev", **options).test_dataloader()
+    with pytest.raises(DataError, match=r"data\.windows\.seconds=1\."):
+        module(root, predict="dev", **options).predict_dataloader()
+    shorter = module(root, val=Source("dev", where="seconds <= 1"), **options).val_dataloader()
+    assert only_batch(shorter).inputs.shape == (2, 100, 80)
+    windows = module(root, predict="dev", windows={"seconds": 1}, **options).predict_dataloader()
+    assert only_batch(windows).inputs.shape == (4, 100, 80)
+
+
+def test_a_rounded_length_does_not_stretch_whispers_batch(tmp_path):
+    clips = write_clips(root := tmp_path / "corpus", [speech_like(480_700), speech_like(486_000)])
+    write_tsv(root / "train.tsv", [{"audio": "0.wav", "duration": 30.0, "text": "a"}])
+    ((ours, length),) = evaluated(root, features="whisper", batching=PADDED)
+    np.testing.assert_allclose(ours, whispers(clips[0]), atol=2e-3)
+    assert length == 3000
+    write_tsv(root / "train.tsv", [{"audio": "1.wav", "duration": 30.0, "text": "a"}])
+    with pytest.raises(DataError, match=r"lasts 30\.38 s, which is more than its manifest says"):
+        evaluated(root, features="whisper", batching=PADDED)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("decibels", [-20, -45, -70, -100])
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        ("openai/whisper-tiny", {"features": "whisper", "batching": PADDED}, 2e-3),
+        ("openai/whisper-tiny", {"features": "whisper", "batching": PADDED, "features_on_device": True}, 2e-3),
+        ("facebook/wav2vec2-base-960h", {"features": "waveform", "normalize": "utterance"}, 1e-4),
+    ],
+    ids=["whisper", "whisper on the device", "wav2vec2"],
+)
+def test_inputs_equal_a_published_processors(tmp_path, real_clips, name, options, tolerance, decibels):
+    extractor, clips = AutoFeatureExtractor.from_pretrained(name), [at_level(clip, decibels) for clip in real_clips]
+    for number, clip in enumerate(clips):
+        soundfile.write(tmp_path / f"corpus/{number}.wav", clip, 16000, "FLOAT")
+    for (ours, _), clip in zip(evaluated(tmp_path / "corpus", **options), clips, strict=True):
+        theirs = extractor(clip, sampling_rate=16000)[extractor.model_input_names[0]][0].T
+        np.testing.assert_allclose(ours[: len(theirs)], theirs, atol=tolerance)
+
+
+@pytest.mark.parametrize("decibels", [-45, -70])
+def test_lhotses_and_nemos_features_of_quiet_audio(tmp_path, decibels):
+    clip = at_level(noise(8000), decibels)
+    ours = module(tmp_path, train=None, features="lhotse", normalize="none").inputs_from(clip, 16000)
+    np.testing.assert_allclose(ours, lhotse.Fbank().extract(clip, 16000), atol=2e-3)
+    np.testing.assert_allclose(
+        module(tmp_path, train=None, features="nemo").inputs_from(clip, 16000), nemos(clip), atol=2e-3
+    )

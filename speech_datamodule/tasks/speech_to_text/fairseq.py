@@ -9,7 +9,7 @@ from typing import Any, Literal
 from speech_datamodule.components import stated
 from speech_datamodule.errors import ManifestError
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.normalize import Normalize
+from speech_datamodule.features.normalize import FAIRSEQ_EPSILON, Normalize
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.manifests.yaml_file import read_yaml_mapping
 from speech_datamodule.options import PathLike, checked, refuse_unknown
@@ -71,7 +71,7 @@ def arguments_from_folder(
     features = arguments["features"]
     is_waveform = (target if isinstance(features, Mapping) else f".{type(features).__name__}").endswith(".Waveform")
     standardizes = is_waveform and folder.get("standardize_audio", bool) is not False
-    arguments.setdefault("normalize", "utterance" if standardizes else "none")
+    arguments.setdefault("normalize", Normalize(mode="utterance", epsilon=FAIRSEQ_EPSILON) if standardizes else "none")
     # fairseq runs no feature transform on a waveform, whatever the config lists.
     if not is_waveform:
         kept = {"normalize": (Normalize,), "augment": (SpecAugment,), "transforms": (Deltas,)}

@@ -2,3 +2,4 @@ mode: utterance
 means: true
 variances: true
 unbiased: false
+epsilon: null

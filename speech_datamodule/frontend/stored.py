@@ -1,0 +1,70 @@
+"""Decides whether a manifest's stored features are the ones that data.features asks for."""
+
+from speech_datamodule.corpus.lengths import probe_rows
+from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.features.names import extractor_name
+from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.reporting import name_some
+from speech_datamodule.storage.locations import is_named_as_sound
+
+MAKER_COLUMN = "features_from"
+
+
+def probed_widths(reader: SpeechReader, table: Table) -> list[int]:
+    """Returns the width of a few rows' stored features, with 0 for audio."""
+
+    def probe() -> list[int]:
+        if is_named_as_sound(table.value("audio", 0)):
+            return [0]
+        return [header.width for header in probe_rows(table, reader.locator(table), reader.store.cache).values()]
+
+    return reader.store.once(("widths", table.cached.name), probe)
+
+
+def maker_refusal(reader: SpeechReader, table: Table) -> str | None:
+    """Returns why stored features in this table may not be served, should it have any."""
+    wanted = extractor_name(reader.extractor)
+    makers = {table.facts.features_from}
+    if column := table.column_for(MAKER_COLUMN):
+        makers = set(map(str, table.categories(column)[1]))
+    makers.discard("")
+    # The default extractor stands for any filterbank of Kaldi's kind, since those say nothing of their maker.
+    if makers == {wanted} or (wanted == "fbank" and makers <= {"fbank", "lhotse"}):
+        return None
+    if makers:
+        return (
+            f"{table.manifest} has stored features from {name_some(sorted(makers))}, but data.features is {wanted!r}. "
+            "Choose the extractor that made them, or give a manifest of the audio."
+        )
+    source = reader.sources.get(table.key)
+    path = source.path if source and isinstance(source.path, str) else str(table.manifest)
+    return (
+        f"{table.manifest} has stored features, and nothing shows that {wanted!r} made them. Give a manifest of the "
+        f"audio, such as a Kaldi folder's wav.scp. If it did make them, name the source as Source({path!r}, "
+        f"constants={{{MAKER_COLUMN!r}: {wanted!r}}}), or in a config as "
+        f'{{path: "{path}", constants: {{{MAKER_COLUMN}: {wanted}}}}}.'
+    )
+
+
+def stored_features_refusal(reader: SpeechReader, table: Table) -> str | None:
+    """Returns a refusal if the table has stored features of another maker or width than the settings ask for."""
+    extractor = reader.extractor
+    if isinstance(extractor, Waveform):
+        return None
+    other_maker = maker_refusal(reader, table)
+    # A checkpoint spells out every option, and holds the width that each row is then checked against.
+    takes_any_width = reader.store.are_assets_restored or (type(extractor) is Fbank and not extractor.states_width)
+    if takes_any_width and not other_maker:
+        return None
+    widths = set(probed_widths(reader, table)) - {0}
+    if not widths:
+        return None
+    if other_maker or extractor.feature_size in widths:
+        return other_maker
+    return (
+        f"{table.manifest} has stored features of {max(widths)} bins, but data.features asks for "
+        f"{extractor.feature_size}. Give a manifest of the audio, such as a Kaldi folder's wav.scp, or set "
+        f"data.features.num_mel_bins={max(widths) - getattr(extractor, 'use_energy', False)}."
+    )
