@@ -49,7 +49,7 @@ def shar_files(path: Path) -> dict[Path, dict[str, Path]]:
 
 
 def _is_field(file: Path) -> bool:
-    return any("cut_id" in record for _, record in itertools.islice(json_records(file), 1))
+    return all("cut_id" in record for _, record in itertools.islice(json_records(file), 1))
 
 
 class SharFields:

@@ -128,7 +128,7 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
             # The field stays too, so that data.extras gives a label that is a number as a number.
             row = renamed(record, names) | {"extra:label": record.get("label")}
             # NeMo reads to the end of the file then.
-            if row["duration"] == 0 and row["duration"] is not False:
+            if row["duration"] in (0, "0", "0.0") and row["duration"] is not False:
                 row["duration"] = None
             if "shard_id" in record and isinstance(name := row["audio"], str):
                 row |= {

@@ -19,7 +19,7 @@ def heard(root, split, **options):
 
 def test_a_duration_of_zero_runs_to_the_end(root):
     samples = sound(root / "a.wav", 0, 16000).tolist()
-    spans = [{"offset": 0.25, "duration": 0}, {"duration": 0.0}, {"offset": 0.5, "duration": 0.25}]
+    spans = [{"offset": 0.25, "duration": 0}, {"duration": "0.0"}, {"offset": 0.5, "duration": 0.25}]
     write(root / "m.json", *({"audio_filepath": "a.wav", "text": "a"} | span for span in spans))
     assert heard(root, "m.json") == [samples[4000:], samples, samples[8000:12000]]
 
