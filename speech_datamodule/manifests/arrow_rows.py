@@ -75,7 +75,7 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
     require_distinct_columns(file, schema.names)
     classes = {name: dict(enumerate(one["names"])) for name, one in shard.features("ClassLabel").items()}
     audio = _audio_column(shard, options)
-    names = with_users(_NAMES, options)
+    names = dict(with_users(_NAMES, options))
     # Such audio is already the clip, so a `start` only says where it was cut from.
     is_clip = pa.types.is_struct(schema.field(audio).type) or holds_audio(schema.field(audio)) or audio == "file_name"
     if is_clip and "start" not in options.mapping:
@@ -94,7 +94,8 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
             problem = f"its array is not usable: {error}. Store the audio as a file's bytes, or as floats from -1 to 1"
         # A row with no class has -1.
         record |= {name: class_names.get(record[name]) for name, class_names in classes.items() if name in record}
-        row = renamed(record, names) | {"audio": location, "extra:id": record.get("id"), PROBLEM: problem}
+        row = renamed(record, names)
+        row |= {"audio": location, "extra:id": record.get("id"), PROBLEM: problem}
         # So that a task can ask for this column by the file's own name for it.
         if further or audio == "file_name":
             row[f"extra:{audio.lower()}"] = location

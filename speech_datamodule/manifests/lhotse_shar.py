@@ -36,16 +36,16 @@ def shar_files(path: Path) -> dict[Path, dict[str, Path]]:
         by_number[""] = {}
     shards = {file: by_number[name[1]] for file in files if (name := SHAR_CUTS.fullmatch(file.name))}
     examples = {name: file for fields in shards.values() for name, file in fields.items()}
-    others = {name for name, file in examples.items() if file.suffix != ".tar" and not _is_field(file)}
+    examples = {name: file for name, file in examples.items() if file.suffix == ".tar" or _is_field(file)}
+    if not path.is_dir():
+        shards = {path: shards.get(path, {})}
     for cuts, fields in shards.items():
-        for name in others:
-            fields.pop(name, None)
-        if path in (cuts, cuts.parent) and (missing := sorted(examples.keys() - others - fields.keys())):
+        if missing := sorted(examples.keys() - fields.keys()):
             raise ManifestError(
                 f"{cuts} has no file of the Shar field {missing[0]!r}, though there is {examples[missing[0]].name}. "
                 "Copy the one with its number there, or move that field's files away."
             )
-    return shards if path.is_dir() else {path: shards.get(path, {})}
+    return {cuts: {name: fields[name] for name in examples} for cuts, fields in shards.items()}
 
 
 def _is_field(file: Path) -> bool:
