@@ -26,7 +26,7 @@ class Whisper(Recogniser):
     def transcribe(self, batch):
         # Every row's prompt has the same length here. The decoder's start token comes before it.
         prompts = batch.targets[:, : batch.prompt_lengths[0]]
-        starts = torch.nn.functional.pad(prompts, (1, 0), value=self.tokenizer.decoder_start_id)
+        starts = torch.cat([batch.prev_output_tokens[:, :1], prompts], dim=1)
         ids = self.model.generate(batch.inputs.mT, decoder_input_ids=starts, max_length=100)
         return [self.tokenizer.decode(row) for row in ids]
 

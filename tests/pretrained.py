@@ -2,12 +2,14 @@
 
 import json
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast, Wav2Vec2CTCTokenizer
+import sentencepiece
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import MarianTokenizer, PreTrainedTokenizerFast, Wav2Vec2CTCTokenizer
 
 from tests.corpora import WORDS
 
 CONTROL = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|fr|>", "<|transcribe|>", "<|translate|>"]
+CONTROL += ["<|he|>", "<|it|>", "<|startofprev|>", "<|notimestamps|>"]
 
 
 def save_byte_pairs(folder):
@@ -17,7 +19,7 @@ def save_byte_pairs(folder):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     inner.train_from_iterator(WORDS, trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet))
     inner.add_special_tokens(CONTROL)
-    inner.add_tokens(["<|0.00|>"])
+    inner.add_tokens(["<|0.00|>", "<|2.40|>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=CONTROL[0], bos_token=CONTROL[0])
     tokenizer.save_pretrained(folder)
     return tokenizer
@@ -28,6 +30,38 @@ def save_ctc_vocabulary(folder):
     symbols = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
     (folder / "vocab.json").write_text(json.dumps({symbol: index for index, symbol in enumerate(symbols)}))
     tokenizer = Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_first_marked(folder, scheme="first"):
+    """Like Llama's: a space is put before the start of a text. Its older form also puts one after a control token."""
+    pieces = ["<unk>", "<s>", "</s>", *"▁\n:<>/|abcdefghijklmnopqrstuvwxyz", "▁r"]
+    inner = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "r")], unk_token="<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    inner.add_special_tokens(["<|user|>", AddedToken("<|bot|>", rstrip=True, special=True), "<|en|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_marian(folder, source, target, *, separate_vocabs):
+    """Each side's model knows the words of its own sentence only."""
+    folder.mkdir()
+    vocabularies = []
+    for side, sentence in (("source", source), ("target", target)):
+        options = {"model_type": "bpe", "vocab_size": 50, "hard_vocab_limit": False, "minloglevel": 2}
+        lines = iter([sentence] * 50 + list(source + target))
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_prefix=folder / side, **options)
+        model = sentencepiece.SentencePieceProcessor(model_file=str(folder / f"{side}.model"))
+        vocabularies.append(model.id_to_piece(list(range(len(model)))))
+    if not separate_vocabs:
+        vocabularies = [vocabularies[0] + vocabularies[1]] * 2
+    for side, pieces in zip(("source", "target"), vocabularies, strict=True):
+        listed = dict.fromkeys(["</s>", "<unk>", "<pad>", *pieces])
+        (folder / f"{side}.json").write_text(json.dumps({piece: n for n, piece in enumerate(listed)}))
+    files = [str(folder / name) for name in ("source.model", "target.model", "source.json", "target.json")]
+    tokenizer = MarianTokenizer(*files[: 3 + separate_vocabs], separate_vocabs=separate_vocabs)
     tokenizer.save_pretrained(folder)
     return tokenizer
 

@@ -165,8 +165,9 @@ def _asks_for_another(name: str, now: Any, saved: Any) -> bool:
     if not isinstance(now, dict) or not isinstance(saved, dict):
         return isinstance(now, str) and now != saved
     usual = describe(TokenizerOptions())
-    # A function must be given again, and is compared by what it does. Sampling is not part of the tokenizer.
-    options = {key: value for key, value in now.items() if key != "sampling" and not isinstance(value, dict)}
+    # A function must be given again, and is compared by what it does. These two are not part of the tokenizer.
+    apart = ("sampling", "max_positions")
+    options = {key: value for key, value in now.items() if key not in apart and not isinstance(value, dict)}
     return any(value not in (usual.get(key), saved.get(key)) for key, value in options.items())
 
 

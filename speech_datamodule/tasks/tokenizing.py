@@ -87,10 +87,12 @@ def make_tokenizer_asset(
     prompt: Prompt | None = None,
     *,
     for_ctc: bool = False,
+    is_source: bool = False,
 ) -> dict[str, Any]:
     if isinstance(source, TokenizerOptions) and source.pretrained is not None:
         name = str(source.pretrained)
-        saved = fetch_tokenizer(name, reader.paths.local(name), source.user_symbols, reader.store.cache)
+        folder = reader.paths.local(name)
+        saved = fetch_tokenizer(name, folder, source.user_symbols, reader.store.cache, is_source=is_source)
         return {"pretrained": saved, **source.steps.to_state()}
     if isinstance(source, TokenizerOptions):
         options = source

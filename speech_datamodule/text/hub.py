@@ -13,10 +13,14 @@ from speech_datamodule.cache import Cache, file_version
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.reporting import log, name_some
 
-STATE_VERSION = 1
+# Format 1 split each part of a prompt on its own, and knew neither Marian's two sides nor Whisper's rules.
+STATE_VERSION = 2
 FAST_FILE = "tokenizer.json"
 # The decoder's start token, for a folder that has Whisper's tokenizer but not the model's config, which names it.
 _WHISPER_START = "<|startoftranscript|>"
+_WHISPER_POSITIONS = 448
+# ISO 639 has had two codes for each of Hebrew, Indonesian, Yiddish and Javanese.
+_SAME_LANGUAGE = (("he", "iw"), ("id", "in"), ("yi", "ji"), ("jv", "jw"))
 
 
 def imported(name: str) -> Any:
@@ -32,7 +36,9 @@ def load_with_transformers(name: str) -> Any:
     return imported("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
-def fetch_tokenizer(name: str, folder: Path, symbols: Sequence[str], cache: Cache) -> dict[str, Any]:
+def fetch_tokenizer(
+    name: str, folder: Path, symbols: Sequence[str], cache: Cache, *, is_source: bool
+) -> dict[str, Any]:
     """Loads from `folder` if it exists, and otherwise from the hub by `name`. A cached name is not looked up again."""
     if folder.is_dir():
         key: Any = [[file.name, file_version(file)] for file in sorted(folder.iterdir()) if file.is_file()]
@@ -44,14 +50,17 @@ def fetch_tokenizer(name: str, folder: Path, symbols: Sequence[str], cache: Cach
     else:
         key = name
     place = str(folder) if folder.is_dir() else name
-    return cache.value("pretrained", [STATE_VERSION, key, list(symbols)], lambda: _fetch(place, symbols))
+    saved = cache.value("pretrained", [STATE_VERSION, key, list(symbols)], lambda: _fetch(place, symbols))
+    if is_source and "side" in saved:
+        return saved | {"side": "source"}
+    return saved
 
 
 def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
     log.info("Loading the tokenizer of %s.", name)
-    configs = imported("transformers").PretrainedConfig
+    transformers = imported("transformers")
     try:
-        tokenizer, config = load_with_transformers(name), configs.get_config_dict(name)[0]
+        tokenizer, config = load_with_transformers(name), transformers.PretrainedConfig.get_config_dict(name)[0]
     except Exception as error:  # The hub's client and each kind of tokenizer have errors of their own.
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
@@ -59,6 +68,12 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
         elif not Path(name).is_dir():
             cause = f"There is no such folder, and Hugging Face's client says: {cause}"
         raise SettingsError(f"Cannot load the tokenizer {name!r} of data.tokenizer.pretrained. {cause}") from error
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizer | transformers.PreTrainedTokenizerFast):
+        raise SettingsError(
+            f"The tokenizer of {name} is a {type(tokenizer).__name__}, which data.tokenizer.pretrained cannot hold: it "
+            "is not one of transformers' usual two kinds. Load it yourself, wrap it in a class with the members that "
+            "docs/extending.md lists, and give that object as data.tokenizer."
+        )
     ids = tokenizer.get_vocab()
     marked = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
     special = sorted({*tokenizer.all_special_tokens, *marked} & ids.keys())
@@ -72,7 +87,28 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
         )
     files = {file: base64.b64encode(zlib.compress(content)).decode() for file, content in _files(tokenizer).items()}
     saved = {"version": STATE_VERSION, "files": files, "special_tokens": special, "symbols": list(symbols)}
+    # Marian has a SentencePiece model for each side of a translation.
+    if hasattr(tokenizer, "spm_target"):
+        saved["side"] = "target"
+    # NLLB and its kin split a target on its own, and then add its language's token.
+    if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+        saved["adds_language"] = True
+    if _WHISPER_START in ids and config.get("model_type", "whisper") == "whisper":
+        positions = config.get("max_target_positions", _WHISPER_POSITIONS)
+        saved["whisper"] = {"max_positions": positions, "languages": _whisper_languages(ids)}
     return saved | _special_ids(name, tokenizer, config.get("decoder_start_token_id", ids.get(_WHISPER_START)))
+
+
+def _whisper_languages(ids: dict[str, int]) -> dict[str, str]:
+    """Returns the vocabulary's code for each name and code of a language, in lower case."""
+    names = imported("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
+    codes = {code: code for code in names.values() if f"<|{code}|>" in ids}
+    for pair in _SAME_LANGUAGE:
+        for code, other in (pair, pair[::-1]):
+            if f"<|{code}|>" in ids:
+                codes[code] = code
+                codes.setdefault(other, code)
+    return codes | {name: codes[code] for name, code in names.items() if code in codes}
 
 
 def _files(tokenizer: Any) -> dict[str, bytes]:

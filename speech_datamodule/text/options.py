@@ -22,6 +22,8 @@ class TokenizerOptions(Options):
     Args:
         pretrained: A tokenizer's name on Hugging Face, or a folder that `save_pretrained` wrote. It cannot be used
             with `model`, `dictionary` or `sampling`.
+        max_positions: The most tokens that your decoder takes, if it has Whisper's tokenizer but another length. A
+            row with more is refused. None takes the limit from the model's config, which is 448 for Whisper.
         model: An existing SentencePiece `.model` file. It keeps its ids and its own blank, such as icefall's `<blk>`.
             Special ids that it lacks and the targets need are added after its last piece.
         blank_id: The CTC blank of `model`, where the file does not show it: the id of a special piece, or the number
@@ -67,6 +69,7 @@ class TokenizerOptions(Options):
     key = "data.tokenizer"
 
     pretrained: PathLike | None = None
+    max_positions: int | None = None
     model: PathLike | None = None
     blank_id: int | None = None
     dictionary: PathLike | None = None
@@ -110,7 +113,7 @@ class TokenizerOptions(Options):
             self.require_unset("it does not apply to a pretrained tokenizer", "model", "dictionary", "sampling")
         if self.model is None or self.dictionary is not None:
             self.require_unset("it applies only to a `model` with no `dictionary`", "blank_id")
-        self.require_positive("vocab_size", "max_sentences", "max_piece_length")
+        self.require_positive("vocab_size", "max_positions", "max_sentences", "max_piece_length")
         self.require_not_negative("alpha", "sampling", "unk_id")
         self.require("character_coverage", 0.98 <= self.character_coverage <= 1, "a number from 0.98 to 1")
         ids = [self.bos_id, self.pad_id, self.eos_id, self.unk_id]

@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, made from the plain values that a checkpoint holds."""
 
 import base64
+import functools
 import re
 import tempfile
 import zlib
@@ -14,22 +15,37 @@ from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.protocol import OwnTokenizer, any_of, checked_ids
 
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
+# One of Whisper's timestamps, or what is left of it after a normalizer.
+TIMESTAMP_SHAPE = re.compile(r"<\| *\d[\d .,]*\|>")
 
 
 class _Fast:
     """Uses the `tokenizers` library, which starts in a fraction of the time that `transformers` takes."""
 
     def __init__(self, content: bytes) -> None:
-        self._theirs = imported("tokenizers").Tokenizer.from_buffer(content)
-        self._theirs.no_padding()
-        self._theirs.no_truncation()
+        self._content = content
+        self._theirs = self._loaded()
         self._theirs.encode_special_tokens = True
+
+    def _loaded(self) -> Any:
+        theirs = imported("tokenizers").Tokenizer.from_buffer(self._content)
+        theirs.no_padding()
+        theirs.no_truncation()
+        return theirs
+
+    @functools.cached_property
+    def _with_control(self) -> Any:
+        """A second copy, since threads would race to switch the option of one."""
+        return self._loaded()
 
     def vocabulary(self) -> dict[str, int]:
         return self._theirs.get_vocab()
 
     def encode(self, text: str, has_control: bool) -> list[int]:
         return self._theirs.encode(text, add_special_tokens=False).ids
+
+    def encode_with_control(self, text: str) -> list[int]:
+        return self._with_control.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: list[int]) -> str:
         return self._theirs.decode(ids, skip_special_tokens=False)
@@ -51,19 +67,56 @@ class _Slow:
         # Splitting special tokens would also split a CTC vocabulary's longer symbols, so it is done only if needed.
         return self._theirs.convert_tokens_to_ids(self._theirs.tokenize(text, split_special_tokens=has_control))
 
+    def encode_with_control(self, text: str) -> list[int]:
+        return self.encode(text, has_control=False)
+
     def decode(self, ids: list[int]) -> str:
         return self._theirs.decode(ids, group_tokens=False, clean_up_tokenization_spaces=False)
 
 
-class PretrainedTokenizer(OwnTokenizer):
-    """Gives Hugging Face's ids, except that text never produces a control token and nothing is added around it."""
+class _OneSide(_Slow):
+    """The source or the target side of Marian's tokenizer. Each splits in its own way, and may have its own ids."""
 
-    def __init__(self, saved: dict[str, Any], steps: TextSteps) -> None:
+    def __init__(self, files: dict[str, bytes], side: str) -> None:
+        super().__init__(files)
+        if side == "target":
+            # This is what `text_target` calls. It switches back each time, which is not safe with threads.
+            self._theirs._switch_to_target_mode()
+        self._pieces = {index: piece for piece, index in self.vocabulary().items()}
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._theirs.current_encoder | self._theirs.get_added_vocab()
+
+    def decode(self, ids: list[int]) -> str:
+        return self._theirs.convert_tokens_to_string([self._pieces.get(token, "") for token in ids])
+
+
+def _backend_of(saved: dict[str, Any]) -> _Fast | _Slow:
+    files = {name: zlib.decompress(base64.b64decode(packed)) for name, packed in saved["files"].items()}
+    if FAST_FILE in files:
+        return _Fast(files[FAST_FILE])
+    if "side" in saved:
+        return _OneSide(files, saved["side"])
+    return _Slow(files)
+
+
+class PretrainedTokenizer(OwnTokenizer):
+    """Gives Hugging Face's ids, except that text never produces a control token and nothing is added around it.
+
+    Whisper's timestamps are the exception: they belong in a transcript.
+    """
+
+    def __init__(self, saved: dict[str, Any], steps: TextSteps, context: str = "") -> None:
         if saved["version"] > STATE_VERSION:
             raise CheckpointError("A later release saved this checkpoint's tokenizer. Upgrade speech_datamodule.")
         self._saved, self._steps = saved, steps
-        files = {name: zlib.decompress(base64.b64decode(packed)) for name, packed in saved["files"].items()}
-        self._backend = _Fast(files[FAST_FILE]) if FAST_FILE in files else _Slow(files)
+        self._backend = _backend_of(saved)
+        self._splits_whole_text = saved["version"] > 1
+        self.adds_language: bool = saved.get("adds_language", False)
+        whisper = saved.get("whisper", {})
+        self.is_whisper = bool(whisper)
+        self.max_positions: int | None = whisper.get("max_positions")
+        self._languages: dict[str, str] = whisper.get("languages", {})
         self._ids = self._backend.vocabulary()
         self.vocab_size = max(self._ids.values()) + 1
         self.bos_id, self.pad_id, self.eos_id, self.unk_id, self.decoder_start_id = (
@@ -76,11 +129,29 @@ class PretrainedTokenizer(OwnTokenizer):
         self._markers = {index: token for token, index in self._control_ids.items() if token not in saved["symbols"]}
         if "unk" in self._markers.get(self.unk_id, "").lower():
             del self._markers[self.unk_id]
-        self._any_marker, self._any_symbol = any_of(self._markers.values()), any_of(saved["symbols"])
+        self.timestamps = set(filter(TIMESTAMP_SHAPE.fullmatch, self._control_ids if whisper else ()))
+        self.user_symbols: list[str] = saved["symbols"]
+        self._reserved = {index: token for index, token in self._markers.items() if token not in self.timestamps}
+        self._any_reserved = any_of(self._reserved.values())
+        self._any_symbol = any_of({*self.user_symbols, *self.timestamps})
+        self._set_context(context)
+
+    def _set_context(self, context: str) -> None:
+        self._context = context
+        self._context_ids = self._backend.encode_with_control(context) if context else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling Hugging Face's object loses an option, and may keep the path of a deleted folder.
-        return PretrainedTokenizer, (self._saved, self._steps)
+        return PretrainedTokenizer, (self._saved, self._steps, self._context)
+
+    def after(self, context: str) -> "PretrainedTokenizer":
+        """Returns a tokenizer for text that follows `context`. Llama's, for one, marks only the start of a text."""
+        if not context or self.adds_language or not self._splits_whole_text:
+            return self
+        following = object.__new__(PretrainedTokenizer)
+        vars(following).update(vars(self))
+        following._set_context(context)
+        return following
 
     @property
     def pieces(self) -> list[str]:
@@ -90,7 +161,22 @@ class PretrainedTokenizer(OwnTokenizer):
 
     def encode(self, text: str, language: str | None = None) -> list[int]:
         """Returns the ids of the text alone. `language` is ignored: a pretrained model gets that from `data.prompt`."""
-        return self.encode_as_written(self._steps(text))
+        return self.encode_as_written(self.prepared(text))
+
+    def prepared(self, text: str) -> str:
+        """Returns the text that is split into tokens."""
+        prepared = self._steps(text)
+        # A normalizer may put a space before the first word, but none belongs before the first timestamp.
+        if self.timestamps and TIMESTAMP_SHAPE.match(text) and TIMESTAMP_SHAPE.match(prepared.lstrip(" ")):
+            return prepared.lstrip(" ")
+        return prepared
+
+    def normalize(self, text: str, language: str | None = None) -> str:
+        """Returns the text after the normalizer, and without the timestamps that decoding leaves out."""
+        text = super().normalize(text, language)
+        if not self.timestamps:
+            return text
+        return TIMESTAMP_SHAPE.sub(lambda found: found[0] if found[0] in self.user_symbols else "", text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text, without control tokens. Repeated ids are kept, so merge a CTC model's repeats first."""
@@ -99,25 +185,47 @@ class PretrainedTokenizer(OwnTokenizer):
         )
 
     def encode_as_written(self, text: str) -> list[int]:
+        parts = self._any_symbol.split(text)
+        if self._splits_whole_text and (self._context or len(parts) > 1):
+            whole = self._backend.encode_with_control(self._context + text)
+            start = len(self._context_ids)
+            if whole[:start] == self._context_ids and self._reserved.keys().isdisjoint(whole[start:]):
+                return whole[start:]
         ids: list[int] = []
-        for place, part in enumerate(self._any_symbol.split(text)):
+        for place, part in enumerate(parts):
             ids += [self._ids[part]] if place % 2 else self._as_text(part)
         return ids
 
+    def encode_prompt(self, parts: Sequence[tuple[str, bool]]) -> list[int]:
+        if self._splits_whole_text:
+            whole = self._backend.encode_with_control("".join(text for text, _ in parts))
+            written = [self._ids[text] for text, is_token in parts if is_token]
+            # They differ if a cell spells a control token, which must stay text.
+            if list(filter(self._reserved.get, whole)) == list(filter(self._reserved.get, written)):
+                return whole
+        return super().encode_prompt(parts)
+
     def control_ids(self) -> dict[str, int]:
         return self._control_ids
+
+    def other_names(self) -> dict[str, str]:
+        return {
+            f"<|{written}|>": f"<|{code}|>"
+            for name, code in self._languages.items()
+            for written in (name, name.title(), name.capitalize(), name.upper())
+        }
 
     def to_state(self) -> dict[str, Any]:
         return {"pretrained": self._saved, **self._steps.to_state()}
 
     def _as_text(self, text: str) -> Sequence[int]:
-        ids = self._backend.encode(text, bool(self._any_marker.search(text)))
-        if self._markers.keys().isdisjoint(ids):
+        ids = self._backend.encode(text, bool(self._any_reserved.search(text)))
+        if self._reserved.keys().isdisjoint(ids):
             return ids
         # Some vocabularies hold their control tokens as ordinary pieces too.
         return [piece for token in ids for piece in self._as_characters(token)]
 
     def _as_characters(self, token: int) -> list[int]:
-        if token not in self._markers:
+        if token not in self._reserved:
             return [token]
-        return [self._ids.get(character, self.unk_id) for character in self._markers[token]]
+        return [self._ids.get(character, self.unk_id) for character in self._reserved[token]]

@@ -9,6 +9,7 @@ from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.limits import MAX_PROMPT_CHARACTERS
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import suggestion
+from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
 from speech_datamodule.text.scanning import distinct_rows
 
@@ -16,6 +17,7 @@ _PART = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
 # Text of this shape can only be meant as one token.
 _TOKEN_SHAPE = re.compile(r"<\|[^<>]*\|>|<lang:[^<>]*>")
 _MOST_PROMPTS_KEPT = 10_000
+_PREVIOUS_TEXT = "<|startofprev|>"
 
 Values = tuple[str, ...]
 
@@ -119,19 +121,57 @@ class PromptEncoder:
 
     def __init__(self, prompt: Prompt, tokenizer: TokenizerLike) -> None:
         self.prompt, self._tokenizer = prompt, tokenizer
-        self._token_ids = tokenizer.control_ids() if isinstance(tokenizer, OwnTokenizer) else {}
-        self._tokens = any_of(self._token_ids)
+        self._token_ids: dict[str, int] = {}
+        self._other_names: dict[str, str] = {}
+        if isinstance(tokenizer, OwnTokenizer):
+            self._token_ids = tokenizer.control_ids()
+            self._other_names = tokenizer.other_names()
+        self._tokens = any_of({*self._token_ids, *self._other_names})
         self._kept: dict[Values, list[int]] = {}
+        self._is_whisper = isinstance(tokenizer, PretrainedTokenizer) and tokenizer.is_whisper
+        # NLLB's token for a language is its bare code, so the template has no brackets to put around the column.
+        adds_language = isinstance(tokenizer, PretrainedTokenizer) and tokenizer.adds_language
+        self._is_bare_language = adds_language and prompt.template == "{target_language}"
+        self._needs_language = adds_language and prompt.template.strip("_") == "{target_language}"
+        # Whisper's previous text comes before its usual start token, so the prompt's first token starts the decoder.
+        self.decoder_start_id: int | None = None
+        if self._is_whisper and prompt.template.startswith(_PREVIOUS_TEXT):
+            self.decoder_start_id = self._token_ids.get(_PREVIOUS_TEXT)
 
     def encode(self, values: Values) -> list[int]:
+        """Returns the ids that start a row's target."""
         if (ids := self._kept.get(values)) is None:
-            tokenizer, ids = self._tokenizer, []
-            as_text = tokenizer.encode_as_written if isinstance(tokenizer, OwnTokenizer) else tokenizer.encode
-            for part, is_token in self.prompt.cut(values, self._tokens):
-                ids += [self._token_ids[part]] if is_token else as_text(part) if part else []
+            ids = self._encode(values)
+            if self.decoder_start_id is not None:
+                ids = ids[1:]
             if len(self._kept) < _MOST_PROMPTS_KEPT:
                 self._kept[values] = ids
         return ids
+
+    def _encode(self, values: Values) -> list[int]:
+        if self._is_bare_language and values[0] in self._token_ids:
+            return [self._token_ids[values[0]]]
+        parts = []
+        for text, is_token in self.prompt.cut(values, self._tokens):
+            if is_token and text not in self._token_ids:
+                parts.append((self._other_names[text], True))
+            else:
+                parts.append((text, is_token))
+        if isinstance(self._tokenizer, OwnTokenizer):
+            return self._tokenizer.encode_prompt(parts)
+        return [token for text, _ in parts if text for token in self._tokenizer.encode(text)]
+
+    def answer_tokenizer(self) -> TokenizerLike:
+        """Returns a tokenizer that splits a transcript as if it came after the prompt's last token or white space."""
+        if not isinstance(self._tokenizer, PretrainedTokenizer):
+            return self._tokenizer
+        template = self.prompt.template
+        words = template.rstrip()
+        last_token = max(filter(words.endswith, self._token_ids), key=len, default="")
+        if not last_token and words.endswith("|>"):
+            # A column chooses the last token. Any other of its kind ends a run of text in the same way.
+            last_token = next(filter(_TOKEN_SHAPE.fullmatch, self._token_ids), "")
+        return self._tokenizer.after(last_token + template[len(words) :])
 
     def lengths(self, table: Table, rows: range) -> np.ndarray:
         """Returns the number of tokens in each row's prompt."""
@@ -150,16 +190,39 @@ class PromptEncoder:
             return None
         for index in self.prompt.rows_with_distinct_tokens(table):
             for part, is_token in self.prompt.cut(values_of(table, columns, index), _TOKEN_SHAPE):
-                if is_token and part not in self._token_ids:
-                    hint = "A cell is empty. " if part == "<||>" else suggestion(part[:80].lower(), self._token_ids)
+                if is_token and part not in self._token_ids and part not in self._other_names:
                     raise ManifestError(
                         f"{table.describe(index)}: its prompt has {part[:80]}, which is not in the vocabulary. "
-                        f"{hint}Fix the row's columns or data.prompt."
+                        f"{self._hint(part)}Fix the row's columns or data.prompt."
                     )
+        if self._needs_language:
+            self._require_language_tokens(table, columns)
         first = self.encode(values_of(table, columns, 0))
         if tokenizer.unk_id in first and tokenizer.unk_id not in (tokenizer.eos_id, tokenizer.pad_id):
             return f"{table.describe(0)}: the tokenizer cannot encode all of its prompt, which gets unknown tokens."
         return None
+
+    def _require_language_tokens(self, table: Table, columns: Sequence[str]) -> None:
+        control = set(self._token_ids.values())
+        for rows, _ in distinct_rows(table, columns, range(len(table))):
+            for index in sorted(rows):
+                values = values_of(table, columns, index)
+                if not control.issuperset(self.encode(values)):
+                    raise ManifestError(
+                        f"{table.describe(index)}: data.prompt does not make its language {values[0][:80]!r} one of "
+                        "the tokenizer's language tokens. Use the model's own codes, such as fra_Latn for NLLB."
+                    )
+
+    def _hint(self, token: str) -> str:
+        """Never offers a token that only looks alike, since the codes of two languages may differ in one letter."""
+        if token == "<||>":
+            return "A cell is empty. "
+        for known in self._token_ids:
+            if known.lower() == token.lower():
+                return f"Did you mean {known!r}? "
+        if self._other_names:
+            return "Write a language as Whisper's code or its English name, with no region. "
+        return ""
 
     def slip(self, table: Table) -> str | None:
         """Says what is almost surely a mistake in the template, unless a model has already been trained with it."""
@@ -172,6 +235,13 @@ class PromptEncoder:
         if not isinstance(tokenizer, OwnTokenizer):
             return None
         first = self.encode(values_of(table, self.prompt.columns_in(table), 0))
-        if first[:1] == [tokenizer.decoder_start_id] and first[0] not in (tokenizer.bos_id, tokenizer.eos_id):
+        start = tokenizer.decoder_start_id
+        has_previous_text = self.decoder_start_id is not None
+        if first[:1] == [start] and start not in (tokenizer.bos_id, tokenizer.eos_id) and not has_previous_text:
             return "data.prompt starts with the decoder's start token, so prev_output_tokens has it twice. Remove it."
+        if self._is_whisper and first.count(start) != int(has_previous_text):
+            return (
+                "data.prompt gives Whisper its start tokens out of order. With previous text, write "
+                "<|startofprev|> {column}<|startoftranscript|> first. With none, leave both tokens out."
+            )
         return None

@@ -57,6 +57,20 @@ class OwnTokenizer(ABC):
     def control_ids(self) -> dict[str, int]:
         """Returns the id of each control token that a prompt may name."""
 
+    def other_names(self) -> dict[str, str]:
+        """Returns the control token that each other spelling stands for, such as <|en|> for <|English|>."""
+        return {}
+
+    def encode_prompt(self, parts: Sequence[tuple[str, bool]]) -> list[int]:
+        """Each part is a text, and whether it is a control token."""
+        ids: list[int] = []
+        for text, is_token in parts:
+            if is_token:
+                ids.append(self.control_ids()[text])
+            elif text:
+                ids += self.encode_as_written(text)
+        return ids
+
     @abstractmethod
     def to_state(self) -> dict[str, Any]:
         """Returns the whole tokenizer as plain values."""

@@ -114,6 +114,7 @@ class Tokenizer(OwnTokenizer):
                 # This dictionary has <unk> as ordinary text, so the unknown id takes the model's own name for it.
                 self._pieces[self.unk_id] = processor.id_to_piece(processor.unk_id())
         self._special_ids = ids
+        self._control_ids: dict[str, int] | None = None
         self.bos_id, self.pad_id, self.eos_id, self.blank_id = ids
         self.vocab_size = len(self._pieces)
         self.decoder_start_id = self.eos_id
@@ -159,7 +160,10 @@ class Tokenizer(OwnTokenizer):
         return self._ids_of(self._split(text))
 
     def control_ids(self) -> dict[str, int]:
-        return {piece: index for index, piece in enumerate(self._pieces) if _CONTROL_SHAPE.fullmatch(piece)}
+        if self._control_ids is None:
+            pieces = enumerate(self._pieces)
+            self._control_ids = {piece: index for index, piece in pieces if _CONTROL_SHAPE.fullmatch(piece)}
+        return self._control_ids
 
     def split(self, text: str) -> list[str]:
         """Returns the pieces of a text. An unknown piece is returned as it was written.

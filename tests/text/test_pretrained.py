@@ -39,7 +39,7 @@ def test_targets_are_its_own_ids_and_its_end_token(root, theirs):
     assert list(map(data.tokenizer.decode, batch.targets)) == batch.texts and data.vocab_size == len(theirs)
 
 
-@pytest.mark.parametrize("text", ["a <|endoftext|> b", "<|fr|>", "x<|0.00|>"])
+@pytest.mark.parametrize("text", ["a <|endoftext|> b", "<|fr|>", "x<|notimestamps|>"])
 def test_a_control_token_in_a_transcript_is_text(root, theirs, text):
     tokenizer = pretrained(root).tokenizer
     for copy in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
@@ -54,8 +54,8 @@ def test_one_datamodules_tokenizer_can_be_given_to_another(root, theirs):
 
 
 def test_user_symbols_let_transcripts_hold_a_control_token(root, theirs):
-    tokenizer = pretrained(root, tokenizer={"user_symbols": ["<|0.00|>"]}).tokenizer
-    assert tokenizer.encode("<|0.00|>red") == theirs.encode("<|0.00|>red")
+    tokenizer = pretrained(root, tokenizer={"user_symbols": ["<|0.00|>", "<|fr|>"]}).tokenizer
+    assert tokenizer.encode("<|0.00|>red<|fr|>") == theirs.encode("<|0.00|>red<|fr|>")
     assert tokenizer.decode(theirs.encode("<|en|><|0.00|>red")) == "<|0.00|>red"
 
 
@@ -84,9 +84,9 @@ def test_a_checkpoint_holds_the_whole_tokenizer(root, tmp_path, save):
     assert_same_batches(fit(resumed, first, max_epochs=1).batches(), unbroken[1:])
 
 
-@pytest.mark.parametrize("name", ["byte-pairs", "ctc"])
-def test_format_1_of_a_saved_tokenizer_opens(tmp_path, name):
-    sample = json.loads((CHECKOUT / f"tests/samples/pretrained-1-{name}.json").read_text())
+@pytest.mark.parametrize("name", ["1-byte-pairs", "1-ctc", "2-byte-pairs"])
+def test_each_format_of_a_saved_tokenizer_opens(tmp_path, name):
+    sample = json.loads((CHECKOUT / f"tests/samples/pretrained-{name}.json").read_text())
     torch.save({"SpeechToTextDataModule": sample["state"]}, tmp_path / "a.ckpt")
     tokenizer = SpeechToTextDataModule.from_checkpoint(tmp_path / "a.ckpt").tokenizer
     assert tokenizer.encode(sample["text"]) == sample["ids"]

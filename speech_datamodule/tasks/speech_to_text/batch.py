@@ -29,7 +29,8 @@ class SpeechToTextBatch(SpeechBatch):
             end token, and any language tag or prompt. In prediction with a prompt, they are the prompt alone.
         target_lengths: (B,) each row's number of tokens in `targets`.
         prev_output_tokens: (B, U) the decoder's input: its start token, and then `targets` without their last token.
-            It is None with `data.targets=ctc`.
+            A prompt's `<|startofprev|>` is that start token, and is then not in `targets`. It is None with
+            `data.targets=ctc`.
         texts: Each row's target text as it was written, before the normalizer.
         source_texts: Each row's text in the spoken language, for translation.
         source_languages: Each row's spoken language.

@@ -1,5 +1,6 @@
 """The task that serves speech and its text, for recognition and translation."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,8 +31,10 @@ from speech_datamodule.tasks import text_checks, tokenizing, unknown_tokens
 from speech_datamodule.tasks.built_in import FrontEndTask
 from speech_datamodule.tasks.counting import as_columns
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
+from speech_datamodule.tasks.speech_to_text.whisper import WhisperRules
 from speech_datamodule.text.coverage import Coverage, coverage_table
 from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.sentences import Texts, require_text
@@ -159,9 +162,10 @@ class SpeechToText(FrontEndTask):
                 )
         fields |= {"targets": padded, "target_lengths": lengths}
         if targets.kind == "seq2seq":
-            fields["prev_output_tokens"] = decoder_inputs(
-                padded, lengths, list(map(targets.decoder_start, encoded)), pad_id
-            )
+            starts = list(map(targets.decoder_start, encoded))
+            if self._prompts and self._prompts.decoder_start_id is not None:
+                starts = [self._prompts.decoder_start_id] * len(rows)
+            fields["prev_output_tokens"] = decoder_inputs(padded, lengths, starts, pad_id)
         return fields
 
     # Planning
@@ -185,7 +189,9 @@ class SpeechToText(FrontEndTask):
                 least_stretch = engine.front_end.stretches()[0]
                 outputs = split.ticks // ticks(engine.step_seconds() * subsampling / least_stretch)
                 rules[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
-        return split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(engine)), rules)
+        training = split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(engine)), rules)
+        split.refuse_training(self._whisper_refusal(split, training.rows))
+        return training
 
     def plan_evaluation(self, split: Split) -> Evaluation:
         has_own_model = split.engine.reader.splits["train"] or split.engine.store.are_assets_restored
@@ -194,7 +200,24 @@ class SpeechToText(FrontEndTask):
         tokens = None
         if split.engine.run.batching.caps_tokens and (split.corpus.has("text") or self._prompt):
             tokens = self._token_counts(split)[0]
-        return split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split.engine)))
+        evaluation = split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split.engine)))
+        return dataclasses.replace(evaluation, refusal=evaluation.refusal or self._whisper_refusal(split))
+
+    def _whisper_refusal(self, split: Split, rows: np.ndarray | None = None) -> str | None:
+        """`rows` are the ones that are served, if that is not all of the kept ones."""
+        engine, source = split.engine, self._tokenizer_source
+        # Other tokenizers are left alone, since evaluation may still be waiting for a checkpoint's.
+        is_given = isinstance(source, PretrainedTokenizer) or getattr(source, "pretrained", None)
+        if not is_given and "pretrained" not in engine.store.assets.get("tokenizer", {}):
+            return None
+        tokenizer = self.tokenizer(engine)
+        if not isinstance(tokenizer, PretrainedTokenizer) or not tokenizer.is_whisper:
+            return None
+        limit = None
+        if self._target_kind == "seq2seq":
+            limit = getattr(source, "max_positions", None) or tokenizer.max_positions
+        rules = WhisperRules(tokenizer, self._prompts_of(split), limit, reads_text=not split.is_only_predicted)
+        return rules.refusal(split, rows)
 
     def _slip_in_prompt(self, split: Split) -> str | None:
         if self._prompt is None:
@@ -259,7 +282,10 @@ class SpeechToText(FrontEndTask):
 
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
         sampling = self._sampling if samples else None
-        targets = Targets(self.tokenizer(split.engine), self._target_kind, self._language_tag, sampling)
+        tokenizer = self.tokenizer(split.engine)
+        if self._prompt:
+            tokenizer = PromptEncoder(self._prompt, tokenizer).answer_tokenizer()
+        targets = Targets(tokenizer, self._target_kind, self._language_tag, sampling)
         split.refuse_training(text_checks.check_language_tags(targets, split.kept.corpus))
         split.refuse_training(text_checks.check_language_of_text(targets.tokenizer, split.kept.corpus))
         return targets
@@ -320,6 +346,8 @@ class SpeechToText(FrontEndTask):
             warnings = {"prompt": self._prompt and PromptEncoder(self._prompt, tokenizer).check(table)}
         except DataError as refusal:
             return [Problem("error", "prompt" if self._prompt else "tokenizer", str(refusal))]
+        # Only a warning, since a filter may drop the row.
+        warnings["Whisper's limits"] = self._whisper_refusal(split)
         problems = [Problem("warning", kind, message) for kind, message in warnings.items() if message]
         may_refuse = (
             table.key in split.engine.reader.splits["train"] and split.engine.run.filter.unknown_tokens == "refuse"

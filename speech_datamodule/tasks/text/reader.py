@@ -88,7 +88,9 @@ class TextReader(Reader):
                     if not side.is_binarized
                 ]
 
-            asset = tokenizing.make_tokenizer_asset(source, texts, self._alpha, self)
+            asset = tokenizing.make_tokenizer_asset(
+                source, texts, self._alpha, self, is_source=name == "source_tokenizer"
+            )
             if "special_ids" in asset and self._has_added_end_token(sides, tokenizing.tokenizer_of(asset, source)):
                 del asset["special_ids"]
             return asset

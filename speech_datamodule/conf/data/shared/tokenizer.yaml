@@ -1,5 +1,6 @@
 tokenizer:
   pretrained: null
+  max_positions: null
   model: null
   blank_id: null
   dictionary: null

@@ -1,0 +1,123 @@
+"""Finds the rows that Whisper's decoder cannot be given: too many tokens, or a timestamp that it has no token for."""
+
+import dataclasses
+
+import numpy as np
+
+from speech_datamodule.cache import digest
+from speech_datamodule.engine.split import Split
+from speech_datamodule.manifests.table import Table
+from speech_datamodule.tasks.counting import as_columns, counted
+from speech_datamodule.tasks.tokenizing import users_code
+from speech_datamodule.text.pretrained import TIMESTAMP_SHAPE, PretrainedTokenizer
+from speech_datamodule.text.prompts import PromptEncoder, values_of
+from speech_datamodule.text.scanning import distinct_rows, text_blocks
+from speech_datamodule.text.unicode_steps import in_languages
+
+_NO_TIMESTAMPS = "<|notimestamps|>"
+_REMOVAL = r"""put {pattern: '<\|[0-9.]+\|>', replacement: ''} first in data.tokenizer.normalizer"""
+# What is wrong with a row's timestamps. 0 is nothing.
+_UNKNOWN, _BROKEN, _CONTRADICTED = 1, 2, 3
+_PROBLEMS = {
+    _UNKNOWN: (
+        "has a timestamp that is not in the vocabulary. Whisper's are <|0.00|> to <|30.00|>, in steps of 0.02. Round "
+        "it to one of those, or add it to the tokenizer and list it in data.tokenizer.user_symbols."
+    ),
+    _BROKEN: (
+        "has a timestamp that data.tokenizer.normalizer breaks, even if user_symbols lists it. Leave out the step that "
+        f"does so, such as remove_punctuation. To train without timestamps, {_REMOVAL}."
+    ),
+    _CONTRADICTED: (
+        f"has timestamps, but data.prompt has {_NO_TIMESTAMPS}. Remove that token, or {_REMOVAL}. If you mean to have "
+        "both, list the timestamps in data.tokenizer.user_symbols."
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class WhisperRules:
+    tokenizer: PretrainedTokenizer
+    prompts: PromptEncoder | None
+    limit: int | None
+    reads_text: bool
+
+    def refusal(self, split: Split, rows: np.ndarray | None) -> str | None:
+        """Names the first row that breaks a rule. `rows` are the ones to look at, and None is all that are kept."""
+        engine = split.engine
+        template = self.prompts and self.prompts.prompt.template
+        behaviour = ["whisper", digest(self.tokenizer.to_state()), template, self.limit, self.reads_text]
+        counts = []
+        for table in split.kept.corpus.tables:
+            key = None if users_code(self.tokenizer) else [table.cached.name, behaviour]
+            counts.append(counted(table, self._count, engine.run.loader, engine.store.cache, key))
+        lengths, problems = split.spread(as_columns(counts))
+
+        def among_served(is_found: np.ndarray) -> np.ndarray:
+            return np.flatnonzero(is_found) if rows is None else rows[is_found[rows]]
+
+        found = among_served(problems > 0)
+        if len(found):
+            return f"{split.corpus.describe(int(found[0]))} {_PROBLEMS[problems[found[0]]]}"
+        found = among_served(lengths > (self.limit or np.inf))
+        if not len(found):
+            return None
+        remedy = "Cut them into segments, or list their ids in the file of data.filter.exclude."
+        if split.is_training:
+            remedy = f"Cut them into segments, or leave them out with data.filter.max_tokens={self.limit}."
+        return (
+            f"{split.corpus.describe(int(found[0]))} has {lengths[found[0]]:,} tokens, and is the first of "
+            f"{len(found):,} row(s) over the {self.limit} that Whisper's decoder takes. {remedy} If your own decoder "
+            "takes more, set data.tokenizer.max_positions."
+        )
+
+    def _count(self, table: Table, rows: range) -> np.ndarray:
+        """Returns each row's number of tokens, which is exact only if it is over the limit, and its problem."""
+        counts = np.zeros((len(rows), 2), np.int64)
+        is_denied = np.zeros(len(rows), bool)
+        if self.prompts:
+            counts[:, 0], counts[:, 1], is_denied = self._of_prompts(self.prompts, table, rows)
+        if not self.reads_text or not table.has("text"):
+            return counts
+        codes, languages = table.categories("target_language")
+        place = 0
+        for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
+            own_codes = codes[rows.start + place : rows.start + place + len(block)]
+            room = (self.limit or np.inf) - counts[place : place + len(block), 0]
+            for text, most in zip(in_languages(block.to_pylist(), own_codes, languages), room.tolist(), strict=True):
+                prepared = self.tokenizer.prepared(text)
+                if "<|" in text or "<|" in prepared:
+                    counts[place, 1] = counts[place, 1] or self._problem(text, prepared, is_denied[place])
+                # A token has at least one byte, so most rows need no encoding. A space and the end token may be added.
+                if len(prepared.encode()) + 2 > most:
+                    counts[place, 0] += len(self.tokenizer.encode_as_written(prepared)) + 1
+                place += 1
+        return counts
+
+    def _of_prompts(self, prompts: PromptEncoder, table: Table, rows: range) -> np.ndarray:
+        """Returns each prompt's length, its problem, and whether it says that there are no timestamps."""
+        columns = prompts.prompt.columns_in(table)
+        denial = self.tokenizer.control_ids().get(_NO_TIMESTAMPS)
+        parts = []
+        for distinct, codes in distinct_rows(table, columns, rows):
+            facts = []
+            for index in distinct:
+                values = values_of(table, columns, index)
+                ids = prompts.encode(values)
+                cells = "\n".join(values)
+                facts.append((len(ids), self._problem(cells, cells, is_denied=False), denial in ids))
+            parts.append(np.array(facts, np.int64)[codes])
+        return np.concatenate(parts).T
+
+    def _problem(self, text: str, prepared: str, is_denied: bool) -> int:
+        written = set(TIMESTAMP_SHAPE.findall(text))
+        left = set(TIMESTAMP_SHAPE.findall(prepared))
+        if not left <= self.tokenizer.timestamps:
+            return _BROKEN if written <= self.tokenizer.timestamps else _UNKNOWN
+        if written and not left:
+            # They were removed whole, unless their digits are still there.
+            without = self.tokenizer.prepared(TIMESTAMP_SHAPE.sub("", text))
+            if sum(map(str.isdigit, prepared)) > sum(map(str.isdigit, without)):
+                return _BROKEN
+        if is_denied and not left.issubset(self.tokenizer.user_symbols):
+            return _CONTRADICTED
+        return 0
