@@ -13,7 +13,6 @@ from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_us
 from speech_datamodule.manifests.delimited import DelimitedFile, Header, find_header, header_names, plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.headless import FILE_NAMES, FirstRow, first_row, unnamed_cells
-from speech_datamodule.manifests.strings import trimmed
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import SOUND_NAME, is_named_as_sound
 from speech_datamodule.textfile import first_lines
@@ -79,7 +78,7 @@ def read_ljspeech(path: Path, options: Manifest) -> Reading:
     if not is_named and "|" in first.line:
         first = first_row(path, "|")
     file = DelimitedFile(path, _header(path, first, options.positions if is_named else ()), options.quoting)
-    file.columns = {name: trimmed(cells) for name, cells in file.columns.items()}
+    file.columns = {name: pc.utf8_trim(cells, " \t") for name, cells in file.columns.items()}
     implied = []
     if not (is_named or first.is_header):
         file.columns = _as_published(file, first)
@@ -89,6 +88,8 @@ def read_ljspeech(path: Path, options: Manifest) -> Reading:
 
     folder = wav_folder(path)
     given = file.columns[next(name for name in FILE_NAMES if name in file.columns)]
+    if not first.is_header:
+        _refuse_title(file, given)
     # Spans of one file cannot all have its name.
     if implied or not {"id", "start"} & set(file.columns):
         file.columns["id"] = converted(given, lambda some: pc.replace_substring_regex(some, rf"^{folder}|\.wav$", ""))
@@ -115,6 +116,19 @@ def _header(path: Path, first: FirstRow, positions: tuple[str, ...]) -> Header:
     return Header(0, first.separator, names, first.line.startswith('"'), implied_by=whole)
 
 
+def _refuse_title(file: DelimitedFile, names: Column) -> None:
+    """A first row that names no file as the next one does, or that has no other cell, may be a heading."""
+    if len(names) < 2:
+        return
+    first, second = names[:2].to_pylist()
+    others = [cells[:2].to_pylist() for cells in file.columns.values() if cells is not names]
+    is_alone = not any(pair[0] for pair in others) and any(pair[1] for pair in others)
+    if not is_named_as_sound(first) and (is_named_as_sound(second) or is_alone):
+        raise file.error(
+            0, f"{first[:60]!r} looks like a title or a header. Remove the line, or give its audio's path."
+        )
+
+
 def _audio(names: pa.Array, folder: str) -> pa.Array:
     is_bare = pc.invert(pc.match_substring_regex(names, _LOCATION, ignore_case=True))
     paths = pc.if_else(is_bare, pc.replace_substring_regex(names, "^.+", r"\0.wav"), names)
@@ -134,17 +148,17 @@ def _as_published(file: DelimitedFile, first: FirstRow) -> dict[str, Column]:
     second, third = cells
     if _all(names, SOUND_NAME) and _all(second, r"^\d+$") and not _all(third, r"^[\d. ]*$"):
         return {"id": names, "speaker": second, "text": third}
-    if _is_normalised(second, third):
-        return {"id": names, "raw_text": second, "normalized_text": pc.if_else(pc.equal(third, ""), second, third)}
-    raise unnamed_cells(file.path, first, "The third cell is not the second one normalised, as in LJSpeech. ")
+    if doubt := _doubt_of_normalising(second, third):
+        raise unnamed_cells(file.path, first, f"The third cell may not be normalised text, as LJSpeech's is{doubt}. ")
+    return {"id": names, "raw_text": second, "normalized_text": pc.if_else(pc.equal(third, ""), second, third)}
 
 
 def _all(cells: Column, pattern: str) -> bool:
     return pc.all(pc.match_substring_regex(cells, pattern, ignore_case=True)).as_py()
 
 
-def _is_normalised(raw: Column, other: Column) -> bool:
-    """Whether some row has the same words twice, and no row has two texts without a word in common."""
+def _doubt_of_normalising(raw: Column, other: Column) -> str:
+    """Returns nothing if some row has the same words twice, and no row has two texts without a word in common."""
     is_shown = pc.any(pc.and_(pc.equal(raw, other), pc.match_substring_regex(raw, r"\pL"))).as_py()
     differs = pc.and_(pc.not_equal(raw, other), pc.not_equal(other, ""))
     for before, after in zip(raw.filter(differs).to_pylist(), other.filter(differs).to_pylist(), strict=True):
@@ -153,7 +167,7 @@ def _is_normalised(raw: Column, other: Column) -> bool:
         if words and "".join(words) == "".join(_LETTERS.findall(before.casefold())):
             is_shown = True
         elif kept and kept.isdisjoint(words):
-            return False
+            return f": {before[:60]!r} has no word of {after[:60]!r}"
         elif kept and kept.issubset(words) and _REWRITTEN.search(before):
             is_shown = True
-    return is_shown
+    return "" if is_shown else ": no row has the same words twice"

@@ -93,6 +93,12 @@ def test_a_header_is_obeyed(read, tmp_path, header):
     assert read([header, "a|the cat|le chat"], "id", "text", "audio") == expected
 
 
+@pytest.mark.parametrize("lines", [["Report||", "a|one|one"], ["Report|", "a|one"], ["Datei|Satz", "a.wav|eins"]])
+def test_a_title_or_an_unknown_header_is_no_row(read, lines):
+    with pytest.raises(DataError, match=r"line 1: .* looks like a title"):
+        read(lines)
+
+
 def test_a_text_that_is_a_columns_name_is_no_header(read):
     assert read(["a|file", "b|audio", "c|text"], "text") == [["file", "audio", "text"]]
 
@@ -136,6 +142,17 @@ def test_names_by_position_come_from_hydra_and_from_a_checkpoint(tmp_path):
     torch.save({type(data).__name__: data.state_dict()}, checkpoint)
     again = TextToSpeechDataModule.from_checkpoint(checkpoint, predict="voice.list", loader={"num_workers": 0})
     assert sorted(name for batch in again.predict_dataloader() for name in batch.ids) == ["a0", "a1"]
+
+
+def test_a_validation_list_with_one_row_for_each_speaker_has_trainings_speakers(tmp_path):
+    for k in range(6):
+        put(tmp_path / f"a{k}.wav", wav(k))
+    lines = [f"a{k}.wav|{k % 2}|ab\n" for k in range(6)]
+    put(tmp_path / "train.txt", "".join(lines[:4]))
+    put(tmp_path / "val.txt", "".join(lines[4:]))
+    options = {"root": tmp_path, "cache_dir": tmp_path / "cache", "loader": {"num_workers": 0}}
+    (batch,) = TextToSpeechDataModule(train="train.txt", val="val.txt", **options).val_dataloader()
+    assert dict(zip(batch.ids, batch.speaker_ids.tolist(), strict=True)) == {"a4": 0, "a5": 1}
 
 
 def test_splits_that_look_like_two_layouts_are_refused(tmp_path):

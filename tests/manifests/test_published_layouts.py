@@ -183,7 +183,7 @@ def write_ljspeech(root, content):
     [
         'a|"1" b|"one" b\nb|"c"|"c"\n',
         'a|"""1"" b"|"""one"" b"\nb|"""c"""|"""c"""\n',
-        '||\na | "1" b | "one" b |\nwavs/b.wav|"c"||\n',
+        '||\nwavs/a.wav | "1" b | "one" b |\nb|"c"||\n',
     ],
 )
 def test_ljspeech_as_it_is_published_or_saved_again(tmp_path, cells, content):
