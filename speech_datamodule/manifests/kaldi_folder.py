@@ -18,7 +18,16 @@ from speech_datamodule.manifests.keyed_file import KeyedFile, looked_up
 from speech_datamodule.textfile import filled_lines
 
 _LABEL_FILES = ("utt2spk", "spk2utt", "label2utt", "utt2lang")
-FILES_BESIDE_SCP = (*_LABEL_FILES, "segments", "utt2num_frames", "utt2dur", "text", "cmvn.scp", "frame_shift")
+FILES_BESIDE_SCP = (
+    *_LABEL_FILES,
+    "segments",
+    "utt2num_frames",
+    "utt2dur",
+    "text",
+    "cmvn.scp",
+    "frame_shift",
+    "vad.scp",
+)
 # As in Kaldi's extract-segments.
 _OVERSHOOT_SECONDS = 0.5
 _SEVERAL_FILES = re.compile(r".*\.(wav|flac|sph) +\S+\.(wav|flac|sph)")
@@ -57,7 +66,7 @@ class KaldiData:
         raise ManifestError(f"{path} has no {' and no '.join(names)}. Name a Kaldi data folder, or an scp file.")
 
     def files(self) -> list[Path]:
-        beside = (self.scp.parent / name for name in (*FILES_BESIDE_SCP, "vad.scp"))
+        beside = (self.scp.parent / name for name in FILES_BESIDE_SCP)
         return [self.scp, *filter(Path.is_file, beside), *filter(None, [self.labels])]
 
     def read(self) -> Reading:
@@ -89,11 +98,7 @@ class KaldiData:
         facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels, channel=0)
         facts.overshoot_seconds = _OVERSHOOT_SECONDS if "start" in columns else 0
         facts.frame_seconds = None if is_audio else self._frame_shift()
-        if self._name == "feats.scp" and self._first_of(("vad.scp",)):
-            facts.notes.append(
-                "has a vad.scp, which is not applied, so pauses are served too. To drop them, run Kaldi's "
-                "select-voiced-frames first."
-            )
+        facts.has_vad = self._name == "feats.scp" and self._first_of(("vad.scp",)) is not None
         return columns, facts
 
     @property

@@ -56,6 +56,12 @@ def _first_match(cells: Column, pattern: str) -> int | None:
 def require_fields_used(table: Table, options: Manifest, locator: Locator) -> None:
     if table.facts.is_pack or table.facts.is_text_only or table.facts.format in _CLOSED_FORMATS:
         return
+    # Kaldi's recipes for speakers drop the pauses, and those for recognition keep them.
+    if table.facts.has_vad and "vad.scp" not in options.ignore:
+        raise ManifestError(
+            f"{table.manifest} has a vad.scp, which cannot be applied, so you would get the frames of its pauses too. "
+            f"Drop them first with Kaldi's select-voiced-frames, or keep them: {ignoring(options, ['vad.scp'])}"
+        )
     unused = unused_columns(table, options)
     for field, served in _UNSUPPORTED.items():
         if field in unused and (row := _first_match(table.columns[unused[field]], _SOMETHING)) is not None:

@@ -59,19 +59,22 @@ def test_a_folder_of_audio_warns_of_an_scp_in_capitals(root, rows, caplog):
     assert "without 'wav.SCP'" in caplog.text
 
 
-def test_kaldi_source_chooses_between_features_and_audio(root, rows, caplog):
+def test_kaldi_source_chooses_between_features_and_audio(root, rows):
     write_folder(root / "dev", {key: numbered(5, 80, base) for base, key in enumerate("abc")})
     write(root / "dev/vad.scp", "a vad.ark:2")
 
-    def lengths(source):
-        data = module(root, train="dev", val="dev", normalize="none", manifest={"kaldi_source": source})
+    def lengths(source, ignore=("vad.scp",), split="dev"):
+        manifest = {"kaldi_source": source, "ignore": ignore}
+        data = module(root, train=split, val=split, normalize="none", manifest=manifest)
         batch = only_batch(data.val_dataloader())
         return dict(zip(batch.ids, batch.input_lengths.tolist(), strict=True))
 
-    assert lengths("wav") == {row.id: 1 + (len(row.samples) - 400) // 160 for row in rows}
-    assert "vad.scp" not in caplog.text
+    assert lengths("wav", ()) == {row.id: 1 + (len(row.samples) - 400) // 160 for row in rows}
     assert lengths("auto") == lengths("feats") == dict.fromkeys("abc", 5)
-    assert "has a vad.scp, which is not applied" in caplog.text
+    with serving(root) as server:
+        for split in ("dev", f"{server.url.rstrip('/')}/dev"):
+            with pytest.raises(DataError, match=r"has a vad\.scp.*data\.manifest\.ignore=\[vad\.scp\]"):
+                lengths("auto", (), split)
     (root / "dev/feats.scp").unlink()
     with pytest.raises(DataError, match=r"dev has no feats\.scp"):
         lengths("feats")
