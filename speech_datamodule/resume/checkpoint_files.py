@@ -13,6 +13,7 @@ import torch
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.options import PathLike
 from speech_datamodule.resume.checkpoint import FORMAT_KEY, require_harmless
+from speech_datamodule.stalls import watched
 from speech_datamodule.storage.remote import Remote, RemoteFiles, remote_of
 from speech_datamodule.urls import is_url
 
@@ -59,7 +60,8 @@ def local_checkpoint(path: Any, remote: Remote | Mapping[str, Any] | None) -> An
         return path
     files = RemoteFiles(remote_of({"checkpoint": path, "remote": remote}), Path()).afresh()
     try:
-        return io.BytesIO(files.read(files.hide(path), 0, None))
+        url = files.hide(path)
+        return io.BytesIO(watched(lambda: files.read(url, 0, None), str, url))
     except OSError as error:
         raise CheckpointError(f"Cannot read the checkpoint {path}: {error}. Check the URL.") from error
 

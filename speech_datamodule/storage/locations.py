@@ -156,7 +156,7 @@ class Locator:
 
     def retrying(self, location: str, attempt: Callable[[], Result]) -> Result:
         try:
-            return watched(functools.partial(self._retried, location, attempt), self._shown, location)
+            return self._watched(location, attempt)
         except (RowError, ChangedError) as error:
             raise type(error)(f"{self._shown(location)}: {error}." if location else f"{error}.") from error
 
@@ -210,6 +210,9 @@ class Locator:
                 return self._open(folder, path, offset, size, partly)
         return self._open(self.folders[-1], path, offset, size, partly)
 
+    def _watched(self, location: str, attempt: Callable[[], Result]) -> Result:
+        return watched(functools.partial(self._retried, location, attempt), self._shown, location)
+
     def _retried(self, location: str, attempt: Callable[[], Result]) -> Result:
         failures = 0
         while True:
@@ -225,7 +228,7 @@ class Locator:
     def _open(self, folder: str, path: str, offset: int, size: int | None, partly: bool) -> Blob:
         path = self.join(folder, path)
         if self._remote and is_url(path):
-            return self._remote.blob(path, offset, size, partly=partly, retried=functools.partial(self._retried, path))
+            return self._remote.blob(path, offset, size, partly=partly, retried=functools.partial(self._watched, path))
         return FileBlob(path, offset, size)
 
     def _run(self, location: str) -> Blob:

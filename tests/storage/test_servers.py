@@ -17,7 +17,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_storage_options
 
-from speech_datamodule import AudioDataModule, DataError, Loader, Remote
+from speech_datamodule import AudioDataModule, DataError, Loader, Remote, stalls
 from speech_datamodule.cache import Cache
 from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.errors import RowError, ThrottledError, WorkerError
@@ -26,7 +26,7 @@ from speech_datamodule.storage import clients, throttling
 from speech_datamodule.storage.proxies import variable_for
 from speech_datamodule.storage.remote import RemoteFiles, remote_of
 from speech_datamodule.urls import as_sent, without_secrets
-from tests.remote_data import levels, put, shard, table_of, wav
+from tests.remote_data import levels, opened, put, shard, table_of, wav
 from tests.servers import Handler, Throttling, etag, serving
 from tests.storage.test_remote import by_id, write_recording
 
@@ -243,6 +243,19 @@ def test_only_silence_times_out(tmp_path, monkeypatch):
         assert copied(f"{server.url}/bucket/a") == CONTENT and server.requests[:2] == [0, 10_000]
         assert not server.resume.is_set()
         server.resume.set()
+
+
+def test_a_request_for_a_tars_index_is_watched_for_a_stall(tmp_path):
+    class Looking(Handler):
+        def do_GET(self):
+            watched.append([subject for _, _, subject in stalls._waits.copy().values()])
+            super().do_GET()
+
+    watched = []
+    put(tmp_path / "s.tar", shard(1))
+    with serving(tmp_path, Looking, marks=etag) as server:
+        opened(server.url, "s.tar")
+    assert len(watched) > 1 and all(f"{server.url}/s.tar" in subjects for subjects in watched)
 
 
 class Echoing(Handler):
