@@ -6,6 +6,8 @@ from typing import Any, BinaryIO
 from speech_datamodule.storage.versions import validator_of
 from speech_datamodule.storage.web import request_options
 
+_RANGE_REFUSED = (400, 412, 416, 501)
+
 
 class Download:
     """With `keeps_gzip`, a gzip Content-Encoding is not undone."""
@@ -45,7 +47,7 @@ class Download:
             options["auto_decompress"] = False
         session = await file_system.set_session()
         async with session.get(file_system.encode_url(url), **options) as answer:
-            if validator and answer.status in (206, 412, 416):
+            if validator and answer.status in (206, *_RANGE_REFUSED):
                 if not self._is_the_rest(answer, start):
                     self._validator = None
                     return False

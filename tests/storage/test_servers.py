@@ -182,6 +182,9 @@ class Breaking(Handler):
         server = self.server
         content = (path := server.folder / self.path[1:]).read_bytes()
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * server.honours_ranges
+        if start and server.range_status:
+            self.send_error(server.range_status)
+            return
         server.requests.append(start)
         self.send_response(206 if start else 200)
         for name, value in {"Content-Length": len(content) - start, **server.marks(path)}.items():
@@ -201,7 +204,11 @@ class Breaking(Handler):
 def breaking(folder, **settings):
     put(folder / "bucket/a", CONTENT)
     (resume := threading.Event()).set()
-    return serving(folder, Breaking, **{"breaks": 9, "on_break": list, "marks": etag, "resume": resume} | settings)
+    return serving(
+        folder,
+        Breaking,
+        **{"breaks": 9, "range_status": None, "on_break": list, "marks": etag, "resume": resume} | settings,
+    )
 
 
 @pytest.mark.parametrize("read", [fetched, copied])
@@ -213,7 +220,13 @@ def test_a_broken_download_is_continued(tmp_path, read, marks):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"marks": lambda path: {}}, {"marks": lambda path: {"ETag": 'W/"1"'}}, {"honours_ranges": False}]
+    "settings",
+    [
+        {"marks": lambda path: {}},
+        {"marks": lambda path: {"ETag": 'W/"1"'}},
+        {"honours_ranges": False},
+        {"range_status": 501},
+    ],
 )
 def test_a_download_that_cannot_be_continued_starts_again_and_not_for_ever(tmp_path, waits, settings):
     with breaking(tmp_path, breaks=99, **settings) as server:
