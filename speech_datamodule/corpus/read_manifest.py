@@ -53,4 +53,5 @@ def read_manifest(path: Splits, *, root: PathLike | None = None, cache_dir: Path
         raise SettingsError(f"read_manifest was given {len(reader.splits['train'])} splits. Give it one.")
     # Repeated ids and commands are refused when the rows are used, so that they can be looked at and fixed here.
     table = reader.table(reader.splits["train"][0], is_for_use=False)
+    reader.require_found(table)
     return as_arrow(table, reader.locator(table))

@@ -41,6 +41,8 @@ class Reader(ABC):
         settings["root"] = self.paths.given_root
         # `check` sets this, to report what would otherwise stop the reading.
         self.is_lenient = False
+        # Why a new run may not use a source, by its key. They wait for a checkpoint that has trained on it.
+        self.doubts: dict[str, str] = {}
 
     @abstractmethod
     def tables_of(self, key: str) -> list[Table]: ...

@@ -104,21 +104,40 @@ class SpeechReader(Reader):
         return self.store.once(("reader", repr(sources)), make)
 
     def tables_of(self, key: str) -> list[Table]:
-        return [self.store.once(("understood", key), lambda: self._understood(key))]
+        table = self.table(key)
+        if doubt := self.store.once(("doubt", key), lambda: self._doubt_about(table)):
+            # A run that began before these checks goes on as it was, and a Trainer loads its checkpoint after setup.
+            is_awaited = self.store.is_fitting() and key in (*self.splits["train"], *self.splits["val"])
+            if not is_awaited and not (key in self.splits["train"] and self.store.input_version == 1):
+                raise ManifestError(doubt)
+            self.doubts[key] = doubt
+        return [table]
 
     def require_clear_text(self, table: Table, options: Manifest) -> None:
         if self._needs_text:
             require_one_text(table, options, is_for_synthesis=False)
 
-    def _understood(self, key: str) -> Table:
-        """Returns the source's table, unless one of its fields leaves doubt about its audio or its text."""
-        table, options = self.table(key), self._options(key)
-        self.store.tell(
-            require_mapped(table, options, self._mapped_alike(key), is_saved=self.store.are_assets_restored)
-        )
-        require_fields_used(table, options, self.locator(table))
-        self.require_clear_text(table, options)
-        return table
+    def _doubt_about(self, table: Table) -> str | None:
+        """Returns why the table's audio or text may not be the ones that its manifest means."""
+        options = self._options(table.key)
+        try:
+            self.require_found(table)
+            require_fields_used(table, options, self.locator(table))
+            self.require_clear_text(table, options)
+        except ManifestError as error:
+            return str(error)
+        return None
+
+    def require_found(self, table: Table) -> None:
+        """Refuses a mapping that leads to no column, and a path that leads to two files."""
+        others, is_saved = self._mapped_alike(table.key), self.store.are_assets_restored
+        self.store.tell(require_mapped(table, self._options(table.key), others, is_saved=is_saved))
+        self._require_one_place(table)
+
+    def _require_one_place(self, table: Table) -> None:
+        if isinstance(self.sources[table.key].path, str):
+            likely = self.paths.likely_folders(table, self._audio_root)
+            require_one_place(table, self.locator(table), likely, self.store.cache)
 
     def _mapped_alike(self, key: str) -> Iterator[Table]:
         for other in self.readable(ROLES):
@@ -172,6 +191,7 @@ class SpeechReader(Reader):
     def _sounds(self, source: Source) -> Table:
         key = self.add(source, _SOUNDS, str(source.name))
         table = self.table(key)
+        self._require_one_place(table)
         require_fields_used(table, self._options(key), self.locator(table))
         return table
 
@@ -304,11 +324,6 @@ class SpeechReader(Reader):
             )
         if is_for_use and key in self.splits["train"] and self.left_out.leaks.on_leak != "keep":
             _refuse_held_out_marks(table, self.sources[key])
-        if isinstance(self.sources[key].path, str):
-            likely = self.paths.likely_folders(table, self._audio_root)
-            require_one_place(table, self.locator(table), likely, self.store.cache)
-        if not is_for_use:
-            require_mapped(table, self._options(key), [], is_saved=False)
         for note in [*table.facts.notes, *self._notes(table)] if is_for_use else table.facts.notes:
             self.store.tell(f"{table.manifest} {note}")
         return table

@@ -37,6 +37,7 @@ class Store:
         # The fingerprint of the training that restored assets come from.
         self.restored_training: dict[str, Any] | None = None
         self.rank: Callable[[], int] = _first_rank
+        self.is_fitting: Callable[[], bool] = bool
         self._derived: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:

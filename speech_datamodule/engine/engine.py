@@ -104,6 +104,7 @@ class Engine:
     def require_sound_plan(self) -> None:
         """Raises the first refusal, unless a run that already has this plan is being resumed."""
         self.training()
+        self._refuse(list(self.reader.doubts.values()))
         self._refuse([*self._input_refusals(self.reader.training_corpus()), *self.store.refusals()])
 
     def require_sound_evaluation(self, corpus: Corpus) -> None:

@@ -41,6 +41,7 @@ class BaseDataModule(ConfiguredDataModule):
         self._tracker = Tracker(self, engine, self._record)
         self._as_trained = AsTrained(engine, self._record)
         engine.store.rank = self._tracker.rank
+        engine.store.is_fitting = functools.partial(getattr, self._tracker, "is_fitting")
 
     # Lightning's hooks
 
@@ -204,6 +205,8 @@ class BaseDataModule(ConfiguredDataModule):
             self._record.fingerprint("train")
 
     def _training_loader(self) -> PlannedLoader:
+        # The plan comes first, since it names a bad row by its place in the manifest.
+        self._engine.training()
         loader = make_loader(TrainingSampler(self._tracker, self._engine.training_builder))
         # Last, since making the builder can add a refusal.
         if not self._tracker.unchecked_state:

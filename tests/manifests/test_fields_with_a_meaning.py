@@ -322,6 +322,20 @@ def test_an_end_may_be_mapped_alone_and_a_standard_column_may_be_ignored(root, c
     assert heard(root, name, manifest={"ignore": ["start", "end"]}) == call.mean(axis=1).tolist()
 
 
+def test_a_run_that_has_trained_with_an_unused_field_resumes_but_no_new_one_starts(root, tmp_path):
+    for name, seeds in {"train": range(3), "val": [3]}.items():
+        for seed in seeds:
+            sound(root / f"{seed}.wav", seed)
+        records(root, f"{name}.csv", *({"audio": f"{seed}.wav", "text": "a", "end_time": 0.1} for seed in seeds))
+    saver, options = SaveAt(tmp_path), {"train": "train.csv", "val": "val.csv", "batching": {"max_rows": 1}}
+    # Ignoring the field gives the batches that a release did.
+    unbroken = fit(module(root, **options, manifest={"ignore": ["end_time"]}), max_epochs=1, callbacks=[saver])
+    resumed = fit(module(root, **options), next(iter(saver.saved)), max_epochs=1)
+    assert_same_batches(resumed.batches(), unbroken.batches()[1:])
+    with pytest.raises(DataError, match="'end_time' may choose a part"):
+        fit(module(root, **options), max_epochs=1)
+
+
 def texts(root, name, **options):
     return [row.text for row in served(root, name, **options)]
 
