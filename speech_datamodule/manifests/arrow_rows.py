@@ -119,6 +119,12 @@ def with_plain_times(table: pa.Table) -> pa.Table:
             table = table.set_column(place, field.name, pc.divide(counts, _UNITS_PER_SECOND[field.type.unit]))
         elif (kind := _in_microseconds(field.type)) != field.type:
             table = table.set_column(place, field.name, table.column(place).cast(kind, safe=False))
+        if pa.types.is_timestamp(field.type):
+            try:
+                pc.min_max(table.column(place)).as_py()
+            except (OverflowError, ValueError):
+                # Python has no such year, or this machine has no such time zone.
+                table = table.set_column(place, field.name, table.column(place).cast(pa.int64()))
     return table
 
 

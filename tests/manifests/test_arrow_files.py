@@ -66,6 +66,8 @@ def test_times_of_any_type_are_read(root, samples, route):
         "start": pa.array([125], pa.duration("ms")),
         "duration": pa.array([250_000_000], pa.duration("ns")),
         "recorded": moment,
+        "never": pa.array([2**60], pa.timestamp("ms")),
+        "abroad": pa.array([2], pa.timestamp("ms", "No/Where")),
         "hour": pa.array([1], pa.time64("ns")),
         "edits": pa.ListArray.from_arrays([0, 1], pa.StructArray.from_arrays([moment], ["at"])),
         "marks": pa.MapArray.from_arrays([0, 1], pa.array(["a"]), moment),
