@@ -29,7 +29,9 @@ def write_recordings(folder):
 
 
 def write_dictionary(folder):
-    (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in sorted(set(TEXT.split()))))
+    # A row's text may start inside a word.
+    words = {word for start in range(len(TEXT)) for word in TEXT[start:].split()}
+    (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in sorted(words)))
 
 
 def spans(rows):

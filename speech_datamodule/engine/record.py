@@ -57,9 +57,8 @@ class Record:
             excluded = self._excluded()
         settings, assets = self.saved_settings(), dict(self._store.assets)
         state = {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
-        state["input_version"] = self._store.input_version
         # The saved settings spell out every default, so they do not show whether the user chose the cap.
-        return state | {"has_default_cap": self._engine.run.has_default_cap}
+        return state | {"has_default_cap": self._engine.run.has_default_cap, "input_version": self._store.input_version}
 
     def fingerprint(self, role: str) -> dict[str, Any]:
         """Returns a summary of everything that this role's batches are made from."""

@@ -1,6 +1,5 @@
 """The rows of the training data or of one evaluation set, as a task sees them."""
 
-import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping
@@ -161,7 +160,10 @@ class Split:
 
     def plan_evaluation(self, measured: Measured) -> Evaluation:
         excluded = self.engine.speech.excluded(self.corpus)
-        return dataclasses.replace(measured.evaluation(excluded), refusal=self._length_refusal(measured, excluded))
+        evaluation = measured.evaluation(excluded)
+        if refusal := self._length_refusal(measured, excluded):
+            return Evaluation(evaluation.orders, refusal=refusal)
+        return evaluation
 
     def plan_windows(self, counts: np.ndarray, batch_rows: int, seconds: float) -> Evaluation:
         note = exclusion_note(self.corpus, self.engine.speech.excluded(self.corpus))

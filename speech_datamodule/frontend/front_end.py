@@ -142,8 +142,8 @@ class FrontEnd:
         stored_refusals = {}
         most_seconds = None
         if self._store.input_version > 1:
-            found = (maker_refusal(self._reader, table) for table in corpus.tables)
-            stored_refusals = {number: refusal for number, refusal in enumerate(found) if refusal}
+            refusals = (maker_refusal(self._reader, table) for table in corpus.tables)
+            stored_refusals = {number: refusal for number, refusal in enumerate(refusals) if refusal}
             most_seconds = self.most_seconds
         return (DeviceInputs if self.is_on_device else SpeechInputs)(
             rows=self._reader.rows(corpus),

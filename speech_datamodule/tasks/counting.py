@@ -36,7 +36,7 @@ class _Counter(BatchBuilder[np.ndarray]):
 
 
 def counted(table: Table, count: Count, loader: Loader, cache: Cache, key: Any) -> np.ndarray:
-    """Returns the counts, memory-mapped from the cache. If `key` is None, nothing is cached."""
+    """Returns the counts, memory-mapped from the cache. With no `key`, they may have any shape and are not cached."""
     if key is None:
         return np.concatenate(list(_parts(table, count, loader)))
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from speech_datamodule.cache import Cache, despite_deletion, digest
 from speech_datamodule.corpus.reader import Reader
@@ -19,7 +21,8 @@ from speech_datamodule.storage.indexed import IndexedSequences
 from speech_datamodule.tasks.counting import counted
 from speech_datamodule.tasks.tokenizing import TokenizerSource, users_code
 from speech_datamodule.text.blocks import file_lines
-from speech_datamodule.text.encoders import encode_texts
+from speech_datamodule.text.encoders import encode_texts, whole_words
+from speech_datamodule.text.normalizers import StepName
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint
@@ -29,7 +32,7 @@ from speech_datamodule.text.unicode_steps import in_language, in_languages
 MOST_SHARE_OF_ROWS = 0.01
 _EXAMPLE_ROWS = 20
 # The steps of data.tokenizer.normalizer that an error may suggest, once they have been tried.
-_REMEDIES = (
+_REMEDIES: Sequence[list[StepName]] = (
     ["upper"],
     ["lower"],
     ["remove_punctuation"],
@@ -100,9 +103,13 @@ def is_counted(source: TokenizerSource, tokenizer: Callable[[], TokenizerLike], 
 def in_table(
     table: Table, tokenizer: TokenizerLike, asset: dict[str, Any], cache: Cache, loader: Loader
 ) -> UnknownRows:
-    key = None if users_code(tokenizer) else [table.cached.name, "unknown", digest(asset), fingerprint(tokenizer)]
-    counts = counted(table, functools.partial(_count_unknowns, tokenizer), loader, cache, key)
-    rows = np.flatnonzero(counts[:, 0] > counts[:, 1])
+    def find() -> np.ndarray:
+        return counted(table, functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer)), loader, cache, None)
+
+    if users_code(tokenizer):
+        rows = find()
+    else:
+        rows = _cached(cache, [table.cached.name, digest(asset), fingerprint(tokenizer)], find)
     texts = functools.partial(texts_at, table.columns["text"])
     return UnknownRows(table=table, origin=table.manifest, tokenizer=tokenizer, rows=rows, texts=texts)
 
@@ -110,14 +117,13 @@ def in_table(
 def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: TokenizerLike, cache: Cache) -> UnknownRows:
     """`ids` is the cached result of binarizing the file."""
 
-    def write(entry: Path) -> None:
+    def find() -> np.ndarray:
         counts = ids.count_in_each(tokenizer.unk_id)
         rows = np.flatnonzero(counts)
         written = np.fromiter(map(_written_unknowns, _lines_at(path, rows)), np.int32, len(rows))
-        with entry.open("wb") as file:
-            np.save(file, rows[counts[rows] > written])
+        return rows[counts[rows] > written]
 
-    rows = despite_deletion(lambda: np.load(cache.file("unknown", ids.data.name, ".npy", write)))
+    rows = _cached(cache, ids.data.name, find)
     texts = functools.partial(_lines_at, path)
     return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts)
 
@@ -158,24 +164,33 @@ def _written_unknowns(text: str) -> int:
     return lowered.count("<unk>") + lowered.count("[unk]")
 
 
-def _count_unknowns(tokenizer: TokenizerLike, table: Table, rows: range) -> np.ndarray:
-    """Returns each row's unknown tokens, and how many of them its text spells out."""
-    parts = []
+def _cached(cache: Cache, key: Any, find: Callable[[], np.ndarray]) -> np.ndarray:
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, find())
+
+    return despite_deletion(lambda: np.load(cache.file("unknown", key, ".npy", write)))
+
+
+def _find_in_rows(tokenizer: TokenizerLike, known_words: pa.Array | None, table: Table, rows: range) -> np.ndarray:
+    """A row that has only `known_words` need not be encoded."""
+    found = []
     codes, languages = table.categories("target_language")
     start = rows.start
     for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
-        texts = in_languages(block.to_pylist(), codes[start : start + len(block)], languages)
-        start += len(block)
+        suspects = np.arange(len(block))
+        if known_words is not None:
+            words = pc.split_pattern(block, " ")
+            is_other = pc.invert(pc.is_in(words.flatten(), known_words))
+            suspects = np.unique(pc.list_parent_indices(words).filter(is_other).to_numpy())
+        texts = in_languages(block.take(suspects).to_pylist(), codes[start + suspects], languages)
         encoded = encode_texts(tokenizer, texts)
         places = np.flatnonzero(encoded.ids == tokenizer.unk_id)
-        counts = np.zeros((len(texts), 2), np.int64)
-        counts[:, 0] = np.bincount(
-            np.searchsorted(np.cumsum(encoded.lengths), places, side="right"), minlength=len(texts)
-        )
-        for row in np.flatnonzero(counts[:, 0]).tolist():
-            counts[row, 1] = _written_unknowns(texts[row])
-        parts.append(counts)
-    return np.concatenate(parts)
+        lines, counts = np.unique(np.searchsorted(np.cumsum(encoded.lengths), places, side="right"), return_counts=True)
+        written = [_written_unknowns(texts[line]) for line in lines.tolist()]
+        found.append(start + suspects[lines[counts > written]])
+        start += len(block)
+    return np.concatenate(found)
 
 
 def _lines_at(path: Path, rows: np.ndarray) -> Iterator[str]:

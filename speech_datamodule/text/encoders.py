@@ -77,6 +77,14 @@ def encode_texts(tokenizer: TokenizerLike, texts: list[str]) -> Encoded:
     return Encoded(ids, np.fromiter(map(len, rows), np.int64, len(rows)), Counter())
 
 
+def whole_words(tokenizer: TokenizerLike) -> pa.Array | None:
+    """Returns the words that a tokenizer knows, if all it does is to look words up."""
+    if type(tokenizer) is not Tokenizer or tokenizer._processor is not None or not text_steps(tokenizer).is_empty:
+        return None
+    words = [word for word in tokenizer.pieces if tokenizer.unk_id not in tokenizer.encode(word)]
+    return pa.array(words, pa.large_string())
+
+
 def encode_splits(tokenizer: Tokenizer, text: str) -> Encoded:
     """Gives every split of one text that `Tokenizer.sample` can choose."""
     return Encoded.of(list(map(tokenizer._renumbered, tokenizer._likeliest_splits(text))))

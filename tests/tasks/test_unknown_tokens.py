@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, Tokenizer, train_tokenizer
-from speech_datamodule.tasks import unknown_tokens
+from speech_datamodule.tasks import counting, unknown_tokens
 from speech_datamodule.tools.checking import check
 from tests.corpora import WORDS, module, write_split, write_tsv
 from tests.jobs import ids_of
@@ -34,7 +34,8 @@ def planned(data):
 
 
 @pytest.mark.parametrize("kind", ["model", "dictionary", "pretrained", "object", "subclass"])
-def test_rows_that_no_sample_would_find_are_counted(root, kind):
+def test_rows_that_no_sample_would_find_are_counted(root, kind, monkeypatch):
+    monkeypatch.setattr(counting, "_ROWS_AT_ONCE", 256)
     save_ctc_vocabulary(root / "letters")
     tokenizer = {
         "model": {"model": "spm.model"},
@@ -81,6 +82,12 @@ def test_the_suggested_normalizer_works(root, tmp_path):
         0,
         1,
     ]
+
+
+def test_a_dictionarys_words_may_be_spaced_in_any_way(root):
+    write_texts(root, ["one  two", "one <unk>", "one four", "red", "<unk> five"])
+    data = module(root, tokenizer={"dictionary": "dict.txt"}, filter={"unknown_tokens": "drop"})
+    assert planned(data) == [0, 1, 3]
 
 
 def test_an_unchanged_run_resumes(root, caplog):
