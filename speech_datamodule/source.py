@@ -95,7 +95,7 @@ class Manifest(Options):
     key = "data.manifest"
 
     format: Format | Callable[[Path], Iterable[Mapping[str, Any]]] = "auto"
-    columns: Mapping[str, str] | Sequence[str] | None = None
+    columns: Mapping[str, str] | Sequence[str] | None = dataclasses.field(default_factory=dict)
     ignore: Sequence[str] = ()
     quoting: Literal["auto", "none", "spreadsheet"] = "auto"
     kaldi_source: Literal["auto", "feats", "wav"] = "auto"
@@ -106,7 +106,8 @@ class Manifest(Options):
         super().__post_init__()
 
     def check(self) -> None:
-        object.__setattr__(self, "columns", self.columns or None)
+        # The config's default is null, since Hydra cannot replace a mapping with a list.
+        object.__setattr__(self, "columns", self.columns or {})
         refuse_unknown(f"{self.key}.columns", self.mapping, _COLUMNS)
         names = [name.strip().lower() for name in self.positions if name != "_"]
         is_whole = {"audio", "id"} & set(names) and len(set(names)) == len(names) and all(names)
