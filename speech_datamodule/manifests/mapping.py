@@ -17,8 +17,16 @@ from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound, parse_location
 
-# These do not say which of the usual names is the text.
-_OPEN_FORMATS = ("columns", "audiofolder", "webdataset", "list")
+# The names that could each be the text, for the formats that do not say which one is.
+_RIVAL_TEXTS = {
+    **dict.fromkeys(("columns", "audiofolder", "webdataset", "list"), USUAL_NAMES["text"]),
+    "ljspeech": [*USUAL_NAMES["text"], "normalized_transcription"],
+    "speechbrain": ["wrd", "words", "transcript", "text", "normalized_text"],
+    # NeMo's recognisers read text, and Canary reads answer.
+    "nemo": ["answer"],
+}
+# NeMo's synthesis models prefer these to text.
+_NORMALIZED = ["normalized_text", "text_normalized"]
 
 
 def unused_columns(table: Table, options: Manifest) -> dict[str, str]:
@@ -37,16 +45,14 @@ def origins(table: Table, ours: str) -> Iterator[str]:
 
 def require_one_text(table: Table, options: Manifest, *, is_for_synthesis: bool) -> None:
     """Refuses a table with two different texts, unless the options or the format's own loader choose one."""
-    if "text" in options.mapping or not table.has("text") or table.facts.is_pack:
-        return
-    names = list(USUAL_NAMES["text"]) if table.facts.format in _OPEN_FORMATS else []
     used = next(origins(table, "text"), "text")
-    if used == "txt":
-        # In WebDataset, that member is the text by convention.
-        names = []
-    if table.facts.format == "nemo":
-        # NeMo's recognisers read text, Canary reads answer, and its synthesis models prefer normalized_text.
-        names = ["answer", "normalized_text"] if is_for_synthesis else ["answer"]
+    # In WebDataset, the member `txt` is the text by convention.
+    is_chosen = "text" in (*options.mapping, *options.positions) or used == "txt" or table.facts.is_pack
+    if is_chosen or not table.has("text"):
+        return
+    names = list(_RIVAL_TEXTS.get(table.facts.format, ()))
+    if table.facts.format == "nemo" and is_for_synthesis:
+        names += _NORMALIZED
     for field, column in unused_columns(table, options).items():
         if field in names and (row := _first_other_text(table, column)) is not None:
             raise ManifestError(

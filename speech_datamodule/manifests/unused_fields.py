@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from speech_datamodule.errors import ManifestError, RowError
 from speech_datamodule.manifests.blocks import Column, blocks, first_where
 from speech_datamodule.manifests.cells import CHANNEL_LETTERS, NUMBER
+from speech_datamodule.manifests.facts import TEXT_PROBLEM
 from speech_datamodule.manifests.guessing import ignoring, override
 from speech_datamodule.manifests.mapping import origins, unused_columns
 from speech_datamodule.manifests.records import ROUNDING_SECONDS, problem_of
@@ -63,6 +64,9 @@ def require_fields_used(table: Table, options: Manifest, locator: Locator) -> No
             f"Drop them first with Kaldi's select-voiced-frames, or keep them: {ignoring(options, ['vad.scp'])}"
         )
     unused = unused_columns(table, options)
+    # NeMo reads that file only for a row that has no text.
+    if next(origins(table, "text"), None) == "text" and not table.has(TEXT_PROBLEM):
+        unused.pop("text_filepath", None)
     for field, served in _UNSUPPORTED.items():
         if field in unused and (row := _first_match(table.columns[unused[field]], _SOMETHING)) is not None:
             raise ManifestError(

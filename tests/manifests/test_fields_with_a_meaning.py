@@ -267,7 +267,7 @@ def test_unused_times_and_channels_are_refused_with_overrides_that_work(root, ca
         ({"audio_filepath": "call.wav", "start": 0.5, "end": 1}, "columns.start=start"),
         ({"audio": "call.wav", "channel": 1}, "columns.channel=channel"),
         ({"file_name": "call.wav", "start": 0.5}, "columns.start=start"),
-        ({"audio_filepath": "call.wav", "text_filepath": "a.txt"}, "'text_filepath' cannot be applied"),
+        ({"audio_filepath": "call.wav", "token_labels": [3]}, "'token_labels' cannot be applied"),
         ({"audio": "call.wav", "vad": [[0, 1]]}, "'vad' cannot be applied"),
         ({"audio": "call.wav", "start_ms": 1}, "since times must be in seconds"),
         ({"audio": "call.wav", "start_time": 500, "end_time": 900}, "since its file is only 2 s long"),
@@ -345,6 +345,7 @@ def texts(root, name, **options):
     [
         *((name, "audio", "normalized_text") for name in ("m.csv", "m.jsonl", "m.parquet")),
         ("m.csv", "file_name", "transcription"),
+        ("m.txt", "audio", "normalized_text"),
         ("m.jsonl", "audio_filepath", "answer"),
     ],
 )
@@ -355,6 +356,22 @@ def test_the_user_chooses_between_two_texts(root, call, name, audio, other):
     choices = refusal(root, name).split(" or ")
     assert [texts(root, name, manifest=pasted(choice))[1] for choice in choices] == ["b 1", "b one"]
     assert len(AudioDataModule(root=root, train=name, cache_dir=root / "cache").batch_at()) == 2
+
+
+def test_a_list_with_bars_and_speechbrains_table_may_have_two_texts_too(root, call):
+    write(root / "metadata.csv", "id|text|normalized_text", "call|b 1|b one")
+    sound(root / "wavs/call.wav", 0)
+    table(root, "m.csv", ID="u", duration=2, wav="call.wav", wrd="b 1", text="b one")
+    for name in ("metadata.csv", "m.csv"):
+        choices = refusal(root, name).split(" or ")
+        assert [texts(root, name, manifest=pasted(choice)) for choice in choices] == [["b 1"], ["b one"]]
+
+
+def test_nemos_text_file_counts_only_without_a_text(root, call):
+    table(root, "m.jsonl", audio_filepath="call.wav", text_filepath="a.txt", text="a")
+    assert texts(root, "m.jsonl") == ["a"]
+    table(root, "m.jsonl", audio_filepath="call.wav", text_filepath="a.txt", normalized_text="a")
+    assert "'text_filepath' cannot be applied" in refusal(root, "m.jsonl")
 
 
 def test_nemos_normalized_text_is_a_rival_only_in_synthesis(root, call):
