@@ -115,8 +115,9 @@ def test_one_rank_of_a_node_fetches_it(root, theirs):
 @pytest.mark.parametrize("save", [save_byte_pairs, save_ctc_vocabulary])
 def test_spawned_workers_encode_alike(root, save):
     save(root / "model")
-    spawned = pretrained(root, loader={"num_workers": 1, "multiprocessing_context": "spawn"})
-    assert_same_batches(spawned.train_dataloader(), pretrained(root).train_dataloader())
+    kept = {"unknown_tokens": "keep"}
+    spawned = pretrained(root, filter=kept, loader={"num_workers": 1, "multiprocessing_context": "spawn"})
+    assert_same_batches(spawned.train_dataloader(), pretrained(root, filter=kept).train_dataloader())
 
 
 def test_the_text_datamodule_takes_one(root, theirs):
