@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.cache import Cache
-from speech_datamodule.errors import DeniedError, ManifestError
+from speech_datamodule.errors import DeniedError, ManifestError, RowError
 from speech_datamodule.manifests.blocks import blocks
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.storage.commands import is_command
@@ -28,16 +28,20 @@ def require_one_place(table: Table, locator: Locator, likely: Sequence[str], cac
     if len(likely) < 2 or not table.has("audio") or table.facts.is_text_only:
         return
 
-    def compare(rows: Sequence[int]) -> None:
-        for row in rows:
+    def compare_ends() -> None:
+        for row in sorted({0, len(table) - 1}):
             _compare(table, row, locator, likely)
 
+    # A file that cannot be read is reported by the row that needs it. It is looked at again at the next start.
     if any(map(is_url, likely)):
-        # Each look is a request, so two rows stand for all.
-        cache.value("places", [table.cached.name, locator.folders], lambda: compare(sorted({0, len(table) - 1})))
+        with contextlib.suppress(RowError):
+            # Each look is a request, so two rows stand for all.
+            cache.value("places", [table.cached.name, locator.folders], compare_ends)
         return
     rows = _rows_in_two(table, list(dict.fromkeys(map(os.path.realpath, likely))))
-    compare(rows[:: len(rows) // _MOST_COMPARED + 1].tolist())
+    for row in rows[:: len(rows) // _MOST_COMPARED + 1].tolist():
+        with contextlib.suppress(RowError):
+            _compare(table, row, locator, likely)
 
 
 def _shared_names(folders: Sequence[str]) -> list[str]:
