@@ -27,7 +27,8 @@ TONE = (0.25 * np.sin(2 * np.pi * 500 * np.arange(32000) / 16000)).astype(np.flo
 @pytest.fixture
 def augmented(tmp_path):
     (root := tmp_path / "corpus").mkdir()
-    for name, samples in {"tone": TONE, "hiss": noise(9000), "room": np.bincount([30, 110], [0.8, 0.4], 200)}.items():
+    sounds = {"tone": TONE, "hiss": noise(9000) / 32768, "room": np.bincount([30, 110], [0.8, 0.4], 200)}
+    for name, samples in sounds.items():
         soundfile.write(root / f"{name}.wav", samples, 16000, subtype="FLOAT")
         write_tsv(root / f"{name}.tsv", [{"id": n, "audio": f"{name}.wav", "text": "a"} for n in range(8)])
     return lambda *steps: only_batch(

@@ -92,7 +92,7 @@ def test_the_channel_and_the_unit_of_lengths_are_named(root):
         write_split(root, "train", [0.2])
         row = {"audio": "train_0.wav", "text": "a", "duration": 0.215, "channel": channel}
         (root / "a.jsonl").write_text(json.dumps(row))
-        return module(root, train="a.jsonl")
+        return module(root, train="a.jsonl", manifest={"columns": {"channel": "channel"}})
 
     state = state_of(nemo(0))
     assert "its channel column" in refusal(nemo(1), state)
