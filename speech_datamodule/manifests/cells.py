@@ -112,5 +112,6 @@ def require_unique_ids(ids: pa.Array | pa.ChunkedArray, error: RowErrorMaker) ->
         row, repeats = int(np.argmax(uses > 0)), np.count_nonzero(uses)
         raise error(
             row,
-            f"the id {ids[row].as_py()!r} is repeated; {repeats} row(s) repeat an id. Give each row its own.",
+            f"the id {ids[row].as_py()!r} is repeated; {repeats} row(s) repeat an id. Give each row its own, or "
+            "have ids made with 'data.manifest.ignore=[id]'.",
         )

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,11 +25,13 @@ _BEFORE = r"((seg|segment|utt|utterance|audio|clip|speech|time|ts|t)_?)?"
 _AFTER = r"(_?(time|timestamp|ts))?(_?\(?(s|secs?|seconds|(?P<unit>ms|msec|millis|milliseconds|samples?|frames?))\)?)?"
 # For each of our columns, the names of fields that may be meant as it.
 _NAMES = {
-    "start": rf"{_BEFORE}(start|begin|onset|offset|from|tmin|stime){_AFTER}|first_sample",
-    "end": rf"{_BEFORE}(end|stop|finish|to|tmax|etime){_AFTER}|last_sample",
+    "start": rf"{_BEFORE}(start|begin|beg|onset|offset|from|tmin|xmin|stime){_AFTER}|first_sample|t0",
+    "end": rf"{_BEFORE}(end|stop|finish|to|tmax|xmax|etime){_AFTER}|last_sample|t1",
     "duration": rf"{_BEFORE}(duration|dur){_AFTER}",
     "channel": r"(audio_)?(channel|chan)(_?(id|idx|index|selector))?",
 }
+# A field of such a name may hold a start and an end as a pair.
+_PAIR_NAME = r"(time_?)?(stamps?|span|range|interval|times?|bounds)|segment"
 # Any number but 0, or a time on a clock. A date is neither.
 _TIME = r'^[\s"]*[\d.,:]*[1-9][\d.,:]*([eE][-+]?\d+)?\s*(m?s)?[\s"]*$'
 _ZERO = r'^[\s"]*0[.0]*[\s"]*$'
@@ -64,6 +67,7 @@ def require_fields_used(table: Table, options: Manifest, locator: Locator) -> No
             f"Drop them first with Kaldi's select-voiced-frames, or keep them: {ignoring(options, ['vad.scp'])}"
         )
     unused = unused_columns(table, options)
+    _require_nested_times_used(table, options, unused, locator)
     # NeMo reads that file only for a row that has no text.
     if next(origins(table, "text"), None) == "text" and not table.has(TEXT_PROBLEM):
         unused.pop("text_filepath", None)
@@ -82,8 +86,12 @@ def require_fields_used(table: Table, options: Manifest, locator: Locator) -> No
     mapping = {ours: field for ours, field, _ in found}
     if set(fields) == {"onset", "offset"}:
         mapping = {"start": "onset", "end": "offset"}
-    trial = _Trial(table, rows[0], {ours: unused[field] for ours, field in mapping.items()}, locator)
-    if "channel" not in mapping and trial.is_clip():
+    columns = {ours: unused[field] for ours, field in mapping.items()}
+    for row in _telling_rows(table, rows[0]):
+        trial = _Trial(table, row, {ours: table.value(column, row) for ours, column in columns.items()}, locator)
+        if "channel" in mapping or trial.chooses_a_part(is_further=row != rows[0]):
+            break
+    else:
         return
     remedy = override(mapping)
     if trial.has_whole_duration():
@@ -96,17 +104,64 @@ def require_fields_used(table: Table, options: Manifest, locator: Locator) -> No
         problem = "times must be in seconds. Convert them"
     advice = f"They cannot be used as they are, since {problem}." if problem else f"To use them, add: {remedy}"
     raise ManifestError(
-        f"{table.describe(rows[0])}: the field(s) {name_some(fields)} may choose a part of its audio, but are not "
+        f"{table.describe(row)}: the field(s) {name_some(fields)} may choose a part of its audio, but are not "
         f"used. {advice}\nIf the audio is right without them, add: {ignoring(options, fields)}"
     )
 
 
-class _Trial:
-    """One row, read as if those columns were mapped. Only its file's header is read."""
+def _telling_rows(table: Table, latest: int) -> list[int]:
+    """One clip does not show that all rows are clips. A row that shares its file with another is likely a span."""
+    audio = next(iter(blocks(table.columns["audio"]))).cast(pa.large_string())
+    counts = pc.value_counts(audio)
+    shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    rows = [latest, 0]
+    if len(shared):
+        rows += pc.indices_nonzero(pc.equal(audio, shared[0])).to_pylist()[:2]
+    return list(dict.fromkeys(rows))
 
-    def __init__(self, table: Table, row: int, columns: Mapping[str, str], locator: Locator) -> None:
-        columns = {"audio": "audio", "start": "start", "duration": "duration", **columns}
-        cells = {ours: table.value(column, row) for ours, column in columns.items()}
+
+def _require_nested_times_used(table: Table, options: Manifest, unused: Mapping[str, str], locator: Locator) -> None:
+    """Looks for a start and an end inside a field, as in `"segment": {"start": 1, "end": 2}`."""
+    if table.has("start") or table.has("first_sample"):
+        return
+    for field, column in unused.items():
+        if not column.startswith("json:") or not _times_inside(field, table.value(column, 0)):
+            continue
+        for row in _telling_rows(table, len(table) - 1):
+            times = _times_inside(field, table.value(column, row))
+            trial = _Trial(table, row, {ours: value for ours, (_, value) in times.items()}, locator)
+            if not times or not trial.chooses_a_part(is_further=True):
+                continue
+            advice = f"To use them, add: {override({ours: name for ours, (name, _) in times.items()})}"
+            if problem := trial.problem():
+                advice = f"They cannot be used as they are, since {problem}."
+            raise ManifestError(
+                f"{table.describe(row)}: the times in its field {field!r} may choose a part of its audio, but are not "
+                f"used. {advice}\nIf the audio is right without them, add: {ignoring(options, [field])}"
+            )
+
+
+def _times_inside(field: str, cell: object) -> dict[str, tuple[str, float]]:
+    """Returns the name to map and the value, by our column. It is empty unless the cell has a start and a stop."""
+    inner: dict[str, object] = {}
+    times = {}
+    if isinstance(cell, list) and len(cell) == 2 and re.fullmatch(_PAIR_NAME, field):
+        inner = {"0": cell[0], "1": cell[1]}
+    elif isinstance(cell, dict):
+        inner = cell
+    for key, value in inner.items():
+        name = {"0": "start", "1": "end"}[key] if isinstance(cell, list) else key.lower()
+        for ours in ("start", "end", "duration"):
+            if isinstance(value, int | float) and re.fullmatch(_NAMES[ours], name):
+                times[ours] = (f"{field}.{key}", value)
+    return times if "start" in times and len(times) > 1 else {}
+
+
+class _Trial:
+    """One row, read as if it had those cells under our names. Only its file's header is read."""
+
+    def __init__(self, table: Table, row: int, mapped: Mapping[str, Any], locator: Locator) -> None:
+        cells = {ours: table.value(ours, row) for ours in ("audio", "start", "duration")} | dict(mapped)
         self.record = {ours: None if str(cell) in ("", "nan") else cell for ours, cell in cells.items()}
         self._start = _number(self.record["start"])
         self._end = _number(self.record.get("end")) or self._start + _number(self.record["duration"])
@@ -123,14 +178,20 @@ class _Trial:
         else:
             self._failure = "its audio is stored features"
 
-    def is_clip(self) -> bool:
+    def chooses_a_part(self, *, is_further: bool) -> bool:
+        """A row after the first that is tried says nothing if it has no times, no readable file, or its whole file."""
+        if is_further and (self._failure or not (self._start or self._end)):
+            return False
+        return not self._is_clip(may_start_file=is_further)
+
+    def _is_clip(self, *, may_start_file: bool) -> bool:
         """Whether the file is already cut, so that its times only say where it came from."""
         is_member = parse_location(self.record["audio"] or "")[2] is not None
         # Shards hold clips, whatever unit their times have, unless the span can be cut from its member.
         if is_member and self.problem():
             return True
         is_whole = not self._failure and self._is_whole_length(self._end - self._start)
-        return is_whole and (is_member or self._is_past_end())
+        return is_whole and (is_member or self._is_past_end() or (may_start_file and not self._start))
 
     def has_whole_duration(self) -> bool:
         """Whether the row has an end, and a duration that is its whole file's."""

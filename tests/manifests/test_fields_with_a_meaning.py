@@ -502,3 +502,39 @@ def test_another_number_or_a_doubtful_one_is_refused_by_its_line(root, count):
     write(root / "m.tsv", "id\taudio\tn_frames\ttgt_text", "u\ta.wav\t87\ta", f"v\ta.wav\t{count}\ta")
     with pytest.raises(DataError, match=r"m\.tsv, line 3: n_frames is .* whole number"):
         served(root, "m.tsv")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        lambda start, end: {"segment": {"start": start, "end": end}},
+        lambda start, end: {"timestamp": [start, end]},
+        lambda start, end: {"t0": start, "t1": end},
+        lambda start, end: {"xmin": start, "xmax": end},
+        lambda start, end: {"tbeg": start, "tend": end},
+        lambda start, end: {"beg": start, "dur": end - start},
+    ],
+)
+def test_times_are_noticed_inside_a_field_and_under_other_names(root, times):
+    samples = sound(root / "talk.wav", 0, 32000)
+    write(root / "m.jsonl", *({"audio": "talk.wav", "text": "a", **times(start, start + 0.5)} for start in (0.5, 1.25)))
+    use, do_without = str(refusal(root, "m.jsonl")).splitlines()
+    rows = served(root, "m.jsonl", manifest=pasted(use))
+    assert [row.samples.tolist() for row in rows] == [samples[8000:16000].tolist(), samples[20000:28000].tolist()]
+    assert [len(row.samples) for row in served(root, "m.jsonl", manifest=pasted(do_without))] == [32000, 32000]
+
+
+@pytest.mark.parametrize("nests", [False, True])
+def test_one_clip_that_is_already_cut_does_not_hide_the_spans_of_other_rows(root, nests):
+    for name in ("first", "talk", "last"):
+        sound(root / f"{name}.wav", 0, 32000)
+
+    def row(name, start, end):
+        times = {"start_time": start, "end_time": end}
+        return {"audio": f"{name}.wav", "text": "a", **({"origin": times} if nests else times)}
+
+    clips = [row("first", 0, 2), row("last", 100, 102)]
+    write(root / "clips.jsonl", *clips)
+    assert [len(one.samples) for one in served(root, "clips.jsonl")] == [32000, 32000]
+    write(root / "m.jsonl", clips[0], row("talk", 0, 0.5), row("talk", 0.5, 1), clips[1])
+    assert "may choose a part of its audio" in str(refusal(root, "m.jsonl"))

@@ -15,7 +15,7 @@ from speech_datamodule.text.scanning import distinct_rows, text_blocks
 from speech_datamodule.text.unicode_steps import in_languages
 
 _NO_TIMESTAMPS = "<|notimestamps|>"
-_REMOVAL = r"""put {pattern: '<\|[0-9.]+\|>', replacement: ''} first in data.tokenizer.normalizer"""
+_REMOVAL = r"""put {pattern: '^(<\|[0-9.]+\|>)+ *|<\|[0-9.]+\|>', replacement: ''} first in data.tokenizer.normalizer"""
 # What is wrong with a row's timestamps. 0 is nothing.
 _UNKNOWN, _BROKEN, _CONTRADICTED = 1, 2, 3
 _PROBLEMS = {
