@@ -1,5 +1,6 @@
 """Reads Arrow's batches as Hugging Face's datasets does: audio inside the rows, and classes by their names."""
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -18,7 +19,7 @@ from speech_datamodule.manifests.columns import USUAL_NAMES, with_users
 from speech_datamodule.manifests.delimited import plain_name, require_few_columns
 from speech_datamodule.manifests.facts import IDENTITY, PROBLEM, Reading
 from speech_datamodule.manifests.guessing import override, unknown_manifest
-from speech_datamodule.manifests.records import ORIGINS, Records, from_records, renamed
+from speech_datamodule.manifests.records import ORIGINS, Records, from_records, leaves, renamed
 from speech_datamodule.reporting import name_some, progress
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import EMBEDDED
@@ -62,12 +63,34 @@ def unreadable(path: Path, cause: object, problem: str = "is damaged") -> Manife
 
 def read_shards(origin: Path, shards: Iterable[Shard], options: Manifest, embedded: BinaryIO) -> Reading:
     """One row cannot be read without its whole page or batch, so the audio is copied once to `embedded`."""
-    rows = (row for shard in shards for row in _rows(shard, options, embedded))
+    rows = (row for shard in shards for row in _rows(_with_nested_audio(shard, options), options, embedded))
     # In FLEURS, `id` is the sentence, which several people read.
     columns, facts = from_records(origin, rows, ids_may_repeat=True)
     if not pc.any(pc.starts_with(columns["audio"], EMBEDDED)).as_py():
         facts.audio_folders = [""] if "file_name" in facts.headers else []
     return columns, facts
+
+
+def _with_nested_audio(shard: Shard, options: Manifest) -> Shard:
+    """Gives audio that is mapped inside a struct, as in `source.path`, a column of its own."""
+    name = options.mapping.get("audio", "")
+    outer, *inner = name.split(".")
+    if not inner or outer not in shard.schema.names:
+        return shard
+
+    def added(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+        cells = batch.column(outer)
+        for step in inner:
+            cells = pc.list_element(cells, int(step)) if step.isdecimal() else pc.struct_field(cells, step)
+        return batch.append_column(name, cells)
+
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+        for batch in shard.batches(list({outer, *columns} - {name})):
+            yield added(batch).select(columns)
+
+    with contextlib.suppress(pa.ArrowException):
+        return Shard(shard.path, added(shard.schema.empty_table()).schema, batches)
+    return shard
 
 
 def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
@@ -186,7 +209,7 @@ def _audio_column(shard: Shard, options: Manifest) -> str:
             f"{shard.path}: which of {name_some(sounds)} is the audio? Name it, as in {override({'audio': first})}."
         )
     if first not in columns:
-        raise unknown_manifest(shard.path, next(shard.records(columns), {}))
+        raise unknown_manifest(shard.path, leaves(next(shard.records(columns), {})))
     return first
 
 

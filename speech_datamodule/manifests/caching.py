@@ -21,7 +21,7 @@ from speech_datamodule.manifests.table_file import Coded, TableWriter, digest_of
 from speech_datamodule.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 11
+_TABLE_VERSION = 12
 _THREADS = 8
 
 

@@ -19,9 +19,10 @@ from speech_datamodule.manifests.cells import (
     optional_counts,
     repeated_ids,
 )
-from speech_datamodule.manifests.delimited import DelimitedFile, first_rows, first_true, header_names, plain_name
+from speech_datamodule.manifests.delimited import DelimitedFile, first_true, header_names, plain_name
 from speech_datamodule.manifests.facts import Facts, Reading
 from speech_datamodule.manifests.guessing import unknown_manifest
+from speech_datamodule.manifests.headless import first_row
 from speech_datamodule.manifests.json_columns import renamed_parts
 from speech_datamodule.manifests.json_records import is_json, json_records
 from speech_datamodule.manifests.parts import COUNTS, LABELS, SECONDS, TEXTS, from_parts
@@ -121,8 +122,10 @@ def read_columns(path: Path, options: Manifest) -> Reading:
     if is_json(path):
         return _read_json(path, names)
     required = [plain_name(column) for column in {"audio": "audio", **options.mapping}.values()]
-    if not header_names(path, required[:1]) and (rows := first_rows(path)):
-        raise unknown_manifest(path, dict(itertools.zip_longest(rows[0], rows[-1][: len(rows[0])], fillvalue="")))
+    if not header_names(path, required[:1]) and (first := first_row(path)).line:
+        raise unknown_manifest(
+            path, dict.fromkeys(first.cells, "") | dict(zip(first.cells, first.next_cells, strict=False))
+        )
     return from_cells(DelimitedFile(path, required, options.quoting), names)
 
 

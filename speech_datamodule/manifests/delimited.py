@@ -17,7 +17,7 @@ from speech_datamodule.errors import ManifestError
 from speech_datamodule.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from speech_datamodule.manifests.blocks import blocks, first_where, text_columns
 from speech_datamodule.reporting import name_some
-from speech_datamodule.textfile import SAMPLE_LINES, first_lines, numbered_lines, open_bytes, too_long
+from speech_datamodule.textfile import SAMPLE_LINES, numbered_lines, open_bytes, too_long
 
 # With "backslash", quotes are text, and a backslash makes the next character plain text.
 Quoting = Literal["auto", "none", "spreadsheet", "backslash"]
@@ -78,18 +78,6 @@ def header_names(path: Path, required: Sequence[str]) -> list[str]:
     with contextlib.suppress(ManifestError):
         return find_header(path, required).names
     return []
-
-
-def first_rows(path: Path) -> list[list[str]]:
-    """Returns the cells of the first two rows of a table whose header is not known."""
-    lines = first_lines(path)
-    if not lines:
-        return []
-    # A title above the table has fewer cells than the rows have.
-    separator = max(_SEPARATORS, key=lambda mark: sorted(line.count(mark) for line in lines)[(len(lines) - 1) // 2])
-    rows = [line for line in lines if separator in line] or lines
-    require_few_columns(path, rows[0].count(separator) + 1)
-    return [[cell.strip(' "') for cell in next(csv.reader([row], delimiter=separator))] for row in rows[:2]]
 
 
 class DelimitedFile:

@@ -71,8 +71,8 @@ class Facts:
     # The name of the Kaldi file that the labels came from, and whether it gave them numbers.
     label_file: str | None = None
     has_numbered_labels: bool = False
-    # Whether a Kaldi folder says which of its frames are voiced.
-    has_vad: bool = False
+    # The files of a Kaldi folder that would change its features.
+    unapplied_files: list[str] = dataclasses.field(default_factory=list)
     # Set for PaddleSpeech's text-to-speech metadata, whose rows are whole records.
     synthesis_stage: Literal["raw", "normalised"] | None = None
     largest_token: int = 0

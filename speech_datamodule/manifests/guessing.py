@@ -14,18 +14,26 @@ from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
 
-_IN_SECONDS = r"([ _]time)?([ _]?\(?(s|sec|secs|seconds)\)?)?"
+_BEFORE = r"((seg|segment|utt|utterance|audio|clip|speech|time|ts|t)_?)?"
+_AFTER = r"(_?(time|timestamp|ts))?(_?\(?(s|secs?|seconds|(?P<unit>ms|msec|millis|milliseconds|samples?|frames?))\)?)?"
+# For each of our columns that chooses a part of the audio, the names of fields that may be meant as it.
+SPAN_NAMES = {
+    "start": rf"{_BEFORE}(start|begin|beg|onset|offset|from|tmin|xmin|stime){_AFTER}|first_sample|t0",
+    "end": rf"{_BEFORE}(end|stop|finish|to|tmax|xmax|etime){_AFTER}|last_sample|t1",
+    "duration": rf"{_BEFORE}(duration|dur){_AFTER}",
+    "channel": r"(audio_)?(channel|chan)(_?(id|idx|index|selector))?",
+}
 # For each of our columns, what others call it. The first pattern that fits any column wins.
 _LIKELY_NAMES = {
     "audio": [r".*(audio|wav|speech|clip|file|path|recording).*"],
     "id": [r"id|key|(utt|utterance|segment|sample)_?id"],
     "text": [r"text|sentence|transcript(ion)?|txt|wrd|words", r".*(text|sentence|transcri|caption|translation).*"],
     "speaker": [r"(speaker|spk|spkr|client|reader)(_?(id|name))?"],
-    "start": [rf"(start|begin|onset|tmin|from){_IN_SECONDS}", "offset"],
     # Beside an onset, an offset is the end.
-    "end": [rf"(end|stop|finish|tmax|to){_IN_SECONDS}", "offset"],
-    "duration": [rf"(duration|dur){_IN_SECONDS}|seconds"],
-    "channel": [r"channel(_(id|selector))?"],
+    "start": ["onset", SPAN_NAMES["start"]],
+    "end": [SPAN_NAMES["end"], "offset"],
+    "duration": [SPAN_NAMES["duration"], "seconds"],
+    "channel": [SPAN_NAMES["channel"]],
 }
 # Files that are mistaken for a manifest: what each is, and the pattern of one of its lines.
 _TIME = r"\d+(\.\d*)?"
@@ -52,6 +60,12 @@ def _for_hydra(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII) else '"' + name.replace('"', '\\"') + '"'
 
 
+def has_other_unit(field: str) -> bool:
+    name = field.rpartition(".")[2]
+    matches = (re.fullmatch(pattern, name) for pattern in SPAN_NAMES.values())
+    return name.endswith("_sample") or any(match and match.groupdict().get("unit") for match in matches)
+
+
 def _fits(ours: str, cell: Any) -> bool:
     """Whether the first row's cell could be that column of ours."""
     if ours == "audio":
@@ -62,7 +76,7 @@ def _fits(ours: str, cell: Any) -> bool:
 
 
 def _likely_columns(ours: str, row: Mapping[str, Any]) -> list[str]:
-    fitting = [name for name in row if _fits(ours, row[name])]
+    fitting = [name for name in row if _fits(ours, row[name]) and not has_other_unit(plain_name(name))]
     for pattern in _LIKELY_NAMES[ours]:
         if found := [name for name in fitting if re.fullmatch(pattern, plain_name(name).rpartition(".")[2])]:
             return found

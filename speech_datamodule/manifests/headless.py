@@ -20,6 +20,7 @@ class FirstRow(NamedTuple):
     line: str
     separator: str
     cells: list[str]
+    next_cells: list[str]
 
     @property
     def is_header(self) -> bool:
@@ -33,13 +34,17 @@ def first_row(path: Path, separators: str = "\t|;,") -> FirstRow:
     """Passes over a title. The separator is the one that most lines have, and a tie goes to the rarest in text."""
     lines = [line for line in first_lines(path) if line.strip(separators + " \t")]
     separator = max(separators, key=lambda mark: sum(mark in line for line in lines))
-    rows = [line for line in lines if separator in line.rstrip(separator + " ")]
-    line = next(iter(rows or lines), "")
-    require_few_columns(path, line.count(separator) + 1)
+    rows = [line for line in lines if separator in line.rstrip(separator + " ")] or lines
+    first, second = [*rows, "", ""][:2]
+    require_few_columns(path, first.count(separator) + 1)
+    return FirstRow(first, separator, _cells(first, separator), _cells(second, separator))
+
+
+def _cells(line: str, separator: str) -> list[str]:
     cells = line.split(separator)
     if separator in ";," or line.startswith('"'):
         cells = next(csv.reader([line], delimiter=separator))
-    return FirstRow(line, separator, [cell.strip() for cell in cells])
+    return [cell.strip() for cell in cells]
 
 
 def unnamed_cells(path: Path, first: FirstRow, doubt: str = "") -> ManifestError:

@@ -18,15 +18,11 @@ from speech_datamodule.manifests.keyed_file import KeyedFile, looked_up
 from speech_datamodule.textfile import filled_lines
 
 _LABEL_FILES = ("utt2spk", "spk2utt", "label2utt", "utt2lang")
+# For each scp, the files that Kaldi's recipes apply to it and that we cannot.
+_UNAPPLIED = {"feats.scp": ("vad.scp",), "wav.scp": ("spk2warp", "utt2warp")}
 FILES_BESIDE_SCP = (
-    *_LABEL_FILES,
-    "segments",
-    "utt2num_frames",
-    "utt2dur",
-    "text",
-    "cmvn.scp",
-    "frame_shift",
-    "vad.scp",
+    *(*_LABEL_FILES, "segments", "utt2num_frames", "utt2dur", "text", "cmvn.scp", "frame_shift"),
+    *(name for names in _UNAPPLIED.values() for name in names),
 )
 # As in Kaldi's extract-segments.
 _OVERSHOOT_SECONDS = 0.5
@@ -98,7 +94,7 @@ class KaldiData:
         facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels, channel=0)
         facts.overshoot_seconds = _OVERSHOOT_SECONDS if "start" in columns else 0
         facts.frame_seconds = None if is_audio else self._frame_shift()
-        facts.has_vad = self._name == "feats.scp" and self._first_of(("vad.scp",)) is not None
+        facts.unapplied_files = [name for name in _UNAPPLIED.get(self._name, ()) if self._first_of((name,))]
         return columns, facts
 
     @property

@@ -26,6 +26,7 @@ def plain_cuts(block: Block, names: Mapping[str, Sequence[str]]) -> Part:
     require(_is_one_of(_whole(source, "type"), "file", "url") and _is_unused(recording, "transforms"))
     held, channel = _only(source, "channels"), cut.get("channel", pa.repeat(0, len(block)))
     require(held.type == channel.type == pa.int64() and held.equals(channel.fill_null(0)))
+    require(_is_unused(supervision, "channel") or held.equals(supervision["channel"]))
     start, duration, rate = _numbers(cut, "start"), _numbers(cut, "duration"), _numbers(recording, "sampling_rate")
     begins = _numbers(supervision, "start")
     overrun = begins + _numbers(supervision, "duration") - duration

@@ -135,8 +135,10 @@ class Cut:
         return row
 
     def _source(self, recording: Record) -> Record:
-        channel = field(self._cut, "channel", int | list, 0)
-        channels = sorted(set(map(str, channel if isinstance(channel, list) else [channel])))
+        channels = _channels(self._cut, [0])
+        for supervision in field(self._cut, "supervisions", list, []):
+            if set(channels).isdisjoint(_channels(supervision, channels)):
+                raise _unsupported("a supervision of another channel", "Drop it with CutSet.filter_supervisions")
         for source in field(recording, "sources", list):
             held = list(map(str, field(source, "channels", list)))
             if channels == sorted(held):
@@ -213,6 +215,11 @@ class Cut:
         passed, first = divmod(first, _CHUNK_FRAMES)
         needed = ",".join(map(str, sizes[passed : passed + math.ceil((first + count) / _CHUNK_FRAMES)]))
         return f"{path}:{offset + sum(sizes[:passed])}[{first}:{first + count - 1};{needed}{repeat}]"
+
+
+def _channels(record: Record, default: list[Any]) -> list[str]:
+    channel = field(record, "channel", int | list, default)
+    return sorted(set(map(str, channel if isinstance(channel, list) else [channel])))
 
 
 def _require_one_text_at_a_time(supervisions: list[Record]) -> None:

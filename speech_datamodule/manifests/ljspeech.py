@@ -13,6 +13,7 @@ from speech_datamodule.manifests.columns import USUAL_NAMES, from_cells, with_us
 from speech_datamodule.manifests.delimited import DelimitedFile, Header, find_header, header_names, plain_name
 from speech_datamodule.manifests.facts import Reading
 from speech_datamodule.manifests.headless import FILE_NAMES, FirstRow, first_row, unnamed_cells
+from speech_datamodule.manifests.strings import joined
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import SOUND_NAME, is_named_as_sound
 from speech_datamodule.textfile import first_lines
@@ -20,6 +21,9 @@ from speech_datamodule.textfile import first_lines
 _NAMES = {**USUAL_NAMES, "text": ["text", "normalized_text", "normalized_transcription", *USUAL_NAMES["text"]]}
 # Anything else is a bare name, to which .wav is added.
 _LOCATION = SOUND_NAME + r"|\.npy$|:\d+(\[.*\])?$|\|$|://|^$"
+# Such as 1.5, p220 or speaker_a.
+_NUMBER_OR_CODE = r"^[\w.-]*[\d_][\w.-]*$"
+_SPELT_DIGIT = r"^(0zero|1one|2two|3three|4four|5five|6six|7seven|8eight|9nine)\W*$"
 _LETTERS = re.compile(r"[^\W\d_]+")
 # What normalising may rewrite: a word with a digit, or an abbreviation.
 _REWRITTEN = re.compile(r"(?<!\S)(\S*\d\S*|\S{1,4}\.\S*)")
@@ -141,15 +145,18 @@ def _as_published(file: DelimitedFile, first: FirstRow) -> dict[str, Column]:
     names, *cells = file.columns.values()
     while len(cells) > 1 and _all(cells[-1], "^$"):
         cells.pop()
-    if len(cells) == 1 and not _all(cells[0], r"^[\d.]+$|" + SOUND_NAME):
+    if len(cells) == 1 and not _all(cells[0], _NUMBER_OR_CODE + "|" + SOUND_NAME):
         return {"id": names, "text": cells[0]}
     if len(cells) != 2:
         raise unnamed_cells(file.path, first)
     second, third = cells
-    if _all(names, SOUND_NAME) and _all(second, r"^\d+$") and not _all(third, r"^[\d. ]*$"):
+    # In `a.wav|7|seven`, the number may be the text before it was normalised.
+    is_numbered = _all(second, r"^\d+$") and not _all(joined(second, third), _SPELT_DIGIT)
+    if _all(names, SOUND_NAME) and is_numbered and not _all(third, r"^[\d. ]*$"):
         return {"id": names, "speaker": second, "text": third}
     if doubt := _doubt_of_normalising(second, third):
-        raise unnamed_cells(file.path, first, f"The third cell may not be normalised text, as LJSpeech's is{doubt}. ")
+        remedy = "If it is, add 'data.manifest.columns=[audio,raw_text,text]'. "
+        raise unnamed_cells(file.path, first, f"The third cell may not be LJSpeech's normalised text{doubt}. {remedy}")
     return {"id": names, "raw_text": second, "normalized_text": pc.if_else(pc.equal(third, ""), second, third)}
 
 

@@ -21,9 +21,9 @@ from speech_datamodule.manifests.splits import TABLES_INSIDE
 from speech_datamodule.manifests.tar_shards import tar_files
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.storage.sounds.opening import starts_as_sound
 from speech_datamodule.textfile import filled_lines, reading
 
-_SOUND_STARTS = (b"RIFF", b"fLaC", b"OggS", b"NIST", b"RF64")
 # Files that are mistaken for a manifest, by their suffix, and what to name in their place.
 _NOT_MANIFESTS = {
     ".ark": "Name the scp file that points into it",
@@ -79,7 +79,7 @@ def recognise(path: Path, options: Manifest) -> str:
         raise ManifestError(f"{path} is not a manifest. {remedy}.")
     with reading(path), path.open("rb") as file:
         start = file.read(512)
-    if is_named_as_sound(path.name) or (start.startswith(_SOUND_STARTS) and b"\0" in start):
+    if is_named_as_sound(path.name) or starts_as_sound(start):
         return "audio"
     if start.startswith(b"PAR1"):
         return "parquet"

@@ -1,9 +1,10 @@
 """Refuses a table with a field that would change its rows, and that is neither used nor ignored."""
 
 import contextlib
+import itertools
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,24 +13,15 @@ from speech_datamodule.errors import ManifestError, RowError
 from speech_datamodule.manifests.blocks import Column, blocks, first_where
 from speech_datamodule.manifests.cells import CHANNEL_LETTERS, NUMBER
 from speech_datamodule.manifests.facts import TEXT_PROBLEM
-from speech_datamodule.manifests.guessing import ignoring, override
+from speech_datamodule.manifests.guessing import SPAN_NAMES, has_other_unit, ignoring, override
 from speech_datamodule.manifests.mapping import origins, unused_columns
-from speech_datamodule.manifests.records import ROUNDING_SECONDS, problem_of
+from speech_datamodule.manifests.records import ROUNDING_SECONDS, leaves, problem_of
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.source import Manifest
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.storage.sources import Matrix, Sound
 
-_BEFORE = r"((seg|segment|utt|utterance|audio|clip|speech|time|ts|t)_?)?"
-_AFTER = r"(_?(time|timestamp|ts))?(_?\(?(s|secs?|seconds|(?P<unit>ms|msec|millis|milliseconds|samples?|frames?))\)?)?"
-# For each of our columns, the names of fields that may be meant as it.
-_NAMES = {
-    "start": rf"{_BEFORE}(start|begin|beg|onset|offset|from|tmin|xmin|stime){_AFTER}|first_sample|t0",
-    "end": rf"{_BEFORE}(end|stop|finish|to|tmax|xmax|etime){_AFTER}|last_sample|t1",
-    "duration": rf"{_BEFORE}(duration|dur){_AFTER}",
-    "channel": r"(audio_)?(channel|chan)(_?(id|idx|index|selector))?",
-}
 # A field of such a name may hold a start and an end as a pair.
 _PAIR_NAME = r"(time_?)?(stamps?|span|range|interval|times?|bounds)|segment"
 # Any number but 0, or a time on a clock. A date is neither.
@@ -41,12 +33,35 @@ _SOMETHING = r'[^\s"\[\]{}]'
 # Other loaders apply these, and we cannot. Each has what the rows are without it.
 _UNSUPPORTED = {
     "vad": "the audio with its pauses",
+    # Kaldi's recipes for speakers drop the pauses, and those for recognition keep them.
+    "vad.scp": "the frames of pauses too, which Kaldi's select-voiced-frames drops",
+    **dict.fromkeys(("spk2warp", "utt2warp"), "features with no warping for the vocal tract"),
     "wav_opts": "whole files",
     "text_filepath": "no text from those files",
     "token_labels": "the tokenizer's own tokens",
 }
 # Their readers apply every field that the format defines.
 _CLOSED_FORMATS = ("lhotse", "paddlespeech")
+_MOST_FIELDS_PAIRED = 20
+
+
+class _Field(NamedTuple):
+    """A field that may be meant as one of our columns. `row` is one whose audio it would change."""
+
+    ours: str
+    field: str
+    column: str
+    row: int | None
+    # Where the value is inside the field's cell, if that is a list or an object.
+    key: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.field}.{self.key}" if self.key else self.field
+
+    def value(self, table: Table, row: int) -> Any:
+        cell = table.value(self.column, row)
+        return leaves({self.field: cell}).get(self.name) if self.key else cell
 
 
 def _matches(cells: pa.Array, pattern: str) -> pa.Array:
@@ -60,108 +75,102 @@ def _first_match(cells: Column, pattern: str) -> int | None:
 def require_fields_used(table: Table, options: Manifest, locator: Locator) -> None:
     if table.facts.is_pack or table.facts.is_text_only or table.facts.format in _CLOSED_FORMATS:
         return
-    # Kaldi's recipes for speakers drop the pauses, and those for recognition keep them.
-    if table.facts.has_vad and "vad.scp" not in options.ignore:
-        raise ManifestError(
-            f"{table.manifest} has a vad.scp, which cannot be applied, so you would get the frames of its pauses too. "
-            f"Drop them first with Kaldi's select-voiced-frames, or keep them: {ignoring(options, ['vad.scp'])}"
-        )
     unused = unused_columns(table, options)
-    _require_nested_times_used(table, options, unused, locator)
+    _refuse_unsupported(table, options, unused)
+    _refuse_parts(table, options, list(_by_name(table, unused)), locator)
+    if not table.has("start") and not table.has("first_sample"):
+        for field, column in unused.items():
+            _refuse_parts(table, options, _inside(table, field, column), locator)
+        _refuse_parts(table, options, _by_shape(table, unused, locator), locator)
+
+
+def _refuse_unsupported(table: Table, options: Manifest, unused: Mapping[str, str]) -> None:
+    places = dict.fromkeys(set(table.facts.unapplied_files) - set(options.ignore), str(table.manifest))
+    for field in _UNSUPPORTED.keys() & unused.keys():
+        if (row := _first_match(table.columns[unused[field]], _SOMETHING)) is not None:
+            places[field] = table.describe(row)
     # NeMo reads that file only for a row that has no text.
     if next(origins(table, "text"), None) == "text" and not table.has(TEXT_PROBLEM):
-        unused.pop("text_filepath", None)
-    for field, served in _UNSUPPORTED.items():
-        if field in unused and (row := _first_match(table.columns[unused[field]], _SOMETHING)) is not None:
-            raise ManifestError(
-                f"{table.describe(row)}: its field {field!r} cannot be applied, so you would get {served}. "
-                f"Apply it to your data first, or do without it: {ignoring(options, [field])}"
-            )
-    found = list(_times_and_channels(table, unused))
+        places.pop("text_filepath", None)
+    if places:
+        name = min(places)
+        raise ManifestError(
+            f"{places[name]}: its {name!r} cannot be applied, so you would get {_UNSUPPORTED[name]}. "
+            f"Apply it to your data first, or do without it: {ignoring(options, [name])}"
+        )
+
+
+def _refuse_parts(table: Table, options: Manifest, found: Sequence[_Field], locator: Locator) -> None:
     # A start of 0 says nothing, but it belongs to the end that is beside it.
-    rows = [row for _, _, row in found if row is not None]
+    rows = [field.row for field in found if field.row is not None]
     if not rows:
         return
-    fields = [field for _, field, _ in found]
-    mapping = {ours: field for ours, field, _ in found}
-    if set(fields) == {"onset", "offset"}:
-        mapping = {"start": "onset", "end": "offset"}
-    columns = {ours: unused[field] for ours, field in mapping.items()}
-    for row in _telling_rows(table, rows[0]):
-        trial = _Trial(table, row, {ours: table.value(column, row) for ours, column in columns.items()}, locator)
-        if "channel" in mapping or trial.chooses_a_part(is_further=row != rows[0]):
+    names = [field.name for field in found]
+    meant = {field.ours: field for field in found}
+    if set(names) == {"onset", "offset"}:
+        meant = {"start": found[names.index("onset")], "end": found[names.index("offset")]}
+    # One clip does not show that all rows are clips. A row that shares its file with another is likely a span.
+    for row in dict.fromkeys([rows[0], 0, *_two_rows_of_one_file(table)]):
+        trial = _Trial(table, row, meant.values(), locator)
+        if "channel" in meant or trial.chooses_a_part(is_further=row != rows[0] or bool(found[0].key)):
             break
     else:
         return
-    remedy = override(mapping)
+    remedy = override({ours: field.name for ours, field in meant.items()})
     if trial.has_whole_duration():
         del trial.record["duration"]
         remedy += f" {ignoring(options, origins(table, 'duration'))}"
     problem = trial.problem()
-    if len(mapping) < len(found):
+    if len(meant) < len(found):
         problem = "several of them have the same meaning. Map those that you want, in data.manifest.columns"
-    if any(map(_has_other_unit, fields)):
+    if any(map(has_other_unit, names)):
         problem = "times must be in seconds. Convert them"
     advice = f"They cannot be used as they are, since {problem}." if problem else f"To use them, add: {remedy}"
     raise ManifestError(
-        f"{table.describe(row)}: the field(s) {name_some(fields)} may choose a part of its audio, but are not "
-        f"used. {advice}\nIf the audio is right without them, add: {ignoring(options, fields)}"
+        f"{table.describe(row)}: the field(s) {name_some(names)} may choose a part of its audio, but are not used. "
+        f"{advice}\nIf the audio is right without them, add: {ignoring(options, dict.fromkeys(f.field for f in found))}"
     )
 
 
-def _telling_rows(table: Table, latest: int) -> list[int]:
-    """One clip does not show that all rows are clips. A row that shares its file with another is likely a span."""
+def _two_rows_of_one_file(table: Table) -> list[int]:
     audio = next(iter(blocks(table.columns["audio"]))).cast(pa.large_string())
     counts = pc.value_counts(audio)
     shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-    rows = [latest, 0]
-    if len(shared):
-        rows += pc.indices_nonzero(pc.equal(audio, shared[0])).to_pylist()[:2]
-    return list(dict.fromkeys(rows))
+    return pc.indices_nonzero(pc.is_in(audio, shared[:1])).to_pylist()[:2]
 
 
-def _require_nested_times_used(table: Table, options: Manifest, unused: Mapping[str, str], locator: Locator) -> None:
-    """Looks for a start and an end inside a field, as in `"segment": {"start": 1, "end": 2}`."""
-    if table.has("start") or table.has("first_sample"):
-        return
-    for field, column in unused.items():
-        if not column.startswith("json:") or not _times_inside(field, table.value(column, 0)):
-            continue
-        for row in _telling_rows(table, len(table) - 1):
-            times = _times_inside(field, table.value(column, row))
-            trial = _Trial(table, row, {ours: value for ours, (_, value) in times.items()}, locator)
-            if not times or not trial.chooses_a_part(is_further=True):
-                continue
-            advice = f"To use them, add: {override({ours: name for ours, (name, _) in times.items()})}"
-            if problem := trial.problem():
-                advice = f"They cannot be used as they are, since {problem}."
-            raise ManifestError(
-                f"{table.describe(row)}: the times in its field {field!r} may choose a part of its audio, but are not "
-                f"used. {advice}\nIf the audio is right without them, add: {ignoring(options, [field])}"
-            )
-
-
-def _times_inside(field: str, cell: object) -> dict[str, tuple[str, float]]:
-    """Returns the name to map and the value, by our column. It is empty unless the cell has a start and a stop."""
-    inner: dict[str, object] = {}
-    times = {}
+def _inside(table: Table, field: str, column: str) -> list[_Field]:
+    """Finds a start and a stop inside one field, as in `"segment": {"start": 1, "end": 2}` or `"span": [1, 2]`."""
+    cell, last = table.value(column, 0), len(table) - 1
     if isinstance(cell, list) and len(cell) == 2 and re.fullmatch(_PAIR_NAME, field):
-        inner = {"0": cell[0], "1": cell[1]}
-    elif isinstance(cell, dict):
-        inner = cell
-    for key, value in inner.items():
-        name = {"0": "start", "1": "end"}[key] if isinstance(cell, list) else key.lower()
+        return [_Field("start", field, column, last, "0"), _Field("end", field, column, last, "1")]
+    times = {}
+    for key, value in cell.items() if isinstance(cell, dict) else ():
         for ours in ("start", "end", "duration"):
-            if isinstance(value, int | float) and re.fullmatch(_NAMES[ours], name):
-                times[ours] = (f"{field}.{key}", value)
-    return times if "start" in times and len(times) > 1 else {}
+            if isinstance(value, int | float) and re.fullmatch(SPAN_NAMES[ours], key.lower()):
+                times[ours] = _Field(ours, field, column, last, key)
+    return list(times.values()) if "start" in times and len(times) > 1 else []
+
+
+def _by_shape(table: Table, unused: Mapping[str, str], locator: Locator) -> list[_Field]:
+    """Finds two fields of any name that give two rows of one file a span each, one after the other."""
+    rows = _two_rows_of_one_file(table) if len(unused) > 1 else []
+    numbers = {field: [_number(table.value(column, row)) for row in rows] for field, column in unused.items()}
+    varying = [field for field in numbers if len(set(numbers[field])) == 2]
+    for start, end in itertools.permutations(varying[:_MOST_FIELDS_PAIRED], 2):
+        earlier, later = sorted(zip(numbers[start], numbers[end], rows, strict=True))
+        pair = [_Field("start", start, unused[start], later[2]), _Field("end", end, unused[end], later[2])]
+        if earlier[0] < earlier[1] <= later[0] < later[1] and not _Trial(table, later[2], pair, locator).problem():
+            return pair
+    return []
 
 
 class _Trial:
     """One row, read as if it had those cells under our names. Only its file's header is read."""
 
-    def __init__(self, table: Table, row: int, mapped: Mapping[str, Any], locator: Locator) -> None:
-        cells = {ours: table.value(ours, row) for ours in ("audio", "start", "duration")} | dict(mapped)
+    def __init__(self, table: Table, row: int, mapped: Iterable[_Field], locator: Locator) -> None:
+        cells = {ours: table.value(ours, row) for ours in ("audio", "start", "duration")}
+        cells |= {field.ours: field.value(table, row) for field in mapped}
         self.record = {ours: None if str(cell) in ("", "nan") else cell for ours, cell in cells.items()}
         self._start = _number(self.record["start"])
         self._end = _number(self.record.get("end")) or self._start + _number(self.record["duration"])
@@ -216,19 +225,12 @@ class _Trial:
         return max(self._start, self._end) > self._seconds + ROUNDING_SECONDS
 
 
-def _has_other_unit(field: str) -> bool:
-    name = field.rpartition(".")[2]
-    matches = (re.fullmatch(pattern, name) for pattern in _NAMES.values())
-    return name.endswith("_sample") or any(match and match.groupdict().get("unit") for match in matches)
-
-
-def _times_and_channels(table: Table, unused: Mapping[str, str]) -> Iterator[tuple[str, str, int | None]]:
-    """Yields our name for each such field, its own, and a row whose audio it would change."""
+def _by_name(table: Table, unused: Mapping[str, str]) -> Iterator[_Field]:
     has_start = table.has("start") or table.has("first_sample")
     has_end = table.has("duration") or table.has("last_sample")
     named = [
         (ours, field)
-        for ours, pattern in _NAMES.items()
+        for ours, pattern in SPAN_NAMES.items()
         for field in unused
         if re.fullmatch(pattern, field.rpartition(".")[2])
     ]
@@ -246,13 +248,13 @@ def _times_and_channels(table: Table, unused: Mapping[str, str]) -> Iterator[tup
         if ours == "channel":
             row = _first_match(cells, _CHANNEL)
             if row is not None and 2 * _count(cells, _CHANNEL) >= _count(cells, _SOMETHING):
-                yield ours, field, row
+                yield _Field(ours, field, unused[field], row)
         elif _first_match(cells, _TIME) is not None:
             # With no start, these only repeat the length.
             is_length = has_end if ours == "end" else ours == "duration" and not has_start
-            yield ours, field, None if is_length else _latest(cells)
+            yield _Field(ours, field, unused[field], None if is_length else _latest(cells))
         elif _first_match(cells, _ZERO) is not None:
-            yield ours, field, None
+            yield _Field(ours, field, unused[field], None)
 
 
 def _latest(cells: Column) -> int:

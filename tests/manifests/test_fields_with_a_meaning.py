@@ -6,6 +6,7 @@ import shlex
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import soundfile
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -298,6 +299,31 @@ def test_an_override_is_offered_only_if_it_reads_the_row(root, call, cells, mess
 def test_a_field_that_cannot_change_the_audio_is_only_a_column(root, call, cells):
     table(root, "m.jsonl", audio="call.wav", text="a", **cells)
     assert heard(root, "m.jsonl") == call.mean(axis=1).tolist()
+
+
+@pytest.mark.parametrize("name", ["m.csv", "m.jsonl"])
+def test_spans_of_one_file_are_noticed_under_any_name(root, call, name):
+    def lengths(spans, **options):
+        rows = [{"audio": "call.wav", "text": "a", "fin": end, "debut": start} for start, end in spans]
+        lines = [",".join(map(str, cells)) for cells in (rows[0], *(row.values() for row in rows))]
+        write(root / name, *(lines if name.endswith(".csv") else rows))
+        return sorted(len(row.samples) for row in served(root, name, **options))
+
+    with pytest.raises(DataError, match="'debut', 'fin' may choose a part") as caught:
+        lengths([(0, 0.5), (1, 2)])
+    assert lengths([(0, 0.5), (1, 2)], manifest=pasted(str(caught.value).splitlines()[0])) == [8000, 16000]
+    # Numbers that overlap or run past the file, such as scores and ids, are not spans.
+    assert lengths([(0.1, 0.9), (0.2, 0.8)]) == lengths([(1, 2), (3, 4)]) == [32000, 32000]
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"), [({"source": {"path": "call.wav", "n": 1}}, "source.path"), ({"clips": ["call.wav"]}, "clips.0")]
+)
+def test_the_override_for_a_nested_path_in_parquet_reads_it(root, call, cell, name):
+    pyarrow.parquet.write_table(pa.Table.from_pylist([cell | {"text": "a"}]), root / "m.parquet")
+    said = refusal(root, "m.parquet")
+    assert f"columns.audio={name}" in said
+    assert heard(root, "m.parquet", manifest=pasted(said.splitlines()[0])) == call.mean(axis=1).tolist()
 
 
 @pytest.mark.parametrize(

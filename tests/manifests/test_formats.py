@@ -168,6 +168,7 @@ def test_a_lhotse_cut_takes_its_channel_and_joins_its_supervisions(read):
         ("m.csv", "audio,start,end,text\na.wav,2,1,x\n", "line 2: end is before the start"),
         ("m.tsv", "client_id\tpath\nc\ta.wav\n", "lacks 1 column.s., 'sentence'"),
         ("c.jsonl", [cut(duration=0.6)], "runs outside the cut"),
+        ("c.jsonl", [cut(supervisions=[{"start": 0, "duration": 1, "text": "a", "channel": 0}])], "another channel"),
         ("m.json", [{"audio_filepath": "a.wav", "duration": "1,5", "text": "x"}], "line 1: duration is '1,5'"),
         ("m.json", [{"audio_filepath": "a.wav", "text": "x"}, {"audio_filepath": "a.wav"}], "line 2: it has no text"),
         ("m.json", '{"audio_filepath": "a.wav"}\n\n{"audio_filepath": \n', "line 3: Expecting"),

@@ -73,11 +73,20 @@ def test_kaldi_source_chooses_between_features_and_audio(root, rows):
     assert lengths("auto") == lengths("feats") == dict.fromkeys("abc", 5)
     with serving(root) as server:
         for split in ("dev", f"{server.url.rstrip('/')}/dev"):
-            with pytest.raises(DataError, match=r"has a vad\.scp.*data\.manifest\.ignore=\[vad\.scp\]"):
+            with pytest.raises(DataError, match=r"its 'vad\.scp' cannot.*data\.manifest\.ignore=\[vad\.scp\]"):
                 lengths("auto", (), split)
     (root / "dev/feats.scp").unlink()
     with pytest.raises(DataError, match=r"dev has no feats\.scp"):
         lengths("feats")
+
+
+@pytest.mark.parametrize("name", ["spk2warp", "utt2warp"])
+def test_warps_that_kaldi_would_apply_to_the_audio_are_refused(root, rows, name):
+    write(root / "dev" / name, "a 0.9")
+    with pytest.raises(DataError, match=rf"its '{name}' cannot be applied.*ignore=\[{name}\]"):
+        module(root, train="dev", val="dev").val_dataloader()
+    batch = only_batch(module(root, train="dev", val="dev", manifest={"ignore": [name]}).val_dataloader())
+    assert sorted(batch.ids) == sorted(row.id for row in rows)
 
 
 @pytest.mark.parametrize(("keys", "expected"), [("s-2 s-1", ["2", "9"]), ("s", ["9", "9"])])

@@ -79,11 +79,22 @@ def test_any_other_list_is_refused_with_an_override_that_reads_it(read, form, na
 
 @pytest.mark.parametrize(
     "lines",
-    [["a|OK|OK", "b|good morning|bonjour"], ["a|cat|the cat sat"], ["a|你好|ni hao"], ["a|1.5"], ["a.wav|b.wav"]],
+    [
+        *(["a|OK|OK", "b|good morning|bonjour"], ["a|cat|the cat sat"], ["a|你好|ni hao"], ["a|1.5"], ["a.wav|b.wav"]),
+        *(["a.wav|p220", "b.wav|p221"], ["a.wav|speaker_a"], ["a.wav|7|seven", "b.wav|0|Zero."]),
+    ],
 )
 def test_what_only_resembles_ljspeech_is_refused(read, lines):
     with pytest.raises(DataError, match="no header"):
         read(lines)
+
+
+def test_an_oddly_normalised_row_is_refused_with_a_way_to_the_normalised_text(read):
+    lines = ["a|In 1455.|In fourteen fifty-five.", "b|ampersand|and"]
+    with pytest.raises(DataError, match="no header") as caught:
+        read(lines)
+    names = re.search(r"If it is, add 'data.manifest.columns=\[(.*?)\]'", str(caught.value))[1]
+    assert read(lines, "text", columns=names.split(",")) == [["In fourteen fifty-five.", "and"]]
 
 
 @pytest.mark.parametrize("header", ["id|text|translation", "File|Transcript|Note", "My corpus||\nID|Text|Other"])
@@ -159,7 +170,7 @@ def test_splits_that_look_like_two_layouts_are_refused(tmp_path):
     for k in range(2):
         put(tmp_path / f"a{k}.wav", wav(k))
     put(tmp_path / "train.txt", "a0.wav|one|one\n")
-    put(tmp_path / "val.txt", "a1.wav|1|one\n")
+    put(tmp_path / "val.txt", "a1.wav|5|one\n")
     data = TextToSpeechDataModule(root=tmp_path, train="train.txt", val="val.txt", cache_dir=tmp_path / "cache")
     with pytest.raises(DataError, match=r"train\.txt looks like .*val\.txt looks like id\|speaker\|text"):
         data.train_dataloader(), data.val_dataloader()
