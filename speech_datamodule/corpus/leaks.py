@@ -54,9 +54,7 @@ class Leaks:
         if self.on_leak == "keep" or reader.is_lenient:
             return
         for training in self._trainings(self.periods if evaluation else []):
-            for held_out in (
-                evaluation.tables if evaluation else [one.table for one in self._reader.readable(_EVALUATION)]
-            ):
+            for held_out in evaluation.tables if evaluation else [one.table for one in reader.readable(_EVALUATION)]:
                 for table, start in zip(training.corpus.tables, training.corpus.starts, strict=False):
                     rows = self.shared_rows(table, held_out, training.reader)
                     if training.left_out is not None:
@@ -102,14 +100,17 @@ class Leaks:
     def _trainings(self, periods: Sequence[Period]) -> Iterator[_Training]:
         """Yields the checkpoint's training data, wherever it can still be read, and then this run's."""
         reader = self._reader
+        ended_on_this_corpus = False
         for period in periods:
+            ended_on_this_corpus = False
             for trainer in (reader, reader.with_sources(period.sources)) if period.sources else (reader,):
                 corpus = _readable_training(trainer)
                 left_out = period.left_out(corpus) if corpus else None
                 if corpus and left_out is not None:
+                    ended_on_this_corpus |= trainer is reader
                     yield _Training(trainer, corpus, left_out, is_past=True)
         corpus = _readable_training(reader)
-        if corpus and (not periods or periods[-1].left_out(corpus) is None):
+        if corpus and not ended_on_this_corpus:
             yield _Training(reader, corpus, reader.excluded(corpus), is_past=False)
 
     def _leak_error(self, training: _Training, trained: Table, rows: np.ndarray, held_out: Table) -> DataError:
@@ -142,12 +143,14 @@ def _readable_training(reader: "SpeechReader") -> Corpus | None:
 
 def _source_identities(reader: "SpeechReader", roles: Sequence[str]) -> dict[tuple[str, ...], frozenset[str]]:
     """Returns what tells each source's manifests from any other, by the keys of those manifests."""
-    identities = {
-        one.table.key: repr([one.table.manifest, one.table.version, reader.locator(one.table).folders])
-        for one in reader.readable(roles)
-    }
-    sets = [keys for role in roles for keys in reader.sets[role]]
-    return {tuple(keys): frozenset(identities.get(key, key) for key in keys) for keys in sets}
+
+    def make() -> dict[tuple[str, ...], frozenset[str]]:
+        tables = [one.table for one in reader.readable(roles)]
+        identities = {one.key: repr([one.manifest, one.version, reader.locator(one).folders]) for one in tables}
+        sets = [keys for role in roles for keys in reader.sets[role]]
+        return {tuple(keys): frozenset(identities.get(key, key) for key in keys) for keys in sets}
+
+    return reader.store.once(("identities", *roles), make)
 
 
 def _version(reader: "SpeechReader", table: Table) -> object:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from speech_datamodule.corpus.exclude_file import ExcludeFile, exclusion_line
 from speech_datamodule.corpus.leaks import Leaks, OnLeak
 from speech_datamodule.corpus.reader import ROLES
-from speech_datamodule.corpus.windows import WINDOWS_KEY
+from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.manifests.table import Corpus, Table
 
 if TYPE_CHECKING:
@@ -67,12 +67,10 @@ class LeftOut:
             return np.zeros(len(table), dtype=bool)
         if self._listed_ids is None:
             roles = ROLES[:3] if self.is_inherited else ROLES
-            file, found = (
-                ExcludeFile(reader.paths.file(reader.run.filter.exclude or "")),
-                list(self._reader.readable(roles)),
-            )
+            file = ExcludeFile(reader.paths.file(reader.run.filter.exclude or ""))
+            found = list(reader.readable(roles))
             knows_all = len(found) == sum(len(reader.splits[role]) for role in roles)
             knows_all &= bool(reader.splits["train"]) or not self.is_inherited
             self._listed_ids = file.ids_by_source(found, knows_all_sources=knows_all)
-        ids = self._listed_ids.get(table.key.removesuffix(WINDOWS_KEY))
+        ids = self._listed_ids.get(source_key(table))
         return np.zeros(len(table), dtype=bool) if ids is None else pc.is_in(table.columns["id"], ids).to_numpy(False)

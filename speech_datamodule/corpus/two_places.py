@@ -95,10 +95,10 @@ def _compare(table: Table, row: int, locator: Locator, likely: Sequence[str]) ->
     if len(found) < 2:
         return
     first, second, *_ = found.values()
-    remedy = f"Name the right folder with {shlex.quote(f'data.audio_root={first}')} or with "
-    remedy += f"{shlex.quote(f'data.audio_root={second}')}. "
-    if table.root is not None:
-        remedy = ""
+    remedy = ""
+    if table.root is None:
+        overrides = " or with ".join(shlex.quote(f"data.audio_root={folder}") for folder in (first, second))
+        remedy = f"Name the right folder with {overrides}. "
     raise ManifestError(
         f"{table.describe(row)}: {path} is one file under {first}, and another under {second}. {remedy}To read this "
         f"manifest's paths from its own folder, give it as Source({os.path.basename(table.manifest)!r}, "
@@ -110,13 +110,11 @@ def _sample(locator: Locator, folder: str, path: str) -> tuple[int, bytes] | Non
     """Returns the file's size and some bytes from its middle, or None if the folder has no such file."""
 
     def attempt() -> tuple[int, bytes] | None:
-        absent = FileNotFoundError, IsADirectoryError, NotADirectoryError
+        # A store may deny what it lacks. A row that needs the file reports the denial.
+        absent = FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, DeniedError
         with contextlib.suppress(*absent), locator.blob(locator.join(folder, path), partly=True) as blob:
             count = min(blob.size, _BYTES_COMPARED)
             return blob.size, bytes(blob.bytes_at((blob.size - count) // 2, count))
         return None
 
-    # A store may deny what it lacks. A row that needs the file reports the denial.
-    with contextlib.suppress(DeniedError):
-        return locator.retrying(path, attempt)
-    return None
+    return locator.retrying(path, attempt)

@@ -18,7 +18,7 @@ from speech_datamodule.options import Options, require_plannable
 from speech_datamodule.sampling.batching import Batching
 
 # What the key of a table of windows adds to its source's.
-WINDOWS_KEY = " (windows)"
+_WINDOWS_KEY = " (windows)"
 _USUAL_SECONDS = 30.0
 _SHORTEST_SECONDS = 0.1
 # A shorter last window would be of no use to a model, and might not hold one frame.
@@ -117,8 +117,13 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
     windows = derived_table(
         cache, table, ["windows", size, overlap, step, checksum(seconds, "<f8"), checksum(lengths)], cut
     )
-    windows.key = table.key + WINDOWS_KEY
+    windows.key = table.key + _WINDOWS_KEY
     return windows
+
+
+def source_key(table: Table) -> str:
+    """Returns the key of the table's source, whether or not it has been cut into windows."""
+    return table.key.removesuffix(_WINDOWS_KEY)
 
 
 def _spans(lengths: np.ndarray, size: int, overlap: int, shortest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from speech_datamodule.corpus.windows import WINDOWS_KEY
+from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.lightning.loader import PlannedLoader
 from speech_datamodule.loading.ranks import is_distributed
@@ -103,7 +103,7 @@ class PredictionWriter(Callback):
             ours = {}
             if len(corpus.tables) > 1:
                 # The manifests of one set may have the same ids.
-                ours["source"] = corpus.tables[corpus.locate(row)[0]].key.removesuffix(WINDOWS_KEY)
+                ours["source"] = source_key(corpus.tables[corpus.locate(row)[0]])
             elif len(loaders) > 1:
                 ours["source"] = corpus.tables[0].name
             ours["id"] = corpus.value("id", row)
