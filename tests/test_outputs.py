@@ -101,6 +101,15 @@ def test_predictions_that_were_corrected_or_came_from_elsewhere_are_kept(root):
     assert len(predict(root, "unsigned.jsonl")) == 4
 
 
+def test_normalized_metadata_that_was_edited_is_kept():
+    metadata = normalize(raw_metadata(0), "out")
+    metadata.write_text(metadata.read_text().splitlines(keepends=True)[0])
+    before = contents("out")
+    with pytest.raises(DataError, match=r"metadata\.jsonl would be overwritten"):
+        normalize(raw_metadata(1), "out")
+    assert contents("out") == before
+
+
 def test_a_failed_normalize_leaves_the_earlier_result_whole():
     normalize(raw_metadata(0), "out")
     before, metadata = contents("out"), raw_metadata(1)

@@ -226,6 +226,7 @@ def test_no_report_log_or_error_quotes_a_signature(tmp_path, servers, caplog, ca
         ("https://host:8080/a@b.wav?x", "https://host:8080/a@b.wav"),
         ("https://host.org?mail=a@b&token=x", "https://host.org?mail=a@b"),
         ("https://host/get.php?id=3&X-Amz-Date=1&t=0123456789abcdef012345", "https://host/get.php?id=3"),
+        ("https://host/get?id=3&hdnts=exp=1~hmac=2", "https://host/get?id=3"),
         ("https://host/watch?v=abc", "https://host/watch?v=abc"),
         ("what?.wav", "what?.wav"),
         ("k?v=1.wav", "k?v=1.wav"),
