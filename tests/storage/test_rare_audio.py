@@ -75,6 +75,35 @@ def test_flac_in_ogg_is_read_whole_and_in_spans(tmp_path, either_arithmetic, sec
     np.testing.assert_array_equal(read(tmp_path / "joined") * 32768, np.tile(samples, 2))
 
 
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_an_ogg_needs_no_end_mark_unless_a_packet_is_unfinished(tmp_path, subtype):
+    """Android's recorder writes no mark."""
+    content = written("OGG", voice(4), subtype)
+    (tmp_path / "marked").write_bytes(content)
+    *start, last = pages(content)
+    (tmp_path / "unmarked").write_bytes(ogg_file([*start, last._replace(flags=last.flags & 1)]))
+    np.testing.assert_array_equal(read(tmp_path / "unmarked")[:64000], read(tmp_path / "marked"))
+    begun = last._replace(flags=0, granule=-1, lacing=b"\xff", body=bytes(255))
+    assert_refused(tmp_path, ogg_file([*start, begun]), "cut short")
+
+
+@needs_ffmpeg
+def test_flac_in_ogg_that_states_its_length_cannot_lose_a_page(tmp_path):
+    first, *rest = pages(encode(tmp_path / "a.oga", voice(3)).read_bytes())
+    first = first._replace(body=first.body[:31] + (48000).to_bytes(4, "big") + first.body[35:])
+    (tmp_path / "whole").write_bytes(ogg_file([first, *rest]))
+    np.testing.assert_array_equal(read(tmp_path / "whole") * 32768, voice(3))
+    assert_refused(tmp_path, ogg_file([first, *rest[:-1]]), "cut short")
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("codec", ["libopus", "flac"])
+def test_other_audio_of_an_ogg_video_is_read_as_it_is_alone(tmp_path, codec):
+    alone = encode(tmp_path / "a.ogg", voice(3), f"-c:a {codec}")
+    video = f"-filter_complex color=size=16x16:duration=3[v] -map [v] -map 0 -c:a {codec}"
+    np.testing.assert_array_equal(read(encode(tmp_path / "a.ogv", voice(3), video)), read(alone))
+
+
 def early_vorbis(content, segments):
     """Moves the first segments of audio to the headers' page."""
     first, headers, audio, *rest = pages(content)

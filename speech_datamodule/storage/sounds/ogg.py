@@ -66,15 +66,13 @@ def _audio_stream(pages: list[Page]) -> list[Page]:
 
 def _open(blob: Blob, index: SeekIndex) -> Sound:
     def open_link(link: dict[str, Any]) -> Sound:
+        rows = index.rows[slice(*link["rows"])]
         if "opus" in link and opus.library():
-            return opus.OpusSound(blob, link["opus"], index.rows[slice(*link["rows"])])
+            return opus.OpusSound(blob, link["opus"], rows)
         if "flac" in link:
-            return ogg_flac.open_flac(blob, link["flac"], index.rows[slice(*link["rows"])])
-        part = (
-            blob
-            if link["stop"] - link["start"] == blob.size
-            else PartBlob(blob, link["start"], link["stop"] - link["start"])
-        )
+            return ogg_flac.open_flac(blob, link["flac"], rows)
+        size = link["stop"] - link["start"]
+        part = blob if size == blob.size else PartBlob(blob, link["start"], size)
         if "rewritten" in link:
             return vorbis.open_rewritten(part, link["rewritten"], link["unsought"])
         return DecodedSound(part.for_decoder(), opus.LEAD_IN_SECONDS * ("opus" in link), link["unsought"])

@@ -92,10 +92,15 @@ def links(content: bytes) -> list[list[Page]]:
             raise RowError(f"it is damaged: Ogg pages are missing or repeated at byte {page.start:,}. Copy it again")
         found[-1].append(page)
         latest[page.serial] = page
-    # Live streams have no last page either, so its absence is a fault only where something else follows.
-    if not found or not (found[-1][-1].flags & _ENDS_STREAM or found[-1][-1].stop == len(content)):
+    if not found or not _may_be_last(found[-1][-1], len(content)):
         raise RowError("it is cut short or damaged: its last Ogg page is missing. Copy it again")
     return found
+
+
+def _may_be_last(page: Page, file_size: int) -> bool:
+    """Android's recorder and live streams never mark the end, so a missing mark alone shows nothing."""
+    ends_inside_packet = page.lacing.endswith(b"\xff")
+    return bool(page.flags & _ENDS_STREAM) or (page.stop == file_size and not ends_inside_packet)
 
 
 def packets(of_stream: Iterable[Page]) -> Iterator[list[bytes]]:
