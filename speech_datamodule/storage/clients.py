@@ -1,7 +1,6 @@
 """Chooses the options with which fsspec's file system for a URL is made. The user's own come first."""
 
 import functools
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -44,12 +43,22 @@ def make_client(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any
 
     if "::" in protocol:
         raise SettingsError(f"{protocol}:// is a chained URL. Give a plain one, and see data.remote.cache_gigabytes.")
-    _require_one_place(protocol, named, given)
+    for key in _PLACES:
+        if named.get(key) and given.get(key) and str(named[key]).lower() != str(given[key]).lower():
+            raise SettingsError(
+                f"A {protocol}:// URL has the {key} {named[key]}, but data.remote.storage_options has {given[key]}. "
+                "Make them the same, or leave it out of the options."
+            )
     try:
         client = fsspec.filesystem(protocol, **_with_ours(protocol, {**named, **given}, concurrency))
-    except (ImportError, ValueError) as error:
+    except ImportError as error:
         remedy = "Install the `remote` extra for HTTP and S3, or else the protocol's own package"
         raise SettingsError(f"Cannot read {protocol}:// URLs: {error}. {remedy}.") from None
+    except ValueError as error:
+        remedy = "Check the URL and data.remote.storage_options"
+        raise SettingsError(f"Cannot read {protocol}:// URLs: {error}. {remedy}.") from None
+    if "account_name" in named:
+        _require_account(named["account_name"], client)
     _protocols_used.add(protocol)
     if protocol in _S3 and hasattr(client, "s3"):
         client.s3.meta.events.register_first("needs-retry.s3", _leave_s3_throttling_to_us, unique_id=__name__)
@@ -65,18 +74,15 @@ def forking_may_hang() -> bool:
     return "grpc" in sys.modules and bool(getattr(file_system, "_cache", None))
 
 
-def _require_one_place(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    stated = {key: given[key] for key in _PLACES if given.get(key)}
-    # Azure's client goes by this, whatever else it is given.
-    account = re.search(r"AccountName=([^;]+)", str(given.get("connection_string")))
-    if account:
-        stated["account_name"] = account[1]
-    for key, value in stated.items():
-        if named.get(key) and str(named[key]).lower() != str(value).lower():
-            raise SettingsError(
-                f"A {protocol}:// URL has the {key} {named[key]}, but data.remote.storage_options has {value}. "
-                "Make them the same, or leave it out of the options."
-            )
+def _require_account(named: str, client: Any) -> None:
+    """Azure's client goes by a connection string or by `account_host`, whatever account it is given."""
+    reached = getattr(getattr(client, "service_client", None), "account_name", None)
+    # A private link adds a label to the account's name.
+    if reached and reached.partition(".")[0].lower() != named.partition(".")[0].lower():
+        raise SettingsError(
+            f"A URL names the Azure account {named}, but {reached} would be read. Correct the URL, or else "
+            "connection_string or account_host in data.remote.storage_options, or AZURE_STORAGE_CONNECTION_STRING."
+        )
 
 
 def _with_ours(protocol: str, options: dict[str, Any], concurrency: int) -> dict[str, Any]:

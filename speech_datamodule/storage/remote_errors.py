@@ -10,7 +10,8 @@ from speech_datamodule.storage.throttling import response_in
 from speech_datamodule.urls import is_http, is_url, without_secrets
 
 _SHORTEST_KEY = 8
-_LOGIN_FAILURES = ("error_perm: 530", "AuthenticationException")
+# From FTP, SFTP and Google Cloud Storage, whose errors hold no status.
+_DENIALS = ("error_perm: 530", "AuthenticationException", "OSError: Forbidden")
 
 
 def plain_error(error: BaseException, access: Access, server: str) -> Exception:
@@ -22,7 +23,7 @@ def plain_error(error: BaseException, access: Access, server: str) -> Exception:
     said = said[:200]
     if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
         return FileNotFoundError(errno.ENOENT, "there is no such file")
-    if isinstance(error, PermissionError) or status in (401, 403) or said.startswith(_LOGIN_FAILURES):
+    if isinstance(error, PermissionError) or status in (401, 403) or said.startswith(_DENIALS):
         hint = "Renew its signature or data.remote.storage_options, which checkpoints and tables do not keep"
         if access.is_withheld(server):
             hint = f"If your credentials are for {server} too, list it in data.remote.credentials_for"

@@ -412,6 +412,32 @@ def test_a_url_and_options_that_name_different_hosts_are_refused(clusters):
     assert without_secrets("oci://bucket@space/a") == "oci://bucket@space/a"
 
 
+def test_an_azure_client_that_reaches_another_account_is_refused(monkeypatch):
+    # Stands in for adlfs with a connection string, which may come from the environment.
+    service = types.SimpleNamespace(account_name="ours.privatelink")
+    client = types.SimpleNamespace(service_client=service, cat_file=lambda path: b"content")
+
+    def named(url):
+        return {"account_name": infer_storage_options(url)["host"].partition(".")[0]}
+
+    kind = types.SimpleNamespace(_get_kwargs_from_urls=named)
+    monkeypatch.setattr(fsspec, "get_filesystem_class", lambda protocol: kind)
+    monkeypatch.setattr(fsspec, "filesystem", lambda protocol, **options: client)
+    assert fetched("abfs://box@ours.dfs.core.windows.net/a") == b"content"
+    with pytest.raises(DataError, match=r"account theirs, but ours\.privatelink would be read"):
+        fetched("abfs://box@theirs.dfs.core.windows.net/a")
+
+
+def test_a_denial_by_google_is_not_taken_for_a_broken_connection(monkeypatch):
+    def cat_file(path):
+        # As gcsfs reports status 403.
+        raise OSError(f"Forbidden: {path}\nAnonymous caller does not have access")
+
+    monkeypatch.setattr(fsspec, "filesystem", lambda protocol, **options: types.SimpleNamespace(cat_file=cat_file))
+    with pytest.raises(PermissionError, match="access is denied"):
+        fetched("gs://bucket/a")
+
+
 @pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="Workers are not forked here.")
 def test_workers_are_spawned_once_gcsfs_is_in_use(tmp_path, monkeypatch):
     def context(**options):
