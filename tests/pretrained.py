@@ -3,6 +3,7 @@
 import json
 
 import sentencepiece
+import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import MarianTokenizer, PreTrainedTokenizerFast, Wav2Vec2CTCTokenizer
 
@@ -64,6 +65,43 @@ def save_marian(folder, source, target, *, separate_vocabs):
     tokenizer = MarianTokenizer(*files[: 3 + separate_vocabs], separate_vocabs=separate_vocabs)
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+# A source and a target language of each kind of tokenizer that adds a language's token.
+TRANSLATORS = {
+    "Nllb": ("eng_Latn", "fra_Latn"),
+    "SeamlessM4T": ("eng", "fra"),
+    "M2M100": ("en", "fr"),
+    "MBart": ("en_XX", "fr_XX"),
+    "MBart50": ("en_XX", "fr_XX"),
+    "Speech2Text": ("de", "fr"),
+}
+
+
+def save_translator(folder, kind):
+    """It can spell "red" and "deer"."""
+    folder.mkdir()
+    source, target = TRANSLATORS[kind]
+    options = {"src_lang": source, "tgt_lang": target}
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *"▁red"]
+    if kind in ("M2M100", "Speech2Text"):
+        tags = [f"<lang:{code}>" for code in ("pt", "fr", "ru", "nl", "ro", "it", "es", "de")]
+        trained = {"model_type": "char", "user_defined_symbols": tags, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["red"]), model_prefix=folder / "a", **trained)
+        model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "a.model"))
+        pieces = [*model.id_to_piece(list(range(len(model)))), "<pad>"]
+        (folder / "a.json").write_text(json.dumps({piece: n for n, piece in enumerate(pieces)}))
+        options |= {"vocab_file": str(folder / "a.json"), "spm_file": str(folder / "a.model")}
+        if kind == "Speech2Text":
+            options["lang_codes"] = "mustc"
+    elif kind in ("MBart", "MBart50"):
+        options["vocab"] = [(piece, 0.0) for piece in pieces]
+    else:
+        tags = [f"__{code}__" if kind == "SeamlessM4T" else code for code in (source, target)]
+        options |= {"vocab": {piece: n for n, piece in enumerate(pieces + tags)}, "merges": []}
+        options["additional_special_tokens"] = tags
+    getattr(transformers, f"{kind}Tokenizer")(**options).save_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def rows_of(batch):

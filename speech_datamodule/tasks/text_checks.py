@@ -1,17 +1,22 @@
 """Checks that a tokenizer suits a corpus: that it covers the text, and has a tag for each language."""
 
 import dataclasses
+import functools
+
+import pyarrow.compute as pc
 
 from speech_datamodule.errors import SettingsError
+from speech_datamodule.manifests.blocks import first_where
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.reporting import name_some
 from speech_datamodule.text.coverage import Coverage, measure_coverage
-from speech_datamodule.text.pretrained import PretrainedTokenizer
+from speech_datamodule.text.pretrained import PretrainedTokenizer, adds_language
+from speech_datamodule.text.prompts import PromptEncoder
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, text_steps
 from speech_datamodule.text.scanning import group_sizes, spread_rows, texts_at
 from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import Tokenizer
-from speech_datamodule.text.unicode_steps import in_language, is_turkic
+from speech_datamodule.text.unicode_steps import AFFECTED_TEXT, case_rules, in_language
 
 # Coverage is measured on at most this many lines: for a report, and at a resume.
 MOST_LINES, SAMPLED_LINES = 100_000, 2000
@@ -31,24 +36,46 @@ def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINE
     return coverages
 
 
-def check_language_of_text(tokenizer: TokenizerLike, corpus: Corpus) -> str | None:
+def check_language_of_text(tokenizer: TokenizerLike, corpus: Corpus, prompts: PromptEncoder | None) -> str | None:
     """Returns the problem if the case of i depends on whether the text is a transcript or a translation."""
     if not (isinstance(tokenizer, OwnTokenizer) and text_steps(tokenizer).changes_case):
         return None
     for table in corpus.tables:
-        spoken = list(filter(is_turkic, table.categories("source_language")[1]))
-        if spoken and table.has("text") and not table.has("target_language"):
-            return (
-                f"{table.manifest} has speech in {spoken[0]!r}, but does not say which language its text is in. "
-                "data.tokenizer.normalizer needs that to change the case of i. Add a target_language column, or give "
-                f"the source constants={{target_language: {spoken[0]}}}."
-            )
+        if not table.has("text") or table.has("target_language"):
+            continue
+        named = list(table.categories("source_language")[1])
+        if prompts:
+            named += prompts.languages(table)
+        for language in filter(case_rules, named):
+            is_affected = functools.partial(pc.match_substring_regex, pattern=AFFECTED_TEXT[case_rules(language)])
+            if first_where(table.columns["text"], is_affected) is not None:
+                return (
+                    f"{table.manifest} has speech or a prompt in {language!r}, but does not say which language its "
+                    "text is in. data.tokenizer.normalizer needs that to change the case of i. Add a target_language "
+                    f"column, or give the source constants={{target_language: {language}}}."
+                )
     return None
+
+
+def require_model_languages(tokenizer: PretrainedTokenizer, corpus: Corpus, column: str) -> None:
+    """A translation model needs each text's language, in its own code."""
+    for table in corpus.tables:
+        for language in table.categories(column)[1]:
+            if language not in tokenizer.language_ids:
+                raise SettingsError(
+                    f"{table.manifest} has rows whose {column} is {language!r}, for which the model has no token. "
+                    f"Give its own codes, in that column, in a source's constants, or in data.pairs for data=text: "
+                    f"{name_some(tokenizer.language_ids)}."
+                )
 
 
 def check_language_tags(targets: Targets, corpus: Corpus) -> str | None:
     """Raises if a tag that the settings require is missing. If `auto` lacks one, returns the problem."""
     tokenizer = targets.tokenizer
+    if targets.kind == "seq2seq" and adds_language(tokenizer):
+        if targets.tag != "auto":
+            raise SettingsError("This model needs its own token for each text's language. Set data.language_tag=auto.")
+        require_model_languages(tokenizer, corpus, "target_language")
     if targets.kind == "ctc" or targets.tag == "none":
         return None
     if isinstance(tokenizer, PretrainedTokenizer) and targets.tag != "auto":

@@ -17,15 +17,16 @@ from speech_datamodule.options import PathLike
 from speech_datamodule.reporting import log
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.run_settings import Loader
+from speech_datamodule.sampling.filtering import ctc_steps_needed
 from speech_datamodule.tasks.counting import counted
 from speech_datamodule.text.cached_training import Prompts, trained_model
 from speech_datamodule.text.encoders import encode_splits, encode_texts
 from speech_datamodule.text.hub import fetch_tokenizer
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
-from speech_datamodule.text.prompts import Prompt, PromptEncoder
+from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_members, text_steps
-from speech_datamodule.text.scanning import text_blocks
+from speech_datamodule.text.scanning import row_texts
 from speech_datamodule.text.sentences import Texts
 from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import (
@@ -35,7 +36,6 @@ from speech_datamodule.text.tokenizer import (
     with_declared_ids,
     with_own_blank,
 )
-from speech_datamodule.text.unicode_steps import in_languages
 
 TokenizerSource = TokenizerOptions | TokenizerLike
 TokenizerArgument = TokenizerSource | PathLike | Mapping[str, Any] | None
@@ -197,11 +197,9 @@ def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table,
     if not table.has("text"):
         assert prompts
         return np.column_stack([prompts.lengths(table, rows), np.zeros(len(rows), np.int64)])
-    codes, languages = table.categories("target_language")
-    start = rows.start
-    for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
-        texts = in_languages(block.to_pylist(), codes[start : start + len(block)], languages)
-        start += len(block)
+    if prompts and prompts.joins:
+        return _count_joined(prompts, table, rows)
+    for _, texts in row_texts(table, rows):
         if targets.sampling is not None and isinstance(tokenizer, Tokenizer):
             choices = (encode_splits(tokenizer, text) for text in texts)
             parts.append(np.array([(one.lengths.max(), one.ctc_steps().max()) for one in choices]))
@@ -209,8 +207,19 @@ def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table,
             encoded = encode_texts(tokenizer, texts)
             parts.append(np.column_stack([encoded.lengths, encoded.ctc_steps()]))
     counts = np.concatenate(parts)
+    codes, languages = table.categories("target_language")
     added = np.array([len(targets.encode("", language)) for language in languages]) - len(tokenizer.encode(""))
     counts[:, 0] += added[codes[rows.start : rows.stop]]
     if prompts:
         counts[:, 0] += prompts.lengths(table, rows)
+    return counts
+
+
+def _count_joined(prompts: PromptEncoder, table: Table, rows: range) -> np.ndarray:
+    columns = prompts.prompt.columns_in(table)
+    counts = np.zeros((len(rows), 2), np.int64)
+    for numbers, texts in row_texts(table, rows):
+        for row, text in zip(numbers.tolist(), texts, strict=True):
+            ids, prompt_length = prompts.joined(values_of(table, columns, row), text)
+            counts[row - rows.start] = len(ids), ctc_steps_needed(ids[prompt_length:-1])
     return counts

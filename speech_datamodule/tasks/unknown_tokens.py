@@ -26,8 +26,8 @@ from speech_datamodule.text.normalizers import StepName
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint
-from speech_datamodule.text.scanning import group_sizes, text_blocks, texts_at
-from speech_datamodule.text.unicode_steps import in_language, in_languages
+from speech_datamodule.text.scanning import group_sizes, row_texts, texts_at
+from speech_datamodule.text.unicode_steps import in_language
 
 MOST_SHARE_OF_ROWS = 0.01
 _EXAMPLE_ROWS = 20
@@ -175,22 +175,20 @@ def _cached(cache: Cache, key: Any, find: Callable[[], np.ndarray]) -> np.ndarra
 def _find_in_rows(tokenizer: TokenizerLike, known_words: pa.Array | None, table: Table, rows: range) -> np.ndarray:
     """A row that has only `known_words` need not be encoded."""
     found = []
-    codes, languages = table.categories("target_language")
-    start = rows.start
-    for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
-        suspects = np.arange(len(block))
-        if known_words is not None:
-            words = pc.split_pattern(block, " ")
-            is_other = pc.invert(pc.is_in(words.flatten(), known_words))
-            suspects = np.unique(pc.list_parent_indices(words).filter(is_other).to_numpy())
-        texts = in_languages(block.take(suspects).to_pylist(), codes[start + suspects], languages)
+    select = None if known_words is None else functools.partial(_with_other_words, known_words)
+    for numbers, texts in row_texts(table, rows, select):
         encoded = encode_texts(tokenizer, texts)
         places = np.flatnonzero(encoded.ids == tokenizer.unk_id)
         lines, counts = np.unique(np.searchsorted(np.cumsum(encoded.lengths), places, side="right"), return_counts=True)
         written = [_written_unknowns(texts[line]) for line in lines.tolist()]
-        found.append(start + suspects[lines[counts > written]])
-        start += len(block)
+        found.append(numbers[lines[counts > written]])
     return np.concatenate(found)
+
+
+def _with_other_words(known_words: pa.Array, block: pa.Array) -> np.ndarray:
+    words = pc.split_pattern(block, " ")
+    is_other = pc.invert(pc.is_in(words.flatten(), known_words))
+    return np.unique(pc.list_parent_indices(words).filter(is_other).to_numpy())
 
 
 def _lines_at(path: Path, rows: np.ndarray) -> Iterator[str]:

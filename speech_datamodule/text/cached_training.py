@@ -19,6 +19,7 @@ from speech_datamodule.text.prompts import Prompt
 from speech_datamodule.text.sentences import Sentences, Texts
 from speech_datamodule.text.tokenizer import Tokenizer, language_tag, load_tokenizer
 from speech_datamodule.text.training import TooLittleTextError, train_model, warn_of_special_names
+from speech_datamodule.text.unicode_steps import case_rules
 
 # Part of the cache key. Raise it when training gives a different model for the same text and options.
 _TRAINING_VERSION = 2
@@ -66,10 +67,10 @@ def _may_sample(options: TokenizerOptions) -> bool:
 
 def _train(sentences: Sentences, options: TokenizerOptions, prompts: Prompts | None) -> bytes:
     steps, control = options.steps, [language_tag(language) for language in sentences.languages if language]
-    alphabets = {language: Alphabet(steps, language) for language in (None, "tr")}
+    alphabets = {rules: Alphabet(steps, rules) for rules in set(map(case_rules, sentences.languages))}
     prompt_texts: list[str] = []
-    for block, language in progress(sentences.blocks(), "Reading text"):
-        alphabets[language].add(block)
+    for block, rules in progress(sentences.blocks(), "Reading text"):
+        alphabets[rules].add(block)
     warn_of_special_names(options, text_has_unk=any(one.has_unk for one in alphabets.values()))
     characters = set[str]().union(*(one.characters for one in alphabets.values()))
     if prompts:

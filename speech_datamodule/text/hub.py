@@ -3,6 +3,7 @@
 import base64
 import importlib
 import json
+import re
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from speech_datamodule.cache import Cache, file_version
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.reporting import log, name_some
 
-# Format 1 split each part of a prompt on its own, and knew neither Marian's two sides nor Whisper's rules.
+# Format 1 split each part of a prompt on its own, and knew no rules of Marian, NLLB or Whisper.
 STATE_VERSION = 2
 FAST_FILE = "tokenizer.json"
 # The decoder's start token, for a folder that has Whisper's tokenizer but not the model's config, which names it.
@@ -21,6 +22,8 @@ _WHISPER_START = "<|startoftranscript|>"
 _WHISPER_POSITIONS = 448
 # ISO 639 has had two codes for each of Hebrew, Indonesian, Yiddish and Javanese.
 _SAME_LANGUAGE = (("he", "iw"), ("id", "in"), ("yi", "ji"), ("jv", "jw"))
+# The language tokens of NLLB and SeamlessM4T, which do not list them.
+_LANGUAGE_TOKEN = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|__\w+__")
 
 
 def imported(name: str) -> Any:
@@ -90,13 +93,31 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
     # Marian has a SentencePiece model for each side of a translation.
     if hasattr(tokenizer, "spm_target"):
         saved["side"] = "target"
-    # NLLB and its kin split a target on its own, and then add its language's token.
-    if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
-        saved["adds_language"] = True
+    start = ids.get(_WHISPER_START)
+    if languages := _target_languages(tokenizer, special):
+        saved["languages"] = languages
+        start = tokenizer.eos_token_id
     if _WHISPER_START in ids and config.get("model_type", "whisper") == "whisper":
         positions = config.get("max_target_positions", _WHISPER_POSITIONS)
         saved["whisper"] = {"max_positions": positions, "languages": _whisper_languages(ids)}
-    return saved | _special_ids(name, tokenizer, config.get("decoder_start_token_id", ids.get(_WHISPER_START)))
+    return saved | _special_ids(name, tokenizer, config.get("decoder_start_token_id", start))
+
+
+def _target_languages(tokenizer: Any, special: Sequence[str]) -> dict[str, Any] | None:
+    """Returns the language tokens that NLLB and its kin add to each text, and whether they come last."""
+    if not hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+        return None
+    ids = getattr(tokenizer, "lang_code_to_id", None)
+    if not ids:
+        ids = {token: tokenizer.convert_tokens_to_ids(token) for token in filter(_LANGUAGE_TOKEN.fullmatch, special)}
+    if not ids:
+        return None
+    code = next(iter(ids))
+    tokenizer.set_tgt_lang_special_tokens(code)
+    return {
+        "ids": {tokenizer.convert_ids_to_tokens(index): index for index in ids.values()},
+        "are_last": ids[code] not in tokenizer.prefix_tokens,
+    }
 
 
 def _whisper_languages(ids: dict[str, int]) -> dict[str, str]:

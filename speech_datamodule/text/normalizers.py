@@ -30,7 +30,11 @@ _NAMED: dict[str, Callable[[str], str]] = {
     "remove_punctuation": unicode_steps.remove_punctuation,
     "collapse_spaces": _collapse_spaces,
 }
-_NAMED_FOR_TURKIC = _NAMED | {"lower": unicode_steps.turkic_lower, "upper": unicode_steps.turkic_upper}
+_NAMED_BY_RULES = {
+    "": _NAMED,
+    "tr": _NAMED | {"lower": unicode_steps.turkic_lower, "upper": unicode_steps.turkic_upper},
+    "lt": _NAMED | {"lower": unicode_steps.lithuanian_lower, "upper": unicode_steps.lithuanian_upper},
+}
 # A stored tokenizer keeps the version of the steps that it was made with. Version 1 knew no languages.
 _VERSION = 2
 _NAMED_IN_VERSION_1 = _NAMED | {"remove_punctuation": unicode_steps.remove_punctuation_by_first_rules}
@@ -87,11 +91,9 @@ class TextSteps:
 
     def normalize(self, text: str) -> str:
         """Returns the text that decoding should give back."""
-        named = _NAMED
+        named = _NAMED_BY_RULES[unicode_steps.rules_of(text)]
         if self.version == 1:
             named = _NAMED_IN_VERSION_1
-        elif unicode_steps.is_in_turkic(text):
-            named = _NAMED_FOR_TURKIC
         if self.char_format:
             text = _collapse_spaces("".join(" " if unit == "_" else unit for unit in text.split()))
         for step in steps_of(self.normalizer):

@@ -7,16 +7,22 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from speech_datamodule.errors import CheckpointError
 from speech_datamodule.text.hub import FAST_FILE, STATE_VERSION, imported, load_with_transformers
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.protocol import OwnTokenizer, any_of, checked_ids
+from speech_datamodule.text.unicode_steps import in_language
 
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
 # One of Whisper's timestamps, or what is left of it after a normalizer.
 TIMESTAMP_SHAPE = re.compile(r"<\| *\d[\d .,]*\|>")
+
+
+def language_in(token: str) -> str:
+    """Returns the code in a token such as <|fr|>, <lang:fr>, __fr__ or fra_Latn."""
+    return token.strip("<|>_").removeprefix("lang:")
 
 
 class _Fast:
@@ -106,25 +112,28 @@ class PretrainedTokenizer(OwnTokenizer):
     Whisper's timestamps are the exception: they belong in a transcript.
     """
 
-    def __init__(self, saved: dict[str, Any], steps: TextSteps, context: str = "") -> None:
+    def __init__(self, saved: dict[str, Any], steps: TextSteps) -> None:
         if saved["version"] > STATE_VERSION:
             raise CheckpointError("A later release saved this checkpoint's tokenizer. Upgrade speech_datamodule.")
         self._saved, self._steps = saved, steps
         self._backend = _backend_of(saved)
-        self._splits_whole_text = saved["version"] > 1
-        self.adds_language: bool = saved.get("adds_language", False)
+        self.splits_whole_text = saved["version"] > 1
+        languages = saved.get("languages", {"ids": {}, "are_last": False})
+        # By the model's own code, the token that a translation model adds to each text.
+        self.language_ids = {language_in(token): index for token, index in languages["ids"].items()}
+        self.is_language_last: bool = languages["are_last"]
         whisper = saved.get("whisper", {})
         self.is_whisper = bool(whisper)
         self.max_positions: int | None = whisper.get("max_positions")
-        self._languages: dict[str, str] = whisper.get("languages", {})
-        self._ids = self._backend.vocabulary()
+        self._whisper_codes: dict[str, str] = whisper.get("languages", {})
+        self._ids = self._backend.vocabulary() | languages["ids"]
         self.vocab_size = max(self._ids.values()) + 1
         self.bos_id, self.pad_id, self.eos_id, self.unk_id, self.decoder_start_id = (
             saved[name] for name in ("bos_id", "pad_id", "eos_id", "unk_id", "decoder_start_id")
         )
         self.blank_id = self.pad_id
         # Whisper's timestamps are control tokens that it does not mark as special. A CTC vocabulary's | is text.
-        control = [*saved["special_tokens"], *filter(_CONTROL_SHAPE.fullmatch, self._ids)]
+        control = [*saved["special_tokens"], *languages["ids"], *filter(_CONTROL_SHAPE.fullmatch, self._ids)]
         self._control_ids = {token: self._ids[token] for token in control if len(token) > 1}
         self._markers = {index: token for token, index in self._control_ids.items() if token not in saved["symbols"]}
         if "unk" in self._markers.get(self.unk_id, "").lower():
@@ -134,24 +143,10 @@ class PretrainedTokenizer(OwnTokenizer):
         self._reserved = {index: token for index, token in self._markers.items() if token not in self.timestamps}
         self._any_reserved = any_of(self._reserved.values())
         self._any_symbol = any_of({*self.user_symbols, *self.timestamps})
-        self._set_context(context)
-
-    def _set_context(self, context: str) -> None:
-        self._context = context
-        self._context_ids = self._backend.encode_with_control(context) if context else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling Hugging Face's object loses an option, and may keep the path of a deleted folder.
-        return PretrainedTokenizer, (self._saved, self._steps, self._context)
-
-    def after(self, context: str) -> "PretrainedTokenizer":
-        """Returns a tokenizer for text that follows `context`. Llama's, for one, marks only the start of a text."""
-        if not context or self.adds_language or not self._splits_whole_text:
-            return self
-        following = object.__new__(PretrainedTokenizer)
-        vars(following).update(vars(self))
-        following._set_context(context)
-        return following
+        return PretrainedTokenizer, (self._saved, self._steps)
 
     @property
     def pieces(self) -> list[str]:
@@ -160,8 +155,8 @@ class PretrainedTokenizer(OwnTokenizer):
         return [by_id.get(index, "") for index in range(self.vocab_size)]
 
     def encode(self, text: str, language: str | None = None) -> list[int]:
-        """Returns the ids of the text alone. `language` is ignored: a pretrained model gets that from `data.prompt`."""
-        return self.encode_as_written(self.prepared(text))
+        """Returns the ids of the text alone. `language` only chooses the normalizer's rules for case."""
+        return self.encode_as_written(self.prepared(in_language(text, language)))
 
     def prepared(self, text: str) -> str:
         """Returns the text that is split into tokens."""
@@ -186,24 +181,38 @@ class PretrainedTokenizer(OwnTokenizer):
 
     def encode_as_written(self, text: str) -> list[int]:
         parts = self._any_symbol.split(text)
-        if self._splits_whole_text and (self._context or len(parts) > 1):
-            whole = self._backend.encode_with_control(self._context + text)
-            start = len(self._context_ids)
-            if whole[:start] == self._context_ids and self._reserved.keys().isdisjoint(whole[start:]):
-                return whole[start:]
+        if self.splits_whole_text and len(parts) > 1:
+            whole = self.encode_whole(text, [])
+            if whole is not None:
+                return whole
         ids: list[int] = []
         for place, part in enumerate(parts):
             ids += [self._ids[part]] if place % 2 else self._as_text(part)
         return ids
 
+    def encode_whole(self, text: str, written: Sequence[int]) -> list[int] | None:
+        """Returns transformers' ids, or None if they have other control tokens than the `written` ids have.
+
+        That is so where a cell spells a control token, which must stay text.
+        """
+        ids = self._backend.encode_with_control(text)
+        if list(filter(self._reserved.get, ids)) == list(filter(self._reserved.get, written)):
+            return ids
+        return None
+
     def encode_prompt(self, parts: Sequence[tuple[str, bool]]) -> list[int]:
-        if self._splits_whole_text:
-            whole = self._backend.encode_with_control("".join(text for text, _ in parts))
+        if self.splits_whole_text:
             written = [self._ids[text] for text, is_token in parts if is_token]
-            # They differ if a cell spells a control token, which must stay text.
-            if list(filter(self._reserved.get, whole)) == list(filter(self._reserved.get, written)):
+            whole = self.encode_whole("".join(text for text, _ in parts), written)
+            if whole is not None:
                 return whole
         return super().encode_prompt(parts)
+
+    def with_language(self, ids: list[int], language: str) -> list[int]:
+        """Adds a translation model's token for one of `language_ids`. `ids` already have their end token."""
+        if self.is_language_last:
+            return [*ids, self.language_ids[language]]
+        return [self.language_ids[language], *ids]
 
     def control_ids(self) -> dict[str, int]:
         return self._control_ids
@@ -211,7 +220,7 @@ class PretrainedTokenizer(OwnTokenizer):
     def other_names(self) -> dict[str, str]:
         return {
             f"<|{written}|>": f"<|{code}|>"
-            for name, code in self._languages.items()
+            for name, code in self._whisper_codes.items()
             for written in (name, name.title(), name.capitalize(), name.upper())
         }
 
@@ -229,3 +238,8 @@ class PretrainedTokenizer(OwnTokenizer):
         if token not in self._reserved:
             return [token]
         return [self._ids.get(character, self.unk_id) for character in self._reserved[token]]
+
+
+def adds_language(tokenizer: object) -> TypeGuard[PretrainedTokenizer]:
+    """Whether each text needs its language's token, as for NLLB, M2M100 and mBART."""
+    return isinstance(tokenizer, PretrainedTokenizer) and bool(tokenizer.language_ids)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from speech_datamodule.errors import ManifestError, SettingsError
 from speech_datamodule.limits import MAX_PROMPT_CHARACTERS
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.options import suggestion
-from speech_datamodule.text.pretrained import PretrainedTokenizer
+from speech_datamodule.reporting import name_some
+from speech_datamodule.text.pretrained import PretrainedTokenizer, adds_language, language_in
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
 from speech_datamodule.text.scanning import distinct_rows
 
@@ -116,6 +118,14 @@ def values_of(table: Table, columns: Sequence[str], index: int) -> Values:
     return tuple(values)
 
 
+class _Encoded(NamedTuple):
+    """A row's prompt. `ending` is its text from its last control token on, and `ending_ids` are that text's own."""
+
+    ids: list[int]
+    ending: str = ""
+    ending_ids: Sequence[int] = ()
+
+
 class PromptEncoder:
     """Encodes prompts. They skip the normalizer, which is meant for transcripts."""
 
@@ -127,51 +137,85 @@ class PromptEncoder:
             self._token_ids = tokenizer.control_ids()
             self._other_names = tokenizer.other_names()
         self._tokens = any_of({*self._token_ids, *self._other_names})
-        self._kept: dict[Values, list[int]] = {}
-        self._is_whisper = isinstance(tokenizer, PretrainedTokenizer) and tokenizer.is_whisper
-        # NLLB's token for a language is its bare code, so the template has no brackets to put around the column.
-        adds_language = isinstance(tokenizer, PretrainedTokenizer) and tokenizer.adds_language
-        self._is_bare_language = adds_language and prompt.template == "{target_language}"
-        self._needs_language = adds_language and prompt.template.strip("_") == "{target_language}"
+        self._kept: dict[Values, _Encoded] = {}
+        self._is_whisper = False
+        # Whether a prompt and its answer are split as one text. A translation model splits a text on its own.
+        self.joins = False
+        if isinstance(tokenizer, PretrainedTokenizer):
+            self._is_whisper = tokenizer.is_whisper
+            self.joins = tokenizer.splits_whole_text and not tokenizer.language_ids
         # Whisper's previous text comes before its usual start token, so the prompt's first token starts the decoder.
         self.decoder_start_id: int | None = None
         if self._is_whisper and prompt.template.startswith(_PREVIOUS_TEXT):
             self.decoder_start_id = self._token_ids.get(_PREVIOUS_TEXT)
 
     def encode(self, values: Values) -> list[int]:
-        """Returns the ids that start a row's target."""
-        if (ids := self._kept.get(values)) is None:
-            ids = self._encode(values)
-            if self.decoder_start_id is not None:
-                ids = ids[1:]
-            if len(self._kept) < _MOST_PROMPTS_KEPT:
-                self._kept[values] = ids
-        return ids
+        """Returns the ids that a model generates from. If it `joins`, spaces at the end are left to the answer."""
+        return self._encoded(values).ids
 
-    def _encode(self, values: Values) -> list[int]:
-        if self._is_bare_language and values[0] in self._token_ids:
-            return [self._token_ids[values[0]]]
+    def joined(self, values: Values, text: str) -> tuple[list[int], int]:
+        """Returns the target for a prompt that `joins`, and how many of its tokens are the prompt's alone."""
+        tokenizer = self._tokenizer
+        assert isinstance(tokenizer, PretrainedTokenizer)
+        prompt, ending, ending_ids = self._encoded(values)
+        answer = tokenizer.prepared(text)
+        start = len(prompt) - len(ending_ids)
+        whole = tokenizer.encode_whole(ending + answer, ending_ids)
+        if whole is None or prompt[start:] != ending_ids:
+            # A cell spells a control token, so the two are split apart.
+            spaces = ending[len(ending.rstrip(" ")) :]
+            return [*prompt, *tokenizer.encode_as_written(spaces + answer), tokenizer.eos_id], len(prompt)
+        ids = [*prompt[:start], *whole, tokenizer.eos_id]
+        # A token that spans the two is the answer's.
+        length = len(prompt)
+        while ids[:length] != prompt[:length]:
+            length -= 1
+        return ids, length
+
+    def _encoded(self, values: Values) -> _Encoded:
+        encoded = self._kept.get(values)
+        if encoded is None:
+            encoded = self._encode(self._parts(values))
+            if self.decoder_start_id is not None:
+                encoded = encoded._replace(ids=encoded.ids[1:])
+            if len(self._kept) < _MOST_PROMPTS_KEPT:
+                self._kept[values] = encoded
+        return encoded
+
+    def _parts(self, values: Values) -> list[tuple[str, bool]]:
+        """Returns the texts and the tokens by turns, with a text first and last."""
         parts = []
         for text, is_token in self.prompt.cut(values, self._tokens):
             if is_token and text not in self._token_ids:
                 parts.append((self._other_names[text], True))
             else:
                 parts.append((text, is_token))
-        if isinstance(self._tokenizer, OwnTokenizer):
-            return self._tokenizer.encode_prompt(parts)
-        return [token for text, _ in parts if text for token in self._tokenizer.encode(text)]
+        return parts
 
-    def answer_tokenizer(self) -> TokenizerLike:
-        """Returns a tokenizer that splits a transcript as if it came after the prompt's last token or white space."""
-        if not isinstance(self._tokenizer, PretrainedTokenizer):
-            return self._tokenizer
-        template = self.prompt.template
-        words = template.rstrip()
-        last_token = max(filter(words.endswith, self._token_ids), key=len, default="")
-        if not last_token and words.endswith("|>"):
-            # A column chooses the last token. Any other of its kind ends a run of text in the same way.
-            last_token = next(filter(_TOKEN_SHAPE.fullmatch, self._token_ids), "")
-        return self._tokenizer.after(last_token + template[len(words) :])
+    def _encode(self, parts: list[tuple[str, bool]]) -> _Encoded:
+        tokenizer = self._tokenizer
+        if not isinstance(tokenizer, OwnTokenizer):
+            return _Encoded([token for text, _ in parts if text for token in tokenizer.encode(text)])
+        if adds_language(tokenizer):
+            # NLLB's token is its bare code, so the template has no brackets to put around a column.
+            language = language_in("".join(text for text, _ in parts))
+            if language in tokenizer.language_ids:
+                return _Encoded([tokenizer.language_ids[language]])
+        if not self.joins:
+            return _Encoded(tokenizer.encode_prompt(parts))
+        assert isinstance(tokenizer, PretrainedTokenizer)
+        ids = tokenizer.encode_prompt([*parts[:-1], (parts[-1][0].rstrip(" "), False)])
+        ending = "".join(text for text, _ in parts[-2:])
+        written = [self._token_ids[text] for text, is_token in parts[-2:] if is_token]
+        return _Encoded(ids, ending, tokenizer.encode_whole(ending.rstrip(" "), written) or [])
+
+    def languages(self, table: Table) -> Iterator[str]:
+        """Yields what each token of the prompts would mean, were it a language's."""
+        columns = self.prompt.columns_in(table)
+        for index in self.prompt.rows_with_distinct_tokens(table):
+            for text, is_token in self._parts(values_of(table, columns, index)):
+                if is_token:
+                    yield language_in(text)
 
     def lengths(self, table: Table, rows: range) -> np.ndarray:
         """Returns the number of tokens in each row's prompt."""
@@ -195,22 +239,30 @@ class PromptEncoder:
                         f"{table.describe(index)}: its prompt has {part[:80]}, which is not in the vocabulary. "
                         f"{self._hint(part)}Fix the row's columns or data.prompt."
                     )
-        if self._needs_language:
-            self._require_language_tokens(table, columns)
+        if adds_language(tokenizer):
+            self._require_language_tokens(tokenizer, table, columns)
         first = self.encode(values_of(table, columns, 0))
         if tokenizer.unk_id in first and tokenizer.unk_id not in (tokenizer.eos_id, tokenizer.pad_id):
             return f"{table.describe(0)}: the tokenizer cannot encode all of its prompt, which gets unknown tokens."
         return None
 
-    def _require_language_tokens(self, table: Table, columns: Sequence[str]) -> None:
-        control = set(self._token_ids.values())
-        for rows, _ in distinct_rows(table, columns, range(len(table))):
+    def _require_language_tokens(self, tokenizer: PretrainedTokenizer, table: Table, columns: Sequence[str]) -> None:
+        if tokenizer.is_language_last:
+            raise SettingsError(
+                "This model's targets end with their language's token, and have no prompt. Set data.prompt=null."
+            )
+        known = tokenizer.language_ids
+        stated = list(filter(table.has, ["target_language"]))
+        for rows, _ in distinct_rows(table, [*columns, *stated], range(len(table))):
             for index in sorted(rows):
-                values = values_of(table, columns, index)
-                if not control.issuperset(self.encode(values)):
+                ids = self.encode(values_of(table, columns, index))
+                language = "".join(values_of(table, stated, index))
+                # A row that has the model's own code needs that token. For any other, the prompt chooses.
+                allowed = [known[language]] if language in known else known.values()
+                if len(ids) != 1 or ids[0] not in allowed:
                     raise ManifestError(
-                        f"{table.describe(index)}: data.prompt does not make its language {values[0][:80]!r} one of "
-                        "the tokenizer's language tokens. Use the model's own codes, such as fra_Latn for NLLB."
+                        f"{table.describe(index)}: data.prompt is not the token of its language {language[:80]!r}. "
+                        f"Set data.prompt=null, and make target_language one of the model's codes: {name_some(known)}."
                     )
 
     def _hint(self, token: str) -> str:
@@ -234,7 +286,8 @@ class PromptEncoder:
             )
         if not isinstance(tokenizer, OwnTokenizer):
             return None
-        first = self.encode(values_of(table, self.prompt.columns_in(table), 0))
+        values = values_of(table, self.prompt.columns_in(table), 0)
+        first = self.encode(values)
         start = tokenizer.decoder_start_id
         has_previous_text = self.decoder_start_id is not None
         if first[:1] == [start] and start not in (tokenizer.bos_id, tokenizer.eos_id) and not has_previous_text:
@@ -244,4 +297,12 @@ class PromptEncoder:
                 "data.prompt gives Whisper its start tokens out of order. With previous text, write "
                 "<|startofprev|> {column}<|startoftranscript|> first. With none, leave both tokens out."
             )
+        ends_in_word = self.prompt.template[-1].isalnum() and self._parts(values)[-1][0] != ""
+        if self.joins and ends_in_word and table.has("text"):
+            assert isinstance(tokenizer, PretrainedTokenizer)
+            if tokenizer.prepared(table.value("text", 0))[:1].isalnum():
+                return (
+                    f"{table.describe(0)}: the last word of its prompt would run into the first of its text. End "
+                    "data.prompt with a space, a line break or a control token."
+                )
         return None

@@ -45,7 +45,7 @@ class OwnTokenizer(ABC):
 
         Args:
             text: The text as it is written in the corpus.
-            language: The text's language, which decides the case of i in Turkish and Azerbaijani.
+            language: The text's language, which decides the case of i in Turkish, Azerbaijani and Lithuanian.
         """
         return self._steps.normalize(in_language(text, language))
 

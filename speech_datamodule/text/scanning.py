@@ -1,6 +1,6 @@
 """Scans a table's columns a block of rows at a time, so that memory does not grow with the table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,11 +8,35 @@ import pyarrow.compute as pc
 
 from speech_datamodule.manifests.blocks import BLOCK_ROWS, blocks
 from speech_datamodule.manifests.table import Table
+from speech_datamodule.text.unicode_steps import case_rules, in_language
 
 
 def text_blocks(column: pa.Array) -> Iterator[pa.Array]:
     for block in blocks(column):
         yield block.cast(pa.large_string())
+
+
+def row_texts(
+    table: Table, rows: range, select: Callable[[pa.Array], np.ndarray] | None = None
+) -> Iterator[tuple[np.ndarray, list[str]]]:
+    """Yields for each block its row numbers and their texts, which follow their language's rules for case.
+
+    `select` returns the places in a block that are wanted.
+    """
+    codes, languages = table.categories("target_language")
+    has_own_rules = any(map(case_rules, languages))
+    start = rows.start
+    for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
+        numbers = np.arange(start, start + len(block))
+        start += len(block)
+        if select:
+            places = select(block)
+            numbers = numbers[places]
+            block = block.take(places)
+        texts = block.to_pylist()
+        if has_own_rules:
+            texts = list(map(in_language, texts, (languages[code] for code in codes[numbers].tolist())))
+        yield numbers, texts
 
 
 def texts_at(column: pa.Array, rows: np.ndarray) -> Iterator[str]:

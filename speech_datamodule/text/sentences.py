@@ -15,7 +15,7 @@ from speech_datamodule.manifests.table import Table
 from speech_datamodule.sampling.mixing import Mixing, Stratum, draw_ratios
 from speech_datamodule.text.blocks import map_blocks
 from speech_datamodule.text.scanning import places_in_group, text_blocks
-from speech_datamodule.text.unicode_steps import in_language, is_turkic
+from speech_datamodule.text.unicode_steps import case_rules, in_language
 from speech_datamodule.textfile import reading
 
 # The model's bytes depend on these. With shorter samples, rare words lose pieces that the whole text gives them.
@@ -98,17 +98,16 @@ class Sentences:
         held = sum(int(characters) * balanced // lines for characters, balanced, lines in sizes if lines)
         return -(-max(_LEAST_CHARACTERS, _CHARACTERS_FOR_PIECE * vocab_size) * self.count(None) // max(held, 1))
 
-    def blocks(self) -> Iterator[tuple[pa.Array, str | None]]:
-        """Yields all the lines in blocks, each with a language whose rules for case hold for it."""
-        has_turkic_rules = np.array(list(map(is_turkic, self.languages)))
+    def blocks(self) -> Iterator[tuple[pa.Array, str]]:
+        """Yields all the lines in blocks, each with the rules for case that hold for it."""
+        names, rules = np.unique(list(map(case_rules, self.languages)), return_inverse=True)
         for source in self._sources:
             for block, codes in self._coded_blocks(source):
-                some = has_turkic_rules[codes]
-                if some.any():
-                    yield block.filter(some), "tr"
-                    block = block.filter(~some)
-                if len(block):
-                    yield block, None
+                if len(names) == 1:
+                    yield block, str(names[0])
+                    continue
+                for number in np.unique(rules[codes]):
+                    yield block.filter(rules[codes] == number), str(names[number])
 
     def chosen(self, most: int | None) -> Iterator[tuple[str, int]]:
         """Yields the lines to train on, each with its number of copies."""

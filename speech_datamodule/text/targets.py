@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from speech_datamodule.rng import Draw
+from speech_datamodule.text.pretrained import adds_language
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.tokenizer import Tokenizer
 from speech_datamodule.text.unicode_steps import in_language
@@ -24,6 +25,8 @@ class Targets:
         text = in_language(text, language)
         language = None if self.kind == "ctc" or self.tag == "none" else language
         end = [] if self.kind == "ctc" else [tokenizer.eos_id]
+        if language and adds_language(tokenizer):
+            return tokenizer.with_language(tokenizer.encode(text) + end, language)
         if not isinstance(tokenizer, Tokenizer):
             return [*(tokenizer.encode(text, language=language) if language else tokenizer.encode(text)), *end]
         if draw and self.sampling is not None:
@@ -39,4 +42,6 @@ class Targets:
         return [tokenizer.tag_id(language), *ids]
 
     def decoder_start(self, target: list[int]) -> int:
-        return target[-1] if self.tag == "append" else self.tokenizer.decoder_start_id
+        if self.tag == "append" or (adds_language(self.tokenizer) and self.tokenizer.is_language_last):
+            return target[-1]
+        return self.tokenizer.decoder_start_id

@@ -3,13 +3,20 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
 
-import numpy as np
-
-# Unicode gives Turkish and Azerbaijani their own rules for i.
+# The languages to which Unicode's SpecialCasing.txt gives rules of their own for i.
 _TURKIC = ("tr", "tur", "turkish", "az", "aze", "azj", "azerbaijani", "azeri")
+_LITHUANIAN = ("lt", "lit", "lithuanian")
+_ACCENTS = [chr(code) for code in range(0x300, 0x370)]
+_ABOVE = "".join(mark for mark in _ACCENTS if unicodedata.combining(mark) == 230)
+_NOT_ABOVE = "".join(mark for mark in _ACCENTS if unicodedata.combining(mark) not in (0, 230))
+_DOTTED_CAPITAL = re.compile(f"I([{_NOT_ABOVE}]*)\u0307")
+_DOTTED_SMALL = re.compile(f"([ijį][{_NOT_ABOVE}]*)\u0307")
+_ACCENTED_CAPITAL = re.compile(f"[IJĮ](?=[{_NOT_ABOVE}]*[{_ABOVE}])")
 _TURKIC_LOWER = str.maketrans("Iİ", "ıi")
+_LITHUANIAN_LOWER = str.maketrans({"Ì": "i\u0307\u0300", "Í": "i\u0307\u0301", "Ĩ": "i\u0307\u0303"})
+# For each set of rules, a pattern for the text whose case they may change in their own way.
+AFFECTED_TEXT = {"tr": "[Iİi]", "lt": f"[ÌÍĨ{_ABOVE}]"}
 
 # The ASCII apostrophe, the Hebrew geresh, and the Armenian apostrophe.
 _APOSTROPHES = "'׳՚"
@@ -27,37 +34,52 @@ _QUOTATION = re.compile(r"(?<!\w)[‘‚]((?:[^‘‚’]|(?<=\w)‘|’(?=\w))*
 _NEEDS_CONTEXT = re.compile("[·‧‘‚״]")
 
 
-class _TurkicText(str):
-    """Text that says which language it is in, so that this reaches the steps through any tokenizer."""
+class _TextInLanguage(str):
+    """Text that says which rules for case hold for it, so that this reaches the steps through any tokenizer."""
+
+    rules: str
 
 
 @functools.cache
-def is_turkic(language: str | None) -> bool:
-    return re.split("[-_ ]", (language or "").lower())[0] in _TURKIC
+def case_rules(language: str | None) -> str:
+    """Returns "tr", "lt", or "" for the rules of all other languages."""
+    code = re.split("[-_ ]", (language or "").lower())[0]
+    if code in _TURKIC:
+        return "tr"
+    if code in _LITHUANIAN:
+        return "lt"
+    return ""
 
 
 def in_language(text: str, language: str | None) -> str:
     """Returns the same text, in a form for which the steps follow that language's rules."""
-    return _TurkicText(text) if is_turkic(language) else text
+    rules = case_rules(language)
+    if not rules:
+        return text
+    marked = _TextInLanguage(text)
+    marked.rules = rules
+    return marked
 
 
-def in_languages(texts: list[str], codes: np.ndarray, languages: Sequence[str]) -> list[str]:
-    """Applies `in_language` to each text. `codes` gives each one's place among the languages."""
-    if not any(is_turkic(languages[code]) for code in np.unique(codes).tolist()):
-        return texts
-    return [in_language(text, languages[code]) for text, code in zip(texts, codes.tolist(), strict=True)]
-
-
-def is_in_turkic(text: str) -> bool:
-    return isinstance(text, _TurkicText)
+def rules_of(text: str) -> str:
+    return text.rules if isinstance(text, _TextInLanguage) else ""
 
 
 def turkic_lower(text: str) -> str:
-    return text.replace("I\u0307", "i").translate(_TURKIC_LOWER).lower()
+    return _DOTTED_CAPITAL.sub(r"i\1", text).translate(_TURKIC_LOWER).lower()
 
 
 def turkic_upper(text: str) -> str:
     return text.replace("i", "İ").upper()
+
+
+def lithuanian_lower(text: str) -> str:
+    """A small i or j keeps its dot under an accent."""
+    return _ACCENTED_CAPITAL.sub("\\g<0>\u0307", text).translate(_LITHUANIAN_LOWER).lower()
+
+
+def lithuanian_upper(text: str) -> str:
+    return _DOTTED_SMALL.sub(r"\1", text).upper()
 
 
 class _PunctuationToSpace(dict[int, str]):

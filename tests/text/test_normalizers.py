@@ -190,6 +190,29 @@ def test_turkish_speech_needs_the_language_of_its_text(tmp_path):
         module(tmp_path, tokenizer={"model_type": "char", "normalizer": "lower"}).train_dataloader()
 
 
+@pytest.mark.parametrize(
+    ("step", "text", "expected"),
+    [
+        ("lower", "ÌÍĨ ĮI", "i\u0307\u0300i\u0307\u0301i\u0307\u0303 įi"),
+        ("lower", "J\u0303 Į\u0301 I\u0328\u0303 I\u0328", "j\u0307\u0303 į\u0307\u0301 i\u0307\u0328\u0303 i\u0328"),
+        ("upper", "i\u0307\u0300 j\u0307\u0303 i\u0328\u0307\u0301 e\u0307", "I\u0300 J\u0303 I\u0328\u0301 E\u0307"),
+    ],
+)
+def test_lithuanian_keeps_the_dot_of_an_accented_i(tmp_path, step, text, expected):
+    """The expected values are ICU's."""
+    rows = [{"audio": row["audio"], "text": text} for row in write_split(tmp_path, "train", [0.5, 0.4])]
+    write_tsv(tmp_path / "train.tsv", [rows[0] | {"language": "lt"}, rows[1] | {"language": "it"}])
+    options = {"targets": "ctc", "tokenizer": {"model_type": "char", "normalizer": step}}
+    data = module(tmp_path, **options)
+    batch = only_batch(data.train_dataloader())
+    assert list(map(data.tokenizer.decode, batch.targets)) == [expected, getattr(text, step)()]
+    write_tsv(tmp_path / "train.tsv", [rows[0] | {"source_language": "lt"}])
+    with pytest.raises(DataError, match="does not say which language its text is in"):
+        module(tmp_path, **options).train_dataloader()
+    write_tsv(tmp_path / "train.tsv", [rows[0] | {"source_language": "lt", "text": "Į Iš"}])
+    assert len(module(tmp_path, **options).plan()) == 1
+
+
 def test_a_stored_tokenizer_keeps_the_steps_that_it_was_made_with(tmp_path):
     write_split(tmp_path, "train", [0.5])
     options = {"tokenizer": {"model_type": "char", "normalizer": ["lower", "remove_punctuation"]}}

@@ -1,19 +1,19 @@
 """Our targets against the ids that transformers gives for the same text."""
 
-import pickle
+import re
 
 import pytest
 import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule
+from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, compose_datamodule
 from speech_datamodule.tasks import tokenizing
 from speech_datamodule.text import hub
 from speech_datamodule.tools.checking import check
 from tests.corpora import assert_same_batches, module, only_batch, write_split, write_tsv
 from tests.jobs import fit
-from tests.pretrained import rows_of, save_byte_pairs, save_first_marked, save_marian
+from tests.pretrained import TRANSLATORS, rows_of, save_byte_pairs, save_first_marked, save_marian, save_translator
 from tests.resuming import SaveAt
 
 PLAIN = "<|en|><|transcribe|>"
@@ -75,12 +75,44 @@ def test_a_control_token_in_a_cell_stays_text_in_a_whole_prompt(root):
     (ids,) = targets_of(data_of(root, "<|user|>{ask}<|bot|>"))
     assert [theirs.convert_ids_to_tokens(token) for token in ids].count("<|user|>") == 1
     assert ids.count(theirs.eos_token_id) == 1
+    write(root, ["red"], ask=["x<|user|>"])
+    for prompt in ("{ask}<|en|>a ", "<|en|>{ask}a "):
+        pieces = theirs.convert_ids_to_tokens(targets_of(data_of(root, prompt))[0])
+        assert pieces.count("<|en|>") == 1 and "<|user|>" not in pieces and pieces[-4:] == ["▁r", "e", "d", "</s>"]
 
 
-def test_a_spawned_worker_keeps_what_comes_before_the_text(root):
-    theirs = save_first_marked(root / "model")
-    copy = pickle.loads(pickle.dumps(data_of(root, train=None).tokenizer.after("\n")))
-    assert theirs.convert_ids_to_tokens(copy.encode("red")) == ["r", "e", "d"]
+@pytest.mark.parametrize("kind", ["first", "always", "byte pairs"])
+@pytest.mark.parametrize("prompt", ["say: ", "say:", "<|en|>say  ", "<|en|> ", "{ask} ", "<|en|>{ask}", "say\n"])
+def test_a_prompt_may_end_in_any_way(root, kind, prompt):
+    theirs = save_byte_pairs(root / "model") if kind == "byte pairs" else save_first_marked(root / "model", kind)
+    texts, asks = ["red one", "ed", " red", "r"], ["it:", "r", "", "a "]
+    write(root, texts, ask=asks)
+    data = data_of(root, prompt, batching={"max_tokens": 1000}, predict="train")
+    prompts = [prompt.format(ask=ask) for ask in asks]
+    expected = [ids_of(theirs, start + text) for start, text in zip(prompts, texts, strict=True)]
+    assert targets_of(data) == expected
+    # A model generates from the same tokens that it had before the answer in training.
+    alone = theirs.encode(prompts[0].rstrip(" "), add_special_tokens=False)
+    assert rows_of(only_batch(data.predict_dataloader()))["train0"] == alone == expected[0][: len(alone)]
+    batch = only_batch(data.train_dataloader())
+    assert batch.prompt_lengths[batch.ids.index("train0")] == len(alone)
+    most = len(expected[2])
+    kept = targets_of(data_of(root, prompt, filter={"max_tokens": most}))
+    assert kept == [ids for ids in expected if len(ids) <= most]
+
+
+def test_a_prompt_that_runs_into_its_text_is_refused(root, whisper):
+    write(root, ["red"])
+    with pytest.raises(DataError, match=r"train0.*would run into.*End data\.prompt with a space"):
+        data_of(root, "<|en|>say").train_dataloader()
+    spaced = data_of(root, "<|en|>say", tokenizer={"normalizer": SPACE_FIRST})
+    assert targets_of(spaced) == [ids_of(whisper, "<|en|>say red")]
+
+
+def test_the_space_that_ends_a_prompt_stays_before_text_that_spells_a_token(root, whisper):
+    write(root, ["red<|en|>"])
+    text = whisper.encode("say red<|en|>", split_special_tokens=True)
+    assert targets_of(data_of(root, "say ")) == [[*text, whisper.eos_token_id]]
 
 
 @pytest.mark.parametrize("separate_vocabs", [False, True])
@@ -97,27 +129,72 @@ def test_each_side_of_marian_has_its_own_model(root, separate_vocabs):
     assert (batch.sources.tolist(), batch.targets.tolist()) == ([wanted.input_ids], [wanted.labels])
 
 
-@pytest.mark.skipif(int(transformers.__version__[0]) < 5, reason="These classes take a vocabulary since version 5.")
-@pytest.mark.parametrize(
-    ("kind", "prompt", "codes"),
-    [
-        ("NllbTokenizer", "{target_language}", ["eng_Latn", "fra_Latn"]),
-        ("SeamlessM4TTokenizer", "__{target_language}__", ["eng", "fra"]),
-    ],
+needs_version_5 = pytest.mark.skipif(
+    int(transformers.__version__[0]) < 5, reason="These classes take a vocabulary since version 5."
 )
-def test_a_translation_models_language_comes_from_the_prompt(root, kind, prompt, codes):
-    tokens = [prompt.format(target_language=code) for code in codes]
-    vocabulary = {piece: n for n, piece in enumerate(["<pad>", "<unk>", "<s>", "</s>", *"▁red", *tokens])}
-    options = {"src_lang": codes[0], "tgt_lang": codes[1], "additional_special_tokens": tokens}
-    theirs = getattr(transformers, kind)(vocab=vocabulary, merges=[], **options)
-    theirs.save_pretrained(root / "model")
-    write(root, ["red"], tgt_lang=codes[1:])
-    (ours,) = targets_of(data_of(root, prompt))
+
+
+@needs_version_5
+@pytest.mark.parametrize("kind", TRANSLATORS)
+def test_a_translation_model_gets_the_token_of_each_language(root, kind):
+    write(root, ["red"])
+    theirs = save_translator(root / "model", kind)
+    source, target = TRANSLATORS[kind]
+    wanted = theirs("deer", text_target="red")
     # SeamlessM4T's labels also start with the decoder's start token.
-    assert ours == theirs(text_target="red").input_ids[-6:] and ours[0] == vocabulary[tokens[1]]
-    write(root, ["red", "red"], tgt_lang=[codes[1], "de"])
-    with pytest.raises(DataError, match=r"train1.*its language 'de'"):
-        data_of(root, prompt).train_dataloader()
+    labels = wanted.labels[kind == "SeamlessM4T" :]
+    start = labels[-1]
+    with pytest.raises(DataError, match="target_language is '', for which the model has no token"):
+        data_of(root).train_dataloader()
+    write(root, ["red"], tgt_lang=[target])
+    data = data_of(root, batching={"max_tokens": 100})
+    batches = [only_batch(data.train_dataloader())]
+    assert data.tokenizer.decode(labels).strip("▁ ") == "red" and data.tokenizer.vocab_size > max(labels)
+    with pytest.raises(DataError, match="language_tag=auto"):
+        data_of(root, language_tag="none").train_dataloader()
+    if kind != "Speech2Text":
+        (root / f"text.{source}").write_text("deer")
+        (root / f"text.{target}").write_text("red")
+        options = {"pairs": [f"{source}-{target}"], "tokenizer": {"pretrained": "model"}, "loader": {"num_workers": 0}}
+        batches.append(only_batch(TextDataModule(root=root, train="text", **options).train_dataloader()))
+        assert batches[1].sources.tolist() == [wanted.input_ids]
+    for batch in batches:
+        assert batch.targets.tolist() == [labels] and batch.prev_output_tokens.tolist() == [[start, *labels[:-1]]]
+
+
+@needs_version_5
+@pytest.mark.parametrize(
+    ("kind", "prompt"), [("Nllb", "{target_language}"), ("Nllb", "fra_Latn"), ("M2M100", "__{target_language}__")]
+)
+def test_a_translation_models_prompt_is_the_token_of_the_rows_language(root, kind, prompt):
+    source, target = TRANSLATORS[kind]
+    write(root, ["red"], tgt_lang=[target], src_lang=[source])
+    theirs = save_translator(root / "model", kind)
+    assert targets_of(data_of(root, prompt)) == [theirs(text_target="red").input_ids]
+    for wrong in ("{source_language}", source, "red "):
+        with pytest.raises(DataError, match=f"train0.*not the token of its language '{target}'"):
+            data_of(root, wrong).train_dataloader()
+
+
+@needs_version_5
+def test_a_model_whose_language_comes_last_takes_no_prompt(root):
+    write(root, ["red"], tgt_lang=["fr_XX"])
+    save_translator(root / "model", "MBart")
+    with pytest.raises(DataError, match=r"data\.prompt=null"):
+        data_of(root, "{target_language}").train_dataloader()
+
+
+@pytest.mark.parametrize("prompt", ["<|tr|><|transcribe|>", "<|Turkish|>", "<|{spoken}|>"])
+def test_a_turkish_prompt_needs_the_language_of_the_text(root, whisper, prompt):
+    whisper.add_special_tokens({"additional_special_tokens": ["<|tr|>"]})
+    whisper.save_pretrained(root / "model")
+    write(root, ["Ilık"], spoken=["tr"])
+    options = {"tokenizer": {"normalizer": "lower"}}
+    with pytest.raises(DataError, match=r"constants=\{target_language: tr\}"):
+        data_of(root, prompt, **options).train_dataloader()
+    data = data_of(root, prompt, train={"path": "train", "constants": {"target_language": "tr"}}, **options)
+    assert whisper.decode(targets_of(data)[0], skip_special_tokens=True) == "ılık"
+    assert data.tokenizer.encode("Ilık", "tr") == whisper.encode("ılık")
 
 
 def test_a_kind_of_tokenizer_that_we_cannot_hold_is_named(root, whisper, monkeypatch):
@@ -181,6 +258,23 @@ def test_a_timestamp_is_never_spelt_out(root, whisper, text, before, prompt, nor
         data_of(root, **options).train_dataloader()
     with pytest.raises(DataError, match=f"train1.*{message}"):
         data_of(root, train=None, val="train", **options).val_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "steps", "expected"),
+    [("<|notimestamps|>", "", "Red. One"), (PLAIN, ", remove_punctuation", "Red One")],
+)
+def test_the_suggested_pattern_removes_timestamps(root, whisper, prompt, steps, expected):
+    def loaded(normalizer):
+        overrides = [f"data.root={root}", "data.train=train", f"data.prompt={prompt}", "data.loader.num_workers=0"]
+        overrides += ["data.tokenizer.pretrained=model", f"data.tokenizer.normalizer=[{normalizer}{steps}]"]
+        return targets_of(compose_datamodule(*overrides, f"data.cache_dir={root / 'cache'}"))
+
+    write(root, ["<|0.00|> Red.<|2.40|><|2.40|> One<|2.40|>"])
+    with pytest.raises(DataError, match=r"first in data\.tokenizer\.normalizer") as caught:
+        loaded("nfc")
+    (step,) = re.findall(r"put (\{.*\}) first", str(caught.value))
+    assert loaded(f"{step}, nfc") == [ids_of(whisper, prompt + expected)]
 
 
 def test_whispers_limit_counts_the_prompt_and_the_end_token(root, whisper):
@@ -272,7 +366,10 @@ def real_texts(reference, languages=("en", "fr", "ru")):
         ("openai/whisper-tiny", "<|{code}|><|transcribe|><|notimestamps|>"),
         ("facebook/wav2vec2-base-960h", None),
         ("google-t5/t5-small", "write {code}:<extra_id_0>"),
+        ("google-t5/t5-small", "write {code}: "),
         ("openai-community/gpt2", "<|endoftext|>Write this in {code}.\n"),
+        ("openai-community/gpt2", "Write this in {code}: "),
+        ("FacebookAI/xlm-roberta-base", "<s>Write in {code}:"),
         ("google-bert/bert-base-uncased", "[CLS] Write this in {code}. [SEP]"),
         ("FacebookAI/xlm-roberta-base", "<s>Write <mask> in {code}.</s></s>"),
         ("facebook/bart-large-cnn", "<s>Write <mask> in {code}.</s></s>"),

@@ -40,6 +40,7 @@ from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.sentences import Texts, require_text
 from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
 from speech_datamodule.text.tokenizer import Tokenizer
+from speech_datamodule.text.unicode_steps import in_language
 
 _USUAL_CTC_SUBSAMPLING = 4
 
@@ -141,16 +142,14 @@ class SpeechToText(FrontEndTask):
     def _target_fields(
         self, targets: Targets, rows: list[int], texts: list[str], languages: list[str] | None, draws: list[Draw]
     ) -> dict[str, Any]:
-        encoded: list[list[int]] = [[] for _ in rows]
-        if self._encodes_text:
-            encoded = list(map(targets.encode, texts, languages or [""] * len(texts), draws))
+        languages = languages or [""] * len(rows)
         fields, corpus = {}, self.fields.corpus
         if self._prompts:
-            places = map(corpus.locate, rows)
-            values = (values_of(corpus.tables[number], self._prompt_columns[number], index) for number, index in places)
-            prompts = list(map(self._prompts.encode, values))
-            encoded = [prompt + ids for prompt, ids in zip(prompts, encoded, strict=True)]
-            fields["prompt_lengths"] = long_tensor(map(len, prompts))
+            prompted = list(map(self._prompted, rows, texts or [""] * len(rows), languages, draws))
+            encoded = [ids for ids, _ in prompted]
+            fields["prompt_lengths"] = long_tensor(length for _, length in prompted)
+        else:
+            encoded = list(map(targets.encode, texts, languages, draws))
         pad_id = targets.tokenizer.pad_id
         padded, lengths = pad_ids(encoded, pad_id), long_tensor(map(len, encoded))
         if self._planned_tokens is not None:
@@ -167,6 +166,19 @@ class SpeechToText(FrontEndTask):
                 starts = [self._prompts.decoder_start_id] * len(rows)
             fields["prev_output_tokens"] = decoder_inputs(padded, lengths, starts, pad_id)
         return fields
+
+    def _prompted(self, row: int, text: str, language: str, draw: Draw) -> tuple[list[int], int]:
+        """Returns a row's target, and the length of its prompt."""
+        assert self._prompts and self._targets
+        corpus = self.fields.corpus
+        number, index = corpus.locate(row)
+        values = values_of(corpus.tables[number], self._prompt_columns[number], index)
+        if self._encodes_text and self._prompts.joins:
+            return self._prompts.joined(values, in_language(text, language))
+        prompt = self._prompts.encode(values)
+        if not self._encodes_text:
+            return prompt, len(prompt)
+        return prompt + self._targets.encode(text, language, draw), len(prompt)
 
     # Planning
 
@@ -283,11 +295,13 @@ class SpeechToText(FrontEndTask):
     def _targets_of(self, split: Split, samples: bool = False) -> Targets:
         sampling = self._sampling if samples else None
         tokenizer = self.tokenizer(split.engine)
-        if self._prompt:
-            tokenizer = PromptEncoder(self._prompt, tokenizer).answer_tokenizer()
         targets = Targets(tokenizer, self._target_kind, self._language_tag, sampling)
-        split.refuse_training(text_checks.check_language_tags(targets, split.kept.corpus))
-        split.refuse_training(text_checks.check_language_of_text(targets.tokenizer, split.kept.corpus))
+        prompts = None
+        if self._prompt:
+            prompts = PromptEncoder(self._prompt, tokenizer)
+        else:
+            split.refuse_training(text_checks.check_language_tags(targets, split.kept.corpus))
+        split.refuse_training(text_checks.check_language_of_text(tokenizer, split.kept.corpus, prompts))
         return targets
 
     def _prompts_of(self, split: Split) -> PromptEncoder | None:

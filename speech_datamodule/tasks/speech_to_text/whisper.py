@@ -11,8 +11,7 @@ from speech_datamodule.tasks.counting import as_columns, counted
 from speech_datamodule.tasks.tokenizing import users_code
 from speech_datamodule.text.pretrained import TIMESTAMP_SHAPE, PretrainedTokenizer
 from speech_datamodule.text.prompts import PromptEncoder, values_of
-from speech_datamodule.text.scanning import distinct_rows, text_blocks
-from speech_datamodule.text.unicode_steps import in_languages
+from speech_datamodule.text.scanning import distinct_rows, row_texts
 
 _NO_TIMESTAMPS = "<|notimestamps|>"
 _REMOVAL = r"""put {pattern: '^(<\|[0-9.]+\|>)+ *|<\|[0-9.]+\|>', replacement: ''} first in data.tokenizer.normalizer"""
@@ -78,20 +77,24 @@ class WhisperRules:
             counts[:, 0], counts[:, 1], is_denied = self._of_prompts(self.prompts, table, rows)
         if not self.reads_text or not table.has("text"):
             return counts
-        codes, languages = table.categories("target_language")
-        place = 0
-        for block in text_blocks(table.columns["text"][rows.start : rows.stop]):
-            own_codes = codes[rows.start + place : rows.start + place + len(block)]
-            room = (self.limit or np.inf) - counts[place : place + len(block), 0]
-            for text, most in zip(in_languages(block.to_pylist(), own_codes, languages), room.tolist(), strict=True):
+        limit = self.limit or np.inf
+        for numbers, texts in row_texts(table, rows):
+            room = limit - counts[numbers - rows.start, 0]
+            for row, text, most in zip(numbers.tolist(), texts, room.tolist(), strict=True):
+                place = row - rows.start
                 prepared = self.tokenizer.prepared(text)
                 if "<|" in text or "<|" in prepared:
                     counts[place, 1] = counts[place, 1] or self._problem(text, prepared, is_denied[place])
                 # A token has at least one byte, so most rows need no encoding. A space and the end token may be added.
                 if len(prepared.encode()) + 2 > most:
-                    counts[place, 0] += len(self.tokenizer.encode_as_written(prepared)) + 1
-                place += 1
+                    counts[place, 0] = self._length(table, row, text)
         return counts
+
+    def _length(self, table: Table, row: int, text: str) -> int:
+        if not self.prompts:
+            return len(self.tokenizer.encode(text)) + 1
+        values = values_of(table, self.prompts.prompt.columns_in(table), row)
+        return len(self.prompts.joined(values, text)[0])
 
     def _of_prompts(self, prompts: PromptEncoder, table: Table, rows: range) -> np.ndarray:
         """Returns each prompt's length, its problem, and whether it says that there are no timestamps."""

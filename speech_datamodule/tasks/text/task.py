@@ -1,6 +1,6 @@
 """The task that serves binarized text, alone or in pairs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from speech_datamodule.engine.tool_support import Preview
 from speech_datamodule.errors import RowError
 from speech_datamodule.loading.batch import Usage
 from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
-from speech_datamodule.manifests.table import Table
+from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.rng import Draw
 from speech_datamodule.sampling.batching import Caps
 from speech_datamodule.sampling.plans import Evaluation, Training
@@ -23,6 +23,7 @@ from speech_datamodule.tasks.text.batch import TextBatch
 from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
 from speech_datamodule.tasks.text.table import TextTable
 from speech_datamodule.text.coverage import Coverage, coverage_table
+from speech_datamodule.text.pretrained import adds_language
 from speech_datamodule.text.targets import TagPlace, Targets
 
 
@@ -31,6 +32,22 @@ class TextItem(NamedTuple):
     source: np.ndarray | None
     target: np.ndarray
     alignments: np.ndarray | None
+
+
+class _Tags(NamedTuple):
+    """The language tokens that go before and after each text on one side of a table."""
+
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.after)
+
+    def around(self, ids: np.ndarray) -> np.ndarray:
+        if not self.length:
+            return ids
+        return np.concatenate([np.array(self.before, np.int64), ids, np.array(self.after, np.int64)])
 
 
 def _has_id_outside(ids: np.ndarray, vocab_size: int) -> bool:
@@ -63,23 +80,25 @@ class TextTask(BuiltInTask):
                     f"{table.origins[side]} has an id outside the vocabulary of {tokenizer.vocab_size}. "
                     "Use the dictionary that it was binarized with."
                 )
-        tag, pairs = self._tags[number], ids.get("alignments")
+        tags, pairs = self._tags[number], ids.get("alignments")
         if pairs is not None:
             if len(pairs) % 2 or (pairs.reshape(-1, 2) >= (len(ids["source"]), len(ids["target"]))).any():
                 raise RowError(
                     f"{table.origins['alignments']} aligns a position past a sentence's end. Make the alignments from "
                     "the same tokens as the text."
                 )
-            pairs = pairs.reshape(-1, 2) + np.array([0, len(tag)])
-        return TextItem(
-            row.number, ids.get("source"), np.concatenate([tag, ids["target"]]) if tag else ids["target"], pairs
-        )
+            pairs = pairs.reshape(-1, 2) + np.array([len(tags["source"].before), len(tags["target"].before)])
+        source = tags["source"].around(ids["source"]) if "source" in ids else None
+        return TextItem(row.number, source, tags["target"].around(ids["target"]), pairs)
 
     def collate(self, items: list[TextItem]) -> TextBatch:
         items.sort(key=lambda item: -len(item.target if item.source is None else item.source))
         rows, targets = [item.row for item in items], [item.target for item in items]
         tokenizer = self._tokenizers["target"]
         padded, lengths = pad_ids(targets, tokenizer.pad_id, self._multiple), long_tensor(map(len, targets))
+        starts: Any = tokenizer.decoder_start_id
+        if adds_language(tokenizer) and tokenizer.is_language_last:
+            starts = [int(target[-1]) for target in targets]
         fields: dict[str, Any] = {}
         if sources := [item.source for item in items if item.source is not None]:
             fields["sources"] = pad_ids(sources, self._tokenizers["source"].pad_id, self._multiple)
@@ -95,7 +114,7 @@ class TextTask(BuiltInTask):
             **fields,
             targets=padded,
             target_lengths=lengths,
-            prev_output_tokens=decoder_inputs(padded, lengths, tokenizer.decoder_start_id, tokenizer.pad_id),
+            prev_output_tokens=decoder_inputs(padded, lengths, starts, tokenizer.pad_id),
             source_languages=self.fields.column("source_language", rows),
             target_languages=self.fields.column("target_language", rows),
         )
@@ -116,12 +135,10 @@ class TextTask(BuiltInTask):
 
     def _measure(self, split: Split) -> Measured:
         parts, batching = [], split.engine.run.batching
-        for table, tag in zip(split.corpus.tables, self._tags_of(split), strict=True):
+        for table, tags in zip(split.corpus.tables, self._tags_of(split), strict=True):
             assert isinstance(table, TextTable)
-            target = table.sides["target"]
-            parts.append(
-                np.maximum(target.lengths.astype(np.int64) + len(tag), table.sides.get("source", target).lengths)
-            )
+            sides = [side for side in tags if side in table.sides]
+            parts.append(np.max([table.sides[side].lengths.astype(np.int64) + tags[side].length for side in sides], 0))
         lengths, cap = np.concatenate(parts), batching.max_tokens
         costs = batching.padded_lengths(lengths, 1)
         return Measured(
@@ -134,13 +151,24 @@ class TextTask(BuiltInTask):
             unit_length=1e6,
         )
 
-    def _tags_of(self, split: Split) -> list[list[int]]:
-        """Returns for each table the ids that its targets start with: a language tag, or nothing."""
-        tokenizer = TextReader.of(split.engine).tokenizer("tokenizer")
-        targets = Targets(tokenizer, "seq2seq", self._language_tag)
+    def _tags_of(self, split: Split) -> list[dict[str, _Tags]]:
+        """Returns the tags of each table, by side. Only a pretrained translation model has any on the source side."""
+        reader = TextReader.of(split.engine)
+        targets = Targets(reader.tokenizer("tokenizer"), "seq2seq", self._language_tag)
         split.refuse_training(text_checks.check_language_tags(targets, split.corpus))
-        plain = len(tokenizer.encode("")) + 1
-        return [targets.encode("", table.value("target_language", 0))[:-plain] for table in split.corpus.tables]
+        plain = len(targets.tokenizer.encode("")) + 1
+        found = []
+        for table in split.corpus.tables:
+            assert isinstance(table, TextTable)
+            tags = {"source": _Tags(), "target": _Tags(targets.encode("", table.value("target_language", 0))[:-plain])}
+            for side, name in (("source", "source_tokenizer"), ("target", "tokenizer")):
+                tokenizer = reader.tokenizer(name)
+                if side in table.sides and adds_language(tokenizer):
+                    text_checks.require_model_languages(tokenizer, Corpus([table]), f"{side}_language")
+                    tag = [tokenizer.language_ids[table.value(f"{side}_language", 0)]]
+                    tags[side] = _Tags(after=tag) if tokenizer.is_language_last else _Tags(before=tag)
+            found.append(tags)
+        return found
 
     # Assets and tools
 
