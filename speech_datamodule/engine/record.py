@@ -7,7 +7,6 @@ import numpy as np
 from speech_datamodule.engine.engine import Engine
 from speech_datamodule.features.normalize import FAIRSEQ_EPSILON
 from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.reporting import name_some
 from speech_datamodule.resume.checkpoint import describe
 from speech_datamodule.resume.counts import pack_counts
 from speech_datamodule.resume.fingerprint import (
@@ -19,7 +18,6 @@ from speech_datamodule.resume.fingerprint import (
 )
 from speech_datamodule.resume.own_settings import own_settings
 from speech_datamodule.sampling.training import PLAN_VERSION
-from speech_datamodule.text.coverage import MOST_UNKNOWN_SHARE
 
 # These settings change where and how the work is done, but not its result. allow_commands is here because a checkpoint
 # must never turn it on.
@@ -84,22 +82,6 @@ class Record:
             self._use_plan_version(PLAN_VERSION)
         self._engine.resumes_unchanged = not changes
         return changes
-
-    def warn_of_unknown_tokens(self, saved: dict[str, Any]) -> None:
-        """Warns if the tokenizer cannot encode the text of a manifest that the checkpoint did not train on."""
-        engine, now = self._engine, self.fingerprint("train")["data"]
-        known = [table["columns"] for table in saved["data"]]
-        for table, own in zip(engine.reader.tables("train"), now, strict=True):
-            if own["columns"] in known:
-                continue
-            for name, coverage in engine.task.sampled_coverage(engine.first_split(), table).items():
-                if coverage.unknown_rate > MOST_UNKNOWN_SHARE:
-                    words = name_some(word for word, _ in coverage.lost.most_common())
-                    self._store.tell(
-                        f"The checkpoint's tokenizer cannot spell the text of {name}: {coverage.unknown_rate:.1%} of "
-                        f"its tokens are unknown, as in {words}. The model cannot learn such words. If they matter, "
-                        "start a new run with a tokenizer that has seen them."
-                    )
 
     def _excluded(self) -> list[str] | None:
         """Returns which rows are excluded. `replay` needs this, since the file that lists them may be edited."""

@@ -32,10 +32,12 @@ class ToolSupport:
 
     def tokenizer_coverage(self, split: Split) -> dict[str, Coverage]:
         """For `inspect`."""
-        return {}
+        reader = split.engine.reader
+        found = (self.sampled_coverage(split, table) for role in reader.splits for table in reader.tables(role))
+        return {name: coverage for of_table in found for name, coverage in of_table.items()}
 
     def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
-        """For a resume with a new manifest. It samples only a few rows, so that training starts soon."""
+        """How well the tokenizer covers one table's text, by language."""
         return {}
 
     def costliest_settings(self) -> dict[str, Any]:

@@ -22,7 +22,13 @@ from speech_datamodule.frontend.device_inputs import DeviceInputs
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.frontend.speaker_statistics import SpeakerStatistics
 from speech_datamodule.frontend.statistics import corpus_statistics, read_statistics
-from speech_datamodule.frontend.stored import maker_refusal, probed_widths, stored_features_refusal
+from speech_datamodule.frontend.stored import (
+    audio_refusal,
+    maker_refusal,
+    model_maker,
+    probed_widths,
+    stored_features_refusal,
+)
 from speech_datamodule.manifests.splits import short_name
 from speech_datamodule.manifests.table import Corpus, Table
 from speech_datamodule.options import checked
@@ -104,6 +110,8 @@ class FrontEnd:
             raise SettingsError(
                 "Normalising by speaker needs all of a speaker's rows. Use data.predict with a manifest."
             )
+        if refusal := audio_refusal(self._reader):
+            raise SettingsError(refusal)
         width = self._extracted_width()
         if not isinstance(self.features, Waveform) and width != self.features.feature_size:
             raise SettingsError(
@@ -126,6 +134,7 @@ class FrontEnd:
 
     def make_assets(self) -> None:
         self._extracted_width()
+        model_maker(self._reader)
         self._global_statistics(self._all_steps())
 
     def inputs(self, corpus: Corpus, *, is_training: bool) -> SpeechInputs:
@@ -140,10 +149,12 @@ class FrontEnd:
                 )
         by_speaker = any(_normalizers(pipeline.steps, "speaker") for pipeline in pipelines)
         stored_refusals = {}
+        from_audio = None
         most_seconds = None
         if self._store.input_version > 1:
             refusals = (maker_refusal(self._reader, table) for table in corpus.tables)
             stored_refusals = {number: refusal for number, refusal in enumerate(refusals) if refusal}
+            from_audio = audio_refusal(self._reader)
             most_seconds = self.most_seconds
         return (DeviceInputs if self.is_on_device else SpeechInputs)(
             rows=self._reader.rows(corpus),
@@ -153,6 +164,7 @@ class FrontEnd:
             speaker_statistics=self._speaker_statistics(corpus, is_training) if by_speaker else None,
             augmenter=self.augmenter() if is_training else None,
             stored_refusals=stored_refusals,
+            audio_refusal=from_audio,
             most_seconds=most_seconds,
         )
 

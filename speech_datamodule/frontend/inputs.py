@@ -54,6 +54,7 @@ class SpeechInputs:
     augmenter: Augmenter | None = None
     # By the number of a table, why any stored features in it may not be served.
     stored_refusals: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    audio_refusal: str | None = None
     most_seconds: float | None = None
 
     @property
@@ -76,6 +77,8 @@ class SpeechInputs:
         """Augments a row's signal, cuts the result to `most_samples`, and checks that it can join a batch."""
         speaker = self.speaker(row)
         signal = self.augmenter(signal, draw)[:most_samples] if self.augmenter else signal
+        if signal.ndim == 1 and self.audio_refusal:
+            raise SettingsError(f"{self.rows.corpus.describe(row)} is audio. {self.audio_refusal}")
         if signal.ndim == 2 and self.stored_refusals:
             refusal = self.stored_refusals.get(self.rows.corpus.locate(row)[0])
             if refusal:

@@ -23,19 +23,54 @@ def probed_widths(reader: SpeechReader, table: Table) -> list[int]:
     return reader.store.once(("widths", table.cached.name), probe)
 
 
-def maker_refusal(reader: SpeechReader, table: Table) -> str | None:
-    """Returns why stored features in this table may not be served, should it have any."""
-    wanted = extractor_name(reader.extractor)
+def _makers_of(table: Table) -> set[str]:
     makers = {table.facts.features_from}
     if column := table.column_for(MAKER_COLUMN):
         makers = set(map(str, table.categories(column)[1]))
-    makers.discard("")
+    return makers - {""}
+
+
+def model_maker(reader: SpeechReader) -> str:
+    """Returns the name of the extractor whose features the model takes.
+
+    `fbank` also serves Lhotse's stored features, which are on another scale. The first manifest says which it is.
+    """
+
+    def of_first_table() -> str:
+        if not any(reader.splits.values()):
+            return "fbank"
+        table = reader.first_corpus().tables[0]
+        if _makers_of(table) == {"lhotse"} and any(probed_widths(reader, table)):
+            return "lhotse"
+        return "fbank"
+
+    name = extractor_name(reader.extractor)
+    if name != "fbank":
+        return name
+    return reader.store.asset("feature maker", of_first_table)
+
+
+def audio_refusal(reader: SpeechReader) -> str | None:
+    """Returns why data.features may not be computed from audio."""
+    if model_maker(reader) == extractor_name(reader.extractor):
+        return None
+    return (
+        "The model takes Lhotse's stored features, but data.features would compute Kaldi's from audio, which are on "
+        "another scale. Choose data/features=lhotse. For a model that is already trained, make the DataModule with "
+        "that, and call its use_checkpoint."
+    )
+
+
+def maker_refusal(reader: SpeechReader, table: Table) -> str | None:
+    """Returns why stored features in this table may not be served, should it have any."""
+    wanted = model_maker(reader)
+    makers = _makers_of(table)
     # The default extractor stands for any filterbank of Kaldi's kind, since those say nothing of their maker.
-    if makers == {wanted} or (wanted == "fbank" and makers <= {"fbank", "lhotse"}):
+    if makers == {wanted} or (wanted == "fbank" and not makers):
         return None
     if makers:
         return (
-            f"{table.manifest} has stored features from {name_some(sorted(makers))}, but data.features is {wanted!r}. "
+            f"{table.manifest} has stored features from {name_some(sorted(makers))}, but the model takes {wanted!r}. "
             "Choose the extractor that made them, or give a manifest of the audio."
         )
     source = reader.sources.get(table.key)
@@ -53,6 +88,9 @@ def stored_features_refusal(reader: SpeechReader, table: Table) -> str | None:
     extractor = reader.extractor
     if isinstance(extractor, Waveform):
         return None
+    from_audio = audio_refusal(reader)
+    if from_audio and 0 in probed_widths(reader, table):
+        return f"{table.manifest} has audio. {from_audio}"
     other_maker = maker_refusal(reader, table)
     # A checkpoint spells out every option, and holds the width that each row is then checked against.
     takes_any_width = reader.store.are_assets_restored or (type(extractor) is Fbank and not extractor.states_width)

@@ -211,8 +211,6 @@ class BaseDataModule(ConfiguredDataModule):
         # Last, since making the builder can add a refusal.
         if not self._tracker.unchecked_state:
             self._engine.require_sound_plan()
-            if self._engine.store.restored_training and not self._engine.resumes_unchanged:
-                self._record.warn_of_unknown_tokens(self._engine.store.restored_training)
             # The first validation may be hours away.
             for corpus in self._engine.evaluation_sets("val") if self._tracker.is_fitting else ():
                 self._engine.require_sound_evaluation(corpus)

@@ -164,7 +164,6 @@ class Tracker:
             position = Position(position.next_whole_epoch)
         if changes:
             self._history.past_periods.append(period_of(state))
-            self._record.warn_of_unknown_tokens(state["fingerprint"])
         self._has_unused_position = bool(position.epoch or position.has_begun)
         if self.is_fitting:
             self._resume(position, saved)

@@ -18,8 +18,8 @@ from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import Tokenizer
 from speech_datamodule.text.unicode_steps import AFFECTED_TEXT, case_rules, in_language
 
-# Coverage is measured on at most this many lines: for a report, and at a resume.
-MOST_LINES, SAMPLED_LINES = 100_000, 2000
+# Coverage is measured on at most this many lines.
+MOST_LINES = 100_000
 
 
 def table_coverage(table: Table, tokenizer: TokenizerLike, most: int = MOST_LINES) -> dict[str, Coverage]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.engine.split import Split
 from speech_datamodule.manifests.table import Table
 from speech_datamodule.reporting import name_some
-from speech_datamodule.run_settings import Loader
 from speech_datamodule.storage.indexed import IndexedSequences
 from speech_datamodule.tasks.counting import counted
 from speech_datamodule.tasks.tokenizing import TokenizerSource, users_code
@@ -50,6 +49,8 @@ class UnknownRows:
     tokenizer: TokenizerLike
     rows: np.ndarray
     texts: Callable[[np.ndarray], Iterable[str]]
+    # A checkpoint's tokenizer keeps its own normalizer.
+    is_restored: bool
 
     def findings(self) -> Iterator[tuple[bool, str]]:
         """Yields for each language that has such rows whether they are too many, and a description."""
@@ -79,6 +80,8 @@ class UnknownRows:
         causes = f"It lacks {name_some(characters or words or texts)}."
         if characters:
             causes = f"It lacks {name_some(characters)}, as in {name_some(words)}."
+        if self.is_restored:
+            return f"{causes} The tokenizer is the checkpoint's. Correct the text, or start a run with a new tokenizer."
         for names in _REMEDIES:
             steps = TokenizerOptions(normalizer=names).steps
             if not any(is_unknown(steps.normalize(in_language(text, language))) for text in texts):
@@ -86,23 +89,34 @@ class UnknownRows:
         return f"{causes} Correct the text, or replace those in the tokenizer's normalizer."
 
 
-def is_counted(source: TokenizerSource, tokenizer: Callable[[], TokenizerLike], reader: Reader) -> bool:
-    """Whether to look for unknown tokens. A tokenizer that is trained on the corpus has all that the user wanted."""
+def is_counted(table: Table, source: TokenizerSource, tokenizer: Callable[[], TokenizerLike], reader: Reader) -> bool:
+    """Whether to look for unknown tokens. A tokenizer that was trained on the text has all that the user wanted."""
     is_trained = isinstance(source, TokenizerOptions) and source.trains
-    is_asked_for = reader.run.filter.unknown_tokens == "drop"
-    # from_checkpoint may bring a pretrained tokenizer that its settings do not name.
-    if is_trained and not is_asked_for and not reader.store.are_assets_restored:
+    is_wanted = not is_trained or reader.run.filter.unknown_tokens == "drop"
+    if not is_wanted and not reader.store.are_assets_restored:
         return False
+    # from_checkpoint may bring a pretrained tokenizer that its settings do not name.
     made = tokenizer()
     if isinstance(made, PretrainedTokenizer):
         # One of bytes has no unknown token, and its end token stands in.
         return made.unk_id != made.eos_id
-    return is_asked_for or not is_trained
+    return is_wanted or table.name in reader.store.once("new texts", lambda: _new_texts(reader))
 
 
-def in_table(
-    table: Table, tokenizer: TokenizerLike, asset: dict[str, Any], cache: Cache, loader: Loader
-) -> UnknownRows:
+def _new_texts(reader: Reader) -> set[str]:
+    """Returns the names of the training tables whose text the checkpoint's run did not have."""
+
+    def text_of(digests: Mapping[str, str | None]) -> list[str | None]:
+        return [digests.get(name) for name in ("text", "source", "target")]
+
+    saved = reader.store.restored_training or {"data": []}
+    known = [text_of(table["columns"]) for table in saved["data"]]
+    return {table.name for table in reader.tables("train") if text_of(table.content_digests()) not in known}
+
+
+def in_table(table: Table, tokenizer: TokenizerLike, asset: dict[str, Any], reader: Reader) -> UnknownRows:
+    cache, loader = reader.store.cache, reader.run.loader
+
     def find() -> np.ndarray:
         return counted(table, functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer)), loader, cache, None)
 
@@ -111,10 +125,13 @@ def in_table(
     else:
         rows = _cached(cache, [table.cached.name, digest(asset), fingerprint(tokenizer)], find)
     texts = functools.partial(texts_at, table.columns["text"])
-    return UnknownRows(table=table, origin=table.manifest, tokenizer=tokenizer, rows=rows, texts=texts)
+    is_restored = reader.store.are_assets_restored
+    return UnknownRows(
+        table=table, origin=table.manifest, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored
+    )
 
 
-def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: TokenizerLike, cache: Cache) -> UnknownRows:
+def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: TokenizerLike, reader: Reader) -> UnknownRows:
     """`ids` is the cached result of binarizing the file."""
 
     def find() -> np.ndarray:
@@ -123,9 +140,10 @@ def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: Tokenize
         written = np.fromiter(map(_written_unknowns, _lines_at(path, rows)), np.int32, len(rows))
         return rows[counts[rows] > written]
 
-    rows = _cached(cache, ids.data.name, find)
+    rows = _cached(reader.store.cache, ids.data.name, find)
     texts = functools.partial(_lines_at, path)
-    return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts)
+    is_restored = reader.store.are_assets_restored
+    return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored)
 
 
 def training_rules(split: Split, found: Sequence[UnknownRows]) -> dict[str, np.ndarray]:

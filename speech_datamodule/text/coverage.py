@@ -7,9 +7,6 @@ from collections.abc import Iterable, Mapping
 from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.text.protocol import TokenizerLike
 
-# A tokenizer leaves a few rare characters of its own training text unknown.
-MOST_UNKNOWN_SHARE = 0.005
-
 
 @dataclasses.dataclass(frozen=True)
 class Coverage:

@@ -118,8 +118,8 @@ def test_the_code_on_choosing_rows_runs(tmp_path):
 
 def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys, caplog):
     """Each `train` takes a few more steps of one epoch."""
-    for name, count, text in (("train", 60, "red"), ("dev", 2, "red"), ("more", 9, "жёлтый")):
-        write_split(tmp_path / "corpus", name, [0.5] * count, same_audio=True, texts=[text] * count)
+    for name, texts in (("train", ["red"] * 60), ("dev", ["red"] * 2), ("more", ["red"] * 8 + ["жёлтый"])):
+        write_split(tmp_path / "corpus", name, [0.5] * len(texts), same_audio=True, texts=texts)
     monkeypatch.chdir(tmp_path)
     page, logs = (CHECKOUT / "docs/long-runs.md").read_text(), []
     small = ["data.tokenizer.model_type=char", "data.batching.max_rows=3", "data.loader.num_workers=0", "model.width=8"]
@@ -135,7 +135,7 @@ def test_the_steps_on_steering_a_run_work(tmp_path, monkeypatch, capsys, caplog)
         main()
         logs.append(capsys.readouterr().out + caplog.text)
     assert "Step 2 took 3 rows" in logs[1] and "Epoch 0 goes on" in logs[2] and "9 draws" in logs[2]
-    assert "max_seconds was 200.0 and is 100.0" in logs[3] and "cannot spell the text of more" in logs[4]
+    assert "max_seconds was 200.0 and is 100.0" in logs[3] and "more.tsv: 1 of 9 rows" in logs[4]
     assert "Training mix from epoch 10" in logs[5]
 
     saver = ModelCheckpoint("runs/checkpoints", save_last=True, enable_version_counter=False)

@@ -6,7 +6,7 @@ import pytest
 import soundfile
 import torch
 
-from speech_datamodule import DataError, Fbank, NemoLogMel, Source, WhisperLogMel
+from speech_datamodule import DataError, Fbank, NemoLogMel, Source, SpeechToTextDataModule, WhisperLogMel
 from speech_datamodule.tools.packing import pack
 from tests.corpora import module, noise, only_batch, write_split, write_tsv
 from tests.features.test_other_models import as_released, whispers
@@ -94,13 +94,44 @@ def test_a_pack_says_what_made_its_features(root):
         served(root, copied, features="nemo")
 
 
-def test_lhotses_cuts_say_what_made_their_features(root):
+@pytest.fixture
+def cut(root):
     cut = lhotse.Recording.from_file(root / "a.wav").to_cut()
     cut.supervisions = [lhotse.SupervisionSegment("a", "a", 0, 0.2, text="red")]
     with lhotse.NumpyFilesWriter(root / "feats") as storage:
         cut = cut.compute_and_store_features(lhotse.Fbank(), storage)
     lhotse.CutSet([cut]).to_file(root / "cuts.jsonl")
+    lhotse.CutSet([cut.drop_recording()]).to_file(root / "stored.jsonl")
+    return cut
+
+
+def test_lhotses_cuts_say_what_made_their_features(root, cut):
     options = {"manifest": {"lhotse_source": "features"}}
     np.testing.assert_array_equal(served(root, "cuts.jsonl", features="lhotse", **options), cut.load_features())
     with pytest.raises(DataError, match="stored features from 'lhotse'"):
         served(root, "cuts.jsonl", features="whisper", **options)
+
+
+def test_lhotses_features_are_not_mixed_with_kaldis(root, cut):
+    np.testing.assert_array_equal(served(root, "stored.jsonl"), cut.load_features())
+    for splits, message in (
+        (["stored.jsonl", "audio"], r"audio\.tsv has audio.*data/features=lhotse"),
+        (["stored.jsonl", "train"], "nothing shows that 'lhotse' made them"),
+        (["audio", "stored.jsonl"], "stored features from 'lhotse', but the model takes 'fbank'"),
+    ):
+        with pytest.raises(DataError, match=message):
+            module(root, train=splits).train_dataloader()
+        with pytest.raises(DataError, match=message):
+            module(root, train=splits[0], test=splits[1]).test_dataloader()
+    assert len(only_batch(module(root, train=["stored.jsonl", "audio"], features="lhotse").train_dataloader()).ids) == 2
+
+
+def test_a_model_of_lhotses_stored_features_is_not_given_kaldis(root, cut):
+    (first := module(root, train="stored.jsonl", normalize="none")).setup("fit")
+    torch.save({"SpeechToTextDataModule": first.state_dict()}, path := root / "last.ckpt")
+    with pytest.raises(DataError, match="data/features=lhotse"):
+        SpeechToTextDataModule.from_checkpoint(path).inputs_from(noise(3200), 16000)
+    with pytest.raises(DataError, match="data/features=lhotse"):
+        SpeechToTextDataModule.from_checkpoint(path, predict=str(root / "a.wav")).predict_dataloader()
+    (remedied := module(root, train=None, features="lhotse", normalize="none")).use_checkpoint(path)
+    np.testing.assert_allclose(remedied.inputs_from(noise(3200), 16000), cut.load_features(), atol=1e-2)

@@ -181,18 +181,19 @@ def test_chunks_give_each_item_the_turns_that_it_has_left(root, chunks, each):
     assert "speakers_per_batch" not in chunks or all(set(Counter(one.speakers).values()) == {2} for one in second)
 
 
-def test_text_goes_on_and_warns_of_what_the_tokenizer_cannot_spell(tmp_path, caplog):
-    def text(train, max_tokens):
+def test_text_goes_on_unless_the_tokenizer_cannot_spell_it(tmp_path):
+    def text(train, max_tokens, **given):
         options = {"tokenizer": {"model_type": "char"}, "loader": {"num_workers": 0}, "on_change": "continue"}
         options |= {"batching": {"max_tokens": max_tokens}, "cache_dir": tmp_path / "cache"}
-        return TextDataModule(root=tmp_path, train=train, pairs="en", **options)
+        return TextDataModule(root=tmp_path, train=train, pairs="en", **options, **given)
 
     (tmp_path / "a.en").write_text("".join(f"{'ab ' * (1 + n % 4)}\n" for n in range(20)))
     (tmp_path / "b.en").write_text("да\n" * 5, encoding="utf-8")
     first, state = take(text("a", 30), count=2)
-    second, _ = take(text(["b", "a"], 20), state)
+    with pytest.raises(DataError, match=r"cannot spell the text of .*b\.en: 5 of 5 rows"):
+        take(text(["b", "a"], 20), state)
+    second, _ = take(text(["b", "a"], 20, filter={"unknown_tokens": "keep"}), state)
     assert len(ids_of(first + second)) == len(set(ids_of(first + second))) == 25
-    assert "cannot spell the text of b.en" in caplog.text
 
 
 def test_a_state_without_counts_goes_on_if_its_files_are_there(root):
@@ -234,11 +235,11 @@ class Sized(Recorder):
 
 
 def test_a_new_corpus_keeps_the_models_sizes_and_its_unknown_text_is_named(root, tmp_path, caplog):
-    def launch(train, steps):
+    def launch(train, steps, **options):
         saver = ModelCheckpoint(tmp_path / "run", save_last=True, every_n_train_steps=2, enable_version_counter=False)
         runner, datamodule = (
             trainer(max_steps=steps, enable_checkpointing=True, callbacks=[saver]),
-            data(root, train=train),
+            data(root, train=train, **options),
         )
         path = datamodule.use_checkpoint("last", runner)
         runner.fit(Sized(datamodule.vocab_size), datamodule=datamodule, ckpt_path="last")
@@ -247,10 +248,10 @@ def test_a_new_corpus_keeps_the_models_sizes_and_its_unknown_text_is_named(root,
     write_split(root, "russian", varied(9), texts=["привет мир"] * 9)
     path, size = launch("train", 4)
     assert path is None and data(root, train=["train", "russian", "more"]).vocab_size > size
-    assert launch(["train", "russian", "more"], 8) == (str(tmp_path / "run/last.ckpt"), size)
-    # Each word is the mark of its start, and one <unk>.
-    assert "cannot spell the text of russian: 50.0% of its tokens are unknown, as in 'привет'" in caplog.text
-    assert caplog.text.count("cannot spell") == 1 and "in place of" not in caplog.text
+    with pytest.raises(DataError, match=r"cannot spell the text of .*russian\.tsv: 9 of 9 rows.*'привет'"):
+        launch(["train", "russian", "more"], 8)
+    resumed = launch(["train", "russian", "more"], 8, filter={"unknown_tokens": "keep"})
+    assert resumed == (str(tmp_path / "run/last.ckpt"), size) and "in place of" not in caplog.text
     with pytest.raises(DataError, match="Only a Trainer knows"):
         data(root).use_checkpoint("last")
 

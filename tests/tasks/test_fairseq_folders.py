@@ -1,5 +1,6 @@
 import shutil
 
+import hydra
 import numpy as np
 import pytest
 import torch
@@ -44,6 +45,28 @@ def test_batches_equal_fairseqs(reference, either_arithmetic, split, config, sta
     error = np.abs(ours["src_tokens"][order].numpy() - expected["src_tokens"])
     assert error.mean() <= 1e-4 and error.max() <= (1e-2 if is_computed else 1e-4)
     assert data.feature_size == (expected["src_tokens"].shape[2] if expected["src_tokens"].ndim == 3 else 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"augment": ["speed", "specaugment"]},
+        {"augment": []},
+        {"augment": {"a": "speed"}},
+        {"normalize": {"mode": "none"}},
+    ],
+)
+def test_an_apps_config_takes_the_same_values_as_python(reference, tmp_path, options):
+    def inputs(data):
+        return data.batch_at().inputs
+
+    usual = {"root": str(reference / "prompts"), "train": "mini", "cache_dir": str(tmp_path / "cache")}
+    config = {"defaults": [{"data": "fairseq"}, "_self_"], "data": usual | options}
+    (tmp_path / "app.yaml").write_text(yaml.safe_dump(config))
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        ours = inputs(hydra.utils.instantiate(hydra.compose("app").data))
+    assert torch.equal(ours, inputs(SpeechToTextDataModule.from_fairseq(**usual, **options)))
+    assert not torch.equal(ours, inputs(SpeechToTextDataModule.from_fairseq(**usual)))
 
 
 def test_an_override_beats_the_folder_which_beats_the_default(reference):

@@ -108,11 +108,18 @@ def test_raw_text_is_counted_on_both_sides_but_a_written_unknown_is_not(root):
     assert planned(text_module(root, filter={"unknown_tokens": "drop"}, **options)) == [0, 1]
 
 
-def test_fine_tuning_warns_of_text_that_the_checkpoints_tokenizer_lacks(root, tmp_path, caplog):
-    write_texts(root, ["one"])
-    write_texts(root, ["öne"], "more")
-    (first := module(root)).setup("fit")
+def test_a_checkpoints_tokenizer_is_counted_on_all_new_text_and_on_no_other(root, tmp_path, caplog):
+    def tuned(train, **options):
+        (data := module(root, train=train, **options)).use_checkpoint(tmp_path / "last.ckpt")
+        return planned(data)
+
+    # The tokenizer is told to leave out the rarest characters, which two rows have.
+    write_texts(root, ["one two " * 20] * 8 + ["one é", "one à"])
+    write_texts(root, ["one"] * 593 + ["öne"] * 7, "more")
+    (first := module(root, tokenizer={"model_type": "char", "character_coverage": 0.98})).setup("fit")
+    assert first.tokenizer.unk_id in first.tokenizer.encode("é")
     torch.save({"SpeechToTextDataModule": first.state_dict()}, tmp_path / "last.ckpt")
-    (second := module(root, train="more")).use_checkpoint(tmp_path / "last.ckpt")
-    second.train_dataloader()
-    assert "cannot spell the text of more" in caplog.text
+    assert len(tuned("train", seed=5)) == 10 and "cannot spell" not in caplog.text
+    with pytest.raises(DataError, match=r"more\.tsv: 7 of 600 rows.*'öne'.*is the checkpoint's.*=drop"):
+        tuned(["train", "more"])
+    assert tuned("more", filter={"unknown_tokens": "drop"}) == list(range(593))

@@ -4,7 +4,7 @@ defaults:
   - _self_
   - override features: from_folder
   - override normalize: from_folder
-  - override augment: from_folder
+  - override augment: null
 
 _target_: speech_datamodule.SpeechToTextDataModule.from_fairseq
 

@@ -44,7 +44,13 @@ def arguments_from_folder(
 ) -> dict[str, Any]:
     """`find` returns the local file for a path or a URL, or None if there is no such file."""
     folder = _FolderConfig(config, find)
-    given = {name: value for name, value in stated(overrides).items() if value != {"from_folder": True}}
+    given = stated(overrides)
+    for name, value in list(given.items()):
+        if "from_folder" in _as_mapping(value):
+            # Hydra merges an app's own keys into the option that leaves a setting to the folder.
+            given[name] = {key: inner for key, inner in value.items() if key != "from_folder"}
+            if not given[name]:
+                del given[name]
     arguments = {"root": root, **given}
 
     def combine(name: str, from_folder: Mapping[str, Any]) -> None:
@@ -61,8 +67,8 @@ def arguments_from_folder(
 
     if given.get("features") in ("fbank", "waveform"):
         given["features"] = {"_target_": f"speech_datamodule.{given['features'].capitalize()}"}
-    own = "Waveform" if folder.get("use_audio_input", bool) else "Fbank"
-    target = _as_mapping(given.get("features")).get("_target_") or f"speech_datamodule.{own}"
+    kind = "Waveform" if folder.get("use_audio_input", bool) else "Fbank"
+    target = _as_mapping(given.get("features")).get("_target_") or f"speech_datamodule.{kind}"
     defaults = {"_target_": target, "sample_rate": folder.get("use_sample_rate", int)}
     if target.endswith(".Fbank"):
         defaults["num_mel_bins"] = folder.get("input_feat_per_channel", int)

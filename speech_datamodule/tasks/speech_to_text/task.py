@@ -1,6 +1,7 @@
 """The task that serves speech and its text, for recognition and translation."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -245,12 +246,12 @@ class SpeechToText(FrontEndTask):
 
     def _unknown_rows(self, split: Split) -> list[unknown_tokens.UnknownRows]:
         engine = split.engine
-        if not unknown_tokens.is_counted(self._tokenizer_source, lambda: self.tokenizer(engine), engine.reader):
-            return []
-        tokenizer = self.tokenizer(engine)
-        asset = self._tokenizer_asset(engine)
-        tables = [table for table in split.kept.corpus.tables if table.has("text")]
-        return [unknown_tokens.in_table(one, tokenizer, asset, engine.store.cache, engine.run.loader) for one in tables]
+        tokenizer = functools.partial(self.tokenizer, engine)
+        return [
+            unknown_tokens.in_table(table, tokenizer(), self._tokenizer_asset(engine), engine.reader)
+            for table in split.kept.corpus.tables
+            if table.has("text") and unknown_tokens.is_counted(table, self._tokenizer_source, tokenizer, engine.reader)
+        ]
 
     def columns_read(self, table: Table) -> list[str]:
         return self._prompt.columns if self._prompt else []
@@ -329,14 +330,10 @@ class SpeechToText(FrontEndTask):
             return [sizes]
         return [f"{sizes} Vocabulary size: {self.tokenizer(split.engine).vocab_size}.", coverage_table(coverage)]
 
-    def tokenizer_coverage(self, split: Split) -> dict[str, Coverage]:
-        reader = split.engine.reader
-        tables = [table for role in reader.splits for table in reader.tables(role) if table.has("text")]
-        found = (text_checks.table_coverage(table, self.tokenizer(split.engine)) for table in tables)
-        return {name: coverage for of_table in found for name, coverage in of_table.items()}
-
     def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
-        return text_checks.table_coverage(table, self.tokenizer(split.engine), text_checks.SAMPLED_LINES)
+        if not table.has("text"):
+            return {}
+        return text_checks.table_coverage(table, self.tokenizer(split.engine))
 
     def costliest_settings(self) -> dict[str, Any]:
         return {"batching": {"costliest_first": "joint"}}

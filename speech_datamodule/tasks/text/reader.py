@@ -27,6 +27,7 @@ from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint
 from speech_datamodule.text.sentences import Texts
+from speech_datamodule.text.unicode_steps import in_language
 from speech_datamodule.textfile import reading
 from speech_datamodule.urls import is_url
 
@@ -106,21 +107,22 @@ class TextReader(Reader):
                     return True
         return False
 
-    def coverage(self, only: str | None = None, most: int = text_checks.MOST_LINES) -> dict[str, Coverage]:
-        """Measures the first `most` lines of each raw text file, in every split or in the one named by `only`."""
+    def coverage(self) -> dict[str, Coverage]:
+        """Measures the first lines of each raw text file."""
 
-        def measure(path: Path, tokenizer: TokenizerLike) -> Coverage:
-            lines = file_lines(path)
-            coverage = measure_coverage(tokenizer, itertools.islice(lines, most))
+        def measure(side: Side, tokenizer: TokenizerLike) -> Coverage:
+            lines, most = file_lines(side.path), text_checks.MOST_LINES
+            texts = (in_language(line, side.language) for line in itertools.islice(lines, most))
+            coverage = measure_coverage(tokenizer, texts)
             has_more = next(lines, None) is not None
             return dataclasses.replace(coverage, sample=f"its first {most:,} lines" if has_more else None)
 
         return {
-            side.path.name: measure(side.path, self.tokenizer(name))
+            side.path.name: measure(side, self.tokenizer(name))
             for role in self.splits
             for split in self._files_of_role(role)
             for side, name in ((split.source, "source_tokenizer"), (split.target, "tokenizer"))
-            if side and not side.is_binarized and only in (None, split.name)
+            if side and not side.is_binarized
         }
 
     def unknown_rows(self, corpus: Corpus) -> list[unknown_tokens.UnknownRows]:
@@ -133,8 +135,9 @@ class TextReader(Reader):
                 if ids is None or ids.data == table.origins[side]:
                     continue
                 tokenizer = functools.partial(self.tokenizer, name)
-                if unknown_tokens.is_counted(self._sources.get(name, self._sources["tokenizer"]), tokenizer, self):
-                    found.append(unknown_tokens.in_file(table, table.origins[side], ids, tokenizer(), self.store.cache))
+                source = self._sources.get(name, self._sources["tokenizer"])
+                if unknown_tokens.is_counted(table, source, tokenizer, self):
+                    found.append(unknown_tokens.in_file(table, table.origins[side], ids, tokenizer(), self))
         return found
 
     def _files(self, split: str) -> list[TextSplit]:

@@ -22,7 +22,7 @@ from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text.batch import TextBatch
 from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
 from speech_datamodule.tasks.text.table import TextTable
-from speech_datamodule.text.coverage import Coverage, coverage_table
+from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.pretrained import adds_language
 from speech_datamodule.text.targets import TagPlace, Targets
 
@@ -186,9 +186,6 @@ class TextTask(BuiltInTask):
         sides = {"source": batch.sources, "target": batch.targets}
         texts = [self._tokenizers[side].decode(ids[0].tolist()) for side, ids in sides.items() if ids is not None]
         return Preview(tokens=" → ".join(texts))
-
-    def sampled_coverage(self, split: Split, table: Table) -> dict[str, Coverage]:
-        return TextReader.of(split.engine).coverage(table.name, text_checks.SAMPLED_LINES)
 
     def reads_only_mono_audio(self, table: Table) -> bool:
         return False
