@@ -89,8 +89,9 @@ class UnknownRows:
         return f"{causes} Correct the text, or replace those in the tokenizer's normalizer."
 
 
-def is_counted(table: Table, source: TokenizerSource, tokenizer: Callable[[], TokenizerLike], reader: Reader) -> bool:
+def is_counted(split: Split, table: Table, source: TokenizerSource, tokenizer: Callable[[], TokenizerLike]) -> bool:
     """Whether to look for unknown tokens. A tokenizer that was trained on the text has all that the user wanted."""
+    reader = split.engine.reader
     is_trained = isinstance(source, TokenizerOptions) and source.trains
     is_wanted = not is_trained or reader.run.filter.unknown_tokens == "drop"
     if not is_wanted and not reader.store.are_assets_restored:
@@ -100,7 +101,9 @@ def is_counted(table: Table, source: TokenizerSource, tokenizer: Callable[[], To
     if isinstance(made, PretrainedTokenizer):
         # One of bytes has no unknown token, and its end token stands in.
         return made.unk_id != made.eos_id
-    return is_wanted or table.name in reader.store.once("new texts", lambda: _new_texts(reader))
+    if is_wanted or not split.is_training:
+        return is_wanted
+    return table.name in reader.store.once("new texts", lambda: _new_texts(reader))
 
 
 def _new_texts(reader: Reader) -> set[str]:

@@ -250,7 +250,7 @@ class SpeechToText(FrontEndTask):
         return [
             unknown_tokens.in_table(table, tokenizer(), self._tokenizer_asset(engine), engine.reader)
             for table in split.kept.corpus.tables
-            if table.has("text") and unknown_tokens.is_counted(table, self._tokenizer_source, tokenizer, engine.reader)
+            if table.has("text") and unknown_tokens.is_counted(split, table, self._tokenizer_source, tokenizer)
         ]
 
     def columns_read(self, table: Table) -> list[str]:

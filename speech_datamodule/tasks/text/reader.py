@@ -10,9 +10,10 @@ from typing import Any
 from speech_datamodule.cache import digest, file_version
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.engine.engine import Engine
+from speech_datamodule.engine.split import Split
 from speech_datamodule.errors import SettingsError
 from speech_datamodule.manifests.splits import split_names
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.manifests.table import Table
 from speech_datamodule.parallel import usable_cores
 from speech_datamodule.settings import Settings
 from speech_datamodule.source import Source
@@ -107,11 +108,11 @@ class TextReader(Reader):
                     return True
         return False
 
-    def coverage(self) -> dict[str, Coverage]:
-        """Measures the first lines of each raw text file."""
+    def coverage(self, most: int = text_checks.MOST_LINES) -> dict[str, Coverage]:
+        """Measures the first `most` lines of each raw text file."""
 
         def measure(side: Side, tokenizer: TokenizerLike) -> Coverage:
-            lines, most = file_lines(side.path), text_checks.MOST_LINES
+            lines = file_lines(side.path)
             texts = (in_language(line, side.language) for line in itertools.islice(lines, most))
             coverage = measure_coverage(tokenizer, texts)
             has_more = next(lines, None) is not None
@@ -125,10 +126,10 @@ class TextReader(Reader):
             if side and not side.is_binarized
         }
 
-    def unknown_rows(self, corpus: Corpus) -> list[unknown_tokens.UnknownRows]:
+    def unknown_rows(self, split: Split) -> list[unknown_tokens.UnknownRows]:
         """Looks at raw text only. Whoever binarized the rest chose its unknown tokens."""
         found = []
-        for table in corpus.tables:
+        for table in split.corpus.tables:
             assert isinstance(table, TextTable)
             for side, name in (("source", "source_tokenizer"), ("target", "tokenizer")):
                 ids = table.sides.get(side)
@@ -136,7 +137,7 @@ class TextReader(Reader):
                     continue
                 tokenizer = functools.partial(self.tokenizer, name)
                 source = self._sources.get(name, self._sources["tokenizer"])
-                if unknown_tokens.is_counted(table, source, tokenizer, self):
+                if unknown_tokens.is_counted(split, table, source, tokenizer):
                     found.append(unknown_tokens.in_file(table, table.origins[side], ids, tokenizer(), self))
         return found
 

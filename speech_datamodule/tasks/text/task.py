@@ -67,7 +67,7 @@ class TextTask(BuiltInTask):
         self._tokenizers = {"source": reader.tokenizer("source_tokenizer"), "target": reader.tokenizer("tokenizer")}
         self._tags, self._multiple = self._tags_of(split), reader.run.batching.pad_to_multiple or 1
         if not split.is_training:
-            unknown_tokens.warn(split, reader.unknown_rows(split.corpus))
+            unknown_tokens.warn(split, reader.unknown_rows(split))
 
     def load(self, row: Row, draw: Draw) -> TextItem:
         number, index = self.fields.corpus.locate(row.number)
@@ -127,7 +127,7 @@ class TextTask(BuiltInTask):
     def plan_training(self, split: Split) -> Training:
         measured = self._measure(split)
         rules = token_rules(measured.lengths, split.engine.run.filter)
-        rules |= unknown_tokens.training_rules(split, TextReader.of(split.engine).unknown_rows(split.corpus))
+        rules |= unknown_tokens.training_rules(split, TextReader.of(split.engine).unknown_rows(split))
         return split.plan_training(measured, rules)
 
     def plan_evaluation(self, split: Split) -> Evaluation:
