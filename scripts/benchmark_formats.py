@@ -34,7 +34,7 @@ from long_clips import SAMPLE_RATE, make_long_clips
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from speech_datamodule import Fbank, Noise, Reverb, SpeechToTextDataModule, Speed
-from tests.encoding import shorten, sphere
+from tests.support.encoding import shorten, sphere
 
 CODECS = {"opus": "-b:a 32k", "mp3": "-ar 48000 -b:a 64k", "m4a": "-b:a 64k"}
 LONG_CODECS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.plans import LENGTH_SHAPES, large_plan_figures, step_figures
+from tests.support.plans import LENGTH_SHAPES, large_plan_figures, step_figures
 
 
 def main():

@@ -20,13 +20,13 @@ from grown_text import rows_of, write_manifest
 from timing import times_as_long
 
 from speech_datamodule import Loader, Manifest, Tokenizer, TokenizerOptions
-from speech_datamodule.cache import Cache
-from speech_datamodule.manifests.formats import read_speech_manifest
-from speech_datamodule.parallel import usable_cores
-from speech_datamodule.sampling.filtering import ctc_steps_needed
+from speech_datamodule.formats.reading import read_speech_manifest
+from speech_datamodule.plan.filtering import ctc_steps_needed
 from speech_datamodule.text.cached_training import trained_model
 from speech_datamodule.text.sentences import Texts
 from speech_datamodule.text.targets import Targets
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.parallel import usable_cores
 
 HELD_OUT_ROWS = 10_000
 
@@ -81,7 +81,7 @@ def count_row_by_row(table, targets, cache):
 
 def compare_counting(folder, rounds):
     # It imports torch, whose memory would count towards the peak of training.
-    from speech_datamodule.tasks.tokenizing import token_counts
+    from speech_datamodule.pipeline.tokenizing import token_counts
 
     def count(workers, table, targets, cache):
         return token_counts(table, targets, None, {}, cache, Loader(num_workers=workers))

@@ -20,7 +20,7 @@ from long_clips import make_long_clips
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from speech_datamodule import SpeechToTextDataModule
-from tests.servers import serving
+from tests.support.servers import serving
 
 CLIPS, COPIES, ROUNDS, UNIT = 200, 5, 3, "s of audio a second"
 

@@ -23,8 +23,9 @@ def run_tests(library, for_pytest):
     del os.environ["LD_PRELOAD"]
     import pytest
 
-    from speech_datamodule import memory, native
+    from speech_datamodule import native
     from speech_datamodule.native import build
+    from speech_datamodule.util import memory
 
     build.library_path = lambda: library
     if native.kernels() is None or native.kernels()._name != str(library):

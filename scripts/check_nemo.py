@@ -15,7 +15,7 @@ from timing import REFERENCE_DATA
 
 from speech_datamodule import NemoLogMel
 from speech_datamodule.features.pipeline import Pipeline
-from speech_datamodule.rng import Draw
+from speech_datamodule.util.rng import Draw
 
 # Our options, and the same in NeMo's names.
 SETTINGS = [

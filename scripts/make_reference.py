@@ -17,8 +17,8 @@ import docstring_parser
 
 import speech_datamodule
 from speech_datamodule.features.specaugment import PRESETS, UNSET
-from speech_datamodule.lightning.datamodule import BaseDataModule
-from speech_datamodule.tasks.shared_arguments import EVERY_DATAMODULE, SHARED, SOME_DATAMODULES
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.shared_arguments import EVERY_DATAMODULE, SHARED, SOME_DATAMODULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARKER = "<!-- scripts/make_reference.py writes the rest of this page from the docstrings. Edit those instead. -->"
@@ -64,7 +64,7 @@ OPTION_HEADINGS = {
     name: HEADINGS.get(name, PUBLIC[name].key)
     for names in SECTIONS.values()
     for name in names
-    if issubclass(PUBLIC[name] if inspect.isclass(PUBLIC[name]) else object, speech_datamodule.options.Options)
+    if issubclass(PUBLIC[name] if inspect.isclass(PUBLIC[name]) else object, speech_datamodule.config.options.Options)
 }
 
 

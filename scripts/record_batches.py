@@ -23,7 +23,7 @@ import torch
 import speech_datamodule
 from speech_datamodule import Task, pad
 
-release = runpy.run_path(str(next(Path(__file__).parents[1].glob("tests/**/release.py"))))
+release = runpy.run_path(str(Path(__file__).parents[1] / "tests/support/release.py"))
 SPEECH, CHARACTERS, FEW_BINS = release["SPEECH"], release["CHARACTERS"], release["FEW_BINS"]
 RECOGNITION = SPEECH | {"tokenizer": CHARACTERS, "features": FEW_BINS}
 KALDI = {"train": "kaldi", "val": "kaldi", "on_leak": "keep"}

@@ -11,7 +11,7 @@ import pytest
 
 from speech_datamodule import native
 
-pytest.register_assert_rewrite("tests.expected_runs")
+pytest.register_assert_rewrite("tests.support.expected_runs")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -4,7 +4,7 @@ import re
 import pytest
 
 import speech_datamodule
-from tests.jobs import CHECKOUT, run_python
+from tests.support.jobs import CHECKOUT, run_python
 
 
 @pytest.mark.parametrize(

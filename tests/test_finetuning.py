@@ -10,8 +10,8 @@ import torch
 from torchmetrics.functional.text import word_error_rate
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from tests.corpora import write_tsv
-from tests.jobs import CHECKOUT, run_python
+from tests.support.corpora import write_tsv
+from tests.support.jobs import CHECKOUT, run_python
 
 pytestmark = pytest.mark.long
 

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from speech_datamodule import mapping, shared_arrays
-from speech_datamodule.cache import Cache
-from speech_datamodule.manifests import blocks
-from tests.corpora import assert_same_batches, module, varied, write_split
-from tests.jobs import CHECKOUT, run_python
+from speech_datamodule.table import blocks
+from speech_datamodule.util import memory, shared_arrays
+from speech_datamodule.util.cache import Cache
+from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.jobs import CHECKOUT, run_python
 
 
 def treat_as_large(monkeypatch):
-    for owner in (mapping, shared_arrays):
+    for owner in (memory, shared_arrays):
         monkeypatch.setattr(owner, "LARGE_BYTES", 1)
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 3)
     monkeypatch.setattr(blocks, "_MOST_BYTES_IN_MEMORY", 0)
@@ -63,15 +63,15 @@ def test_an_array_stays_in_memory_where_the_cache_cannot_be_written(tmp_path):
 def test_only_the_pages_of_a_file_are_given_back(tmp_path):
     values = np.arange(1_000_000)
     values.tofile(tmp_path / "values")
-    for buffer in (pa.py_buffer(values.copy()), mapping.mapped(tmp_path / "values")):
-        mapping.drop_pages(buffer)
+    for buffer in (pa.py_buffer(values.copy()), memory.mapped(tmp_path / "values")):
+        memory.drop_pages(buffer)
         assert np.array_equal(np.frombuffer(buffer, np.int64), values)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_ten_million_rows_keep_to_their_memory(reference, tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.jobs.TIMEOUT_SECONDS", 850)
+    monkeypatch.setattr("tests.support.jobs.TIMEOUT_SECONDS", 850)
     result = run_python(CHECKOUT / "scripts/benchmark_large_run.py", "--rows=10000000")
     assert result.returncode == 0, result.stderr
     assert int(re.search(r"A cold start.* (\d+) bytes a row", result.stdout)[1]) < 100

@@ -6,22 +6,25 @@ from pathlib import Path
 import speech_datamodule
 
 PACKAGE = Path(speech_datamodule.__file__).parent
-# From the top. The names in one layer do not import each other. Any other file is a leaf.
+# From the top. The names in one layer do not import each other.
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["recipes", "tools", "compose"],
-    ["tasks"],
+    ["recipes", "tools"],
     ["lightning"],
-    ["engine"],
+    ["loader"],
+    ["tasks"],
+    ["pipeline"],
     ["frontend"],
-    ["resume"],
-    ["loading"],
+    ["state"],
+    ["workers"],
     ["corpus"],
-    ["text", "run_settings"],
-    ["manifests", "sampling", "features"],
+    ["text"],
+    ["formats"],
+    ["table", "plan", "features"],
     ["storage"],
-    ["native"],
+    ["native", "config"],
+    ["util"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 TREES = {path.relative_to(PACKAGE).with_suffix(""): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}

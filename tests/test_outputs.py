@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from speech_datamodule import DataError, Dictionary, TextToSpeechDataModule, binarize, normalize, train_tokenizer
-from speech_datamodule.recipes import run_folder
+from speech_datamodule.recipes import training
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.inspecting import inspect
 from speech_datamodule.tools.packing import pack
 from tests.cli.test_recipes import fit
-from tests.corpora import module, varied, write_split, write_tsv
-from tests.jobs import ids_of
 from tests.lightning.test_prediction_writer import written
+from tests.support.corpora import module, varied, write_split, write_tsv
+from tests.support.jobs import ids_of
 
 
 @pytest.fixture
@@ -216,6 +216,6 @@ def test_train_moves_aside_the_checkpoints_of_any_run_but_the_one_that_it_resume
 
 
 def test_two_runs_do_not_train_in_one_folder(root, monkeypatch):
-    monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT", 0)
-    with run_folder.taken_over(Path("runs").absolute(), None), pytest.raises(DataError, match="Another run"):
+    monkeypatch.setattr(training, "_SECONDS_TO_WAIT", 0)
+    with training.taken_over(Path("runs").absolute(), None), pytest.raises(DataError, match="Another run"):
         fit(module(root, targets="ctc"))

@@ -1,8 +1,7 @@
 import pytest
 
 from speech_datamodule import DataError
-from speech_datamodule.job import Job
-from speech_datamodule.receipts import Receipts
+from speech_datamodule.util.job import Job, Receipts
 
 RESULTS = [b"first", b"second", b"third"]
 

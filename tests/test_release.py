@@ -1,4 +1,4 @@
-"""Today's code against what each released commit gave. tests/release.py made the records."""
+"""Today's code against what each released commit gave. tests/support/release.py made the records."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import speech_datamodule
-from tests import release
+from tests.support import release
 
 FIRST, LATEST = RELEASES = "ccc7275", "36481c7"
 SAMPLES = {commit: Path(__file__).parent / f"samples/release-{commit}" for commit in RELEASES}

@@ -1,19 +1,19 @@
 """The sub-commands, which help.py describes. Each imports only the tools that it needs, so that it starts quickly."""
 
+import argparse
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from speech_datamodule.cli.compose import compose_config, make_datamodule
 from speech_datamodule.cli.help import command_help
 from speech_datamodule.cli.launching import launched_job
-from speech_datamodule.cli.paddle_flags import as_overrides
-from speech_datamodule.compose import compose_config, make_datamodule
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.hydra_calls import key_of
-from speech_datamodule.job import Job
-from speech_datamodule.options import local_path
-from speech_datamodule.reporting import hide_progress_bars
+from speech_datamodule.config.options import local_path, suggestion
+from speech_datamodule.config.overrides import key_of
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.job import Job
+from speech_datamodule.util.reporting import hide_progress_bars
 
 _DEMOS = {
     "data=speech_to_text": "data=demo",
@@ -21,6 +21,17 @@ _DEMOS = {
     "data=text": "data=demo_text",
     "data=text_to_speech": "data=demo_synthesis",
 }
+
+_PATHS = {
+    "metadata": "metadata",
+    "dumpdir": "output",
+    "feats-stats": "stats",
+    "phones-dict": "phones",
+    "speaker-dict": "speakers",
+}
+_BLANKS = dict.fromkeys(["true", "t", "yes", "y", "1"], "syllable") | dict.fromkeys(
+    ["false", "f", "no", "n", "0"], "none"
+)
 
 
 def _config(command: str, arguments: list[str]) -> dict[str, Any]:
@@ -146,3 +157,23 @@ def normalize(arguments: list[str]) -> None:
     from speech_datamodule.tools import normalizing
 
     print(f"Wrote {normalizing.normalize(**_config('normalize', as_overrides(arguments)))}.")
+
+
+def as_overrides(arguments: list[str]) -> list[str]:
+    parser = argparse.ArgumentParser(prog="speech-datamodule normalize", add_help=False)
+    for flag, key in _PATHS.items():
+        parser.add_argument(f"--{flag}", dest=key)
+    parser.add_argument("--skip-wav-copy", dest="copy_waves", action="store_const", const="false")
+    parser.add_argument("--add-blank", dest="blank", type=str.lower, choices=_BLANKS)
+    parser.add_argument("--verbose")
+    flags, overrides = parser.parse_known_args(arguments)
+    if unknown := [argument for argument in overrides if argument.startswith("--") and argument != "--help"]:
+        known = [f"--{flag}" for flag in (*_PATHS, "skip-wav-copy", "add-blank", "verbose")]
+        keys = [f"{key}=" for key in (*_PATHS.values(), "train", "blank", "copy_waves", "workers")]
+        flag = unknown[0].partition("=")[0]
+        raise SettingsError(
+            f"There is no flag {flag}. {suggestion(flag, known + keys)}The flags are: {', '.join(known)}. "
+            "Other options are written key=value."
+        )
+    values = vars(flags) | {"blank": _BLANKS.get(flags.blank), "verbose": None}
+    return [f"{key}={value}" for key, value in values.items() if value is not None] + overrides

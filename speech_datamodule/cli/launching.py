@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 
-from speech_datamodule.errors import DataError, SettingsError
-from speech_datamodule.job import Job
-from speech_datamodule.reporting import keep_quiet, log
+from speech_datamodule.util.errors import DataError, SettingsError
+from speech_datamodule.util.job import Job
+from speech_datamodule.util.reporting import keep_quiet, log
 
 _TIME_TO_JOIN = datetime.timedelta(minutes=30)
 # A rank may wait for hours while another parses a manifest. One that dies is noticed by its closed connection.

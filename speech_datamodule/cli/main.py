@@ -4,8 +4,8 @@ import sys
 
 from speech_datamodule.cli import commands
 from speech_datamodule.cli.help import COMMANDS, usage, version
-from speech_datamodule.errors import DataError
-from speech_datamodule.options import suggestion
+from speech_datamodule.config.options import suggestion
+from speech_datamodule.util.errors import DataError
 
 
 def main() -> None:

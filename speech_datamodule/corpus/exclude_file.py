@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.config.source import Source
 from speech_datamodule.corpus.reader import ROLES
-from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.splits import short_name
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.source import Source
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.formats.splits import short_name
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.textfile import filled_lines
 
 
 class Candidate(NamedTuple):

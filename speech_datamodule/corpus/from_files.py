@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from speech_datamodule.cache import Cache, checksum, despite_deletion, discard
-from speech_datamodule.errors import RowError
-from speech_datamodule.manifests.blocks import release
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.parallel import map_in_order
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.known_files import Watch, packed
 from speech_datamodule.storage.locations import Locator, parse_location
+from speech_datamodule.table.blocks import release
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.cache import Cache, checksum, despite_deletion, discard
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.parallel import map_in_order
 
 # Every rank looks their files up at every start, so their number has a bound.
 _MOST_ROWS_LOOKED_UP = 20_000

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.cache import Cache, despite_deletion, digest
-from speech_datamodule.job import Job, rows_per_piece
-from speech_datamodule.parallel import map_in_order
-from speech_datamodule.receipts import Receipts
-from speech_datamodule.reporting import progress
 from speech_datamodule.storage.known_files import Watch, packed
+from speech_datamodule.util.cache import Cache, despite_deletion, digest
+from speech_datamodule.util.job import Job, Receipts, rows_per_piece
+from speech_datamodule.util.parallel import map_in_order
+from speech_datamodule.util.reporting import progress
 
 # Reading a header mostly waits for storage, so it pays to have more threads than cores.
 HEADER_THREADS, HEADERS_PER_TASK = 16, 64

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from speech_datamodule.manifests.table import Corpus
-from speech_datamodule.reporting import name_some
+from speech_datamodule.table.table import Corpus
+from speech_datamodule.util.reporting import name_some
 
 # torch's losses ignore this index, so an unknown label is never trained or scored as another one.
 UNKNOWN_LABEL = -100

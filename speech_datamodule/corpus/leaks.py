@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.cache import checksum
 from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side, rows_also_in
-from speech_datamodule.errors import DataError, ManifestError
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.cache import checksum
+from speech_datamodule.util.errors import DataError, ManifestError
 
 if TYPE_CHECKING:
     from speech_datamodule.corpus.speech_reader import SpeechReader

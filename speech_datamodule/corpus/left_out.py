@@ -11,7 +11,7 @@ from speech_datamodule.corpus.exclude_file import ExcludeFile, exclusion_line
 from speech_datamodule.corpus.leaks import Leaks, OnLeak
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.corpus.windows import source_key
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.table.table import Corpus, Table
 
 if TYPE_CHECKING:
     from speech_datamodule.corpus.speech_reader import SpeechReader

@@ -8,18 +8,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.cache import Cache, despite_deletion, discard
 from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.corpus.headers import Headers
-from speech_datamodule.errors import RowError
-from speech_datamodule.features.contracts import Extractor
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.job import Job
-from speech_datamodule.manifests.facts import PROBLEM, WINDOW_START
-from speech_datamodule.manifests.table import Table
+from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.storage.known_files import recording
 from speech_datamodule.storage.locations import Locator, is_named_as_sound
 from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.table.facts import PROBLEM, WINDOW_START
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache, despite_deletion, discard
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.job import Job
 
 FramesUnit = Literal["auto", "frames", "samples"]
 

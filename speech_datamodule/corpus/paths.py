@@ -6,15 +6,15 @@ import posixpath
 import re
 from pathlib import Path
 
-from speech_datamodule.cache import Cache
-from speech_datamodule.errors import ManifestError, RowError
-from speech_datamodule.manifests.formats import SUFFIXES
-from speech_datamodule.manifests.remote import RemoteManifests
-from speech_datamodule.manifests.splits import find_manifest
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.options import PathLike, absolute, checked
+from speech_datamodule.config.options import PathLike, absolute, checked
+from speech_datamodule.formats.reading import SUFFIXES
+from speech_datamodule.formats.remote import RemoteManifests
+from speech_datamodule.formats.splits import find_manifest
 from speech_datamodule.storage.remote import Remote, RemoteFiles
-from speech_datamodule.urls import is_http, is_url, without_signature
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import ManifestError, RowError
+from speech_datamodule.util.urls import is_http, is_url, without_signature
 
 
 class Paths:

@@ -4,14 +4,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.config.settings import Settings
+from speech_datamodule.config.source import Splits
+from speech_datamodule.corpus.arrow_export import as_arrow
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.fbank import Fbank
-from speech_datamodule.manifests.arrow_export import as_arrow
-from speech_datamodule.options import PathLike
-from speech_datamodule.settings import Settings
-from speech_datamodule.source import Splits
+from speech_datamodule.util.errors import SettingsError
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys((*ROLES, "batching", "filter", "loader", "bad_rows", "manifest", "audio_root")),

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.corpus.naming import members, named, sources_of
+from speech_datamodule.config.settings import Settings
+from speech_datamodule.config.source import Source
+from speech_datamodule.corpus.config import RunSettings
 from speech_datamodule.corpus.paths import Paths
+from speech_datamodule.corpus.sources import members, named, sources_of
 from speech_datamodule.corpus.store import Store
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.run_settings import RunSettings
-from speech_datamodule.settings import Settings
-from speech_datamodule.source import Source
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import remote_of
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import SettingsError
 
 ROLES = ("train", "val", "test", "predict")
 

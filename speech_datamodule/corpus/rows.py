@@ -9,12 +9,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.corpus.lengths import Lengths, frame_seconds
-from speech_datamodule.errors import LengthError, SettingsError
-from speech_datamodule.features.contracts import Extractor
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.limits import MAX_CLIP_SECONDS
-from speech_datamodule.manifests.blocks import first_where
-from speech_datamodule.manifests.facts import (
+from speech_datamodule.features.contracts import Extractor, Waveform
+from speech_datamodule.plan.batching import TICKS_PER_SECOND
+from speech_datamodule.storage.clips import (
+    AlteredSound,
+    Clip,
+    FrameClip,
+    ResampledSound,
+    SoundClip,
+    View,
+    are_as_declared,
+    require_length,
+)
+from speech_datamodule.storage.locations import Locator, is_named_as_sound, parse_location
+from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.storage.stored_batch import NPY_HEADER_BYTES
+from speech_datamodule.table.blocks import first_where
+from speech_datamodule.table.facts import (
     FILE_SECONDS,
     FILL,
     GAIN,
@@ -24,15 +35,11 @@ from speech_datamodule.manifests.facts import (
     SPEED,
     VIEW_START,
 )
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.sampling.batching import TICKS_PER_SECOND
-from speech_datamodule.shared_arrays import by_reference
-from speech_datamodule.storage.clips import FrameClip, SoundClip, are_as_declared, require_length
-from speech_datamodule.storage.locations import Locator, is_named_as_sound, parse_location
-from speech_datamodule.storage.sources import Matrix, Sound
-from speech_datamodule.storage.stored_batch import NPY_HEADER_BYTES
-from speech_datamodule.storage.views import AlteredSound, Clip, ResampledSound, View
-from speech_datamodule.urls import without_secrets
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import LengthError, SettingsError
+from speech_datamodule.util.limits import MAX_CLIP_SECONDS
+from speech_datamodule.util.shared_arrays import by_reference
+from speech_datamodule.util.urls import without_secrets
 
 Result = TypeVar("Result")
 AnyClip = TypeVar("AnyClip", SoundClip, FrameClip)

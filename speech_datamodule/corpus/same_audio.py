@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from speech_datamodule.corpus.arrow_export import absolute_locations
 from speech_datamodule.corpus.lengths import Lengths
-from speech_datamodule.manifests.arrow_export import absolute_locations
-from speech_datamodule.manifests.blocks import blocks
-from speech_datamodule.manifests.facts import VIEW_START
-from speech_datamodule.manifests.strings import joined, unsigned
-from speech_datamodule.manifests.table import Table
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
-from speech_datamodule.urls import is_url, without_signature
+from speech_datamodule.table.blocks import blocks
+from speech_datamodule.table.facts import VIEW_START
+from speech_datamodule.table.strings import joined, unsigned
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.urls import is_url, without_signature
 
 # Looking at each file of a larger set would take too long on a network disk.
 MOST_FILES_LOOKED_AT = 20_000

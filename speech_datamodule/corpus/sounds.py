@@ -7,18 +7,17 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from speech_datamodule.cache import Cache, checksum
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
 from speech_datamodule.corpus.headers import HEADER_THREADS, HEADERS_PER_TASK
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.errors import LengthError, RowError
-from speech_datamodule.manifests.speechbrain import PATH_VARIABLE
-from speech_datamodule.parallel import map_in_order
-from speech_datamodule.reporting import progress
-from speech_datamodule.storage.clips import SoundClip
+from speech_datamodule.formats.readers.speechbrain import PATH_VARIABLE
+from speech_datamodule.storage.clips import SoundClip, View
 from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.sources import Matrix, Sound
-from speech_datamodule.storage.views import View
+from speech_datamodule.util.cache import Cache, checksum
+from speech_datamodule.util.errors import LengthError, RowError
+from speech_datamodule.util.parallel import map_in_order
+from speech_datamodule.util.reporting import progress
 
 Result = TypeVar("Result")
 # None means the channel that the manifest names, or else the mean of all. A list or "all" keeps a channel axis.

@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.cache import checksum
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.config.settings import Settings
+from speech_datamodule.config.source import Manifest, Source
 from speech_datamodule.corpus.exclude_file import Candidate
 from speech_datamodule.corpus.from_files import note_archives
 from speech_datamodule.corpus.leaks import OnLeak
@@ -26,32 +28,28 @@ from speech_datamodule.corpus.lengths import (
     read_lengths_together,
     step_seconds,
 )
-from speech_datamodule.corpus.naming import named, sources_of
-from speech_datamodule.corpus.opening import open_source
 from speech_datamodule.corpus.reader import ROLES, Reader
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.selection import needs_seconds, selected
+from speech_datamodule.corpus.sources import named, open_source, sources_of
 from speech_datamodule.corpus.two_places import require_one_place
+from speech_datamodule.corpus.where import Condition
 from speech_datamodule.corpus.windows import Windows, cut_into_windows
-from speech_datamodule.errors import ManifestError, RowError, SettingsError
-from speech_datamodule.features.contracts import Extractor
-from speech_datamodule.features.names import extractor_name
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.job import Job
-from speech_datamodule.manifests.caching import derived_table, some_rows
-from speech_datamodule.manifests.facts import ALTERATIONS
-from speech_datamodule.manifests.mapping import require_mapped, require_one_text
-from speech_datamodule.manifests.selection import needs_seconds, selected
-from speech_datamodule.manifests.splits import held_out_marks
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.manifests.unused_fields import require_fields_used
-from speech_datamodule.manifests.where import Condition
-from speech_datamodule.options import PathLike
-from speech_datamodule.reporting import name_some
-from speech_datamodule.settings import Settings
-from speech_datamodule.source import Manifest, Source
+from speech_datamodule.features.components import extractor_name
+from speech_datamodule.features.contracts import Extractor, Waveform
+from speech_datamodule.formats.mapping import require_mapped, require_one_text
+from speech_datamodule.formats.splits import held_out_marks
+from speech_datamodule.formats.unused_fields import require_fields_used
 from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.urls import is_url
+from speech_datamodule.table.caching import derived_table, some_rows
+from speech_datamodule.table.facts import ALTERATIONS
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.cache import checksum
+from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
+from speech_datamodule.util.job import Job
+from speech_datamodule.util.reporting import name_some
+from speech_datamodule.util.urls import is_url
 
 _SOUNDS = "augment"
 # These turn seconds into frames by the shift that the features' settings have.

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from speech_datamodule.cache import Cache
-from speech_datamodule.options import absolute, local_path
-from speech_datamodule.reporting import log
-from speech_datamodule.settings import Settings
-from speech_datamodule.shared_arrays import shared
+from speech_datamodule.config.options import absolute, local_path
+from speech_datamodule.config.settings import Settings
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.reporting import log
+from speech_datamodule.util.shared_arrays import shared
 
 Value = TypeVar("Value")
 

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import Cache
-from speech_datamodule.errors import DeniedError, ManifestError, RowError
-from speech_datamodule.manifests.blocks import blocks
-from speech_datamodule.manifests.table import Table
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
-from speech_datamodule.urls import is_url
+from speech_datamodule.table.blocks import blocks
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import DeniedError, ManifestError, RowError
+from speech_datamodule.util.urls import is_url
 
 # If this many files, evenly spread, are the same in both places, one folder is a copy of the other.
 _MOST_COMPARED = 1000

@@ -6,16 +6,16 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from speech_datamodule.cache import Cache, checksum
+from speech_datamodule.config.options import Options, require_plannable
 from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
-from speech_datamodule.limits import MAX_WINDOWS_PER_ROW
-from speech_datamodule.manifests.caching import derived_table, some_rows
-from speech_datamodule.manifests.facts import INNER_SECONDS, TEXT_PROBLEM, VIEW_START, WINDOW_START, Reading
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.options import Options, require_plannable
-from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.plan.batching import Batching
+from speech_datamodule.table.caching import derived_table, some_rows
+from speech_datamodule.table.facts import INNER_SECONDS, TEXT_PROBLEM, VIEW_START, WINDOW_START, Reading
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache, checksum
+from speech_datamodule.util.limits import MAX_WINDOWS_PER_ROW
 
 # What the key of a table of windows adds to its source's.
 _WINDOWS_KEY = " (windows)"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from speech_datamodule.features.deltas import Deltas
-from speech_datamodule.features.fbank_spec import FbankSpec
 from speech_datamodule.features.filterbank import Filterbank, spec_of
+from speech_datamodule.features.mel import FbankSpec
 from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.whisper import WhisperLogMel

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from speech_datamodule.options import Options
+from speech_datamodule.config.options import Options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

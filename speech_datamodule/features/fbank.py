@@ -6,9 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from speech_datamodule.features.fbank_spec import EPSILON, INT16_SCALE, FbankSpec
 from speech_datamodule.features.filterbank import Filterbank
-from speech_datamodule.features.mel import mel_filters, span_of, window_function
+from speech_datamodule.features.mel import EPSILON, INT16_SCALE, FbankSpec, mel_filters, span_of, window_function
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

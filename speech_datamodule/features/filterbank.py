@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from speech_datamodule import native
-from speech_datamodule.errors import RowError
-from speech_datamodule.features.fbank_native import NativeFbank, is_supported
-from speech_datamodule.features.fbank_spec import FbankSpec
-from speech_datamodule.features.fbank_torch import TorchFbank
+from speech_datamodule.config.options import Options
+from speech_datamodule.features.fbank_kernels import NativeFbank, TorchFbank, is_supported
+from speech_datamodule.features.mel import FbankSpec
 from speech_datamodule.features.normalize import Normalize
-from speech_datamodule.memory import recycled
-from speech_datamodule.options import Options
-from speech_datamodule.rng import Draw
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.memory import recycled
+from speech_datamodule.util.rng import Draw
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

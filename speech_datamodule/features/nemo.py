@@ -4,11 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from speech_datamodule.features.fbank_spec import INT16_SCALE, FbankSpec
 from speech_datamodule.features.filterbank import Filterbank
-from speech_datamodule.features.mel import slaney_filters, window_function
+from speech_datamodule.features.mel import INT16_SCALE, FbankSpec, slaney_filters, window_function
 from speech_datamodule.features.normalize import Normalize
-from speech_datamodule.memory import recycled
+from speech_datamodule.util.memory import recycled
 
 _ADDED_BEFORE_LOG = 2.0**-24
 

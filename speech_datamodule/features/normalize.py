@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from speech_datamodule import native
-from speech_datamodule.memory import recycled
-from speech_datamodule.options import Options, PathLike
+from speech_datamodule.config.options import Options, PathLike
+from speech_datamodule.util.memory import recycled
 
 FEATURE_VARIANCE_FLOOR = 1e-10
 # What each library adds to the variance of a waveform. They differ by over a tenth for speech at -45 dB.

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.errors import RowError, SettingsError
-from speech_datamodule.features.contracts import Extractor, RandomTransform
+from speech_datamodule.features.contracts import Extractor, RandomTransform, Waveform
 from speech_datamodule.features.deltas import Deltas
 from speech_datamodule.features.filterbank import Filterbank, is_built_in_filterbank
 from speech_datamodule.features.normalize import Normalize, Statistics, normalize_utterance
-from speech_datamodule.features.seeded import seeded_globals
 from speech_datamodule.features.specaugment import SpecAugment
-from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.features.whisper import WhisperLogMel
-from speech_datamodule.memory import recycled
-from speech_datamodule.rng import Draw, uniform
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.global_random import seeded_globals
+from speech_datamodule.util.memory import recycled
+from speech_datamodule.util.rng import Draw, uniform
 
 
 @dataclasses.dataclass(frozen=True)

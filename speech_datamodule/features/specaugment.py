@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from speech_datamodule import native
-from speech_datamodule.options import Options
+from speech_datamodule.config.options import Options
 
 Preset = Literal["lb", "ld", "sm", "ss", "icefall"]
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from speech_datamodule.errors import RowError
-from speech_datamodule.options import Options
+from speech_datamodule.config.options import Options
+from speech_datamodule.util.errors import RowError
 
 _HIFIGAN_POWER_OFFSET = 1e-9
 

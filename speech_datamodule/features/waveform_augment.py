@@ -8,16 +8,19 @@ import numpy as np
 import soxr
 import torch
 
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.config.options import Options, PathLike
+from speech_datamodule.config.source import Source
 from speech_datamodule.features.contracts import RandomTransform
-from speech_datamodule.features.filters import band_pass, convolved
-from speech_datamodule.features.seeded import seeded_globals
-from speech_datamodule.memory import recycled
-from speech_datamodule.options import Options, PathLike
-from speech_datamodule.source import Source
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.global_random import seeded_globals
+from speech_datamodule.util.memory import recycled
 
 # Returns samples of a random noise or impulse response, given a generator and how many are wanted (None for all).
 OtherSound = Callable[[np.random.Generator, int | None], np.ndarray]
+
+_SMALLEST_BLOCK = 1 << 12
+# torch plans its FFT again in each call, which takes as long as ten blocks do, so each call gets many blocks.
+_SAMPLES_AT_ONCE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -358,3 +361,26 @@ def _energy(signal: np.ndarray) -> float:
 def _level_ratio(energy: float, signal: np.ndarray) -> float:
     """Returns the factor that gives the signal that energy, or 0 if the signal is silent."""
     return (energy / found) ** 0.5 if (found := _energy(signal)) else 0.0
+
+
+def convolved(samples: np.ndarray, response: np.ndarray, delay: int) -> np.ndarray:
+    """Returns `len(samples)` values of the convolution, from `delay` on. It uses overlap-save in cache-sized blocks."""
+    count, overlap = len(samples), len(response) - 1
+    size = max(_SMALLEST_BLOCK, 1 << min(2 * overlap, count + overlap).bit_length())
+    step = size - overlap
+    blocks = -(-count // step)
+    padded = recycled([blocks * step + overlap + delay], np.float32)
+    padded[:overlap], padded[overlap : overlap + count], padded[overlap + count :] = 0, samples, 0
+    spectrum, out = torch.fft.rfft(torch.from_numpy(response), size), recycled((blocks, step), np.float32)
+    windows, at_once = torch.from_numpy(padded[delay:]).unfold(0, size, step), max(_SAMPLES_AT_ONCE // size, 1)
+    for start in range(0, blocks, at_once):
+        spectra = torch.fft.rfft(windows[start : start + at_once]).mul_(spectrum)
+        out[start : start + at_once] = torch.fft.irfft(spectra, size).numpy()[:, overlap:]
+    return out.reshape(-1)[:count]
+
+
+def band_pass(low: float, high: float, rate: int) -> np.ndarray:
+    """Returns a windowed sinc of 40 ms, whose edges are about 140 Hz wide. Its delay is half of its length."""
+    times = np.arange(-(rate // 50), rate // 50 + 1)
+    upper, lower = (2 * edge * np.sinc(2 * edge * times) for edge in (min(high / rate, 0.5), min(low / rate, 0.5)))
+    return ((upper - lower) * np.blackman(len(times))).astype(np.float32)

@@ -6,11 +6,10 @@ import math
 import numpy as np
 import torch
 
-from speech_datamodule.features.fbank_spec import FbankSpec
 from speech_datamodule.features.filterbank import Filterbank
-from speech_datamodule.features.mel import slaney_filters, span_of, window_function
+from speech_datamodule.features.mel import FbankSpec, slaney_filters, span_of, window_function
 from speech_datamodule.features.normalize import Normalize
-from speech_datamodule.rng import Draw
+from speech_datamodule.util.rng import Draw
 
 _WINDOW, _SHIFT, _FLOOR = 400, 160, 1e-10
 # A feature is (log10(energy) + 4) / 4. It is kept within 80 dB of the row's highest, which is 2 on that scale.

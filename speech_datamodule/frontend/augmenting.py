@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.errors import DataError, RowError, SettingsError
 from speech_datamodule.features.waveform_augment import Noise, OneOf, Reverb, Speed, WaveformAugment
-from speech_datamodule.rng import Draw
+from speech_datamodule.storage.clips import Clip
 from speech_datamodule.storage.sources import as_float
-from speech_datamodule.storage.views import Clip
+from speech_datamodule.util.errors import DataError, RowError, SettingsError
+from speech_datamodule.util.rng import Draw
 
 # A step's index among the waveform steps and, if that is a OneOf, the index of the step inside it.
 StepIndex = tuple[int, int | None]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.errors import SettingsError
 from speech_datamodule.features.batched import BatchSteps, DeviceWork, runs_on_device
 from speech_datamodule.features.deltas import Deltas
 from speech_datamodule.features.filterbank import Filterbank, is_built_in_filterbank
@@ -15,9 +14,10 @@ from speech_datamodule.features.normalize import Statistics
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.whisper import WhisperLogMel
 from speech_datamodule.frontend.inputs import SpeechInputs, SpeechItem
-from speech_datamodule.loading.padding import long_tensor, pad_rows
-from speech_datamodule.rng import Draw
 from speech_datamodule.storage.sources import as_float
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.padding import long_tensor, pad_rows
 
 
 def _refuse(reason: str) -> SettingsError:

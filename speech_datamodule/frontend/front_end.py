@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from speech_datamodule.config.options import checked
+from speech_datamodule.config.settings import Settings
 from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.errors import RowError, SettingsError
+from speech_datamodule.features.components import normalize_from, refuse_feature_transforms, transforms_from
+from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.normalize import FAIRSEQ_EPSILON, Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
-from speech_datamodule.features.waveform import Waveform
 from speech_datamodule.features.waveform_augment import Noise, OnWaveform, Reverb, Speed, WaveformAugment
 from speech_datamodule.features.whisper import WhisperLogMel
+from speech_datamodule.formats.splits import short_name
 from speech_datamodule.frontend.augmenting import Augmenter, OtherSounds, steps_with_sounds
-from speech_datamodule.frontend.components import normalize_from, refuse_feature_transforms, transforms_from
 from speech_datamodule.frontend.device_inputs import DeviceInputs
 from speech_datamodule.frontend.inputs import SpeechInputs
-from speech_datamodule.frontend.speaker_statistics import SpeakerStatistics
-from speech_datamodule.frontend.statistics import corpus_statistics, read_statistics
+from speech_datamodule.frontend.statistics import SpeakerStatistics, corpus_statistics, read_statistics
 from speech_datamodule.frontend.stored import (
     audio_refusal,
     maker_refusal,
@@ -29,12 +30,10 @@ from speech_datamodule.frontend.stored import (
     probed_widths,
     stored_features_refusal,
 )
-from speech_datamodule.manifests.splits import short_name
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.options import checked
-from speech_datamodule.rng import Draw
-from speech_datamodule.settings import Settings
 from speech_datamodule.storage.clips import resampled
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.rng import Draw
 
 # This is enough for the statistics to converge, and takes minutes rather than days on a very large corpus.
 _MOST_ROWS_FOR_GLOBAL_STATISTICS = 100_000

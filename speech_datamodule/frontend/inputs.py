@@ -10,16 +10,16 @@ import torch
 from speech_datamodule import native
 from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.frontend.augmenting import Augmenter
-from speech_datamodule.loading.padding import allocate
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.plan.batching import Batching
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.stored_batch import Finishing, read_chunks
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.padding import allocate
 
 # A row that declares more frames than this is checked against its file before a batch is allocated for it.
 _MOST_TRUSTED_FRAMES = 20_000

@@ -7,36 +7,39 @@ import itertools
 import json
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from speech_datamodule.cache import checksum
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
+from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.errors import DataError, ManifestError, RowError
 from speech_datamodule.features.normalize import Moments, Statistics
 from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.frontend.inputs import SpeechInputs
-from speech_datamodule.limits import MAX_LINE_BYTES
-from speech_datamodule.loading.builder import BatchBuilder, BuildContext
-from speech_datamodule.loading.one_pass import each_row
-from speech_datamodule.manifests.table import Corpus
-from speech_datamodule.resume.checkpoint import describe
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.batching import Batching
+from speech_datamodule.plan.batching import Batching
+from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.storage.blob import FileBlob
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.kaldi_files import whole_matrix
 from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.locations import parse_location
-from speech_datamodule.textfile import reading
+from speech_datamodule.table.table import Corpus
+from speech_datamodule.util.cache import checksum
+from speech_datamodule.util.errors import DataError, ManifestError, RowError
+from speech_datamodule.util.limits import MAX_LINE_BYTES
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.util.textfile import reading
+from speech_datamodule.workers.builder import BatchBuilder, BuildContext
+from speech_datamodule.workers.processes import each_row
 
 Values = Callable[[int, Draw], np.ndarray]
 
 _WENET_FIELDS = ("mean_stat", "var_stat", "frame_num")
+
+_MOST_KEPT = 50_000
 
 
 def from_kaldi(sums: np.ndarray) -> Statistics:
@@ -174,3 +177,28 @@ def corpus_statistics(
 
 def _extracted(inputs: SpeechInputs, row: int, draw: Draw) -> np.ndarray:
     return inputs.finished(row, inputs.rows.read(row), draw)
+
+
+class SpeakerStatistics:
+    """Reads a speaker's statistics from the folder's cmvn.scp if it has one, and otherwise uses the computed ones."""
+
+    def __init__(self, rows: SpeechRows, computed: Mapping[str, Statistics]) -> None:
+        self._rows, self._computed = rows, computed
+        self._read: dict[tuple[int, str], Statistics] = {}
+
+    def __call__(self, row: int) -> Statistics:
+        corpus = self._rows.corpus
+        location, number = corpus.value("cmvn", row), corpus.locate(row)[0]
+        if not location:
+            speaker = corpus.value("speaker", row)
+            if location == "" or speaker not in self._computed:
+                raise RowError(f"its speaker {speaker!r} has no statistics. Add them to cmvn.scp, or fix their rows.")
+            return self._computed[speaker]
+        if (number, location) not in self._read:
+            if len(self._read) >= _MOST_KEPT:
+                self._read.clear()
+            locator = self._rows.locators[number]
+            self._read[number, location] = locator.read(
+                location, lambda source: from_kaldi(whole_matrix(source, exact=True))
+            )
+        return self._read[number, location]

@@ -2,12 +2,12 @@
 
 from speech_datamodule.corpus.lengths import probe_rows
 from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.features.components import extractor_name
+from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.fbank import Fbank
-from speech_datamodule.features.names import extractor_name
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.reporting import name_some
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.reporting import name_some
 
 MAKER_COLUMN = "features_from"
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning import internals
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart
 from speech_datamodule.lightning.loop_state import LoopState
 from speech_datamodule.lightning.resumed_epoch import align_resumed_epoch
-from speech_datamodule.loading.workers import explain_worker_death
-from speech_datamodule.reporting import log
-from speech_datamodule.resume.checkpoint_files import STATES_KEY, read_plain, states_in
-from speech_datamodule.resume.fingerprint import identity
-from speech_datamodule.sampling.schedule import Position
+from speech_datamodule.plan.schedule import Position
+from speech_datamodule.state.checkpoint_files import STATES_KEY, read_plain, states_in
+from speech_datamodule.state.fingerprint import identity
+from speech_datamodule.util.errors import CheckpointError, DataError
+from speech_datamodule.util.reporting import log
+from speech_datamodule.workers.processes import explain_worker_death
 
 if TYPE_CHECKING:
     from speech_datamodule.lightning.tracker import Tracker

@@ -15,8 +15,8 @@ import lightning
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from speech_datamodule.errors import VersionError
-from speech_datamodule.loading.ranks import Ranks
+from speech_datamodule.util.errors import VersionError
+from speech_datamodule.workers.ranks import Ranks
 
 # Lightning is published under two names, and our loaders may be given to the Trainer of either.
 _LOOP_MODULES = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")

@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from speech_datamodule.errors import DataError
 from speech_datamodule.lightning.preemption import shield_worker
 from speech_datamodule.lightning.samplers import EvaluationSampler, RankSampler
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.loading.builder import BatchBuilder, BatchResult
-from speech_datamodule.loading.equal_steps import with_equal_steps
-from speech_datamodule.loading.skips import SetPass
-from speech_datamodule.loading.workers import fetched, loader_arguments
-from speech_datamodule.reporting import name_some
-from speech_datamodule.resume.cursors import Pass
-from speech_datamodule.sampling.orders import WorkOrder
-from speech_datamodule.stalls import each_watched
+from speech_datamodule.loader.cursors import Pass
+from speech_datamodule.loader.equal_steps import with_equal_steps
+from speech_datamodule.loader.skips import SetPass
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.util.errors import DataError
+from speech_datamodule.util.reporting import each_watched, name_some
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.builder import BatchBuilder, BatchResult
+from speech_datamodule.workers.processes import fetched, loader_arguments
 
 _MOST_IDS_NAMED = 32
 

@@ -6,12 +6,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning import logged
 from speech_datamodule.lightning.gradients import restore_gradients, save_gradients
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart, may_be_alone, running_stage, shards_model
-from speech_datamodule.lightning.seeding import as_text, random_state, restore_random_state
-from speech_datamodule.loading.ranks import is_distributed
+from speech_datamodule.util.errors import CheckpointError
+from speech_datamodule.util.global_random import as_text, random_state, restore_random_state
+from speech_datamodule.workers.ranks import is_distributed
 
 _KEY = "speech_datamodule_loop"
 _FORMAT = 1

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speech_datamodule.lightning.loader import PlannedLoader
 from speech_datamodule.lightning.tracker import Tracker
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.reporting import log
+from speech_datamodule.util.reporting import log
+from speech_datamodule.workers.batch import Usage
 
 # Fewer steps than this say more about starting the workers than about their speed.
 _LEAST_STEPS_TO_WARN = 10

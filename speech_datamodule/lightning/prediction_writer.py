@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from speech_datamodule.config.options import PathLike, absolute
 from speech_datamodule.corpus.windows import source_key
-from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.lightning.loader import PlannedLoader
-from speech_datamodule.loading.ranks import is_distributed
-from speech_datamodule.manifests.facts import WINDOW_START
-from speech_datamodule.options import PathLike, absolute
-from speech_datamodule.outputs import Kind, explained, replacing, require_replaceable, starts_with
-from speech_datamodule.urls import is_url, without_secrets
+from speech_datamodule.storage.outputs import Kind, explained, replacing, require_replaceable, starts_with
+from speech_datamodule.table.facts import WINDOW_START
+from speech_datamodule.util.errors import DataError, SettingsError
+from speech_datamodule.util.urls import is_url, without_secrets
+from speech_datamodule.workers.ranks import is_distributed
 
 _SUFFIXES = (".jsonl", ".tsv")
 # Other columns than these could be those of a manifest, or of references.

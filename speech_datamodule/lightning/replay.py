@@ -5,13 +5,13 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import CheckpointError, DataError
 from speech_datamodule.lightning.past import past_engine, places_of
-from speech_datamodule.resume.checkpoint import rebuild
-from speech_datamodule.resume.history import History, period_of, taken_at
-from speech_datamodule.sampling.orders import WorkOrder
-from speech_datamodule.sampling.schedule import Position
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.schedule import Position
+from speech_datamodule.state.checkpoint import rebuild
+from speech_datamodule.state.history import History, period_of, taken_at
+from speech_datamodule.util.errors import CheckpointError, DataError
 
 
 class Seen(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Sized
 from typing import TYPE_CHECKING
 
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart
-from speech_datamodule.reporting import log
+from speech_datamodule.util.reporting import log
 
 if TYPE_CHECKING:
     from speech_datamodule.lightning.tracker import Tracker

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler
 
-from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.lightning import logged
 from speech_datamodule.lightning.follower import Follower
 from speech_datamodule.lightning.internals import current_request, shards_model
-from speech_datamodule.loading.builder import BatchBuilder
-from speech_datamodule.loading.ranks import Ranks
-from speech_datamodule.loading.skips import SetPass
-from speech_datamodule.reporting import log
-from speech_datamodule.resume.cursors import Pass
-from speech_datamodule.sampling.dealing import deal_evaluation
-from speech_datamodule.sampling.orders import WorkOrder
-from speech_datamodule.sampling.schedule import Position
+from speech_datamodule.loader.cursors import Pass
+from speech_datamodule.loader.skips import SetPass
+from speech_datamodule.plan.dealing import deal_evaluation
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.schedule import Position
+from speech_datamodule.util.errors import DataError, SettingsError
+from speech_datamodule.util.reporting import log
+from speech_datamodule.workers.builder import BatchBuilder
+from speech_datamodule.workers.ranks import Ranks
 
 if TYPE_CHECKING:
     from speech_datamodule.lightning.tracker import Tracker

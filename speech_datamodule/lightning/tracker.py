@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.record import Record
-from speech_datamodule.errors import CheckpointError
 from speech_datamodule.lightning import internals
-from speech_datamodule.lightning.continuing import position_to_continue_from
 from speech_datamodule.lightning.follower import Follower
 from speech_datamodule.lightning.internals import FitLoop, Next, current_request, ranks_of, running_stage
+from speech_datamodule.lightning.past import position_to_continue_from
 from speech_datamodule.lightning.preemption import Preemption
-from speech_datamodule.lightning.seeding import seed_model
 from speech_datamodule.lightning.trainer_cursor import TrainerCursor
-from speech_datamodule.loading.ranks import Ranks, ranks_without_trainer
-from speech_datamodule.loading.skips import SkipLedger
-from speech_datamodule.resume import agreement
-from speech_datamodule.resume.cursors import Cursor, Pass
-from speech_datamodule.resume.fingerprint import differences, identity
-from speech_datamodule.resume.history import History, period_of
-from speech_datamodule.sampling.schedule import Position
+from speech_datamodule.loader.cursors import Cursor, Pass
+from speech_datamodule.loader.record import Record
+from speech_datamodule.loader.skips import SkipLedger
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.plan.schedule import Position
+from speech_datamodule.state import agreement
+from speech_datamodule.state.fingerprint import differences, identity
+from speech_datamodule.state.history import History, period_of
+from speech_datamodule.util.errors import CheckpointError
+from speech_datamodule.util.global_random import seed_model
+from speech_datamodule.workers.ranks import Ranks, ranks_without_trainer
 
 if TYPE_CHECKING:
-    from speech_datamodule.lightning.datamodule import BaseDataModule
+    from speech_datamodule.lightning.datamodules.base import BaseDataModule
 
 
 class Tracker:

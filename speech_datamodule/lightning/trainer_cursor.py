@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from speech_datamodule.lightning.internals import FitLoop
-from speech_datamodule.resume.cursors import Pass
-from speech_datamodule.sampling.schedule import Position, Schedule
+from speech_datamodule.loader.cursors import Pass
+from speech_datamodule.plan.schedule import Position, Schedule
 
 
 class TrainerCursor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from speech_datamodule.native import build
-from speech_datamodule.reporting import log
+from speech_datamodule.util.reporting import log
 
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
 _SIGNATURES = {

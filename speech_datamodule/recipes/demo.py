@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.tasks.chunks.datamodule import KaldiChunkDataModule
-from speech_datamodule.tasks.speech_to_text.datamodule import SpeechToTextDataModule
-from speech_datamodule.tasks.text.datamodule import TextDataModule
-from speech_datamodule.tasks.text_to_speech.datamodule import TextToSpeechDataModule
+from speech_datamodule.lightning.datamodules.chunks import KaldiChunkDataModule
+from speech_datamodule.lightning.datamodules.speech_to_text import SpeechToTextDataModule
+from speech_datamodule.lightning.datamodules.text import TextDataModule
+from speech_datamodule.lightning.datamodules.text_to_speech import TextToSpeechDataModule
 
 
 def demo_corpus() -> Path:

@@ -2,34 +2,42 @@
 
 import contextlib
 import functools
+import itertools
 import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speech_datamodule.errors import CheckpointError, SettingsError
-from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.config.options import PathLike, absolute, local_path
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.settings import engine_of, kind_of
 from speech_datamodule.lightning.internals import checkpoint_to_resume
 from speech_datamodule.lightning.monitor import DataMonitor
-from speech_datamodule.lightning.settings import engine_of, kind_of
-from speech_datamodule.options import absolute, local_path
 from speech_datamodule.recipes.ctc import CtcModel
-from speech_datamodule.recipes.run_folder import CHECKPOINTS, taken_over
 from speech_datamodule.recipes.synthesis import SynthesisModel
 from speech_datamodule.recipes.transformer import TextModel
 from speech_datamodule.recipes.xvector import XVectorModel
-from speech_datamodule.resume.checkpoint_files import read_plain, state_in
-from speech_datamodule.urls import is_http, without_secrets
+from speech_datamodule.state.checkpoint_files import read_plain, state_in
+from speech_datamodule.storage.outputs import explained
+from speech_datamodule.util.errors import CheckpointError, SettingsError
+from speech_datamodule.util.reporting import log
+from speech_datamodule.util.urls import is_http, without_secrets
 
 _DEFAULT_EPOCHS = 15
+
+CHECKPOINTS = "checkpoints"
+# The workers of a run that was just killed hold its lock for a few seconds more.
+_SECONDS_TO_WAIT = 10
 
 
 class _EpochReport(Callback):
@@ -137,3 +145,38 @@ def train(
     except SIGTERMException:
         # Lightning would exit with 0, which tells a scheduler that the job is finished.
         sys.exit(128 + signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def taken_over(folder: Path, resumed: PathLike | None) -> Iterator[None]:
+    """Gives this run the folder's checkpoints, if it resumes from one of them. Otherwise they are moved aside."""
+    lock = FileLock(folder / ".train.lock", timeout=_SECONDS_TO_WAIT)
+    with contextlib.ExitStack() as stack:
+        with explained(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(lock)
+            except Timeout:
+                raise SettingsError(
+                    f"Another run is training in {folder}. Give this one its own trainer.default_root_dir."
+                ) from None
+            if not _continues_in(folder, resumed) and any((folder / CHECKPOINTS).glob("*.ckpt")):
+                _move_aside(folder / CHECKPOINTS)
+        yield
+
+
+def _continues_in(folder: Path, resumed: PathLike | None) -> bool:
+    if resumed is None:
+        return False
+    path = Path(resumed)
+    # Lightning keeps the checkpoint of a requeued SLURM job in the folder itself.
+    home = folder if path.name.startswith("hpc_ckpt_") else folder / CHECKPOINTS
+    return path.parent.resolve() == home.resolve()
+
+
+def _move_aside(checkpoints: Path) -> None:
+    names = (checkpoints.with_name(f"{CHECKPOINTS}-{number}") for number in itertools.count(1))
+    moved = checkpoints.rename(next(name for name in names if not name.exists()))
+    log.info(
+        "Moved an earlier run's checkpoints to %s. To resume that run, set ckpt_path=%s.", moved, moved / "last.ckpt"
+    )

@@ -3,13 +3,15 @@
 import io
 import os
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from speech_datamodule.errors import DataError, RowError
-from speech_datamodule.limits import MAX_ARRAY_BYTES
-from speech_datamodule.memory import recycled
+from speech_datamodule.util.cache import put_back
+from speech_datamodule.util.errors import DataError, RowError
+from speech_datamodule.util.limits import MAX_ARRAY_BYTES
+from speech_datamodule.util.memory import mapped, recycled
 
 HEAD_BYTES = 512
 # A decoder asks for a few bytes at a time, and is given this many.
@@ -181,3 +183,23 @@ def slice_size(file_size: int, offset: int, size: int | None) -> int:
 def require_array_size(size: int) -> None:
     if size > MAX_ARRAY_BYTES:
         raise RowError(f"it needs {size:,} bytes, over the limit of {MAX_ARRAY_BYTES:,}. Cut it into shorter rows")
+
+
+class EmbeddedAudio:
+    """Reads from the file, which keeps no pages in this process. If the cache is deleted, it reads from a mapping."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._content = path, mapped(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.put_back()
+        return EmbeddedAudio, (self.path,)
+
+    def put_back(self) -> None:
+        put_back(self.path, self._content)
+
+    def blob(self, offset: int, size: int | None) -> Blob:
+        try:
+            return FileBlob(str(self.path), offset, size)
+        except FileNotFoundError:
+            return MemoryBlob(self._content.slice(offset, size).to_pybytes())

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from speech_datamodule.errors import SettingsError
 from speech_datamodule.storage.credentials import options_in_url
 from speech_datamodule.storage.proxies import proxy_variables, through_proxy
 from speech_datamodule.storage.throttling import require_not_busy
-from speech_datamodule.urls import as_sent
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import as_sent
 
 # These log in to the URL's host, and their one connection serves one thread at a time.
 ONE_CONNECTION = ("ftp", "sftp", "ssh")

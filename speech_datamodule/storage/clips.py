@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import soxr
 
-from speech_datamodule.errors import LengthError, RowError
-from speech_datamodule.limits import MAX_CLIP_SECONDS
 from speech_datamodule.storage.sources import Matrix, Sound, as_float, require_finite
+from speech_datamodule.util.errors import LengthError, RowError
+from speech_datamodule.util.limits import MAX_CLIP_SECONDS
 
 _TOLERANCE_SECONDS = 0.1
 _TOLERANCE_SHARE = 0.02
@@ -110,3 +110,62 @@ class FrameClip:
 
     def part(self, start: int, count: int) -> np.ndarray:
         return require_finite(self._matrix.read(start, start + count))
+
+
+class AlteredSound(Sound):
+    """A sound is made faster by taking its samples to be at a higher rate."""
+
+    def __init__(self, sound: Sound, speed: float, gain: float) -> None:
+        self._sound, self._gain = sound, np.float32(gain)
+        self.sample_rate, self.sample_count = max(1, round(sound.sample_rate * speed)), sound.sample_count
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        samples = self._sound.read(start, stop)
+        return samples if self._gain == 1 else as_float(samples) * self._gain
+
+
+class ResampledSound(Sound):
+    """Presents a clip as a sound, for a row that is resampled to a lower rate before the one that is wanted."""
+
+    def __init__(self, clip: SoundClip, sample_rate: int) -> None:
+        clip.require_declared_length()
+        self._clip, self.sample_rate, self.sample_count = clip, sample_rate, clip.whole_length
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._clip.part(start, stop - start)
+
+
+class View:
+    """Exactly `seconds` of a clip from `start`, which may be negative. Anything outside the clip is `fill`."""
+
+    def __init__(self, clip: SoundClip | FrameClip, start: float, seconds: float, step: float, fill: float) -> None:
+        self._clip, self._first, self._fill = clip, round(start / step), fill
+        self.sound = clip.sound
+        self.length = self.whole_length = max(1, round(seconds / step))
+        self.seconds = self.length * step
+
+    def accept_length(self) -> None:
+        if isinstance(self._clip, SoundClip):
+            self._clip.accept_length()
+
+    def require_declared_length(self) -> None:
+        if isinstance(self._clip, SoundClip):
+            self._clip.require_declared_length()
+
+    def whole(self) -> np.ndarray:
+        return self.part(0, self.length)
+
+    def part(self, start: int, count: int) -> np.ndarray:
+        clip, first, count = self._clip, self._first + start, min(count, self.length - start)
+        low, high = max(first, 0), min(first + count, clip.whole_length)
+        if high <= low:
+            values, low = clip.part(0, 1)[:0], first
+        else:
+            values = clip.whole()[:high] if high - low >= clip.length and low == 0 else clip.part(low, high - low)
+        if len(values) == count:
+            return values
+        edges = [(low - first, first + count - low - len(values))] + [(0, 0)] * (values.ndim - 1)
+        return np.pad(values, edges, constant_values=self._fill)
+
+
+Clip = SoundClip | FrameClip | View

@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import MemoryBlob
+from speech_datamodule.util.errors import RowError
 
 _TIMEOUT_SECONDS = 600
 

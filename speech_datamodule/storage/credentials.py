@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.options import Options
-from speech_datamodule.urls import is_http
+from speech_datamodule.config.options import Options
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import is_http
 
 # With these, a URL names its own server. Other protocols' file systems are asked whether it does.
 _DEFAULT_PORTS = {"http": ":80", "https": ":443", "ftp": ":21", "sftp": ":22", "ssh": ":22"}

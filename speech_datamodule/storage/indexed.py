@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.cache import atomic, put_back
-from speech_datamodule.errors import ManifestError
-from speech_datamodule.textfile import reading
+from speech_datamodule.util.cache import atomic, put_back
+from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.textfile import reading
 
 _HEADER = struct.Struct("<9sQBQ")
 MAGIC = b"MMIDIDX\0\0"

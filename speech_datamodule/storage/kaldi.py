@@ -5,9 +5,9 @@ import struct
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, require_array_size
 from speech_datamodule.storage.sources import Matrix
+from speech_datamodule.util.errors import RowError
 
 _PLAIN = {b"FM": "<f4", b"DM": "<f8", b"FV": "<f4", b"DV": "<f8"}
 _SCALED = {b"CM2": "<u2", b"CM3": "u1"}

@@ -6,11 +6,11 @@ import re
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import require_array_size
 from speech_datamodule.storage.kaldi import KaldiMatrix
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.util.errors import RowError
 
 _LONGEST_KEY = 256
 

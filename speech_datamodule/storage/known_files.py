@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from speech_datamodule.cache import discard
-from speech_datamodule.errors import ChangedError, RowError
-from speech_datamodule.mapping import mapped
-from speech_datamodule.shared_arrays import by_reference
 from speech_datamodule.storage.blob import Blob
+from speech_datamodule.util.cache import discard
+from speech_datamodule.util.errors import ChangedError, RowError
+from speech_datamodule.util.memory import mapped
+from speech_datamodule.util.shared_arrays import by_reference
 
 # Two hashes: of a file's location, and of what was found there.
 Sighting = tuple[int, int]

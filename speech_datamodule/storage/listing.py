@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from speech_datamodule.errors import DeniedError, RowError
-from speech_datamodule.parallel import map_in_order
 from speech_datamodule.storage import web
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import RemoteFiles, file_info
 from speech_datamodule.storage.versions import version_of
-from speech_datamodule.urls import child_url, is_http
+from speech_datamodule.util.errors import DeniedError, RowError
+from speech_datamodule.util.parallel import map_in_order
+from speech_datamodule.util.urls import child_url, is_http
 
 Details = dict[str, Any]
 Result = TypeVar("Result")

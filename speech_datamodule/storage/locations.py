@@ -8,22 +8,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from speech_datamodule.errors import ChangedError, DeniedError, LengthError, RowError, SettingsError
-from speech_datamodule.stalls import watched
-from speech_datamodule.storage.blob import Blob, FileBlob, PartBlob
+from speech_datamodule.storage.arrays import LilcomMatrix, NpyMatrix, SomeRows, is_lilcom, is_npy, parse_range
+from speech_datamodule.storage.blob import Blob, EmbeddedAudio, FileBlob, PartBlob
 from speech_datamodule.storage.commands import command_output, is_command
-from speech_datamodule.storage.embedded import EmbeddedAudio
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.known_files import KnownFiles
-from speech_datamodule.storage.lhotse_features import LilcomMatrix, SomeRows, is_lilcom, parse_range
-from speech_datamodule.storage.npy import NpyMatrix, is_npy
 from speech_datamodule.storage.opening_ahead import Opening, opened
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.sounds.opening import open_sound
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.storage.throttling import wait_to_retry
-from speech_datamodule.urls import is_http, is_url, without_secrets, without_signature
+from speech_datamodule.util.errors import ChangedError, DeniedError, LengthError, RowError, SettingsError
+from speech_datamodule.util.reporting import watched
+from speech_datamodule.util.urls import is_http, is_url, without_secrets, without_signature
 
 Result = TypeVar("Result")
 Opened = TypeVar("Opened")

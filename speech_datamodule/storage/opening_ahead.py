@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
+from speech_datamodule.util.errors import RowError
 
 # A key that identifies a file or a slice of one, and a function that opens it.
 Opening = tuple[Hashable, Callable[[], Blob]]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.urls import is_http
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import is_http
 
 
 def proxy_variables() -> dict[str, str]:

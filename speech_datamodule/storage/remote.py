@@ -15,23 +15,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from speech_datamodule.cache import digest
-from speech_datamodule.errors import RowError, SettingsError
-from speech_datamodule.options import Options
-from speech_datamodule.reporting import name_some
+from speech_datamodule.config.options import Options
 from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
 from speech_datamodule.storage.clients import ONE_CONNECTION, make_client, named_by
 from speech_datamodule.storage.credentials import Access, server_of, texts_in, whose_credentials
-from speech_datamodule.storage.downloads import Download
 from speech_datamodule.storage.known_files import Sightings
-from speech_datamodule.storage.ranged import RangedBlob, Retried
-from speech_datamodule.storage.remote_cache import cached_bytes
 from speech_datamodule.storage.remote_errors import plain_error, route_to, without_escaped_query
+from speech_datamodule.storage.remote_parts import RangedBlob, Retried, cached_bytes
 from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
 from speech_datamodule.storage.throttling import Busy, busy_in, patiently
 from speech_datamodule.storage.versions import cut_short, stated_size, version_of
-from speech_datamodule.urls import as_sent, child_url, is_http, is_url, may_be_relative_url, without_secrets
+from speech_datamodule.storage.web import Download
+from speech_datamodule.util.cache import digest
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.reporting import name_some
+from speech_datamodule.util.urls import as_sent, child_url, is_http, is_url, may_be_relative_url, without_secrets
 
 Result = TypeVar("Result")
 

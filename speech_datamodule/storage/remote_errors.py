@@ -3,11 +3,11 @@
 import errno
 import re
 
-from speech_datamodule.errors import SettingsError
 from speech_datamodule.storage.credentials import Access, texts_in
 from speech_datamodule.storage.proxies import proxy_variables, variable_for
 from speech_datamodule.storage.throttling import response_in
-from speech_datamodule.urls import is_http, is_url, without_secrets
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import is_http, is_url, without_secrets
 
 _SHORTEST_KEY = 8
 # From FTP, SFTP and Google Cloud Storage, whose errors hold no status.

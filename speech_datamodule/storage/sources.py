@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from speech_datamodule import native
-from speech_datamodule.errors import RowError
-from speech_datamodule.memory import recycled
 from speech_datamodule.storage.blob import require_array_size
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.memory import recycled
 
 Channels = int | list[int] | None
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from speech_datamodule import native
-from speech_datamodule.errors import ChangedError, RowError
 from speech_datamodule.storage.blob import FileBlob
 from speech_datamodule.storage.locations import Locator
+from speech_datamodule.util.errors import ChangedError, RowError
 
 NPY_HEADER_BYTES = 128
 _MOST_OPEN_ARCHIVES = 32

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from time import sleep, time
 from typing import Any, TypeVar
 
-from speech_datamodule.errors import ThrottledError
-from speech_datamodule.reporting import log
-from speech_datamodule.urls import without_secrets
+from speech_datamodule.util.errors import ThrottledError
+from speech_datamodule.util.reporting import log
+from speech_datamodule.util.urls import without_secrets
 
 Result = TypeVar("Result")
 

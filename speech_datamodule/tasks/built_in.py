@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from speech_datamodule.engine.row import RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.engine.task import Task
 from speech_datamodule.frontend.inputs import SpeechInputs
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.loading.padding import long_tensor
-from speech_datamodule.manifests.facts import WINDOW_START
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.pipeline.row import RowSource
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.task import Task
+from speech_datamodule.table.facts import WINDOW_START
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.padding import long_tensor
 
 Same = TypeVar("Same", bound="BuiltInTask")
 

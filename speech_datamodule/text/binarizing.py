@@ -10,16 +10,16 @@ from typing import Literal
 
 import numpy as np
 
-from speech_datamodule import outputs
-from speech_datamodule.components import function_from
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.options import PathLike, checked, local_path
+from speech_datamodule.config.components import function_from
+from speech_datamodule.config.options import PathLike, checked, local_path
+from speech_datamodule.storage import outputs
 from speech_datamodule.storage.indexed import MAGIC, TYPES, writing_sequences
 from speech_datamodule.text.blocks import Block, Splitter, map_blocks
 from speech_datamodule.text.dictionary import Dictionary
 from speech_datamodule.text.encoders import Encoded, TextEncoder, WordEncoder, encode_alignments, encode_ids
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.tokenizer import Tokenizer
+from speech_datamodule.util.errors import SettingsError
 
 Kind = Literal["words", "ids", "alignments"]
 

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.errors import ManifestError, SettingsError
-from speech_datamodule.limits import MAX_LINE_BYTES
-from speech_datamodule.parallel import map_in_order
-from speech_datamodule.reporting import progress
-from speech_datamodule.textfile import not_utf8, open_bytes, reading, too_long
+from speech_datamodule.util.errors import ManifestError, SettingsError
+from speech_datamodule.util.limits import MAX_LINE_BYTES
+from speech_datamodule.util.parallel import map_in_order
+from speech_datamodule.util.reporting import progress
+from speech_datamodule.util.textfile import not_utf8, open_bytes, reading, too_long
 
 Result = TypeVar("Result")
 Splitter = Callable[[str], list[str]]

@@ -6,20 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from speech_datamodule.cache import Cache
-from speech_datamodule.manifests.formats import is_manifest, read_speech_manifest
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.manifests.text_columns import read_text_column
-from speech_datamodule.options import PathLike, absolute
-from speech_datamodule.reporting import log, progress
-from speech_datamodule.source import Manifest
-from speech_datamodule.text.alphabet import Alphabet
+from speech_datamodule.config.options import PathLike, absolute
+from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.readers.text_columns import read_text_column
+from speech_datamodule.formats.reading import is_manifest, read_speech_manifest
+from speech_datamodule.table.table import Table
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.prompts import Prompt
 from speech_datamodule.text.sentences import Sentences, Texts
 from speech_datamodule.text.tokenizer import Tokenizer, language_tag, load_tokenizer
-from speech_datamodule.text.training import TooLittleTextError, train_model, warn_of_special_names
+from speech_datamodule.text.training import Alphabet, TooLittleTextError, train_model, warn_of_special_names
 from speech_datamodule.text.unicode_steps import case_rules
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.reporting import log, progress
 
 # Part of the cache key. Raise it when training gives a different model for the same text and options.
 _TRAINING_VERSION = 2

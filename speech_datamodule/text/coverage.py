@@ -4,8 +4,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from speech_datamodule.reporting import format_table, name_some
 from speech_datamodule.text.protocol import TokenizerLike
+from speech_datamodule.util.reporting import format_table, name_some
 
 
 @dataclasses.dataclass(frozen=True)

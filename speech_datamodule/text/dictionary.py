@@ -9,11 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.errors import ManifestError, SettingsError
-from speech_datamodule.options import PathLike
-from speech_datamodule.outputs import Kind, Output, readable_by, write_outputs
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.storage.outputs import Kind, Output, readable_by, write_outputs
 from speech_datamodule.text.blocks import Splitter, map_blocks
-from speech_datamodule.textfile import numbered_lines
+from speech_datamodule.util.errors import ManifestError, SettingsError
+from speech_datamodule.util.textfile import numbered_lines
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _ENTRY = re.compile(r"(.+) (-?\d+)( #fairseq:overwrite)?", re.DOTALL)

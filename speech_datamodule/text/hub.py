@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.cache import Cache, file_version
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.reporting import log, name_some
+from speech_datamodule.util.cache import Cache, file_version
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.reporting import log, name_some
 
 # Format 1 split each part of a prompt on its own, and knew no rules of Marian, NLLB or Whisper.
 STATE_VERSION = 2

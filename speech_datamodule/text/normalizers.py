@@ -7,9 +7,8 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from speech_datamodule.errors import SettingsError
 from speech_datamodule.text import unicode_steps
-from speech_datamodule.text.moses import moses_split
+from speech_datamodule.util.errors import SettingsError
 
 StepName = Literal["lower", "upper", "nfc", "nfkc", "remove_punctuation", "collapse_spaces"]
 # A mapping has a regular expression as its `pattern`, and a `replacement`.
@@ -152,3 +151,22 @@ def _saved(value: Any) -> Any:
     if any(map(callable, steps_of(value))):
         return "function"
     return list(value) if isinstance(value, tuple) else value
+
+
+@functools.cache
+def _tools(language: str) -> tuple[Any, Any]:
+    try:
+        import sacremoses
+    except ImportError as error:
+        raise SettingsError(
+            "The moses pre-tokenizer needs sacremoses. Install it with: pip install 'speech-datamodule[moses]'"
+        ) from error
+    return sacremoses.MosesTokenizer(language), sacremoses.MosesDetokenizer(language)
+
+
+def moses_split(text: str, language: str) -> str:
+    return _tools(language)[0].tokenize(text, aggressive_dash_splits=True, return_str=True, escape=True)
+
+
+def moses_join(text: str, language: str) -> str:
+    return _tools(language)[1].detokenize(text.split())

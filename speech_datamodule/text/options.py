@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from speech_datamodule.components import function_from
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.options import Options, PathLike, suggestion
+from speech_datamodule.config.components import function_from
+from speech_datamodule.config.options import Options, PathLike, suggestion
 from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, StepName, TextSteps, check_normalizer, steps_of
+from speech_datamodule.util.errors import SettingsError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

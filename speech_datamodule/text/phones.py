@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from speech_datamodule.errors import RowError, SettingsError
-from speech_datamodule.reporting import name_some
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.reporting import name_some
 
 Blank = Literal["syllable", "phone", "none"]
 

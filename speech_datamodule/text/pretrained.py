@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from speech_datamodule.errors import CheckpointError
 from speech_datamodule.text.hub import FAST_FILE, STATE_VERSION, imported, load_with_transformers
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.protocol import OwnTokenizer, any_of, checked_ids
 from speech_datamodule.text.unicode_steps import in_language
+from speech_datamodule.util.errors import CheckpointError
 
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
 # One of Whisper's timestamps, or what is left of it after a normalizer.

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from speech_datamodule.errors import ManifestError, SettingsError
-from speech_datamodule.limits import MAX_PROMPT_CHARACTERS
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.options import suggestion
-from speech_datamodule.reporting import name_some
+from speech_datamodule.config.options import suggestion
+from speech_datamodule.table.table import Table
 from speech_datamodule.text.pretrained import PretrainedTokenizer, adds_language, language_in
 from speech_datamodule.text.protocol import OwnTokenizer, TokenizerLike, any_of
 from speech_datamodule.text.scanning import distinct_rows
+from speech_datamodule.util.errors import ManifestError, SettingsError
+from speech_datamodule.util.limits import MAX_PROMPT_CHARACTERS
+from speech_datamodule.util.reporting import name_some
 
 _PART = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
 # Text of this shape can only be meant as one token.

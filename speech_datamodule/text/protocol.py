@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from speech_datamodule.errors import DataError
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.unicode_steps import in_language
+from speech_datamodule.util.errors import DataError
 
 _IDS = ("vocab_size", "pad_id", "bos_id", "eos_id", "unk_id", "blank_id", "decoder_start_id")
 _TRIAL_TEXTS = ("The quick brown fox, 0123456789.", "THE QUICK BROWN FOX", "Où été, größe, señor, да, 語")

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.manifests.blocks import BLOCK_ROWS, blocks
-from speech_datamodule.manifests.table import Table
+from speech_datamodule.table.blocks import BLOCK_ROWS, blocks
+from speech_datamodule.table.table import Table
 from speech_datamodule.text.unicode_steps import case_rules, in_language
 
 

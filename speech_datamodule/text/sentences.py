@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import digest, file_version
-from speech_datamodule.manifests.guessing import missing_text
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.sampling.mixing import Mixing, Stratum, draw_ratios
+from speech_datamodule.formats.guessing import missing_text
+from speech_datamodule.plan.mixing import Mixing, Stratum, draw_ratios
+from speech_datamodule.table.table import Table
 from speech_datamodule.text.blocks import map_blocks
 from speech_datamodule.text.scanning import places_in_group, text_blocks
 from speech_datamodule.text.unicode_steps import case_rules, in_language
-from speech_datamodule.textfile import reading
+from speech_datamodule.util.cache import digest, file_version
+from speech_datamodule.util.textfile import reading
 
 # The model's bytes depend on these. With shorter samples, rare words lose pieces that the whole text gives them.
 _LEAST_ROWS_TO_SAMPLE = 100_000

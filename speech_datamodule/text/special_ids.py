@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from speech_datamodule.errors import SettingsError
+from speech_datamodule.util.errors import SettingsError
 
 # icefall's name, and that of ESPnet and WeNet.
 _BLANK_PIECES = ("<blk>", "<blank>")

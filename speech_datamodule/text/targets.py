@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Literal
 
-from speech_datamodule.rng import Draw
 from speech_datamodule.text.pretrained import adds_language
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.tokenizer import Tokenizer
 from speech_datamodule.text.unicode_steps import in_language
+from speech_datamodule.util.rng import Draw
 
 TargetKind = Literal["seq2seq", "ctc"]
 TagPlace = Literal["auto", "prepend", "append", "none"]

@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sentencepiece
 
-from speech_datamodule.errors import ManifestError, SettingsError
-from speech_datamodule.options import PathLike
-from speech_datamodule.outputs import Kind, Output, readable_by, write_outputs
-from speech_datamodule.reporting import log
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.storage.outputs import Kind, Output, readable_by, write_outputs
 from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.dictionary import SPECIALS, Dictionary
-from speech_datamodule.text.moses import moses_join
-from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSteps
+from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSteps, moses_join
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import OwnTokenizer, checked_ids
 from speech_datamodule.text.special_ids import SpecialIds, added_pieces, declared_ids, own_ids
 from speech_datamodule.text.streaming import StreamDecoder
 from speech_datamodule.text.unicode_steps import in_language
-from speech_datamodule.textfile import reading
+from speech_datamodule.util.errors import ManifestError, SettingsError
+from speech_datamodule.util.reporting import log
+from speech_datamodule.util.textfile import reading
 
 if TYPE_CHECKING:
     from torch import Tensor

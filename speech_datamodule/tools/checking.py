@@ -6,28 +6,39 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from speech_datamodule.cache import digest
 from speech_datamodule.corpus.exclude_file import exclusion_line
 from speech_datamodule.corpus.reader import ROLES
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import CacheError, DataError, RanksDifferError, ThrottledError, WorkerError
-from speech_datamodule.job import Job
-from speech_datamodule.lightning.datamodule import BaseDataModule
-from speech_datamodule.lightning.settings import engine_of
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.settings import engine_of
 from speech_datamodule.native import warn_if_no_kernels
-from speech_datamodule.outputs import Kind, Output, explained, is_among, require_replaceable, starts_with, write_outputs
-from speech_datamodule.receipts import Receipts
-from speech_datamodule.reporting import format_table, name_some
-from speech_datamodule.resume.agreement import summarize_assets
-from speech_datamodule.resume.checkpoint import describe
-from speech_datamodule.resume.own_settings import own_settings
-from speech_datamodule.textfile import filled_lines
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.state.agreement import summarize_assets
+from speech_datamodule.state.checkpoint import describe
+from speech_datamodule.state.own_settings import own_settings
+from speech_datamodule.storage.outputs import (
+    Kind,
+    Output,
+    explained,
+    is_among,
+    require_replaceable,
+    starts_with,
+    write_outputs,
+)
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tools.examining import FAILURES, Examination, Examined, RowProblems
-from speech_datamodule.tools.inputs import exclude_files
-from speech_datamodule.tools.preparing import read_lengths_of
+from speech_datamodule.tools.preparing import (
+    exclude_files,
+    read_lengths_of,
+    require_same,
+    require_same_data,
+    require_same_lengths,
+)
 from speech_datamodule.tools.repeats import find_repeats
-from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
+from speech_datamodule.util.cache import digest
+from speech_datamodule.util.errors import CacheError, DataError, RanksDifferError, ThrottledError, WorkerError
+from speech_datamodule.util.job import Job, Receipts
+from speech_datamodule.util.reporting import format_table, name_some
+from speech_datamodule.util.textfile import filled_lines
 
 # Part of each receipt file's name. Raise it when a row's result changes.
 _RECEIPT_VERSION = 1

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.manifests import packed
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.outputs import Kind, Output, require_replaceable, starts_with
+from speech_datamodule.formats.readers import fairseq
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, starts_with
+from speech_datamodule.table.table import Table
 from speech_datamodule.tools.normalizing import BESIDE_METADATA
+from speech_datamodule.util.errors import SettingsError
 
 # A zip whose first member is dated 1980 and named for a row, or an empty one.
 _SHARD = Kind("a shard of a pack", starts_with(rb"(?s)PK\x03\x04.{6}\0\0!\0.{16}\d+\.|PK\x05\x06"))
@@ -67,7 +67,7 @@ def _manifest_kind(stem: str, suffix: str) -> Kind:
     shard = rf"{stem}-\d{{9}}\.zip:"
     pattern = rf'\{{.*"feats": "{shard}'
     if suffix == ".tsv":
-        pattern = rf'"?id"?\t.*\t"?{packed.VERSION_COLUMN}"?\n(\Z|[^\t]*\t"?{shard})'
+        pattern = rf'"?id"?\t.*\t"?{fairseq.VERSION_COLUMN}"?\n(\Z|[^\t]*\t"?{shard})'
     return Kind("the manifest of a pack as it was written", starts_with(pattern.encode()), is_signed=True)
 
 

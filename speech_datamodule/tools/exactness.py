@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.util.errors import SettingsError
 
 _ADVICE = "A task or transform must keep no state between rows, and take its random numbers from draw.generator."
 

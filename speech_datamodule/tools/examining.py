@@ -10,20 +10,19 @@ import numpy as np
 import xxhash
 
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.task_builder import TaskBuilder
-from speech_datamodule.engine.tool_support import Problem
-from speech_datamodule.errors import LengthError, RowError
-from speech_datamodule.job import Job, rows_per_piece
-from speech_datamodule.loading.builder import BatchBuilder, BuildContext
-from speech_datamodule.loading.one_pass import each_order
-from speech_datamodule.manifests.facts import TEXT_PROBLEM
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.receipts import Receipts
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.orders import Lazy, WorkOrder
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.task_builder import TaskBuilder
+from speech_datamodule.pipeline.tool_support import Problem
+from speech_datamodule.plan.orders import Lazy, WorkOrder
+from speech_datamodule.storage.clips import AlteredSound, Clip, ResampledSound
 from speech_datamodule.storage.sources import as_float
-from speech_datamodule.storage.views import AlteredSound, Clip, ResampledSound
+from speech_datamodule.table.facts import TEXT_PROBLEM
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import LengthError, RowError
+from speech_datamodule.util.job import Job, Receipts, rows_per_piece
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.builder import BatchBuilder, BuildContext
+from speech_datamodule.workers.processes import each_order
 
 _SILENT_PEAK = 10 ** (-60 / 20)
 _CLIPPED_LEVEL, _CLIPPED_SHARE = 0.999, 0.01

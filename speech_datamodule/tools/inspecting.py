@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.lightning.datamodule import BaseDataModule
-from speech_datamodule.lightning.settings import engine_of
-from speech_datamodule.outputs import Output, require_replaceable, write_outputs
-from speech_datamodule.reporting import name_some
-from speech_datamodule.sampling.batching import TICKS_PER_SECOND
-from speech_datamodule.sampling.chunks import ChunkPlan
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.settings import engine_of
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.plan.batching import TICKS_PER_SECOND
+from speech_datamodule.plan.chunks import ChunkPlan
+from speech_datamodule.storage.outputs import Output, require_replaceable, write_outputs
 from speech_datamodule.tools import page, previews
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.reporting import name_some
 
 _ROWS_SHOWN, _MOST_BATCHES = 8, 20_000
 _PAGE = page.kind("inspect", "Corpus: ")

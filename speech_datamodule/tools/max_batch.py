@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.lightning.datamodule import BaseDataModule
+from speech_datamodule.config.options import checked
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.settings import engine_of, with_settings
 from speech_datamodule.lightning.internals import shards_model
-from speech_datamodule.lightning.settings import engine_of, with_settings
-from speech_datamodule.options import checked
-from speech_datamodule.reporting import log
-from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.tools.trial_steps import fits, model_put_back
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.reporting import log
 
 Cap = Literal["max_seconds", "max_tokens", "max_joint_size", "max_rows"]
 

@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from speech_datamodule import outputs
-from speech_datamodule.errors import ManifestError, RowError, SettingsError
+from speech_datamodule.config.options import PathLike, checked, local_path
 from speech_datamodule.features.normalize import Moments
-from speech_datamodule.manifests.labels import read_id_map, write_id_map
-from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS, FILES_BESIDE, paddle_records
-from speech_datamodule.options import PathLike, checked, local_path
-from speech_datamodule.parallel import map_in_order
-from speech_datamodule.reporting import progress
+from speech_datamodule.formats.parsers.label_files import read_id_map, write_id_map
+from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS, FILES_BESIDE, paddle_records
+from speech_datamodule.storage import outputs
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
 from speech_datamodule.text.phones import Blank, number_phones
+from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
+from speech_datamodule.util.parallel import map_in_order
+from speech_datamodule.util.reporting import progress
 
 Result = TypeVar("Result")
 Record = dict[str, Any]

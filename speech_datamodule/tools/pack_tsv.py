@@ -10,30 +10,31 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from speech_datamodule.cache import Cache, atomic
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
+from speech_datamodule.formats.parsers.delimited import DelimitedFile
+from speech_datamodule.formats.readers import fairseq
+from speech_datamodule.formats.readers.fairseq import OPTIONAL, REQUIRED
 from speech_datamodule.frontend.stored import MAKER_COLUMN
-from speech_datamodule.manifests import packed
-from speech_datamodule.manifests.delimited import DelimitedFile, plain_name
-from speech_datamodule.manifests.fairseq_tsv import OPTIONAL, REQUIRED
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.kaldi_files import whole_matrix
+from speech_datamodule.table.facts import plain_name
+from speech_datamodule.table.table import Table
 from speech_datamodule.tools.shards import Placed
+from speech_datamodule.util.cache import Cache, atomic
 
 # From a row's index to its cell.
 Column = Callable[[int], str]
 
 _OWN_HEADERS = (
-    packed.VERSION_COLUMN,
-    packed.SECONDS_COLUMN,
-    packed.NUMBERED_LABEL_COLUMN,
-    packed.STATISTICS_COLUMN,
-    packed.LABEL_FILE_COLUMN,
-    packed.FRAME_SECONDS_COLUMN,
+    fairseq.VERSION_COLUMN,
+    fairseq.SECONDS_COLUMN,
+    fairseq.NUMBERED_LABEL_COLUMN,
+    fairseq.STATISTICS_COLUMN,
+    fairseq.LABEL_FILE_COLUMN,
+    fairseq.FRAME_SECONDS_COLUMN,
 )
 _RESERVED = (*REQUIRED, *OPTIONAL.values(), *_OWN_HEADERS)
 
@@ -48,18 +49,18 @@ def write_tsv(
     counts_frames = unit == frame_seconds(rows.extractor, table)
     if not counts_frames:
         lengths = _trimmed_lengths(rows, cache) if table.facts.overshoot_seconds else rows.lengths()
-        columns[packed.SECONDS_COLUMN] = lambda row: f"{lengths[row] / TICKS_PER_SECOND:.9f}"
+        columns[fairseq.SECONDS_COLUMN] = lambda row: f"{lengths[row] / TICKS_PER_SECOND:.9f}"
     if table.has("cmvn"):
         moved = _write_statistics(path.with_suffix(".cmvn.ark"), rows)
-        columns[packed.STATISTICS_COLUMN] = lambda row: moved[table.value("cmvn", row)]
+        columns[fairseq.STATISTICS_COLUMN] = lambda row: moved[table.value("cmvn", row)]
     if shift := table.facts.frame_seconds:
-        columns[packed.FRAME_SECONDS_COLUMN] = lambda row: repr(shift)
+        columns[fairseq.FRAME_SECONDS_COLUMN] = lambda row: repr(shift)
     # Features with no such column count as fbank.
     if maker not in ("", "fbank"):
         columns.setdefault(MAKER_COLUMN, lambda row: maker)
     if label_file := table.facts.label_file:
-        columns[packed.LABEL_FILE_COLUMN] = lambda row: label_file
-    columns[packed.VERSION_COLUMN] = lambda row: packed.VERSION
+        columns[fairseq.LABEL_FILE_COLUMN] = lambda row: label_file
+    columns[fairseq.VERSION_COLUMN] = lambda row: fairseq.VERSION
 
     def lines() -> Iterator[Sequence[object]]:
         yield [*REQUIRED, *columns]
@@ -116,7 +117,7 @@ def _as_json(table: Table, column: str) -> Column:
 def _fairseq_columns(table: Table) -> dict[str, Column]:
     headers = {name: header for name, header in OPTIONAL.items() if table.has(name)}
     if table.facts.has_numbered_labels:
-        headers["label"] = packed.NUMBERED_LABEL_COLUMN
+        headers["label"] = fairseq.NUMBERED_LABEL_COLUMN
     elif table.facts.are_labels_speakers:
         headers.pop("label", None)
     return {header: _as_text(table, name) for name, header in headers.items()}
@@ -130,10 +131,10 @@ def _extra_columns(table: Table, asked_for: Sequence[str]) -> dict[str, Column]:
         header = plain_name(name)
         if header == OPTIONAL.get(column) or (header == column and column in ("id", "n_frames", *OPTIONAL)):
             continue
-        if table.is_text(column) and header not in _RESERVED and not header.startswith(packed.JSON_PREFIX):
+        if table.is_text(column) and header not in _RESERVED and not header.startswith(fairseq.JSON_PREFIX):
             columns[header] = _as_text(table, column)
         else:
-            columns[packed.JSON_PREFIX + header] = _as_json(table, column)
+            columns[fairseq.JSON_PREFIX + header] = _as_json(table, column)
     return columns
 
 

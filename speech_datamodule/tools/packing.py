@@ -13,36 +13,35 @@ from typing import Literal
 import numpy as np
 import soundfile
 
-from speech_datamodule.cache import atomic, checksum, digest
+from speech_datamodule.config.options import checked
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import RowError, SettingsError
-from speech_datamodule.features.names import extractor_name
+from speech_datamodule.features.components import extractor_name
 from speech_datamodule.features.pipeline import Pipeline
+from speech_datamodule.formats.readers import fairseq
+from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS
+from speech_datamodule.formats.splits import short_name
 from speech_datamodule.frontend.stored import maker_refusal, probed_widths
-from speech_datamodule.job import Job
-from speech_datamodule.lightning.datamodule import BaseDataModule
-from speech_datamodule.lightning.settings import engine_of
-from speech_datamodule.manifests import packed
-from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
-from speech_datamodule.manifests.splits import short_name
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.settings import engine_of
 from speech_datamodule.native import warn_if_no_kernels
-from speech_datamodule.options import checked
-from speech_datamodule.outputs import explained, move_into_place, staged
-from speech_datamodule.reporting import name_some
-from speech_datamodule.resume.checkpoint import describe
-from speech_datamodule.resume.own_settings import own_settings
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.batching import TICKS_PER_SECOND
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.plan.batching import TICKS_PER_SECOND
+from speech_datamodule.state.checkpoint import describe
+from speech_datamodule.state.own_settings import own_settings
 from speech_datamodule.storage.locations import Locator, parse_location
+from speech_datamodule.storage.outputs import explained, move_into_place, staged
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.text_to_speech.records import record_of
 from speech_datamodule.tools.earlier_pack import files_beside, replaced_files
 from speech_datamodule.tools.pack_tsv import write_tsv
-from speech_datamodule.tools.preparing import read_lengths
-from speech_datamodule.tools.same_data import require_same, require_same_data, require_same_lengths
+from speech_datamodule.tools.preparing import read_lengths, require_same, require_same_data, require_same_lengths
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
-from speech_datamodule.urls import without_signature
+from speech_datamodule.util.cache import atomic, checksum, digest
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.job import Job
+from speech_datamodule.util.reporting import name_some
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.util.urls import without_signature
 
 Content = Literal["audio", "flac", "features"]
 
@@ -132,7 +131,7 @@ def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, 
     settings = [content, engine.run.seed, describe(rows.extractor), own_settings(rows.extractor, "data.features")]
     source = [table.cached.name, rows.locators[0].folders, rows.declared[0].unit]
     # Each node may have a copy of the manifest, which its cache knows by another name.
-    key = job.broadcast(digest([packed.VERSION, source, settings]))
+    key = job.broadcast(digest([fairseq.VERSION, source, settings]))
     context = engine.context(engine.evaluation_split(corpus))
     # A pack says what made its features, so that they are never served as another extractor's.
     maker = table.facts.features_from

@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from speech_datamodule.outputs import Kind, starts_with
+from speech_datamodule.storage.outputs import Kind, starts_with
 
 _START = '<!doctype html><meta charset="utf-8">'
 _STYLE = """

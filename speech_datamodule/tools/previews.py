@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import DataError
 from speech_datamodule.features.fbank import Fbank
-from speech_datamodule.loading.batch import Batch
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.tools import page
+from speech_datamodule.util.errors import DataError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.batch import Batch
 
 HEADER = ("id", "input", "audio", "text")
 MOST_SECONDS_PLAYED = 30

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.tool_support import Problem
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.tool_support import Problem
 from speech_datamodule.tools.examining import Examined
 
 _LOOKED_UP_AT_ONCE = 1 << 20

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.errors import CheckpointError
+from speech_datamodule.config.options import PathLike, checked
+from speech_datamodule.lightning.datamodules.audio import AudioDataModule
+from speech_datamodule.lightning.datamodules.chunks import KaldiChunkDataModule
+from speech_datamodule.lightning.datamodules.custom import TaskDataModule
+from speech_datamodule.lightning.datamodules.speech_to_text import SpeechToTextDataModule
+from speech_datamodule.lightning.datamodules.text import TextDataModule
+from speech_datamodule.lightning.datamodules.text_to_speech import TextToSpeechDataModule
 from speech_datamodule.lightning.replay import Replay, Seen
-from speech_datamodule.options import PathLike, checked
-from speech_datamodule.outputs import Kind, Output, require_replaceable, write_outputs
-from speech_datamodule.resume.checkpoint import require_format
-from speech_datamodule.resume.checkpoint_files import read_plain, require_states, with_tied_remote
-from speech_datamodule.tasks.audio.datamodule import AudioDataModule
-from speech_datamodule.tasks.chunks.datamodule import KaldiChunkDataModule
-from speech_datamodule.tasks.custom.datamodule import TaskDataModule
-from speech_datamodule.tasks.speech_to_text.datamodule import SpeechToTextDataModule
-from speech_datamodule.tasks.text.datamodule import TextDataModule
-from speech_datamodule.tasks.text_to_speech.datamodule import TextToSpeechDataModule
+from speech_datamodule.state.checkpoint import require_format
+from speech_datamodule.state.checkpoint_files import read_plain, require_states, with_tied_remote
+from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, write_outputs
 from speech_datamodule.tools import page, previews
-from speech_datamodule.tools.inputs import exclude_files
+from speech_datamodule.tools.preparing import exclude_files
+from speech_datamodule.util.errors import CheckpointError
 
 _CLASSES = (
     *(SpeechToTextDataModule, KaldiChunkDataModule, AudioDataModule),

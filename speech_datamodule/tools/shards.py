@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.cache import atomic, write_whole
+from speech_datamodule.corpus.config import BadRows, Loader, RunSettings
 from speech_datamodule.corpus.from_files import changed_since
-from speech_datamodule.errors import DataError
-from speech_datamodule.job import Job
-from speech_datamodule.loading.builder import BatchBuilder, BatchResult, BuildContext
-from speech_datamodule.loading.one_pass import each_order
-from speech_datamodule.reporting import log
-from speech_datamodule.rng import Draw
-from speech_datamodule.run_settings import BadRows, Loader, RunSettings
-from speech_datamodule.sampling.orders import Lazy, WorkOrder, cut
+from speech_datamodule.plan.orders import Lazy, WorkOrder, cut
+from speech_datamodule.util.cache import atomic, write_whole
+from speech_datamodule.util.errors import DataError
+from speech_datamodule.util.job import Job
+from speech_datamodule.util.reporting import log
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.builder import BatchBuilder, BatchResult, BuildContext
+from speech_datamodule.workers.processes import each_order
 
 
 class Packed(NamedTuple):

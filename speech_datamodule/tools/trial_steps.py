@@ -17,10 +17,10 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
 from torch.nn.parameter import is_lazy
 
-from speech_datamodule.features.seeded import globals_put_back
-from speech_datamodule.lightning.datamodule import BaseDataModule
-from speech_datamodule.lightning.settings import engine_of
-from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.lightning.datamodules.base import BaseDataModule
+from speech_datamodule.lightning.datamodules.settings import engine_of
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.util.global_random import globals_put_back
 
 
 class _Fitted(Exception):

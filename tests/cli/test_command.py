@@ -3,7 +3,7 @@ import re
 import pytest
 
 from speech_datamodule import demo_corpus
-from tests.jobs import command
+from tests.support.jobs import command
 
 QUIET = "trainer.enable_progress_bar=false"
 

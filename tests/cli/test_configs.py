@@ -11,8 +11,8 @@ from speech_datamodule import (
     TextToSpeechDataModule,
     compose_datamodule,
 )
-from speech_datamodule.compose import compose_config
-from tests.corpora import only_batch, write_split
+from speech_datamodule.cli.compose import compose_config
+from tests.support.corpora import only_batch, write_split
 
 MODULES = {
     "speech_to_text": SpeechToTextDataModule,

@@ -9,7 +9,7 @@ import yaml
 
 from speech_datamodule import Batching, DataError, SpeechToTextDataModule, compose_datamodule
 from speech_datamodule.cli.main import main
-from tests.corpora import noise
+from tests.support.corpora import noise
 
 
 @pytest.fixture

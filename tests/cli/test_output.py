@@ -14,12 +14,12 @@ import pytest
 import yaml
 
 import speech_datamodule
-from speech_datamodule import reporting
+from speech_datamodule.cli.compose import compose_config
 from speech_datamodule.cli.help import COMMANDS, EXTRAS
 from speech_datamodule.cli.main import main
-from speech_datamodule.compose import compose_config
-from tests.corpora import write_split
-from tests.jobs import CHECKOUT, command, run_python, run_ranks
+from speech_datamodule.util import reporting
+from tests.support.corpora import write_split
+from tests.support.jobs import CHECKOUT, command, run_python, run_ranks
 
 TRAIN = [
     *("train", "data.root=corpus", "data.train=train", "data.val=train", "data.tokenizer.model_type=char"),

@@ -2,8 +2,9 @@ import traceback
 
 import pytest
 
-from speech_datamodule import DataError, compose_datamodule, config_keys
-from speech_datamodule.compose import compose_config
+from speech_datamodule import DataError, compose_datamodule
+from speech_datamodule.cli.compose import compose_config
+from speech_datamodule.config import config_keys
 
 
 def refusal(*overrides, name="speech_datamodule"):

@@ -8,8 +8,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from speech_datamodule import DataError, TextDataModule, TextToSpeechDataModule
 from speech_datamodule.cli import commands
 from speech_datamodule.recipes.training import reference_model, train
-from tests.corpora import module, write_split
-from tests.kaldi_data import chunk_module, numbered, write_folder
+from tests.support.corpora import module, write_split
+from tests.support.kaldi_data import chunk_module, numbered, write_folder
 
 ALONE = {"num_workers": 0}
 

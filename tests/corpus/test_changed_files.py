@@ -18,17 +18,18 @@ from speech_datamodule import (
     TextDataModule,
     TextToSpeechDataModule,
 )
-from speech_datamodule.cache import Cache
 from speech_datamodule.corpus import from_files, lengths
-from speech_datamodule.errors import ChangedError
-from speech_datamodule.manifests import caching, plain_audio
-from speech_datamodule.manifests.facts import Facts
+from speech_datamodule.formats.readers import plain_audio
 from speech_datamodule.storage.blob import FileBlob, PartBlob
 from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
-from tests.corpora import module, noise, only_batch, write_split, write_tsv
-from tests.jobs import fit
-from tests.remote_data import levels, opened, put, table_of, tar, texts, wav
-from tests.servers import Handler, etag, serving
+from speech_datamodule.table import caching
+from speech_datamodule.table.facts import Facts
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import ChangedError
+from tests.support.corpora import module, noise, only_batch, write_split, write_tsv
+from tests.support.jobs import fit
+from tests.support.remote_data import levels, opened, put, table_of, tar, texts, wav
+from tests.support.servers import Handler, etag, serving
 
 
 class Samples(Task):

@@ -15,8 +15,8 @@ from speech_datamodule import (
     TaskDataModule,
     TextToSpeechDataModule,
 )
-from tests.corpora import assert_same_batches, module, write_split, write_tsv
-from tests.jobs import Recorder, ids_of, trainer
+from tests.support.corpora import assert_same_batches, module, write_split, write_tsv
+from tests.support.jobs import Recorder, ids_of, trainer
 
 QUICK = {"loader": {"num_workers": 0}}
 

@@ -1,8 +1,8 @@
 import numpy as np
 
-from speech_datamodule.cache import Cache
 from speech_datamodule.corpus.headers import Headers
-from speech_datamodule.job import Job
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.job import Job
 
 
 def test_a_job_reads_headers_only_if_the_cached_ones_are_absent_or_damaged(tmp_path):

@@ -17,8 +17,8 @@ from speech_datamodule import AudioDataModule, DataError, PredictionWriter, Sour
 from speech_datamodule.corpus import same_audio
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.packing import pack
-from tests.corpora import module, noise, write_split, write_tsv
-from tests.jobs import Recorder, fit, ids_of, trainer
+from tests.support.corpora import module, noise, write_split, write_tsv
+from tests.support.jobs import Recorder, fit, ids_of, trainer
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import soundfile
 import torch
 
 from speech_datamodule import AudioDataModule, DataError, KaldiChunkDataModule, Noise, Reverb, Source, read_manifest
-from tests.corpora import module, noise, only_batch
+from tests.support.corpora import module, noise, only_batch
 
 FILES = ["id2/x/1.wav", "id1/y/1.flac", "id1/x/2.WAV", "id10/x/1.wav"]
 

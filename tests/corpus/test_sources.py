@@ -18,10 +18,10 @@ from speech_datamodule import (
     compose_datamodule,
     read_manifest,
 )
-from tests.corpora import assert_same_batches, module, noise, only_batch, varied, write_split, write_tsv
-from tests.jobs import Recorder, fit, ids_of, run_python, trainer
-from tests.remote_data import put, table_of, wav
-from tests.servers import serving
+from tests.support.corpora import assert_same_batches, module, noise, only_batch, varied, write_split, write_tsv
+from tests.support.jobs import Recorder, fit, ids_of, run_python, trainer
+from tests.support.remote_data import put, table_of, wav
+from tests.support.servers import serving
 
 GOOD = [f"all{n}" for n in range(12) if n % 4 >= 2]
 POOR = [f"all{n}" for n in range(12) if n % 4 < 2]
@@ -126,7 +126,7 @@ def test_sources_from_lightning_cli(root, tmp_path):
     (tmp_path / "main.py").write_text(
         "from lightning.pytorch.cli import LightningCLI\n"
         "from speech_datamodule import SpeechToTextDataModule\n"
-        "from tests.jobs import Recorder, ids_of\n"
+        "from tests.support.jobs import Recorder, ids_of\n"
         "cli = LightningCLI(Recorder, SpeechToTextDataModule)\n"
         "served = [sorted(ids_of(cli.model.batches(kind))) for kind in ('train', 'val')]\n"
         "print(served, cli.datamodule.split_names('val'))"

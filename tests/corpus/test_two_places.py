@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from speech_datamodule import DataError, Source, read_manifest
-from tests.manifests.test_more_layouts import served, sound, write
+from tests.formats.test_more_layouts import served, sound, write
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import soundfile
 import torch
 
 from speech_datamodule import Batching, DataError, Fbank, Task, TaskDataModule, Windows, pad
-from tests.corpora import module, noise, only_batch, write_split
+from tests.support.corpora import module, noise, only_batch, write_split
 
 RATE = 16000
 

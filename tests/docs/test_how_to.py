@@ -15,13 +15,13 @@ import soundfile
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from speech_datamodule import SpeechToTextDataModule, demo_corpus, read_manifest
+from speech_datamodule.cli.compose import compose_config
 from speech_datamodule.cli.main import main
-from speech_datamodule.compose import compose_config
 from speech_datamodule.recipes.training import reference_model
-from tests.corpora import module, noise, write_split, write_tsv
-from tests.docs.pages import AnyModel, blocks
-from tests.jobs import CHECKOUT, ids_of, run_python, trainer
-from tests.pairs import write_jsonl, write_pairs
+from tests.support.corpora import module, noise, write_split, write_tsv
+from tests.support.jobs import CHECKOUT, ids_of, run_python, trainer
+from tests.support.pages import AnyModel, blocks
+from tests.support.pairs import write_jsonl, write_pairs
 
 ON_THE_DEMO_CORPUS = ["concepts", "speech-to-text", "speakers", "batches", "features", "extending"]
 

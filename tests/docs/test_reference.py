@@ -11,9 +11,9 @@ from lightning.pytorch import Trainer
 
 import speech_datamodule
 from speech_datamodule import SpeechToTextDataModule, Task, TaskDataModule, demo_corpus
-from speech_datamodule.compose import compose_config
-from tests.docs.pages import AnyModel
-from tests.jobs import CHECKOUT, run_python, trainer
+from speech_datamodule.cli.compose import compose_config
+from tests.support.jobs import CHECKOUT, run_python, trainer
+from tests.support.pages import AnyModel
 
 PUBLIC = {name: getattr(speech_datamodule, name) for name in speech_datamodule.__all__}
 EXAMPLES = {name: textwrap.dedent(inspect.getdoc(one).partition("\nExample:\n")[2]) for name, one in PUBLIC.items()}

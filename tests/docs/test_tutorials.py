@@ -11,8 +11,8 @@ import torch
 from torchmetrics.functional.text import word_error_rate
 
 from speech_datamodule import demo_corpus
-from tests.docs.pages import blocks, run_shell, save_files
-from tests.jobs import CHECKOUT
+from tests.support.jobs import CHECKOUT
+from tests.support.pages import blocks, run_shell, save_files
 
 
 def checkpoint(path):

@@ -8,7 +8,7 @@ import torchaudio
 
 from speech_datamodule import DataError, Fbank, SpecAugment
 from speech_datamodule.frontend import statistics
-from tests.corpora import assert_same_batches, module, noise, only_batch, varied, write_split, write_tsv
+from tests.support.corpora import assert_same_batches, module, noise, only_batch, varied, write_split, write_tsv
 
 KALDI_FLAGS = {"frame-length": "frame_length_ms", "frame-shift": "frame_shift_ms"}
 

@@ -21,9 +21,9 @@ from speech_datamodule import (
     WhisperLogMel,
     compose_datamodule,
 )
-from tests.corpora import module, noise, only_batch, write_split, write_tsv
 from tests.frontend.test_device_features import DEVICES, assert_close
-from tests.jobs import fit
+from tests.support.corpora import module, noise, only_batch, write_split, write_tsv
+from tests.support.jobs import fit
 
 PADDED = {"pad_to_seconds": 30, "max_seconds": 600}
 # Around the edges of a frame, and of the 30 s that Whisper takes.

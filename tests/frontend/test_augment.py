@@ -16,10 +16,10 @@ from speech_datamodule import (
     Speed,
     compose_datamodule,
 )
-from speech_datamodule.features.filters import convolved
-from tests.corpora import assert_same_batches, module, noise, only_batch, write_split, write_tsv
-from tests.jobs import fit
-from tests.resuming import SaveAt, assert_resumes_from_every_step
+from speech_datamodule.features.waveform_augment import convolved
+from tests.support.corpora import assert_same_batches, module, noise, only_batch, write_split, write_tsv
+from tests.support.jobs import fit
+from tests.support.resuming import SaveAt, assert_resumes_from_every_step
 
 TONE = (0.25 * np.sin(2 * np.pi * 500 * np.arange(32000) / 16000)).astype(np.float32)
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, SpecAugment
-from tests.corpora import module, varied, write_split
 from tests.features.test_features import jitter
-from tests.jobs import fit
-from tests.kaldi_data import chunk_module
+from tests.support.corpora import module, varied, write_split
+from tests.support.jobs import fit
+from tests.support.kaldi_data import chunk_module
 from tests.tasks.test_batches import needs_gpu
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

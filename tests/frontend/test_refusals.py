@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, Fbank, Noise, Normalize
-from tests.corpora import module, write_split, write_tsv
+from tests.support.corpora import module, write_split, write_tsv
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from speech_datamodule import DataError
-from tests.corpora import module, noise, only_batch, write_split
+from tests.support.corpora import module, noise, only_batch, write_split
 
 FRAMES = np.random.default_rng(0).normal(np.linspace(5, 15, 80), np.linspace(1, 4, 80), (50, 80))
 SUMS, SQUARES = FRAMES.sum(0).tolist(), (FRAMES**2).sum(0).tolist()

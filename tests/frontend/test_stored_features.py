@@ -8,9 +8,9 @@ import torch
 
 from speech_datamodule import DataError, Fbank, NemoLogMel, Source, SpeechToTextDataModule, WhisperLogMel
 from speech_datamodule.tools.packing import pack
-from tests.corpora import module, noise, only_batch, write_split, write_tsv
 from tests.features.test_other_models import as_released, whispers
-from tests.kaldi_data import write_archive, write_table
+from tests.support.corpora import module, noise, only_batch, write_split, write_tsv
+from tests.support.kaldi_data import write_archive, write_table
 
 
 class Own(Fbank):

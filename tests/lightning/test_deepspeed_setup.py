@@ -4,8 +4,8 @@ import pytest
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from speech_datamodule import DataError
-from tests.corpora import module, write_split
-from tests.jobs import Recorder, ids_of, trainer
+from tests.support.corpora import module, write_split
+from tests.support.jobs import Recorder, ids_of, trainer
 
 
 class SetUpAsDeepSpeed(Recorder):

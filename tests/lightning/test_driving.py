@@ -15,9 +15,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from speech_datamodule import DataError, SpeechToTextDataModule
-from tests.corpora import assert_same_batches, module, varied, write_split
-from tests.jobs import Recorder, fit, ids_of, run_python, run_ranks, trainer
-from tests.resuming import SaveAt
+from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.jobs import Recorder, fit, ids_of, run_python, run_ranks, trainer
+from tests.support.resuming import SaveAt
 
 OPTIONS = {"val": "dev", "augment": "specaugment", "batching": {"max_rows": 2}}
 STEPS = 6

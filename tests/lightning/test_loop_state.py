@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
 
 from speech_datamodule import DataError
-from tests.corpora import module, varied, write_split
-from tests.jobs import Recorder, run_ranks, trainer
-from tests.resuming import EVERY_HOOK, SaveAt
+from tests.support.corpora import module, varied, write_split
+from tests.support.jobs import Recorder, run_ranks, trainer
+from tests.support.resuming import EVERY_HOOK, SaveAt
 
 HOOKS = (*EVERY_HOOK, "on_validation_batch_end")
 KEY = "speech_datamodule_loop"

@@ -11,8 +11,8 @@ from speech_datamodule import (
     TextToSpeechDataModule,
     demo_corpus,
 )
-from tests.corpora import write_split
-from tests.jobs import Recorder, trainer
+from tests.support.corpora import write_split
+from tests.support.jobs import Recorder, trainer
 
 
 class Sized(SpeechToTextDataModule):

@@ -6,9 +6,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from speech_datamodule import DataMonitor
-from tests.corpora import module, write_split
-from tests.jobs import Recorder, trainer
-from tests.resuming import SaveAt
+from tests.support.corpora import module, write_split
+from tests.support.jobs import Recorder, trainer
+from tests.support.resuming import SaveAt
 from tests.tasks.test_batches import needs_gpu
 
 

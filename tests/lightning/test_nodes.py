@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from tests.corpora import varied, write_split
-from tests.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port
+from tests.support.corpora import varied, write_split
+from tests.support.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port
 
 JOB = """
 import json, os, pathlib
-from tests.corpora import module
-from tests.jobs import fit, ids_of
+from tests.support.corpora import module
+from tests.support.jobs import fit, ids_of
 
 seen = {}
 for cache in ("shared", f"node{os.environ['GROUP_RANK']}"):

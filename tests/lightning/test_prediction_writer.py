@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import LightningModule
 
 from speech_datamodule import AudioDataModule, DataError, PredictionWriter, Task, TaskDataModule
-from tests.corpora import module, noise, varied, write_split
-from tests.jobs import run_ranks, trainer
-from tests.pairs import Calling, task_module
+from tests.support.corpora import module, noise, varied, write_split
+from tests.support.jobs import run_ranks, trainer
+from tests.support.pairs import Calling, task_module
 
 SAMPLES = {"a.wav": 9000, "b.wav": 80_000, "c.wav": 4000, "d.wav": 50_000}
 

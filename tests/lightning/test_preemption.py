@@ -10,10 +10,10 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from speech_datamodule.engine.task_builder import TaskBuilder
 from speech_datamodule.lightning import preemption
-from tests.corpora import assert_same_batches, module, varied, write_split
-from tests.jobs import Recorder, command, run_ranks, trainer
+from speech_datamodule.pipeline.task_builder import TaskBuilder
+from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.jobs import Recorder, command, run_ranks, trainer
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from speech_datamodule import compose_datamodule
-from speech_datamodule.lightning.settings import engine_of
-from tests.corpora import assert_same_batches, module, varied, write_split
-from tests.jobs import Recorder, fit, ids_of, run_ranks, trainer
+from speech_datamodule.lightning.datamodules.settings import engine_of
+from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.jobs import Recorder, fit, ids_of, run_ranks, trainer
 
 FEW_BINS = {"num_mel_bins": 8}
 

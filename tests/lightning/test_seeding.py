@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.corpora import module, varied, write_split
-from tests.jobs import Recorder, run_ranks, trainer
-from tests.resuming import EVERY_HOOK, SaveAt
+from tests.support.corpora import module, varied, write_split
+from tests.support.jobs import Recorder, run_ranks, trainer
+from tests.support.resuming import EVERY_HOOK, SaveAt
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 import speech_datamodule
 from speech_datamodule import Batching, DataError, Fbank, Mixing, SpeechToTextDataModule
-from tests.corpora import assert_same_batches, module, varied, write_split
-from tests.jobs import Recorder, fit, trainer
-from tests.resuming import SaveAt
+from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.jobs import Recorder, fit, trainer
+from tests.support.resuming import SaveAt
 
 KINDS = [
     "SpeechToTextDataModule",

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from speech_datamodule import replay
-from tests import changes
-from tests.corpora import assert_same_batches
-from tests.expected_runs import ExpectedRun
-from tests.jobs import run_ranks
-from tests.setups import Launch, draw_setup, make_module, run_launch, write_corpus
+from tests.support import changes
+from tests.support.corpora import assert_same_batches
+from tests.support.expected_runs import ExpectedRun
+from tests.support.jobs import run_ranks
+from tests.support.setups import Launch, draw_setup, make_module, run_launch, write_corpus
 
 # 417 resumes a finished run whose loaders are reloaded.
 SHORT = [*range(8), 417]

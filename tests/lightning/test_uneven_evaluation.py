@@ -5,8 +5,8 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from speech_datamodule import DataError
-from tests.corpora import module, varied, write_split
-from tests.jobs import Recorder, ids_of, run_ranks, trainer
+from tests.support.corpora import module, varied, write_split
+from tests.support.jobs import Recorder, ids_of, run_ranks, trainer
 
 needs_fsdp = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="No FSDP for CPUs in this torch.")
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import FileBlob
 from speech_datamodule.storage.sounds.flac import FlacSound
-from tests.corpora import noise
+from speech_datamodule.util.errors import RowError
+from tests.support.corpora import noise
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -14,18 +14,18 @@ import soundfile
 import torch
 
 from speech_datamodule import native
-from speech_datamodule.errors import RowError
 from speech_datamodule.features.fbank import Fbank
-from speech_datamodule.features.fbank_native import is_supported
+from speech_datamodule.features.fbank_kernels import is_supported
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, normalize_utterance
 from speech_datamodule.features.specaugment import Masks, SpecAugment
 from speech_datamodule.storage.kaldi import PAGE_BYTES
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import require_finite
 from speech_datamodule.storage.stored_batch import Finishing, read_chunks
-from tests.flac_streams import as_bytes, field, random_stream, resealed
-from tests.kaldi_data import encode
+from speech_datamodule.util.errors import RowError
 from tests.native.test_flac_kernel import decoded
+from tests.support.flac_streams import as_bytes, field, random_stream, resealed
+from tests.support.kaldi_data import encode
 
 TRIALS = int(os.environ.get("SPEECH_MUTATION_TRIALS", 120))
 # On both sides of the sizes at which the kernels' loops change step.

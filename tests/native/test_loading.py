@@ -8,7 +8,7 @@ import torch
 
 from speech_datamodule import native
 from speech_datamodule.native import build
-from tests.corpora import module, write_split
+from tests.support.corpora import module, write_split
 
 
 @pytest.fixture

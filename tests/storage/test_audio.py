@@ -11,8 +11,8 @@ import soundfile
 import torch
 
 from speech_datamodule import DataError
-from tests.corpora import module, noise, only_batch, write_tsv
-from tests.jobs import run_ranks
+from tests.support.corpora import module, noise, only_batch, write_tsv
+from tests.support.jobs import run_ranks
 
 
 @pytest.fixture

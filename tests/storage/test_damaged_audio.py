@@ -9,11 +9,11 @@ import pytest
 import soundfile
 
 from speech_datamodule import DataError, Source
-from speech_datamodule.errors import RowError
-from speech_datamodule.storage.sounds.flac_frames import StreamInfo
+from speech_datamodule.storage.sounds.flac import StreamInfo
 from speech_datamodule.tools.checking import check
-from tests.corpora import module, only_batch
-from tests.encoding import encode, needs_ffmpeg, read, shorten, sphere, voice
+from speech_datamodule.util.errors import RowError
+from tests.support.corpora import module, only_batch
+from tests.support.encoding import encode, needs_ffmpeg, read, shorten, sphere, voice
 
 BY_LIBSNDFILE = ["WAV", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC", "OGG", "MP3"]
 

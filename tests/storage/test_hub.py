@@ -8,8 +8,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
-from tests.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
-from tests.servers import Throttling, serving
+from tests.support.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
+from tests.support.servers import Throttling, serving
 
 constants = pytest.importorskip("huggingface_hub.constants")
 ROOT = "hf://datasets/org/speech"

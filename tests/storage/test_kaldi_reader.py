@@ -7,8 +7,8 @@ import pytest
 
 from speech_datamodule import DataError, read_kaldi_matrix
 from speech_datamodule.storage.known_files import KnownFiles
-from tests.corpora import module, only_batch, write_tsv
-from tests.kaldi_data import ENCODINGS, chunk_module, encode, numbered, write_archive, write_folder, write_table
+from tests.support.corpora import module, only_batch, write_tsv
+from tests.support.kaldi_data import ENCODINGS, chunk_module, encode, numbered, write_archive, write_folder, write_table
 
 SETS = [
     (f"kaldi/{name}.scp", f"kaldi/expected/{name}.npz")

@@ -9,8 +9,8 @@ import soundfile
 
 from speech_datamodule import DataError, read_kaldi_matrix
 from speech_datamodule.frontend import inputs
-from tests.corpora import module, noise, only_batch, write_tsv
-from tests.kaldi_data import ENCODINGS, chunk_module, encode, write_table
+from tests.support.corpora import module, noise, only_batch, write_tsv
+from tests.support.kaldi_data import ENCODINGS, chunk_module, encode, write_table
 
 LEAST, SPREAD = -7.5, 31.25
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.corpora import assert_same_batches, module, varied, write_split, write_tsv
+from tests.support.corpora import assert_same_batches, module, varied, write_split, write_tsv
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 from speech_datamodule import read_manifest
 from speech_datamodule.storage.sounds.ogg_pages import pages
 from speech_datamodule.storage.sounds.ogg_pages import written as ogg_file
-from tests.encoding import by_ffmpeg, by_libsndfile, encode, needs_ffmpeg, read, voice
 from tests.storage.test_damaged_audio import assert_refused, written
+from tests.support.encoding import by_ffmpeg, by_libsndfile, encode, needs_ffmpeg, read, voice
 
 
 @needs_ffmpeg

@@ -11,13 +11,13 @@ import pytest
 import soundfile
 
 from speech_datamodule import DataError, Remote, read_kaldi_matrix
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage import commands
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import RemoteFiles
-from tests.corpora import noise
-from tests.remote_data import opened, put, wav
-from tests.servers import Handler, serving
+from speech_datamodule.util.errors import RowError
+from tests.support.corpora import noise
+from tests.support.remote_data import opened, put, wav
+from tests.support.servers import Handler, serving
 
 
 def encoded(samples, kind, subtype=None):

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from speech_datamodule import AudioDataModule, DataError
-from tests.corpora import assert_same_batches
-from tests.remote_data import levels, opened, parquet, put, rows, table_of, texts, wav, write_corpus
-from tests.servers import etag, serving
+from tests.support.corpora import assert_same_batches
+from tests.support.remote_data import levels, opened, parquet, put, rows, table_of, texts, wav, write_corpus
+from tests.support.servers import etag, serving
 
 
 @pytest.fixture(params=["http", "file"])

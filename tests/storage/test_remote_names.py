@@ -5,10 +5,10 @@ import traceback
 import pytest
 
 from speech_datamodule import AudioDataModule, DataError, Source, read_manifest
-from speech_datamodule.urls import without_secrets
-from tests.corpora import assert_same_batches
-from tests.remote_data import levels, opened, put, table_of, tar, wav
-from tests.servers import serving
+from speech_datamodule.util.urls import without_secrets
+from tests.support.corpora import assert_same_batches
+from tests.support.remote_data import levels, opened, put, table_of, tar, wav
+from tests.support.servers import serving
 
 NAMES = ["a#1.wav", "what?.wav", "100%.wav", "a%20b.wav", "x#y?/c d+é.wav", "a.wav#2.wav", "k?v=1.wav"]
 

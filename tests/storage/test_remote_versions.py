@@ -10,13 +10,13 @@ import types
 
 import pytest
 
-from speech_datamodule import cache
 from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.storage import versions
 from speech_datamodule.storage.remote import Remote
 from speech_datamodule.storage.versions import version_of
-from tests.remote_data import levels, opened, parquet, put, shard, table_of, tar, texts, wav
-from tests.servers import etag, serving
+from speech_datamodule.util import cache
+from tests.support.remote_data import levels, opened, parquet, put, shard, table_of, tar, texts, wav
+from tests.support.servers import etag, serving
 
 
 def last_modified(path):

@@ -24,12 +24,12 @@ from speech_datamodule import (
 )
 from speech_datamodule.cli import commands
 from speech_datamodule.storage.remote import RemoteFiles, remote_of
-from speech_datamodule.urls import safe_to_show, without_signature
-from tests.corpora import module, varied, write_split
-from tests.jobs import Recorder, trainer
+from speech_datamodule.util.urls import safe_to_show, without_signature
 from tests.lightning.test_settings import RunsCode
-from tests.remote_data import put, table_of, wav
-from tests.servers import Handler, serving
+from tests.support.corpora import module, varied, write_split
+from tests.support.jobs import Recorder, trainer
+from tests.support.remote_data import put, table_of, wav
+from tests.support.servers import Handler, serving
 
 HERE = {"loader": {"num_workers": 0}}
 HEADER = {"storage_options": {"headers": {"X-Api-Key": "hunter2"}}}

@@ -17,18 +17,19 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_storage_options
 
-from speech_datamodule import AudioDataModule, DataError, Loader, Remote, stalls
-from speech_datamodule.cache import Cache
+from speech_datamodule import AudioDataModule, DataError, Loader, Remote
 from speech_datamodule.corpus.paths import Paths
-from speech_datamodule.errors import RowError, ThrottledError, WorkerError
-from speech_datamodule.loading.workers import loader_arguments
 from speech_datamodule.storage import clients, throttling
 from speech_datamodule.storage.proxies import variable_for
 from speech_datamodule.storage.remote import RemoteFiles, remote_of
-from speech_datamodule.urls import as_sent, without_secrets
-from tests.remote_data import levels, opened, put, shard, table_of, wav
-from tests.servers import Handler, Throttling, etag, serving
+from speech_datamodule.util import reporting
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import RowError, ThrottledError, WorkerError
+from speech_datamodule.util.urls import as_sent, without_secrets
+from speech_datamodule.workers.processes import loader_arguments
 from tests.storage.test_remote import by_id, write_recording
+from tests.support.remote_data import levels, opened, put, shard, table_of, wav
+from tests.support.servers import Handler, Throttling, etag, serving
 
 HERE = {"loader": {"num_workers": 0}}
 CONTENT = random.Random(0).randbytes(40_000)
@@ -261,7 +262,7 @@ def test_only_silence_times_out(tmp_path, monkeypatch):
 def test_a_request_for_a_tars_index_is_watched_for_a_stall(tmp_path):
     class Looking(Handler):
         def do_GET(self):
-            watched.append([subject for _, _, subject in stalls._waits.copy().values()])
+            watched.append([subject for _, _, subject in reporting._waits.copy().values()])
             super().do_GET()
 
     watched = []

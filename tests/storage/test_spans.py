@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import soundfile
 
-from speech_datamodule.errors import SettingsError
 from speech_datamodule.storage.blob import FileBlob
-from speech_datamodule.storage.sounds import ffmpeg, opus, seek_index, shorten
-from tests import encoding
-from tests.corpora import module, only_batch
-from tests.encoding import by_ffmpeg, by_libsndfile, encode, header, needs_ffmpeg, read, sphere, voice
-from tests.servers import serving
+from speech_datamodule.storage.sounds import ffmpeg, opus, seek_index
+from speech_datamodule.storage.sounds import sphere as shorten
+from speech_datamodule.util.errors import SettingsError
+from tests.support import encoding
+from tests.support.corpora import module, only_batch
+from tests.support.encoding import by_ffmpeg, by_libsndfile, encode, header, needs_ffmpeg, read, sphere, voice
+from tests.support.servers import serving
 
 pytestmark = needs_ffmpeg
 # The suffix, and ffmpeg's options. With `-f`, the header is left as a pipe leaves it.

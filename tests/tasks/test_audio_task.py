@@ -12,9 +12,9 @@ from speech_datamodule import AudioDataModule, DataError, Fbank, assert_exact, c
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.inspecting import inspect
 from speech_datamodule.tools.packing import pack
-from tests.corpora import assert_same_batches, noise, only_batch
-from tests.pairs import RATE, as_float, audio_module, ramp, varied_samples, write_jsonl, write_pairs
-from tests.resuming import assert_resumes_from_every_step
+from tests.support.corpora import assert_same_batches, noise, only_batch
+from tests.support.pairs import RATE, as_float, audio_module, ramp, varied_samples, write_jsonl, write_pairs
+from tests.support.resuming import assert_resumes_from_every_step
 
 SAMPLES = varied_samples(12)
 LINED_UP = {"columns": ["clean"], "frame_labels": {"file": "{split}.km", "rate": 50}}

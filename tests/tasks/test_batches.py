@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from speech_datamodule import DataError
-from speech_datamodule.lightning.settings import engine_of
-from speech_datamodule.memory import recycled
-from tests.corpora import assert_same_batches, module, only_batch, varied, write_split, write_tsv
-from tests.jobs import Recorder, fit, trainer
+from speech_datamodule.lightning.datamodules.settings import engine_of
+from speech_datamodule.util.memory import recycled
+from tests.support.corpora import assert_same_batches, module, only_batch, varied, write_split, write_tsv
+from tests.support.jobs import Recorder, fit, trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
 

@@ -5,9 +5,9 @@ import pytest
 import soundfile
 
 from speech_datamodule import DataError, KaldiChunkDataModule, Speed
-from tests.jobs import fit
-from tests.kaldi_data import chunk_module, write_table
-from tests.resuming import SaveAt
+from tests.support.jobs import fit
+from tests.support.kaldi_data import chunk_module, write_table
+from tests.support.resuming import SaveAt
 
 PITCHES = {"ann": 1000, "bo": 3000}
 CHUNKS = {"min_frames": 50, "max_frames": 50, "repeat": 40}

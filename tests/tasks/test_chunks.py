@@ -12,11 +12,11 @@ import soxr
 import torch
 
 from speech_datamodule import Batching, DataError, Fbank, KaldiChunkDataModule, read_kaldi_matrix
-from tests.corpora import assert_same_batches, noise, only_batch
-from tests.jobs import command, fit, ids_of, run_ranks
-from tests.kaldi_data import chunk_module, numbered, write_archive, write_folder, write_table
-from tests.pairs import write_jsonl
-from tests.resuming import SaveAt, assert_resumes_from_every_step
+from tests.support.corpora import assert_same_batches, noise, only_batch
+from tests.support.jobs import command, fit, ids_of, run_ranks
+from tests.support.kaldi_data import chunk_module, numbered, write_archive, write_folder, write_table
+from tests.support.pairs import write_jsonl
+from tests.support.resuming import SaveAt, assert_resumes_from_every_step
 
 SHORT = {"min_frames": 20, "max_frames": 30}
 

@@ -8,7 +8,7 @@ import torchaudio
 import yaml
 
 from speech_datamodule import DataError, SpeechToTextDataModule, compose_datamodule
-from tests.corpora import assert_same_batches, only_batch, write_split
+from tests.support.corpora import assert_same_batches, only_batch, write_split
 
 
 def prompts(reference, *overrides):

@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from speech_datamodule import SpeechToTextDataModule, compose_datamodule
-from tests.corpora import WORDS, noise, only_batch, write_tsv
+from tests.support.corpora import WORDS, noise, only_batch, write_tsv
 
 BINS = 6
 FRAMES = [31, 47, 40]

@@ -22,11 +22,11 @@ from speech_datamodule import (
     compose_datamodule,
     pad,
 )
-from speech_datamodule.loading.containers import pinned
-from tests.jobs import Recorder, command, run_ranks, trainer
-from tests.pairs import Calling, Enhance, task_module, varied_samples, write_jsonl, write_pairs
-from tests.resuming import SaveAt
-from tests.servers import serving
+from speech_datamodule.workers.containers import pinned
+from tests.support.jobs import Recorder, command, run_ranks, trainer
+from tests.support.pairs import Calling, Enhance, task_module, varied_samples, write_jsonl, write_pairs
+from tests.support.resuming import SaveAt
+from tests.support.servers import serving
 from tests.tasks.test_batches import needs_gpu
 
 
@@ -291,7 +291,7 @@ def test_remote_rows_give_the_same_numbers_from_the_global_generators(root, capl
 
 
 def test_hydra_makes_the_task(root):
-    overrides = ["data=task", "data.task._target_=tests.pairs.Enhance", f"data.root={root}", "data.train=train"]
+    overrides = ["data=task", "data.task._target_=tests.support.pairs.Enhance", f"data.root={root}", "data.train=train"]
     for override in ("data.task.seconds=0.1", "+data.task.seconds=0.1"):
         assert compose_datamodule(*overrides, override).task == Enhance(seconds=0.1)
     assert compose_datamodule(*overrides).hparams == TaskDataModule(Enhance(), root=root, train="train").hparams
@@ -304,7 +304,7 @@ def test_hydra_makes_the_task(root):
 @pytest.mark.long
 def test_the_commands(root, rows):
     (root / rows[4]["clean"]).write_bytes(b"")
-    given = ["data=task", "data.task._target_=tests.pairs.Enhance", f"data.root={root}", "data.train=train"]
+    given = ["data=task", "data.task._target_=tests.support.pairs.Enhance", f"data.root={root}", "data.train=train"]
     assert (
         command("check", *given).returncode == 1 and Path("check/exclude.txt").read_text() == "train\ttrain\ttrain4\n"
     )

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 from speech_datamodule import DataError, PredictionWriter, TextToSpeechDataModule
-from tests.corpora import only_batch, varied, write_split, write_tsv
-from tests.jobs import Recorder, fit, trainer
-from tests.resuming import SaveAt
+from tests.support.corpora import only_batch, varied, write_split, write_tsv
+from tests.support.jobs import Recorder, fit, trainer
+from tests.support.resuming import SaveAt
 from tests.tasks.test_text_to_speech import records, tts
 
 # The ids are <pad> 0, <unk> 1, the space 2, the comma 3, and then a, b and c.

@@ -8,10 +8,10 @@ import pytest
 from speech_datamodule import Batching, DataError, Dictionary, TextDataModule, binarize
 from speech_datamodule.tasks.text.reader import TextReader
 from speech_datamodule.text.coverage import coverage_table
-from tests.corpora import WORDS, only_batch
-from tests.jobs import command, fit, run_ranks
-from tests.resuming import SaveAt, assert_resumes_from_every_step
-from tests.text.indexed_files import write_indexed
+from tests.support.corpora import WORDS, only_batch
+from tests.support.indexed_files import write_indexed
+from tests.support.jobs import command, fit, run_ranks
+from tests.support.resuming import SaveAt, assert_resumes_from_every_step
 
 
 def text_module(root, workers=0, **options):

@@ -13,9 +13,9 @@ import torchaudio
 from transformers.audio_utils import mel_filter_bank
 
 from speech_datamodule import DataError, TextToSpeechDataModule, normalize
-from tests.corpora import assert_same_batches, noise, only_batch, write_split, write_tsv
-from tests.jobs import command, fit, run_ranks
-from tests.resuming import SaveAt, assert_resumes_from_every_step
+from tests.support.corpora import assert_same_batches, noise, only_batch, write_split, write_tsv
+from tests.support.jobs import command, fit, run_ranks
+from tests.support.resuming import SaveAt, assert_resumes_from_every_step
 
 FILES = {"stats": "feats_stats.npy", "phones": "phone_id_map.txt", "speakers": "speaker_id_map.txt"}
 

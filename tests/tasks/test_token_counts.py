@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from speech_datamodule import Dictionary, Tokenizer, train_tokenizer
-from speech_datamodule.cache import Cache
-from speech_datamodule.run_settings import Loader
-from speech_datamodule.sampling.filtering import ctc_steps_needed
-from speech_datamodule.tasks import counting
-from speech_datamodule.tasks.text_to_speech.token_counts import PhoneCounter
-from speech_datamodule.tasks.tokenizing import token_counts
+from speech_datamodule.corpus.config import Loader
+from speech_datamodule.pipeline import counting
+from speech_datamodule.pipeline.tokenizing import token_counts
+from speech_datamodule.plan.filtering import ctc_steps_needed
+from speech_datamodule.tasks.text_to_speech.spelling import PhoneCounter
 from speech_datamodule.text import scanning
 from speech_datamodule.text.prompts import Prompt, PromptEncoder
 from speech_datamodule.text.targets import Targets
+from speech_datamodule.util.cache import Cache
 from tests.text.test_large_corpora import table_of
 from tests.text.test_tokenizer_training import Bytes
 
@@ -42,7 +42,7 @@ class ProcessIds(Bytes):
 def table(tmp_path, monkeypatch):
     monkeypatch.setattr(counting, "_ROWS_AT_ONCE", 10)
     monkeypatch.setattr(scanning, "BLOCK_ROWS", 4)
-    monkeypatch.setattr("speech_datamodule.manifests.blocks.BLOCK_ROWS", 4)
+    monkeypatch.setattr("speech_datamodule.table.blocks.BLOCK_ROWS", 4)
     return table_of(tmp_path / "train.tsv", tgt_text=TEXTS, tgt_lang=LANGUAGES, note=NOTES)
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, Tokenizer, train_tokenizer
-from speech_datamodule.tasks import counting, unknown_tokens
+from speech_datamodule.pipeline import counting, unknown_tokens
 from speech_datamodule.tools.checking import check
-from tests.corpora import WORDS, module, write_split, write_tsv
-from tests.jobs import ids_of
-from tests.pretrained import save_ctc_vocabulary
+from tests.support.corpora import WORDS, module, write_split, write_tsv
+from tests.support.jobs import ids_of
+from tests.support.pretrained import save_ctc_vocabulary
 from tests.tasks.test_text import text_module
 
 

@@ -9,9 +9,9 @@ import pytest
 import sentencepiece
 
 from speech_datamodule import DataError, Dictionary, Tokenizer, binarize
-from tests.corpora import WORDS
-from tests.jobs import command
-from tests.text.indexed_files import indexed_files
+from tests.support.corpora import WORDS
+from tests.support.indexed_files import indexed_files
+from tests.support.jobs import command
 
 RECIPES = {
     "plain": ("dev.fr", {}),

@@ -4,10 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from speech_datamodule import DataError, Dictionary, TextDataModule, binarize, reporting, train_tokenizer
+from speech_datamodule import DataError, Dictionary, TextDataModule, binarize, train_tokenizer
 from speech_datamodule.text import blocks
-from tests.corpora import WORDS, assert_same_batches
-from tests.jobs import command
+from speech_datamodule.util import reporting
+from tests.support.corpora import WORDS, assert_same_batches
+from tests.support.jobs import command
 
 SYMBOLS = ["é", "語", "a"]
 DICTIONARY = Dictionary((symbol, 1) for symbol in SYMBOLS)

@@ -11,22 +11,22 @@ import pyarrow as pa
 import pytest
 
 from speech_datamodule import DataError, TextDataModule, Tokenizer, train_tokenizer
-from speech_datamodule.cache import Cache
-from speech_datamodule.manifests.formats import read_speech_manifest
-from speech_datamodule.run_settings import Loader
-from speech_datamodule.source import Manifest
-from speech_datamodule.tasks.text_checks import table_coverage
-from speech_datamodule.tasks.tokenizing import token_counts
+from speech_datamodule.config.source import Manifest
+from speech_datamodule.corpus.config import Loader
+from speech_datamodule.formats.reading import read_speech_manifest
+from speech_datamodule.pipeline.text_checks import table_coverage
+from speech_datamodule.pipeline.tokenizing import token_counts
 from speech_datamodule.text import cached_training, scanning, sentences
-from speech_datamodule.text.alphabet import Alphabet
 from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.prompts import Prompt, PromptEncoder
 from speech_datamodule.text.targets import Targets
-from tests.corpora import WORDS, assert_same_batches, module, write_split, write_tsv
-from tests.jobs import fit
-from tests.resuming import SaveAt
+from speech_datamodule.text.training import Alphabet
+from speech_datamodule.util.cache import Cache
+from tests.support.corpora import WORDS, assert_same_batches, module, write_split, write_tsv
+from tests.support.jobs import fit
+from tests.support.resuming import SaveAt
 
 
 def lines_of(count, seed=0):
@@ -47,7 +47,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(sentences, "_LEAST_CHARACTERS", 600)
     monkeypatch.setattr(sentences, "_CHARACTERS_FOR_PIECE", 0)
     monkeypatch.setattr(scanning, "BLOCK_ROWS", 7)
-    monkeypatch.setattr("speech_datamodule.manifests.blocks.BLOCK_ROWS", 7)
+    monkeypatch.setattr("speech_datamodule.table.blocks.BLOCK_ROWS", 7)
 
 
 @pytest.fixture

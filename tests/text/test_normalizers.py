@@ -7,9 +7,9 @@ import pytest
 
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, Tokenizer, compose_datamodule
 from speech_datamodule.cli.main import main
-from tests.corpora import module, only_batch, write_split, write_tsv
-from tests.jobs import fit
-from tests.resuming import SaveAt
+from tests.support.corpora import module, only_batch, write_split, write_tsv
+from tests.support.jobs import fit
+from tests.support.resuming import SaveAt
 
 HERE = "tests.text.test_normalizers"
 

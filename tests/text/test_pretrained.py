@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, compose_datamodule
 from speech_datamodule.text import hub
-from tests.corpora import assert_same_batches, module, only_batch, varied, write_split
-from tests.jobs import CHECKOUT, fit, run_python, run_ranks
-from tests.pretrained import CONTROL, rows_of, save_byte_pairs, save_ctc_vocabulary
-from tests.resuming import SaveAt
+from tests.support.corpora import assert_same_batches, module, only_batch, varied, write_split
+from tests.support.jobs import CHECKOUT, fit, run_python, run_ranks
+from tests.support.pretrained import CONTROL, rows_of, save_byte_pairs, save_ctc_vocabulary
+from tests.support.resuming import SaveAt
 
 TEXTS = ["red green", "Où est  l'été ? 語", "tall"]
 

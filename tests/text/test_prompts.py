@@ -4,10 +4,10 @@ from speech_datamodule import DataError, Source, SpeechToTextDataModule, compose
 from speech_datamodule.text.prompts import PromptEncoder
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.packing import pack
-from tests.corpora import module, only_batch, varied, write_split, write_tsv
-from tests.jobs import Recorder, fit, trainer
-from tests.pretrained import rows_of, save_byte_pairs
-from tests.resuming import SaveAt, assert_resumes_from_every_step
+from tests.support.corpora import module, only_batch, varied, write_split, write_tsv
+from tests.support.jobs import Recorder, fit, trainer
+from tests.support.pretrained import rows_of, save_byte_pairs
+from tests.support.resuming import SaveAt, assert_resumes_from_every_step
 
 PROMPT = "<|{source_language}|><|{task}|>"
 MIXED = [Source("train", constants={"task": "transcribe"}), Source("french", constants={"task": "translate"})]

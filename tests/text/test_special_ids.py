@@ -11,10 +11,10 @@ import torch
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, Tokenizer, binarize
 from speech_datamodule.text import tokenizer as tokenizer_module
 from speech_datamodule.text.special_ids import declared_ids
-from tests.corpora import WORDS, assert_same_batches, module, only_batch, varied, write_split
-from tests.jobs import fit
-from tests.pretrained import rows_of
-from tests.resuming import SaveAt
+from tests.support.corpora import WORDS, assert_same_batches, module, only_batch, varied, write_split
+from tests.support.jobs import fit
+from tests.support.pretrained import rows_of
+from tests.support.resuming import SaveAt
 
 SIZE = 26
 TEXTS = ["red", "north tall one"]

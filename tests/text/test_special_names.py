@@ -7,8 +7,8 @@ import pytest
 import sentencepiece
 
 from speech_datamodule import Dictionary, SpeechToTextDataModule, TextDataModule, Tokenizer, binarize, train_tokenizer
-from tests.corpora import WORDS, module, only_batch, write_split
-from tests.jobs import fit
+from tests.support.corpora import WORDS, module, only_batch, write_split
+from tests.support.jobs import fit
 
 KINDS = ["unigram", "bpe", "char"]
 LINE = "<unk> red <unk> <unk> one<unk>"

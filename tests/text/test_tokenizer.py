@@ -9,8 +9,8 @@ import torch
 from speech_datamodule import DataError, Dictionary, SpeechToTextDataModule, Tokenizer, train_tokenizer
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.tokenizer import restore_tokenizer
-from tests.corpora import WORDS, assert_same_batches, module, only_batch, write_split, write_tsv
-from tests.jobs import run_ranks
+from tests.support.corpora import WORDS, assert_same_batches, module, only_batch, write_split, write_tsv
+from tests.support.jobs import run_ranks
 
 LINES = [" ".join(np.random.default_rng(seed).choice(WORDS, 5)) for seed in range(80)]
 

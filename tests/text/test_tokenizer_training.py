@@ -4,7 +4,7 @@ import pytest
 import sentencepiece
 
 from speech_datamodule import DataError, Tokenizer
-from tests.corpora import WORDS, module, only_batch, write_split, write_tsv
+from tests.support.corpora import WORDS, module, only_batch, write_split, write_tsv
 
 
 @pytest.fixture

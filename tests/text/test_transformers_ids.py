@@ -8,13 +8,20 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, compose_datamodule
-from speech_datamodule.tasks import tokenizing
+from speech_datamodule.pipeline import tokenizing
 from speech_datamodule.text import hub
 from speech_datamodule.tools.checking import check
-from tests.corpora import assert_same_batches, module, only_batch, write_split, write_tsv
-from tests.jobs import fit
-from tests.pretrained import TRANSLATORS, rows_of, save_byte_pairs, save_first_marked, save_marian, save_translator
-from tests.resuming import SaveAt
+from tests.support.corpora import assert_same_batches, module, only_batch, write_split, write_tsv
+from tests.support.jobs import fit
+from tests.support.pretrained import (
+    TRANSLATORS,
+    rows_of,
+    save_byte_pairs,
+    save_first_marked,
+    save_marian,
+    save_translator,
+)
+from tests.support.resuming import SaveAt
 
 PLAIN = "<|en|><|transcribe|>"
 PREVIOUS = "<|startofprev|>{before}<|startoftranscript|><|en|><|transcribe|>"

@@ -9,8 +9,8 @@ import soundfile
 
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.inspecting import inspect
-from tests.corpora import module, noise, write_split, write_tsv
-from tests.jobs import command, ids_of
+from tests.support.corpora import module, noise, write_split, write_tsv
+from tests.support.jobs import command, ids_of
 
 
 def test_each_planted_fault_is_found_and_can_be_excluded(tmp_path):

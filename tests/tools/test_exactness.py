@@ -5,8 +5,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from speech_datamodule import assert_exact
-from tests.corpora import module, varied, write_split
-from tests.pairs import Calling, task_module, varied_samples, write_pairs
+from tests.support.corpora import module, varied, write_split
+from tests.support.pairs import Calling, task_module, varied_samples, write_pairs
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from speech_datamodule import DataError, TextDataModule, assert_exact, find_max_
 from speech_datamodule.tools.checking import check
 from speech_datamodule.tools.inspecting import inspect
 from speech_datamodule.tools.packing import pack
-from tests.corpora import module, write_split
-from tests.jobs import Recorder, trainer
-from tests.pairs import Calling, task_module, write_pairs
+from tests.support.corpora import module, write_split
+from tests.support.jobs import Recorder, trainer
+from tests.support.pairs import Calling, task_module, write_pairs
 
 
 @pytest.fixture

@@ -16,15 +16,15 @@ import numpy as np
 import pytest
 import soundfile
 
-from speech_datamodule import job
 from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.main import main
 from speech_datamodule.corpus import lengths
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.receipts import Receipts
 from speech_datamodule.tools.packing import pack
-from tests.corpora import WORDS, module, noise, write_split
-from tests.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port, run_ranks
+from speech_datamodule.util import job
+from speech_datamodule.util.job import Receipts
+from tests.support.corpora import WORDS, module, noise, write_split
+from tests.support.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port, run_ranks
 
 ROWS = 300
 # Ten rows to a shard.

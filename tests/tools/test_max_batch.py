@@ -6,8 +6,8 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.tuner import Tuner
 
 from speech_datamodule import DataError, KaldiChunkDataModule, find_max_batch
-from tests.corpora import assert_same_batches, module, varied, write_split
-from tests.jobs import Recorder, trainer
+from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.jobs import Recorder, trainer
 
 
 class Limited(LightningModule):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, KaldiChunkDataModule, Task, TaskDataModule, TextDataModule, pad, replay
-from speech_datamodule.resume import history
+from speech_datamodule.state import history
 from speech_datamodule.tools.replaying import write_replay
-from tests.corpora import assert_same_batches, module, varied, write_split, write_tsv
-from tests.jobs import Recorder, ids_of, trainer
+from tests.support.corpora import assert_same_batches, module, varied, write_split, write_tsv
+from tests.support.jobs import Recorder, ids_of, trainer
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from typing import BinaryIO
 import numpy as np
 import soundfile
 
-from speech_datamodule.errors import RowError
-from speech_datamodule.limits import MAX_CLIP_SECONDS
-from speech_datamodule.memory import recycled
 from speech_datamodule.storage.blob import require_array_size
 from speech_datamodule.storage.sources import Sound, require_audible, select_channels
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.limits import MAX_CLIP_SECONDS
+from speech_datamodule.util.memory import recycled
 
 _SYSTEM_ERROR = 2
 _UNKNOWN_LENGTH = 2**62

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.errors import RowError, SettingsError
-from speech_datamodule.limits import MAX_CLIP_SECONDS
 from speech_datamodule.storage.blob import Blob, require_array_size
 from speech_datamodule.storage.sources import require_audible
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.limits import MAX_CLIP_SECONDS
 
 # Times are rounded, codecs have delays, and a recorder's two clocks drift apart.
 _TOLERATED_SECONDS, _TOLERATED_DRIFT = 0.25, 0.001

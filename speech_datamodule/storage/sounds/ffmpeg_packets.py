@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, require_array_size
 from speech_datamodule.storage.sounds.ffmpeg_decoding import Decoded, dequeued, enqueue, explaining, pyav
 from speech_datamodule.storage.sounds.seek_index import SeekIndex
 from speech_datamodule.storage.sources import Sound, select_channels
+from speech_datamodule.util.errors import RowError
 
 # After this long, each of these decoders gives the same samples wherever it started.
 _SETTLING_SECONDS = {"opus": 2.0, "mp3float": 2.0, "vorbis": 0.0, "flac": 0.0, "alac": 0.0}

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, MemoryBlob, PartBlob
 from speech_datamodule.storage.sounds import ogg_flac, opus, vorbis
 from speech_datamodule.storage.sounds.decoded import DecodedSound
 from speech_datamodule.storage.sounds.ogg_pages import Page, links, stream_size
 from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
 from speech_datamodule.storage.sources import Sound
+from speech_datamodule.util.errors import RowError
 
 _MOST_LINKS = 1000
 _OPUS_MARK = b"OpusHead"

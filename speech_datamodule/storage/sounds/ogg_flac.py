@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
 from speech_datamodule.storage.sounds.flac import FlacSound
 from speech_datamodule.storage.sounds.ogg_pages import Page
+from speech_datamodule.util.errors import RowError
 
 MARK = b"\x7fFLAC"
 # In the first packet, after the mark, the version, the number of headers, `fLaC` and the block's type.

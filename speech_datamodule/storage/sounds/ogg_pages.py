@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
+from speech_datamodule.util.errors import RowError
 
 _HEADER = struct.Struct("<4sxBqIIIB")
 CONTINUES, _STARTS_STREAM, _ENDS_STREAM = 1, 2, 4

@@ -1,19 +1,17 @@
 """Chooses a sound's reader by its first bytes."""
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, MemoryBlob, PartBlob
-from speech_datamodule.storage.sounds.containers import demuxer_for
 from speech_datamodule.storage.sounds.decoded import DecodedSound
-from speech_datamodule.storage.sounds.ffmpeg import open_with_ffmpeg
+from speech_datamodule.storage.sounds.ffmpeg import demuxer_for, open_with_ffmpeg
 from speech_datamodule.storage.sounds.flac import FlacSound
-from speech_datamodule.storage.sounds.mp3 import Mp3Sound
-from speech_datamodule.storage.sounds.mp3_frames import find_frames, tag_size
+from speech_datamodule.storage.sounds.mp3 import Mp3Sound, find_frames, tag_size
 from speech_datamodule.storage.sounds.ogg import open_ogg
 from speech_datamodule.storage.sounds.pcm import is_pcm_container, open_pcm_container
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sounds.sphere import open_sphere
 from speech_datamodule.storage.sounds.wav import is_wav, open_wav
 from speech_datamodule.storage.sources import Sound
+from speech_datamodule.util.errors import RowError
 
 _MOST_TAGS = 100
 _MOST_BYTES_BEFORE_MP3 = 1 << 16

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
-from speech_datamodule.memory import recycled
 from speech_datamodule.storage.blob import Blob, require_array_size
 from speech_datamodule.storage.sounds.ogg_pages import Page, packets, pages
 from speech_datamodule.storage.sources import Sound, select_channels
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.memory import recycled
 
 # The standard asks for 80 ms, after which a span only sounds right. Its samples take longer to be the same, above all
 # with SILK, the mode for speech, where a difference in rounding lasts as long as the voice does.

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, PartBlob
 from speech_datamodule.storage.sounds.decoded import DecodedSound
 from speech_datamodule.storage.sources import Sound
+from speech_datamodule.util.errors import RowError
 
 _MOST_CHUNKS = 1000
 # Some writers take the size of their header off that of the samples.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from speech_datamodule.cache import atomic, digest
 from speech_datamodule.storage.blob import Blob
+from speech_datamodule.util.cache import atomic, digest
 
 # Part of every name. Raise it when what a reader puts in its index changes.
 _VERSION = 2

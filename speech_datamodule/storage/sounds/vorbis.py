@@ -2,10 +2,10 @@
 
 import io
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob
 from speech_datamodule.storage.sounds.decoded import DecodedSound
 from speech_datamodule.storage.sounds.ogg_pages import CONTINUES, Page, pages, split, written
+from speech_datamodule.util.errors import RowError
 
 MARK = b"\x01vorbis"
 _HEADER_PACKETS = 3

@@ -4,14 +4,13 @@ import struct
 
 import numpy as np
 
-from speech_datamodule.errors import RowError
 from speech_datamodule.storage.blob import Blob, PartBlob
 from speech_datamodule.storage.sounds.decoded import DecodedSound
-from speech_datamodule.storage.sounds.mp3 import Mp3Sound
-from speech_datamodule.storage.sounds.mp3_frames import find_frames
+from speech_datamodule.storage.sounds.mp3 import Mp3Sound, find_frames
 from speech_datamodule.storage.sounds.pcm import chunks, samples_size
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sources import Sound, select_channels
+from speech_datamodule.util.errors import RowError
 
 _PCM, _MP3, _EXTENSIBLE = 1, 0x55, 0xFFFE
 

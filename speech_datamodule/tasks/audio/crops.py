@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from speech_datamodule.config.options import Options
 from speech_datamodule.corpus.sounds import Span
-from speech_datamodule.options import Options
-from speech_datamodule.rng import Draw, keyed_integer
+from speech_datamodule.util.rng import Draw, keyed_integer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from speech_datamodule.config.options import Options, PathLike
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
 from speech_datamodule.corpus.sounds import Part
-from speech_datamodule.errors import LengthError, RowError
-from speech_datamodule.options import Options, PathLike
+from speech_datamodule.util.errors import LengthError, RowError
 
 # A convolutional encoder gives a frame or two fewer than the audio's length times its rate.
 _MOST_SECONDS_APART, _MOST_FRAMES_APART = 0.1, 2

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
-from speech_datamodule.errors import ManifestError
-from speech_datamodule.manifests.table import Corpus, Table
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import ManifestError
 
 
 def number_classes(corpus: Corpus, header: str) -> dict[str, int]:

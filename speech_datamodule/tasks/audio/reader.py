@@ -3,17 +3,16 @@
 import os
 from pathlib import Path
 
+from speech_datamodule.config.settings import Settings
 from speech_datamodule.corpus.reader import ROLES
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.errors import ManifestError, SettingsError
-from speech_datamodule.features.contracts import Extractor
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.manifests.caching import cached_table
-from speech_datamodule.manifests.label_lines import read_label_lines
-from speech_datamodule.manifests.splits import short_name
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.settings import Settings
+from speech_datamodule.features.contracts import Extractor, Waveform
+from speech_datamodule.formats.parsers.label_files import read_label_lines
+from speech_datamodule.formats.splits import short_name
+from speech_datamodule.table.caching import cached_table
+from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels
+from speech_datamodule.util.errors import ManifestError, SettingsError
 
 
 class AudioReader(SpeechReader):

@@ -9,26 +9,26 @@ import torch
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
 from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span, true_lengths
-from speech_datamodule.engine.planning import rows_per_batch
-from speech_datamodule.engine.row import Row, RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import DataError
+from speech_datamodule.formats.parsers import label_files
 from speech_datamodule.frontend.inputs import SpeechItem
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.loading.padding import long_tensor, pad, pad_ids
-from speech_datamodule.manifests import label_lines
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.reporting import name_some
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.pipeline.planning import rows_per_batch
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tool_support import Preview
+from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.sources import as_float
+from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
 from speech_datamodule.tasks.audio.labels import RowLabels, number_classes, require_one_class
 from speech_datamodule.tasks.built_in import FrontEndTask
+from speech_datamodule.util.errors import DataError
+from speech_datamodule.util.reporting import name_some
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.padding import long_tensor, pad, pad_ids
 
 
 class _Item(NamedTuple):
@@ -53,7 +53,7 @@ class AudioTask(FrontEndTask):
         frame_labels: FrameLabels,
     ) -> None:
         self._crop, self._rate, self._columns, self._channels = crop, sample_rate, columns, channels
-        self._label, self._frame_column = label, label_lines.COLUMN if frame_labels.file else frame_labels.column
+        self._label, self._frame_column = label, label_files.COLUMN if frame_labels.file else frame_labels.column
         self._cutter = LabelCutter(frame_labels.rate, sample_rate) if frame_labels.rate else None
         self._period = self._cutter.period if self._cutter else 1
         self._cropper = Cropper(crop, sample_rate, self._period)

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
-from speech_datamodule.frontend.batch import SpeechBatch
+from speech_datamodule.workers.batch import SpeechBatch
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

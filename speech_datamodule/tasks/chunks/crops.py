@@ -6,12 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from speech_datamodule.corpus.lengths import frame_seconds
-from speech_datamodule.features.contracts import Extractor
+from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.features.filterbank import Filterbank
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.rng import below, uniform
-from speech_datamodule.sampling.chunks import Chunks
-from speech_datamodule.sampling.orders import WorkOrder
+from speech_datamodule.plan.chunks import Chunks
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.util.rng import below, uniform
 
 # A length that asks for the whole utterance.
 WHOLE = 2**40

@@ -3,14 +3,13 @@
 import os
 from pathlib import Path
 
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.config.settings import Settings
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.features.contracts import Extractor
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.options import PathLike
-from speech_datamodule.settings import Settings
-from speech_datamodule.urls import without_secrets
+from speech_datamodule.features.contracts import Extractor, Waveform
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import without_secrets
 
 
 class LabelledReader(SpeechReader):

@@ -10,30 +10,30 @@ import numpy as np
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number_labels, unknown_labels
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.sounds import fitted
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.planning import (
+from speech_datamodule.features.waveform_augment import Speed
+from speech_datamodule.frontend.inputs import SpeechItem
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.planning import (
     MOST_SHARE_DROPPED_BY_DEFAULT,
     dropped_warning,
     require_small_batch,
     rows_per_batch,
 )
-from speech_datamodule.engine.row import Row, RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import ManifestError, RowError, SettingsError
-from speech_datamodule.features.waveform_augment import Speed
-from speech_datamodule.frontend.inputs import SpeechItem
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.loading.padding import allocate, long_tensor
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.chunks import ChunkPlan, Chunks
-from speech_datamodule.sampling.filtering import apply_rules
-from speech_datamodule.sampling.orders import WorkOrder
-from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.storage.views import Clip
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tool_support import Preview
+from speech_datamodule.plan.chunks import ChunkPlan, Chunks
+from speech_datamodule.plan.filtering import apply_rules
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.results import Evaluation, Training
+from speech_datamodule.storage.clips import Clip
 from speech_datamodule.tasks.built_in import FrontEndTask
 from speech_datamodule.tasks.chunks.batch import ChunkBatch
 from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, WindowSpans
+from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.padding import allocate, long_tensor
 
 
 class Chunking(FrontEndTask):

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
-from speech_datamodule.components import stated
-from speech_datamodule.errors import ManifestError
+from speech_datamodule.config.components import stated
+from speech_datamodule.config.options import PathLike, checked, refuse_unknown
 from speech_datamodule.features.deltas import Deltas
 from speech_datamodule.features.normalize import FAIRSEQ_EPSILON, Normalize
 from speech_datamodule.features.specaugment import SpecAugment
-from speech_datamodule.manifests.yaml_file import read_yaml_mapping
-from speech_datamodule.options import PathLike, checked, refuse_unknown
-from speech_datamodule.reporting import log
-from speech_datamodule.urls import is_url
+from speech_datamodule.formats.parsers.yaml_file import read_yaml_mapping
+from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.reporting import log
+from speech_datamodule.util.urls import is_url
 
 _SPECAUGMENT_OPTIONS = {
     "freq_mask_N": "freq_masks",

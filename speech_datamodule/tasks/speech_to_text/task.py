@@ -7,30 +7,27 @@ from typing import Any
 
 import numpy as np
 
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.config.settings import Settings
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL, number_labels, unknown_labels
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.planning import token_rules
-from speech_datamodule.engine.row import Row, RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.engine.tool_support import Preview, Problem
-from speech_datamodule.errors import DataError, ManifestError, SettingsError
+from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.filterbank import Filterbank
-from speech_datamodule.features.waveform import Waveform
+from speech_datamodule.formats.mapping import problem_of_empty_texts
+from speech_datamodule.formats.parsers.label_files import read_name_list
 from speech_datamodule.frontend.inputs import SpeechItem
-from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
-from speech_datamodule.manifests.labels import read_name_list
-from speech_datamodule.manifests.mapping import problem_of_empty_texts
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.options import PathLike
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.batching import ticks
-from speech_datamodule.sampling.filtering import ctc_steps_needed
-from speech_datamodule.sampling.orders import WorkOrder
-from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.settings import Settings
-from speech_datamodule.tasks import text_checks, tokenizing, unknown_tokens
+from speech_datamodule.pipeline import text_checks, tokenizing, unknown_tokens
+from speech_datamodule.pipeline.counting import as_columns
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.planning import token_rules
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tool_support import Preview, Problem
+from speech_datamodule.plan.batching import ticks
+from speech_datamodule.plan.filtering import ctc_steps_needed
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.results import Evaluation, Training
+from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.built_in import FrontEndTask
-from speech_datamodule.tasks.counting import as_columns
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
 from speech_datamodule.tasks.speech_to_text.whisper import WhisperRules
 from speech_datamodule.text.coverage import Coverage, coverage_table
@@ -42,6 +39,9 @@ from speech_datamodule.text.sentences import Texts, require_text
 from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
 from speech_datamodule.text.tokenizer import Tokenizer
 from speech_datamodule.text.unicode_steps import in_language
+from speech_datamodule.util.errors import DataError, ManifestError, SettingsError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.padding import decoder_inputs, long_tensor, pad_ids
 
 _USUAL_CTC_SUBSAMPLING = 4
 

@@ -4,14 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from speech_datamodule.cache import digest
-from speech_datamodule.engine.split import Split
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.tasks.counting import as_columns, counted
-from speech_datamodule.tasks.tokenizing import users_code
+from speech_datamodule.pipeline.counting import as_columns, counted
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tokenizing import users_code
+from speech_datamodule.table.table import Table
 from speech_datamodule.text.pretrained import TIMESTAMP_SHAPE, PretrainedTokenizer
 from speech_datamodule.text.prompts import PromptEncoder, values_of
 from speech_datamodule.text.scanning import distinct_rows, row_texts
+from speech_datamodule.util.cache import digest
 
 _NO_TIMESTAMPS = "<|notimestamps|>"
 _REMOVAL = r"""put {pattern: '^(<\|[0-9.]+\|>)+ *|<\|[0-9.]+\|>', replacement: ''} first in data.tokenizer.normalizer"""

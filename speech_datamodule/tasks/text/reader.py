@@ -7,20 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.cache import digest, file_version
+from speech_datamodule.config.settings import Settings
+from speech_datamodule.config.source import Source
 from speech_datamodule.corpus.reader import Reader
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.engine.split import Split
-from speech_datamodule.errors import SettingsError
-from speech_datamodule.manifests.splits import split_names
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.parallel import usable_cores
-from speech_datamodule.settings import Settings
-from speech_datamodule.source import Source
+from speech_datamodule.formats.splits import split_names
+from speech_datamodule.pipeline import text_checks, tokenizing, unknown_tokens
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.split import Split
 from speech_datamodule.storage.indexed import IndexedSequences
-from speech_datamodule.tasks import text_checks, tokenizing, unknown_tokens
-from speech_datamodule.tasks.text.files import Side, TextSplit, find_dictionary, find_text_splits
-from speech_datamodule.tasks.text.table import TextTable
+from speech_datamodule.table.table import Table
+from speech_datamodule.tasks.text.files import Side, TextSplit, TextTable, find_dictionary, find_text_splits
 from speech_datamodule.text.binarizing import binarize
 from speech_datamodule.text.blocks import file_lines
 from speech_datamodule.text.cached_training import digest_of_texts
@@ -29,8 +25,11 @@ from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint
 from speech_datamodule.text.sentences import Texts
 from speech_datamodule.text.unicode_steps import in_language
-from speech_datamodule.textfile import reading
-from speech_datamodule.urls import is_url
+from speech_datamodule.util.cache import digest, file_version
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.parallel import usable_cores
+from speech_datamodule.util.textfile import reading
+from speech_datamodule.util.urls import is_url
 
 TOKENIZERS = ("tokenizer", "source_tokenizer")
 

@@ -6,25 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from speech_datamodule.engine.planning import Measured, token_rules
-from speech_datamodule.engine.row import Row, RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import RowError
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.loading.padding import decoder_inputs, long_tensor, pad_ids
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.batching import Caps
-from speech_datamodule.sampling.plans import Evaluation, Training
-from speech_datamodule.tasks import text_checks, unknown_tokens
+from speech_datamodule.pipeline import text_checks, unknown_tokens
+from speech_datamodule.pipeline.planning import Measured, token_rules
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tool_support import Preview
+from speech_datamodule.plan.batching import Caps
+from speech_datamodule.plan.results import Evaluation, Training
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text.batch import TextBatch
+from speech_datamodule.tasks.text.files import TextTable
 from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
-from speech_datamodule.tasks.text.table import TextTable
 from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.pretrained import adds_language
 from speech_datamodule.text.targets import TagPlace, Targets
+from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.padding import decoder_inputs, long_tensor, pad_ids
 
 
 class TextItem(NamedTuple):

@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.corpus.labels import number_labels
-from speech_datamodule.engine.engine import Engine
-from speech_datamodule.errors import DataError, SettingsError
 from speech_datamodule.features.normalize import Moments
+from speech_datamodule.formats.parsers.label_files import read_id_map
+from speech_datamodule.formats.readers.paddle_tts import FILES_BESIDE
 from speech_datamodule.frontend.statistics import cached_moments
-from speech_datamodule.manifests.labels import read_id_map
-from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
-from speech_datamodule.manifests.table import Corpus, Table
-from speech_datamodule.reporting import progress
-from speech_datamodule.resume.checkpoint import describe
-from speech_datamodule.tasks.counting import as_columns, counted
+from speech_datamodule.pipeline.counting import as_columns, counted
+from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.state.checkpoint import describe
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
 from speech_datamodule.tasks.text_to_speech.records import Synthesis, record_of
-from speech_datamodule.tasks.text_to_speech.spelling import Speller
-from speech_datamodule.tasks.text_to_speech.token_counts import PhoneCounter
+from speech_datamodule.tasks.text_to_speech.spelling import PhoneCounter, Speller
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, UtteranceMaker, read_scaler
 from speech_datamodule.text import phones
+from speech_datamodule.util.errors import DataError, SettingsError
+from speech_datamodule.util.reporting import progress
 
 # The settings that name a file.
 FILES = (*FILES_BESIDE, "pitch_stats", "energy_stats")

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from speech_datamodule.loading.batch import Batch
+from speech_datamodule.workers.batch import Batch
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.components import function_from
+from speech_datamodule.config.components import function_from
+from speech_datamodule.config.settings import Settings
+from speech_datamodule.config.source import Manifest, Source
 from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.errors import RowError
+from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.spectrogram import Spectrogram
-from speech_datamodule.features.waveform import Waveform
-from speech_datamodule.manifests.mapping import require_one_text
-from speech_datamodule.manifests.paddle_tts import ARRAY_FIELDS
-from speech_datamodule.manifests.sentences import read_sentences
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.settings import Settings
-from speech_datamodule.source import Manifest, Source
+from speech_datamodule.formats.mapping import require_one_text
+from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS
+from speech_datamodule.formats.readers.sentences import read_sentences
+from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.text_to_speech.records import Tokens, aligned_columns, read_wave, record_of, token_column
 from speech_datamodule.tasks.text_to_speech.utterances import read_array
+from speech_datamodule.util.errors import RowError
 
 _USUAL_HOP = 256
 _MOST_ROWS_TRIED = 64

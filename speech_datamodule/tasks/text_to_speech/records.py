@@ -11,16 +11,16 @@ import pyarrow.compute as pc
 import torch
 
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.errors import RowError, SettingsError
 from speech_datamodule.features.mel import span_of
 from speech_datamodule.features.spectrogram import Spectrogram
-from speech_datamodule.manifests.blocks import first_where
-from speech_datamodule.manifests.delimited import plain_name
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.rng import Draw
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import Matrix, Sound, as_float
+from speech_datamodule.table.blocks import first_where
+from speech_datamodule.table.facts import plain_name
+from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.text_to_speech.utterances import UtteranceMaker, read_array
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.rng import Draw
 
 Tokens = str | Callable[[str], Sequence[str] | Sequence[int]]
 

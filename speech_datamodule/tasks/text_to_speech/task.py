@@ -8,17 +8,13 @@ import numpy as np
 import torch
 
 from speech_datamodule.corpus.labels import count_classes
-from speech_datamodule.engine.planning import token_rules
-from speech_datamodule.engine.row import Row, RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.engine.tool_support import Preview
-from speech_datamodule.errors import DataError, RowError
-from speech_datamodule.loading.batch import Usage
-from speech_datamodule.loading.padding import long_tensor, pad_ids, pad_rows
-from speech_datamodule.manifests.paddle_tts import FILES_BESIDE
-from speech_datamodule.manifests.table import Table
-from speech_datamodule.rng import Draw
-from speech_datamodule.sampling.plans import Evaluation, Training
+from speech_datamodule.formats.readers.paddle_tts import FILES_BESIDE
+from speech_datamodule.pipeline.planning import token_rules
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tool_support import Preview
+from speech_datamodule.plan.results import Evaluation, Training
+from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
@@ -26,6 +22,10 @@ from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave
 from speech_datamodule.tasks.text_to_speech.text_only import TextOnly
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, Utterance
 from speech_datamodule.text.phones import BLANK, unknown_phones
+from speech_datamodule.util.errors import DataError, RowError
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.padding import long_tensor, pad_ids, pad_rows
 
 
 class _Item(NamedTuple):

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from speech_datamodule.engine.row import Row, RowSource
-from speech_datamodule.engine.split import Split
-from speech_datamodule.loading.padding import long_tensor, pad_ids
-from speech_datamodule.rng import Draw
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import Split
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
 from speech_datamodule.text.phones import BLANK, look_up
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.padding import long_tensor, pad_ids
 
 
 class _Item(NamedTuple):

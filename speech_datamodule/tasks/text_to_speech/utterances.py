@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.errors import DataError, ManifestError, RowError
-from speech_datamodule.memory import recycled
-from speech_datamodule.reporting import log
+from speech_datamodule.storage.arrays import NpyArray, is_npy
 from speech_datamodule.storage.blob import require_array_size
 from speech_datamodule.storage.locations import Locator, parse_location
-from speech_datamodule.storage.npy import NpyArray, is_npy
 from speech_datamodule.storage.sources import require_finite
 from speech_datamodule.text.phones import Blank, look_up, phone_ids, with_blanks
+from speech_datamodule.util.errors import DataError, ManifestError, RowError
+from speech_datamodule.util.memory import recycled
+from speech_datamodule.util.reporting import log
 
 # Aligners round each boundary, so durations and pitch may miss the number of frames by this many.
 _TOLERATED_FRAMES = 3

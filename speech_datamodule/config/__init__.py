@@ -1,0 +1,1 @@
+"""Checked options, and Hydra's configs and overrides."""

@@ -1,0 +1,139 @@
+"""Selects the rows of a table that a `Source` asks for, and adds its constant columns."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from speech_datamodule.config.source import Source
+from speech_datamodule.corpus.where import Condition
+from speech_datamodule.table.blocks import Column, blocks, gathered
+from speech_datamodule.table.caching import derived_table, some_rows
+from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading, plain_name
+from speech_datamodule.table.strings import joined, unsigned
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache, checksum
+from speech_datamodule.util.errors import ManifestError, SettingsError
+
+_LANGUAGES = ("source_language", "target_language")
+# The columns of ours that can be set, under each name that they go by.
+_CONSTANTS = {
+    **{name: name for name in ("text", "source_text", "speaker", "label", "source_language", "target_language")},
+    **dict.fromkeys(("language", "lang", "locale", "tgt_lang", "target_lang"), "target_language"),
+    **dict.fromkeys(("src_lang", "source_lang"), "source_language"),
+    "channel": "channel",
+}
+
+
+def needs_seconds(source: Source) -> bool:
+    """Whether the source's condition uses `seconds`. Parsing it also raises any error in the condition."""
+    return source.where is not None and "seconds" in Condition(source.where).names
+
+
+def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | None, *, keeps_seconds: bool) -> Table:
+    """With `keeps_seconds`, `seconds` become the rows' durations, so that no header is read a second time."""
+    if source.where is None and source.part is None and not source.constants:
+        return table
+
+    def select() -> Reading:
+        kept = np.ones(len(table), dtype=bool) if source.where is None else Condition(source.where).rows(table, seconds)
+        rows = np.flatnonzero(kept)
+        if source.part is not None:
+            places = _places(table, source.by or "id", rows)
+            rows = rows[(places >= source.part[0]) & (places < source.part[1])]
+        if len(rows) == 0:
+            asked = {name: value for name in ("where", "part", "by") if (value := getattr(source, name)) is not None}
+            raise ManifestError(
+                f"The source {table.name} keeps none of the {len(table)} rows of {table.manifest}, with "
+                f"{', '.join(f'{name}={value!r}'[:200] for name, value in asked.items())}. Widen that selection."
+            )
+        columns, facts = some_rows(table, rows)
+        columns[MANIFEST_ROW] = rows
+        if seconds is not None and keeps_seconds:
+            columns["duration"] = seconds[rows]
+        return _with_constants(table, (columns, facts), source.constants, len(rows))
+
+    lengths = None if seconds is None else [checksum(seconds, "<f8"), keeps_seconds]
+    options = [MANIFEST_ROW, source.where, source.part, source.by, source.constants, lengths]
+    chosen = derived_table(cache, table, options, select)
+    chosen.selected_from = table
+    return chosen
+
+
+def identities(table: Table) -> Column:
+    """Returns a value that identifies each row whatever the order of the rows, which a made-up id may not do."""
+    columns = table.columns
+    if IDENTITY in columns:
+        return columns[IDENTITY]
+    if table.facts.ids == "numbered":
+        return gathered(pc.replace_substring_regex(ids, r"#\d+$", "") for ids in blocks(columns["id"]))
+    if table.facts.ids == "given":
+        return columns["id"]
+    parts = [blocks(unsigned(columns["audio"]))]
+    parts += [blocks(columns[name]) for name in ("start", "first_sample") if name in columns]
+    return gathered(joined(*some, separator=" ") for some in zip(*parts, strict=True))
+
+
+def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
+    """Returns the XXH3 hash of each row's value, as a number from 0 up to 1. It must never change."""
+    column = table.require_column(by, is_own=True)
+    cells = identities(table) if column == "id" else table.columns[column]
+    if isinstance(cells, pa.DictionaryArray):
+        return _hashed(cells.dictionary)[cells.indices.to_numpy()[rows]]
+    return np.concatenate([_places_of(some, is_json=column.startswith("json:")) for some in blocks(cells)])[rows]
+
+
+def _places_of(cells: pa.Array, *, is_json: bool) -> np.ndarray:
+    cells = cells.cast(pa.large_string())
+    if is_json:
+        # A value must fall in the same part whether its column is stored as JSON or as text.
+        distinct = pc.dictionary_encode(cells)
+        values = [json.loads(cell) if cell[0] in '"n' else cell for cell in distinct.dictionary.to_pylist()]
+        return _hashed(pa.array(values, pa.large_string()).fill_null(""))[distinct.indices.to_numpy()]
+    return _hashed(cells)
+
+
+def _hashed(texts: pa.Array) -> np.ndarray:
+    cells = (cell for some in blocks(texts.cast(pa.large_binary())) for cell in some.to_numpy(zero_copy_only=False))
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, cells), np.uint64, len(texts))
+    # The top 53 bits, which a float holds exactly.
+    return (hashes >> np.uint64(11)) / 2.0**53
+
+
+def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], count: int) -> Reading:
+    columns, facts = read
+    # A row that is not a translation has one language, which `language` renames.
+    if "language" in constants and all(name in columns for name in _LANGUAGES):
+        source, target = (columns[name].cast(pa.large_string()) for name in _LANGUAGES)
+        columns["source_language"] = pc.if_else(pc.equal(source, target), str(constants["language"]), source)
+    for name, value in constants.items():
+        header, found = plain_name(name), table.own_column(name)
+        column = _CONSTANTS.get(header) or facts.origins.get(header) or found
+        if header in ("start", "duration", "seconds") or (column and ":" not in column and column not in _CONSTANTS):
+            raise SettingsError(f"Source.constants sets {name}, which must come from each row itself. Remove it.")
+        if column == "channel":
+            if type(value) is not int or value < 0:
+                raise SettingsError(f"Source.constants.channel is {value!r}. Set it to a whole number from 0 up.")
+            cell = pa.scalar(value, pa.int64())
+        elif column in _CONSTANTS:
+            if isinstance(value, bool):
+                raise SettingsError(
+                    f"Source.constants.{name} is {value}, which is how YAML reads no or yes. Put it in quotes."
+                )
+            cell = pa.scalar(str(value), pa.large_string())
+        else:
+            column = f"extra:{header}" if isinstance(value, str) else f"json:{header}"
+            cell = pa.scalar(value if isinstance(value, str) else json.dumps(value), pa.large_string())
+        if found and ":" in found:
+            columns.pop(found, None)
+            facts.headers = {other: column if held == found else held for other, held in facts.headers.items()}
+        columns[column], facts.headers[header] = pa.repeat(cell, count), column
+        if column == "label":
+            facts.has_numbered_labels, facts.label_file = False, None
+        if column == "text":
+            columns.pop(TEXT_PROBLEM, None)
+    return columns, facts

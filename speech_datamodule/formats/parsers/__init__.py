@@ -1,0 +1,1 @@
+"""Turns files into cells and records, whichever tool wrote them."""

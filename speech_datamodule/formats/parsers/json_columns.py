@@ -1,0 +1,145 @@
+"""Does to a block's whole columns what records.py does to each record. The two must produce the same part."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.formats.parsers.json_blocks import Block, json_parts, require
+from speech_datamodule.formats.parsers.parts import (
+    COUNTS,
+    IS_MADE,
+    JSON,
+    LABELS,
+    PLACE,
+    TEXT,
+    TEXTS,
+    kind_of,
+    origin_key,
+)
+from speech_datamodule.formats.parsers.records import (
+    LARGEST_NUMBER,
+    ROUNDING_SECONDS,
+    Records,
+    is_entered,
+    renamed,
+    spellings,
+)
+from speech_datamodule.table.blocks import Part
+from speech_datamodule.table.strings import is_visible_ascii, joined, unsigned
+
+# A field's cells, and its path in the record.
+Field = tuple[pa.Array, tuple[str | int, ...]]
+
+# What Python's `strip` removes, which is not quite what Arrow calls white space. None is above U+3000.
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
+
+
+def renamed_parts(path: Path, names: Mapping[str, Sequence[str]]) -> Iterator[Part]:
+    """Reads a format that only has other names for our columns."""
+
+    def rows(records: Records) -> Records:
+        return ((place, renamed(record, names)) for place, record in records)
+
+    def from_block(block: Block) -> Part:
+        return finished(block, renamed_columns(block, own_fields(block), names))
+
+    return json_parts(path, from_block, rows)
+
+
+def own_fields(block: Block) -> dict[str, Field]:
+    return {name: (cells, (name,)) for name, cells in block.fields.items()}
+
+
+def renamed_columns(block: Block, fields: Mapping[str, Field], names: Mapping[str, Sequence[str]]) -> Part:
+    part, given, paths = Part(), dict[str, pa.Array](), {}
+    entries = list(fields.items())
+    for field, (cells, path) in entries:
+        if cells.null_count == len(cells):
+            continue
+        if pa.types.is_nested(cells.type) and is_entered(field, names):
+            require(pa.types.is_struct(cells.type))
+            for key, inner in zip(cells.type, cells.flatten(), strict=True):
+                entries.append((f"{field}.{key.name}", (inner, (*path, key.name))))
+        plain, extra = spellings(field)
+        require(plain not in given)
+        given[plain], paths[plain] = cells.cast(pa.large_string()) if cells.type == pa.string() else cells, path
+        if plain == "label" and cells.type not in (pa.string(), pa.int64()):
+            require(cells.type != pa.float64())
+            part |= further_column(block, extra, given.pop(plain), path)
+        elif plain not in names.get(plain, ())[:1]:
+            part |= further_column(block, extra, given[plain], path)
+    for name, theirs in names.items():
+        if found := [field for field in theirs if field in given]:
+            cells = [checked(name, given[field]) for field in (found if given[found[0]].null_count else found[:1])]
+            part[name] = cells[0] if len(cells) == 1 else pc.coalesce(*cells)
+            unfilled = len(block)
+            for count, field in enumerate(found[: len(cells)], start=1):
+                left = pc.coalesce(*cells[:count]).null_count
+                if left < unfilled:
+                    part[origin_key(name, field)] = pa.nulls(len(block))
+                unfilled = left
+            if name == "end":
+                require(len(cells) == 1)
+                part |= further_column(block, name, given[found[0]], paths[found[0]])
+    if (ends := part.pop("end", None)) is not None and "start" in names:
+        part |= _spans(part, ends)
+    return part
+
+
+def further_column(block: Block, name: str, cells: pa.Array, path: tuple[str | int, ...]) -> Part:
+    if cells.null_count == len(cells):
+        return {}
+    if cells.type in (pa.string(), pa.large_string()):
+        return {TEXT + name: cells if cells.type == pa.large_string() else cells.cast(pa.large_string())}
+    return {JSON + name: block.as_json(cells, path)}
+
+
+def checked(name: str, cells: pa.Array) -> pa.Array:
+    """Returns the cells in the type that our column of that name has."""
+    if name in (*TEXTS, *LABELS):
+        require(cells.type in (pa.string(), pa.large_string(), pa.int64()))
+        cells = cells if cells.type == pa.large_string() else cells.cast(pa.large_string())
+        return cells if name in TEXTS or is_visible_ascii(cells) else pc.utf8_trim(cells, _SPACES)
+    require(cells.type in (pa.int64(), pa.float64()))
+    require(not pc.and_(pc.greater_equal(cells, 0), pc.less(cells, LARGEST_NUMBER)).false_count)
+    # Arrow refuses to make a whole number of a fraction.
+    return cells.cast(kind_of(name) if name in COUNTS else pa.float64())
+
+
+def finished(block: Block, part: Part) -> Part:
+    """Adds each row's place and id to the part."""
+    require("audio" in part and not part["audio"].null_count and pc.min(pc.binary_length(part["audio"])).as_py())
+    ids = part.get("id")
+    is_made = pa.repeat(True, len(block)) if ids is None else pc.equal(pc.binary_length(ids), 0).fill_null(True)
+    if is_made.true_count:
+        made = _names_of_spans(unsigned(part["audio"]), part.get("start"))
+        ids = made if ids is None else pc.if_else(is_made, made, ids)
+    return part | {"id": ids, PLACE: block.places, IS_MADE: is_made}
+
+
+def _spans(part: Part, ends: pa.Array) -> Part:
+    starts, durations = (part.get(name, pa.nulls(len(ends), pa.float64())) for name in ("start", "duration"))
+    starts = pc.if_else(ends.is_valid(), starts.fill_null(0), starts)
+    spans = checked("duration", pc.subtract(ends, starts))
+    require(not pc.greater(pc.abs(pc.subtract(durations, spans)), ROUNDING_SECONDS).true_count)
+    return {"start": starts, "duration": pc.coalesce(durations, spans)}
+
+
+def _names_of_spans(audio: pa.Array, starts: pa.Array | None) -> pa.Array:
+    folders_and_names = pc.split_pattern(audio, "/", max_splits=1, reverse=True)
+    names = folders_and_names.values.take(folders_and_names.offsets.to_numpy()[1:] - 1)
+    stems_and_suffixes = pc.split_pattern(names, ".", max_splits=1, reverse=True)
+    stems = stems_and_suffixes.values.take(stems_and_suffixes.offsets[:-1])
+    if pc.min(pc.binary_length(stems_and_suffixes.values)).as_py() == 0:
+        stems = pa.array([Path(path).stem for path in audio.to_pylist()], pa.large_string())
+    if starts is None:
+        return stems
+    texts, values = starts.cast(pa.large_string()), starts.to_numpy(False)
+    # Up to six digits and a point, Arrow writes what Python's `g` does.
+    is_long = pc.binary_length(texts).fill_null(0).to_numpy() > 7
+    if (differs := is_long | (values >= 1e6) | ((values < 1e-4) & (values > 0))).any():
+        shortened = pa.array([f"{start:g}" for start in values[differs].tolist()], pa.large_string())
+        texts = pc.replace_with_mask(texts, pa.array(differs), shortened)
+    return pc.coalesce(joined(stems, "@", texts), stems)

@@ -1,0 +1,173 @@
+"""Joins the parts in which a manifest was read, and settles what depends on all its rows: ids, gaps and column types.
+
+A part has our columns under their own names, with nulls where a row lacks one. Each further field is under
+`TEXT + name` if all of that part's values are text, and otherwise under `JSON + name`. A key from
+`origin_key` says that one of our columns was filled from a field.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.formats.parsers.cells import repeated_ids
+from speech_datamodule.formats.parsers.delimited import require_few_columns
+from speech_datamodule.table.blocks import Part, first_where, gathered, release, spilled
+from speech_datamodule.table.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
+from speech_datamodule.table.strings import earlier_uses, joined, unsigned
+from speech_datamodule.util.errors import ManifestError
+
+TEXTS = ("text", "source_text")
+LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language")
+SECONDS = ("start", "duration")
+COUNTS = ("n_frames", "channel", "first_sample", "last_sample")
+OURS = frozenset((*TEXTS, *LABELS, *SECONDS, *COUNTS))
+# Every part also has each row's place, such as "line 3", and whether its id was made up.
+PLACE, IS_MADE = "place", "is made"
+TEXT, JSON = "text of ", "json of "
+_ORIGIN = "origin of "
+
+
+def origin_key(name: str, field: str) -> str:
+    return f"{_ORIGIN}{name} {field}"
+
+
+def kind_of(name: str) -> pa.DataType:
+    return (
+        pa.float64() if name in (*SECONDS, *INTERNAL_NUMBERS) else pa.int64() if name in COUNTS else pa.large_string()
+    )
+
+
+def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool = False) -> Reading:
+    """Ids that were made up or may repeat are numbered: a, a#2, a#3."""
+    fields: set[str] = set()
+
+    def checked(part: Part) -> Part:
+        fields.update(_further_names(part))
+        require_few_columns(path, len(fields))
+        return part | {"id": unsigned(part["id"])}
+
+    parts = spilled(checked(part) for part in read if len(part[PLACE]))
+    if not parts:
+        raise ManifestError(f"{path} has no rows. Add rows, or leave this manifest out.")
+    places = pa.chunked_array([part[PLACE] for part in parts])
+
+    def error_at(row: int, problem: str) -> ManifestError:
+        return ManifestError(f"{path}, {places[row].as_py()}: {problem}")
+
+    has_made_ids = any(pc.and_(part[IS_MADE], _cells(part, PROBLEM).is_null()).true_count for part in _each(parts))
+    are_distinct = _number_ids(parts, ids_may_repeat)
+    for name, problem in (("text", TEXT_PROBLEM), ("n_frames", PROBLEM)):
+        if any(name in part for part in parts) and _has_gaps(parts, name):
+            _set_column(parts, problem, (_with_gaps_named(part, name, problem) for part in _each(parts)))
+    if not _has_gaps(parts, PROBLEM):
+        raise ManifestError(f"{path}, {parts[0][PROBLEM][0].as_py()}.")
+    columns, headers = _columns(parts)
+    facts = Facts(headers=headers, repeated_ids=None if are_distinct else repeated_ids(columns["id"], error_at))
+    origins = {key for part in parts for key in part if key.startswith(_ORIGIN)}
+    for name, _, field in sorted(key.removeprefix(_ORIGIN).partition(" ") for key in origins):
+        facts.origins.setdefault(field, name)
+    facts.ids = "made" if has_made_ids else "numbered" if ids_may_repeat else "given"
+    return columns, facts
+
+
+def _further_names(keys: Iterable[str]) -> set[str]:
+    return {key.removeprefix(mark) for key in keys for mark in (TEXT, JSON) if key.startswith(mark)}
+
+
+def _each(parts: list[Part]) -> Iterator[Part]:
+    for part in parts:
+        yield part
+        for array in part.values():
+            release(array)
+
+
+def _cells(part: Part, name: str) -> pa.Array:
+    return part[name] if name in part else pa.nulls(len(part[PLACE]), kind_of(name))
+
+
+def _has_gaps(parts: list[Part], name: str) -> bool:
+    return any(name not in part or part[name].null_count for part in parts)
+
+
+def _set_column(parts: list[Part], name: str, arrays: Iterable[pa.Array]) -> None:
+    for part, made in zip(parts, spilled({name: array} for array in arrays), strict=True):
+        part |= made
+
+
+def _with_gaps_named(part: Part, name: str, problem: str) -> pa.Array:
+    if name in part and not part[name].null_count:
+        return _cells(part, problem)
+    said = joined(part[PLACE], f": it has no {name}, though other rows do. Fill it in")
+    return pc.coalesce(_cells(part, problem), pc.if_else(_cells(part, name).is_null(), said, None))
+
+
+def _number_ids(parts: list[Part], may_repeat: bool) -> bool:
+    """Numbers repeated ids in place. Returns whether all ids are now sure to be distinct."""
+    is_all = may_repeat or not any(part[IS_MADE].false_count for part in _each(parts))
+    if is_all:
+        names = pa.chunked_array([part["id"] for part in parts])
+    else:
+        names = gathered(part["id"].filter(part[IS_MADE]) for part in _each(parts))
+    if (uses := earlier_uses(names)) is None:
+        return is_all
+
+    def numbered() -> Iterator[pa.Array]:
+        start = 0
+        for part in _each(parts):
+            own = np.zeros(len(ids := part["id"]), np.uint32)
+            rows = np.arange(len(ids)) if is_all else np.flatnonzero(part[IS_MADE].to_numpy(False))
+            own[rows] = uses[start : (start := start + len(rows))]
+            yield pc.if_else(own > 0, joined(ids, "#", pa.array(own + 1)), ids) if own.any() else ids
+
+    _set_column(parts, "id", numbered())
+    return is_all and first_where(names, lambda some: pc.match_substring(some, "#")) is None
+
+
+def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, str]]:
+    """Returns the columns, and which one holds each field. A field that filled one of ours is that column."""
+    keys = set[str]().union(*parts)
+
+    def whole(key: str, fill_gaps: Callable[[Part], pa.Array]) -> pa.ChunkedArray:
+        return (
+            gathered(map(fill_gaps, _each(parts)))
+            if _has_gaps(parts, key)
+            else pa.chunked_array([p[key] for p in parts])
+        )
+
+    def ours(name: str) -> pa.ChunkedArray:
+        blank = {pa.float64(): math.nan, pa.int64(): -1}.get(kind_of(name), "")
+        return whole(name, lambda part: _cells(part, name).fill_null(blank))
+
+    def is_same(key: str, other: str) -> bool:
+        return all(p.get(key) is p.get(other) or _cells(p, key).equals(_cells(p, other)) for p in _each(parts))
+
+    def further(name: str) -> str:
+        field, text = name.removeprefix("extra:").lower(), TEXT + name
+        if JSON + name not in keys:
+            for one in (*TEXTS, *LABELS):
+                if origin_key(one, plain_name(field)) in keys and is_same(text, one):
+                    return one
+            if not _has_gaps(parts, text):
+                columns[f"extra:{field}"] = pa.chunked_array([part[text] for part in parts])
+                return f"extra:{field}"
+        key = JSON + name
+        columns[f"json:{field}"] = whole(key, lambda part: part[key] if key in part else _quoted(_cells(part, text)))
+        return f"json:{field}"
+
+    columns = {name: ours(name) for name in sorted(keys & OURS)}
+    headers = {name: name for name in columns}
+    columns |= {name: ours(name) for name in INTERNAL if name in keys}
+    for name in sorted(_further_names(keys)):
+        headers[name.removeprefix("extra:").lower()] = further(name)
+    return columns, headers
+
+
+def _quoted(texts: pa.Array) -> pa.Array:
+    encoded = pc.dictionary_encode(texts)
+    distinct = pa.array(map(json.dumps, encoded.dictionary.to_pylist()), pa.large_string())
+    return distinct.take(encoded.indices).fill_null("null")

@@ -1,0 +1,213 @@
+"""Turns one dict for each row, under our column names, into parts of the table."""
+
+import contextlib
+import functools
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from speech_datamodule.formats.parsers.cells import CHANNEL_LETTERS
+from speech_datamodule.formats.parsers.delimited import require_few_columns
+from speech_datamodule.formats.parsers.parts import (
+    IS_MADE,
+    JSON,
+    LABELS,
+    OURS,
+    PLACE,
+    SECONDS,
+    TEXT,
+    TEXTS,
+    from_parts,
+    kind_of,
+    origin_key,
+)
+from speech_datamodule.table.blocks import Part
+from speech_datamodule.table.facts import INTERNAL, PROBLEM, Reading, plain_name
+from speech_datamodule.util.urls import without_signature
+
+# Each record comes with its place, such as "line 3".
+Records = Iterable[tuple[str, Mapping[str, Any]]]
+
+# A duration and an end may differ by this much, since each was rounded.
+ROUNDING_SECONDS = 0.1
+LARGEST_NUMBER = 1e12
+# Under this key, a row lists pairs of one of our columns and the field that filled it.
+ORIGINS = "_origins"
+_PART_ROWS = 1 << 14
+# How far a mapping reaches into a list, and how long a list may be for an error to show its items.
+_MOST_ITEMS, _MOST_ITEMS_SHOWN = 100, 4
+
+
+@functools.lru_cache(maxsize=4096)
+def spellings(field: str) -> tuple[str, str]:
+    """Returns the name that is matched against a reader's names, and the name under which the field is kept."""
+    return plain_name(field), f"extra:{field.strip().lower()}"
+
+
+def is_entered(field: str, names: Mapping[str, Sequence[str]]) -> bool:
+    """Whether the user's mapping reaches into this field, as `source.path` does into `source`."""
+    start = f"{spellings(field)[0]}."
+    return any(fields[0].startswith(start) for fields in names.values() if fields)
+
+
+def _entries(field: str, value: dict[str, Any] | list[Any]) -> list[tuple[str, Any]]:
+    items = value.items() if isinstance(value, dict) else enumerate(value[:_MOST_ITEMS])
+    return [(f"{field}.{key}", item) for key, item in items]
+
+
+def leaves(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns each value of a nested record, under the name by which a mapping reaches it."""
+    found, entries = {}, list(record.items())
+    for field, value in entries:
+        if isinstance(value, dict) or (isinstance(value, list) and len(value) <= _MOST_ITEMS_SHOWN):
+            entries += _entries(field, value)
+        else:
+            found[field] = value
+    return found
+
+
+def renamed(record: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Each of our names takes the first of its fields that the record has. Fields also stay, as `extra:<field>`."""
+    row, given = {}, {}
+    fields_and_values = list(record.items())
+    for field, value in fields_and_values:
+        if value is None:
+            continue
+        if type(value) in (dict, list) and is_entered(field, names):
+            fields_and_values += _entries(field, value)
+        plain, extra = spellings(field)
+        # Scores and lists of tags are called `label` too, but they are not a class.
+        if plain == "label" and type(value) not in (str, int):
+            row[extra] = value
+            continue
+        given[plain] = value
+        is_ours_already = plain in names.get(plain, ())[:1]
+        if not is_ours_already:
+            row[extra] = value
+    row[ORIGINS] = origins = []
+    for name, fields in names.items():
+        row[name] = None
+        for field in fields:
+            if field in given:
+                row[name] = given[field]
+                origins.append((name, field))
+                break
+    return row
+
+
+def from_records(path: Path | str, records: Records, *, ids_may_repeat: bool = False) -> Reading:
+    """A row with no id is named after its file, and its start.
+
+    A row that cannot be used is kept with its problem, since it may be left out or skipped later.
+    """
+    return from_parts(path, parts_of(path, records), ids_may_repeat=ids_may_repeat)
+
+
+def parts_of(path: Path | str, records: Records) -> Iterator[Part]:
+    checked = ((place, _checked_row(place, record)) for place, record in records)
+    while some := list(itertools.islice(checked, _PART_ROWS)):
+        places, rows = zip(*some, strict=True)
+        part = {PLACE: pa.array(places, pa.large_string()), IS_MADE: pa.array([not row.get("id") for row in rows])}
+        for place, row in some:
+            row["id"] = row.get("id") or (_name_of_span(row) if row["audio"] else place)
+        for origin in set[tuple[str, str]]().union(*(row.pop(ORIGINS, ()) for row in rows)):
+            part[origin_key(*origin)] = pa.nulls(len(rows))
+        names = set[str]().union(*rows)
+        require_few_columns(path, len(names - OURS))
+        for name in names:
+            part |= _column(name, [row.get(name) for row in rows])
+        yield part
+
+
+def _column(name: str, values: list[Any]) -> Part:
+    if name in OURS or name in INTERNAL:
+        return {name: pa.array(values, kind_of(name))}
+    if all(type(value) is str or value is None for value in values):
+        # Half a surrogate pair can only be kept as JSON.
+        with contextlib.suppress(UnicodeError):
+            return {TEXT + name: pa.array(values, pa.large_string())}
+    texts = ["null" if value is None else json.dumps(value, default=str) for value in values]
+    return {JSON + name: pa.array(texts, pa.large_string())}
+
+
+def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
+    row, problem = {}, record.get(PROBLEM)
+    for name, value in record.items():
+        try:
+            if value is not None:
+                row[name] = _checked(name, value)
+        except ValueError as error:
+            problem = problem or f"{error}. Fix that row, or set data.manifest.columns"
+    # A reader of whole clips names no start.
+    if "end" in row and "start" in record:
+        try:
+            span = _number(
+                "the time from its start to its end", _number("end", row["end"]) - row.setdefault("start", 0)
+            )
+            if abs(row.setdefault("duration", span) - span) > ROUNDING_SECONDS:
+                problem = problem or "its duration is not the time from its start to its end. Fix or remove one of them"
+        except ValueError as error:
+            problem = problem or f"{error}. Write both as seconds from the start of the file"
+    if not row.setdefault("audio", ""):
+        problem = problem or "it names no audio. Fix that row, or set data.manifest.columns"
+    # The message may quote half a surrogate pair, which Arrow cannot hold.
+    return row | {PROBLEM: f"{place}: {problem}".encode(errors="backslashreplace").decode()} if problem else row
+
+
+def problem_of(record: Mapping[str, Any]) -> str | None:
+    """Returns what is wrong with a record under our names, without a remedy."""
+    problem = _checked_row("", record).get(PROBLEM)
+    return problem and problem.removeprefix(": ").rpartition(". ")[0]
+
+
+def _name_of_span(row: Mapping[str, Any]) -> str:
+    stem = Path(without_signature(row["audio"])).stem
+    return f"{stem}@{row['start']:g}" if "start" in row else stem
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name not in OURS:
+        return value
+    if name in TEXTS:
+        return _text(name, value)
+    if name in LABELS:
+        return _text(name, value).strip()
+    if name == "channel" and isinstance(value, str):
+        value = CHANNEL_LETTERS.get(value, value)
+    number = _number(name, value)
+    if name in SECONDS:
+        return number
+    if not number.is_integer():
+        raise ValueError(f"{name} is {number:g}, which is not a whole number")
+    return int(number)
+
+
+def decimal_problem(name: str, value: float) -> str:
+    """pandas writes a column of whole numbers as 20.0 if it has a gap. We do not guess whether that is 20 or "20.0"."""
+    problem = f"{name} is the decimal number {value!r}, but must be text or a whole number"
+    return f'{problem}, such as "{value:.0f}" or {value:.0f}' if value.is_integer() else problem
+
+
+def _text(name: str, value: Any) -> str:
+    text = str(value)
+    if type(value) is float:
+        raise ValueError(decimal_problem(name, value))
+    has_lone_surrogate = not text.isprintable() and text != text.encode(errors="replace").decode()
+    if type(value) not in (str, int) or has_lone_surrogate:
+        raise ValueError(f"{name} is {text[:40]!r}, which is not text")
+    return text
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not 0 <= number < LARGEST_NUMBER:
+        raise ValueError(f"{name} is {str(value)[:40]!r}, which is not a number from 0 up")
+    return number

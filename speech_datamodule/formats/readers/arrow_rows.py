@@ -1,0 +1,248 @@
+"""Reads Arrow's batches as Hugging Face's datasets does: audio inside the rows, and classes by their names."""
+
+import contextlib
+import dataclasses
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import soundfile
+import xxhash
+
+from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.guessing import override, unknown_manifest
+from speech_datamodule.formats.parsers.delimited import require_few_columns
+from speech_datamodule.formats.parsers.records import ORIGINS, Records, from_records, leaves, renamed
+from speech_datamodule.formats.readers.columns import USUAL_NAMES, with_users
+from speech_datamodule.storage.locations import EMBEDDED
+from speech_datamodule.table.facts import IDENTITY, PROBLEM, Reading, plain_name
+from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.reporting import name_some, progress
+from speech_datamodule.util.urls import without_signature
+
+BATCH_ROWS = 64
+# GigaSpeech's audio_id is the recording that a segment was cut from, and VoxPopuli's is the segment.
+_NAMES = {**USUAL_NAMES, "id": ["id", "segment_id", "audio_id"]}
+_UNITS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One file's rows. `batches` takes the names of the columns to read."""
+
+    path: Path
+    schema: pa.Schema
+    batches: Callable[[list[str]], Iterable[pa.RecordBatch]]
+
+    def records(self, columns: list[str]) -> Iterator[dict[str, Any]]:
+        try:
+            for batch in self.batches(columns):
+                yield from with_plain_times(pa.Table.from_batches([batch])).to_pylist()
+        except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
+            raise unreadable(self.path, error) from error
+
+    def features(self, kind: str) -> dict[str, dict[str, Any]]:
+        """Returns what the dataset declares of each column of this kind."""
+        try:
+            declared = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
+        except ValueError as error:
+            raise unreadable(self.path, error) from error
+        features = declared.get("info", {}).get("features") or {}
+        return {name: one for name, one in features.items() if isinstance(one, dict) and one.get("_type") == kind}
+
+
+def unreadable(path: Path, cause: object, problem: str = "is damaged") -> ManifestError:
+    cause = " ".join(str(cause).split())
+    return ManifestError(f"{path} {problem} ({cause}). Download it again, or save it again.")
+
+
+def read_shards(origin: Path, shards: Iterable[Shard], options: Manifest, embedded: BinaryIO) -> Reading:
+    """One row cannot be read without its whole page or batch, so the audio is copied once to `embedded`."""
+    rows = (row for shard in shards for row in _rows(_with_nested_audio(shard, options), options, embedded))
+    # In FLEURS, `id` is the sentence, which several people read.
+    columns, facts = from_records(origin, rows, ids_may_repeat=True)
+    if not pc.any(pc.starts_with(columns["audio"], EMBEDDED)).as_py():
+        facts.audio_folders = [""] if "file_name" in facts.headers else []
+    return columns, facts
+
+
+def _with_nested_audio(shard: Shard, options: Manifest) -> Shard:
+    """Gives audio that is mapped inside a struct, as in `source.path`, a column of its own."""
+    name = options.mapping.get("audio", "")
+    outer, *inner = name.split(".")
+    if not inner or outer not in shard.schema.names:
+        return shard
+
+    def added(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+        cells = batch.column(outer)
+        for step in inner:
+            cells = pc.list_element(cells, int(step)) if step.isdecimal() else pc.struct_field(cells, step)
+        return batch.append_column(name, cells)
+
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+        for batch in shard.batches(list({outer, *columns} - {name})):
+            yield added(batch).select(columns)
+
+    with contextlib.suppress(pa.ArrowException):
+        return Shard(shard.path, added(shard.schema.empty_table()).schema, batches)
+    return shard
+
+
+def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
+    file, schema = shard.path, shard.schema
+    require_distinct_columns(file, schema.names)
+    classes = {name: dict(enumerate(one["names"])) for name, one in shard.features("ClassLabel").items()}
+    audio = _audio_column(shard, options)
+    names = dict(with_users(_NAMES, options))
+    # Such audio is already the clip, so a `start` only says where it was cut from.
+    is_clip = pa.types.is_struct(schema.field(audio).type) or holds_audio(schema.field(audio)) or audio == "file_name"
+    if is_clip and "start" not in options.mapping:
+        del names["start"]
+    further = [field.name for field in schema if field.name != audio and _is_sound(shard, field)]
+    columns = [field.name for field in schema if field.name in (audio, *further) or not holds_audio(field)]
+    for number, record in enumerate(progress(shard.records(columns), f"Reading {file.name}"), start=1):
+        sound = record.pop(audio)
+        try:
+            location = _location(sound, schema.field(audio), embedded)
+            record |= {name: _location(record[name], schema.field(name), embedded) for name in further}
+            problem = None
+        except ValueError as error:
+            record |= dict.fromkeys(further)
+            location = None
+            problem = f"its array is not usable: {error}. Store the audio as a file's bytes, or as floats from -1 to 1"
+        # A row with no class has -1.
+        record |= {name: class_names.get(record[name]) for name, class_names in classes.items() if name in record}
+        row = renamed(record, names)
+        row |= {"audio": location, "extra:id": record.get("id"), PROBLEM: problem}
+        # So that a task can ask for this column by the file's own name for it.
+        if further or audio == "file_name":
+            row[f"extra:{audio.lower()}"] = location
+            row[ORIGINS].append(("audio", plain_name(audio)))
+        if row["id"] is None:
+            row["id"], row[IDENTITY] = f"{file.stem}-{number}", _identity(sound, row.get("start"))
+        yield f"row {number} of {file.name}", row
+
+
+def require_distinct_columns(path: Path, columns: list[str]) -> None:
+    require_few_columns(path, len(columns))
+    if len(set(map(plain_name, columns))) < len(columns):
+        raise ManifestError(f"{path} has two columns with the same name, among {columns}. Rename one.")
+
+
+def with_plain_times(table: pa.Table) -> pa.Table:
+    """Turns lengths of time into seconds, and drops nanoseconds, which Python's own types cannot hold."""
+    for place, field in enumerate(table.schema):
+        if pa.types.is_duration(field.type):
+            counts = table.column(place).cast(pa.int64()).cast(pa.float64(), safe=False)
+            table = table.set_column(place, field.name, pc.divide(counts, _UNITS_PER_SECOND[field.type.unit]))
+        elif (kind := _in_microseconds(field.type)) != field.type:
+            table = table.set_column(place, field.name, table.column(place).cast(kind, safe=False))
+        if pa.types.is_timestamp(field.type):
+            try:
+                pc.min_max(table.column(place)).as_py()
+            except (OverflowError, ValueError):
+                # Python has no such year, or this machine has no such time zone.
+                table = table.set_column(place, field.name, table.column(place).cast(pa.int64()))
+    return table
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
+        return pa.timestamp("us", kind.tz)
+    if "[ns" not in str(kind):
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_in_microseconds(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_in_microseconds(kind.key_type), _in_microseconds(kind.item_type))
+    if pa.types.is_nested(kind):
+        return pa.large_list(_in_microseconds(kind.field(0).type))
+    return {pa.time64("ns"): pa.time64("us"), pa.duration("ns"): pa.duration("us")}.get(kind, kind)
+
+
+def _identity(audio: Any, start: Any) -> str:
+    content = audio.get("bytes") or audio.get("path") or audio.get("array") if isinstance(audio, dict) else audio
+    if isinstance(content, str):
+        content = without_signature(content)
+    return f"{xxhash.xxh3_64_hexdigest(content if isinstance(content, bytes) else repr(content).encode())} {start}"
+
+
+def holds_audio(field: pa.Field) -> bool:
+    """Whether the column has bytes, or samples with their rate."""
+    inner = [field.type.field(place) for place in range(field.type.num_fields)]
+    if field.type in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        return True
+    return {"array", "sampling_rate"} <= {one.name for one in inner} or any(map(holds_audio, inner))
+
+
+def _is_sound(shard: Shard, field: pa.Field) -> bool:
+    """Goes by what the dataset declares, or else by the column's first file. Other bytes are not worth copying."""
+    if not holds_audio(field):
+        return field.name in shard.features("Audio")
+    content = next(filter(None, (record[field.name] for record in shard.records([field.name]))), None)
+    if field.name in shard.features("Audio") or (isinstance(content, dict) and "array" in content):
+        return True
+    if isinstance(content, dict):
+        content = content.get("bytes")
+    try:
+        return isinstance(content, bytes) and bool(soundfile.info(io.BytesIO(content)))
+    except soundfile.SoundFileError:
+        return False
+
+
+def _audio_column(shard: Shard, options: Manifest) -> str:
+    columns, sounds = shard.schema.names, shard.features("Audio")
+    if chosen := [name for name, feature in sounds.items() if feature.get("stream_index")]:
+        raise ManifestError(f"{shard.path}: {chosen[0]!r} has a stream_index. Save that stream as audio of its own.")
+    by_name = {plain_name(column): column for column in columns}
+    for name in (plain_name(options.mapping.get("audio", "audio")), "audio"):
+        if name in by_name:
+            return by_name[name]
+    first = next(iter(sounds), "file_name")
+    if len(sounds) > 1:
+        raise ManifestError(
+            f"{shard.path}: which of {name_some(sounds)} is the audio? Name it, as in {override({'audio': first})}."
+        )
+    if first not in columns:
+        raise unknown_manifest(shard.path, leaves(next(shard.records(columns), {})))
+    return first
+
+
+def _location(audio: Any, field: pa.Field, embedded: BinaryIO) -> Any:
+    """Takes a path, a file's bytes, or a struct of `bytes` and `path` or of `array` and `sampling_rate`."""
+    if isinstance(audio, dict):
+        if audio.get("array") is not None and not audio.get("bytes"):
+            # `Dataset.map` leaves decoded samples. It may have changed them, so the path cannot stand in.
+            audio = _wav_of(audio["array"], audio.get("sampling_rate"), field.type.field("array").type)
+        else:
+            audio = audio.get("bytes") or audio.get("path")
+    if isinstance(audio, bytes):
+        return f"{EMBEDDED}:{embedded.tell()}:{embedded.write(audio)}"
+    return audio
+
+
+def _wav_of(values: list[Any], rate: Any, kind: pa.DataType) -> bytes:
+    # Several channels are stored one after the other.
+    samples = np.array(values).T
+    if not isinstance(rate, int | float) or not 1 <= rate < 2**31:
+        raise ValueError(f"its sampling_rate is {rate!r}")
+    if samples.dtype.kind not in "fi" or samples.ndim not in (1, 2) or len(samples) <= samples[:1].size:
+        raise ValueError("it is not numbers in the shape (samples,) or (channels, samples)")
+    while kind.num_fields:
+        kind = kind.field(0).type
+    if samples.dtype.kind == "i":
+        # A list of 16-bit samples is widened on its way through Python.
+        if kind not in (pa.int16(), pa.int32(), pa.int64()) or (samples != samples.astype(np.int16)).any():
+            raise ValueError("it holds integers that are not 16-bit samples, so their full scale is unknown")
+        samples = samples / 32768
+    wav = io.BytesIO()
+    try:
+        soundfile.write(wav, samples, int(rate), format="WAV", subtype="FLOAT")
+    except soundfile.SoundFileError as error:
+        raise ValueError(f"it has the shape {samples.T.shape}") from error
+    return wav.getvalue()

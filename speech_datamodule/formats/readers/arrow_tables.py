@@ -1,0 +1,123 @@
+"""Reads an Arrow table that a user gives as a source."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.guessing import unknown_manifest
+from speech_datamodule.formats.parsers.cells import Cells
+from speech_datamodule.formats.parsers.parts import COUNTS
+from speech_datamodule.formats.parsers.records import is_entered
+from speech_datamodule.formats.readers.arrow_rows import (
+    BATCH_ROWS,
+    Shard,
+    holds_audio,
+    read_shards,
+    require_distinct_columns,
+    with_plain_times,
+)
+from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
+from speech_datamodule.table.caching import cached_table, table_hash
+from speech_datamodule.table.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
+from speech_datamodule.table.strings import joined
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import ManifestError
+
+# `read_manifest` keeps the table's facts under this key of the schema's metadata.
+METADATA_KEY = b"speech_datamodule"
+_NAMES = {**USUAL_NAMES, **{name: [name] for name in (*COUNTS, "cmvn")}}
+
+
+def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> Table:
+    origin = Path(f"the Arrow table {name!r}")
+    if given.num_rows == 0:
+        raise ManifestError(f"{origin} has no rows. Add rows, or leave it out.")
+    require_distinct_columns(origin, given.column_names)
+
+    def read(embedded: BinaryIO) -> Reading:
+        if not any(map(holds_audio, given.schema)):
+            return _read_cells(origin, with_plain_times(given), options)
+        shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
+        return read_shards(origin, [shard], options, embedded)
+
+    key = ["arrow", name, table_hash(given), options.mapping, options.ignore]
+    return cached_table(cache, name, origin, read, key, [])
+
+
+def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
+    names = with_users(_NAMES, options)
+    while any(pa.types.is_struct(field.type) and is_entered(field.name, names) for field in given.schema):
+        given = given.flatten()
+    arrays = {plain_name(name): column for name, column in zip(given.column_names, given.columns, strict=True)}
+    internal = {name: arrays.pop(name) for name in INTERNAL if name in arrays}
+    if not arrays.keys() & names["audio"]:
+        raise unknown_manifest(origin, given.slice(0, 1).to_pylist()[0])
+
+    def place(row: int) -> str:
+        return f"row {row + 1}"
+
+    cells = {name: _as_text(column) for name, column in arrays.items()}
+    is_bad = pc.equal(cells[audio := next(name for name in names["audio"] if name in cells)], "")
+    cells[audio] = pc.if_else(is_bad, "(none)", cells[audio])
+    columns, facts = from_cells(Cells(origin, cells, place), names)
+    for header, column in list(facts.headers.items()):
+        if ":" in column and not _is_text(arrays[header].type):
+            del columns[column]
+            facts.headers[header] = f"json:{header}"
+            columns[facts.headers[header]] = _as_json(arrays[header])
+    columns |= {
+        name: column.fill_null(float("nan") if name in INTERNAL_NUMBERS else "") for name, column in internal.items()
+    }
+    if pc.any(is_bad).as_py():
+        columns["audio"] = pc.if_else(is_bad, "", columns["audio"])
+        columns.setdefault(PROBLEM, _problems(is_bad, "it names no audio"))
+    text = next((arrays[name] for name in names["text"] if name in arrays), None)
+    if text is not None and text.null_count:
+        columns[TEXT_PROBLEM] = _problems(text.is_null(), "it has no text, though other rows do")
+    if saved := (given.schema.metadata or {}).get(METADATA_KEY):
+        earlier = Facts(**json.loads(saved))
+        headers = {header: column for header, column in earlier.headers.items() if column in columns} | facts.headers
+        ids = earlier.ids if facts.ids == "given" else facts.ids
+        facts = dataclasses.replace(earlier, headers=headers, repeated_ids=facts.repeated_ids, ids=ids, notes=[])
+        if facts.channel is not None and "channel" in columns:
+            _settle_channel(columns, facts)
+    return columns, facts
+
+
+def _settle_channel(columns: dict[str, Any], facts: Facts) -> None:
+    """`read_manifest` gives the format's channel to each of its rows, so any other row is from another table."""
+    if (np.asarray(columns["channel"]) == facts.channel).all():
+        del columns["channel"]
+        facts.headers = {header: column for header, column in facts.headers.items() if column != "channel"}
+    else:
+        facts.channel = None
+
+
+def _problems(is_bad: pa.ChunkedArray, problem: str) -> pa.ChunkedArray:
+    return pc.if_else(is_bad, joined("row ", pa.array(range(1, len(is_bad) + 1)), f": {problem}. Fill it in"), "")
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return (kind.value_type if pa.types.is_dictionary(kind) else kind) in (pa.string(), pa.large_string())
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_nested(column.type):
+        return _as_json(column)
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    return column.cast(pa.large_string()).fill_null("")
+
+
+def _as_json(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
+        return column.cast(pa.large_string()).fill_null("null")
+    parts = (column[start : start + 10_000].to_pylist() for start in range(0, len(column), 10_000))
+    return pa.chunked_array(([json.dumps(cell, default=str) for cell in part] for part in parts), pa.large_string())

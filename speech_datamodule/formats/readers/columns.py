@@ -1,0 +1,136 @@
+"""Reads any CSV, TSV or JSON through a map from our column names to its own. Most formats add little to this."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.guessing import unknown_manifest
+from speech_datamodule.formats.parsers.cells import (
+    NamedCells,
+    channels,
+    counts,
+    filled,
+    numbers,
+    optional_counts,
+    repeated_ids,
+)
+from speech_datamodule.formats.parsers.delimited import DelimitedFile, header_names
+from speech_datamodule.formats.parsers.headless import first_row
+from speech_datamodule.formats.parsers.json_columns import renamed_parts
+from speech_datamodule.formats.parsers.json_records import is_json, json_records
+from speech_datamodule.formats.parsers.parts import COUNTS, LABELS, SECONDS, TEXTS, from_parts
+from speech_datamodule.formats.parsers.records import ROUNDING_SECONDS, leaves, renamed
+from speech_datamodule.table.blocks import BLOCK_ROWS, converted, first_true, first_where, gathered
+from speech_datamodule.table.facts import Facts, Reading, plain_name
+from speech_datamodule.table.strings import joined, trimmed, unsigned
+
+Names = Mapping[str, Sequence[str]]
+
+USUAL_NAMES: Names = {
+    **{name: [name] for name in (*TEXTS, *LABELS, *SECONDS, "end")},
+    "text": ["text", "tgt_text", "sentence", "transcription", "transcript", "normalized_text", "text_normalized"],
+    "speaker": ["speaker", "speaker_id", "client_id"],
+    "target_language": ["target_language", "language", "lang", "locale"],
+}
+
+
+def with_users(names: Names, options: Manifest) -> Names:
+    """Puts the names from data.manifest.columns before the format's own, and leaves out those that are ignored."""
+    ignored = set(map(plain_name, options.ignore))
+    chosen = {}
+    for name, fields in names.items():
+        chosen[name] = [field for field in fields if field not in ignored or name == "audio"]
+    for name, column in options.mapping.items():
+        chosen[name] = [plain_name(column), *chosen.get(name, ())]
+    # A span that has only an end starts at 0.
+    if "end" in options.mapping:
+        chosen.setdefault("start", [])
+    return chosen
+
+
+def from_cells(file: NamedCells, names: Names) -> Reading:
+    file.columns = without_spaces_after_separators(file)
+    chosen = {name: next((field for field in fields if field in file.columns), None) for name, fields in names.items()}
+    end = chosen.pop("end", None)
+    headers = {header: f"extra:{header}" for header in file.columns}
+    headers |= {header: name for name, header in chosen.items() if header}
+    columns = {name: file.columns[header] for header, name in headers.items() if name.startswith("extra:")}
+    for name, header in chosen.items():
+        if header:
+            columns[name] = _converted(name, header, file)
+    if end:
+        columns |= _spans(columns, end, file)
+    if "id" in columns:
+        return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
+    count = len(columns["audio"])
+    counted = (pa.array(np.arange(start, min(start + BLOCK_ROWS, count)) + 1) for start in range(0, count, BLOCK_ROWS))
+    stem = Path(file.path.name.removesuffix(".gz")).stem
+    return columns | {"id": gathered(joined(f"{stem}-", some) for some in counted)}, Facts(headers=headers, ids="made")
+
+
+def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.ndarray]:
+    """Returns each row's start and duration. A row with an end and no start begins at the start of its file."""
+    ends = _seconds(end, file)
+    starts, durations = (columns.get(name, np.full(len(ends), np.nan)) for name in SECONDS)
+    starts = np.where(np.isnan(ends), starts, np.nan_to_num(starts))
+    if (row := first_true(pa.array(ends < starts))) is not None:
+        raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
+    if (row := first_true(pa.array(abs(ends - starts - durations) > ROUNDING_SECONDS))) is not None:
+        raise file.error(row, "its duration is not the time from its start to its end. Fix or remove one of them.")
+    return {"start": starts, "duration": np.where(np.isnan(durations), ends - starts, durations)}
+
+
+def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
+    """Removes the spaces in a hand-typed file such as `a.wav, 1.5, hello`."""
+    unspaced = (
+        first_where(cells, lambda some: pc.invert(pc.starts_with(some, " "))) for cells in file.columns.values()
+    )
+    if file.separator == "\t" or None not in unspaced:
+        return file.columns
+    return {header: converted(cells, lambda some: pc.utf8_ltrim(some, " ")) for header, cells in file.columns.items()}
+
+
+def _converted(name: str, header: str, file: NamedCells) -> Any:
+    cells = file.columns[header]
+    if name == "id":
+        return unsigned(filled(cells, header, file.error))
+    if name == "audio":
+        return filled(cells, header, file.error)
+    if name in COUNTS:
+        return {"n_frames": counts, "channel": channels}.get(name, optional_counts)(cells, header, file.error)
+    if name in SECONDS:
+        return _seconds(header, file)
+    return cells if name in TEXTS else trimmed(cells)
+
+
+def _seconds(header: str, file: NamedCells) -> np.ndarray:
+    cells = file.columns[header]
+    # Where the separator is a semicolon, the comma is the decimal mark.
+    if file.separator == ";":
+        cells = pc.replace_substring(cells, ",", ".")
+    return numbers(cells, header, file.error)
+
+
+def read_columns(path: Path, options: Manifest) -> Reading:
+    names = with_users(USUAL_NAMES, options)
+    if is_json(path):
+        return _read_json(path, names)
+    required = [plain_name(column) for column in {"audio": "audio", **options.mapping}.values()]
+    if not header_names(path, required[:1]) and (first := first_row(path)).line:
+        raise unknown_manifest(
+            path, dict.fromkeys(first.cells, "") | dict(zip(first.cells, first.next_cells, strict=False))
+        )
+    return from_cells(DelimitedFile(path, required, options.quoting), names)
+
+
+def _read_json(path: Path, names: Names) -> Reading:
+    for _, first in itertools.islice(json_records(path), 1):
+        if renamed(first, names)["audio"] is None and not set(map(plain_name, first)) & set(names["audio"]):
+            raise unknown_manifest(path, leaves(first))
+    return from_parts(path, renamed_parts(path, names))

@@ -1,0 +1,1 @@
+"""The loader and its position in training, for any training loop."""

@@ -1,1 +1,0 @@
-"""Manifest formats, each read into the same Arrow table."""

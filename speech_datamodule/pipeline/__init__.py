@@ -1,0 +1,1 @@
+"""`Task`, `Row` and `Split`, and the stages that turn settings into batches."""

@@ -1,0 +1,235 @@
+"""One row of a manifest, as a task's `load` sees it."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span
+from speech_datamodule.frontend.inputs import SpeechInputs
+from speech_datamodule.storage.clips import resampled
+from speech_datamodule.storage.sources import as_float
+from speech_datamodule.table.facts import WINDOW_START
+from speech_datamodule.table.table import Corpus
+from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.rng import Draw, keyed_integer
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSource:
+    """What all the rows of a split share. Text has no `rows`, and synthesis has no `inputs`."""
+
+    corpus: Corpus
+    assets: Mapping[str, Any]
+    rows: SpeechRows | None
+    inputs: SpeechInputs | None
+
+
+class Read(NamedTuple):
+    """The size of a signal that a row gave to `load`. `width` is its number of channels or bins."""
+
+    steps: int
+    width: int
+    step_seconds: float
+
+    def seconds_in(self, shape: Sequence[int]) -> float | None:
+        """Returns how long a tensor of that shape lasts, if it could be this signal or a crop, in any order of axes."""
+        axes = [size for size in shape if size != 1]
+        if self.width in axes:
+            axes.remove(self.width)
+        if len(axes) != 1 or axes[0] > self.steps or (self.width != 1 and self.width not in shape):
+            return None
+        return axes[0] * self.step_seconds
+
+
+class Row:
+    """One row of a manifest, with methods that read its audio and features. `Task.load` is given one.
+
+    `row["room"]` returns a cell, by the manifest's own name for the column or by its standard name (docs/formats.md).
+    `id`, `speaker`, `label` and the languages are always text, and so are a CSV's other cells. In JSON and Parquet,
+    other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
+
+    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `get`, `audio`, `features`.
+
+    Attributes:
+        number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
+            these numbers in the batch, under `"rows"`.
+
+    Example:
+        def load(self, row, draw):
+            first_half = row.audio(seconds=row.seconds / 2, sample_rate=8000)
+            return row.id, first_half, row.get("speaker", "unknown")
+    """
+
+    __slots__ = ("_main_parts", "has_used_front_end", "number", "reads", "seconds_read", "source")
+
+    def __init__(self, source: RowSource, number: int) -> None:
+        # Rows are numbered through all of a split's manifests, as in `plan`.
+        self.source, self.number = source, number
+        self.seconds_read, self.has_used_front_end = 0.0, False
+        self._main_parts: dict[Any, Part] = {}
+        self.reads: list[Read] = []
+
+    def __repr__(self) -> str:
+        return f"Row({self.source.corpus.describe(self.number)})"
+
+    def __getitem__(self, column: str) -> Any:
+        number, index = self.source.corpus.locate(self.number)
+        table = self.source.corpus.tables[number]
+        return table.value(table.require_column(column, is_own=True), index)
+
+    def __contains__(self, column: str) -> bool:
+        return self.get(column) is not None
+
+    def get(self, column: str, default: Any = None) -> Any:
+        """Returns a cell of a column that some manifests or rows may lack.
+
+        Args:
+            column: The manifest's own name for the column, or its standard name.
+            default: What to return if this row's manifest has no such column, or if the cell is empty.
+        """
+        number, index = self.source.corpus.locate(self.number)
+        table = self.source.corpus.tables[number]
+        value = table.value(table.own_column(column) or "", index)
+        return default if value is None or value == "" else value
+
+    @property
+    def id(self) -> str:
+        """The row's id."""
+        return self.source.corpus.value("id", self.number)
+
+    @property
+    def seconds(self) -> float:
+        """The row's length in seconds, from the manifest or else from the audio's header."""
+        return self._rows.declared_seconds(*self.source.corpus.locate(self.number))
+
+    @property
+    def start_seconds(self) -> float:
+        """For a window in prediction, where it starts in the row that it was cut from. Otherwise it is 0."""
+        return self.source.corpus.value(WINDOW_START, self.number) or 0.0
+
+    @property
+    def assets(self) -> Mapping[str, Any]:
+        """What the task's `make_assets` returned, or a checkpoint's copy of that."""
+        return self.source.assets
+
+    def audio(
+        self,
+        column: str = "audio",
+        *,
+        start: float | None = None,
+        seconds: float | None = None,
+        sample_rate: int = 16000,
+        channels: int | Sequence[int] | Literal["all"] | None = None,
+        aligned: bool = True,
+    ) -> torch.Tensor:
+        """Returns the row's audio as float32 samples from -1 to 1. Only the part that you ask for is decoded.
+
+        The result is never augmented.
+
+        Args:
+            column: Any column that names audio, in any kind of storage. In a tar shard, `a.clean.wav` is the column
+                `clean`.
+            start: Where to start, in seconds from the start of the row. The row may itself be a span of a longer file.
+                None is the row's start.
+            seconds: How much to read. The result is shorter if the row ends sooner. None reads to the row's end.
+            sample_rate: The result's sample rate. Audio at another rate is resampled.
+            channels: None returns mono: the channel that the manifest names, or else the mean of all. A number picks
+                one channel, counting from 0. A list or `"all"` returns the shape (channels, samples).
+            aligned: Treats a column other than the main one as another version of the row's audio. It then shares the
+                row's span, and returns the same number of samples as the main column. Up to 0.1 s is cut off or filled
+                with silence, and a greater difference makes the row bad. Set it to false for an unrelated file, such as
+                an enrolment utterance.
+
+        Raises:
+            RowError: The audio cannot be read, or `start` is not before the row's end.
+        """
+        if not isinstance(column, str):
+            raise SettingsError(
+                f"row.audio was given {column!r} for its column. Give a time by name, as start= or seconds=."
+            )
+        start, seconds = (None if value is None else float(value) for value in (start, seconds))
+        for name, value in (("start", start), ("seconds", seconds), ("sample_rate", sample_rate)):
+            if value is not None and not (math.isfinite(value) and (value > 0 or (name == "start" and value == 0))):
+                raise SettingsError(f"row.audio was given {name}={value} for {self!r}. Give a positive number.")
+
+        def choose(length: int) -> Span | None:
+            first = round((start or 0) * sample_rate)
+            if first >= length:
+                raise RowError(f"start={start or 0:g} is not before its end, at {length / sample_rate:g} s")
+            count = length if seconds is None else max(1, round(seconds * sample_rate))
+            return None if first == 0 and count >= length else Span(first, min(count, length - first))
+
+        sounds, chosen = RowSounds(self._rows, self.number, sample_rate), checked_channels(channels)
+        key, corpus = (start or 0, seconds, sample_rate), self.source.corpus
+        if corpus.tables[corpus.locate(self.number)[0]].require_column(column) == "audio":
+            samples, self._main_parts[key] = sounds.main(choose, chosen)
+        elif aligned:
+            samples = sounds.aligned(column, self._main_parts.get(key) or sounds.locate(choose), chosen)
+        else:
+            samples = sounds.separate(column, choose, chosen)
+        self.seconds_read = max(self.seconds_read, len(samples) / sample_rate if aligned else 0)
+        if aligned:
+            self.reads.append(Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate))
+        return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
+
+    def features(
+        self, draw: Draw, waveform: torch.Tensor | None = None, *, sample_rate: int = 16000, view: int = 0
+    ) -> torch.Tensor:
+        """Returns the model's input, made by the DataModule's `features`, `normalize`, `transforms` and `augment`.
+
+        By default that is normalised fbank, as (frames, bins). With `features="waveform"`, it is the augmented samples.
+        Augmentation applies in training only.
+
+        Args:
+            draw: The draw that `load` was given.
+            waveform: Mono samples that you cropped or mixed, which are left unchanged. None uses the whole row, which
+                may then also be stored features.
+            sample_rate: The sample rate of `waveform`.
+            view: Each number gives different random augmentation, for making several views of one row.
+        """
+        if not isinstance(draw, Draw) or isinstance(waveform, str):
+            raise SettingsError(
+                'row.features takes the draw and then any samples, as in row.features(draw, row.audio("clean")).'
+            )
+        inputs, self.has_used_front_end = self.source.inputs, True
+        assert inputs is not None
+        if waveform is None:
+            signal = self._rows.read(self.number)
+            self.seconds_read = max(self.seconds_read, self.seconds)
+        else:
+            samples = torch.as_tensor(waveform).detach()
+            if samples.ndim != 1 or not samples.is_floating_point():
+                raise SettingsError(
+                    f"row.features was given {samples.dtype} of shape {tuple(samples.shape)}. "
+                    "Give one channel of floats."
+                )
+            signal = resampled(samples.float().numpy().copy(), sample_rate, self._rows.extractor.sample_rate)
+        draw = draw._replace(seed=keyed_integer(draw.seed, "view", view)) if view else draw
+        features = torch.from_numpy(inputs.finished(self.number, signal, draw))
+        self.reads.append(Read(len(features), math.prod(features.shape[1:]), inputs.step_seconds))
+        return features
+
+    @property
+    def _rows(self) -> SpeechRows:
+        assert self.source.rows is not None
+        return self.source.rows
+
+
+def checked_channels(given: Any) -> ChannelChoice:
+    if given is None:
+        return None
+    if isinstance(given, str) and given == "all":
+        return "all"
+    try:
+        numbers = list(map(operator.index, given if np.ndim(given) else [given]))
+    except TypeError:
+        numbers = []
+    if not numbers or min(numbers) < 0:
+        raise SettingsError(f'channels is {given!r}. Give a number from 0 up, a list of such numbers, or "all".')
+    return numbers if np.ndim(given) else numbers[0]

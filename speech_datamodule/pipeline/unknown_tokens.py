@@ -1,0 +1,218 @@
+"""Finds the rows whose text a tokenizer cannot spell, and refuses to train on more than a few."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.pipeline.counting import counted
+from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tokenizing import TokenizerSource, users_code
+from speech_datamodule.storage.indexed import IndexedSequences
+from speech_datamodule.table.table import Table
+from speech_datamodule.text.blocks import file_lines
+from speech_datamodule.text.encoders import encode_texts, whole_words
+from speech_datamodule.text.normalizers import StepName
+from speech_datamodule.text.options import TokenizerOptions
+from speech_datamodule.text.pretrained import PretrainedTokenizer
+from speech_datamodule.text.protocol import TokenizerLike, fingerprint
+from speech_datamodule.text.scanning import group_sizes, row_texts, texts_at
+from speech_datamodule.text.unicode_steps import in_language
+from speech_datamodule.util.cache import Cache, despite_deletion, digest
+from speech_datamodule.util.reporting import name_some
+
+MOST_SHARE_OF_ROWS = 0.01
+_EXAMPLE_ROWS = 20
+# The steps of data.tokenizer.normalizer that an error may suggest, once they have been tried.
+_REMEDIES: Sequence[list[StepName]] = (
+    ["upper"],
+    ["lower"],
+    ["remove_punctuation"],
+    ["remove_punctuation", "upper"],
+    ["remove_punctuation", "lower"],
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UnknownRows:
+    """The `rows` of a table that have an unknown token, in order. `texts` yields the text of some of them."""
+
+    table: Table
+    origin: Path | str
+    tokenizer: TokenizerLike
+    rows: np.ndarray
+    texts: Callable[[np.ndarray], Iterable[str]]
+    # A checkpoint's tokenizer keeps its own normalizer.
+    is_restored: bool
+
+    def findings(self) -> Iterator[tuple[bool, str]]:
+        """Yields for each language that has such rows whether they are too many, and a description."""
+        if not len(self.rows):
+            return
+        codes, languages = self.table.categories("target_language")
+        totals = group_sizes(codes, len(languages))
+        for code in np.unique(codes[self.rows]).tolist():
+            rows = self.rows[codes[self.rows] == code]
+            share = len(rows) / totals[code]
+            language = f" in {languages[code]}" if len(languages) > 1 else ""
+            yield (
+                # One odd row says little, however small the corpus.
+                len(rows) > 1 and share > MOST_SHARE_OF_ROWS,
+                f"The tokenizer cannot spell the text of {self.origin}: {len(rows):,} of {totals[code]:,} rows"
+                f"{language} ({share:.1%}) have unknown tokens. The first is {self.table.describe(int(rows[0]))}. "
+                f"{self._causes(list(self.texts(rows[:_EXAMPLE_ROWS])), languages[code])}",
+            )
+
+    def _causes(self, texts: list[str], language: str) -> str:
+        def is_unknown(text: str) -> bool:
+            ids = list(self.tokenizer.encode(in_language(text, language)))
+            return ids.count(self.tokenizer.unk_id) > _written_unknowns(text)
+
+        words = list(filter(is_unknown, dict.fromkeys(" ".join(texts).split())))
+        characters = list(filter(is_unknown, dict.fromkeys("".join(words))))
+        causes = f"It lacks {name_some(characters or words or texts)}."
+        if characters:
+            causes = f"It lacks {name_some(characters)}, as in {name_some(words)}."
+        if self.is_restored:
+            return f"{causes} The tokenizer is the checkpoint's. Correct the text, or start a run with a new tokenizer."
+        for names in _REMEDIES:
+            steps = TokenizerOptions(normalizer=names).steps
+            if not any(is_unknown(steps.normalize(in_language(text, language))) for text in texts):
+                return f"{causes} Adding [{','.join(names)}] to the tokenizer's normalizer mends the first rows."
+        return f"{causes} Correct the text, or replace those in the tokenizer's normalizer."
+
+
+def is_counted(split: Split, table: Table, source: TokenizerSource, tokenizer: Callable[[], TokenizerLike]) -> bool:
+    """Whether to look for unknown tokens. A tokenizer that was trained on the text has all that the user wanted."""
+    reader = split.engine.reader
+    is_trained = isinstance(source, TokenizerOptions) and source.trains
+    is_wanted = not is_trained or reader.run.filter.unknown_tokens == "drop"
+    if not is_wanted and not reader.store.are_assets_restored:
+        return False
+    # from_checkpoint may bring a pretrained tokenizer that its settings do not name.
+    made = tokenizer()
+    if isinstance(made, PretrainedTokenizer):
+        # One of bytes has no unknown token, and its end token stands in.
+        return made.unk_id != made.eos_id
+    if is_wanted or not split.is_training:
+        return is_wanted
+    return table.name in reader.store.once("new texts", lambda: _new_texts(reader))
+
+
+def _new_texts(reader: Reader) -> set[str]:
+    """Returns the names of the training tables whose text the checkpoint's run did not have."""
+
+    def text_of(digests: Mapping[str, str | None]) -> list[str | None]:
+        return [digests.get(name) for name in ("text", "source", "target")]
+
+    saved = reader.store.restored_training or {"data": []}
+    known = [text_of(table["columns"]) for table in saved["data"]]
+    return {table.name for table in reader.tables("train") if text_of(table.content_digests()) not in known}
+
+
+def in_table(table: Table, tokenizer: TokenizerLike, asset: dict[str, Any], reader: Reader) -> UnknownRows:
+    cache, loader = reader.store.cache, reader.run.loader
+
+    def find() -> np.ndarray:
+        return counted(table, functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer)), loader, cache, None)
+
+    if users_code(tokenizer):
+        rows = find()
+    else:
+        rows = _cached(cache, [table.cached.name, digest(asset), fingerprint(tokenizer)], find)
+    texts = functools.partial(texts_at, table.columns["text"])
+    is_restored = reader.store.are_assets_restored
+    return UnknownRows(
+        table=table, origin=table.manifest, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored
+    )
+
+
+def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: TokenizerLike, reader: Reader) -> UnknownRows:
+    """`ids` is the cached result of binarizing the file."""
+
+    def find() -> np.ndarray:
+        counts = ids.count_in_each(tokenizer.unk_id)
+        rows = np.flatnonzero(counts)
+        written = np.fromiter(map(_written_unknowns, _lines_at(path, rows)), np.int32, len(rows))
+        return rows[counts[rows] > written]
+
+    rows = _cached(reader.store.cache, ids.data.name, find)
+    texts = functools.partial(_lines_at, path)
+    is_restored = reader.store.are_assets_restored
+    return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored)
+
+
+def training_rules(split: Split, found: Sequence[UnknownRows]) -> dict[str, np.ndarray]:
+    """Applies data.filter.unknown_tokens to what was found in `split.kept`. Returns the rows to drop, by reason."""
+    choice = split.engine.run.filter.unknown_tokens
+    if choice == "drop":
+        corpus = split.kept.corpus
+        is_unknown = np.zeros(len(corpus), dtype=bool)
+        for table, start in zip(corpus.tables, corpus.starts, strict=False):
+            for one in found:
+                if one.table is table:
+                    is_unknown[start + one.rows] = True
+        return {"with unknown tokens": split.spread(is_unknown)}
+    for one in found:
+        for are_too_many, description in one.findings():
+            if are_too_many and choice == "refuse":
+                split.refuse_training(
+                    f"{description} Training allows {MOST_SHARE_OF_ROWS:.0%}. To leave such rows out, set "
+                    "data.filter.unknown_tokens=drop, or to train on them data.filter.unknown_tokens=keep."
+                )
+            else:
+                split.engine.store.tell(description, is_warning=choice == "refuse")
+    return {}
+
+
+def warn(split: Split, found: Sequence[UnknownRows]) -> None:
+    """An evaluation set may hold what a model cannot write, and is served whole."""
+    for one in found:
+        for _, description in one.findings():
+            split.engine.store.tell(description)
+
+
+def _written_unknowns(text: str) -> int:
+    """Corpora such as TED-LIUM and WikiText write the token on purpose, and nothing is lost by that."""
+    lowered = text.lower()
+    return lowered.count("<unk>") + lowered.count("[unk]")
+
+
+def _cached(cache: Cache, key: Any, find: Callable[[], np.ndarray]) -> np.ndarray:
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, find())
+
+    return despite_deletion(lambda: np.load(cache.file("unknown", key, ".npy", write)))
+
+
+def _find_in_rows(tokenizer: TokenizerLike, known_words: pa.Array | None, table: Table, rows: range) -> np.ndarray:
+    """A row that has only `known_words` need not be encoded."""
+    found = []
+    select = None if known_words is None else functools.partial(_with_other_words, known_words)
+    for numbers, texts in row_texts(table, rows, select):
+        encoded = encode_texts(tokenizer, texts)
+        places = np.flatnonzero(encoded.ids == tokenizer.unk_id)
+        lines, counts = np.unique(np.searchsorted(np.cumsum(encoded.lengths), places, side="right"), return_counts=True)
+        written = [_written_unknowns(texts[line]) for line in lines.tolist()]
+        found.append(numbers[lines[counts > written]])
+    return np.concatenate(found)
+
+
+def _with_other_words(known_words: pa.Array, block: pa.Array) -> np.ndarray:
+    words = pc.split_pattern(block, " ")
+    is_other = pc.invert(pc.is_in(words.flatten(), known_words))
+    return np.unique(pc.list_parent_indices(words).filter(is_other).to_numpy())
+
+
+def _lines_at(path: Path, rows: np.ndarray) -> Iterator[str]:
+    is_wanted = np.zeros(rows.max(initial=-1) + 1, dtype=bool)
+    is_wanted[rows] = True
+    return itertools.compress(file_lines(path), is_wanted)

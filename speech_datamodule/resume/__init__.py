@@ -1,1 +1,0 @@
-"""What a checkpoint holds, and how a resume is checked against it."""

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how two states are compared."""

@@ -1,0 +1,136 @@
+"""Finds our state in a checkpoint, without loading its tensors or running anything that it names."""
+
+import collections
+import io
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.state.checkpoint import FORMAT_KEY, require_harmless
+from speech_datamodule.storage.remote import Remote, RemoteFiles, remote_of
+from speech_datamodule.util.errors import CheckpointError
+from speech_datamodule.util.reporting import watched
+from speech_datamodule.util.urls import is_url
+
+# Holds the states of the DataModules whose loaders were given to the Trainer in some other way than as datamodule=.
+STATES_KEY = "speech_datamodule_states"
+# Where a checkpoint that is a folder keeps all but the weights: FSDP's, and DeepSpeed's.
+_FILES_IN_FOLDERS = ("meta.pt", "checkpoint/*_model_states.pt")
+_MOST_LEVELS_SEARCHED = 5
+
+
+class _Unread:
+    """Stands for any tensor, class or function. It accepts all that unpickling does to an object, and keeps nothing."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __call__(self, *_: Any, **__: Any) -> "_Unread":
+        return self
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        # A class of its own, since a pickle may set attributes on it.
+        return type("_Unread", (_Unread,), {})
+
+    def persistent_load(self, _: Any) -> _Unread:
+        return _Unread()
+
+
+def with_tied_remote(path: object, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Credentials that are given for a checkpoint's own server must not go to a server that the checkpoint names."""
+    if is_url(path) and arguments.get("remote"):
+        return {**arguments, "remote": remote_of({**arguments, "checkpoint": path})}
+    return dict(arguments)
+
+
+def local_checkpoint(path: Any, remote: Remote | Mapping[str, Any] | None) -> Any:
+    """Fetches a URL into memory, and returns a path or an open file as it is."""
+    if not is_url(path):
+        return path
+    files = RemoteFiles(remote_of({"checkpoint": path, "remote": remote}), Path()).afresh()
+    try:
+        url = files.hide(path)
+        return io.BytesIO(watched(lambda: files.read(url, 0, None), str, url))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the checkpoint {path}: {error}. Check the URL.") from error
+
+
+def read_plain(
+    path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None, name: object = None
+) -> Any:
+    """Returns the dicts, lists, numbers and text in a file that `torch.save` wrote. Errors call it `name`, if given."""
+    source = local_checkpoint(path, remote)
+    try:
+        if isinstance(source, PathLike):
+            inside = (file for pattern in _FILES_IN_FOLDERS for file in sorted(Path(source).glob(pattern)))
+            source = next(inside, source)
+        with zipfile.ZipFile(source) as archive:
+            member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return _PlainUnpickler(io.BytesIO(archive.read(member))).load()
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise CheckpointError(
+            f"Cannot read the checkpoint {name or path}: {str(error) or 'it has no data.pkl'}. "
+            "Check the path, and that it is a complete file that a Trainer or torch.save wrote."
+        ) from error
+
+
+def part_for_lightning(file: Any, name: object, cls: Any, overrides: Mapping[str, Any]) -> IO[bytes]:
+    """Returns a checked copy without the weights, from which Lightning makes a subclass by its hyperparameters."""
+    if hasattr(file, "seek"):
+        file.seek(0)
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{name} holds pickled objects, which could run any code, so they are not loaded. If you trust their "
+            "classes, list them in torch.serialization.add_safe_globals first."
+        ) from error
+    saved = content.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    whole = content.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    for key, value in saved.items():
+        if key not in overrides and whole not in overrides:
+            require_harmless(value, key)
+    part = io.BytesIO()
+    torch.save({key: value for key, value in content.items() if key not in ("state_dict", "optimizer_states")}, part)
+    part.seek(0)
+    return part
+
+
+def states_in(content: Any) -> list[dict[str, Any]]:
+    """Finds our states anywhere in a checkpoint. A user's DataModule may have wrapped them, or a loader saved them."""
+
+    def search(value: Any, levels: int) -> Iterator[dict[str, Any]]:
+        if isinstance(value, dict) and FORMAT_KEY in value:
+            yield value
+        elif levels and isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from search(item, levels - 1)
+
+    listed = content.get(STATES_KEY) if isinstance(content, dict) else None
+    return list(search(listed or content, _MOST_LEVELS_SEARCHED))
+
+
+def require_states(content: Any, path: object) -> list[dict[str, Any]]:
+    if not (states := states_in(content)):
+        raise CheckpointError(
+            f"{path} holds no DataModule state. "
+            "Give a checkpoint from a Trainer that trained on speech_datamodule's loaders."
+        )
+    return states
+
+
+def state_in(content: Any, path: object, kind: str) -> dict[str, Any]:
+    """Returns the first state from that kind of DataModule, or else the first of any kind."""
+    states = require_states(content, path)
+    return next((state for state in states if state.get("kind") == kind), states[0])

@@ -1,0 +1,87 @@
+"""What a reader learns about a manifest, besides its columns."""
+
+import dataclasses
+import re
+from typing import Any, Literal
+
+# Columns for our own use. Their names start with an underscore, and users are not shown them.
+
+# Why a row cannot be used, or why its text cannot. Empty for a good row.
+PROBLEM, TEXT_PROBLEM = "_problem", "_text_problem"
+# What `Source.part` hashes in place of an id that we made up.
+IDENTITY = "_identity"
+# The speed factor, the gain, and the lowest sample rate that the audio has been resampled to on the way.
+SPEED, GAIN, LOWEST_RATE = "_speed", "_gain", "_lowest_rate"
+# The row is a window on a clip of INNER_SECONDS, starting at VIEW_START seconds. Outside the clip it holds FILL.
+INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
+# How long the manifest says that the row's whole file is.
+FILE_SECONDS = "_file_seconds"
+# Where a window for prediction starts in the row that it was cut from.
+WINDOW_START = "_window_start"
+# A selected row's index in its manifest.
+MANIFEST_ROW = "_manifest_row"
+ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
+# These hold numbers, with NaN where they do not apply.
+INTERNAL_NUMBERS = (*ALTERATIONS, FILE_SECONDS)
+INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *INTERNAL_NUMBERS)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Facts:
+    """The facts are stored with the cached table, as JSON."""
+
+    format: str = "columns"
+    # For each of the manifest's own column names, the table's column that holds it.
+    headers: dict[str, str] = dataclasses.field(default_factory=dict)
+    # For each field of JSON records that filled one of our columns, that column.
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The digest of each column that decides what is trained on.
+    digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    # The error to raise if ids repeat. The reader does not raise it, so that `check` can keep reading.
+    repeated_ids: str | None = None
+    # Warnings about what was ignored. Each is the rest of a sentence that starts with the manifest's path.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # "made" if the rows had no ids, and "numbered" if repeated ones were told apart as a, a#2, a#3.
+    ids: Literal["given", "made", "numbered"] = "given"
+    # Where the format says that relative paths start, from the manifest's folder. These are tried before data.root.
+    audio_folders: list[str] = dataclasses.field(default_factory=list)
+    # The names that we gave the cells of a list with no header.
+    implied_header: list[str] = dataclasses.field(default_factory=list)
+    # The first row whose audio is a command.
+    first_command: int | None = None
+    is_pack: bool = False
+    # Whether its rows are whole files, which no manifest has cut into utterances.
+    is_plain_audio: bool = False
+    # Whether its rows have no audio, and are only text for a synthesis model to speak.
+    is_text_only: bool = False
+
+    # How the format's own loader reads audio: the channel of rows that name none, how far a span may run past the
+    # end of its file, and whether times are cut down to a whole sample rather than rounded.
+    channel: int | None = None
+    overshoot_seconds: float = 0
+    truncates_times: bool = False
+    # Whether n_frames is known to count frames, and not samples.
+    counts_frames: bool = False
+    # The seconds in one frame of stored features, if the manifest states it.
+    frame_seconds: float | None = None
+    # The name in data/features of what made the stored features, if the format states it.
+    features_from: str = ""
+
+    # Whether the manifest has no labels, so that its speakers stand in for them.
+    are_labels_speakers: bool = False
+    # The name of the Kaldi file that the labels came from, and whether it gave them numbers.
+    label_file: str | None = None
+    has_numbered_labels: bool = False
+    # The files of a Kaldi folder that would change its features.
+    unapplied_files: list[str] = dataclasses.field(default_factory=list)
+    # Set for PaddleSpeech's text-to-speech metadata, whose rows are whole records.
+    synthesis_stage: Literal["raw", "normalised"] | None = None
+    largest_token: int = 0
+
+
+# What a reader returns: the columns by our names, and the facts.
+Reading = tuple[dict[str, Any], Facts]
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())

@@ -1,0 +1,269 @@
+"""The table that every manifest becomes: Arrow, cached and memory-mapped."""
+
+import bisect
+import itertools
+import json
+import posixpath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from speech_datamodule.config.options import absolute, suggestion
+from speech_datamodule.storage.blob import EmbeddedAudio
+from speech_datamodule.table.blocks import blocks
+from speech_datamodule.table.facts import PROBLEM, TEXT_PROBLEM, plain_name
+from speech_datamodule.table.strings import edges_and_bytes, unsigned
+from speech_datamodule.table.table_file import digest_of, read_table
+from speech_datamodule.util.cache import Cache, put_back
+from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.memory import mapped
+from speech_datamodule.util.urls import is_url, without_signatures
+
+# Few distinct values, so each is stored once.
+CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
+CONTENT_COLUMNS = (
+    "id",
+    "n_frames",
+    "start",
+    "duration",
+    "first_sample",
+    "last_sample",
+    "text",
+    "source_text",
+    *CATEGORY_COLUMNS[:4],
+)
+
+
+class Table:
+    """One manifest's rows. It is pickled as its path, so every process maps the same pages.
+
+    `manifest` is a path, or a URL as text. `joined` has further columns for the same rows, from another file.
+    """
+
+    # Unique among the DataModule's tables, unlike the name.
+    key: str
+    # The source's own root, if it has one.
+    root: Path | str | None = None
+    # The whole manifest, if a source has selected these rows from it.
+    selected_from: "Table | None" = None
+
+    def __init__(self, name: str, manifest: Path | str, cached: Path, joined: "Table | None" = None) -> None:
+        self.name, self.key, self.manifest, self.cached = name, name, manifest, cached
+        # Both files stay mapped, so that deleting the cache does not end a run.
+        self._content, self._own_embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
+        # A derived table is given its parent's.
+        self.embedded = self._own_embedded
+        self.columns, self.facts = read_table(self._content)
+        self._length = len(next(iter(self.columns.values())))
+        self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._joined = joined
+        if joined:
+            self.columns |= joined.columns
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        put_back(self.cached, self._content)
+        self._own_embedded.put_back()
+        state = {"key": self.key, "root": self.root, "embedded": self.embedded}
+        return Table, (self.name, self.manifest, self.cached, self._joined), state
+
+    def with_columns_of(self, other: "Table") -> "Table":
+        table = Table(self.name, self.manifest, self.cached, other)
+        table.key, table.root = self.key, self.root
+        return table
+
+    @property
+    def version(self) -> list[str]:
+        """Changes whenever any column does."""
+        return [self.cached.name, *(self._joined.version if self._joined else ())]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def value(self, column: str, index: int) -> Any:
+        """Returns one cell, or None if the manifest has no such column."""
+        if column not in self.columns:
+            return None
+        value = self.columns[column][index].as_py()
+        return json.loads(value) if column.startswith("json:") else value
+
+    @property
+    def folder(self) -> Path | str:
+        if isinstance(self.manifest, str):
+            return posixpath.dirname(self.manifest)
+        return absolute(self.manifest if self.manifest.is_dir() else self.manifest.parent)
+
+    def has(self, column: str) -> bool:
+        return column in self.columns
+
+    def is_text(self, column: str) -> bool:
+        kind = self.columns[column].type
+        return (pa.types.is_large_string(kind) or pa.types.is_dictionary(kind)) and not column.startswith("json:")
+
+    def values(self, column: str) -> Iterator[Any]:
+        """Yields a whole column, without holding a Python object for every row."""
+        for block in blocks(self.columns[column]):
+            yield from block.to_pylist()
+
+    def categories(self, column: str) -> tuple[np.ndarray, list[str]]:
+        """Returns a code for each row, and the value of each code. An absent column is empty text throughout."""
+        if column not in self.columns:
+            return np.broadcast_to(np.int32(0), len(self)), [""]
+        encoded = self.columns[column]
+        if not pa.types.is_dictionary(encoded.type):
+            encoded = pc.dictionary_encode(encoded)
+        return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+    def texts(self, column: str, indices: np.ndarray) -> Sequence[str] | np.ndarray:
+        """Returns those cells, or empty text if the manifest has no such column."""
+        values = self.columns.get(column)
+        if values is not None and not isinstance(values, pa.DictionaryArray):
+            # Arrow's `take` costs more to call than a batch's worth of slices.
+            edges, content = edges_and_bytes(values)
+            text = content.data
+            return [
+                str(text[a:b], "utf-8")
+                for a, b in zip(edges[indices].tolist(), edges[indices + 1].tolist(), strict=True)
+            ]
+        codes, names = self.coded(column)
+        return names[codes[indices]]
+
+    def coded(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Like `categories`, but cached, and with the values as an array."""
+        if column not in self._decoded:
+            codes, names = self.categories(column)
+            self._decoded[column] = codes, np.array(names, dtype=object)
+        return self._decoded[column]
+
+    def column_for(self, header: str) -> str | None:
+        """Returns our name for a column, given the manifest's name or ours. None if there is no such column."""
+        headers = self.facts.headers
+        name = headers.get(header.strip().lower()) or headers.get(plain_name(header), header)
+        return name if name in self.columns else None
+
+    def own_column(self, header: str) -> str | None:
+        """Like `column_for`, but speakers do not stand in for labels."""
+        column = self.column_for(header)
+        return None if column == "label" and self.facts.are_labels_speakers else column
+
+    def require_column(self, header: str, *, is_own: bool = False) -> str:
+        if column := self.own_column(header) if is_own else self.column_for(header):
+            return column
+        raise ManifestError(
+            f"{self.manifest} has no column {header!r}. {suggestion(header, self.headers())}"
+            f"Its columns are: {', '.join(self.headers())}."
+        )
+
+    def headers(self) -> list[str]:
+        """Returns the names that `own_column` accepts."""
+        ours = (name for name in self.columns if ":" not in name and not name.startswith("_"))
+        return sorted(filter(self.own_column, {*self.facts.headers, *ours}))
+
+    def movable_columns(self) -> list[str]:
+        """Returns the manifest's extra columns that stay the same if the corpus is moved: all but absolute paths."""
+
+        def is_fixed_path(value: Any) -> bool:
+            return isinstance(value, str) and (is_url(value) or (value.startswith("/") and "." in value))
+
+        headers = {column: header for header, column in self.facts.headers.items()}
+        extras = [column for column in self.columns if ":" in column and not is_fixed_path(self.value(column, 0))]
+        return [headers.get(column, column) for column in extras]
+
+    def digest(self, column: str) -> str | None:
+        """Returns a hash of a column's content, which does not depend on how or where the manifest was saved."""
+        return self.facts.digests.get(column)
+
+    def column_digest(self, column: str, cache: Cache) -> str:
+        """Like `digest`, for any column. It is computed when it is first asked for."""
+        if self._joined and self._joined.has(column):
+            return self._joined.column_digest(column, cache)
+
+        def compute() -> str:
+            cells = self.columns[column]
+            # A URL's signature may be renewed between a checkpoint and its resume.
+            return digest_of(unsigned(cells, without_signatures) if pa.types.is_large_string(cells.type) else cells)
+
+        return cache.value("digest", [self.cached.name, column], compute)
+
+    def content_digests(self) -> dict[str, str | None]:
+        """Returns the digests of the columns that decide what is trained on.
+
+        Paths are left out, so a corpus can move.
+        """
+        return {column: self.digest(column) for column in CONTENT_COLUMNS}
+
+    def describe(self, index: int) -> str:
+        return f"{self.manifest}, id {self.value('id', index)!r}"
+
+    def problem_columns(self, *, needs_text: bool) -> list[str]:
+        """Returns the columns that say what is wrong with a row. Most tables have none."""
+        return [name for name in (PROBLEM, TEXT_PROBLEM)[: 1 + needs_text] if name in self.columns]
+
+
+class Corpus:
+    """Several tables, whose rows are numbered consecutively."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.tables = list(tables)
+        self.starts = [0, *itertools.accumulate(map(len, tables))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    @property
+    def key(self) -> str:
+        return " + ".join(table.key for table in self.tables)
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """Returns the number of the table that holds the row, and the row's index in it."""
+        number = bisect.bisect_right(self.starts, row) - 1
+        return number, row - self.starts[number]
+
+    def value(self, column: str, row: int) -> Any:
+        number, index = self.locate(row)
+        return self.tables[number].value(column, index)
+
+    def by_table(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice, np.ndarray]]:
+        """Yields (table number, places in `rows`, indices in the table) for each table that holds some of the rows."""
+        if len(self.tables) == 1:
+            yield 0, slice(None), rows
+            return
+        numbers = np.searchsorted(self.starts, rows, side="right") - 1
+        for number in set(numbers.tolist()):
+            places = np.flatnonzero(numbers == number)
+            yield number, places, rows[places] - self.starts[number]
+
+    def texts(self, column: str, rows: np.ndarray) -> list[str]:
+        """Returns the rows' cells, with empty text where a manifest has no such column."""
+        texts = np.full(len(rows), "", dtype=object)
+        for number, places, indices in self.by_table(rows):
+            texts[places] = self.tables[number].texts(column, indices)
+        return texts.tolist()
+
+    def categories(self, column: str) -> tuple[np.ndarray, list[str]]:
+        """Returns a code for each row, and the sorted values of the codes."""
+        parts = [table.categories(column) for table in self.tables]
+        names = sorted({name for _, local in parts for name in local})
+        code_of = {name: code for code, name in enumerate(names)}
+        return np.concatenate([np.array([code_of[name] for name in local])[codes] for codes, local in parts]), names
+
+    def problem(self, row: int, *, needs_text: bool) -> str | None:
+        """Returns what the manifest's reader found wrong with a row, or None."""
+        number, index = self.locate(row)
+        table = self.tables[number]
+        problems = (table.value(name, index) for name in table.problem_columns(needs_text=needs_text))
+        return next((f"{problem}." for problem in problems if problem), None)
+
+    def describe(self, row: int) -> str:
+        number, index = self.locate(row)
+        return self.tables[number].describe(index)
+
+    def has(self, column: str) -> bool:
+        return any(table.has(column) for table in self.tables)
+
+    def distinct(self, column: str) -> list[str]:
+        """Returns the column's distinct values that are not empty, sorted."""
+        return sorted({value for table in self.tables for value in table.categories(column)[1] if value})

@@ -1,1 +1,0 @@
-"""A task that a user has written."""

@@ -1,0 +1,149 @@
+"""From a work order to a batch. This is all that runs in a worker."""
+
+import contextlib
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.opening_ahead import Opening, OpeningAhead
+from speech_datamodule.table.table import Corpus
+from speech_datamodule.util.errors import DataError, RowError
+from speech_datamodule.util.parallel import map_in_order
+from speech_datamodule.util.rng import Draw
+from speech_datamodule.util.shared_arrays import by_reference
+from speech_datamodule.workers.batch import Usage
+from speech_datamodule.workers.containers import map_tensors, pinned
+from speech_datamodule.workers.transport import sendable
+
+Item = TypeVar("Item")
+
+_MOST_SUBSTITUTES_TRIED = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BuildContext:
+    """What every builder knows. If all of a training batch's rows are bad, one of `substitutes` replaces them."""
+
+    corpus: Corpus
+    seed: int
+    skips_bad_rows: bool
+    is_training: bool = False
+    substitutes: np.ndarray | None = None
+    concurrent_reads: int = 1
+    needs_text: bool = False
+    locators: Sequence[Locator] = ()
+
+    @classmethod
+    def of(cls, reader: Reader, corpus: Corpus) -> "BuildContext":
+        """Returns the context for a pass that is not training."""
+        skips, reads = reader.run.on_error == "skip", reader.concurrent_reads(corpus)
+        # Remote rows are read concurrently anyway, so their files need not be opened ahead.
+        locators = reader.locators(corpus) if reads == 1 else []
+        return cls(corpus=corpus, seed=reader.run.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"substitutes": by_reference(self.substitutes)}
+
+    def openings(self, order: WorkOrder) -> Iterator[Opening]:
+        for number, index in map(self.corpus.locate, order.rows.tolist() if self.locators else ()):
+            if opening := self.locators[number].opening(self.corpus.tables[number].value("audio", index) or ""):
+                yield opening
+
+    def draws(self, order: WorkOrder) -> Iterator[tuple[int, Draw]]:
+        for number, row in enumerate(order.rows.tolist(), start=order.first_draw):
+            yield row, Draw(self.seed, order.epoch, number, self.is_training)
+
+
+@dataclasses.dataclass
+class BatchResult:
+    """A worker's answer. An error travels as a value, since torch would bury its message in a traceback."""
+
+    drawn: int
+    batch: Any = None
+    usage: Usage | None = None
+    problems: list[tuple[int, str]] = dataclasses.field(default_factory=list)
+    substituted: bool = False
+    error: DataError | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"batch": map_tensors(self.batch, sendable)}
+
+    def pin_memory(self) -> "BatchResult":
+        return dataclasses.replace(self, batch=pinned(self.batch))
+
+
+class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
+    """Loads an order's rows and handles the bad ones. By default, the batch is the list of `load`'s results."""
+
+    def __init__(self, context: BuildContext) -> None:
+        self.context, self.corpus = context, context.corpus
+        self._ahead = OpeningAhead()
+
+    @abstractmethod
+    def load(self, row: int, draw: Draw) -> Item:
+        """Reads and checks one row. Everything that can find a row bad happens here."""
+
+    def build(self, order: WorkOrder, result: BatchResult) -> None:
+        result.batch = self.load_all(order, result) or None
+
+    def __getitem__(self, order: WorkOrder) -> BatchResult:
+        result = BatchResult(len(order.rows))
+        try:
+            with _one_thread(), self._ahead.batch(self.context.openings(order)):
+                self.build(order, result)
+        except DataError as error:
+            result.error = error
+        return result
+
+    def load_all(self, order: WorkOrder, result: BatchResult, threads: int | None = None) -> list[Item]:
+        """Returns the good rows, and adds the bad ones to the result's problems."""
+        items = []
+        threads = min(threads or self.context.concurrent_reads, len(order.rows))
+        for row, item in map_in_order(self._attempt, self.context.draws(order), threads):
+            if not isinstance(item, RowError):
+                items.append(item)
+                continue
+            problem = f"{self.corpus.describe(row)}: {item}"
+            if not self.context.skips_bad_rows:
+                raise RowError(f"{problem} To skip bad rows, set data.on_error=skip.") from item
+            result.problems.append((row, problem))
+        if items or self.context.substitutes is None:
+            return items
+        # A rank with no batch would leave the others waiting for its gradients.
+        result.substituted = True
+        _, draw = next(self.context.draws(order))
+        tries = min(len(self.context.substitutes), _MOST_SUBSTITUTES_TRIED)
+        for row in draw.generator("substitute").choice(self.context.substitutes, tries, replace=False).tolist():
+            with contextlib.suppress(RowError):
+                return [self.load(row, draw)]
+        raise DataError(
+            f"No row of a batch could be read, and nor could any of {tries} other rows. Check that the data is still "
+            f"reachable. The first problem was: {result.problems[0][1]}"
+        )
+
+    def _attempt(self, drawn: tuple[int, Draw]) -> tuple[int, Item | RowError]:
+        try:
+            return drawn[0], self.load(*drawn)
+        except RowError as error:
+            return drawn[0], error
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Computes on one thread, as workers do. Otherwise sums would round differently when there are no workers."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

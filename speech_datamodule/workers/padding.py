@@ -1,0 +1,127 @@
+"""The padded tensors of a batch."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.utils.data import get_worker_info
+
+from speech_datamodule.util.errors import DataError, SettingsError
+from speech_datamodule.util.limits import MAX_BATCH_BYTES
+from speech_datamodule.util.memory import recycled
+from speech_datamodule.util.reporting import name_some
+from speech_datamodule.workers.transport import shared, storage_type, tensor_over
+
+_LEAST_SAMPLES_PER_CHANNEL = 100
+
+
+def allocate(shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> torch.Tensor:
+    """Like `torch.empty`. In a worker the memory is shared from the start, so the batch is sent without a copy."""
+    if math.prod(shape) * np.dtype(dtype).itemsize > MAX_BATCH_BYTES:
+        raise SettingsError(
+            f"A batch of the shape {tuple(shape)} would take over {MAX_BATCH_BYTES >> 30} GiB. Lower the caps or the "
+            "padding in data.batching."
+        )
+    return tensor_over(recycled(shape, dtype)) if get_worker_info() is None else torch.from_numpy(shared(shape, dtype))
+
+
+def pad(
+    tensors: Iterable[Any], *, dim: int | None = None, value: float = 0, multiple: int = 1
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pads tensors of different lengths, and stacks them into a batch.
+
+    In a worker, the batch is made in shared memory, so it reaches the trainer without being copied.
+
+    Args:
+        tensors: Tensors, arrays or lists of numbers. They may differ in length along one axis.
+        dim: That axis. None is the first, as in (frames, bins). Give -1 for (channels, samples). Without it, 2-D
+            tensors that are 100 times as wide as they are long could be either, and are refused if all have one shape.
+        value: What fills the padding, such as -100 for labels.
+        multiple: The padded length is rounded up to a multiple of this.
+
+    Returns:
+        The padded batch, and a tensor of the lengths before padding.
+
+    Example:
+        labels, lengths = pad([torch.tensor([4, 5, 6]), torch.tensor([7])], value=-100)
+        assert labels.tolist() == [[4, 5, 6], [7, -100, -100]] and lengths.tolist() == [3, 1]
+    """
+    rows = [torch.as_tensor(tensor).detach() for tensor in tensors]
+    if not rows or any(row.ndim == 0 or row.ndim != rows[0].ndim for row in rows) or multiple < 1:
+        raise DataError(
+            f"pad was given the shapes {_shapes(rows)} and multiple={multiple}. Give one or more tensors with the same "
+            "number of axes, and a multiple of 1 or more. For single numbers, use torch.tensor."
+        )
+    if dim is not None and not -rows[0].ndim <= dim < rows[0].ndim:
+        raise DataError(
+            f"pad was given dim={dim}, but the shapes are {_shapes(rows)}. Give an axis that each tensor has."
+        )
+    axis = _time_axis(rows) if dim is None else range(rows[0].ndim)[dim]
+    if len({row.shape[:axis] + row.shape[axis + 1 :] for row in rows}) > 1:
+        raise DataError(
+            f"The tensors given to pad may differ only along axis {axis}, but their shapes are {_shapes(rows)}. "
+            "If another axis is time, name it in dim=."
+        )
+    lengths, shape = [row.shape[axis] for row in rows], list(rows[0].shape)
+    shape[axis] = max(lengths) + -max(lengths) % multiple
+    # An empty list has no type of its own, and must not turn a batch of ids into floats.
+    dtype = functools.reduce(torch.promote_types, {row.dtype for row in rows if row.numel()} or {rows[0].dtype})
+    padded = allocate((len(rows), *shape), storage_type(dtype)).view(dtype)
+    for out, row, length in zip(padded, rows, lengths, strict=True):
+        if length < shape[axis]:
+            out.narrow(axis, length, shape[axis] - length).fill_(value)
+            out = out.narrow(axis, 0, length)
+        out.copy_(row)
+    return padded, long_tensor(lengths)
+
+
+def _time_axis(rows: Sequence[torch.Tensor]) -> int:
+    """Returns the first axis, unless the rows may be (channels, samples). Then only an axis that varies is certain."""
+    if rows[0].ndim != 2:
+        return 0
+    firsts, lasts = (set(sizes) for sizes in zip(*(row.shape for row in rows), strict=True))
+    if len(firsts) > 1 or max(lasts) < _LEAST_SAMPLES_PER_CHANNEL * max(firsts):
+        return 0
+    if len(lasts) > 1:
+        return 1
+    raise DataError(
+        f"pad cannot tell which axis of {_shapes(rows)} is time. Give dim=0 for (frames, features), or dim=-1 for "
+        "(channels, samples)."
+    )
+
+
+def _shapes(rows: Sequence[torch.Tensor]) -> str:
+    return name_some(dict.fromkeys(tuple(row.shape) for row in rows)) or "[]"
+
+
+def long_tensor(values: Iterable[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array(list(values), dtype=np.int64))
+
+
+def pad_ids(sequences: Sequence[Sequence[int] | np.ndarray], pad_id: int, multiple: int = 1) -> torch.Tensor:
+    longest = max(map(len, sequences))
+    padded = np.full((len(sequences), longest + -longest % multiple), pad_id, dtype=np.int64)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return torch.from_numpy(padded)
+
+
+def decoder_inputs(
+    targets: torch.Tensor, lengths: torch.Tensor, first: int | Sequence[int], pad_id: int
+) -> torch.Tensor:
+    """Returns the padded targets shifted one step to the right, with `first` in front."""
+    moved = np.empty_like(targets.numpy())
+    moved[:, 1:], moved[:, :1] = targets.numpy()[:, :-1], np.reshape(first, (-1, 1))
+    moved[np.arange(moved.shape[1]) >= lengths.numpy()[:, None]] = pad_id
+    return torch.from_numpy(moved)
+
+
+def pad_rows(rows: Sequence[np.ndarray], least_steps: int = 0) -> torch.Tensor:
+    padded = allocate((len(rows), max(least_steps, *map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+    for out, row in zip(padded.numpy(), rows, strict=True):
+        out[: len(row)], out[len(row) :] = row, 0
+    return padded
