@@ -22,6 +22,9 @@ from speech_datamodule.lightning.datamodules.shared_arguments import EVERY_DATAM
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARKER = "<!-- scripts/make_reference.py writes the rest of this page from the docstrings. Edit those instead. -->"
+EVERY_BATCH = """\
+Every batch is a dataclass with `len()`, `pin_memory()` and `to(device)`. Give `self.log` a `batch_size=len(batch)`.
+In shapes, B is the number of rows, T of frames, and F of bins. All batches have these fields:"""
 
 # Each DataModule's name after `data=`.
 DATAMODULES = {
@@ -98,13 +101,21 @@ def anchor(heading):
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
+def place_of(name):
+    """Each public name is described once: an option class beside its keys, and any other in the API."""
+    if name in OPTION_HEADINGS:
+        return f"configuration.md#{anchor(OPTION_HEADINGS[name])}"
+    return f"api.md#{anchor(name)}"
+
+
 def with_links(text, *, to_options=False):
     """Turns the pages and the public classes that a docstring names into links."""
 
     def link_to_class(match):
-        if to_options and match[1] in OPTION_HEADINGS:
-            return f"[{match[0]}](#{anchor(OPTION_HEADINGS[match[1]])})"
-        return f"[{match[0]}]({'api.md' * to_options}#{anchor(match[1])})" if match[1] in PUBLIC else match[0]
+        if match[1] not in PUBLIC:
+            return match[0]
+        this_page = "configuration.md" if to_options else "api.md"
+        return f"[{match[0]}]({place_of(match[1]).removeprefix(this_page)})"
 
     def link_to_page(match):
         title = (DOCS / match[1]).read_text().partition("\n")[0].removeprefix("# ")
@@ -163,8 +174,21 @@ def describe_call(thing, name):
     return [docstring.description, table(["Argument", "Default", "Meaning"], rows.values()), *docstring.outcomes]
 
 
+def attribute_table(meanings):
+    return table(["Attribute", "Meaning"], [[f"`{name}`", text] for name, text in meanings.items()])
+
+
+def common_batch_fields():
+    """The meaning of each field that every batch has."""
+    first, *others = [read_docstring(PUBLIC[name], name).attributes for name in SECTIONS["Batches"]]
+    return {name: text for name, text in first.items() if all(other.get(name) == text for other in others)}
+
+
 def describe_members(cls, docstring):
     values, methods = dict(docstring.attributes), []
+    if cls.__name__ in SECTIONS["Batches"]:
+        for name in common_batch_fields():
+            del values[name]
     for name in docstring.members:
         if inspect.isroutine(member := getattr(cls, name, None)) and not hasattr(member, "attrname"):
             methods += [f"#### {call_of(member, name)}", *describe_call(member, f"{cls.__name__}.{name}")]
@@ -172,18 +196,20 @@ def describe_members(cls, docstring):
             if not hasattr(member, "__get__"):
                 raise ValueError(f"The docstring of {cls.__name__} does not describe its attribute {name}.")
             values[name] = read_docstring(member, f"{cls.__name__}.{name}").description
-    return [table(["Attribute", "Meaning"], [[f"`{name}`", text] for name, text in values.items()]), *methods]
+    return [attribute_table(values), *methods]
+
+
+def example_of(name):
+    example = read_docstring(PUBLIC[name], name).example
+    if not example:
+        raise ValueError(f"The docstring of {name} has no example.")
+    return f"```python\n{example}\n```"
 
 
 def describe_name(name):
     docstring = read_docstring(thing := PUBLIC[name], name)
-    if not docstring.example:
-        raise ValueError(f"The docstring of {name} has no example.")
-    if name in DATAMODULES or name in OPTION_HEADINGS:
-        heading = OPTION_HEADINGS.get(name, name)
-        # An option class's details stand beside its options.
-        description = docstring.description if name in DATAMODULES else docstring.description.partition("\n\n")[0]
-        parts = [description, f"Arguments: see [{heading}](configuration.md#{anchor(heading)})."]
+    if name in DATAMODULES:
+        parts = [docstring.description, f"Its arguments are in [Configuration](configuration.md#{anchor(name)})."]
     elif name in HANDED_OUT:
         fields = {field.name for field in dataclasses.fields(thing)} if name in SECTIONS["Batches"] else set()
         if missing := {field for field in fields if not field.startswith("_")} - docstring.attributes.keys():
@@ -191,22 +217,28 @@ def describe_name(name):
         parts = [docstring.description]
     else:
         parts = [call_of(thing, name), *describe_call(thing, name)]
-    example = f"```python\n{docstring.example}\n```"
     members = describe_members(thing, docstring)
-    return [f"### {name}", *map(with_links, parts), example, *map(with_links, members)]
+    return [f"### {name}", *map(with_links, parts), example_of(name), *map(with_links, members)]
 
 
 def api_page():
     if unplaced := PUBLIC.keys() - {name for names in SECTIONS.values() for name in names}:
         raise ValueError(f"Add these to SECTIONS in {Path(__file__).name}: {', '.join(sorted(unplaced))}.")
-    contents = [[title, ", ".join(f"[{name}](#{anchor(name)})" for name in names)] for title, names in SECTIONS.items()]
+    contents = [
+        [title, ", ".join(f"[{name}]({place_of(name)})" for name in names)] for title, names in SECTIONS.items()
+    ]
     yield table(["Section", "Names"], contents)
-    for title, names in SECTIONS.items():
+    for title, listed in SECTIONS.items():
+        names = [name for name in listed if name not in OPTION_HEADINGS]
+        if not names:
+            continue
         yield f"## {title}"
         if title == "DataModules":
             shared = read_docstring(BaseDataModule, "BaseDataModule")
             yield from map(with_links, ["### Every DataModule", shared.description])
             yield from map(with_links, describe_members(BaseDataModule, shared))
+        if title == "Batches":
+            yield from [EVERY_BATCH, attribute_table(common_batch_fields())]
         for name in names:
             yield from describe_name(name)
 
@@ -236,7 +268,8 @@ def configuration_page():
     for name, heading in OPTION_HEADINGS.items():
         summary, _, details = read_docstring(PUBLIC[name], name).description.partition("\n\n")
         yield f"## {heading}"
-        yield f"{with_links(summary, to_options=True)} In Python, this is [`{name}`](api.md#{anchor(name)})."
+        yield f"{with_links(summary, to_options=True)} In Python, this is `{name}`."
+        yield example_of(name)
         yield with_links(details, to_options=True)
         yield key_table(argument_rows(PUBLIC[name], name).values())
         if name == "SpecAugment":

@@ -67,7 +67,9 @@ def test_every_key_of_a_config_has_its_row(name):
     assert set(keys(compose_config("speech_datamodule", [f"data={name}"])["data"])) - set(rows) == set()
 
 
-def test_every_test_that_the_docs_name_exists():
-    tests = "".join(path.read_text() for path in CHECKOUT.glob("tests/**/test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (CHECKOUT / "docs/guarantees.md").read_text())
-    assert named and [name for name in named if f"def {name}(" not in tests] == []
+def test_every_page_that_the_package_or_the_changelog_names_exists():
+    files = [CHECKOUT / "CHANGELOG.md", *CHECKOUT.glob("speech_datamodule/**/*.py")]
+    files += CHECKOUT.glob("speech_datamodule/**/*.yaml")
+    named = {page for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert named
+    assert {page for page in named if not (CHECKOUT / page).exists()} == set()

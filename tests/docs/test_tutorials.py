@@ -1,4 +1,4 @@
-"""The README's program and the two tutorials, in real processes."""
+"""The README's program and the tutorial, in real processes."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ def test_the_readmes_program_runs_as_pasted():
 @pytest.mark.timeout(600)
 def test_the_tutorial_trains_resumes_and_transcribes():
     save_files("tutorial")
-    make_and_check, start, resume, transcribe = blocks("tutorial", "sh")
+    make_and_check, start, resume, transcribe = blocks("tutorial", "sh")[:4]
     assert "240 rows" in run_shell(make_and_check)
     run_shell(start)
     progress = checkpoint("checkpoints/last.ckpt")["loops"]["fit_loop"]["epoch_loop.batch_progress"]
@@ -55,7 +55,7 @@ def test_the_tutorial_trains_resumes_and_transcribes():
 @pytest.mark.timeout(600)
 def test_the_tutorials_resume_gives_the_weights_of_an_unbroken_run():
     save_files("tutorial")
-    make_and_check, start, resume, _ = blocks("tutorial", "sh")
+    make_and_check, start, resume = blocks("tutorial", "sh")[:3]
     for commands in (make_and_check, start, resume):
         run_shell(commands)
     resumed = checkpoint("checkpoints/last.ckpt")
@@ -67,9 +67,8 @@ def test_the_tutorials_resume_gives_the_weights_of_an_unbroken_run():
 @pytest.fixture
 def app_commands():
     save_files("tutorial")
-    save_files("hydra-app")
     exec(Path("make_folders.py").read_text(), {})
-    return blocks("hydra-app", "sh")
+    return blocks("tutorial", "sh")[4:]
 
 
 @pytest.mark.long
