@@ -34,7 +34,7 @@ class Windows(Options):
     starts in its row; in your own task that is `row.start_seconds`.
 
     Only the window is decoded, and features and `utterance` normalisation are computed for it alone. The windows cover
-    the whole row. If the last would be under a second, it takes the end of the one before it. See docs/prediction.md.
+    the whole row. If the last would be under a second, it takes the end of the one before it. See docs/evaluation.md.
 
     Args:
         seconds: The length of the longest window, from 0.1 up. `auto` cuts plain audio at 30 s, or at

@@ -261,7 +261,7 @@ class OnWaveform(Options):
     """Runs your own transform on the waveform of each training row, before features are computed.
 
     In a config, write `+data.augment.mine='{_target_: speech_datamodule.OnWaveform, transform: {_target_: my.Clip}}'`.
-    See docs/extending.md.
+    See docs/features.md.
 
     Args:
         transform: A callable that takes one row's float32 samples as a tensor and returns the new samples. Python's,

@@ -44,7 +44,7 @@ class PredictionWriter(Callback):
     the dict's keys. Each line starts with `id`, and with `start_seconds` if the batch has it. With several manifests,
     `source` comes first. A row that `on_error="skip"` skips has no line.
 
-    With your own task, put each row's `row.number` in the batch, under `"rows"`. docs/prediction.md has a whole
+    With your own task, put each row's `row.number` in the batch, under `"rows"`. docs/evaluation.md has a whole
     example.
 
     Args:

@@ -27,7 +27,7 @@ class Batching(Options):
 
     Batches have caps and no fixed size. Every cap applies to one batch on one rank, and counts the padding. A training
     row that alone exceeds a cap is dropped with a warning, and such an evaluation row gets a batch of its own. If a cap
-    that you left at its default would drop over 5% of the training data, that is an error. docs/batches.md explains
+    that you left at its default would drop over 5% of the training data, that is an error. docs/concepts.md explains
     how the options work together.
 
     In speech, the caps on targets count tokens as `target_lengths` does, for the longest split that

@@ -36,7 +36,7 @@ class Mixing(Options):
     """Sets how much of an epoch comes from each language, source or other group of rows.
 
     A group's natural share is its share of the hours, or of the tokens for text. Its new share is that to the power
-    `alpha`, times its weight, renormalised. docs/batches.md has examples.
+    `alpha`, times its weight, renormalised. docs/concepts.md has examples.
 
     Args:
         alpha: The power that natural shares are raised to. 1 keeps them, and 0 gives every group the same share.

@@ -64,7 +64,7 @@ def binarize(
     """Converts a text file to fairseq's `<output>.bin` and `<output>.idx`.
 
     The files are written atomically, and memory use does not grow with the input. Only LF ends a line, and a file
-    whose lines all end in CR alone is refused. See docs/text.md.
+    whose lines all end in CR alone is refused.
 
     Args:
         input: A text file with one sequence on each line. If its name ends in `.gz`, it is decompressed as it is

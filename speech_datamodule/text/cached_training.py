@@ -116,7 +116,7 @@ def train_tokenizer(
 
     The result is cached under the text and the options, so every rank may call this: the first one trains, and the
     others wait and load the result. A DataModule trains its own tokenizer, so you need this only to use one on its
-    own. See docs/text.md.
+    own.
 
     Args:
         sources: A text file (plain or `.gz`) or a manifest in any format that we read, or a list of them. A mapping

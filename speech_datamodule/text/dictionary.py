@@ -29,7 +29,7 @@ class Dictionary:
 
     Ids 0 to 3 are `<s>`, `<pad>`, `</s>` and `<unk>`, and the entries follow in order. `len(dictionary)` is the
     number of ids, `dictionary[id]` is a symbol, and `symbol in dictionary` says whether it has one. The files match
-    fairseq's byte for byte. See docs/text.md.
+    fairseq's byte for byte.
 
     Members: `load`, `build`, `save`, `index`, `entries`, `symbols`, `counts`.
 

@@ -75,7 +75,7 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
         raise SettingsError(
             f"The tokenizer of {name} is a {type(tokenizer).__name__}, which data.tokenizer.pretrained cannot hold: it "
             "is not one of transformers' usual two kinds. Load it yourself, wrap it in a class with the members that "
-            "docs/extending.md lists, and give that object as data.tokenizer."
+            "docs/text.md lists, and give that object as data.tokenizer."
         )
     ids = tokenizer.get_vocab()
     marked = (str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)

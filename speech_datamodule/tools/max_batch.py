@@ -42,7 +42,7 @@ def find_max_batch(
 
     Each cap is tried with the worst batches of its plan, by length, rows and targets. They go through real forward
     passes, backward passes and optimizer steps on the Trainer's first device, with room left for DDP's copy of the
-    gradients. Call it from one process, and then start training with the new cap. See docs/long-runs.md.
+    gradients. Call it from one process, and then start training with the new cap.
 
     It does not run validation or the Trainer's callbacks, and cannot size a sharded model. If the corpus or another cap
     stops the batches from growing before memory runs out, it says so and returns the last cap that it tried.

@@ -54,7 +54,7 @@ def normalize(
 
     An earlier result in `output` is replaced once the new one is complete, and no other file is. Any of `stats`,
     `phones` and `speakers` that is None is computed in one pass, and saved in `output`. The `normalize` command takes
-    these arguments as keys, or the PaddleSpeech flags named below. See docs/text-to-speech.md.
+    these arguments as keys, or the PaddleSpeech flags named below.
 
     Args:
         metadata: The raw `metadata.jsonl` from preprocessing. PaddleSpeech's flag is `--metadata`.

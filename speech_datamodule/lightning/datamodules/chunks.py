@@ -33,7 +33,7 @@ _CHUNKS_PER_BATCH = 128
 class KaldiChunkDataModule(FrontEndDataModule):
     """Serves `ChunkBatch`: labelled chunks of utterances, for speaker and language identification.
 
-    It reads Kaldi's folders and every other speech manifest. See docs/speakers.md.
+    It reads Kaldi's folders and every other speech manifest. See docs/audio.md.
 
     Members: `feature_size`, `num_classes`, `labels`, `inputs_from`.
 

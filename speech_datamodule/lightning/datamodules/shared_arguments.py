@@ -16,7 +16,7 @@ EVERY_DATAMODULE = {
     "val": "The validation data, given like `train`. Each set gets a loader of its own, and `Source([a, b])` makes one "
     "set of several manifests.",
     "test": "The test data, given like `train`. Each set gets a loader of its own.",
-    "predict": "The data to predict on, given like `train`. It needs no text or labels. See docs/prediction.md.",
+    "predict": "The data to predict on, given like `train`. It needs no text or labels. See docs/evaluation.md.",
     "batching": "The size, order and shape of batches: a `Batching`, or a mapping of its options.",
     "filter": "Which rows to leave out: a `Filter`, or a mapping of its options.",
     "seed": "The seed of every random choice. It must be the same on all ranks.",

@@ -108,7 +108,7 @@ class SpeechToTextDataModule(FrontEndDataModule):
     def from_fairseq(
         cls, *, root: PathLike, config_yaml: PathLike = "config.yaml", **overrides: Any
     ) -> "SpeechToTextDataModule":
-        """Makes a DataModule from a fairseq folder's own config. See docs/from-fairseq.md.
+        """Makes a DataModule from a fairseq folder's own config. See docs/migrating.md.
 
         Args:
             root: The folder that fairseq's preparation wrote.
