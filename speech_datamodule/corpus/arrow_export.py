@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from speech_datamodule.corpus.selection import identities
 from speech_datamodule.formats.readers.arrow_tables import METADATA_KEY
 from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
+from speech_datamodule.table.columns import holds_json, is_extra, type_of
 from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM
 from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
@@ -30,23 +31,24 @@ def as_arrow(table: Table, locator: Locator) -> pa.Table:
     """Returns the table as a user sees it. Audio paths are absolute, so that it can be saved or joined to others."""
     shown: dict[str, Any] = {}
     for column, cells in table.columns.items():
-        name = column.partition(":")[2] or column
+        name = type_of(column).field
         if column in _NOT_SHOWN or (column == "label" and table.facts.are_labels_speakers):
             continue
-        if ":" in column and name in table.columns and name not in _NOT_SHOWN:
+        if is_extra(column) and name in table.columns and name not in _NOT_SHOWN:
             name = f"original_{name}"
         cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
         if table.is_text(column) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
             cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
         shown[name] = absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
     # A column outlives the metadata, which is lost in pandas and when tables are joined.
-    if table.facts.channel is not None and not table.has("archive"):
-        shown["channel"] = shown.get("channel", pa.nulls(len(table), pa.int64())).fill_null(table.facts.channel)
+    channel = table.facts.conventions.channel
+    if channel is not None and not table.has("archive"):
+        shown["channel"] = shown.get("channel", pa.nulls(len(table), pa.int64())).fill_null(channel)
     if table.facts.ids == "made":
         shown[IDENTITY] = identities(table)
     if TEXT_PROBLEM in shown:
         shown["text"] = pc.if_else(pc.equal(shown.pop(TEXT_PROBLEM), ""), shown["text"], None)
-    facts = dataclasses.replace(table.facts, audio_folders=list(locator.folders), digests={})
+    facts = dataclasses.replace(table.facts, audio_folders=list(locator.folders))
     order = sorted(shown, key=lambda name: (name != "id", name != "audio", name.startswith("_")))
     return pa.table(
         {name: shown[name] for name in order}, metadata={METADATA_KEY: json.dumps(dataclasses.asdict(facts))}
@@ -57,13 +59,13 @@ def _typed(column: str, cells: pa.Array) -> pa.Array:
     """Converts numeric text to numbers, and missing values to null."""
     if not pa.types.is_large_string(cells.type):
         return pc.if_else(pc.less(cells, 0) if pa.types.is_integer(cells.type) else pc.is_nan(cells), None, cells)
-    if column.startswith("json:"):
+    if holds_json(column):
         # A column of mixed types stays as JSON text. So does one of varying keys, as Arrow gives every row every key.
         with contextlib.suppress(pa.ArrowException, OverflowError, RecursionError):
             values = list(map(json.loads, cells.to_pylist()))
             if not pc.match_substring(cells, "{").true_count or len(set(_key_paths(values))) <= MAX_TYPED_KEYS:
                 return pa.array(values)
-    elif column.startswith("extra:") and pc.any(is_filled := pc.not_equal(cells, "")).as_py():
+    elif is_extra(column) and pc.any(is_filled := pc.not_equal(cells, "")).as_py():
         # An id such as 007 must keep its zeros, and a long one its digits.
         for kind, decimals in ((pa.int64(), ""), (pa.float64(), r"(\.\d+([eE][-+]?\d+)?)?")):
             if pc.all(pc.match_substring_regex(cells, rf"^(-?(0|[1-9]\d{{0,14}}){decimals})?$")).as_py():

@@ -1,6 +1,5 @@
 """Reads the rows of a speech corpus."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -25,16 +24,8 @@ from speech_datamodule.storage.locations import Locator, is_named_as_sound, pars
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.storage.stored_batch import NPY_HEADER_BYTES
 from speech_datamodule.table.blocks import first_where
-from speech_datamodule.table.facts import (
-    FILE_SECONDS,
-    FILL,
-    GAIN,
-    INNER_SECONDS,
-    LOWEST_RATE,
-    PROBLEM,
-    SPEED,
-    VIEW_START,
-)
+from speech_datamodule.table.facts import PROBLEM, VIEW_START
+from speech_datamodule.table.row_audio import RowAudio
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import LengthError, SettingsError
 from speech_datamodule.util.limits import MAX_CLIP_SECONDS
@@ -97,65 +88,33 @@ class SpeechRows:
         counts, unit = self.declared[number]
         return float(counts[index]) * unit
 
-    def is_read_in_part(self, number: int, index: int) -> bool:
+    def is_read_in_part(self, number: int, audio: RowAudio) -> bool:
         """Whether a remote file should be fetched piece by piece."""
-        return self._have_spans[number] or self.declared_seconds(number, index) > _LONG_SECONDS
+        return self._have_spans[number] or audio.seconds > _LONG_SECONDS
 
-    def channel(self, number: int, index: int) -> int | None:
-        """Returns the channel that the manifest or its format names, or None for the mean of all."""
-        table = self.corpus.tables[number]
-        channel = table.value("channel", index)
-        return table.facts.channel if channel is None or channel < 0 else channel
-
-    def sound_clip(self, sound: Sound, number: int, index: int, sample_rate: int) -> SoundClip | View:
-        """Returns the row's span of an open file, with any speed, gain or padding that its manifest asks for."""
-        table, seconds = self.corpus.tables[number], self._inner_seconds(number, index)
-        _require_stated_length(sound, _number(table, FILE_SECONDS, index))
-        first, start = table.value("first_sample", index), _number(table, "start", index)
-        if first is not None and (first > 0 or (table.value("last_sample", index) or 0) > 0):
-            start = max(first, 0) / sound.sample_rate
-        if table.facts.truncates_times and start is not None:
-            start, seconds = (int(time * sound.sample_rate) / sound.sample_rate for time in (start, seconds))
-        if speed := _number(table, SPEED, index):
-            exact_rate, sound = sound.sample_rate * speed, AlteredSound(sound, speed, table.value(GAIN, index))
-            start = (start or 0) * exact_rate / sound.sample_rate
-            if (lowest := max(1, round(table.value(LOWEST_RATE, index)))) < min(sound.sample_rate, sample_rate):
-                sound, start = ResampledSound(SoundClip(sound, seconds, start, lowest), lowest), None
-        clip = SoundClip(sound, seconds, start, sample_rate)
-        if start is not None and 0 < seconds - clip.seconds <= table.facts.overshoot_seconds + 1e-9:
-            clip.accept_length()
-        return self._viewed(clip, number, index, 1 / sample_rate)
-
-    def _inner_seconds(self, number: int, index: int) -> float:
-        """Returns the declared length before any padding or window."""
-        return _number(self.corpus.tables[number], INNER_SECONDS, index) or self.declared_seconds(number, index)
-
-    def _viewed(self, clip: AnyClip, number: int, index: int, step: float) -> AnyClip | View:
-        table = self.corpus.tables[number]
-        if (start := _number(table, VIEW_START, index)) is None:
-            return clip
-        require_length(seconds := self.declared_seconds(number, index), seconds)
-        return View(clip, start, seconds, step, _number(table, FILL, index) or 0)
+    def audio(self, number: int, index: int) -> RowAudio:
+        return self.corpus.tables[number].audio(index, self.declared_seconds(number, index))
 
     def use(self, row: int, use: Callable[[Clip], Result]) -> Result:
         """Calls `use` while the row is open."""
         number, index = self.corpus.locate(row)
         table = self.corpus.tables[number]
+        audio = self.audio(number, index)
 
         def clip(source: Sound | Matrix) -> Clip:
             if isinstance(source, Sound):
-                source.channels = self.channel(number, index)
-                return self.sound_clip(source, number, index, self.extractor.sample_rate)
+                source.channels = audio.channel
+                return sound_clip(source, audio, self.extractor.sample_rate)
             if isinstance(self.extractor, Waveform):
                 raise SettingsError(
                     f"{table.describe(index)} is stored features, but the input is set to the waveform. "
                     "Choose data/features=fbank, or a manifest of audio."
                 )
             step = frame_seconds(self.extractor, table)
-            return self._viewed(FrameClip(source, self._inner_seconds(number, index), step), number, index, step)
+            return _viewed(FrameClip(source, audio.clip_seconds, step), audio, step)
 
-        location, partly = table.value("audio", index), self.is_read_in_part(number, index)
-        return self.locators[number].read(location, lambda source: use(clip(source)), partly=partly)
+        partly = self.is_read_in_part(number, audio)
+        return self.locators[number].read(audio.location, lambda source: use(clip(source)), partly=partly)
 
     def read(self, row: int) -> np.ndarray:
         """Returns samples at the extractor's rate (1-D), or stored frames (2-D)."""
@@ -202,6 +161,37 @@ class SpeechRows:
         return table.columns["n_frames"].to_numpy() if table.has("n_frames") and table.has("duration") else None
 
 
+def sound_clip(sound: Sound, audio: RowAudio, sample_rate: int) -> SoundClip | View:
+    """Returns the row's span of an open file, with any speed, gain or padding that its manifest asks for."""
+    _require_stated_length(sound, audio.file_seconds)
+    seconds = audio.clip_seconds
+    start = audio.start
+    if audio.first_sample is not None:
+        start = audio.first_sample / sound.sample_rate
+    if audio.conventions.truncates_times and start is not None:
+        start = int(start * sound.sample_rate) / sound.sample_rate
+        seconds = int(seconds * sound.sample_rate) / sound.sample_rate
+    if audio.speed:
+        exact_rate = sound.sample_rate * audio.speed
+        sound = AlteredSound(sound, audio.speed, audio.gain)
+        start = (start or 0) * exact_rate / sound.sample_rate
+        lowest = sample_rate if audio.lowest_rate is None else max(1, round(audio.lowest_rate))
+        if lowest < min(sound.sample_rate, sample_rate):
+            sound = ResampledSound(SoundClip(sound, seconds, start, lowest), lowest)
+            start = None
+    clip = SoundClip(sound, seconds, start, sample_rate)
+    if start is not None and 0 < seconds - clip.seconds <= audio.conventions.overshoot_seconds + 1e-9:
+        clip.accept_length()
+    return _viewed(clip, audio, 1 / sample_rate)
+
+
+def _viewed(clip: AnyClip, audio: RowAudio, step: float) -> AnyClip | View:
+    if audio.view_start is None:
+        return clip
+    require_length(audio.seconds, audio.seconds)
+    return View(clip, audio.view_start, audio.seconds, step, audio.fill)
+
+
 def _require_stated_length(sound: Sound, stated: float | None) -> None:
     """A file of another length is not the one in which the row's times were measured."""
     actual = sound.sample_count / sound.sample_rate
@@ -214,9 +204,3 @@ def _require_stated_length(sound: Sound, stated: float | None) -> None:
 
 def _is_positive(cells: pa.Array) -> pa.Array:
     return pc.greater(cells, 0)
-
-
-def _number(table: Table, column: str, index: int) -> float | None:
-    """Returns the row's number in that column, or None if it has none."""
-    value = table.value(column, index)
-    return None if value is None or math.isnan(value) else value

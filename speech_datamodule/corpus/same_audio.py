@@ -156,20 +156,16 @@ def _have_same_span(
     return is_same
 
 
-def _numbers(table: Table, column: str, rows: np.ndarray, blank: float) -> np.ndarray:
-    return table.columns[column].take(rows).to_numpy(False) if table.has(column) else np.full(len(rows), blank)
-
-
 def _is_whole(table: Table, rows: np.ndarray) -> np.ndarray:
-    has_start = [~np.isnan(_numbers(table, name, rows, np.nan)) for name in ("start", VIEW_START)]
-    has_samples = [_numbers(table, name, rows, 0) > 0 for name in ("first_sample", "last_sample")]
+    has_start = [~np.isnan(table.numbers(name, rows)) for name in ("start", VIEW_START)]
+    has_samples = [table.numbers(name, rows) > 0 for name in ("first_sample", "last_sample")]
     return ~np.any([*has_start, *has_samples], axis=0)
 
 
 def _channels(table: Table, rows: np.ndarray) -> np.ndarray:
-    usual = -1 if table.facts.channel is None else table.facts.channel
-    named = _numbers(table, "channel", rows, -1)
-    return np.where(named < 0, usual, named)
+    usual = table.facts.conventions.channel
+    named = table.numbers("channel", rows)
+    return np.where(named < 0, -1 if usual is None else usual, named)
 
 
 def _steps(side: Side, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -177,8 +173,8 @@ def _steps(side: Side, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     table = side.table
     counts, unit = side.lengths()
     seconds = counts[rows] * float(unit)
-    starts = sum(np.nan_to_num(_numbers(table, name, rows, 0)) for name in ("start", VIEW_START))
-    first, last = (_numbers(table, name, rows, 0).clip(0) for name in ("first_sample", "last_sample"))
+    starts = sum(np.nan_to_num(table.numbers(name, rows)) for name in ("start", VIEW_START))
+    first, last = (table.numbers(name, rows).clip(0) for name in ("first_sample", "last_sample"))
     # The span's samples and its seconds give the file's rate. One that runs to the file's end needs no start.
     starts = starts + np.where(last > first, first * seconds / np.maximum(last - first, 1), -np.sign(first))
     return np.rint(starts / _STEP_SECONDS).astype(np.int64), np.rint(seconds / _STEP_SECONDS).astype(np.int64)

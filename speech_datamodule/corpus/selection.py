@@ -13,6 +13,7 @@ from speech_datamodule.config.source import Source
 from speech_datamodule.corpus.where import Condition
 from speech_datamodule.table.blocks import Column, blocks, gathered
 from speech_datamodule.table.caching import derived_table, some_rows
+from speech_datamodule.table.columns import Kind, extra_column, holds_json, is_extra
 from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading, plain_name
 from speech_datamodule.table.strings import joined, unsigned
 from speech_datamodule.table.table import Table
@@ -84,7 +85,7 @@ def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
     cells = identities(table) if column == "id" else table.columns[column]
     if isinstance(cells, pa.DictionaryArray):
         return _hashed(cells.dictionary)[cells.indices.to_numpy()[rows]]
-    return np.concatenate([_places_of(some, is_json=column.startswith("json:")) for some in blocks(cells)])[rows]
+    return np.concatenate([_places_of(some, is_json=holds_json(column)) for some in blocks(cells)])[rows]
 
 
 def _places_of(cells: pa.Array, *, is_json: bool) -> np.ndarray:
@@ -113,7 +114,7 @@ def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], c
     for name, value in constants.items():
         header, found = plain_name(name), table.own_column(name)
         column = _CONSTANTS.get(header) or facts.origins.get(header) or found
-        if header in ("start", "duration", "seconds") or (column and ":" not in column and column not in _CONSTANTS):
+        if header in ("start", "duration", "seconds") or (column and not is_extra(column) and column not in _CONSTANTS):
             raise SettingsError(f"Source.constants sets {name}, which must come from each row itself. Remove it.")
         if column == "channel":
             if type(value) is not int or value < 0:
@@ -125,10 +126,13 @@ def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], c
                     f"Source.constants.{name} is {value}, which is how YAML reads no or yes. Put it in quotes."
                 )
             cell = pa.scalar(str(value), pa.large_string())
+        elif isinstance(value, str):
+            column = extra_column(header)
+            cell = pa.scalar(value, pa.large_string())
         else:
-            column = f"extra:{header}" if isinstance(value, str) else f"json:{header}"
-            cell = pa.scalar(value if isinstance(value, str) else json.dumps(value), pa.large_string())
-        if found and ":" in found:
+            column = extra_column(header, Kind.JSON)
+            cell = pa.scalar(json.dumps(value), pa.large_string())
+        if found and is_extra(found):
             columns.pop(found, None)
             facts.headers = {other: column if held == found else held for other, held in facts.headers.items()}
         columns[column], facts.headers[header] = pa.repeat(cell, count), column

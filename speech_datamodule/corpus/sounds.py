@@ -9,9 +9,9 @@ import numpy as np
 
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
 from speech_datamodule.corpus.headers import HEADER_THREADS, HEADERS_PER_TASK
-from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.rows import SpeechRows, sound_clip
 from speech_datamodule.formats.readers.speechbrain import PATH_VARIABLE
-from speech_datamodule.storage.clips import SoundClip, View
+from speech_datamodule.storage.clips import SoundClip
 from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.util.cache import Cache, checksum
@@ -48,12 +48,13 @@ class RowSounds:
         self._rows, self._row, self._rate = rows, row, sample_rate
         self._number, self._index = rows.corpus.locate(row)
         self._table = rows.corpus.tables[self._number]
+        self._audio = rows.audio(self._number, self._index)
 
     def main(self, choose: Callable[[int], Span | None], channels: ChannelChoice = None) -> tuple[np.ndarray, Part]:
         """`choose` is given the row's true number of samples. It returns the span to decode, or None for all."""
 
         def read(sound: Sound) -> tuple[np.ndarray, Part]:
-            clip = self._clip(sound)
+            clip = sound_clip(sound, self._audio, self._rate)
             span = choose(clip.length)
             samples = clip.whole() if span is None else fitted(clip.part(*span), span.size)
             return samples, Part(span or Span(0, len(samples)), clip.seconds)
@@ -64,7 +65,7 @@ class RowSounds:
         """Returns the part that `main` would read, using only the header."""
 
         def find(sound: Sound) -> Part:
-            clip = self._clip(sound)
+            clip = sound_clip(sound, self._audio, self._rate)
             clip.require_declared_length()
             return Part(choose(clip.length) or Span(0, clip.whole_length), clip.seconds)
 
@@ -74,7 +75,7 @@ class RowSounds:
         """Reads the same part of another column, with the same number of samples."""
 
         def read(sound: Sound) -> np.ndarray:
-            clip = self._clip(sound)
+            clip = sound_clip(sound, self._audio, self._rate)
             if abs(clip.seconds - main.seconds) > _MOST_SECONDS_APART + 1e-9:
                 raise LengthError(
                     f"the column {column!r} lasts {clip.seconds:.2f} s, but the row's audio lasts {main.seconds:.2f} "
@@ -99,9 +100,6 @@ class RowSounds:
 
         return self._open(column, channels, read, follows_row=False)
 
-    def _clip(self, sound: Sound) -> SoundClip | View:
-        return self._rows.sound_clip(sound, self._number, self._index, self._rate)
-
     def _open(
         self,
         column: str,
@@ -119,14 +117,16 @@ class RowSounds:
             elif channels is not None:
                 source.channels = channels
             elif follows_row:
-                source.channels = self._rows.channel(self._number, self._index)
+                source.channels = self._audio.channel
             return use(source)
 
-        partly = follows_row and self._rows.is_read_in_part(self._number, self._index)
+        partly = follows_row and self._rows.is_read_in_part(self._number, self._audio)
         return self._rows.locators[self._number].read(self._location(column), with_channels, partly=partly)
 
     def _location(self, column: str) -> str:
-        location = self._table.value(column if column == "audio" else self._table.require_column(column), self._index)
+        location = self._audio.location
+        if column != "audio":
+            location = self._table.value(self._table.require_column(column), self._index)
         if not isinstance(location, str) or not location.strip():
             raise RowError(f"its column {column!r} holds {location!r}. Put the path of an audio file there.")
         return location if column == "audio" else re.sub(PATH_VARIABLE, "", location.strip())

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.formats.parsers.cells import NUMBER
 from speech_datamodule.table.blocks import first_true
+from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import ManifestError, SettingsError
 from speech_datamodule.util.limits import MAX_LINE_BYTES
@@ -78,7 +79,7 @@ class Condition:
             raise ManifestError(
                 f"{error} Source.where names it; if it is meant as text, put it in quotes. A row's length is `seconds`."
             ) from None
-        return _Column(table.columns[found], is_json=found.startswith("json:"))
+        return _Column(table.columns[found], is_json=holds_json(found))
 
     # From the syntax tree to a function of the columns
 

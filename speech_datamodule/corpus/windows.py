@@ -4,7 +4,6 @@ import dataclasses
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from speech_datamodule.config.options import Options, require_plannable
 from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
@@ -68,7 +67,7 @@ class Windows(Options):
         if self.seconds != "auto":
             return self.seconds
         # An overlap shows that windows are wanted.
-        if not (table.facts.is_plain_audio or self.overlap_seconds):
+        if not (table.facts.rows_are == "files" or self.overlap_seconds):
             return None
         size = min(filter(None, [_USUAL_SECONDS, batching.max_seconds, batching.pad_to_seconds]))
         self.require_overlap_within(size)
@@ -106,7 +105,8 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
         # A row's transcript does not apply to one of its windows.
         for name in ("text", "source_text", TEXT_PROBLEM):
             columns.pop(name, None)
-        inner, view_start = (_numbers(columns.get(name), len(parents)) for name in (INNER_SECONDS, VIEW_START))
+        inner = table.numbers(INNER_SECONDS, parents)
+        view_start = table.numbers(VIEW_START, parents)
         duration, window_start = seconds[parents], np.zeros(len(parents))
         inner[is_window] = np.where(np.isnan(inner), duration, inner)[is_window]
         duration[is_window], window_start[is_window] = sizes * step, np.round(starts * step, 9)
@@ -140,7 +140,3 @@ def _spans(lengths: np.ndarray, size: int, overlap: int, shortest: int) -> tuple
     sizes[lasts] += taken
     sizes[lasts - 1] -= taken
     return counts, starts, sizes
-
-
-def _numbers(column: pa.Array | None, count: int) -> np.ndarray:
-    return np.full(count, np.nan) if column is None else column.to_numpy().copy()

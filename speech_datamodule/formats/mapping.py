@@ -12,6 +12,7 @@ from speech_datamodule.formats.guessing import ignoring, override
 from speech_datamodule.formats.readers.columns import USUAL_NAMES
 from speech_datamodule.storage.locations import is_named_as_sound, parse_location
 from speech_datamodule.table.blocks import blocks, first_where
+from speech_datamodule.table.columns import Owner, holds_json, is_extra
 from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError
@@ -33,7 +34,7 @@ def unused_columns(table: Table, options: Manifest) -> dict[str, str]:
     """Returns the column of each field that fills none of ours, and that the options do not name."""
     named = set(map(plain_name, [*options.mapping.values(), *options.ignore]))
     headers = {plain_name(header): column for header, column in table.facts.headers.items()}
-    return {field: column for field, column in headers.items() if ":" in column and field not in named}
+    return {field: column for field, column in headers.items() if is_extra(column) and field not in named}
 
 
 def origins(table: Table, ours: str) -> Iterator[str]:
@@ -47,7 +48,7 @@ def require_one_text(table: Table, options: Manifest, *, is_for_synthesis: bool)
     """Refuses a table with two different texts, unless the options or the format's own loader choose one."""
     used = next(origins(table, "text"), "text")
     # In WebDataset, the member `txt` is the text by convention.
-    is_chosen = "text" in (*options.mapping, *options.positions) or used == "txt" or table.facts.is_pack
+    is_chosen = "text" in (*options.mapping, *options.positions) or used == "txt" or table.facts.rows_are == "packed"
     if is_chosen or not table.has("text"):
         return
     names = list(_RIVAL_TEXTS.get(table.facts.format, ()))
@@ -77,7 +78,7 @@ def problem_of_empty_texts(corpus: Corpus) -> str | None:
 def _first_other_text(table: Table, column: str) -> int | None:
     start = 0
     for texts, others in zip(blocks(table.columns["text"]), blocks(table.columns[column]), strict=True):
-        if column.startswith("json:"):
+        if holds_json(column):
             values = map(json.loads, others.to_pylist())
             others = pa.array((value if isinstance(value, str) else "" for value in values), pa.large_string())
         texts, others = pc.utf8_trim_whitespace(texts), pc.utf8_trim_whitespace(others)
@@ -93,7 +94,7 @@ def require_mapped(table: Table, options: Manifest, others: Iterable[Table], *, 
 
     `is_saved` says that the mapping may be a checkpoint's, which other tables have needed.
     """
-    if table.facts.is_pack:
+    if table.facts.rows_are == "packed":
         return None
     absent = {}
     for ours, theirs in options.mapping.items():
@@ -107,7 +108,7 @@ def require_mapped(table: Table, options: Manifest, others: Iterable[Table], *, 
         own = list(origins(table, ours))
         mapped = [other for other in others if _column(other, theirs)]
         # If the mapping passes over a column in another manifest, that column is not wanted in this one either.
-        is_passed_over = any(":" in (_column(other, field) or "") for other in mapped for field in own)
+        is_passed_over = any(is_extra(_column(other, field) or "") for other in mapped for field in own)
         if is_passed_over or not (mapped or (is_saved and not own)):
             raise ManifestError(
                 f"{table.manifest} has no column {theirs!r}, which manifest.columns names as its {ours}. "
@@ -127,7 +128,7 @@ def _column(table: Table, header: str) -> str | None:
 def _require_in_every_row(table: Table, ours: str, theirs: str, column: str) -> None:
     """A record that lacks the mapped field has been filled from the format's own."""
     others = [field for field in origins(table, ours) if field != plain_name(theirs)]
-    if not others or not column.startswith("json:"):
+    if not others or not holds_json(column):
         return
     if (row := first_where(table.columns[column], lambda some: pc.equal(some, "null"))) is not None:
         raise ManifestError(
@@ -140,6 +141,6 @@ def _has_other_audio(table: Table) -> bool:
     def is_member(location: str) -> bool:
         return parse_location(location)[2] is not None
 
-    cells = (table.value(column, 0) for column in table.columns if ":" in column)
+    cells = (table.value(column, 0) for column in table.columns_of(Owner.MANIFEST))
     is_audio = is_member if is_member(table.value("audio", 0)) else is_named_as_sound
     return any(isinstance(cell, str) and is_audio(cell) for cell in cells)

@@ -122,7 +122,7 @@ def read_speech_manifest(
         if kind == "parquet":
             return read_parquet(path, options, embedded)
         columns, facts = _FORMATS[kind].read(path, options)
-        if _FORMATS[kind].has_variables and not facts.is_pack:
+        if _FORMATS[kind].has_variables and facts.rows_are != "packed":
             columns["audio"] = without_path_variable(columns["audio"])
         facts.format = kind
         return columns, facts

@@ -12,8 +12,12 @@ import pyarrow.compute as pc
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import SPAN_NAMES, has_other_unit, ignoring, override
 from speech_datamodule.formats.mapping import origins, unused_columns
-from speech_datamodule.formats.parsers.cells import CHANNEL_LETTERS, NUMBER
-from speech_datamodule.formats.parsers.records import ROUNDING_SECONDS, leaves, problem_of
+from speech_datamodule.formats.parsers.cells import NUMBER
+from speech_datamodule.formats.parsers.records import leaves, problem_of
+from speech_datamodule.formats.parsers.rules import (
+    CHANNEL_LETTERS,
+    ROUNDING_SECONDS,
+)
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.table.blocks import Column, blocks, first_where
@@ -73,7 +77,7 @@ def _first_match(cells: Column, pattern: str) -> int | None:
 
 
 def require_fields_used(table: Table, options: Manifest, locator: Locator) -> None:
-    if table.facts.is_pack or table.facts.is_text_only or table.facts.format in _CLOSED_FORMATS:
+    if table.facts.rows_are in ("packed", "text") or table.facts.format in _CLOSED_FORMATS:
         return
     unused = unused_columns(table, options)
     _refuse_unsupported(table, options, unused)

@@ -13,15 +13,16 @@ import pyarrow.compute as pc
 import xxhash
 
 from speech_datamodule.table.blocks import Column, first_where, spilling_in, taken
+from speech_datamodule.table.columns import Kind, type_of
 from speech_datamodule.table.facts import Facts, Reading
-from speech_datamodule.table.table import CATEGORY_COLUMNS, CONTENT_COLUMNS, Table
+from speech_datamodule.table.table import CONTENT_COLUMNS, Table
 from speech_datamodule.table.table_file import Coded, TableWriter, digest_of
 from speech_datamodule.util.cache import Cache, despite_deletion, file_version
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 12
+_TABLE_VERSION = 13
 _THREADS = 8
 
 
@@ -97,12 +98,13 @@ def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:
         facts.first_command = first_where(columns["audio"], lambda some: pc.ends_with(some, "|"))
     # Hashing releases the GIL, so it runs while the file is written.
     with ThreadPoolExecutor(_THREADS) as pool, TableWriter(path) as writer:
-        digests = {name: pool.submit(digest_of, columns[name]) for name in CONTENT_COLUMNS if name in columns}
+        hashing = {name: pool.submit(digest_of, columns[name]) for name in CONTENT_COLUMNS if name in columns}
         entries = {name: writer.add(_stored(name, cells)) for name, cells in columns.items()}
-        facts.digests = {name: digests[name].result() if name in digests else None for name in columns}
+        digests = {name: future.result() for name, future in hashing.items()}
         if facts.are_labels_speakers:
-            entries["label"], facts.digests["label"] = entries["speaker"], facts.digests["speaker"]
-        writer.finish(entries, facts)
+            entries["label"] = entries["speaker"]
+            digests["label"] = digests["speaker"]
+        writer.finish(entries, facts, digests)
 
 
 def _release_memory() -> None:
@@ -112,4 +114,6 @@ def _release_memory() -> None:
 
 def _stored(name: str, column: Column) -> Column | Coded:
     _release_memory()
-    return Coded.of(column) if name in CATEGORY_COLUMNS or pa.types.is_dictionary(column.type) else column
+    if type_of(name).kind is Kind.CATEGORY or pa.types.is_dictionary(column.type):
+        return Coded.of(column)
+    return column

@@ -21,22 +21,34 @@ WINDOW_START = "_window_start"
 # A selected row's index in its manifest.
 MANIFEST_ROW = "_manifest_row"
 ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
-# These hold numbers, with NaN where they do not apply.
-INTERNAL_NUMBERS = (*ALTERATIONS, FILE_SECONDS)
-INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *INTERNAL_NUMBERS)
+# Those that a reader may fill.
+INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS, FILE_SECONDS)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Conventions:
+    """How the format's own loader reads audio."""
+
+    # The channel of rows that name none.
+    channel: int | None = None
+    # How far a span may run past the end of its file.
+    overshoot_seconds: float = 0
+    # Whether times are cut down to a whole sample, rather than rounded.
+    truncates_times: bool = False
 
 
 @dataclasses.dataclass(kw_only=True)
 class Facts:
-    """The facts are stored with the cached table, as JSON."""
+    """The facts are stored as JSON with the cached table, and with the table that `read_manifest` returns."""
 
     format: str = "columns"
+    # "files" are whole files that no manifest has cut into utterances. "text" has no audio, and is to be spoken.
+    rows_are: Literal["utterances", "packed", "files", "text"] = "utterances"
+    conventions: Conventions = dataclasses.field(default_factory=Conventions)
     # For each of the manifest's own column names, the table's column that holds it.
     headers: dict[str, str] = dataclasses.field(default_factory=dict)
     # For each field of JSON records that filled one of our columns, that column.
     origins: dict[str, str] = dataclasses.field(default_factory=dict)
-    # The digest of each column that decides what is trained on.
-    digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
     # The error to raise if ids repeat. The reader does not raise it, so that `check` can keep reading.
     repeated_ids: str | None = None
     # Warnings about what was ignored. Each is the rest of a sentence that starts with the manifest's path.
@@ -49,17 +61,7 @@ class Facts:
     implied_header: list[str] = dataclasses.field(default_factory=list)
     # The first row whose audio is a command.
     first_command: int | None = None
-    is_pack: bool = False
-    # Whether its rows are whole files, which no manifest has cut into utterances.
-    is_plain_audio: bool = False
-    # Whether its rows have no audio, and are only text for a synthesis model to speak.
-    is_text_only: bool = False
 
-    # How the format's own loader reads audio: the channel of rows that name none, how far a span may run past the
-    # end of its file, and whether times are cut down to a whole sample rather than rounded.
-    channel: int | None = None
-    overshoot_seconds: float = 0
-    truncates_times: bool = False
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False
     # The seconds in one frame of stored features, if the manifest states it.
@@ -77,6 +79,28 @@ class Facts:
     # Set for PaddleSpeech's text-to-speech metadata, whose rows are whole records.
     synthesis_stage: Literal["raw", "normalised"] | None = None
     largest_token: int = 0
+
+    @property
+    def is_text_only(self) -> bool:
+        return self.rows_are == "text"
+
+    @classmethod
+    def of_saved(cls, saved: dict[str, Any]) -> "Facts":
+        """Takes what `dataclasses.asdict` gave, in this release or an earlier one."""
+        if "conventions" not in saved:
+            saved = _grouped(saved)
+        return dataclasses.replace(cls(**saved), conventions=Conventions(**saved["conventions"]))
+
+
+def _grouped(flags: dict[str, Any]) -> dict[str, Any]:
+    """Migrates the facts that `read_manifest` saved when each was a flag of its own."""
+    saved = {name: value for name, value in flags.items() if name != "digests"}
+    names = [field.name for field in dataclasses.fields(Conventions)]
+    saved["conventions"] = {name: saved.pop(name) for name in names if name in saved}
+    for flag, rows_are in (("is_pack", "packed"), ("is_plain_audio", "files"), ("is_text_only", "text")):
+        if saved.pop(flag, False):
+            saved["rows_are"] = rows_are
+    return saved
 
 
 # What a reader returns: the columns by our names, and the facts.

@@ -1,6 +1,7 @@
 """The table that every manifest becomes: Arrow, cached and memory-mapped."""
 
 import bisect
+import functools
 import itertools
 import json
 import posixpath
@@ -15,7 +16,9 @@ import pyarrow.compute as pc
 from speech_datamodule.config.options import absolute, suggestion
 from speech_datamodule.storage.blob import EmbeddedAudio
 from speech_datamodule.table.blocks import blocks
+from speech_datamodule.table.columns import Kind, Owner, holds_json, type_of
 from speech_datamodule.table.facts import PROBLEM, TEXT_PROBLEM, plain_name
+from speech_datamodule.table.row_audio import AudioColumns, RowAudio
 from speech_datamodule.table.strings import edges_and_bytes, unsigned
 from speech_datamodule.table.table_file import digest_of, read_table
 from speech_datamodule.util.cache import Cache, put_back
@@ -23,8 +26,7 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.memory import mapped
 from speech_datamodule.util.urls import is_url, without_signatures
 
-# Few distinct values, so each is stored once.
-CATEGORY_COLUMNS = ("speaker", "label", "source_language", "target_language", "archive", "cmvn")
+# These decide what is trained on.
 CONTENT_COLUMNS = (
     "id",
     "n_frames",
@@ -34,7 +36,10 @@ CONTENT_COLUMNS = (
     "last_sample",
     "text",
     "source_text",
-    *CATEGORY_COLUMNS[:4],
+    "speaker",
+    "label",
+    "source_language",
+    "target_language",
 )
 
 
@@ -57,12 +62,13 @@ class Table:
         self._content, self._own_embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
         # A derived table is given its parent's.
         self.embedded = self._own_embedded
-        self.columns, self.facts = read_table(self._content)
+        self.columns, self.facts, self._digests = read_table(self._content)
         self._length = len(next(iter(self.columns.values())))
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._joined = joined
         if joined:
             self.columns |= joined.columns
+        self._json_columns = set(filter(holds_json, self.columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
         put_back(self.cached, self._content)
@@ -88,7 +94,21 @@ class Table:
         if column not in self.columns:
             return None
         value = self.columns[column][index].as_py()
-        return json.loads(value) if column.startswith("json:") else value
+        return json.loads(value) if column in self._json_columns else value
+
+    def audio(self, index: int, seconds: float) -> RowAudio:
+        """Returns which audio the row is. `seconds` is its declared length, which may come from its file's header."""
+        return self._audio_columns.row(index, self.columns["audio"][index].as_py(), seconds)
+
+    @functools.cached_property
+    def _audio_columns(self) -> AudioColumns:
+        return AudioColumns(self.columns, self.facts.conventions)
+
+    def numbers(self, column: str, indices: np.ndarray) -> np.ndarray:
+        """Returns a copy of those cells, which are blank if the manifest has no such column."""
+        if column not in self.columns:
+            return np.full(len(indices), self.kind(column).blank)
+        return self.columns[column].to_numpy()[indices]
 
     @property
     def folder(self) -> Path | str:
@@ -99,9 +119,15 @@ class Table:
     def has(self, column: str) -> bool:
         return column in self.columns
 
+    def kind(self, column: str) -> Kind:
+        return type_of(column).kind
+
+    def columns_of(self, owner: Owner) -> list[str]:
+        return [column for column in self.columns if type_of(column).owner is owner]
+
     def is_text(self, column: str) -> bool:
-        kind = self.columns[column].type
-        return (pa.types.is_large_string(kind) or pa.types.is_dictionary(kind)) and not column.startswith("json:")
+        stored = self.columns[column].type
+        return (pa.types.is_large_string(stored) or pa.types.is_dictionary(stored)) and not holds_json(column)
 
     def values(self, column: str) -> Iterator[Any]:
         """Yields a whole column, without holding a Python object for every row."""
@@ -159,8 +185,7 @@ class Table:
 
     def headers(self) -> list[str]:
         """Returns the names that `own_column` accepts."""
-        ours = (name for name in self.columns if ":" not in name and not name.startswith("_"))
-        return sorted(filter(self.own_column, {*self.facts.headers, *ours}))
+        return sorted(filter(self.own_column, {*self.facts.headers, *self.columns_of(Owner.STANDARD)}))
 
     def movable_columns(self) -> list[str]:
         """Returns the manifest's extra columns that stay the same if the corpus is moved: all but absolute paths."""
@@ -169,12 +194,12 @@ class Table:
             return isinstance(value, str) and (is_url(value) or (value.startswith("/") and "." in value))
 
         headers = {column: header for header, column in self.facts.headers.items()}
-        extras = [column for column in self.columns if ":" in column and not is_fixed_path(self.value(column, 0))]
+        extras = [column for column in self.columns_of(Owner.MANIFEST) if not is_fixed_path(self.value(column, 0))]
         return [headers.get(column, column) for column in extras]
 
     def digest(self, column: str) -> str | None:
         """Returns a hash of a column's content, which does not depend on how or where the manifest was saved."""
-        return self.facts.digests.get(column)
+        return self._digests.get(column)
 
     def column_digest(self, column: str, cache: Cache) -> str:
         """Like `digest`, for any column. It is computed when it is first asked for."""

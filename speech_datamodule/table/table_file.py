@@ -64,8 +64,8 @@ class TableWriter:
             }
         return {"type": str(column.type), "rows": len(column), "buffers": [self._put(_numbers(column))]}
 
-    def finish(self, columns: dict[str, Any], facts: Facts) -> None:
-        contents = json.dumps({"columns": columns, "facts": dataclasses.asdict(facts)}).encode()
+    def finish(self, columns: dict[str, Any], facts: Facts, digests: dict[str, str]) -> None:
+        contents = json.dumps({"columns": columns, "facts": dataclasses.asdict(facts), "digests": digests}).encode()
         self._file.write(contents + len(contents).to_bytes(_SIZE_BYTES, "little"))
 
     def _put(self, pieces: Iterator[np.ndarray]) -> tuple[int, int]:
@@ -73,8 +73,8 @@ class TableWriter:
         return self._file.tell(), sum(self._file.write(piece.data) for piece in pieces)
 
 
-def read_table(content: pa.Buffer) -> tuple[dict[str, pa.Array], Facts]:
-    """Returns the columns, which are views of `content`, and the facts."""
+def read_table(content: pa.Buffer) -> tuple[dict[str, pa.Array], Facts, dict[str, str]]:
+    """Returns the columns, which are views of `content`, the facts and the digests."""
 
     def array(entry: dict[str, Any]) -> pa.Array:
         if "codes" in entry:
@@ -85,7 +85,8 @@ def read_table(content: pa.Buffer) -> tuple[dict[str, pa.Array], Facts]:
     end = content.size - _SIZE_BYTES
     size = int.from_bytes(content.slice(end).to_pybytes(), "little")
     contents = json.loads(content.slice(end - size, size).to_pybytes())
-    return {name: array(entry) for name, entry in contents["columns"].items()}, Facts(**contents["facts"])
+    columns = {name: array(entry) for name, entry in contents["columns"].items()}
+    return columns, Facts.of_saved(contents["facts"]), contents["digests"]
 
 
 def digest_of(column: Column) -> str:

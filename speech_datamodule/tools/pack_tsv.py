@@ -1,4 +1,4 @@
-"""The TSV of a pack. manifests/packed.py reads the columns that are not fairseq's."""
+"""The TSV of a pack. formats/readers/fairseq.py reads the columns that are not fairseq's."""
 
 import csv
 import json
@@ -20,6 +20,7 @@ from speech_datamodule.frontend.stored import MAKER_COLUMN
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.kaldi_files import whole_matrix
+from speech_datamodule.table.columns import Owner, type_of
 from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Table
 from speech_datamodule.tools.shards import Placed
@@ -48,7 +49,7 @@ def write_tsv(
     # Batches are planned from declared lengths, so those are kept as they were.
     counts_frames = unit == frame_seconds(rows.extractor, table)
     if not counts_frames:
-        lengths = _trimmed_lengths(rows, cache) if table.facts.overshoot_seconds else rows.lengths()
+        lengths = _trimmed_lengths(rows, cache) if table.facts.conventions.overshoot_seconds else rows.lengths()
         columns[fairseq.SECONDS_COLUMN] = lambda row: f"{lengths[row] / TICKS_PER_SECOND:.9f}"
     if table.has("cmvn"):
         moved = _write_statistics(path.with_suffix(".cmvn.ark"), rows)
@@ -124,7 +125,7 @@ def _fairseq_columns(table: Table) -> dict[str, Column]:
 
 
 def _extra_columns(table: Table, asked_for: Sequence[str]) -> dict[str, Column]:
-    extras = {column.partition(":")[2]: column for column in table.columns if ":" in column}
+    extras = {type_of(column).field: column for column in table.columns_of(Owner.MANIFEST)}
     extras |= {name: column for name in asked_for if (column := table.column_for(name))}
     columns = {}
     for name, column in extras.items():

@@ -13,13 +13,11 @@ from speech_datamodule.table.blocks import converted, first_true, first_where
 from speech_datamodule.table.strings import earlier_uses, trimmed
 from speech_datamodule.util.errors import ManifestError
 
-RowErrorMaker = Callable[[int, str], ManifestError]
+RowErrorMaker = Callable[[int, str], Exception]
 
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 # `1.000` and `1,000` are not among these, as they are a thousand in some countries.
 _WHOLE_NUMBER = r"^(\d+([.,](0{0,2}|0{4,}))?|\d+([.,]\d+)?[eE]\+?\d+)$"
-# Switchboard's names for the two sides of a call.
-CHANNEL_LETTERS = {"A": 0, "B": 1}
 
 
 class NamedCells(Protocol):
@@ -69,19 +67,6 @@ def _whole_numbers(cells: pa.Array) -> pa.Array:
     values = text.cast(pa.float64())
     usable = pc.and_(pc.equal(pc.floor(values), values), pc.less(values, 1e12))
     return pc.if_else(usable, values, None).cast(pa.int64())
-
-
-def optional_counts(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
-    """Like `counts`, with -1 for an empty cell."""
-    is_empty = pc.equal(trimmed(column), "")
-    return pc.if_else(is_empty, -1, counts(pc.if_else(is_empty, "0", column), name, error))
-
-
-def channels(column: pa.ChunkedArray, name: str, error: RowErrorMaker) -> pa.ChunkedArray:
-    column = trimmed(column)
-    for letter, number in CHANNEL_LETTERS.items():
-        column = pc.if_else(pc.equal(column, letter), str(number), column)
-    return optional_counts(column, name, error)
 
 
 def numbers(column: pa.ChunkedArray, name: str, error: RowErrorMaker, *, least: float = 0) -> np.ndarray:

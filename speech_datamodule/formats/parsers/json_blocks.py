@@ -19,6 +19,10 @@ import pyarrow.json
 
 from speech_datamodule.formats.parsers.json_records import is_one_record_a_line, json_records, records_in
 from speech_datamodule.formats.parsers.records import Records, parts_of
+from speech_datamodule.formats.parsers.rules import (
+    Unusual,
+    require,
+)
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.strings import joined
 from speech_datamodule.util.limits import MAX_LINE_BYTES, MAX_TYPED_KEYS
@@ -28,15 +32,6 @@ from speech_datamodule.util.textfile import open_bytes
 _BLOCK_BYTES, _MOST_THREADS = 1 << 22, 8
 # Arrow makes a column for every key that it meets, and has no limit on depth.
 _PIECE_BYTES, _MOST_BRACKETS = 1 << 15, 900
-
-
-class Unusual(Exception):
-    """The block must be read record by record."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unusual
 
 
 class _Lines(NamedTuple):

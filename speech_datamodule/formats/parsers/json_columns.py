@@ -2,38 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.formats.parsers.json_blocks import Block, json_parts, require
-from speech_datamodule.formats.parsers.parts import (
-    COUNTS,
-    IS_MADE,
-    JSON,
-    LABELS,
-    PLACE,
-    TEXT,
-    TEXTS,
-    kind_of,
-    origin_key,
-)
-from speech_datamodule.formats.parsers.records import (
-    LARGEST_NUMBER,
-    ROUNDING_SECONDS,
-    Records,
-    is_entered,
-    renamed,
-    spellings,
+from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
+from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, origin_key
+from speech_datamodule.formats.parsers.records import Records, is_entered, renamed, spellings
+from speech_datamodule.formats.parsers.rules import (
+    RULES,
+    SECONDS,
+    Unusual,
+    require,
+    spans,
 )
 from speech_datamodule.table.blocks import Part
-from speech_datamodule.table.strings import is_visible_ascii, joined, unsigned
+from speech_datamodule.table.strings import joined, unsigned
 
 # A field's cells, and its path in the record.
 Field = tuple[pa.Array, tuple[str | int, ...]]
-
-# What Python's `strip` removes, which is not quite what Arrow calls white space. None is above U+3000.
-_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
 def renamed_parts(path: Path, names: Mapping[str, Sequence[str]]) -> Iterator[Part]:
@@ -72,7 +60,8 @@ def renamed_columns(block: Block, fields: Mapping[str, Field], names: Mapping[st
             part |= further_column(block, extra, given[plain], path)
     for name, theirs in names.items():
         if found := [field for field in theirs if field in given]:
-            cells = [checked(name, given[field]) for field in (found if given[found[0]].null_count else found[:1])]
+            rule = SECONDS if name == "end" else RULES[name]
+            cells = [rule.of_parsed(given[field]) for field in (found if given[found[0]].null_count else found[:1])]
             part[name] = cells[0] if len(cells) == 1 else pc.coalesce(*cells)
             unfilled = len(block)
             for count, field in enumerate(found[: len(cells)], start=1):
@@ -84,7 +73,9 @@ def renamed_columns(block: Block, fields: Mapping[str, Field], names: Mapping[st
                 require(len(cells) == 1)
                 part |= further_column(block, name, given[found[0]], paths[found[0]])
     if (ends := part.pop("end", None)) is not None and "start" in names:
-        part |= _spans(part, ends)
+        times: dict[str, Any] = {name: part[name].to_numpy(False) for name in ("start", "duration") if name in part}
+        for name, seconds in spans(times, ends.to_numpy(False), "end", lambda *_: Unusual()).items():
+            part[name] = pa.array(seconds, from_pandas=True)
     return part
 
 
@@ -96,18 +87,6 @@ def further_column(block: Block, name: str, cells: pa.Array, path: tuple[str | i
     return {JSON + name: block.as_json(cells, path)}
 
 
-def checked(name: str, cells: pa.Array) -> pa.Array:
-    """Returns the cells in the type that our column of that name has."""
-    if name in (*TEXTS, *LABELS):
-        require(cells.type in (pa.string(), pa.large_string(), pa.int64()))
-        cells = cells if cells.type == pa.large_string() else cells.cast(pa.large_string())
-        return cells if name in TEXTS or is_visible_ascii(cells) else pc.utf8_trim(cells, _SPACES)
-    require(cells.type in (pa.int64(), pa.float64()))
-    require(not pc.and_(pc.greater_equal(cells, 0), pc.less(cells, LARGEST_NUMBER)).false_count)
-    # Arrow refuses to make a whole number of a fraction.
-    return cells.cast(kind_of(name) if name in COUNTS else pa.float64())
-
-
 def finished(block: Block, part: Part) -> Part:
     """Adds each row's place and id to the part."""
     require("audio" in part and not part["audio"].null_count and pc.min(pc.binary_length(part["audio"])).as_py())
@@ -117,14 +96,6 @@ def finished(block: Block, part: Part) -> Part:
         made = _names_of_spans(unsigned(part["audio"]), part.get("start"))
         ids = made if ids is None else pc.if_else(is_made, made, ids)
     return part | {"id": ids, PLACE: block.places, IS_MADE: is_made}
-
-
-def _spans(part: Part, ends: pa.Array) -> Part:
-    starts, durations = (part.get(name, pa.nulls(len(ends), pa.float64())) for name in ("start", "duration"))
-    starts = pc.if_else(ends.is_valid(), starts.fill_null(0), starts)
-    spans = checked("duration", pc.subtract(ends, starts))
-    require(not pc.greater(pc.abs(pc.subtract(durations, spans)), ROUNDING_SECONDS).true_count)
-    return {"start": starts, "duration": pc.coalesce(durations, spans)}
 
 
 def _names_of_spans(audio: pa.Array, starts: pa.Array | None) -> pa.Array:

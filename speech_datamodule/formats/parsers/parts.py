@@ -6,7 +6,6 @@ A part has our columns under their own names, with nulls where a row lacks one. 
 """
 
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -17,15 +16,11 @@ import pyarrow.compute as pc
 from speech_datamodule.formats.parsers.cells import repeated_ids
 from speech_datamodule.formats.parsers.delimited import require_few_columns
 from speech_datamodule.table.blocks import Part, first_where, gathered, release, spilled
-from speech_datamodule.table.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
+from speech_datamodule.table.columns import STANDARD, Kind, extra_column, type_of
+from speech_datamodule.table.facts import INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
 from speech_datamodule.table.strings import earlier_uses, joined, unsigned
 from speech_datamodule.util.errors import ManifestError
 
-TEXTS = ("text", "source_text")
-LABELS = ("id", "audio", "speaker", "label", "source_language", "target_language")
-SECONDS = ("start", "duration")
-COUNTS = ("n_frames", "channel", "first_sample", "last_sample")
-OURS = frozenset((*TEXTS, *LABELS, *SECONDS, *COUNTS))
 # Every part also has each row's place, such as "line 3", and whether its id was made up.
 PLACE, IS_MADE = "place", "is made"
 TEXT, JSON = "text of ", "json of "
@@ -34,12 +29,6 @@ _ORIGIN = "origin of "
 
 def origin_key(name: str, field: str) -> str:
     return f"{_ORIGIN}{name} {field}"
-
-
-def kind_of(name: str) -> pa.DataType:
-    return (
-        pa.float64() if name in (*SECONDS, *INTERNAL_NUMBERS) else pa.int64() if name in COUNTS else pa.large_string()
-    )
 
 
 def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool = False) -> Reading:
@@ -87,7 +76,7 @@ def _each(parts: list[Part]) -> Iterator[Part]:
 
 
 def _cells(part: Part, name: str) -> pa.Array:
-    return part[name] if name in part else pa.nulls(len(part[PLACE]), kind_of(name))
+    return part[name] if name in part else pa.nulls(len(part[PLACE]), type_of(name).kind.arrow_type)
 
 
 def _has_gaps(parts: list[Part], name: str) -> bool:
@@ -133,37 +122,36 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
     keys = set[str]().union(*parts)
 
     def whole(key: str, fill_gaps: Callable[[Part], pa.Array]) -> pa.ChunkedArray:
-        return (
-            gathered(map(fill_gaps, _each(parts)))
-            if _has_gaps(parts, key)
-            else pa.chunked_array([p[key] for p in parts])
-        )
+        if _has_gaps(parts, key):
+            return gathered(map(fill_gaps, _each(parts)))
+        return pa.chunked_array([part[key] for part in parts])
 
     def ours(name: str) -> pa.ChunkedArray:
-        blank = {pa.float64(): math.nan, pa.int64(): -1}.get(kind_of(name), "")
-        return whole(name, lambda part: _cells(part, name).fill_null(blank))
+        return whole(name, lambda part: _cells(part, name).fill_null(type_of(name).kind.blank))
 
     def is_same(key: str, other: str) -> bool:
         return all(p.get(key) is p.get(other) or _cells(p, key).equals(_cells(p, other)) for p in _each(parts))
 
-    def further(name: str) -> str:
-        field, text = name.removeprefix("extra:").lower(), TEXT + name
-        if JSON + name not in keys:
-            for one in (*TEXTS, *LABELS):
+    def further(name: str, field: str) -> str:
+        text = TEXT + name
+        key = JSON + name
+        if key not in keys:
+            for one in STANDARD:
                 if origin_key(one, plain_name(field)) in keys and is_same(text, one):
                     return one
             if not _has_gaps(parts, text):
-                columns[f"extra:{field}"] = pa.chunked_array([part[text] for part in parts])
-                return f"extra:{field}"
-        key = JSON + name
-        columns[f"json:{field}"] = whole(key, lambda part: part[key] if key in part else _quoted(_cells(part, text)))
-        return f"json:{field}"
+                columns[extra_column(field)] = pa.chunked_array([part[text] for part in parts])
+                return extra_column(field)
+        column = extra_column(field, Kind.JSON)
+        columns[column] = whole(key, lambda part: part[key] if key in part else _quoted(_cells(part, text)))
+        return column
 
-    columns = {name: ours(name) for name in sorted(keys & OURS)}
+    columns = {name: ours(name) for name in sorted(keys & STANDARD.keys())}
     headers = {name: name for name in columns}
     columns |= {name: ours(name) for name in INTERNAL if name in keys}
     for name in sorted(_further_names(keys)):
-        headers[name.removeprefix("extra:").lower()] = further(name)
+        field = name.removeprefix(extra_column("")).lower()
+        headers[field] = further(name, field)
     return columns, headers
 
 

@@ -4,38 +4,28 @@ import contextlib
 import functools
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from speech_datamodule.formats.parsers.cells import CHANNEL_LETTERS
 from speech_datamodule.formats.parsers.delimited import require_few_columns
-from speech_datamodule.formats.parsers.parts import (
-    IS_MADE,
-    JSON,
-    LABELS,
-    OURS,
-    PLACE,
+from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, from_parts, origin_key
+from speech_datamodule.formats.parsers.rules import (
+    OTHER_DURATION,
+    ROUNDING_SECONDS,
+    RULES,
     SECONDS,
-    TEXT,
-    TEXTS,
-    from_parts,
-    kind_of,
-    origin_key,
 )
 from speech_datamodule.table.blocks import Part
+from speech_datamodule.table.columns import STANDARD, extra_column, type_of
 from speech_datamodule.table.facts import INTERNAL, PROBLEM, Reading, plain_name
 from speech_datamodule.util.urls import without_signature
 
 # Each record comes with its place, such as "line 3".
 Records = Iterable[tuple[str, Mapping[str, Any]]]
 
-# A duration and an end may differ by this much, since each was rounded.
-ROUNDING_SECONDS = 0.1
-LARGEST_NUMBER = 1e12
 # Under this key, a row lists pairs of one of our columns and the field that filled it.
 ORIGINS = "_origins"
 _PART_ROWS = 1 << 14
@@ -46,7 +36,7 @@ _MOST_ITEMS, _MOST_ITEMS_SHOWN = 100, 4
 @functools.lru_cache(maxsize=4096)
 def spellings(field: str) -> tuple[str, str]:
     """Returns the name that is matched against a reader's names, and the name under which the field is kept."""
-    return plain_name(field), f"extra:{field.strip().lower()}"
+    return plain_name(field), extra_column(field.strip().lower())
 
 
 def is_entered(field: str, names: Mapping[str, Sequence[str]]) -> bool:
@@ -118,15 +108,15 @@ def parts_of(path: Path | str, records: Records) -> Iterator[Part]:
         for origin in set[tuple[str, str]]().union(*(row.pop(ORIGINS, ()) for row in rows)):
             part[origin_key(*origin)] = pa.nulls(len(rows))
         names = set[str]().union(*rows)
-        require_few_columns(path, len(names - OURS))
+        require_few_columns(path, len(names - STANDARD.keys()))
         for name in names:
             part |= _column(name, [row.get(name) for row in rows])
         yield part
 
 
 def _column(name: str, values: list[Any]) -> Part:
-    if name in OURS or name in INTERNAL:
-        return {name: pa.array(values, kind_of(name))}
+    if name in STANDARD or name in INTERNAL:
+        return {name: pa.array(values, type_of(name).kind.arrow_type)}
     if all(type(value) is str or value is None for value in values):
         # Half a surrogate pair can only be kept as JSON.
         with contextlib.suppress(UnicodeError):
@@ -136,21 +126,23 @@ def _column(name: str, values: list[Any]) -> Part:
 
 
 def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
-    row, problem = {}, record.get(PROBLEM)
+    row: dict[str, Any] = {}
+    problem = record.get(PROBLEM)
     for name, value in record.items():
+        if value is None:
+            continue
+        rule = RULES.get(name)
         try:
-            if value is not None:
-                row[name] = _checked(name, value)
+            row[name] = value if rule is None else rule.of_value(name, value)
         except ValueError as error:
             problem = problem or f"{error}. Fix that row, or set data.manifest.columns"
     # A reader of whole clips names no start.
     if "end" in row and "start" in record:
         try:
-            span = _number(
-                "the time from its start to its end", _number("end", row["end"]) - row.setdefault("start", 0)
-            )
+            end = SECONDS.of_value("end", row["end"])
+            span = SECONDS.of_value("the time from its start to its end", end - row.setdefault("start", 0))
             if abs(row.setdefault("duration", span) - span) > ROUNDING_SECONDS:
-                problem = problem or "its duration is not the time from its start to its end. Fix or remove one of them"
+                problem = problem or OTHER_DURATION
         except ValueError as error:
             problem = problem or f"{error}. Write both as seconds from the start of the file"
     if not row.setdefault("audio", ""):
@@ -168,46 +160,3 @@ def problem_of(record: Mapping[str, Any]) -> str | None:
 def _name_of_span(row: Mapping[str, Any]) -> str:
     stem = Path(without_signature(row["audio"])).stem
     return f"{stem}@{row['start']:g}" if "start" in row else stem
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name not in OURS:
-        return value
-    if name in TEXTS:
-        return _text(name, value)
-    if name in LABELS:
-        return _text(name, value).strip()
-    if name == "channel" and isinstance(value, str):
-        value = CHANNEL_LETTERS.get(value, value)
-    number = _number(name, value)
-    if name in SECONDS:
-        return number
-    if not number.is_integer():
-        raise ValueError(f"{name} is {number:g}, which is not a whole number")
-    return int(number)
-
-
-def decimal_problem(name: str, value: float) -> str:
-    """pandas writes a column of whole numbers as 20.0 if it has a gap. We do not guess whether that is 20 or "20.0"."""
-    problem = f"{name} is the decimal number {value!r}, but must be text or a whole number"
-    return f'{problem}, such as "{value:.0f}" or {value:.0f}' if value.is_integer() else problem
-
-
-def _text(name: str, value: Any) -> str:
-    text = str(value)
-    if type(value) is float:
-        raise ValueError(decimal_problem(name, value))
-    has_lone_surrogate = not text.isprintable() and text != text.encode(errors="replace").decode()
-    if type(value) not in (str, int) or has_lone_surrogate:
-        raise ValueError(f"{name} is {text[:40]!r}, which is not text")
-    return text
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if isinstance(value, bool) or not 0 <= number < LARGEST_NUMBER:
-        raise ValueError(f"{name} is {str(value)[:40]!r}, which is not a number from 0 up")
-    return number

@@ -20,6 +20,7 @@ from speech_datamodule.formats.parsers.delimited import require_few_columns
 from speech_datamodule.formats.parsers.records import ORIGINS, Records, from_records, leaves, renamed
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, with_users
 from speech_datamodule.storage.locations import EMBEDDED
+from speech_datamodule.table.columns import extra_column
 from speech_datamodule.table.facts import IDENTITY, PROBLEM, Reading, plain_name
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.reporting import name_some, progress
@@ -118,10 +119,10 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
         # A row with no class has -1.
         record |= {name: class_names.get(record[name]) for name, class_names in classes.items() if name in record}
         row = renamed(record, names)
-        row |= {"audio": location, "extra:id": record.get("id"), PROBLEM: problem}
+        row |= {"audio": location, extra_column("id"): record.get("id"), PROBLEM: problem}
         # So that a task can ask for this column by the file's own name for it.
         if further or audio == "file_name":
-            row[f"extra:{audio.lower()}"] = location
+            row[extra_column(audio.lower())] = location
             row[ORIGINS].append(("audio", plain_name(audio)))
         if row["id"] is None:
             row["id"], row[IDENTITY] = f"{file.stem}-{number}", _identity(sound, row.get("start"))

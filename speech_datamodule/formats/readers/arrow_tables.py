@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import unknown_manifest
 from speech_datamodule.formats.parsers.cells import Cells
-from speech_datamodule.formats.parsers.parts import COUNTS
 from speech_datamodule.formats.parsers.records import is_entered
 from speech_datamodule.formats.readers.arrow_rows import (
     BATCH_ROWS,
@@ -24,7 +23,8 @@ from speech_datamodule.formats.readers.arrow_rows import (
 )
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.table.caching import cached_table, table_hash
-from speech_datamodule.table.facts import INTERNAL, INTERNAL_NUMBERS, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
+from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra, type_of
+from speech_datamodule.table.facts import INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
 from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache
@@ -32,7 +32,7 @@ from speech_datamodule.util.errors import ManifestError
 
 # `read_manifest` keeps the table's facts under this key of the schema's metadata.
 METADATA_KEY = b"speech_datamodule"
-_NAMES = {**USUAL_NAMES, **{name: [name] for name in (*COUNTS, "cmvn")}}
+_NAMES = {**USUAL_NAMES, **{name: [name] for name in (*STANDARD, "cmvn") if name not in USUAL_NAMES}}
 
 
 def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> Table:
@@ -68,13 +68,11 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     cells[audio] = pc.if_else(is_bad, "(none)", cells[audio])
     columns, facts = from_cells(Cells(origin, cells, place), names)
     for header, column in list(facts.headers.items()):
-        if ":" in column and not _is_text(arrays[header].type):
+        if is_extra(column) and not _is_text(arrays[header].type):
             del columns[column]
-            facts.headers[header] = f"json:{header}"
+            facts.headers[header] = extra_column(header, Kind.JSON)
             columns[facts.headers[header]] = _as_json(arrays[header])
-    columns |= {
-        name: column.fill_null(float("nan") if name in INTERNAL_NUMBERS else "") for name, column in internal.items()
-    }
+    columns |= {name: column.fill_null(type_of(name).kind.blank) for name, column in internal.items()}
     if pc.any(is_bad).as_py():
         columns["audio"] = pc.if_else(is_bad, "", columns["audio"])
         columns.setdefault(PROBLEM, _problems(is_bad, "it names no audio"))
@@ -82,22 +80,22 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     if text is not None and text.null_count:
         columns[TEXT_PROBLEM] = _problems(text.is_null(), "it has no text, though other rows do")
     if saved := (given.schema.metadata or {}).get(METADATA_KEY):
-        earlier = Facts(**json.loads(saved))
+        earlier = Facts.of_saved(json.loads(saved))
         headers = {header: column for header, column in earlier.headers.items() if column in columns} | facts.headers
         ids = earlier.ids if facts.ids == "given" else facts.ids
         facts = dataclasses.replace(earlier, headers=headers, repeated_ids=facts.repeated_ids, ids=ids, notes=[])
-        if facts.channel is not None and "channel" in columns:
+        if facts.conventions.channel is not None and "channel" in columns:
             _settle_channel(columns, facts)
     return columns, facts
 
 
 def _settle_channel(columns: dict[str, Any], facts: Facts) -> None:
     """`read_manifest` gives the format's channel to each of its rows, so any other row is from another table."""
-    if (np.asarray(columns["channel"]) == facts.channel).all():
+    if (np.asarray(columns["channel"]) == facts.conventions.channel).all():
         del columns["channel"]
         facts.headers = {header: column for header, column in facts.headers.items() if column != "channel"}
     else:
-        facts.channel = None
+        facts.conventions.channel = None
 
 
 def _problems(is_bad: pa.ChunkedArray, problem: str) -> pa.ChunkedArray:

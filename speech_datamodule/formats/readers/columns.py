@@ -11,29 +11,29 @@ import pyarrow.compute as pc
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import unknown_manifest
-from speech_datamodule.formats.parsers.cells import (
-    NamedCells,
-    channels,
-    counts,
-    filled,
-    numbers,
-    optional_counts,
-    repeated_ids,
-)
+from speech_datamodule.formats.parsers.cells import NamedCells, repeated_ids
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, header_names
 from speech_datamodule.formats.parsers.headless import first_row
 from speech_datamodule.formats.parsers.json_columns import renamed_parts
 from speech_datamodule.formats.parsers.json_records import is_json, json_records
-from speech_datamodule.formats.parsers.parts import COUNTS, LABELS, SECONDS, TEXTS, from_parts
-from speech_datamodule.formats.parsers.records import ROUNDING_SECONDS, leaves, renamed
-from speech_datamodule.table.blocks import BLOCK_ROWS, converted, first_true, first_where, gathered
+from speech_datamodule.formats.parsers.parts import from_parts
+from speech_datamodule.formats.parsers.records import leaves, renamed
+from speech_datamodule.formats.parsers.rules import (
+    RULES,
+    SECONDS,
+    Text,
+    spans,
+)
+from speech_datamodule.table.blocks import BLOCK_ROWS, converted, first_where, gathered
+from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra
 from speech_datamodule.table.facts import Facts, Reading, plain_name
-from speech_datamodule.table.strings import joined, trimmed, unsigned
+from speech_datamodule.table.strings import joined, unsigned
 
 Names = Mapping[str, Sequence[str]]
 
 USUAL_NAMES: Names = {
-    **{name: [name] for name in (*TEXTS, *LABELS, *SECONDS, "end")},
+    **{name: [name] for name, kind in STANDARD.items() if kind is not Kind.WHOLE_NUMBER},
+    "end": ["end"],
     "text": ["text", "tgt_text", "sentence", "transcription", "transcript", "normalized_text", "text_normalized"],
     "speaker": ["speaker", "speaker_id", "client_id"],
     "target_language": ["target_language", "language", "lang", "locale"],
@@ -58,32 +58,21 @@ def from_cells(file: NamedCells, names: Names) -> Reading:
     file.columns = without_spaces_after_separators(file)
     chosen = {name: next((field for field in fields if field in file.columns), None) for name, fields in names.items()}
     end = chosen.pop("end", None)
-    headers = {header: f"extra:{header}" for header in file.columns}
+    headers = {header: extra_column(header) for header in file.columns}
     headers |= {header: name for name, header in chosen.items() if header}
-    columns = {name: file.columns[header] for header, name in headers.items() if name.startswith("extra:")}
+    columns = {name: file.columns[header] for header, name in headers.items() if is_extra(name)}
     for name, header in chosen.items():
         if header:
-            columns[name] = _converted(name, header, file)
+            columns[name] = RULES.get(name, Text()).of_text(file, header)
     if end:
-        columns |= _spans(columns, end, file)
+        columns |= spans(columns, SECONDS.of_text(file, end), end, file.error)
     if "id" in columns:
+        columns["id"] = unsigned(columns["id"])
         return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
     count = len(columns["audio"])
     counted = (pa.array(np.arange(start, min(start + BLOCK_ROWS, count)) + 1) for start in range(0, count, BLOCK_ROWS))
     stem = Path(file.path.name.removesuffix(".gz")).stem
     return columns | {"id": gathered(joined(f"{stem}-", some) for some in counted)}, Facts(headers=headers, ids="made")
-
-
-def _spans(columns: dict[str, Any], end: str, file: NamedCells) -> dict[str, np.ndarray]:
-    """Returns each row's start and duration. A row with an end and no start begins at the start of its file."""
-    ends = _seconds(end, file)
-    starts, durations = (columns.get(name, np.full(len(ends), np.nan)) for name in SECONDS)
-    starts = np.where(np.isnan(ends), starts, np.nan_to_num(starts))
-    if (row := first_true(pa.array(ends < starts))) is not None:
-        raise file.error(row, f"{end} is before the start. Write both as seconds from the start of the file.")
-    if (row := first_true(pa.array(abs(ends - starts - durations) > ROUNDING_SECONDS))) is not None:
-        raise file.error(row, "its duration is not the time from its start to its end. Fix or remove one of them.")
-    return {"start": starts, "duration": np.where(np.isnan(durations), ends - starts, durations)}
 
 
 def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
@@ -94,27 +83,6 @@ def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
     if file.separator == "\t" or None not in unspaced:
         return file.columns
     return {header: converted(cells, lambda some: pc.utf8_ltrim(some, " ")) for header, cells in file.columns.items()}
-
-
-def _converted(name: str, header: str, file: NamedCells) -> Any:
-    cells = file.columns[header]
-    if name == "id":
-        return unsigned(filled(cells, header, file.error))
-    if name == "audio":
-        return filled(cells, header, file.error)
-    if name in COUNTS:
-        return {"n_frames": counts, "channel": channels}.get(name, optional_counts)(cells, header, file.error)
-    if name in SECONDS:
-        return _seconds(header, file)
-    return cells if name in TEXTS else trimmed(cells)
-
-
-def _seconds(header: str, file: NamedCells) -> np.ndarray:
-    cells = file.columns[header]
-    # Where the separator is a semicolon, the comma is the decimal mark.
-    if file.separator == ";":
-        cells = pc.replace_substring(cells, ",", ".")
-    return numbers(cells, header, file.error)
 
 
 def read_columns(path: Path, options: Manifest) -> Reading:

@@ -12,6 +12,7 @@ from speech_datamodule.formats.parsers.cells import numbers
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, find_header
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.table.blocks import first_true
+from speech_datamodule.table.columns import Kind, extra_column
 from speech_datamodule.table.facts import Reading
 
 REQUIRED = ("id", "audio", "n_frames")
@@ -78,8 +79,10 @@ def with_packs_columns(file: DelimitedFile, read: Reading) -> Reading:
     for header in file.columns:
         if header.startswith(JSON_PREFIX):
             _require_json(file, header)
-            columns[header] = columns.pop(facts.headers.pop(header))
-            facts.headers[header.removeprefix(JSON_PREFIX)] = header
+            field = header.removeprefix(JSON_PREFIX)
+            column = extra_column(field, Kind.JSON)
+            columns[column] = columns.pop(facts.headers.pop(header))
+            facts.headers[field] = column
     is_numbered = NUMBERED_LABEL_COLUMN in file.columns
     if is_numbered and (row := first_true(pc.match_substring_regex(columns["label"], r"\D"))) is not None:
         raise file.error(row, f"{NUMBERED_LABEL_COLUMN} is not a whole number. Pack the corpus again.")
@@ -89,7 +92,8 @@ def with_packs_columns(file: DelimitedFile, read: Reading) -> Reading:
         shifts = columns.pop(facts.headers.pop(FRAME_SECONDS_COLUMN))
         facts.frame_seconds, facts.counts_frames = float(numbers(shifts[:1], FRAME_SECONDS_COLUMN, file.error)[0]), True
     facts.audio_folders = [""]
-    facts.is_pack, facts.has_numbered_labels = True, is_numbered
+    facts.rows_are = "packed"
+    facts.has_numbered_labels = is_numbered
     return columns, facts
 
 

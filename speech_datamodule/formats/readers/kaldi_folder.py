@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from speech_datamodule.formats.parsers.cells import counts, numbers, require_unique_ids
 from speech_datamodule.formats.parsers.keyed_file import KeyedFile, looked_up
 from speech_datamodule.table.blocks import Column, converted, first_true, first_where
-from speech_datamodule.table.facts import Facts, Reading
+from speech_datamodule.table.facts import Conventions, Facts, Reading
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import filled_lines
 
@@ -90,8 +90,8 @@ class KaldiData:
             elif by_utterance is not None:
                 columns["cmvn"] = by_utterance.fill_null("")
         name = label_file.name if label_file else None
-        facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels, channel=0)
-        facts.overshoot_seconds = _OVERSHOOT_SECONDS if "start" in columns else 0
+        facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels)
+        facts.conventions = Conventions(channel=0, overshoot_seconds=_OVERSHOOT_SECONDS if "start" in columns else 0)
         facts.frame_seconds = None if is_audio else self._frame_shift()
         facts.unapplied_files = [name for name in _UNAPPLIED.get(self._name, ()) if self._first_of((name,))]
         return columns, facts

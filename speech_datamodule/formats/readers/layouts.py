@@ -205,7 +205,8 @@ def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
         columns["target_language"] = columns["source_language"]
     first_line = _bare(next(filled_lines(path))[1].split("\t")) if layout.skips else ""
     known = {"stem": path.name.partition(".")[0], "first_line": first_line}
-    facts.audio_folders, facts.channel = [folder.format(**known) for folder in layout.audio_folders], layout.channel
+    facts.audio_folders = [folder.format(**known) for folder in layout.audio_folders]
+    facts.conventions.channel = layout.channel
     return columns, facts
 
 

@@ -9,8 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.formats.parsers.json_blocks import Block, require
-from speech_datamodule.formats.parsers.json_columns import Field, checked, finished, renamed_columns
+from speech_datamodule.formats.parsers.json_blocks import Block
+from speech_datamodule.formats.parsers.json_columns import Field, finished, renamed_columns
+from speech_datamodule.formats.parsers.rules import (
+    RULES,
+    require,
+)
 from speech_datamodule.formats.readers.lhotse_cuts import TOLERANCE_SECONDS, on_sample
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.facts import FILE_SECONDS
@@ -38,7 +42,7 @@ def plain_cuts(block: Block, names: Mapping[str, Sequence[str]]) -> Part:
     if not _is_unused(recording, "duration"):
         require(_is_unused(source, "video"))
         part[FILE_SECONDS] = pa.array(_numbers(recording, "duration"))
-    return finished(block, part | {name: checked(name, cells) for name, cells in signal.items()})
+    return finished(block, part | {name: RULES[name].of_parsed(cells) for name, cells in signal.items()})
 
 
 def _annotations(cut: Fields, supervision: Fields) -> dict[str, Field]:

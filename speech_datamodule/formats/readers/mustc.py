@@ -14,7 +14,7 @@ from speech_datamodule.formats.parsers.label_files import row_lines
 from speech_datamodule.formats.parsers.records import from_records, renamed
 from speech_datamodule.formats.parsers.yaml_file import read_yaml
 from speech_datamodule.formats.readers.columns import with_users
-from speech_datamodule.table.facts import Reading, plain_name
+from speech_datamodule.table.facts import Conventions, Reading, plain_name
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.reporting import name_some
 
@@ -91,7 +91,8 @@ def read_mustc(path: Path, options: Manifest) -> Reading:
             yield f"segment {index + 1}", row
 
     columns, facts = from_records(path, rows())
-    facts.audio_folders, facts.truncates_times, facts.overshoot_seconds = ["../wav"], True, 0.5
+    facts.audio_folders = ["../wav"]
+    facts.conventions = Conventions(truncates_times=True, overshoot_seconds=0.5)
     return columns, facts
 
 

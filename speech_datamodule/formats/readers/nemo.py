@@ -11,15 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.config.source import Manifest
-from speech_datamodule.formats.parsers.json_blocks import Block, json_parts, require
+from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
 from speech_datamodule.formats.parsers.json_columns import finished, further_column, own_fields, renamed_columns
 from speech_datamodule.formats.parsers.json_records import is_one_record_a_line, json_records
 from speech_datamodule.formats.parsers.parts import from_parts
 from speech_datamodule.formats.parsers.records import Records, renamed
+from speech_datamodule.formats.parsers.rules import (
+    require,
+)
 from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.formats.readers.tar_shards import Opener, each_shard, members, open_locally
 from speech_datamodule.formats.splits import shard_files
 from speech_datamodule.table.blocks import Part
+from speech_datamodule.table.columns import extra_column
 from speech_datamodule.table.facts import Reading, plain_name
 from speech_datamodule.util.errors import ManifestError
 
@@ -113,7 +117,7 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
         require("duration" not in part or not pc.equal(part["duration"], 0).true_count)
         require(all(field == "label" for field in block.fields if plain_name(field) == "label"))
         if "label" in block.fields:
-            part |= further_column(block, "extra:label", block.fields["label"], ("label",))
+            part |= further_column(block, extra_column("label"), block.fields["label"], ("label",))
         part = finished(block, part)
         left_out.append(count - len(block))
         return part
@@ -125,7 +129,7 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
                 left_out.append(1)
                 continue
             # The field stays too, so that data.extras gives a label that is a number as a number.
-            row = renamed(record, names) | {"extra:label": record.get("label")}
+            row = renamed(record, names) | {extra_column("label"): record.get("label")}
             # NeMo reads to the end of the file then.
             if row["duration"] in (0, "0", "0.0") and row["duration"] is not False:
                 row["duration"] = None

@@ -49,4 +49,4 @@ def read_path_list(path: Path, options: Manifest) -> Reading:
     paths = pa.array(lines.values(), pa.large_string())
     ids = unsigned(paths)
     repeats = repeated_ids(ids, lambda row, problem: ManifestError(f"{path}, line {list(lines)[row]}: {problem}"))
-    return {"id": ids, "audio": paths}, Facts(repeated_ids=repeats, is_plain_audio=True)
+    return {"id": ids, "audio": paths}, Facts(repeated_ids=repeats, rows_are="files")

@@ -133,7 +133,8 @@ def read_audio_files(
             problems = [problem and f"{one}: {problem}" for (one, _), problem in zip(files, problems, strict=True)]
             cells["text"] = pa.array(texts, pa.large_string())
         columns, facts = from_cells(Cells(Path(origin), cells, lambda row: files[row][0]), with_users(_NAMES, options))
-        facts.notes, facts.is_plain_audio = [*facts.notes, *notes], True
+        facts.notes += notes
+        facts.rows_are = "files"
         return columns | ({TEXT_PROBLEM: problems} if any(problems) else {}), facts
 
     # Lengths are cached under the table's name, so it must change when any file does.

@@ -42,7 +42,7 @@ def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Man
 
     def read() -> Reading:
         columns, facts = from_records(place, rows())
-        facts.is_text_only = True
+        facts.rows_are = "text"
         return columns, facts
 
     key = ["sentences", name, column, options.quoting, options.mapping, options.ignore]

@@ -65,7 +65,7 @@ def read_speechbrain(path: Path, options: Manifest) -> Reading:
     if f"{names['audio'][0]}_format" in fields and pc.all(pc.equal(columns.get("duration", 0), 1)).as_py():
         del columns["duration"]
         facts.headers = {header: column for header, column in facts.headers.items() if column != "duration"}
-    facts.overshoot_seconds = _OVERSHOOT_SECONDS if "last_sample" in columns else 0
+    facts.conventions.overshoot_seconds = _OVERSHOOT_SECONDS if "last_sample" in columns else 0
     return columns, facts
 
 

@@ -14,6 +14,7 @@ from speech_datamodule.formats.parsers.records import ORIGINS, from_records, ren
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, with_users
 from speech_datamodule.formats.splits import shard_files
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.table.columns import extra_column
 from speech_datamodule.table.facts import Reading, plain_name
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.limits import MAX_LINE_BYTES
@@ -104,7 +105,7 @@ def read_webdataset(
             for sample in samples:
                 row = renamed(_record(sample), names)
                 sounds = _named_sounds(sample)
-                row = {f"extra:{name}": place for name, place in sounds.items()} | row
+                row = {extra_column(name): place for name, place in sounds.items()} | row
                 row["audio"] = _audio(shard, sample, wanted)
                 row[ORIGINS] += [("audio", plain_name(name)) for name in sounds if sounds[name] == row["audio"]]
                 if row.get("id") is None:
