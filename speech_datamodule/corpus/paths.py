@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 from speech_datamodule.config.options import PathLike, absolute, checked
-from speech_datamodule.formats.reading import SUFFIXES
 from speech_datamodule.formats.remote import RemoteManifests
 from speech_datamodule.formats.splits import find_manifest
 from speech_datamodule.storage.remote import Remote, RemoteFiles
@@ -80,7 +79,7 @@ class Paths:
 
     def manifest(self, split: str) -> Path:
         """Returns the file or folder that a local split's name refers to."""
-        return find_manifest(split, self.root, SUFFIXES)
+        return find_manifest(split, self.root)
 
     def under_root(self, name: PathLike) -> str:
         return self._join(self.root_url or self.root, os.fspath(name))

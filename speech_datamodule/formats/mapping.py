@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from speech_datamodule.config.options import suggestion
 from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.catalogue import FORMATS
 from speech_datamodule.formats.guessing import ignoring, override
-from speech_datamodule.formats.readers.columns import USUAL_NAMES
 from speech_datamodule.storage.locations import is_named_as_sound, parse_location
 from speech_datamodule.table.blocks import blocks, first_where
 from speech_datamodule.table.columns import Owner, holds_json, is_extra
@@ -17,17 +17,6 @@ from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.reporting import name_some
-
-# The names that could each be the text, for the formats that do not say which one is.
-_RIVAL_TEXTS = {
-    **dict.fromkeys(("columns", "audiofolder", "webdataset", "list"), USUAL_NAMES["text"]),
-    "ljspeech": [*USUAL_NAMES["text"], "normalized_transcription"],
-    "speechbrain": ["wrd", "words", "transcript", "text", "normalized_text"],
-    # NeMo's recognisers read text, and Canary reads answer.
-    "nemo": ["answer"],
-}
-# NeMo's synthesis models prefer these to text.
-_NORMALIZED = ["normalized_text", "text_normalized"]
 
 
 def unused_columns(table: Table, options: Manifest) -> dict[str, str]:
@@ -51,9 +40,9 @@ def require_one_text(table: Table, options: Manifest, *, is_for_synthesis: bool)
     is_chosen = "text" in (*options.mapping, *options.positions) or used == "txt" or table.facts.rows_are == "packed"
     if is_chosen or not table.has("text"):
         return
-    names = list(_RIVAL_TEXTS.get(table.facts.format, ()))
-    if table.facts.format == "nemo" and is_for_synthesis:
-        names += _NORMALIZED
+    names = list(FORMATS[table.facts.format].rival_texts)
+    if is_for_synthesis:
+        names += FORMATS[table.facts.format].rival_texts_to_speak
     for field, column in unused_columns(table, options).items():
         if field in names and (row := _first_other_text(table, column)) is not None:
             raise ManifestError(

@@ -11,18 +11,20 @@ import pyarrow as pa
 import xxhash
 
 from speech_datamodule.config.source import Manifest
-from speech_datamodule.formats.readers.kaldi_folder import FILES_BESIDE_SCP, is_scp, scp_names
-from speech_datamodule.formats.readers.lhotse import name_of_other_half
+from speech_datamodule.formats.catalogue import FORMATS, must_be_local
+from speech_datamodule.formats.places import Found, Place
+from speech_datamodule.formats.readers.kaldi_folder import scp_names
 from speech_datamodule.formats.readers.nemo import nemo_manifests, nemo_shards, read_nemo, tar_folder
-from speech_datamodule.formats.readers.remote_audio import read_remote_audio
-from speech_datamodule.formats.readers.side_files import LABEL_SUFFIXES
+from speech_datamodule.formats.readers.plain_audio import read_audio_tree
 from speech_datamodule.formats.readers.tar_shards import Opener, read_webdataset
 from speech_datamodule.formats.reading import read_speech_manifest
-from speech_datamodule.formats.recognising import recognise
+from speech_datamodule.formats.recognising import recognise, recognise_folder
 from speech_datamodule.formats.remote_copies import Copies
-from speech_datamodule.formats.remote_splits import Found, find_split, must_be_local
+from speech_datamodule.formats.remote_places import RemotePlace
+from speech_datamodule.formats.splits import find_split
 from speech_datamodule.storage.known_files import Sighting, Sightings, packed
 from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.tar_headers import NotingHeaders
 from speech_datamodule.table.caching import cached_table, table_hash
@@ -31,13 +33,10 @@ from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, despite_deletion, file_version, needing
 from speech_datamodule.util.errors import DeniedError, ManifestError
 from speech_datamodule.util.reporting import log
-from speech_datamodule.util.textfile import filled_lines
 from speech_datamodule.util.urls import is_url, name_in
 
 # Takes a manifest and its folder, and returns the folder of its NeMo tars if that is another.
 FindTars = Callable[[Path, str], str | None]
-# The readers of these formats search the corpus's folders.
-_LOCAL_FORMATS = {"mustc": "a MuST-C manifest", "mls": "an MLS manifest"}
 
 
 class RemoteManifests:
@@ -55,9 +54,16 @@ class RemoteManifests:
     def exists(self, url: str) -> bool:
         """Whether the URL is that of a file, a split, or a folder that can be listed."""
         with contextlib.suppress(ManifestError, DeniedError):
-            found = find_split(self._listings, url, scp_names("auto", True), "audio")
-            return found.kind == "audio tree" or self._listings.is_file((found.files or [url])[0])
+            found = self._find(url, scp_names("auto", True))
+            return not found.files or self._listings.is_file(found.files[0])
         return False
+
+    def _find(self, url: str, scps: Sequence[str]) -> Found:
+        """A folder, or a pattern of audio, is found with no files."""
+        place = RemotePlace(self._listings, url)
+        if found := find_split(place, scps):
+            return found
+        raise place.not_found()
 
     def table(
         self,
@@ -69,47 +75,52 @@ class RemoteManifests:
         find_tars: FindTars,
     ) -> Table | None:
         """Returns None for a single audio file. `label_file` is given the manifest's folder."""
-        found = find_split(self._listings, url, scp_names(options.kaldi_source, wants_audio), options.format)
-        if found.kind == "audio tree":
-            return read_remote_audio(self._cache, name, found.url, options, self._listings)
-        if found.kind == "audio file":
+        place, files = self._find(url, scp_names(options.kaldi_source, wants_audio))
+        url = place.where
+        subfolders: list[str] = []
+        if not files and not place.is_pattern():
+            url, files = _in_folder(place, options)
+            # LJSpeech's reader looks for these beside its table.
+            subfolders = list(filter(place.has_folder, ("wav", "wavs")))
+        if not files:
+            return read_audio_tree(self._cache, name, url, place, options)
+        if is_named_as_sound(url):
             return None
-        if found.kind == "tars":
-            shards, key = list(found.files), [options.mapping, options.ignore]
-            return self._indexed(name, found.url, shards, functools.partial(read_webdataset, shards, options), key)
-        return despite_deletion(lambda: self._copied(name, found, options, wants_audio, label_file, find_tars))
+        if files[0].endswith(".tar"):
+            read = functools.partial(read_webdataset, list(files), options)
+            return self._indexed(name, url, list(files), read, [options.mapping, options.ignore])
+
+        def read_copy(path: Path, kind: str | None) -> Table:
+            folder = posixpath.dirname(url)
+            tars = find_tars(path, folder)
+            if kind == "nemo" and is_url(tars or folder):
+                return self.nemo_table(name, url, path, options, tars or folder)
+            return read_speech_manifest(self._cache, name, path, options, wants_audio, label_file(folder), tars)
+
+        return despite_deletion(lambda: self._copied(url, files, subfolders, options, read_copy))
 
     def _copied(
         self,
-        name: str,
-        found: Found,
+        url: str,
+        files: Sequence[str],
+        subfolders: Sequence[str],
         options: Manifest,
-        wants_audio: bool,
-        label_file: Callable[[str], Path | None],
-        find_tars: FindTars,
+        read: Callable[[Path, str | None], Table],
     ) -> Table:
-        url, (folder, last) = found.url, posixpath.split(found.url)
-        beside = [posixpath.join(folder, other) for other in _companions(last) if other != last]
-        local = self._copies.mirror([*found.files, *beside], found.subfolders)
+        """`read` is given the local copy, and its format unless that is a function of the user's."""
+        folder, last = posixpath.split(url)
+        local = self._copies.mirror(files, subfolders)
         try:
+            with needing(*local.iterdir()):
+                kind = _readable_format(url, local / name_in(url), options)
+            if kind and (beside := [other for other in FORMATS[kind].beside(last) if other != last]):
+                local = self._copies.mirror([*files, *(posixpath.join(folder, other) for other in beside)], subfolders)
             # A reader would take a side file that was deleted with the cache for one that does not exist.
             with needing(*local.iterdir()):
-                path = local / name_in(url)
-                kind = recognise(path, options) if options.format == "auto" else options.format
-                _require_readable(url, path, kind)
-                tars = find_tars(path, folder)
-                if kind == "nemo" and is_url(tars or folder):
-                    table = self.nemo_table(name, url, path, options, tars or folder)
-                else:
-                    if kind == "wav2vec":
-                        labels = [posixpath.splitext(url)[0] + suffix for suffix in LABEL_SUFFIXES]
-                        path = (local := self._copies.mirror([url, *labels])) / name_in(url)
-                    table = read_speech_manifest(
-                        self._cache, name, path, options, wants_audio, label_file(folder), tars
-                    )
+                table = read(local / name_in(url), kind)
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error
-        table = Table(name, url, table.cached)
+        table = Table(table.name, url, table.cached)
         table.facts.repeated_ids = table.facts.repeated_ids and table.facts.repeated_ids.replace(str(local), folder)
         return table
 
@@ -176,13 +187,27 @@ class RemoteManifests:
         return table
 
 
-def _companions(name: str) -> Sequence[str]:
-    """Returns the files that a reader may look for beside this one."""
-    return FILES_BESIDE_SCP if is_scp(name) else [name_of_other_half(name)]
+def _in_folder(folder: Place, options: Manifest) -> tuple[str, list[str]]:
+    """Returns the URL that a folder's table goes by, and the files to read. Plain audio has none."""
+    if options.format == "audio":
+        return f"{folder.where}/", []
+    if callable(options.format):
+        raise ManifestError(f"{folder.where} {must_be_local('a folder for a reader of your own')}")
+    kind, names = recognise_folder(folder, options)
+    if refusal := FORMATS[kind].folder_refusal:
+        raise ManifestError(f"{folder.where} {refusal}")
+    if not names and options.format != "auto":
+        raise ManifestError(f"{folder.where} holds no {options.format} files. Check the URL, and data.manifest.format.")
+    files = list(map(folder.below, names))
+    if FORMATS[kind].is_one_file:
+        return files[0], files
+    return f"{folder.where}/", files
 
 
-def _require_readable(url: str, path: Path, kind: Any) -> None:
-    if isinstance(kind, str) and kind in _LOCAL_FORMATS:
-        raise must_be_local(url, _LOCAL_FORMATS[kind])
-    if kind == "list" and next(filled_lines(path), (0, ""))[1].endswith(".tar"):
-        raise ManifestError(f"{url} is a list of shards, which must be local. Name the shards, as in shards/*.tar.")
+def _readable_format(url: str, copy: Path, options: Manifest) -> str | None:
+    if callable(options.format):
+        return None
+    kind = recognise(copy, options) if options.format == "auto" else options.format
+    if refusal := FORMATS[kind].file_refusal(copy):
+        raise ManifestError(f"{url} {refusal}")
+    return kind

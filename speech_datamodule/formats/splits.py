@@ -1,4 +1,4 @@
-"""Finds the manifests that a split's name refers to."""
+"""Finds the manifests that a split's name refers to, on the local disk or by URL."""
 
 import bisect
 import fnmatch
@@ -11,20 +11,23 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from speech_datamodule.config.options import PathLike, checked, suggestion
+from speech_datamodule.formats.places import Found, LocalPlace, Place
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.limits import MAX_BRACE_NAMES
 from speech_datamodule.util.reporting import name_some
 
+# A split's name may leave out one of these.
+SUFFIXES = (".tsv", ".csv", ".json", ".jsonl", ".jsonl.gz", ".parquet", ".tsv.gz", ".csv.gz", ".json.gz")
 # A folder that has one of these files stands for that file.
-MANIFESTS_INSIDE = ("metadata.jsonl", "tarred_audio_manifest.json")
+_MANIFESTS_INSIDE = ("metadata.jsonl", "tarred_audio_manifest.json")
 # So does a folder with one of these, unless it also holds shards.
 TABLES_INSIDE = ("metadata.csv", "metadata.txt", "data.list", "raw.list")
 _MOST_ENTRIES_SEARCHED = 5000
 _BRACES = re.compile(r"\{(?:(\d{1,6})\.\.(\d{1,6})|([^{}]*,[^{}]*))\}")
 _HUB_SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})\b.*")
-SHARD_SUFFIXES = (".parquet", ".tar")
+_SHARD_SUFFIXES = (".parquet", ".tar")
 # A pattern that ends in one of these matches manifests. Any other matches audio.
-PATTERN_SUFFIXES = (*SHARD_SUFFIXES, ".json", ".jsonl")
+_PATTERN_SUFFIXES = (*_SHARD_SUFFIXES, ".json", ".jsonl")
 _ROLE_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "val"),
@@ -45,49 +48,58 @@ def split_names(role: str, given: object, root: Path) -> list[str]:
     return [name.strip() for name in re.split(r",(?![^{}]*\})", str(names)) if name.strip()]
 
 
-def find_manifest(name: str, root: Path, suffixes: Sequence[str]) -> Path:
-    """`dev` is `dev.tsv` where there is one, since a folder of that name often holds its audio."""
+def find_split(place: Place, inside: Sequence[str] = ()) -> Found | None:
+    """Finds what a local or remote name refers to. `inside` are further files that a folder may stand for.
+
+    `dev` is `dev.tsv` where there is one, since a folder of that name often holds its audio.
+    """
+    with_suffix = [place.where + suffix for suffix in SUFFIXES]
+    in_folder = [os.path.join(place.where, name) for name in (*_MANIFESTS_INSIDE, *inside)]
+    if found := place.first_present([*with_suffix, *in_folder, place.where]):
+        return found
+    folder = place.at(os.path.dirname(place.where))
+    if place.name.endswith(_PATTERN_SUFFIXES):
+        shards = _matching(folder, place.name)
+        return Found(place, list(map(folder.below, shards))) if shards else None
+    if place.is_pattern():
+        return Found(place)
+    if not place.name:
+        return None
+    return _hub_shards(folder, place.name) or _hub_shards(folder.at(folder.below("data")), place.name)
+
+
+def _hub_shards(folder: Place, split: str) -> Found | None:
+    for suffix in _SHARD_SUFFIXES:
+        pattern = f"{glob.escape(split)}-[0-9][0-9][0-9][0-9][0-9]-of-*{suffix}"
+        if shards := _matching(folder, pattern):
+            _require_every_shard(folder.where, shards)
+            # By URL only these shards are read, so a pattern that is easier on the eye can name them.
+            if folder.path is None:
+                pattern = f"{glob.escape(split)}-*{suffix}"
+            return Found(folder.at(folder.below(pattern)), list(map(folder.below, shards)))
+    return None
+
+
+def find_manifest(name: str, root: Path) -> Path:
     path = root / os.path.expanduser(name)
-    files = [Path(f"{path}{suffix}") for suffix in suffixes]
-    for candidate in (*files, *(path / inside for inside in MANIFESTS_INSIDE), path):
-        if candidate.exists():
-            return candidate
-    if path.name.endswith(PATTERN_SUFFIXES):
-        if _matches(path):
-            return path
-    elif glob.has_magic(name) and next(glob.iglob(os.path.expanduser(name), root_dir=root, recursive=True), None):
-        return path
-    for folder in (path.parent, path.parent / "data"):
-        for suffix in SHARD_SUFFIXES:
-            pattern = folder / hub_pattern(path.name, suffix)
-            if shards := _matches(pattern):
-                require_every_shard(folder, [shard.name for shard in shards])
-                return pattern
+    if found := find_split(LocalPlace(path)):
+        return Path(found.place.where)
     if glob.has_magic(name):
         raise ManifestError(f"No file matches {name!r} in {root}. Check data.root. To search subfolders, use **/.")
-    raise _not_found(name, root, path, suffixes)
+    raise _not_found(name, root, path)
 
 
-def _not_found(name: str, root: Path, path: Path, suffixes: Sequence[str]) -> ManifestError:
+def _not_found(name: str, root: Path, path: Path) -> ManifestError:
     missing = f"There is no manifest {name!r} in {root}, and no other file or folder of that name."
     if not path.parent.is_dir():
         return ManifestError(f"{missing} The folder {path.parent} does not exist. Check data.root and the path.")
     # The folder may hold millions of clips.
     entries = sorted(itertools.islice(path.parent.glob("[!.]*"), _MOST_ENTRIES_SEARCHED))
-    names = [entry.name.removesuffix(suffix) for entry in entries for suffix in suffixes if entry.name.endswith(suffix)]
+    names = [entry.name.removesuffix(suffix) for entry in entries for suffix in SUFFIXES if entry.name.endswith(suffix)]
     hint = suggestion(path.name, names + [entry.name for entry in entries])
-    if present := [entry.name for entry in entries if entry.name.endswith(tuple(suffixes)) or entry.is_dir()]:
+    if present := [entry.name for entry in entries if entry.name.endswith(SUFFIXES) or entry.is_dir()]:
         hint += f"{path.parent} has {name_some(present, most=12)}. "
     return ManifestError(f"{missing} {hint}Check data.root and the split's name.")
-
-
-def hub_pattern(split: str, suffix: str) -> str:
-    return f"{glob.escape(split)}-[0-9][0-9][0-9][0-9][0-9]-of-*{suffix}"
-
-
-def fixed_part(pattern: Path) -> Path:
-    """Returns the folder that a pattern starts from."""
-    return next(folder for folder in pattern.parents if folder.is_dir())
 
 
 def expand_braces(name: str) -> list[str]:
@@ -115,23 +127,26 @@ def expand_braces(name: str) -> list[str]:
 
 def shard_files(path: Path, suffix: str) -> list[Path]:
     """Returns the file itself, the matches of a pattern, or the shards in a folder of one split."""
-    if not path.is_dir():
-        return [path] if path.exists() else _matches(path)
-    shards = _matches(path / f"*{suffix}")
-    require_one_split(path, [shard.name for shard in shards], suffix)
-    return shards
+    if path.is_dir():
+        return [path / name for name in shards_in(LocalPlace(path), suffix)]
+    if path.exists():
+        return [path]
+    return [path.parent / name for name in _matching(LocalPlace(path.parent), path.name)]
 
 
-def require_one_split(folder: Path | str, names: Sequence[str], suffix: str) -> None:
+def shards_in(folder: Place, suffix: str) -> list[str]:
     """Raises unless the folder's shards are exactly those of one split."""
+    names = _matching(folder, f"*{suffix}")
     hub_splits = {shard["split"] for name in names if (shard := _HUB_SHARD.fullmatch(name))}
     splits = sorted(hub_splits) if len(hub_splits) > 1 else mixed_splits(names)
     if splits:
+        example = re.sub(r"[0-9]{3,}.*", f"*{suffix}", splits[0])
         raise ManifestError(
-            f"{folder} holds several splits: {name_some(splits)}. "
-            f"Name the shards of one, as in {Path(folder).name}/{re.sub(r'[0-9]{3,}.*', '*' + suffix, splits[0])}."
+            f"{folder.where} holds several splits: {name_some(splits)}. "
+            f"Name the shards of one, as in {Path(folder.where).name}/{example}."
         )
-    require_every_shard(folder, names)
+    _require_every_shard(folder.where, names)
+    return names
 
 
 def mixed_splits(names: Iterable[str]) -> list[str]:
@@ -155,16 +170,9 @@ def _roles_in(name: str) -> frozenset[str]:
     return frozenset(_ROLE_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _ROLE_WORDS)
 
 
-def _matches(pattern: Path) -> list[Path]:
-    """Only the last part of the path is a pattern."""
-    # One listing, since the braces may stand for many names.
-    names = glob.glob(".*" if pattern.name.startswith(".") else "*", root_dir=pattern.parent)
-    return [pattern.parent / file for file in matching_names(str(pattern), pattern.name, names)]
-
-
-def matching_names(place: str, pattern: str, names: Sequence[str]) -> list[str]:
-    """If any name that the braces expand to matches, they all must. `place` is what an error calls the pattern."""
-    present = sorted(names)
+def _matching(folder: Place, pattern: str) -> list[str]:
+    """If any name that the braces expand to matches, they all must."""
+    present = [name for name in folder.names if name.startswith(".") == pattern.startswith(".")]
     found = {}
     for name in expand_braces(pattern):
         # Compiling a pattern is slow, so the names are first narrowed to those that start as it does.
@@ -173,11 +181,12 @@ def matching_names(place: str, pattern: str, names: Sequence[str]) -> list[str]:
         found[name] = [file for file in near if file == name == start or fnmatch.fnmatchcase(file, name)]
     missing = [name for name, files in found.items() if not files]
     if missing and len(missing) < len(found):
+        place = os.path.join(folder.where, pattern)
         raise ManifestError(f"{place} lacks {name_some(missing)}. Copy them there, or narrow the pattern.")
     return [file for files in found.values() for file in files]
 
 
-def require_every_shard(folder: Path | str, names: Sequence[str]) -> None:
+def _require_every_shard(folder: str, names: Sequence[str]) -> None:
     """A download that stopped half way, or an older one left beside it, would otherwise be taken for the split."""
     shards = [shard for name in names if (shard := _HUB_SHARD.fullmatch(name))]
     for shard in shards:

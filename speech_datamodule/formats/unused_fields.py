@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.catalogue import FORMATS
 from speech_datamodule.formats.guessing import SPAN_NAMES, has_other_unit, ignoring, override
 from speech_datamodule.formats.mapping import origins, unused_columns
-from speech_datamodule.formats.parsers.cells import NUMBER
-from speech_datamodule.formats.parsers.records import leaves, problem_of
-from speech_datamodule.formats.parsers.rules import (
+from speech_datamodule.formats.parsers.cells import (
     CHANNEL_LETTERS,
+    NUMBER,
     ROUNDING_SECONDS,
 )
+from speech_datamodule.formats.parsers.records import leaves, problem_of
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.table.blocks import Column, blocks, first_where
@@ -44,8 +45,6 @@ _UNSUPPORTED = {
     "text_filepath": "no text from those files",
     "token_labels": "the tokenizer's own tokens",
 }
-# Their readers apply every field that the format defines.
-_CLOSED_FORMATS = ("lhotse", "paddlespeech")
 _MOST_FIELDS_PAIRED = 20
 
 
@@ -77,7 +76,7 @@ def _first_match(cells: Column, pattern: str) -> int | None:
 
 
 def require_fields_used(table: Table, options: Manifest, locator: Locator) -> None:
-    if table.facts.rows_are in ("packed", "text") or table.facts.format in _CLOSED_FORMATS:
+    if table.facts.rows_are in ("packed", "text") or FORMATS[table.facts.format].is_closed:
         return
     unused = unused_columns(table, options)
     _refuse_unsupported(table, options, unused)

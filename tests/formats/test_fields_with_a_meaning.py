@@ -181,6 +181,19 @@ def test_kaldi_takes_one_channel_and_trims_a_small_overshoot(root, call, segment
     assert heard(root, kaldi(root, segment)) == call[first:last, channel].tolist()
 
 
+def test_a_table_that_an_earlier_release_exported_keeps_its_channel_and_overshoot(root, call):
+    # As 36481c7 wrote it for a Kaldi folder with segments.
+    saved = (
+        '{"headers": {}, "digests": {}, "repeated_ids": null, "notes": [], "ids": "given", "audio_folders": [], '
+        '"first_command": null, "is_pack": false, "is_plain_audio": false, "is_text_only": false, "channel": 0, '
+        '"overshoot_seconds": 0.5, "truncates_times": false, "counts_frames": true, "frame_seconds": null, '
+        '"are_labels_speakers": false, "label_file": null, "has_numbered_labels": false, "synthesis_stage": null, '
+        '"largest_token": 0}'
+    )
+    cells = {"id": ["u"], "audio": [str(root / "call.wav")], "text": ["a"], "start": [1.5], "duration": [0.9]}
+    assert heard(root, pa.table(cells, metadata={"speech_datamodule": saved})) == call[24000:, 0].tolist()
+
+
 @pytest.mark.parametrize("segment", ["1.5 2.51", "0 3", "2.1 2.4"])
 def test_kaldi_refuses_a_segment_that_lies_further_outside_its_file(root, call, segment):
     with pytest.raises(DataError, match=r"id 'u': call\.wav"):

@@ -3,16 +3,16 @@ import functools
 import gzip
 import json
 import shutil
+import typing
 
 import numpy as np
 import pytest
 import soundfile
 
-from speech_datamodule import DataError
-from speech_datamodule.config.source import Manifest
-from speech_datamodule.formats.reading import read_speech_manifest
+from speech_datamodule import DataError, read_manifest
+from speech_datamodule.config.source import Format
+from speech_datamodule.formats.catalogue import FORMATS
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.util.cache import Cache
 from tests.support.corpora import module, noise, only_batch
 from tests.support.resuming import assert_resumes_from_every_step
 
@@ -239,8 +239,7 @@ def test_json_fields_that_became_ours_can_be_asked_for_and_are_stored_once(read,
         manifest={"ignore": ["transcription"]},
     )
     assert read.batch.extras == {"sentence": ["A."], "transcription": ["y"]}
-    table = read_speech_manifest(Cache(tmp_path / "cache"), "n", tmp_path / "n.jsonl", Manifest(), True, None)
-    assert sorted(table.columns) == ["audio", "extra:transcription", "id", "text"]
+    assert read_manifest(tmp_path / "n.jsonl").column_names == ["id", "audio", "text", "transcription", "_identity"]
 
 
 def test_a_lhotse_cut_of_all_channels_is_their_mean_in_any_order(read):
@@ -259,6 +258,10 @@ def test_lhotses_custom_fields_are_columns(read):
     )
     assert rows == [("c", "y", STEREO[16_000:32_000, 1].tolist())]
     assert read.batch.extras == {"Origin": ["o"], "n": [[0, 1]], "last_sample": [5], "label": [1.5], "text": ["x x"]}
+
+
+def test_every_format_can_be_named():
+    assert {"auto", *FORMATS} == set(typing.get_args(Format))
 
 
 def test_a_users_own_reader(read):

@@ -11,7 +11,7 @@ import soundfile
 
 from speech_datamodule import DataError
 from speech_datamodule.config.source import Manifest
-from speech_datamodule.formats.reading import SUFFIXES, read_speech_manifest
+from speech_datamodule.formats.reading import read_speech_manifest
 from speech_datamodule.formats.splits import find_manifest, split_names
 from speech_datamodule.util.cache import Cache
 from tests.formats.test_formats import rows_of
@@ -30,7 +30,7 @@ def wav(seed):
 @pytest.fixture
 def cells(tmp_path):
     def cells(name, *fields, **options):
-        path = find_manifest(name, tmp_path, SUFFIXES)
+        path = find_manifest(name, tmp_path)
         table = read_speech_manifest(Cache(tmp_path / "cache"), name, path, Manifest(**options), True, None)
         return [[table.value(table.column_for(field) or "", row) for row in range(len(table))] for field in fields]
 

@@ -17,12 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from speech_datamodule.formats.parsers.json_records import is_one_record_a_line, json_records, records_in
-from speech_datamodule.formats.parsers.records import Records, parts_of
-from speech_datamodule.formats.parsers.rules import (
+from speech_datamodule.formats.parsers.cells import (
     Unusual,
     require,
 )
+from speech_datamodule.formats.parsers.json_records import is_one_record_a_line, json_records, records_in
+from speech_datamodule.formats.parsers.records import Records, parts_of
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.strings import joined
 from speech_datamodule.util.limits import MAX_LINE_BYTES, MAX_TYPED_KEYS

@@ -7,16 +7,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
-from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, origin_key
-from speech_datamodule.formats.parsers.records import Records, is_entered, renamed, spellings
-from speech_datamodule.formats.parsers.rules import (
+from speech_datamodule.formats.parsers.cells import (
     RULES,
     SECONDS,
     Unusual,
     require,
     spans,
 )
+from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
+from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, origin_key
+from speech_datamodule.formats.parsers.records import Records, is_entered, renamed, spellings
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.strings import joined, unsigned
 

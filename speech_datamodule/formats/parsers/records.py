@@ -10,14 +10,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from speech_datamodule.formats.parsers.delimited import require_few_columns
-from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, from_parts, origin_key
-from speech_datamodule.formats.parsers.rules import (
+from speech_datamodule.formats.parsers.cells import (
     OTHER_DURATION,
     ROUNDING_SECONDS,
     RULES,
     SECONDS,
 )
+from speech_datamodule.formats.parsers.delimited import require_few_columns
+from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, from_parts, origin_key
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.columns import STANDARD, extra_column, type_of
 from speech_datamodule.table.facts import INTERNAL, PROBLEM, Reading, plain_name

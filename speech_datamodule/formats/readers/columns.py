@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +11,20 @@ import pyarrow.compute as pc
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import unknown_manifest
-from speech_datamodule.formats.parsers.cells import NamedCells, repeated_ids
+from speech_datamodule.formats.parsers.cells import (
+    RULES,
+    SECONDS,
+    NamedCells,
+    Text,
+    repeated_ids,
+    spans,
+)
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, header_names
 from speech_datamodule.formats.parsers.headless import first_row
 from speech_datamodule.formats.parsers.json_columns import renamed_parts
 from speech_datamodule.formats.parsers.json_records import is_json, json_records
 from speech_datamodule.formats.parsers.parts import from_parts
 from speech_datamodule.formats.parsers.records import leaves, renamed
-from speech_datamodule.formats.parsers.rules import (
-    RULES,
-    SECONDS,
-    Text,
-    spans,
-)
 from speech_datamodule.table.blocks import BLOCK_ROWS, converted, first_where, gathered
 from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra
 from speech_datamodule.table.facts import Facts, Reading, plain_name
@@ -38,6 +39,17 @@ USUAL_NAMES: Names = {
     "speaker": ["speaker", "speaker_id", "client_id"],
     "target_language": ["target_language", "language", "lang", "locale"],
 }
+
+
+class Lines(NamedTuple):
+    """A file of text whose format is not yet known. `audio_header` is its header, if that has a column `audio`."""
+
+    path: Path
+    options: Manifest
+    audio_header: list[str]
+
+    def has_header(self, *names: str) -> bool:
+        return bool(header_names(self.path, names))
 
 
 def with_users(names: Names, options: Manifest) -> Names:

@@ -1,6 +1,7 @@
 """The files of Hugging Face's datasets: Parquet, the folders that `save_to_disk` writes, and single Arrow files."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.arrow_rows import BATCH_ROWS, Shard, read_shards, unreadable
 from speech_datamodule.formats.splits import shard_files
 from speech_datamodule.table.facts import Reading
@@ -47,8 +49,10 @@ def _parquet_shard(path: Path) -> Shard:
     return Shard(path, schema, batches)
 
 
-def is_saved_dataset(folder: Path) -> bool:
-    return (folder / SPLITS).is_file() or ((folder / STATE).is_file() and (folder / INFO).is_file())
+def saved_in(folder: Place) -> list[str]:
+    if not (folder.has_file(SPLITS) or (folder.has_file(STATE) and folder.has_file(INFO))):
+        return []
+    return [name for name in folder.names if re.fullmatch(r"(state|data.*)\.(json|arrow)", name)]
 
 
 def saved_files(path: Path) -> list[Path]:

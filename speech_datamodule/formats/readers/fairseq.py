@@ -10,7 +10,7 @@ from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import override
 from speech_datamodule.formats.parsers.cells import numbers
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, find_header
-from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
+from speech_datamodule.formats.readers.columns import USUAL_NAMES, Lines, from_cells, with_users
 from speech_datamodule.table.blocks import first_true
 from speech_datamodule.table.columns import Kind, extra_column
 from speech_datamodule.table.facts import Reading
@@ -34,6 +34,15 @@ LABEL_FILE_COLUMN, FRAME_SECONDS_COLUMN = "label_file", "stored_frame_seconds"
 JSON_PREFIX = "json:"
 
 NAMES = {"duration": [SECONDS_COLUMN], "label": [NUMBERED_LABEL_COLUMN, "label"], "cmvn": [STATISTICS_COLUMN]}
+
+
+def has_mistyped_header(lines: Lines) -> bool:
+    """Such a file must not be taken for another format."""
+    if lines.options.mapping:
+        return False
+    if lines.audio_header:
+        return any(name.startswith(("tgt_", "n_frames")) for name in lines.audio_header)
+    return lines.has_header("n_frames")
 
 
 def read_fairseq_tsv(path: Path, options: Manifest) -> Reading:

@@ -32,10 +32,6 @@ def is_scp(name: str) -> bool:
     return name.lower().endswith(".scp")
 
 
-def is_kaldi_data(path: Path) -> bool:
-    return is_scp(path.name) or (path / "feats.scp").is_file() or (path / "wav.scp").is_file()
-
-
 def scp_names(source: str, wants_audio: bool) -> list[str]:
     """Returns the names of the scp files to look for in a folder, in order."""
     if source != "auto":
@@ -51,10 +47,9 @@ class KaldiData:
     labels: Path | None
 
     @classmethod
-    def at(cls, path: Path, *, source: str, wants_audio: bool, labels: Path | None = None) -> "KaldiData":
+    def at(cls, path: Path, names: list[str], labels: Path | None) -> "KaldiData":
         if not path.is_dir():
             return cls(path, labels)
-        names = scp_names(source, wants_audio)
         for name in names:
             if (path / name).is_file():
                 return cls(path / name, labels)

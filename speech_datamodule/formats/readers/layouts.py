@@ -14,12 +14,15 @@ from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, Header, Quoting, header_names
 from speech_datamodule.formats.parsers.json_columns import renamed_parts
 from speech_datamodule.formats.parsers.json_records import is_json
+from speech_datamodule.formats.parsers.label_files import row_lines
 from speech_datamodule.formats.parsers.parts import from_parts
-from speech_datamodule.formats.readers import side_files
-from speech_datamodule.formats.readers.columns import USUAL_NAMES, Names, from_cells, with_users
+from speech_datamodule.formats.readers.columns import USUAL_NAMES, Lines, Names, from_cells, with_users
 from speech_datamodule.table.blocks import converted
 from speech_datamodule.table.facts import Reading
+from speech_datamodule.table.strings import trimmed
 from speech_datamodule.util.textfile import SAMPLE_LINES, filled_lines, numbered_lines
+
+LABEL_SUFFIXES = (".wrd", ".ltr", ".phn")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class Layout:
     names: Names
     # A file has this layout if its header has all the names in any one of these.
     signatures: Sequence[Sequence[str]] = ()
+    # A table with a column `audio` is otherwise taken to be the user's own, whatever its other columns are.
+    may_have_audio: bool = False
     # For a file with no header: the pattern of a row, and the names of its cells. `skips` lines come before the rows.
     headless: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     skips: int = 0
@@ -45,6 +50,11 @@ class Layout:
     # `beside` lists the other files that belong to a manifest. `join` adds their columns and returns warnings.
     beside: Callable[[Path], list[Path]] = lambda path: []
     join: Callable[[DelimitedFile], list[str]] = lambda file: []
+
+    def has_lines(self, lines: Lines) -> bool:
+        if (lines.audio_header and not self.may_have_audio) or not self.header_of(lines.path):
+            return False
+        return not self.skips or "\t" not in next(filled_lines(lines.path))[1]
 
     def header_of(self, path: Path) -> Header | Sequence[str] | None:
         """Returns what `DelimitedFile` needs if the file has this layout, and otherwise None."""
@@ -70,6 +80,63 @@ def _bare(cells: list[str]) -> str:
     return "\t".join(cell.strip(' "') for cell in cells).rstrip("\t")
 
 
+def _validated_clips(path: Path) -> list[Path]:
+    """CoVoST is released without transcripts and speakers, which are in Common Voice's own table."""
+    validated = path.with_name("validated.tsv")
+    return [validated] if validated.is_file() and not header_names(path, ["path", "sentence"]) else []
+
+
+def _add_validated_clips(file: DelimitedFile) -> list[str]:
+    for path in _validated_clips(file.path):
+        clips = DelimitedFile(path, ["path", "sentence"], published="backslash").columns
+        places = pc.index_in(trimmed(file.columns["path"]), trimmed(clips["path"]).combine_chunks())
+        file.columns = {name: cells.take(places).fill_null("") for name, cells in clips.items()} | file.columns
+        if places.null_count:
+            return [
+                f"has {places.null_count} clip(s) that {path.name} lacks, so they have no transcript and no speaker. "
+                "To leave them out, as fairseq does, give a source with where=\"sentence != ''\"."
+            ]
+    return []
+
+
+def _label_files(path: Path) -> list[Path]:
+    """Returns the files beside a wav2vec manifest, such as train.wrd, that have a line for each row."""
+    return [file for suffix in LABEL_SUFFIXES if (file := path.with_suffix(suffix)).is_file()]
+
+
+def _add_label_files(file: DelimitedFile) -> list[str]:
+    for path in _label_files(file.path):
+        file.columns[path.suffix[1:]] = trimmed(row_lines(path, file.path, len(file.columns["path"])))
+    if "ltr" in file.columns:
+        # `H I | Y O U |`
+        letters = pc.replace_substring(file.columns["ltr"], " ", "")
+        file.columns["ltr_as_words"] = trimmed(pc.replace_substring(letters, "|", " "))
+    return []
+
+
+def _mls_subsets(path: Path) -> list[Path]:
+    return sorted(path.parent.glob("limited_supervision/**/handles.txt"))
+
+
+def mls_suffix(path: Path) -> str:
+    """MLS is released as FLAC and as Opus, with the same tables."""
+    first = next(itertools.chain(path.parent.glob("audio/*/*/[0-9]*.*"), [Path("absent.flac")]))
+    return ".opus" if first.suffix == ".opus" and not first.with_suffix(".flac").exists() else ".flac"
+
+
+def _add_mls_columns(file: DelimitedFile) -> list[str]:
+    ids = trimmed(file.columns["id"])
+    file.columns["file"] = pc.replace_substring_regex(
+        ids, r"^(\d+)_(\d+)_.*", rf"audio/\1/\2/\0{mls_suffix(file.path)}"
+    )
+    for path in _mls_subsets(file.path):
+        subset = path.relative_to(file.path.parent).parts[1]
+        is_listed = pc.is_in(ids, pa.array([line for _, line in filled_lines(path)], pa.large_string()))
+        others = file.columns.get("limited_supervision", pa.scalar("", pa.large_string()))
+        file.columns["limited_supervision"] = pc.if_else(is_listed, subset, others)
+    return []
+
+
 _CLIPS = [
     ("id", r"\.mp3$", ""),
     # Common Voice's first releases left the suffix out.
@@ -80,21 +147,22 @@ _CLIP_NAMES = {"id": ["path"], "audio": ["path"], "speaker": ["client_id"]}
 _COUNT = r"\d[\d.,eE+]*"
 _ONE_LANGUAGE = "(?P<source_language>(?P<target_language>{}))"
 
-# In the order in which they are tried.
 LAYOUTS = {
     "covost": Layout(
         signatures=[("path", "sentence", "translation"), ("path", "translation", "split")],
         names={**_CLIP_NAMES, "text": ["translation"], "source_text": ["sentence"]},
         quoting="backslash",
+        may_have_audio=True,
         rewrites=_CLIPS,
         rewrites_mapped_columns=True,
         languages=r"covost[^/.]*\.(?P<source_language>[a-zA-Z-]+)_(?P<target_language>[a-zA-Z-]+)\.[^/]*$",
-        beside=side_files.validated_clips,
-        join=side_files.add_validated_clips,
+        beside=_validated_clips,
+        join=_add_validated_clips,
     ),
     "common_voice": Layout(
         signatures=[("client_id", "path", "sentence")],
         names={**_CLIP_NAMES, "text": ["sentence"], "source_language": ["locale"], "target_language": ["locale"]},
+        may_have_audio=True,
         rewrites=_CLIPS,
         rewrites_mapped_columns=True,
     ),
@@ -159,8 +227,8 @@ LAYOUTS = {
         quoting="none",
         rewrites=[("speaker", "_.*", "")],
         languages="mls_" + _ONE_LANGUAGE.format("[a-z]+") + "(_opus)?/[^/]*/[^/]*$",
-        beside=side_files.mls_subsets,
-        join=side_files.add_mls_columns,
+        beside=_mls_subsets,
+        join=_add_mls_columns,
     ),
     "wav2vec": Layout(
         headless={
@@ -177,8 +245,8 @@ LAYOUTS = {
         },
         quoting="none",
         audio_folders=["{first_line}"],
-        beside=side_files.label_files,
-        join=side_files.add_label_files,
+        beside=_label_files,
+        join=_add_label_files,
     ),
 }
 

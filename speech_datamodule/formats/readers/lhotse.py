@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.parsers.cells import (
+    require,
+)
 from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
 from speech_datamodule.formats.parsers.json_records import json_records
 from speech_datamodule.formats.parsers.parts import from_parts
 from speech_datamodule.formats.parsers.records import Records, renamed
-from speech_datamodule.formats.parsers.rules import (
-    require,
-)
 from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.formats.readers.lhotse_columns import plain_cuts
 from speech_datamodule.formats.readers.lhotse_cuts import Cut, Record, Refusal, field

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.formats.parsers.json_blocks import Block
-from speech_datamodule.formats.parsers.json_columns import Field, finished, renamed_columns
-from speech_datamodule.formats.parsers.rules import (
+from speech_datamodule.formats.parsers.cells import (
     RULES,
     require,
 )
+from speech_datamodule.formats.parsers.json_blocks import Block
+from speech_datamodule.formats.parsers.json_columns import Field, finished, renamed_columns
 from speech_datamodule.formats.readers.lhotse_cuts import TOLERANCE_SECONDS, on_sample
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.facts import FILE_SECONDS

@@ -5,7 +5,7 @@ import math
 import os
 from typing import Any
 
-from speech_datamodule.formats.parsers.rules import decimal_problem
+from speech_datamodule.formats.parsers.cells import decimal_problem
 from speech_datamodule.table.facts import FILE_SECONDS, FILL, GAIN, INNER_SECONDS, LOWEST_RATE, SPEED, VIEW_START
 
 Record = dict[str, Any]

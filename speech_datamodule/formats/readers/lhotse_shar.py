@@ -9,22 +9,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.json_records import json_records
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.lhotse_cuts import Record, Refusal, field
 from speech_datamodule.formats.readers.tar_shards import members, open_locally
 from speech_datamodule.util.errors import ManifestError
 
-SHAR_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
+_CUTS = re.compile(r"cuts((?:\.\d+)?)\.jsonl(?:\.gz)?")
 _FIELD_FILE = re.compile(r"([^.]+)((?:\.\d+)?)\.(?:tar|jsonl|jsonl\.gz)")
 
 
-def is_shar(folder: Path) -> bool:
-    return any(folder.glob("cuts.*")) and any(shar_files(folder).values())
+def cuts_in(folder: Place, options: Manifest) -> list[str]:
+    cuts = list(filter(_CUTS.fullmatch, folder.names))
+    if not cuts:
+        return []
+    if folder.path:
+        has_fields = any(shar_files(folder.path).values())
+    else:
+        has_fields = any(name.endswith(".tar") for name in folder.names)
+    return cuts if has_fields else []
 
 
 def shar_files(path: Path) -> dict[Path, dict[str, Path]]:
     """Returns the file of cuts, or those in a folder, each with the files of its fields."""
-    if not (path.is_dir() or SHAR_CUTS.fullmatch(path.name)):
+    if not (path.is_dir() or _CUTS.fullmatch(path.name)):
         return {path: {}}
     files = sorted((path if path.is_dir() else path.parent).iterdir())
     by_number: dict[str, dict[str, Path]] = defaultdict(dict)
@@ -34,7 +43,7 @@ def shar_files(path: Path) -> dict[Path, dict[str, Path]]:
     # Any manifest may be called cuts.jsonl, and have other files beside it.
     if not any(file.name in ("recording.tar", "features.tar") for file in by_number[""].values()):
         by_number[""] = {}
-    shards = {file: by_number[name[1]] for file in files if (name := SHAR_CUTS.fullmatch(file.name))}
+    shards = {file: by_number[name[1]] for file in files if (name := _CUTS.fullmatch(file.name))}
     examples = {name: file for fields in shards.values() for name, file in fields.items()}
     examples = {name: file for name, file in examples.items() if file.suffix == ".tar" or _is_field(file)}
     if not path.is_dir():

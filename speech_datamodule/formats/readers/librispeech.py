@@ -7,6 +7,7 @@ from typing import Any
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.records import from_records
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.splits import mixed_splits
 from speech_datamodule.table.facts import Reading
 from speech_datamodule.util.errors import ManifestError
@@ -22,6 +23,14 @@ def librispeech_files(folder: Path) -> list[Path]:
             f"{folder} holds several splits: {name_some(splits)}. Name one, as in {folder.name}/{splits[0]}."
         )
     return [folder / file for file in files]
+
+
+def transcripts_in(folder: Place, options: Manifest) -> list[str]:
+    if folder.path:
+        return [str(file.relative_to(folder.path)) for file in librispeech_files(folder.path)]
+    # A remote tree is listed only if it would otherwise be read as plain audio, which needs that listing too.
+    files = folder.tree.files if options.format == "auto" else []
+    return [file for file in files if file.endswith(".trans.txt")]
 
 
 def read_librispeech(folder: Path, options: Manifest) -> Reading:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, Header, find_header, header_names
 from speech_datamodule.formats.parsers.headless import FILE_NAMES, FirstRow, first_row, unnamed_cells
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.storage.locations import SOUND_NAME, is_named_as_sound
 from speech_datamodule.table.blocks import Column, converted
@@ -58,6 +59,11 @@ def is_ljspeech(path: Path, options: Manifest) -> bool:
     if has_paths:
         return is_named_as_sound(first.cells[0]) or is_usual
     return is_usual or any(os.path.isfile(file.parent / f"{wav_folder(file)}{name}.wav") for name in names)
+
+
+def metadata_in(folder: Place, options: Manifest) -> list[str]:
+    """By URL, it is found as any other table inside a folder is."""
+    return ["metadata.csv"] if folder.path and is_ljspeech(folder.path, options) else []
 
 
 def has_positions(path: Path, options: Manifest) -> bool:

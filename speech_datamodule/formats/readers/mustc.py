@@ -13,6 +13,7 @@ from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.label_files import row_lines
 from speech_datamodule.formats.parsers.records import from_records, renamed
 from speech_datamodule.formats.parsers.yaml_file import read_yaml
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.table.facts import Conventions, Reading, plain_name
 from speech_datamodule.util.errors import ManifestError
@@ -28,6 +29,13 @@ _NAMES = {
 }
 # What may follow a language's code, as in zh-CN or zh-Hans.
 _REGION = "(?:[-_][A-Z][A-Za-z]{1,3})*"
+
+
+def segments_in(folder: Place, options: Manifest) -> list[str]:
+    if not (folder.has_folder("wav") and folder.has_folder("txt")):
+        return []
+    files = [f"txt/{name}" for name in folder.at(folder.below("txt")).names if name.endswith(".yaml")]
+    return files if len(files) == 1 or folder.path is None else []
 
 
 def mustc_files(path: Path) -> list[Path]:

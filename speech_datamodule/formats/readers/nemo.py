@@ -1,5 +1,6 @@
 """NeMo's JSON lines. With an `offset`, a row is a span of its file; with a `shard_id`, the file is in a tar."""
 
+import fnmatch
 import functools
 import os
 import re
@@ -11,14 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.parsers.cells import (
+    require,
+)
 from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
 from speech_datamodule.formats.parsers.json_columns import finished, further_column, own_fields, renamed_columns
 from speech_datamodule.formats.parsers.json_records import is_one_record_a_line, json_records
 from speech_datamodule.formats.parsers.parts import from_parts
 from speech_datamodule.formats.parsers.records import Records, renamed
-from speech_datamodule.formats.parsers.rules import (
-    require,
-)
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.formats.readers.tar_shards import Opener, each_shard, members, open_locally
 from speech_datamodule.formats.splits import shard_files
@@ -47,6 +49,12 @@ def nemo_manifests(path: Path) -> list[Path]:
         return shard_files(path, ".json")
     numbered = sorted(filter(_number_of, path.glob("manifest_*.json")), key=lambda file: int(_number_of(file)))
     return numbered if path.name == SHARDED or any(map(first_shard, numbered[:1])) else []
+
+
+def manifests_in(folder: Place, options: Manifest) -> list[str]:
+    if folder.path:
+        return [file.name for file in nemo_manifests(folder.path)]
+    return fnmatch.filter(folder.names, "manifest_*.json") if folder.name == SHARDED else []
 
 
 def nemo_files(path: Path, folder: str | None = None) -> list[Path]:

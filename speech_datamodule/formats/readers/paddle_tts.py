@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.json_records import json_records
 from speech_datamodule.formats.parsers.records import from_records
 from speech_datamodule.table.facts import Reading
@@ -39,7 +40,7 @@ def paddle_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield place, record
 
 
-def read_paddle_tts(path: Path) -> Reading:
+def read_paddle_tts(path: Path, options: Manifest) -> Reading:
     """Each record is kept whole, for the worker to parse."""
     kinds, largest = set(), 0
 

@@ -24,6 +24,12 @@ def is_path_list(path: Path) -> bool:
     return bool(lines) and are_paths and not any(all(mark in line for line in lines) for mark in "\t|")
 
 
+def refusal_by_url(copy: Path) -> str:
+    if next(filled_lines(copy), (0, ""))[1].endswith(".tar"):
+        return "is a list of shards, which must be local. Name the shards, as in shards/*.tar."
+    return ""
+
+
 def listed_shards(path: Path) -> list[Path]:
     """WeNet's paths start where its recipe was run, which is a folder above the list."""
 

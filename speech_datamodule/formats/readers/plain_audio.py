@@ -1,11 +1,9 @@
 """Audio with no manifest: a file, a list of files, a pattern or a folder tree. Transcripts may be beside it."""
 
 import contextlib
-import functools
-import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,8 +11,9 @@ import xxhash
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.cells import Cells
+from speech_datamodule.formats.places import LocalPlace, Place, Transcript
 from speech_datamodule.formats.readers.columns import from_cells, with_users
-from speech_datamodule.formats.splits import fixed_part, mixed_splits
+from speech_datamodule.formats.splits import mixed_splits
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.storage.sounds.opening import starts_as_sound
 from speech_datamodule.table.caching import cached_table
@@ -23,7 +22,7 @@ from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.reporting import name_some
-from speech_datamodule.util.textfile import filled_lines, reading
+from speech_datamodule.util.textfile import filled_lines
 
 _NAMES = {"id": ["id"], "audio": ["audio"], "text": ["text"], "speaker": ["folder1"]}
 # The first that exists is the transcript.
@@ -42,64 +41,42 @@ _TIMED_LINE = re.compile(r"\d+(\.\d+)?\s+\d+(\.\d+)?\s+\S.*")
 _SAMPLE_RANGE = re.compile(r"^0 \d{4,} (?=\D)")
 
 
-class Storage:
-    """Looks up versions and transcripts on the local disk. A subclass does so for remote storage."""
-
-    def versions(self, paths: Sequence[str]) -> Iterable[object]:
-        return map(_status, paths)
-
-    def transcripts(self, paths: Sequence[str]) -> Iterable[tuple[str, str]]:
-        return map(read_transcript, paths)
-
-
-def read_audio_tree(cache: Cache, name: str, path: Path, options: Manifest) -> Table:
-    """Reads a file, a pattern or a folder. A row's id is its path below the folder."""
-    listed = None
-    with reading(path):
-        if path.is_dir():
-            folder, found = path, list(_files_below(path))
-            listed = {os.path.join(path, file) for file in found}
-        elif path.exists():
-            return read_audio_files(cache, name, path, [(path.name, str(path))], options)
-        else:
-            folder = fixed_part(path)
-            matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
-            found = [match for match in matches if os.path.isfile(os.path.join(folder, match))]
-    ids, notes = audio_among(path, found, is_folder=bool(listed), is_sound=functools.partial(_is_sound, folder))
-    files = [(file, os.path.join(folder, file)) for file in ids]
-    return read_audio_files(cache, name, path, files, options, listed=listed, notes=notes, has_folders=True)
-
-
-def audio_among(
-    path: Path | str, found: Sequence[str], *, is_folder: bool, is_sound: Callable[[str], bool] = is_named_as_sound
-) -> tuple[list[str], list[str]]:
-    """Returns the audio among the files of a folder or a pattern, and warnings about the other files."""
-    ids, notes, last = sorted(set(filter(is_sound, found))), [], Path(path).name
+def read_audio_tree(cache: Cache, name: str, origin: Path | str, place: Place, options: Manifest) -> Table:
+    """Reads a local or remote pattern or folder. A row's id is its path below the folder."""
+    tree = place.tree
+    ids = sorted({file for file in tree.files if is_named_as_sound(file) or _starts_as_sound(tree.folder, file)})
     if not ids:
         raise ManifestError(
-            f"{path} holds no audio files, and has none of the layouts that docs/formats.md lists. "
+            f"{place.where} holds no audio files, and has none of the layouts that docs/formats.md lists. "
             "Check the path, or name a manifest inside it."
         )
-    if is_folder and (splits := mixed_splits(dict.fromkeys(file.partition("/")[0] for file in ids if "/" in file))):
+    notes = []
+    if tree.is_whole_folder:
+        _require_one_split(place.where, ids)
+        if manifests := sorted(file for file in tree.files if file.lower().endswith(_MANIFESTS)):
+            notes.append(f"is read as plain audio, without {name_some(manifests, most=3)}. To use a manifest, name it.")
+    if others := sorted(file for file in tree.files if file.lower().endswith(_NOT_DECODED)):
+        notes.append(f"is read without {name_some(others, most=3)}, which we cannot decode. Convert them to FLAC.")
+    files = [(file, tree.folder.below(file)) for file in ids]
+    return read_audio_files(cache, name, origin, files, options, place=place, listed=tree.listed, notes=notes)
+
+
+def _require_one_split(folder: str, ids: Sequence[str]) -> None:
+    if splits := mixed_splits(dict.fromkeys(file.partition("/")[0] for file in ids if "/" in file)):
+        last = Path(folder).name
         raise ManifestError(
-            f"{path} holds several splits: {name_some(splits)}. Name one, as in {last}/{splits[0]}, "
+            f"{folder} holds several splits: {name_some(splits)}. Name one, as in {last}/{splits[0]}, "
             f"or take them all with {last}/**/*."
         )
-    if is_folder and (manifests := sorted(file for file in found if file.lower().endswith(_MANIFESTS))):
-        notes.append(f"is read as plain audio, without {name_some(manifests, most=3)}. To use a manifest, name it.")
-    if others := sorted(file for file in found if file.lower().endswith(_NOT_DECODED)):
-        notes.append(f"is read without {name_some(others, most=3)}, which we cannot decode. Convert them to FLAC.")
-    return ids, notes
 
 
-def _is_sound(folder: Path, file: str) -> bool:
-    if is_named_as_sound(file):
-        return True
-    path = os.path.join(folder, file)
-    if file.lower().endswith(_NOT_OPENED) or not os.path.isfile(path):
+def _starts_as_sound(folder: Place, file: str) -> bool:
+    if folder.path is None or file.lower().endswith(_NOT_OPENED):
         return False
-    with contextlib.suppress(PermissionError), open(path, "rb") as opened:
-        return starts_as_sound(opened.read(64))
+    path = folder.below(file)
+    if os.path.isfile(path):
+        with contextlib.suppress(PermissionError), open(path, "rb") as opened:
+            return starts_as_sound(opened.read(64))
     return False
 
 
@@ -110,16 +87,20 @@ def read_audio_files(
     files: Sequence[tuple[str, str]],
     options: Manifest,
     *,
+    place: Place | None = None,
     listed: set[str] | None = None,
     notes: Sequence[str] = (),
-    has_folders: bool = False,
-    storage: Storage | None = None,
 ) -> Table:
-    """`files` are ids and their absolute paths or URLs. `listed` are the files that exist, if that is known."""
+    """`files` are ids and their absolute paths or URLs.
+
+    `place` is the folder or pattern that they came from, if any. `listed` are the files that exist, if that is known.
+    """
     exists = os.path.isfile if listed is None else listed.__contains__
     stems = (os.path.splitext(audio)[0] for _, audio in files)
     transcripts = [next(filter(exists, (stem + suffix for suffix in _TRANSCRIPTS)), None) for stem in stems]
-    present, storage = list(filter(None, transcripts)), storage or Storage()
+    present = list(filter(None, transcripts))
+    has_folders = place is not None
+    storage = place or LocalPlace(Path())
 
     def read() -> Reading:
         ids, audio = (pa.array(column, pa.large_string()) for column in zip(*files, strict=True))
@@ -127,7 +108,7 @@ def read_audio_files(
         if has_folders:
             cells |= _folder_columns([one for one, _ in files])
         if present:
-            found = iter(storage.transcripts(present))
+            found = iter(storage.transcripts(present, _read_transcript))
             pairs = (next(found) if transcript else ("", _NO_TRANSCRIPT) for transcript in transcripts)
             texts, problems = map(list, zip(*pairs, strict=True))
             problems = [problem and f"{one}: {problem}" for (one, _), problem in zip(files, problems, strict=True)]
@@ -153,32 +134,6 @@ def read_audio_files(
         raise ManifestError(f"{origin}: the file name {error.object!r} is not UTF-8. Rename it.") from None
 
 
-def _files_below(folder: Path) -> Iterator[str]:
-    """Follows links, unless they lead back up. Skips hidden files and folders."""
-    waiting: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(folder),))]
-    while waiting:
-        below, above = waiting.pop()
-        with os.scandir(folder / below) as entries:
-            for entry in entries:
-                if entry.name.startswith("."):
-                    continue
-                if not entry.is_dir():
-                    yield below + entry.name
-                    continue
-                real = os.path.realpath(entry.path) if entry.is_symlink() else os.path.join(above[-1], entry.name)
-                if not any(Path(visited).is_relative_to(real) for visited in above):
-                    waiting.append((f"{below}{entry.name}/", (*above, real)))
-
-
-def _status(path: str) -> tuple[int, int, int] | None:
-    """Returns None for a URL or a missing file. A missing file is reported when its row is read."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def _folder_columns(ids: Sequence[str]) -> dict[str, pa.Array]:
     """`folder1` is the outermost folder of each file, and `folder` is the innermost."""
     folders = [name.split("/")[:-1] for name in ids]
@@ -188,7 +143,7 @@ def _folder_columns(ids: Sequence[str]) -> dict[str, pa.Array]:
     return {name: pa.array(cells, pa.large_string()) for name, cells in columns.items()}
 
 
-def read_transcript(path: str) -> tuple[str, str]:
+def _read_transcript(path: str) -> Transcript:
     """Returns the text and the problem with it, which is empty if there is none."""
     try:
         lines = [line for _, line in filled_lines(Path(path))]

@@ -41,6 +41,11 @@ def without_path_variable(paths: Any) -> Any:
     return converted(paths, lambda some: pc.replace_substring_regex(some, PATH_VARIABLE, ""))
 
 
+def has_mapped_audio(audio: str, names: set[str]) -> bool:
+    """The recipes for separation and enhancement have mix_wav or noisy_wav, and no wav."""
+    return audio.endswith("_wav") and "id" in names and not names & {"start", "end"}
+
+
 def read_speechbrain(path: Path, options: Manifest) -> Reading:
     is_in_wav = False
     if is_json(path):

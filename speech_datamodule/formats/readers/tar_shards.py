@@ -77,6 +77,10 @@ class _Sample(NamedTuple):
     values: dict[str, Any]
 
 
+def read_tars(path: Path, options: Manifest) -> Reading:
+    return read_webdataset(list(map(str, tar_files(path))), options)
+
+
 def read_webdataset(
     shards: list[str], options: Manifest, opener: Opener = open_locally, *, are_beside: bool = True
 ) -> Reading:

@@ -1,0 +1,321 @@
+"""Every format: how it is recognised, which files it has, how they are read, and whether that works by URL."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats.places import LocalPlace, Place
+from speech_datamodule.formats.readers import (
+    columns,
+    datasets,
+    fairseq,
+    kaldi_folder,
+    layouts,
+    lhotse,
+    lhotse_shar,
+    librispeech,
+    ljspeech,
+    mustc,
+    nemo,
+    paddle_tts,
+    path_list,
+    plain_audio,
+    speechbrain,
+    tar_shards,
+)
+from speech_datamodule.formats.splits import TABLES_INSIDE, shards_in
+from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.storage.sounds.opening import starts_as_sound
+from speech_datamodule.table.caching import cached_table
+from speech_datamodule.table.facts import Reading
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import ManifestError
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A local manifest to read. `labels` is a label file for Kaldi data, and `tars` the folder of NeMo's tars."""
+
+    cache: Cache
+    name: str
+    path: Path
+    format: str
+    options: Manifest
+    wants_audio: bool
+    labels: Path | None
+    tars: str | None
+
+    def table(self, read: Callable[[BinaryIO], Reading], files: Sequence[Path], surroundings: Any = None) -> Table:
+        """The table is made again when any of the files changes, or when `surroundings` does."""
+        if not files:
+            raise ManifestError(f"{self.path} holds no {self.format} files. Check the path, and data.manifest.format.")
+        options = self.options
+        key = [self.format, options.quoting, options.mapping, options.positions, options.ignore, options.lhotse_source]
+        return cached_table(self.cache, self.name, self.path, read, [key, surroundings], files)
+
+
+def _never(*_: object) -> Any:
+    return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    read: Callable[[Request], Table]
+
+    # How a file is recognised, in the order in which these are tried: by its name, by the suffix of a pattern, by its
+    # first bytes, and by the column that the user maps as the audio, among the others.
+    has_name: Callable[[str], bool] = _never
+    pattern_suffixes: tuple[str, ...] = ()
+    has_start: Callable[[bytes], bool] = _never
+    has_mapped_audio: Callable[[str, set[str]], bool] = _never
+    # Then JSON, by having all the fields of one of these.
+    signatures: Sequence[Sequence[str]] = ()
+    # Any other text, by its lines. `resembles` is asked only if no format has them.
+    has_lines: Callable[[columns.Lines], bool] = _never
+    resembles: Callable[[columns.Lines], bool] = _never
+
+    # How a folder is recognised. It returns the files to copy, if the folder is remote.
+    in_folder: Callable[[Place, Manifest], Sequence[str]] = _never
+    # Whether its reader takes no folder, so that a folder stands for the file that is found in it.
+    is_one_file: bool = False
+
+    # By URL: the names of the files to copy with a manifest of that name, and why a folder or a copy cannot be read.
+    beside: Callable[[str], Sequence[str]] = _never
+    folder_refusal: str = ""
+    file_refusal: Callable[[Path], str] = _never
+
+    # The fields that could each be the text, if the format does not say which one is. Synthesis may have more.
+    rival_texts: Sequence[str] = ()
+    rival_texts_to_speak: Sequence[str] = ()
+    # Whether its reader applies every field that the format defines.
+    is_closed: bool = False
+
+
+def _reader(
+    read: Callable[[Path, Manifest], Reading],
+    files: Callable[[Path], list[Path]] = lambda path: [path],
+    surroundings: Callable[[Path], Any] = _never,
+    *,
+    has_variables: bool = True,
+) -> Callable[[Request], Table]:
+    """For a reader that needs only the path and the options. `has_variables` allows paths such as `$data_root/a`."""
+
+    def read_table(request: Request) -> Table:
+        def read_rows(_: BinaryIO) -> Reading:
+            cells, facts = read(request.path, request.options)
+            if has_variables and facts.rows_are != "packed":
+                cells["audio"] = speechbrain.without_path_variable(cells["audio"])
+            facts.format = request.format
+            return cells, facts
+
+        return request.table(read_rows, files(request.path), surroundings(request.path))
+
+    return read_table
+
+
+def _embedding_reader(
+    read: Callable[[Path, Manifest, BinaryIO], Reading], files: Callable[[Path], list[Path]]
+) -> Callable[[Request], Table]:
+    """For a reader that copies audio into the cache."""
+    return lambda request: request.table(functools.partial(read, request.path, request.options), files(request.path))
+
+
+def _read_audio(request: Request) -> Table:
+    path = request.path
+    if path.exists() and not path.is_dir():
+        return plain_audio.read_audio_files(
+            request.cache, request.name, path, [(path.name, str(path))], request.options
+        )
+    return plain_audio.read_audio_tree(request.cache, request.name, path, LocalPlace(path), request.options)
+
+
+def _read_kaldi(request: Request) -> Table:
+    scps = kaldi_folder.scp_names(request.options.kaldi_source, request.wants_audio)
+    data = kaldi_folder.KaldiData.at(request.path, scps, request.labels)
+    return request.table(lambda _: data.read(), data.files())
+
+
+def _read_nemo(request: Request) -> Table:
+    path = request.path
+    if request.tars:
+        files = nemo.nemo_files(path, request.tars)
+        return request.table(lambda _: nemo.read_nemo(path, request.options, request.tars), files, "apart")
+    return _reader(nemo.read_nemo, nemo.nemo_files, lambda _: [path.is_dir(), path.parent.name == nemo.SHARDED])(
+        request
+    )
+
+
+def _layout(name: str, surroundings: Callable[[Path], Any] = _never, **fields: Any) -> Format:
+    layout = layouts.LAYOUTS[name]
+    read = _reader(
+        functools.partial(layouts.read_layout, layout),
+        lambda path: [path, *layout.beside(path)],
+        # Its languages may be in its path.
+        lambda path: [path.absolute().parts[-3:], surroundings(path)],
+    )
+    return Format(read, has_lines=layout.has_lines, is_one_file=True, **fields)
+
+
+def _tables_in(folder: Place) -> list[str]:
+    return [name for name in TABLES_INSIDE if folder.has_file(name)][:1]
+
+
+def _table_in(folder: Place, options: Manifest) -> list[str]:
+    tables = _tables_in(folder)
+    is_librispeech = tables and folder.path and librispeech.librispeech_files(folder.path)
+    return [] if is_librispeech else tables
+
+
+def _saved_dataset_in(folder: Place, options: Manifest) -> list[str]:
+    is_beside_table = options.format == "auto" and _tables_in(folder)
+    return [] if is_beside_table else datasets.saved_in(folder)
+
+
+def _mls_in(folder: Place, options: Manifest) -> list[str]:
+    name = "transcripts.txt"
+    if not folder.has_file(name):
+        return []
+    is_mls = layouts.LAYOUTS["mls"].header_of(folder.path / name) if folder.path else folder.has_folder("audio")
+    return [name] if is_mls else []
+
+
+def must_be_local(what: str) -> str:
+    return f"is {what}, which cannot be read by URL. Copy it to a local disk, or pack it and name the pack."
+
+
+_USUAL_TEXTS = columns.USUAL_NAMES["text"]
+
+# A file of text has the first format whose `has_lines` accepts it.
+FORMATS = {
+    "fairseq": Format(
+        _reader(fairseq.read_fairseq_tsv),
+        has_lines=lambda lines: lines.has_header(*fairseq.REQUIRED),
+        resembles=fairseq.has_mistyped_header,
+    ),
+    "ljspeech": Format(
+        _reader(ljspeech.read_ljspeech, ljspeech.ljspeech_files, ljspeech.wav_folder),
+        has_lines=lambda lines: ljspeech.is_ljspeech(lines.path, lines.options),
+        in_folder=ljspeech.metadata_in,
+        rival_texts=[*_USUAL_TEXTS, "normalized_transcription"],
+    ),
+    "speechbrain": Format(
+        _reader(speechbrain.read_speechbrain),
+        has_mapped_audio=speechbrain.has_mapped_audio,
+        signatures=[["wav"]],
+        has_lines=lambda lines: lines.has_header("id", "wav"),
+        rival_texts=["wrd", "words", "transcript", "text", "normalized_text"],
+    ),
+    "covost": _layout("covost"),
+    "common_voice": _layout(
+        "common_voice",
+        resembles=lambda lines: (
+            not (lines.audio_header or lines.options.mapping) and lines.has_header("client_id", "path")
+        ),
+    ),
+    "voxpopuli": _layout("voxpopuli"),
+    "audiofolder": _layout(
+        "audiofolder",
+        has_mapped_audio=lambda audio, names: audio.endswith("_file_name") and "start" not in names,
+        signatures=layouts.LAYOUTS["audiofolder"].signatures,
+        rival_texts=_USUAL_TEXTS,
+    ),
+    "coqui": _layout("coqui"),
+    "wenet": _layout("wenet", signatures=layouts.LAYOUTS["wenet"].signatures),
+    "fleurs": _layout("fleurs"),
+    "mls": _layout(
+        "mls",
+        layouts.mls_suffix,
+        in_folder=_mls_in,
+        folder_refusal=must_be_local("an MLS folder"),
+        file_refusal=lambda _: must_be_local("an MLS manifest"),
+    ),
+    "wav2vec": _layout(
+        "wav2vec", beside=lambda name: [os.path.splitext(name)[0] + suffix for suffix in layouts.LABEL_SUFFIXES]
+    ),
+    "list": Format(
+        _reader(
+            path_list.read_path_list,
+            lambda path: [path, *path_list.listed_shards(path)],
+            lambda path: list(map(str, path_list.listed_shards(path))),
+            has_variables=False,
+        ),
+        has_lines=lambda lines: path_list.is_path_list(lines.path),
+        file_refusal=path_list.refusal_by_url,
+        rival_texts=_USUAL_TEXTS,
+    ),
+    "columns": Format(
+        _reader(columns.read_columns),
+        signatures=[["audio"]],
+        in_folder=_table_in,
+        is_one_file=True,
+        rival_texts=_USUAL_TEXTS,
+    ),
+    "kaldi": Format(
+        _read_kaldi,
+        has_name=kaldi_folder.is_scp,
+        in_folder=lambda folder, _: list(filter(folder.has_file, kaldi_folder.scp_names("auto", True))),
+        beside=lambda name: kaldi_folder.FILES_BESIDE_SCP if kaldi_folder.is_scp(name) else (),
+    ),
+    "mustc": Format(
+        _reader(mustc.read_mustc, mustc.mustc_files, mustc.has_flac_talks),
+        has_name=lambda name: name.endswith((".yaml", ".yml")),
+        in_folder=mustc.segments_in,
+        is_one_file=True,
+        folder_refusal=must_be_local("a MuST-C folder"),
+        file_refusal=lambda _: must_be_local("a MuST-C manifest"),
+    ),
+    "lhotse": Format(
+        _reader(lhotse.read_lhotse, lhotse.lhotse_files, has_variables=False),
+        signatures=[["supervisions"], ["tracks"], ["sources"], ["recording_id", "start", "duration"], ["storage_type"]],
+        in_folder=lhotse_shar.cuts_in,
+        beside=lambda name: [lhotse.name_of_other_half(name)],
+        folder_refusal=must_be_local("a Shar folder"),
+        is_closed=True,
+    ),
+    "nemo": Format(
+        _read_nemo,
+        pattern_suffixes=(".json", ".jsonl"),
+        signatures=[["audio_filepath"], ["audio_file"], ["audio_filename"]],
+        in_folder=nemo.manifests_in,
+        # NeMo's recognisers read text, Canary reads answer, and its synthesis models prefer a normalised text.
+        rival_texts=["answer"],
+        rival_texts_to_speak=["normalized_text", "text_normalized"],
+    ),
+    "paddlespeech": Format(
+        _reader(paddle_tts.read_paddle_tts, has_variables=False),
+        signatures=[["feats_lengths"], ["speech_lengths"]],
+        is_closed=True,
+    ),
+    "arrow": Format(
+        _embedding_reader(datasets.read_saved, datasets.saved_files),
+        has_name=lambda name: name.endswith(".arrow"),
+        in_folder=_saved_dataset_in,
+    ),
+    "parquet": Format(
+        _embedding_reader(datasets.read_parquet, datasets.parquet_files),
+        has_name=lambda name: name.endswith(".parquet"),
+        has_start=lambda start: start.startswith(b"PAR1"),
+        in_folder=lambda folder, _: shards_in(folder, ".parquet"),
+    ),
+    "webdataset": Format(
+        _reader(tar_shards.read_tars, tar_shards.tar_files, has_variables=False),
+        has_name=lambda name: name.endswith((".tar", ".tar.gz", ".tgz")),
+        in_folder=lambda folder, _: shards_in(folder, ".tar"),
+        rival_texts=_USUAL_TEXTS,
+    ),
+    "librispeech": Format(
+        _reader(librispeech.read_librispeech, librispeech.librispeech_files),
+        in_folder=librispeech.transcripts_in,
+        folder_refusal=must_be_local("a LibriSpeech folder"),
+    ),
+    "audio": Format(_read_audio, has_name=is_named_as_sound, has_start=starts_as_sound),
+}
+# Where several formats fit a folder, a JSON record or a near miss, these come first, in this order.
+FIRST_FOR_FOLDERS = ("kaldi", "mustc", "mls", "arrow", "ljspeech", "lhotse", "parquet", "webdataset", "columns")
+FIRST_FOR_RECORDS = ("nemo", "paddlespeech", "wenet", "speechbrain", "columns", "audiofolder")
+FIRST_FOR_RESEMBLANCE = ("common_voice",)
