@@ -81,7 +81,7 @@ def count_row_by_row(table, targets, cache):
 
 def compare_counting(folder, rounds):
     # It imports torch, whose memory would count towards the peak of training.
-    from speech_datamodule.pipeline.tokenizing import token_counts
+    from speech_datamodule.tasks.speech_to_text.token_counts import token_counts
 
     def count(workers, table, targets, cache):
         return token_counts(table, targets, None, {}, cache, Loader(num_workers=workers))

@@ -14,7 +14,7 @@ from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
 from timing import REFERENCE_DATA
 
 from speech_datamodule import NemoLogMel
-from speech_datamodule.features.pipeline import Pipeline
+from speech_datamodule.features.chain import FeatureChain
 from speech_datamodule.util.rng import Draw
 
 # Our options, and the same in NeMo's names.
@@ -44,7 +44,7 @@ def main():
     worst = 0.0
     for ours, theirs in SETTINGS:
         for normalize, steps in (("NA", []), ("per_feature", [NemoLogMel.usual_normalize])):
-            pipeline, errors = Pipeline(NemoLogMel(**ours), steps), []
+            pipeline, errors = FeatureChain(NemoLogMel(**ours), steps), []
             nemo = AudioToMelSpectrogramPreprocessor(**theirs, normalize=normalize).eval()
             for clip in clips:
                 features, lengths = nemo(input_signal=torch.tensor(clip[None]), length=torch.tensor([len(clip)]))

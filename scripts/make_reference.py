@@ -16,9 +16,10 @@ from pathlib import Path
 import docstring_parser
 
 import speech_datamodule
+from speech_datamodule.corpus.config import WINDOWS, RunConfig
 from speech_datamodule.features.specaugment import PRESETS, UNSET
+from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.shared_arguments import EVERY_DATAMODULE, SHARED, SOME_DATAMODULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARKER = "<!-- scripts/make_reference.py writes the rest of this page from the docstrings. Edit those instead. -->"
@@ -44,7 +45,7 @@ SECTIONS = {
     "Features": ["Fbank", "Waveform", "WhisperLogMel", "NemoLogMel", "Spectrogram", "Normalize", "Deltas"],
     "Augmentation": ["SpecAugment", "Speed", "Gain", "Noise", "Reverb", "BandLimit", "MuLaw", "OneOf", "OnWaveform"],
     "Text": ["TokenizerOptions", "Tokenizer", "train_tokenizer", "Dictionary", "binarize"],
-    "Your own task": ["Task", "Row", "Draw", "Split", "pad", "assert_exact"],
+    "Your own task": ["Task", "Row", "Draw", "Split", "Planner", "Report", "pad", "assert_exact"],
     "Callbacks and tools": ["PredictionWriter", "DataMonitor", "find_max_batch", "replay", "normalize"],
     "Errors": ["DataError", "RowError"],
 }
@@ -60,8 +61,10 @@ HEADINGS = {
     "OnWaveform": "OnWaveform",
 }
 # Users are handed these, and never construct them.
-HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Draw", "Split"}
+HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Draw", "Split", "Planner"}
 
+SHARED = {name: one.description for name, one in (FrontEndConfig.settings | {"windows": WINDOWS}).items()}
+COMMON = [name for name in RunConfig.settings if name != "mixing"]
 PUBLIC = {name: getattr(speech_datamodule, name) for name in speech_datamodule.__all__}
 OPTION_HEADINGS = {
     name: HEADINGS.get(name, PUBLIC[name].key)
@@ -253,13 +256,13 @@ def configuration_page():
     yield from [
         "## Common keys",
         "Every DataModule takes these, under `data`.",
-        key_table(usual[key] for key in EVERY_DATAMODULE),
+        key_table(usual[key] for key in COMMON),
     ]
     yield from ["## Shared keys", "Each DataModule below says which of these it takes."]
-    yield key_table(usual[key] for key in SOME_DATAMODULES)
+    yield key_table(usual[key] for key in SHARED if key not in COMMON)
     for name, choice in DATAMODULES.items():
         own = {key: row for key, row in rows[name].items() if row[2].split() != SHARED.get(key, "").split()}
-        shared = ", ".join(f"`{key}`" for key in rows[name] if key in SOME_DATAMODULES and key not in own)
+        shared = ", ".join(f"`{key}`" for key in rows[name] if key not in COMMON and key in SHARED and key not in own)
         yield f"## {name}"
         yield f"This is `data={choice}`. Besides the keys below, it takes the [common keys](#common-keys)" + (
             f", and of the [shared keys](#shared-keys) {shared}." if shared else "."

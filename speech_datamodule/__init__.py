@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from speech_datamodule.cli.compose import compose_datamodule
+    from speech_datamodule.config.loading import BadRows, Loader
     from speech_datamodule.config.source import Manifest, Source
-    from speech_datamodule.corpus.config import BadRows, Loader
     from speech_datamodule.corpus.read_manifest import read_manifest
     from speech_datamodule.corpus.windows import Windows
     from speech_datamodule.features.contracts import Waveform
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from speech_datamodule.lightning.datamodules.text_to_speech import TextToSpeechDataModule
     from speech_datamodule.lightning.monitor import DataMonitor
     from speech_datamodule.lightning.prediction_writer import PredictionWriter
+    from speech_datamodule.pipeline.planner import Planner
+    from speech_datamodule.pipeline.report import Report
     from speech_datamodule.pipeline.row import Row
     from speech_datamodule.pipeline.split import Split
     from speech_datamodule.pipeline.task import Task
@@ -71,7 +73,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "AudioBatch": "tasks.audio.batch",
     "AudioDataModule": "lightning.datamodules.audio",
-    "BadRows": "corpus.config",
+    "BadRows": "config.loading",
     "BandLimit": "features.waveform_augment",
     "Batching": "plan.batching",
     "ChunkBatch": "tasks.chunks.batch",
@@ -89,7 +91,7 @@ _MODULES = {
     "FrameLabels": "tasks.audio.frame_labels",
     "Gain": "features.waveform_augment",
     "KaldiChunkDataModule": "lightning.datamodules.chunks",
-    "Loader": "corpus.config",
+    "Loader": "config.loading",
     "Manifest": "config.source",
     "Mixing": "plan.mixing",
     "MuLaw": "features.waveform_augment",
@@ -100,6 +102,8 @@ _MODULES = {
     "PredictionWriter": "lightning.prediction_writer",
     "Remote": "storage.remote",
     "Reverb": "features.waveform_augment",
+    "Planner": "pipeline.planner",
+    "Report": "pipeline.report",
     "Row": "pipeline.row",
     "RowError": "util.errors",
     "Source": "config.source",
@@ -160,8 +164,10 @@ __all__ = [
     "Normalize",
     "OnWaveform",
     "OneOf",
+    "Planner",
     "PredictionWriter",
     "Remote",
+    "Report",
     "Reverb",
     "Row",
     "RowError",

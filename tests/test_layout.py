@@ -3,6 +3,8 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import speech_datamodule
 
 PACKAGE = Path(speech_datamodule.__file__).parent
@@ -30,9 +32,9 @@ DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 TREES = {path.relative_to(PACKAGE).with_suffix(""): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
-def imported(tree, *, at_run_time=False):
-    """The package's modules that a file imports, as paths."""
-    for node in tree.body if at_run_time else ast.walk(tree):
+def imported(tree):
+    """The package's modules that a file imports, as paths. That includes imports in functions and for type checking."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("speech_datamodule"):
             module = Path(*node.module.split(".")[1:])
             yield from [module] if module in TREES else (module / one.name for one in node.names)
@@ -46,11 +48,46 @@ def test_imports_point_downward():
 
 
 def test_no_files_import_each_other_in_a_circle():
-    left = {path: set(imported(tree, at_run_time=True)) for path, tree in TREES.items()}
+    left = {path: set(imported(tree)) for path, tree in TREES.items()}
     while ends := [path for path, others in left.items() if not others & left.keys()]:
         for path in ends:
             del left[path]
     assert left == {}
+
+
+def test_nothing_below_the_adapter_imports_lightning():
+    def libraries(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
+                yield from (name.partition(".")[0] for name in names)
+
+    users = {path.parts[0] for path, tree in TREES.items() if "lightning" in libraries(tree)}
+    assert "lightning" in users and all(DEPTH[name] <= DEPTH["lightning"] for name in users)
+
+
+def test_the_built_in_tasks_use_only_documented_members_of_what_they_are_given():
+    given = {"split": speech_datamodule.Split, "planner": speech_datamodule.Planner, "row": speech_datamodule.Row}
+    used = {
+        (ast.unparse(node.value).removeprefix("self."), node.attr)
+        for path, tree in TREES.items()
+        if path.parts[0] == "tasks" and path.name not in ("reader", "files", "fairseq")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+    }
+    members = [(name, member) for name, member in used if name in given]
+    assert len(members) > 25
+    assert [(name, member) for name, member in members if not is_documented(given[name], member)] == []
+
+
+@pytest.mark.parametrize("name", ["Task", "Split", "Planner", "Report"])
+def test_every_public_member_of_the_task_contract_is_documented(name):
+    cls = getattr(speech_datamodule, name)
+    assert [member for member in dir(cls) if member[0] != "_" and not is_documented(cls, member)] == []
+
+
+def is_documented(cls, member):
+    return f"`{member}`" in cls.__doc__ or f" {member}: " in cls.__doc__
 
 
 def private_members(tree):

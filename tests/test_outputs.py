@@ -10,13 +10,11 @@ import pytest
 
 from speech_datamodule import DataError, Dictionary, TextToSpeechDataModule, binarize, normalize, train_tokenizer
 from speech_datamodule.recipes import training
-from speech_datamodule.tools.checking import check
-from speech_datamodule.tools.inspecting import inspect
-from speech_datamodule.tools.packing import pack
 from tests.cli.test_recipes import fit
 from tests.lightning.test_prediction_writer import written
 from tests.support.corpora import module, varied, write_split, write_tsv
 from tests.support.jobs import ids_of
+from tests.support.tools import check, inspect, pack
 
 
 @pytest.fixture

@@ -4,16 +4,19 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from speech_datamodule.cli.compose import compose_config, make_datamodule
 from speech_datamodule.cli.help import command_help
 from speech_datamodule.cli.launching import launched_job
+from speech_datamodule.cli.overrides import key_of
 from speech_datamodule.config.options import local_path, suggestion
-from speech_datamodule.config.overrides import key_of
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.job import Job
 from speech_datamodule.util.reporting import hide_progress_bars
+
+if TYPE_CHECKING:
+    from speech_datamodule.pipeline.pipeline import Pipeline
 
 _DEMOS = {
     "data=speech_to_text": "data=demo",
@@ -60,6 +63,12 @@ def _keys(overrides: list[str]) -> list[str]:
     return list(map(key_of, overrides))
 
 
+def _pipeline(config: dict[str, Any]) -> "Pipeline":
+    from speech_datamodule.lightning.datamodules.settings import pipeline_of
+
+    return pipeline_of(make_datamodule(config["data"]))
+
+
 def _output(config: dict[str, Any], default: str) -> Path:
     return local_path("output", config["output"] or default).absolute()
 
@@ -95,7 +104,7 @@ def prepare(overrides: list[str]) -> None:
 
         from speech_datamodule.tools import preparing
 
-        _say(job, preparing.prepare(make_datamodule(config["data"]), job))
+        _say(job, preparing.prepare(_pipeline(config), job))
 
 
 def check(overrides: list[str]) -> None:
@@ -104,7 +113,7 @@ def check(overrides: list[str]) -> None:
 
         from speech_datamodule.tools import checking
 
-        summary, errors = checking.check(make_datamodule(config["data"]), _output(config, "check"), job=job)
+        summary, errors = checking.check(_pipeline(config), _output(config, "check"), job=job)
         _say(job, summary)
     sys.exit(1 if errors else 0)
 
@@ -114,7 +123,7 @@ def inspect(overrides: list[str]) -> None:
 
     from speech_datamodule.tools import inspecting
 
-    inspecting.inspect(make_datamodule(config["data"]), output := _output(config, "inspect.html"))
+    inspecting.inspect(_pipeline(config), output := _output(config, "inspect.html"))
     print(f"Wrote {output}.")
 
 
@@ -143,7 +152,7 @@ def pack(overrides: list[str]) -> None:
         from speech_datamodule.tools import packing
 
         output = _output(config, "packed")
-        for split, manifest in packing.pack(make_datamodule(config["data"]), output, job=job, **config["pack"]).items():
+        for split, manifest in packing.pack(_pipeline(config), output, job=job, **config["pack"]).items():
             _say(job, f"Packed {split} as {manifest}.")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import hydra
 
-from speech_datamodule.config.overrides import (
+from speech_datamodule.cli.overrides import (
     HYDRA_ERRORS,
     checked_overrides,
     composed,

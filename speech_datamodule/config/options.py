@@ -18,7 +18,7 @@ from speech_datamodule.util.limits import MAX_DRAWS, MAX_NUMBER, SETTING_RANGES
 from speech_datamodule.util.urls import is_url, without_secrets
 
 PathLike = str | os.PathLike
-Group = TypeVar("Group", bound="Options")
+AnyGroup = TypeVar("AnyGroup", bound="Options")
 
 # Other loaders' names for our options of batching.
 OUR_NAMES = {"batch_size": "max_rows", "max_duration": "max_seconds", "batch_duration": "max_seconds"}
@@ -113,7 +113,7 @@ class Options:
     # Options that name a file. Files may move between a checkpoint and its resume.
     files: ClassVar[tuple[str, ...]] = ()
 
-    def __new__(cls: type[Group], *unnamed: Any, **given: Any) -> Group:
+    def __new__(cls: type[AnyGroup], *unnamed: Any, **given: Any) -> AnyGroup:
         # Python's own error for an unknown argument suggests nothing.
         if cls.__module__.startswith("speech_datamodule."):
             fields = dataclasses.fields(cls)
@@ -152,7 +152,7 @@ class Options:
             self.require(name, getattr(self, name) is None, f"null; {reason}")
 
     @classmethod
-    def of(cls: type[Group], given: "Group | Mapping[str, Any] | None") -> Group:
+    def of(cls: type[AnyGroup], given: "AnyGroup | Mapping[str, Any] | None") -> AnyGroup:
         """Returns `given` if it is already a group. Otherwise makes one from a mapping, or from the defaults."""
         if isinstance(given, cls):
             return given

@@ -1,98 +1,185 @@
-"""The settings that every DataModule has, whatever its task."""
+"""The settings that every DataModule has, and those of every DataModule that reads speech."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
-from speech_datamodule.config.options import Options
-from speech_datamodule.config.settings import Settings
+from speech_datamodule.config.loading import BadRows, Loader
+from speech_datamodule.config.options import PathLike, absolute, local_path
+from speech_datamodule.config.settings import Config, Group, Mark, Plain, Setting, as_given, fixed, setting
+from speech_datamodule.config.source import Manifest, Source, Splits
+from speech_datamodule.corpus.lengths import FramesUnit
+from speech_datamodule.corpus.paths import Paths
+from speech_datamodule.corpus.sources import sources_of
+from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.plan.batching import Batching, leaves_default
 from speech_datamodule.plan.filtering import Filter
+from speech_datamodule.plan.mixing import Mixing
+from speech_datamodule.storage.remote import Remote, remote_of
+from speech_datamodule.util.cache import Cache
 
 OnError = Literal["raise", "skip"]
 OnChange = Literal["raise", "new_epoch", "continue"]
+OnLeak = Literal["raise", "drop", "keep"]
+
+ROLES = ("train", "val", "test", "predict")
+SPLIT = Mark.FREE | Mark.BY_NODE | Mark.HIDDEN
+WINDOWS = setting(
+    "How long recordings are cut for prediction: a `Windows`, or a mapping of its options.",
+    default=None,
+    convert=Windows.of,
+    marks=Mark.FREE,
+)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Loader(Options):
-    """Sets how batches are fetched. None of these options changes what is in a batch.
-
-    Unlike the other settings, `data.loader` may be assigned after the DataModule is made. It may also change at a
-    resume.
-
-    Args:
-        num_workers: The number of worker processes for each rank. 0 loads batches in the trainer's own process. None
-            chooses the rank's share of the cores less one, at most 8, counting only those that SLURM or a container's
-            CPU quota allows. For remote data it chooses at least 4. It never chooses more workers than the loader has
-            batches.
-        prefetch_factor: The number of batches that each worker loads in advance, as in torch.
-        persistent_workers: Keeps the workers alive between epochs, as in torch. Forked evaluation workers never
-            persist.
-        pin_memory: Puts batches in pinned memory, for a faster copy to the GPU. None is true when feeding a GPU.
-        multiprocessing_context: How workers are started: `fork`, `spawn` or `forkserver`. None is Python's default,
-            but `spawn` in place of `fork` once `gcsfs` is in use, since it can hang in a forked process.
-
-    Example:
-        data = SpeechToTextDataModule(root="corpus", train="train_en", loader=Loader(num_workers=4))
-    """
-
-    key = "data.loader"
-
-    num_workers: int | None = None
-    prefetch_factor: int = 2
-    persistent_workers: bool = True
-    pin_memory: bool | None = None
-    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None
-
-    def check(self) -> None:
-        self.require_not_negative("num_workers")
-        self.require_positive("prefetch_factor")
+def saved_sources(sources: Sequence[Source]) -> list[Any]:
+    return [source.path if source.is_only_a_name else source for source in sources]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BadRows(Options):
-    """Sets how often a failed read is retried, and how many bad rows `on_error="skip"` may skip.
-
-    With `skip`, a run stops once it exceeds both `max_share` and `always_allowed`. The counts cover all ranks together.
-
-    Args:
-        max_share: The largest share of a whole training epoch or evaluation set that may be skipped, from 0 to 1. An
-            epoch's count is kept across resumes.
-        always_allowed: The number of different bad rows that the training data, or an evaluation set, may have whatever
-            their share.
-        retries: The number of further tries after a transient read error or a failed remote request, from 0 to 6. The
-            first waits about 0.05 s, and each later one four times as long. Throttling is not counted here: see
-            `data.remote.max_wait_seconds`.
-
-    Example:
-        bad_rows = BadRows(max_share=0.01, always_allowed=0)
-        data = SpeechToTextDataModule(root="corpus", train="train_en", on_error="skip", bad_rows=bad_rows)
-    """
-
-    key = "data.bad_rows"
-
-    max_share: float = 0.05
-    always_allowed: int = 20
-    retries: int = 3
-
-    def check(self) -> None:
-        self.require_share("max_share")
-        self.require_not_negative("always_allowed")
-        self.require("retries", 0 <= self.retries <= 6, "a number from 0 to 6")
+def split_setting(description: str, marks: Mark = Mark.NONE) -> Any:
+    return setting(description, default=None, convert=as_given, saved_as=saved_sources, marks=SPLIT | marks)
 
 
-class RunSettings:
-    """Checks and holds the settings that every DataModule has."""
+class RunConfig(Config):
+    """It also has the `cache`, and the `paths` that know the credentials which were taken out of the settings."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.seed: int = settings.check("seed", int)
-        self.has_default_cap = leaves_default(settings["batching"], "max_seconds")
-        self.batching = settings.convert("batching", Batching.of)
-        self.filter = settings.convert("filter", Filter.of)
-        self.loader = settings.convert("loader", Loader.of)
-        self.bad_rows = settings.convert("bad_rows", BadRows.of)
-        self.extras: Sequence[str] = settings.check("extras", Sequence[str])
-        self.on_error: OnError = settings.check("on_error", OnError)
-        self.on_change: OnChange = settings.check("on_change", OnChange)
-        self.handle_signals: bool = settings.check("handle_signals", bool)
-        self.seed_model: bool = settings.check("seed_model", bool)
+    root: Setting[PathLike | None, Path | str | None] = setting(
+        "The corpus's folder or URL. Relative manifest paths start here. Paths inside a manifest are tried here, and "
+        "beside the manifest. One that is a different file in each place is an error. None is the folder in which the "
+        "job was launched.",
+        default=None,
+        convert=as_given,
+        marks=SPLIT | Mark.SOURCE | Mark.PLACE,
+    )
+    train: Setting[Splits, list[Source]] = split_setting(
+        "The training data: a split's name (`dev` finds `dev.tsv`), a manifest, a corpus's folder, plain audio or a "
+        "`Source`. Give several as a list, or as one string with commas. See docs/sources.md.",
+        Mark.SOURCE,
+    )
+    val: Setting[Splits, list[Source]] = split_setting(
+        "The validation data, given like `train`. Each set gets a loader of its own, and `Source([a, b])` makes one "
+        "set of several manifests."
+    )
+    test: Setting[Splits, list[Source]] = split_setting(
+        "The test data, given like `train`. Each set gets a loader of its own."
+    )
+    predict: Setting[Splits, list[Source]] = split_setting(
+        "The data to predict on, given like `train`. It needs no text or labels. See docs/evaluation.md."
+    )
+    batching: Setting[Batching | Group, Batching] = setting(
+        "The size, order and shape of batches: a `Batching`, or a mapping of its options.",
+        default=None,
+        convert=Batching.of,
+    )
+    filter: Setting[Filter | Group, Filter] = setting(
+        "Which rows to leave out: a `Filter`, or a mapping of its options.", default=None, convert=Filter.of
+    )
+    mixing: Setting[Mixing | Group, Mixing] = setting(
+        "How often each language or corpus is drawn: a `Mixing`, or a mapping of its options.",
+        default=None,
+        convert=Mixing.of,
+    )
+    seed: Plain[int] = setting("The seed of every random choice. It must be the same on all ranks.", default=0)
+    seed_model: Plain[bool] = setting(
+        "Also seeds the model's random numbers, such as dropout's, at each step, from `seed`. A Trainer resumes them "
+        "exactly without this, but a plain loop needs it. The `train` command turns it on.",
+        default=False,
+        marks=Mark.FREE,
+    )
+    extras: Plain[Sequence[str]] = setting(
+        "Manifest columns to pass on in `batch.extras`.", default=(), marks=Mark.FREE
+    )
+    on_error: Plain[OnError] = setting(
+        "What happens at a row that cannot be read. `raise` stops the run. `skip` logs the row and goes on.",
+        default="raise",
+        marks=Mark.FREE,
+    )
+    bad_rows: Setting[BadRows | Group, BadRows] = setting(
+        "How many rows may be skipped, and how often a read is retried: a `BadRows`, or a mapping of its options.",
+        default=None,
+        convert=BadRows.of,
+        marks=Mark.FREE,
+    )
+    on_change: Plain[OnChange] = setting(
+        "What a resume does if the data or the settings have changed. `raise` stops and names the change. `continue` "
+        "finishes the epoch under the new settings. `new_epoch` starts the next epoch. See docs/long-runs.md.",
+        default="raise",
+        marks=Mark.UNSAVED,
+    )
+    handle_signals: Plain[bool] = setting(
+        "During `fit`, SIGTERM and SLURM's requeue signal wait for the end of a step and then save a checkpoint. See "
+        "docs/guarantees.md.",
+        default=True,
+        marks=Mark.UNSAVED,
+    )
+    loader: Setting[Loader | Group, Loader] = setting(
+        "Workers, prefetching and pinning: a `Loader`, or a mapping of its options. It is the only setting that may "
+        "be assigned after the DataModule is made.",
+        default=None,
+        convert=Loader.of,
+        marks=Mark.UNSAVED | Mark.BY_NODE | Mark.ASSIGNABLE,
+    )
+    cache_dir: Plain[PathLike | None] = setting(
+        "Where tables, tokenizers, statistics and seek indexes are kept. Nothing is written beside a corpus. It is "
+        "safe to delete, even during a run. None is `speech_datamodule` in `$XDG_CACHE_HOME`, or on Linux usually "
+        "`~/.cache/speech_datamodule`.",
+        default=None,
+        convert=as_given,
+        marks=Mark.UNSAVED | Mark.PLACE | Mark.BY_NODE | Mark.HIDDEN,
+    )
+
+    def resolve(self) -> None:
+        folder = None
+        if self.cache_dir is not None:
+            folder = absolute(local_path("data.cache_dir", self.cache_dir))
+        self.cache = Cache(folder)
+        self.paths = Paths(self.given["root"], self.cache, remote_of(self.given), self.bad_rows.retries)
+        self.hold("root", self.paths.given_root)
+        for role in ROLES:
+            self.hold(role, sources_of(role, self.given[role], self.paths))
+        # Whether the user left the cap on a batch's cost at its default.
+        self.has_default_cap = leaves_default(self.given["batching"], "max_seconds")
+
+
+class SpeechConfig(RunConfig):
+    manifest: Setting[Manifest | Group, Manifest] = setting(
+        "How manifests are read: a `Manifest`, or a mapping of its options.",
+        default=None,
+        convert=Manifest.of,
+        marks=Mark.FREE | Mark.SOURCE,
+    )
+    n_frames_unit: Plain[FramesUnit] = setting(
+        "What a TSV's `n_frames` column counts: `frames`, or `samples` at the features' sample rate. `auto` finds out "
+        "from a few files' headers, once.",
+        default="auto",
+        marks=Mark.FREE | Mark.SOURCE,
+    )
+    audio_root: Setting[PathLike | None, str | None] = setting(
+        "A folder or URL in which relative audio paths are tried first.",
+        default=None,
+        marks=Mark.FREE | Mark.SOURCE | Mark.PLACE | Mark.BY_NODE,
+    )
+    allow_commands: Plain[bool] = setting(
+        "Allows a manifest's `command |` entries, which are run through the shell, in the root. A checkpoint never "
+        "turns this on.",
+        default=False,
+        marks=Mark.UNSAVED | Mark.PLACE,
+    )
+    remote: Plain[Remote | Group] = setting(
+        "Credentials and other options for URLs: a `Remote`, or a mapping of its options.",
+        default=None,
+        convert=as_given,
+        marks=Mark.UNSAVED | Mark.PLACE | Mark.BY_NODE | Mark.HIDDEN,
+    )
+    on_leak: Plain[OnLeak] = setting(
+        "What happens if a row of `val` or `test` has the same audio and span as a training row. `raise` refuses the "
+        "run. `drop` leaves those rows out of training, and `keep` trains on them. See docs/evaluation.md.",
+        default="raise",
+        marks=Mark.FREE,
+    )
+    windows: Setting[Windows | Group, Windows] = fixed(default=Windows(seconds=None))
+
+    def resolve(self) -> None:
+        super().resolve()
+        if self.audio_root:
+            self.hold("audio_root", self.paths.without_credentials(self.audio_root))

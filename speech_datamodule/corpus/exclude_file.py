@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.config.source import Source
-from speech_datamodule.corpus.reader import ROLES
+from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.formats.splits import short_name
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import ManifestError

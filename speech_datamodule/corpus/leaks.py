@@ -2,20 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side, rows_also_in
+from speech_datamodule.corpus.speech_tables import SpeechTables
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.cache import checksum
 from speech_datamodule.util.errors import DataError, ManifestError
-
-if TYPE_CHECKING:
-    from speech_datamodule.corpus.speech_reader import SpeechReader
-
-OnLeak = Literal["raise", "drop", "keep"]
 
 _EVALUATION = ("val", "test")
 
@@ -32,18 +28,18 @@ class Period(NamedTuple):
 class _Training(NamedTuple):
     """Rows that are trained on, or with `is_past` that a checkpoint was."""
 
-    reader: "SpeechReader"
+    reader: SpeechTables
     corpus: Corpus
-    left_out: np.ndarray | None
+    left_out: np.ndarray
     is_past: bool
 
 
 class Leaks:
     """`listed` gives the mask of a table's rows in data.filter.exclude, which are not evaluated."""
 
-    def __init__(self, reader: "SpeechReader", on_leak: OnLeak, listed: Callable[[Table], np.ndarray]) -> None:
+    def __init__(self, reader: SpeechTables, listed: Callable[[Table], np.ndarray]) -> None:
         self._reader = reader
-        self.on_leak = on_leak
+        self.on_leak = reader.config.on_leak
         self._listed = listed
         # Those of the checkpoint that is evaluated or resumed.
         self.periods: list[Period] = []
@@ -57,12 +53,11 @@ class Leaks:
             for held_out in evaluation.tables if evaluation else [one.table for one in reader.readable(_EVALUATION)]:
                 for table, start in zip(training.corpus.tables, training.corpus.starts, strict=False):
                     rows = self.shared_rows(table, held_out, training.reader)
-                    if training.left_out is not None:
-                        rows = rows[~training.left_out[start + rows]]
+                    rows = rows[~training.left_out[start + rows]]
                     if len(rows):
                         raise self._leak_error(training, table, rows, held_out)
 
-    def is_trained_on_whole(self, table: Table, trainer: "SpeechReader | None" = None) -> bool:
+    def is_trained_on_whole(self, table: Table, trainer: SpeechTables | None = None) -> bool:
         """Whether the table's sets are the very sources that are trained on, as in a test that a model can learn.
 
         One manifest of a source that has several is not that source.
@@ -74,7 +69,7 @@ class Leaks:
             return all(frozenset().union(*trained) == one for one in sets)
         return all(frozenset().union(*(source for source in trained if source <= one)) == one for one in sets)
 
-    def shared_rows(self, trained: Table, held_out: Table, trainer: "SpeechReader | None" = None) -> np.ndarray:
+    def shared_rows(self, trained: Table, held_out: Table, trainer: SpeechTables | None = None) -> np.ndarray:
         """Returns the rows of `trained` that have the audio and the span of a row that is evaluated.
 
         `trainer` is the reader of `trained`, if that is not this run's.
@@ -93,9 +88,9 @@ class Leaks:
 
             key = _version(trainer, trained), _version(self._reader, held_out), checksum(evaluated)
             # Only the absence of a leak is cached, since a leak can be mended by moving files.
-            return compare() if trainer.store.cache.value("leak", key, lambda: len(compare()) > 0) else none
+            return compare() if trainer.config.cache.value("leak", key, lambda: len(compare()) > 0) else none
 
-        return trainer.store.once(("shared rows", trained.key, held_out.key), find)
+        return trainer.stages.once(("shared rows", trained.key, held_out.key), find)
 
     def _trainings(self, periods: Sequence[Period]) -> Iterator[_Training]:
         """Yields the checkpoint's training data, wherever it can still be read, and then this run's."""
@@ -111,7 +106,13 @@ class Leaks:
                     yield _Training(trainer, corpus, left_out, is_past=True)
         corpus = _readable_training(reader)
         if corpus and not ended_on_this_corpus:
-            yield _Training(reader, corpus, reader.excluded(corpus), is_past=False)
+            yield _Training(reader, corpus, self._left_out(corpus), is_past=False)
+
+    def _left_out(self, corpus: Corpus) -> np.ndarray:
+        masks = list(map(self._listed, corpus.tables))
+        if self.on_leak == "drop":
+            masks = [mask | self.dropped(table) for mask, table in zip(masks, corpus.tables, strict=True)]
+        return np.concatenate(masks)
 
     def _leak_error(self, training: _Training, trained: Table, rows: np.ndarray, held_out: Table) -> DataError:
         own = rows_also_in(_side(self._reader, held_out), _side(training.reader, trained), rows)
@@ -133,7 +134,7 @@ class Leaks:
         return is_shared
 
 
-def _readable_training(reader: "SpeechReader") -> Corpus | None:
+def _readable_training(reader: SpeechTables) -> Corpus | None:
     """A checkpoint is often evaluated where its training data is not. Training itself stops at its own error."""
     tables = [one.table for one in reader.readable(["train"])]
     if not tables or len(tables) < len(reader.splits["train"]):
@@ -141,7 +142,7 @@ def _readable_training(reader: "SpeechReader") -> Corpus | None:
     return Corpus(tables)
 
 
-def _source_identities(reader: "SpeechReader", roles: Sequence[str]) -> dict[tuple[str, ...], frozenset[str]]:
+def _source_identities(reader: SpeechTables, roles: Sequence[str]) -> dict[tuple[str, ...], frozenset[str]]:
     """Returns what tells each source's manifests from any other, by the keys of those manifests."""
 
     def make() -> dict[tuple[str, ...], frozenset[str]]:
@@ -150,10 +151,10 @@ def _source_identities(reader: "SpeechReader", roles: Sequence[str]) -> dict[tup
         sets = [keys for role in roles for keys in reader.sets[role]]
         return {tuple(keys): frozenset(identities.get(key, key) for key in keys) for keys in sets}
 
-    return reader.store.once(("identities", *roles), make)
+    return reader.stages.once(("identities", *roles), make)
 
 
-def _version(reader: "SpeechReader", table: Table) -> object:
+def _version(reader: SpeechTables, table: Table) -> object:
     locator = reader.locator(table)
     if len(table) > MOST_FILES_LOOKED_AT:
         return table.version, locator.folders
@@ -161,11 +162,11 @@ def _version(reader: "SpeechReader", table: Table) -> object:
     return table.version, files_key(table, locator, np.arange(len(table)))
 
 
-def _side(reader: "SpeechReader", table: Table) -> Side:
+def _side(reader: SpeechTables, table: Table) -> Side:
     def make() -> Side:
         peers = reader.tables("train") if table.key in reader.splits["train"] else [table]
         lengths = functools.cache(functools.partial(reader.declared_lengths, table, skips=True))
         return Side(table, reader.locator(table), lengths, follows_links=sum(map(len, peers)) <= MOST_FILES_LOOKED_AT)
 
     # A training table is compared with few sets, and its names are too large to keep.
-    return make() if table.key in reader.splits["train"] else reader.store.once(("side", table.key), make)
+    return make() if table.key in reader.splits["train"] else reader.stages.once(("side", table.key), make)

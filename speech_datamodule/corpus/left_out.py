@@ -1,28 +1,25 @@
 """The rows that a run leaves out by name: those in data.filter.exclude, and training rows that evaluation has too."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.corpus.exclude_file import ExcludeFile, exclusion_line
-from speech_datamodule.corpus.leaks import Leaks, OnLeak
-from speech_datamodule.corpus.reader import ROLES
+from speech_datamodule.corpus.leaks import Leaks
+from speech_datamodule.corpus.speech_tables import SpeechTables
 from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.table.table import Corpus, Table
-
-if TYPE_CHECKING:
-    from speech_datamodule.corpus.speech_reader import SpeechReader
 
 _LISTED, _LEAKED = "listed in data.filter.exclude", "also in an evaluation set"
 
 
 class LeftOut:
-    def __init__(self, reader: "SpeechReader", on_leak: OnLeak) -> None:
+    def __init__(self, reader: SpeechTables) -> None:
         self._reader = reader
-        self.leaks = Leaks(reader, on_leak, self._listed)
+        self.leaks = Leaks(reader, self._listed)
         # Whether data.filter comes from a checkpoint. Its list says nothing about what is predicted later.
         self.is_inherited = False
         # By the key of their source. The file is read once, as it may be edited during a run.
@@ -59,7 +56,7 @@ class LeftOut:
     def _has_list(self, table: Table) -> bool:
         if self.is_inherited and self._reader.is_only_predicted(table):
             return False
-        return self._listed_ids is not None or self._reader.run.filter.exclude is not None
+        return self._listed_ids is not None or self._reader.config.filter.exclude is not None
 
     def _listed(self, table: Table) -> np.ndarray:
         reader = self._reader
@@ -67,7 +64,7 @@ class LeftOut:
             return np.zeros(len(table), dtype=bool)
         if self._listed_ids is None:
             roles = ROLES[:3] if self.is_inherited else ROLES
-            file = ExcludeFile(reader.paths.file(reader.run.filter.exclude or ""))
+            file = ExcludeFile(reader.paths.file(reader.config.filter.exclude or ""))
             found = list(reader.readable(roles))
             knows_all = len(found) == sum(len(reader.splits[role]) for role in roles)
             knows_all &= bool(reader.splits["train"]) or not self.is_inherited

@@ -1,28 +1,14 @@
 """Reads a manifest as an Arrow table, for users to look at or change."""
 
-from typing import Any
-
 import pyarrow as pa
 
 from speech_datamodule.config.options import PathLike
-from speech_datamodule.config.settings import Settings
 from speech_datamodule.config.source import Splits
 from speech_datamodule.corpus.arrow_export import as_arrow
-from speech_datamodule.corpus.reader import ROLES
-from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.corpus.config import SpeechConfig
+from speech_datamodule.corpus.speech_tables import SpeechTables
 from speech_datamodule.features.fbank import Fbank
 from speech_datamodule.util.errors import SettingsError
-
-_DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys((*ROLES, "batching", "filter", "loader", "bad_rows", "manifest", "audio_root")),
-    **dict.fromkeys(("handle_signals", "seed_model", "allow_commands"), False),
-    "seed": 0,
-    "extras": (),
-    "on_error": "raise",
-    "on_change": "raise",
-    "on_leak": "raise",
-    "n_frames_unit": "auto",
-}
 
 
 def read_manifest(path: Splits, *, root: PathLike | None = None, cache_dir: PathLike | None = None) -> pa.Table:
@@ -48,10 +34,10 @@ def read_manifest(path: Splits, *, root: PathLike | None = None, cache_dir: Path
         short = table.filter(pc.field("n_frames") < 200)
         data = SpeechToTextDataModule(train=Source(short, name="short"))
     """
-    reader = SpeechReader(Settings(_DEFAULTS, train=path, root=root, cache_dir=cache_dir), Fbank())
+    reader = SpeechTables(SpeechConfig(train=path, root=root, cache_dir=cache_dir), Fbank(), is_for_use=False)
     if len(reader.splits["train"]) != 1:
         raise SettingsError(f"read_manifest was given {len(reader.splits['train'])} splits. Give it one.")
     # Repeated ids and commands are refused when the rows are used, so that they can be looked at and fixed here.
-    table = reader.table(reader.splits["train"][0], is_for_use=False)
+    table = reader.table(reader.splits["train"][0])
     reader.require_found(table)
     return as_arrow(table, reader.locator(table))

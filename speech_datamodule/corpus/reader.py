@@ -1,48 +1,45 @@
 """Turns the names of the splits into tables."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from speech_datamodule.config.settings import Settings
 from speech_datamodule.config.source import Source
-from speech_datamodule.corpus.config import RunSettings
-from speech_datamodule.corpus.paths import Paths
-from speech_datamodule.corpus.sources import members, named, sources_of
-from speech_datamodule.corpus.store import Store
+from speech_datamodule.corpus.config import ROLES, RunConfig
+from speech_datamodule.corpus.sources import members, named
+from speech_datamodule.corpus.stages import Assets, Notices, Stages, stage
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.storage.remote import remote_of
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import SettingsError
-
-ROLES = ("train", "val", "test", "predict")
+from speech_datamodule.util.shared_arrays import shared
 
 
 class Reader(ABC):
     """There is one subclass for speech and one for text. A role is one of `ROLES`, and has a list of splits."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.run, self.store = RunSettings(settings), Store(settings)
-        remote = remote_of(settings)
-        self.paths = Paths(settings["root"], self.store.cache, remote, self.run.bad_rows.retries)
+    def __init__(self, config: RunConfig) -> None:
+        self.config = config
+        self.paths = config.paths
+        self.stages = Stages()
+        self.notices = Notices(self.stages)
+        self.assets = Assets(self.notices)
         # The keys of each role's sources. A key is the name, unless another role has a different source of that name.
         self.splits: dict[str, list[str]] = {}
         self.sources: dict[str, Source] = {}
         # The same keys, with those of one Source's manifests together.
         self.sets: dict[str, list[list[str]]] = {}
         for role in ROLES:
-            given = sources_of(role, settings[role], self.paths)
-            settings[role] = [source.path if source.is_only_a_name else source for source in given]
-            groups = map(members, named(role, given))
+            groups = map(members, named(role, getattr(config, role)))
             self.sets[role] = [[self.add(one, role, key) for key, one in group.items()] for group in groups]
             self.splits[role] = [key for keys in self.sets[role] for key in keys]
-        settings["root"] = self.paths.given_root
         # `check` sets this, to report what would otherwise stop the reading.
         self.is_lenient = False
         # Why a new run may not use a source, by its key. They wait for a checkpoint that has trained on it.
         self.doubts: dict[str, str] = {}
+        # Whether a training loop has started, and may still load a checkpoint.
+        self.awaits_checkpoint: Callable[[], bool] = bool
 
     @abstractmethod
     def tables_of(self, key: str) -> list[Table]: ...
@@ -71,9 +68,14 @@ class Reader(ABC):
         if not self.splits[role]:
             raise SettingsError(f"data.{role} is not set. Name a manifest there, and its folder in data.root.")
 
+    @stage
     def training_corpus(self) -> Corpus:
         self.require("train")
-        return self.store.once("corpus", lambda: Corpus(self.tables("train")))
+        return Corpus(self.tables("train"))
+
+    def share(self, array: np.ndarray) -> np.ndarray:
+        """Shares a long-lived array with a value for each row, so that a node's ranks and workers hold it once."""
+        return shared(self.config.cache, array)
 
     def first_corpus(self) -> Corpus:
         """Returns the training corpus, or else the first evaluation set."""

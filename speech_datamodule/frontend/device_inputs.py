@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from speech_datamodule.frontend.inputs import SpeechInputs, SpeechItem
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.containers import DeviceFeatures
 from speech_datamodule.workers.padding import long_tensor, pad_rows
 
 
@@ -27,12 +27,12 @@ def _refuse(reason: str) -> SettingsError:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceInputs(SpeechInputs):
     def __post_init__(self) -> None:
-        first = self.pipelines[0]
+        first = self.chains[0]
         if not is_built_in_filterbank(first.extractor) or getattr(first.extractor, "dither", False):
             raise _refuse("waveforms, your own extractor or dither")
         if not all(map(runs_on_device, first.steps)):
             raise _refuse("your own transforms, or time warping (SpecAugment's time_warp=0 turns that off)")
-        if any(pipeline.steps != first.steps for pipeline in self.pipelines):
+        if any(chain.steps != first.steps for chain in self.chains):
             raise _refuse("transforms that differ between training splits")
 
     @property
@@ -42,36 +42,39 @@ class DeviceInputs(SpeechInputs):
     def _item(self, row: int, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> SpeechItem:
         if signal.ndim != 1:
             raise _refuse(f"stored features, as in {self.rows.corpus.describe(row)}")
-        pipeline = self.pipelines[0]
-        pipeline.require_steps(frames := pipeline.extracted_shape(signal)[0])
-        return SpeechItem(row, (frames // pipeline.stack,), signal, None, draw, speaker)
+        chain = self.chains[0]
+        chain.require_steps(frames := chain.extracted_shape(signal)[0])
+        return SpeechItem(self, row, (frames // chain.stack,), signal, None, draw, speaker)
 
-    def fields(self, items: Sequence[SpeechItem]) -> dict[str, Any]:
-        pipeline = self.pipelines[0]
-        fbank = pipeline.extractor
+    def finished(self, row: int, signal: np.ndarray, draw: Draw) -> np.ndarray:
+        item = self.item(row, signal, draw)
+        return self.chains[0].compute(item.values, draw, item.speaker)
+
+    def padded(self, items: Sequence[SpeechItem]) -> DeviceFeatures:
+        chain = self.chains[0]
+        fbank = chain.extractor
         assert isinstance(fbank, Filterbank)
         frames, width = [fbank.frame_count(len(item.values)) for item in items], fbank.feature_size
         signals = [item.values for item in items]
-        if pipeline.silent_frames:
-            signals = [WhisperLogMel.faded(signal, pipeline.silent_frames) for signal in signals]
+        if chain.silent_frames:
+            signals = [WhisperLogMel.faded(signal, chain.silent_frames) for signal in signals]
         computed, signals = [fbank.frame_count(len(signal)) for signal in signals], list(map(fbank.covered, signals))
         if any(signal.dtype != np.int16 for signal in signals):
             signals = list(map(as_float, signals))
 
         tensors = {"samples": pad_rows(signals), "frames": long_tensor(frames), "computed": long_tensor(computed)}
-        for place, step in enumerate(pipeline.steps):
+        for place, step in enumerate(chain.steps):
             if isinstance(step, Deltas):
                 width *= 3
             elif isinstance(step, SpecAugment):
-                spans = step.spans(pipeline.numbers(place, [item.draw for item in items]), np.array(frames), width)
+                spans = step.spans(chain.numbers(place, [item.draw for item in items]), np.array(frames), width)
                 for axis, part in zip(("bins", "frames"), np.split(spans, step.mask_counts[:1], axis=1), strict=True):
                     tensors[f"{axis} {place}"] = torch.from_numpy(part.copy())
             elif step.mode != "utterance":
-                statistics = [pipeline.statistics_for(step, item.speaker, width) for item in items]
+                statistics = [chain.statistics_for(step, item.speaker, width) for item in items]
                 for name in ("mean", "std"):
                     tensors[f"{name} {place}"] = torch.from_numpy(np.stack([getattr(one, name) for one in statistics]))
         steps = self.padded_steps(max(item.shape[0] for item in items))
-        # Empty until the batch is moved. Lightning casts it, which tells us the precision that the model wants.
-        waiting = torch.empty(len(items), 0, width * pipeline.stack, dtype=torch.float32)
-        work = BatchSteps(fbank, pipeline.steps, pipeline.stack, steps, bool(pipeline.silent_frames))
-        return {"inputs": waiting, "_pending": DeviceWork(work, tensors)}
+        waiting = torch.empty(len(items), 0, width * chain.stack, dtype=torch.float32)
+        work = BatchSteps(fbank, chain.steps, chain.stack, steps, bool(chain.silent_frames))
+        return DeviceFeatures(waiting, DeviceWork(work, tensors))

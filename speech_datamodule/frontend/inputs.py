@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ import torch
 from speech_datamodule import native
 from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.features.chain import FeatureChain
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
-from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.frontend.augmenting import Augmenter
 from speech_datamodule.plan.batching import Batching
@@ -19,6 +19,7 @@ from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.stored_batch import Finishing, read_chunks
 from speech_datamodule.util.errors import RowError, SettingsError
 from speech_datamodule.util.rng import Draw
+from speech_datamodule.workers.containers import DeviceFeatures, LazyInput
 from speech_datamodule.workers.padding import allocate
 
 # A row that declares more frames than this is checked against its file before a batch is allocated for it.
@@ -28,26 +29,34 @@ _ROUNDING_SECONDS = 0.1
 _BY_UTTERANCE = Normalize(mode="utterance")
 
 
-class SpeechItem(NamedTuple):
-    """A row that is known to be good. `pipeline` is still to be run on `values`, unless it is None.
+@dataclasses.dataclass(slots=True)
+class SpeechItem(LazyInput):
+    """A row that is known to be good. `chain` is still to be run on `values`, unless it is None.
 
     Finished `values` are longer than `shape` says if they end in silence that pads them.
     """
 
+    inputs: "SpeechInputs"
     row: int
     shape: tuple[int, ...]
     values: np.ndarray
-    pipeline: Pipeline | None
+    chain: FeatureChain | None
     draw: Draw
     speaker: Statistics | None
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def padded(self, items: Sequence[Any]) -> torch.Tensor | DeviceFeatures:
+        return self.inputs.padded(items)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeechInputs:
-    """There is a pipeline for each table. `width` is that of the extracted features, which all rows must share."""
+    """There is a chain for each table. `width` is that of the extracted features, which all rows must share."""
 
     rows: SpeechRows
-    pipelines: Sequence[Pipeline]
+    chains: Sequence[FeatureChain]
     width: int | None
     batching: Batching
     speaker_statistics: Callable[[int], Statistics] | None = None
@@ -64,11 +73,11 @@ class SpeechInputs:
             bool(self.width and native.kernels())
             and not self.augmenter
             and not self.stored_refusals
-            and all(pipeline.works_in_place and not pipeline.silent_frames for pipeline in self.pipelines)
+            and all(chain.works_in_place and not chain.silent_frames for chain in self.chains)
         )
 
-    def pipeline(self, row: int) -> Pipeline:
-        return self.pipelines[self.rows.corpus.locate(row)[0]]
+    def chain(self, row: int) -> FeatureChain:
+        return self.chains[self.rows.corpus.locate(row)[0]]
 
     def speaker(self, row: int) -> Statistics | None:
         return self.speaker_statistics(row) if self.speaker_statistics else None
@@ -104,40 +113,40 @@ class SpeechInputs:
         return signal[: round(most * rate)]
 
     def _item(self, row: int, signal: np.ndarray, draw: Draw, speaker: Statistics | None) -> SpeechItem:
-        pipeline = self.pipeline(row)
-        width = signal.shape[1] if signal.ndim == 2 else getattr(pipeline.extractor, "feature_size", None)
+        chain = self.chain(row)
+        width = signal.shape[1] if signal.ndim == 2 else getattr(chain.extractor, "feature_size", None)
         if width != self.width:
             for locator in self.rows.locators:
                 locator.known.doubt_samples()
             raise RowError(f"it gives {width} bins, but the corpus has {self.width}. Use one kind of features.")
-        if pipeline.works_in_place:
-            shape = pipeline.extracted_shape(signal)
-            pipeline.require_steps(shape[0])
-            return SpeechItem(row, shape, signal, pipeline, draw, speaker)
-        values, steps = pipeline.compute_with_length(signal, draw, speaker)
-        return SpeechItem(row, (steps, *values.shape[1:]), values, None, draw, speaker)
+        if chain.works_in_place:
+            shape = chain.extracted_shape(signal)
+            chain.require_steps(shape[0])
+            return SpeechItem(self, row, shape, signal, chain, draw, speaker)
+        values, steps = chain.compute_with_length(signal, draw, speaker)
+        return SpeechItem(self, row, (steps, *values.shape[1:]), values, None, draw, speaker)
 
     def finished(self, row: int, signal: np.ndarray, draw: Draw) -> np.ndarray:
         """Returns one row's input, outside any batch. The signal may be overwritten."""
         item = self.item(row, signal, draw)
-        return item.pipeline.compute(item.values, draw, item.speaker) if item.pipeline else item.values
+        return item.chain.compute(item.values, draw, item.speaker) if item.chain else item.values
 
     @property
     def step_seconds(self) -> float:
-        return step_seconds(self.rows.extractor) * self.pipelines[0].stack
+        return step_seconds(self.rows.extractor) * self.chains[0].stack
 
     def padded_steps(self, longest: int) -> int:
         return self.batching.padded_steps(longest, self.step_seconds)
 
-    def fields(self, items: Sequence[SpeechItem]) -> dict[str, Any]:
+    def padded(self, items: Sequence[SpeechItem]) -> torch.Tensor | DeviceFeatures:
         steps = self.padded_steps(max(item.shape[0] for item in items))
         inputs = allocate((len(items), steps, *items[0].shape[1:]))
         for out, item in zip(inputs.numpy(), items, strict=True):
-            if item.pipeline is None:
+            if item.chain is None:
                 out[: len(item.values)], out[len(item.values) :] = item.values, 0
             else:
-                item.pipeline.fill(out, item.values, item.draw, item.speaker)
-        return {"inputs": inputs}
+                item.chain.fill(out, item.values, item.draw, item.speaker)
+        return inputs
 
     def stored_places(self, rows: np.ndarray) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:
         return self.rows.stored_places(rows, self.width) if self.width and self.reads_into_batch else None
@@ -160,23 +169,23 @@ class SpeechInputs:
         done, finishing = self._done_by_reader(drawn, chunks[:, 4]) if read == lengths else (0, Finishing())
         if not read_chunks(files, chunks, values, finishing):
             return None
-        if read != lengths or any(pipeline.steps[done:] for pipeline in self.pipelines):
+        if read != lengths or any(chain.steps[done:] for chain in self.chains):
             for out, count, length, (row, draw) in zip(values, read, lengths, drawn, strict=True):
                 if count < length:
                     out[:length] = out[np.arange(length) % count]
-                self.pipeline(row).transform(out[:length], None, draw, self.speaker(row), done)
+                self.chain(row).transform(out[:length], None, draw, self.speaker(row), done)
         return inputs
 
     def _done_by_reader(self, drawn: Sequence[tuple[int, Draw]], frames: np.ndarray) -> tuple[int, Finishing]:
         """Returns how many steps the C reader can do while a row is still in the CPU's cache, and their settings."""
-        first = self.pipelines[0]
-        if any(pipeline.steps[:1] != [_BY_UTTERANCE] for pipeline in self.pipelines):
+        first = self.chains[0]
+        if any(chain.steps[:1] != [_BY_UTTERANCE] for chain in self.chains):
             return 0, Finishing()
         step = first.steps[1] if len(first.steps) > 1 else None
         if (
             not isinstance(step, SpecAugment)
             or step.time_warp
-            or any(other.steps[1:2] != [step] for other in self.pipelines)
+            or any(other.steps[1:2] != [step] for other in self.chains)
         ):
             return 1, Finishing(FEATURE_VARIANCE_FLOOR)
         spans = step.spans(first.numbers(1, [draw for _, draw in drawn]), frames, self.width or 0)

@@ -16,8 +16,8 @@ import numpy as np
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.features.chain import FeatureChain
 from speech_datamodule.features.normalize import Moments, Statistics
-from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.plan.batching import Batching
 from speech_datamodule.state.checkpoint import describe
@@ -142,7 +142,7 @@ def cached_moments(
         seen = array.array("q")
         failed: list[int] = []
         problem = ""
-        for built in each_row(builder, some, reader.run.loader, "Computing statistics"):
+        for built in each_row(builder, some, reader.config.loader, "Computing statistics"):
             failed += [row for row, _ in built.problems]
             if built.problems:
                 problem = built.problems[-1][1]
@@ -155,17 +155,17 @@ def cached_moments(
             raise RowError(f"No row could be read to compute statistics. The last error was: {problem}")
         return Derived({name: summarize(total) for name, total in totals.items()}, seen, failed)
 
-    key = [key, by, reader.run.on_error]
+    key = [key, by, reader.config.on_error]
     locators = reader.locators(corpus)
-    return cached_from_files(reader.store.cache, "statistics", key, corpus, locators, rows, compute, of_content=True)
+    return cached_from_files(reader.config.cache, "statistics", key, corpus, locators, rows, compute, of_content=True)
 
 
 def corpus_statistics(
     reader: SpeechReader, corpus: Corpus, rows: np.ndarray, width: int | None, by: str | None = None
 ) -> dict[str, Any]:
     """Returns the statistics of the extracted features, grouped as in `cached_moments`."""
-    source, extraction = reader.rows(corpus), Pipeline(reader.extractor)
-    inputs = SpeechInputs(rows=source, pipelines=[extraction] * len(corpus.tables), width=width, batching=Batching())
+    source, extraction = reader.rows(corpus), FeatureChain(reader.extractor)
+    inputs = SpeechInputs(rows=source, chains=[extraction] * len(corpus.tables), width=width, batching=Batching())
     # The cache key identifies a user's extractor by its output for a second of noise that fades in from silence.
     noise = Draw(0, 0, 0).generator("trial").uniform(-1, 1, reader.extractor.sample_rate)
     noise = (noise * np.linspace(-0.1, 1, len(noise)).clip(0) ** 4).astype(np.float32)

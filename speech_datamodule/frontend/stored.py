@@ -18,9 +18,9 @@ def probed_widths(reader: SpeechReader, table: Table) -> list[int]:
     def probe() -> list[int]:
         if is_named_as_sound(table.value("audio", 0)):
             return [0]
-        return [header.width for header in probe_rows(table, reader.locator(table), reader.store.cache).values()]
+        return [header.width for header in probe_rows(table, reader.locator(table), reader.config.cache).values()]
 
-    return reader.store.once(("widths", table.cached.name), probe)
+    return reader.stages.once(("widths", table.cached.name), probe)
 
 
 def _makers_of(table: Table) -> set[str]:
@@ -47,7 +47,7 @@ def model_maker(reader: SpeechReader) -> str:
     name = extractor_name(reader.extractor)
     if name != "fbank":
         return name
-    return reader.store.asset("feature maker", of_first_table)
+    return reader.assets.get("feature maker", of_first_table)
 
 
 def audio_refusal(reader: SpeechReader) -> str | None:
@@ -93,7 +93,7 @@ def stored_features_refusal(reader: SpeechReader, table: Table) -> str | None:
         return f"{table.manifest} has audio. {from_audio}"
     other_maker = maker_refusal(reader, table)
     # A checkpoint spells out every option, and holds the width that each row is then checked against.
-    takes_any_width = reader.store.are_assets_restored or (type(extractor) is Fbank and not extractor.states_width)
+    takes_any_width = reader.assets.are_restored or (type(extractor) is Fbank and not extractor.states_width)
     if takes_any_width and not other_maker:
         return None
     widths = set(probed_widths(reader, table)) - {0}

@@ -3,7 +3,7 @@
 import dataclasses
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -11,15 +11,13 @@ from speech_datamodule.lightning import internals
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart
 from speech_datamodule.lightning.loop_state import LoopState
 from speech_datamodule.lightning.resumed_epoch import align_resumed_epoch
+from speech_datamodule.lightning.tracker import Tracker
 from speech_datamodule.plan.schedule import Position
 from speech_datamodule.state.checkpoint_files import STATES_KEY, read_plain, states_in
 from speech_datamodule.state.fingerprint import identity
 from speech_datamodule.util.errors import CheckpointError, DataError
 from speech_datamodule.util.reporting import log
 from speech_datamodule.workers.processes import explain_worker_death
-
-if TYPE_CHECKING:
-    from speech_datamodule.lightning.tracker import Tracker
 
 _NEXT_EPOCHS_KEY = "speech_datamodule_next_epochs"
 
@@ -29,7 +27,7 @@ class _Resume:
     """What we know of a checkpoint until training starts. `states` is None if there is none, or it is not read yet."""
 
     states: list[dict[str, Any]] | None = None
-    trackers: list["Tracker"] = dataclasses.field(default_factory=list)
+    trackers: list[Tracker] = dataclasses.field(default_factory=list)
     restart: Restart | None = None
     # True if the user's hook chose the loaders while Lightning was at a different epoch from the one that it resumes
     # in.
@@ -54,7 +52,7 @@ class Follower(Callback):
         self._step = 0
         self._loop_state = LoopState()
         # Called once, when the next step of validation or testing ends.
-        self.after_evaluation_step: Callable[[Trainer], None] | None = None
+        self.after_evaluation_step: Callable[[], None] | None = None
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Follower":
@@ -67,13 +65,13 @@ class Follower(Callback):
         internals.put_first(trainer, follower._loop_state)
         return follower
 
-    def follow_datamodule(self, tracker: "Tracker") -> None:
+    def follow_datamodule(self, tracker: Tracker) -> None:
         self._of_datamodule = tracker
 
-    def follow_evaluation(self, tracker: "Tracker", role: str) -> None:
+    def follow_evaluation(self, tracker: Tracker, role: str) -> None:
         self._compare_later(tracker, role)
 
-    def follow_training(self, tracker: "Tracker", loop: FitLoop, *, is_setting_up: bool) -> None:
+    def follow_training(self, tracker: Tracker, loop: FitLoop, *, is_setting_up: bool) -> None:
         self._notice_reload(loop)
         if tracker in self._training:
             return
@@ -87,7 +85,7 @@ class Follower(Callback):
         if self._next_epochs and tracker not in self._resume.trackers and not self._resume.must_reload:
             tracker.skip_to(self._next_epochs.get(tracker.identity(), 0))
 
-    def resuming(self, tracker: "Tracker", loop: FitLoop) -> Restart | None:
+    def resuming(self, tracker: Tracker, loop: FitLoop) -> Restart | None:
         """To be called by each tracker that takes its position from the checkpoint."""
         if tracker in self._resume.trackers:
             self._resume = _Resume()
@@ -169,7 +167,7 @@ class Follower(Callback):
         check = self.after_evaluation_step
         self.after_evaluation_step = None
         if check:
-            check(trainer)
+            check()
 
     on_test_batch_end = on_validation_batch_end
 
@@ -186,7 +184,7 @@ class Follower(Callback):
 
     # Internals
 
-    def _compare_later(self, tracker: "Tracker", role: str) -> None:
+    def _compare_later(self, tracker: Tracker, role: str) -> None:
         """Queues a comparison for the next hook, which every rank reaches."""
         if tracker.compared_in.get(role) != self._call:
             tracker.compared_in[role] = self._call
@@ -199,16 +197,18 @@ class Follower(Callback):
 
     def _seed_model(self, trainer: Trainer, purpose: str) -> None:
         for tracker in self._training:
-            tracker.seed_model(purpose)
+            tracker.run.seed_model(purpose)
 
-    def _given_datamodule(self, trainer: Trainer) -> "Tracker | None":
+    def _given_datamodule(self, trainer: Trainer) -> Tracker | None:
         tracker = self._of_datamodule
         return tracker if tracker and tracker.module is getattr(trainer, "datamodule", None) else None
 
     def _notice_reload(self, loop: FitLoop) -> None:
         if loop.holder_of_loaders is not self._loaders:
             for tracker in self._training:
-                if (position := tracker.position()).has_begun and tracker is not self._given_datamodule(loop.trainer):
+                if (position := tracker.run.position()).has_begun and tracker is not self._given_datamodule(
+                    loop.trainer
+                ):
                     self._next_epochs[tracker.identity()] = position.epoch + 1
             self._training, self._loaders = [], loop.holder_of_loaders
 
@@ -223,7 +223,7 @@ class Follower(Callback):
         self._resume.states, self._next_epochs = states_in(checkpoint), dict(checkpoint.get(_NEXT_EPOCHS_KEY, {}))
         self._loop_state.read(checkpoint)
 
-    def _resume_late(self, tracker: "Tracker", loop: FitLoop, is_setting_up: bool) -> None:
+    def _resume_late(self, tracker: Tracker, loop: FitLoop, is_setting_up: bool) -> None:
         """Restores a DataModule that Lightning did not, when the Trainer first touches its training loader."""
         if not is_setting_up:
             raise CheckpointError(
@@ -246,7 +246,7 @@ class Follower(Callback):
             return
         state = next(iter((resume.states or [])[len(self._training) - 1 :]), None)
         if state is None:
-            tracker.resume_without_state()
+            tracker.resume_without_state(self.resuming)
         elif reloads and resume.restart and resume.restart.next == Next.EPOCH_START and tracker.replaces(state):
             self._next_epochs[identity(state["fingerprint"])] = Position.from_state(state["place"]).next_whole_epoch
         else:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from speech_datamodule.lightning.loader import PlannedLoader
-from speech_datamodule.lightning.tracker import Tracker
+from speech_datamodule.loader.batch_loader import BatchLoader
+from speech_datamodule.loader.run import Run
 from speech_datamodule.util.reporting import log
 from speech_datamodule.workers.batch import Usage
 
@@ -67,7 +67,7 @@ class DataMonitor(Callback):
         self._every, self._most_wait = every_n_batches, most_wait
         self._hours: dict[str, float] = {}
         self._has_warned = False
-        self._tracker: Tracker | None = None
+        self._run: Run | None = None
         self._steps: list[_Step] = []
         self._start: _Moment | None = None
         self._previous_end: _Moment | None = None
@@ -80,9 +80,9 @@ class DataMonitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader = trainer.train_dataloader
-        self._tracker = loader.rank_sampler.tracker if isinstance(loader, PlannedLoader) else None
+        self._run = loader.rank_sampler.run if isinstance(loader, BatchLoader) else None
         self._steps, self._start, self._previous_end = [], None, None
-        if self._tracker is None:
+        if self._run is None:
             log.warning("DataMonitor logs nothing, since the training loader is not one of speech_datamodule's.")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -98,7 +98,7 @@ class DataMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         loader = trainer.train_dataloader
-        if self._start is None or not isinstance(loader, PlannedLoader) or loader.usage is None:
+        if self._start is None or not isinstance(loader, BatchLoader) or loader.usage is None:
             return
         end = _Moment(pl_module.device)
         moments = self._previous_end or self._start, self._start, end
@@ -112,25 +112,25 @@ class DataMonitor(Callback):
         self._report(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._tracker = self._start = self._previous_end = None
+        self._run = self._start = self._previous_end = None
 
     def _restart_clock(self, pl_module: LightningModule) -> None:
         """Starts timing again. The wait for the very first batch is not counted, since the workers are starting."""
         self._previous_end = self._previous_end and _Moment(pl_module.device)
 
     def _report(self, trainer: Trainer) -> None:
-        if self._tracker is None or not self._steps:
+        if self._run is None or not self._steps:
             return
-        figures = {f"data/{name}": float(value) for name, value in self._figures(self._tracker).items()}
+        figures = {f"data/{name}": float(value) for name, value in self._figures(self._run).items()}
         # `self.log` would reach the loggers only on the steps that log_every_n_steps picks.
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
         for logger in trainer.loggers:
             logger.log_metrics(figures, step=trainer.global_step)
         if figures["data/wait_share"] > self._most_wait and len(self._steps) >= min(self._every, _LEAST_STEPS_TO_WARN):
-            self._warn_once(trainer, self._tracker, figures["data/wait_share"])
+            self._warn_once(trainer, self._run, figures["data/wait_share"])
         self._hours, self._steps = self._hours_so_far(), []
 
-    def _figures(self, tracker: Tracker) -> dict[str, float]:
+    def _figures(self, run: Run) -> dict[str, float]:
         usages = [step.usage for step in self._steps]
         served = sum(sum(usage.lengths) for usage in usages)
         padded = sum(len(usage.lengths) * usage.padded_length for usage in usages)
@@ -141,7 +141,7 @@ class DataMonitor(Callback):
         figures = {
             "wait_share": waited / elapsed,
             "padding": 1 - served / padded if padded else 0.0,
-            "skipped": tracker.ledger.totals()["training"],
+            "skipped": run.ledger.totals()["training"],
         }
         if step_seconds := usages[0].step_seconds:
             figures["audio_seconds_per_second"] = served * step_seconds / elapsed
@@ -149,22 +149,22 @@ class DataMonitor(Callback):
 
     def _hours_so_far(self) -> dict[str, float]:
         hours, usages = dict(self._hours), [step.usage for step in self._steps]
-        if self._tracker and usages and (step_seconds := usages[0].step_seconds):
+        if self._run and usages and (step_seconds := usages[0].step_seconds):
             rows = np.concatenate([usage.rows for usage in usages])
             seconds = np.concatenate([usage.lengths for usage in usages]) * step_seconds
-            corpus = self._tracker.engine.reader.training_corpus()
+            corpus = self._run.pipeline.reader.training_corpus()
             for number, places, _ in corpus.by_table(rows):
                 name = corpus.tables[number].name
                 hours[name] = hours.get(name, 0.0) + float(seconds[places].sum()) / 3600
         return hours
 
-    def _warn_once(self, trainer: Trainer, tracker: Tracker, share: float) -> None:
+    def _warn_once(self, trainer: Trainer, run: Run, share: float) -> None:
         if self._has_warned:
             return
-        self._has_warned, engine = True, tracker.engine
+        self._has_warned, pipeline = True, run.pipeline
         remedy = f"Raise data.loader.num_workers (now {getattr(trainer.train_dataloader, 'num_workers', 0)})."
-        if engine.reader.concurrent_reads(engine.reader.training_corpus()) > 1:
+        if pipeline.reader.concurrent_reads(pipeline.reader.training_corpus()) > 1:
             remedy += " For remote data, also raise data.remote.concurrency or set data.remote.cache_gigabytes."
-        elif engine.settings.get("features_on_device") is False:
+        elif pipeline.config.values().get("features_on_device") is False:
             remedy += " With no cores to spare, set data.features_on_device=true or pack the corpus as features."
         log.warning("Rank %d spent %.0f%% of its time waiting for data. %s", trainer.global_rank, 100 * share, remedy)

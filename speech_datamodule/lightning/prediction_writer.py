@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speech_datamodule.config.options import PathLike, absolute
 from speech_datamodule.corpus.windows import source_key
-from speech_datamodule.lightning.loader import PlannedLoader
+from speech_datamodule.loader.batch_loader import BatchLoader
 from speech_datamodule.storage.outputs import Kind, explained, replacing, require_replaceable, starts_with
 from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.util.errors import DataError, SettingsError
@@ -136,10 +136,10 @@ class PredictionWriter(Callback):
             table.writerows({name: _cell(value) for name, value in json.loads(line).items()} for line in lines)
 
 
-def _loaders(trainer: Trainer) -> list[PlannedLoader]:
+def _loaders(trainer: Trainer) -> list[BatchLoader]:
     loaders: Any = trainer.predict_dataloaders
     loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
-    if not all(isinstance(loader, PlannedLoader) for loader in loaders):
+    if not all(isinstance(loader, BatchLoader) for loader in loaders):
         raise SettingsError(
             "PredictionWriter works only with speech_datamodule's loaders. Give predict the DataModule, or its "
             "predict_dataloader() unwrapped."

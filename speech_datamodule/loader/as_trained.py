@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from speech_datamodule.config.settings import Mark
 from speech_datamodule.corpus.leaks import Period
 from speech_datamodule.loader.record import Record
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.state.checkpoint import describe, rebuild, with_later_options
 from speech_datamodule.state.fingerprint import setting_differences
 from speech_datamodule.state.history import period_of
@@ -19,26 +20,14 @@ from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.util.errors import CheckpointError, DataError
 from speech_datamodule.util.urls import is_url
 
-# These decide the values of the model's input.
-_SIGNAL = ("features", "normalize", "transforms", "n_frames_per_step", "spectrogram", "sample_rate", "channels")
-# These decide what the model is asked. Users may choose others for inference, by giving them to from_checkpoint.
-_REQUEST = ("task", "prompt", "targets", "language_tag", "tokens", "blank", "label")
-# Only these keys of a setting concern evaluation.
-_PARTS = {"split_transforms": ("_eval", "*"), "chunks": ("channels_first",)}
-# These say which rows are trained on, and where their audio is.
-_SOURCES = ("root", "train", "audio_root", "manifest", "n_frames_unit")
-# The asset that each argument would be made into.
-_ASSETS = {
-    **{name: name for name in ("tokenizer", "source_tokenizer", "speakers", "phones")},
-    **dict.fromkeys(("normalize", "stats", "pitch_stats", "energy_stats"), "statistics"),
-}
-
 
 class AsTrained:
     """Holds evaluation to a checkpoint's training, until the model is trained further."""
 
-    def __init__(self, engine: Engine, record: Record) -> None:
-        self._engine, self._record = engine, record
+    def __init__(self, pipeline: Pipeline, record: Record) -> None:
+        self._pipeline = pipeline
+        self._config = pipeline.config
+        self._record = record
         # The names of the arguments that were given to from_checkpoint.
         self._chosen: list[str] = []
         self._differences: list[str] = []
@@ -47,15 +36,15 @@ class AsTrained:
     def adopt(self, state: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         """Takes the assets for from_checkpoint. Other inputs are refused only at evaluation, since a fit may follow."""
         self._chosen = list(overrides)
-        if self._engine.is_speech:
-            self._engine.speech.left_out.is_inherited = "filter" not in overrides
+        if self._pipeline.is_speech:
+            self._pipeline.speech.left_out.is_inherited = "filter" not in overrides
         replaced = self._replaced_assets(state)
         for name, value in overrides.items():
             # The settings do not show which tokenizer an object is.
-            is_tokenizer = hasattr(value, "decode") and _ASSETS.get(name) in state["assets"]
+            is_tokenizer = hasattr(value, "decode") and self._assets().get(name) in state["assets"]
             if name in replaced or is_tokenizer:
                 self._require_same_asset(name, state)
-        self._engine.store.restore(state)
+        self._pipeline.assets.restore(state)
         self._follow(state)
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -64,7 +53,7 @@ class AsTrained:
         self.require_same_inputs()
         for name in self._replaced_assets(state):
             if name not in self._chosen:
-                self._engine.store.tell(f"data.{name} is not used, since the model needs the checkpoint's own.")
+                self._pipeline.notices.tell(f"data.{name} is not used, since the model needs the checkpoint's own.")
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """What the run trained on before stays trained on, even if it is left out from now on."""
@@ -73,8 +62,8 @@ class AsTrained:
 
     def forget(self) -> None:
         self._differences = []
-        if self._engine.is_speech and not self._is_resumed:
-            self._engine.speech.left_out.leaks.periods = []
+        if self._pipeline.is_speech and not self._is_resumed:
+            self._pipeline.speech.left_out.leaks.periods = []
 
     def require_same_inputs(self) -> None:
         if self._differences:
@@ -95,21 +84,21 @@ class AsTrained:
         self._follow_periods(state)
 
     def _follow_periods(self, state: Mapping[str, Any]) -> None:
-        if not self._engine.is_speech:
+        if not self._pipeline.is_speech:
             return
         periods = []
         for period in [*(state.get("history") or {}).get("past_periods", ()), period_of(state)]:
             if period["fingerprint"]:
                 left_out = functools.partial(_left_out_of, period["fingerprint"]["data"], period["excluded"])
                 periods.append(Period(left_out, self._other_sources(period["settings"])))
-        self._engine.speech.left_out.leaks.periods = periods
+        self._pipeline.speech.left_out.leaks.periods = periods
 
     def _other_sources(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
-        saved = {name: settings[name] for name in _SOURCES if name in settings}
+        saved = {name: settings[name] for name in self._config.names(Mark.SOURCE) if name in settings}
         # No request goes to a server that only a checkpoint names.
         if any(map(is_url, texts_in(saved))):
             return None
-        if all(describe(self._engine.settings.get(name)) == value for name, value in saved.items()):
+        if all(describe(self._config.values()[name]) == value for name, value in saved.items()):
             return None
         try:
             return {name: rebuild(value, name) for name, value in saved.items()}
@@ -118,10 +107,10 @@ class AsTrained:
             return None
 
     def _of_inputs(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        names = [*_SIGNAL, *(name for name in _REQUEST if name not in self._chosen)]
-        found = {name: settings[name] for name in names if name in settings}
-        for name, keys in _PARTS.items():
-            for key in keys:
+        requests = [name for name in self._config.names(Mark.REQUEST) if name not in self._chosen]
+        found = {name: settings[name] for name in (*self._config.names(Mark.SIGNAL), *requests) if name in settings}
+        for name, declared in self._config.settings.items():
+            for key in declared.signal_keys:
                 found[f"{name}.{key}"] = (settings.get(name) or {}).get(key) or None
         return found
 
@@ -134,22 +123,26 @@ class AsTrained:
             {key.removeprefix("data."): now[key] for key in keys},
         )
 
+    def _assets(self) -> dict[str, str]:
+        """Returns the asset that each argument would be made into."""
+        return {name: declared.asset for name, declared in self._config.settings.items() if declared.asset}
+
     def _replaced_assets(self, state: Mapping[str, Any]) -> list[str]:
         """Returns the arguments that ask for another tokenizer, statistics or label map than the checkpoint's did."""
-        settings = self._engine.settings
-        names = [name for name, asset in _ASSETS.items() if name in settings and asset in state["assets"]]
+        settings = self._config.values()
+        names = [name for name, asset in self._assets().items() if asset in state["assets"]]
         return [
             name for name in names if _asks_for_another(name, describe(settings[name]), state["settings"].get(name))
         ]
 
     def _require_same_asset(self, name: str, state: Mapping[str, Any]) -> None:
         """Makes the asset that the argument asks for, since a file that has only moved gives the same one."""
-        asset, assets = _ASSETS[name], self._engine.store.assets
+        asset, assets = self._assets()[name], self._pipeline.assets.values
         assets.update(state["assets"])
         del assets[asset]
         cause = ""
         try:
-            self._engine.make_assets()
+            self._pipeline.make_assets()
         except DataError as error:
             cause = f" It could not be compared with the checkpoint's: {error}"
         if assets.get(asset) != state["assets"][asset]:

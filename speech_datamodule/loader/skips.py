@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from speech_datamodule.corpus.config import BadRows
+from speech_datamodule.config.loading import BadRows
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.util.errors import DataError
 from speech_datamodule.util.reporting import log

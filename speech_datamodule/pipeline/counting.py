@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.corpus.config import Loader
+from speech_datamodule.config.loading import Loader
 from speech_datamodule.plan.orders import Lazy, WorkOrder
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.cache import Cache, despite_deletion

@@ -1,22 +1,26 @@
-"""Joins a reader, a front end and a task, and provides the plans and the batch builders."""
+"""From a config to batch builders, in stages. This file has them in the order in which they run."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow.compute as pc
 
-from speech_datamodule.config.settings import Settings
+from speech_datamodule.corpus.config import RunConfig
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.corpus.stages import stage
+from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.native import warn_if_no_kernels
+from speech_datamodule.pipeline.planner import Planner
 from speech_datamodule.pipeline.row import RowSource
-from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.split import EarlierStages, Split, first_split
 from speech_datamodule.pipeline.task import Task
 from speech_datamodule.pipeline.task_builder import GuardedBuilder, TaskBuilder
-from speech_datamodule.plan.mixing import Mixing
+from speech_datamodule.pipeline.tokenizers import Tokenizers
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.plan.schedule import Position, Schedule
@@ -25,32 +29,81 @@ from speech_datamodule.state.checkpoint import plain_assets
 from speech_datamodule.state.served import ServedRows
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError, SettingsError
-from speech_datamodule.util.reporting import format_table
 from speech_datamodule.workers.builder import BuildContext
+
+Result = TypeVar("Result", Training, Evaluation)
 
 _TASK_ASSETS = "task assets"
 
 
-class Engine:
-    """Everything is made when it is first asked for, and kept in the reader's store."""
+class PipelineConfig(RunConfig):
+    """The base of each DataModule's own config. Its methods are what follows from the settings, and not from a task."""
+
+    def make_pipeline(self) -> "Pipeline":
+        raise NotImplementedError
+
+    def make_assets(self, pipeline: "Pipeline") -> None:
+        """Makes the assets that are the DataModule's own attributes, such as `speakers`."""
+
+    def costliest(self) -> dict[str, dict[str, Any]]:
+        """For `find_max_batch`: options, by group, under which the plan's costliest batches are the true worst."""
+        return {}
+
+    def reads_only_mono_audio(self, table: Table) -> bool | None:
+        """Whether a row's main audio is the only file that is read, as one channel. None if only `load` can show."""
+        return None
+
+    def files_beside_pack(self, pipeline: "Pipeline") -> dict[str, Path]:
+        """For `pack`: the files to copy, by their new names."""
+        return {}
+
+
+class Pipeline:
+    """Corpus, assets, plan, statistics and builder. Each stage runs when it is first needed, and uses earlier ones.
+
+    The one exception is text, which is binarized as it is read, and so needs its tokenizer first.
+    """
 
     def __init__(
-        self,
-        settings: Settings,
-        reader: Reader,
-        task: Task,
-        front_end: FrontEnd | None = None,
-        *,
-        asset_sources: Sequence[str] = (),
+        self, config: PipelineConfig, reader: Reader, task: Task, tokenizers: Tokenizers | None = None
     ) -> None:
-        """`asset_sources` are the settings that only say where an asset comes from, so they may change at a resume."""
-        self.settings, self.reader, self.task, self.front_end = settings, reader, task, front_end
-        self.run, self.store, self.asset_sources = reader.run, reader.store, asset_sources
-        self.mixing = settings.convert("mixing", Mixing.of) if "mixing" in settings else Mixing()
-        self.plan_version = PLAN_VERSION
+        self.config = config
+        self.reader = reader
+        self.task = task
+        self.tokenizers = tokenizers
+        self.stages = reader.stages
+        self.assets = reader.assets
+        self.notices = reader.notices
+        self.front_end = None
+        if isinstance(config, FrontEndConfig):
+            self.front_end = FrontEnd(config, self.speech, self.training_rows)
+        self._earlier = EarlierStages(
+            reader=reader,
+            front_end=self.front_end,
+            tokenizers=tokenizers,
+            task_assets=self.task_assets,
+            training=self.training,
+        )
+        self._plan_version = PLAN_VERSION
+        # Whether a checkpoint is resumed with the data and the settings that it was saved with.
         self.resumes_unchanged = False
-        if front_end:
-            front_end.training_rows = self.training_rows
+
+    def prepare(self, roles: Sequence[str]) -> None:
+        """Runs every stage. That fills the cache, and raises any error that the settings and the manifests show."""
+        has_training = "train" in roles and bool(self.reader.splits["train"])
+        if has_training:
+            self.make_assets()
+            self.training_builder()
+        for role in roles:
+            if role == "train":
+                continue
+            for corpus in self.evaluation_sets(role):
+                self.evaluation(corpus)
+                # With no training data, a checkpoint may still supply the assets that a builder needs.
+                if has_training:
+                    self.evaluation_builder(corpus, role)
+
+    # 1. The corpus
 
     @property
     def is_speech(self) -> bool:
@@ -61,67 +114,72 @@ class Engine:
         assert isinstance(self.reader, SpeechReader)
         return self.reader
 
-    def step_seconds(self) -> float:
-        """Returns the duration of one step of the model's input."""
-        return self.front_end.step_seconds if self.front_end else self.speech.step_seconds()
-
-    # Splits and assets
-
     def first_split(self) -> Split:
-        """The training data, or else the first evaluation set."""
-        return Split(self, self.reader.first_corpus, is_training=bool(self.reader.splits["train"]))
+        """Returns the training data, or else the first evaluation set."""
+        return first_split(self._earlier)
+
+    def evaluation_sets(self, role: str) -> list[Corpus]:
+        """Returns what each of the role's loaders reads. Rows that are scored must not have been trained on."""
+        sets = self.reader.served_sets(role)
+        if role != "predict":
+            for corpus in sets:
+                self.reader.require_no_leak(corpus)
+        return sets
 
     def evaluation_split(self, corpus: Corpus, role: str = "val") -> Split:
-        return Split(self, lambda: corpus, is_training=False, is_prediction=role == "predict")
+        return Split(self._earlier, lambda: corpus, "prediction" if role == "predict" else "evaluation")
 
-    def task_assets(self) -> Mapping[str, Any]:
-        assets = self.store.assets
-        if _TASK_ASSETS not in assets and (made := self._made_assets()):
-            assets[_TASK_ASSETS] = made
-        return assets.get(_TASK_ASSETS, {})
+    def columns_read(self, table: Table) -> list[str]:
+        of_task = self.task.columns_read(self.evaluation_split(Corpus([table])))
+        return [*self.config.extras, *self.config.mixing.columns, *of_task]
+
+    # 2. The assets
 
     def make_assets(self) -> None:
-        """Makes all the assets that come from the training data."""
+        """Makes all that a checkpoint holds. Statistics need the plan, so that is made on the way."""
+        if self.tokenizers:
+            self.tokenizers.make_assets()
+        self.config.make_assets(self)
         self.task_assets()
         if self.front_end:
             self.front_end.make_assets()
 
-    def columns_read(self, table: Table) -> list[str]:
-        return [*self.run.extras, *self.mixing.columns, *self.task.columns_read(table)]
+    def task_assets(self) -> Mapping[str, Any]:
+        if _TASK_ASSETS not in self.assets.values and self._made_assets():
+            self.assets.values[_TASK_ASSETS] = self._made_assets()
+        return self.assets.values.get(_TASK_ASSETS, {})
 
-    # Plans
+    @stage
+    def _made_assets(self) -> dict[str, Any]:
+        made = self.task.make_assets(self.first_split().kept)
+        return plain_assets(made, f"{type(self.task).__name__}.make_assets")
+
+    # 3. The plan
 
     def training(self) -> Training:
-        def plan() -> Training:
-            self.reader.require_no_leak()
-            return self.task.plan_training(self._checked(self.first_split()))
-
         self.reader.require("train")
-        training = self.store.once("training", plan)
-        self.store.tell(training.warning)
+        training = self._training()
+        self.notices.tell(training.warning)
         return training
-
-    def require_sound_plan(self) -> None:
-        """Raises the first refusal, unless a run that already has this plan is being resumed."""
-        self.training()
-        self._refuse(list(self.reader.doubts.values()))
-        self._refuse([*self._input_refusals(self.reader.training_corpus()), *self.store.refusals()])
-
-    def require_sound_evaluation(self, corpus: Corpus) -> None:
-        """Refuses a set that the model cannot be given. Only a run that began before these checks may go on."""
-        refusals = self._input_refusals(corpus)
-        if refusal := self.evaluation(corpus).refusal:
-            refusals.append(refusal)
-        if refusals and self.store.input_version > 1:
-            raise SettingsError(refusals[0])
-        self._refuse(refusals)
 
     def training_rows(self) -> np.ndarray:
         return self.training().rows
 
+    @property
+    def has_planned(self) -> bool:
+        return self.stages.has_run(self._training)
+
+    def use_plan_version(self, version: int) -> bool:
+        """Plans as an earlier release did, for a run that began with it. Returns whether that is a change."""
+        if version == self._plan_version:
+            return False
+        self._plan_version = version
+        self.stages.forget(self._training, self._schedule, self.training_builder)
+        return True
+
     def schedule(self) -> Schedule:
-        training = self.training()
-        return self.store.once("schedule", lambda: Schedule(training.plan, training.row_multiple, self._counts_of))
+        self.training()
+        return self._schedule()
 
     def whole_epoch(self, epoch: int, world_size: int) -> Sequence[WorkOrder]:
         """Returns an epoch's batches. It makes its own `Schedule`, since training is using the shared one's arrays."""
@@ -134,37 +192,99 @@ class Engine:
         training = self.training()
         return Schedule(training.plan, training.row_multiple).rest(Position(epoch), world_size).orders
 
+    @stage
     def served_rows(self) -> ServedRows:
-        return self.store.once("served rows", lambda: ServedRows(self.reader.training_corpus()))
-
-    def evaluation_sets(self, role: str) -> list[Corpus]:
-        """Returns what each of the role's loaders reads. Rows that are scored must not have been trained on."""
-        sets = self.reader.served_sets(role)
-        if role != "predict":
-            for corpus in sets:
-                self.reader.require_no_leak(corpus)
-        return sets
+        return ServedRows(self.reader.training_corpus())
 
     def evaluation(self, corpus: Corpus) -> Evaluation:
-        def plan() -> Evaluation:
-            return self.task.plan_evaluation(self._checked(self.evaluation_split(corpus)))
-
-        evaluation = self.store.once(("evaluation", corpus.key), plan)
-        self.store.tell(evaluation.warning)
+        evaluation = self._evaluation(corpus)
+        self.notices.tell(evaluation.warning)
         return evaluation
 
-    # Builders
+    def require_sound_plan(self) -> None:
+        """Raises the first refusal, unless a run that already has this plan is being resumed."""
+        self.training()
+        self._refuse(list(self.reader.doubts.values()))
+        self._refuse([*self._input_refusals(self.reader.training_corpus()), *self.notices.refusals(None)])
 
+    def require_sound_evaluation(self, corpus: Corpus) -> None:
+        """Refuses a set that the model cannot be given. Only a run that began before these checks may go on."""
+        self.evaluation(corpus)
+        refusals = [*self._input_refusals(corpus), *self.notices.refusals(corpus.key)]
+        if refusals and self.assets.input_version > 1:
+            raise SettingsError(refusals[0])
+        self._refuse(refusals)
+
+    @stage
+    def _training(self) -> Training:
+        self.reader.require_no_leak()
+        split = self.first_split()
+        self._require_no_bad_row(split)
+        planner = Planner(split, self._earlier, self._plan_version)
+        return planner._with_corrections(self._planned(split, planner, Training))
+
+    @stage
+    def _evaluation(self, corpus: Corpus) -> Evaluation:
+        split = self.evaluation_split(corpus)
+        self._require_no_bad_row(split)
+        return self._planned(split, Planner(split, self._earlier, self._plan_version), Evaluation)
+
+    def _planned(self, split: Split, planner: Planner, kind: type[Result]) -> Result:
+        planned = self.task.plan_batches(split, planner)
+        if not isinstance(planned, kind):
+            raise SettingsError(
+                f"{type(self.task).__name__}.plan_batches returned no plan for {kind.__name__.lower()}. Return what "
+                "planner.by_length gives. planner.in_windows is only for a split that is not training."
+            )
+        return planned
+
+    @stage
+    def _schedule(self) -> Schedule:
+        training = self._training()
+        return Schedule(training.plan, training.row_multiple, self._counts_of)
+
+    def _counts_of(self, served: dict[str, Any]) -> np.ndarray:
+        return self.served_rows().counts_of(served)
+
+    def _require_no_bad_row(self, split: Split) -> None:
+        """Stops the run before it starts if reading a manifest found a bad row, unless bad rows are skipped."""
+        if self.config.on_error != "raise":
+            return
+        for table in split.corpus.tables:
+            for column in table.problem_columns(needs_text=self._needs_text(split)):
+                is_bad = pc.not_equal(table.columns[column], "").to_numpy(zero_copy_only=False)
+                excluded = self.reader.excluded(Corpus([table]))
+                if excluded is not None:
+                    is_bad &= ~excluded
+                if is_bad.any():
+                    problem = table.value(column, int(is_bad.argmax()))
+                    raise ManifestError(f"{table.manifest}, {problem}. To skip bad rows, set data.on_error=skip.")
+
+    def _needs_text(self, split: Split) -> bool:
+        return self.task.needs_text and split.needs_targets
+
+    def _input_refusals(self, corpus: Corpus) -> list[str]:
+        return self.front_end.stored_features_refusals(corpus) if self.front_end else []
+
+    def _refuse(self, refusals: Sequence[str]) -> None:
+        for refusal in refusals:
+            if not self.resumes_unchanged:
+                raise SettingsError(refusal)
+            self.notices.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")
+
+    # 4. The statistics, which the front end computes as it makes a split's inputs, and 5. the builder
+
+    @stage
     def training_builder(self) -> TaskBuilder:
-        self.reader.require("train")
-        return self.store.once("builder", lambda: self._builder(self.first_split()))
+        # The plan comes first, since it names a bad row by its place in the manifest.
+        self.training()
+        return self._builder(self.first_split())
 
     def evaluation_builder(self, corpus: Corpus, role: str = "val") -> TaskBuilder:
-        split = self.evaluation_split(corpus, role)
-        return self.store.once(("builder", corpus.key, split.is_prediction), lambda: self._builder(split))
+        return self._evaluation_builder(corpus, "predict" if role == "predict" else "val")
 
     def context(self, split: Split) -> BuildContext:
-        for name in self.run.extras:
+        for name in self.config.extras:
             if not any(table.column_for(name) for table in split.corpus.tables):
                 raise SettingsError(
                     f"data.extras asks for {name!r}, but {split.corpus.tables[0].manifest} has no such column. "
@@ -176,81 +296,29 @@ class Engine:
             context, is_training=split.is_training, substitutes=substitutes, needs_text=self._needs_text(split)
         )
 
-    def prepare(self, roles: Sequence[str]) -> None:
-        """Fills the cache, and raises any error that can be found from the settings and the manifests."""
-        has_training = "train" in roles and bool(self.reader.splits["train"])
-        for role in roles:
-            if role == "train" and has_training:
-                self.make_assets()
-                self.training()
-                self.training_builder()
-                continue
-            for corpus in self.evaluation_sets(role):
-                self.evaluation(corpus)
-                # With no training data, a checkpoint may still supply the assets that a builder needs.
-                if has_training:
-                    self.evaluation_builder(corpus, role)
-
-    def summary(self) -> str:
-        splits = self.reader.splits
-        rows = [[f"{role} {table.name}", len(table)] for role in splits for table in self.reader.tables(role)]
-        sections = [format_table(["split", "rows"], rows)]
-        if splits["train"]:
-            self.require_sound_plan()
-            training = self.training()
-            draws = f"{'up to ' * bool(self.mixing.schedule)}{training.plan.draw_count}"
-            batches = f"An epoch has {draws} draws in {training.plan.batch_count} batches."
-            sections += [training.report, "\n".join(filter(None, [training.warning, batches]))]
-        sections += self.task.summary_sections(self.first_split())
-        return "\n\n".join([*sections, f"Cache: {self.store.cache.folder}"])
-
-    def _input_refusals(self, corpus: Corpus) -> list[str]:
-        return self.front_end.stored_features_refusals(corpus) if self.front_end else []
-
-    def _refuse(self, refusals: Sequence[str]) -> None:
-        for refusal in refusals:
-            if not self.resumes_unchanged:
-                raise SettingsError(refusal)
-            self.store.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")
-
-    def _counts_of(self, served: dict[str, Any]) -> np.ndarray:
-        return self.served_rows().counts_of(served)
-
-    def _needs_text(self, split: Split) -> bool:
-        return self.task.needs_text and not split.is_only_predicted
-
-    def _checked(self, split: Split) -> Split:
-        """Stops the run before it starts if reading a manifest found a bad row, unless bad rows are skipped."""
-        for table in split.corpus.tables if self.run.on_error == "raise" else ():
-            for column in table.problem_columns(needs_text=self._needs_text(split)):
-                is_bad = pc.not_equal(table.columns[column], "").to_numpy(zero_copy_only=False)
-                excluded = self.speech.excluded(Corpus([table]))
-                for index in np.flatnonzero(is_bad if excluded is None else is_bad & ~excluded)[:1].tolist():
-                    raise ManifestError(
-                        f"{table.manifest}, {table.value(column, index)}. To skip bad rows, set data.on_error=skip."
-                    )
-        return split
-
-    def _made_assets(self) -> dict[str, Any]:
-        def make() -> dict[str, Any]:
-            made = self.task.make_assets(self.first_split().kept)
-            return plain_assets(made, f"{type(self.task).__name__}.make_assets")
-
-        return self.store.once(_TASK_ASSETS, make)
+    @stage
+    def _evaluation_builder(self, corpus: Corpus, role: str) -> TaskBuilder:
+        split = self.evaluation_split(corpus, role)
+        if self.tokenizers:
+            # An evaluation set may hold what a model cannot write, and is served whole.
+            for found in self.tokenizers.unknown_rows(corpus, "prediction" if split.is_prediction else "evaluation"):
+                for _, description in found.findings():
+                    self.notices.tell(description)
+        return self._builder(split)
 
     def _builder(self, split: Split) -> TaskBuilder:
-        if self.is_speech and self.store.rank() == 0:
+        if self.is_speech and self.notices.is_speaker():
             warn_if_no_kernels()
-        context, front_end, corpus = self.context(split), self.front_end, split.corpus
+        context = self.context(split)
         source = RowSource(
-            corpus=corpus,
-            # Built-in tasks ask for each asset when they need it. Prediction, for example, needs no tokenizer.
-            assets={} if self.task.is_built_in else self.task_assets(),
-            rows=self.speech.rows(corpus) if self.is_speech else None,
-            inputs=front_end.inputs(corpus, is_training=split.is_training) if front_end else None,
+            corpus=split.corpus,
+            assets=self.task_assets(),
+            tokenizer=self.tokenizers.for_rows() if self.tokenizers else None,
+            extras=self.config.extras,
+            rows=split.audio if self.is_speech else None,
+            inputs=split.inputs if self.front_end else None,
         )
-        task = self.task.for_split(split, source)
-        if task.is_built_in:
-            return TaskBuilder(context, task, source)
-        expects_front_end = bool(front_end and front_end.has_transforms and split.is_training)
-        return GuardedBuilder(context, task, source, expects_front_end=expects_front_end)
+        task = self.task.for_split(split)
+        if task.is_guarded and self.front_end:
+            return GuardedBuilder(context, task, source, self.front_end.config)
+        return TaskBuilder(context, task, source)

@@ -12,22 +12,27 @@ import torch
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span
 from speech_datamodule.frontend.inputs import SpeechInputs
+from speech_datamodule.pipeline.tokenizers import required
 from speech_datamodule.storage.clips import resampled
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.table.table import Corpus
+from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.util.errors import RowError, SettingsError
 from speech_datamodule.util.rng import Draw, keyed_integer
+from speech_datamodule.workers.containers import LazyInput
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RowSource:
-    """What all the rows of a split share. Text has no `rows`, and synthesis has no `inputs`."""
+    """What all the rows of a split share. Text has no `rows`, and `inputs` need a front end and a plan."""
 
     corpus: Corpus
     assets: Mapping[str, Any]
-    rows: SpeechRows | None
-    inputs: SpeechInputs | None
+    tokenizer: TokenizerLike | None = None
+    extras: Sequence[str] = ()
+    rows: SpeechRows | None = None
+    inputs: SpeechInputs | None = None
 
 
 class Read(NamedTuple):
@@ -47,6 +52,18 @@ class Read(NamedTuple):
         return axes[0] * self.step_seconds
 
 
+@dataclasses.dataclass(slots=True)
+class Trace:
+    """What `load` has asked one row for, so that the guards, `DataMonitor` and `pack` need not look inside a task."""
+
+    seconds: float = 0.0
+    reads: list[Read] = dataclasses.field(default_factory=list)
+    # The column, the sample rate and the channels of each call of `audio`.
+    sounds: list[tuple[str, int, ChannelChoice]] = dataclasses.field(default_factory=list)
+    has_features: bool = False
+    has_lazy_inputs: bool = False
+
+
 class Row:
     """One row of a manifest, with methods that read its audio and features. `Task.load` is given one.
 
@@ -54,7 +71,8 @@ class Row:
     `id`, `speaker`, `label` and the languages are always text, and so are a CSV's other cells. In JSON and Parquet,
     other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
 
-    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `get`, `audio`, `features`.
+    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `tokenizer`, `extras`, `get`, `audio`, `features`,
+    `inputs`.
 
     Attributes:
         number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
@@ -66,21 +84,21 @@ class Row:
             return row.id, first_half, row.get("speaker", "unknown")
     """
 
-    __slots__ = ("_main_parts", "has_used_front_end", "number", "reads", "seconds_read", "source")
+    __slots__ = ("_main_parts", "_source", "number", "trace")
 
     def __init__(self, source: RowSource, number: int) -> None:
         # Rows are numbered through all of a split's manifests, as in `plan`.
-        self.source, self.number = source, number
-        self.seconds_read, self.has_used_front_end = 0.0, False
+        self.number = number
+        self.trace = Trace()
+        self._source = source
         self._main_parts: dict[Any, Part] = {}
-        self.reads: list[Read] = []
 
     def __repr__(self) -> str:
-        return f"Row({self.source.corpus.describe(self.number)})"
+        return f"Row({self._source.corpus.describe(self.number)})"
 
     def __getitem__(self, column: str) -> Any:
-        number, index = self.source.corpus.locate(self.number)
-        table = self.source.corpus.tables[number]
+        number, index = self._source.corpus.locate(self.number)
+        table = self._source.corpus.tables[number]
         return table.value(table.require_column(column, is_own=True), index)
 
     def __contains__(self, column: str) -> bool:
@@ -93,30 +111,42 @@ class Row:
             column: The manifest's own name for the column, or its standard name.
             default: What to return if this row's manifest has no such column, or if the cell is empty.
         """
-        number, index = self.source.corpus.locate(self.number)
-        table = self.source.corpus.tables[number]
+        number, index = self._source.corpus.locate(self.number)
+        table = self._source.corpus.tables[number]
         value = table.value(table.own_column(column) or "", index)
         return default if value is None or value == "" else value
 
     @property
     def id(self) -> str:
         """The row's id."""
-        return self.source.corpus.value("id", self.number)
+        return self._source.corpus.value("id", self.number)
 
     @property
     def seconds(self) -> float:
         """The row's length in seconds, from the manifest or else from the audio's header."""
-        return self._rows.declared_seconds(*self.source.corpus.locate(self.number))
+        return self._rows.declared_seconds(*self._source.corpus.locate(self.number))
 
     @property
     def start_seconds(self) -> float:
         """For a window in prediction, where it starts in the row that it was cut from. Otherwise it is 0."""
-        return self.source.corpus.value(WINDOW_START, self.number) or 0.0
+        return self._source.corpus.value(WINDOW_START, self.number) or 0.0
 
     @property
     def assets(self) -> Mapping[str, Any]:
         """What the task's `make_assets` returned, or a checkpoint's copy of that."""
-        return self.source.assets
+        return self._source.assets
+
+    @property
+    def tokenizer(self) -> TokenizerLike:
+        """The tokenizer that `TaskDataModule` was given or has trained, or a checkpoint's copy of that."""
+        return required(self._source.tokenizer)
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The row's cell of each column in `data.extras`. It is None if the row's manifest lacks that column."""
+        number, index = self._source.corpus.locate(self.number)
+        table = self._source.corpus.tables[number]
+        return {name: table.value(table.column_for(name) or "", index) for name in self._source.extras}
 
     def audio(
         self,
@@ -166,16 +196,18 @@ class Row:
             return None if first == 0 and count >= length else Span(first, min(count, length - first))
 
         sounds, chosen = RowSounds(self._rows, self.number, sample_rate), checked_channels(channels)
-        key, corpus = (start or 0, seconds, sample_rate), self.source.corpus
-        if corpus.tables[corpus.locate(self.number)[0]].require_column(column) == "audio":
+        key, corpus = (start or 0, seconds, sample_rate), self._source.corpus
+        own_column = corpus.tables[corpus.locate(self.number)[0]].require_column(column)
+        self.trace.sounds.append((own_column, sample_rate, chosen))
+        if own_column == "audio":
             samples, self._main_parts[key] = sounds.main(choose, chosen)
         elif aligned:
             samples = sounds.aligned(column, self._main_parts.get(key) or sounds.locate(choose), chosen)
         else:
             samples = sounds.separate(column, choose, chosen)
-        self.seconds_read = max(self.seconds_read, len(samples) / sample_rate if aligned else 0)
+        self.trace.seconds = max(self.trace.seconds, len(samples) / sample_rate if aligned else 0)
         if aligned:
-            self.reads.append(Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate))
+            self.trace.reads.append(Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate))
         return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
 
     def features(
@@ -193,32 +225,60 @@ class Row:
             sample_rate: The sample rate of `waveform`.
             view: Each number gives different random augmentation, for making several views of one row.
         """
+        signal, draw = self._signal("features", draw, waveform, sample_rate, view)
+        inputs = self._inputs()
+        features = torch.from_numpy(inputs.finished(self.number, signal, draw))
+        self.trace.has_features = True
+        self.trace.reads.append(Read(len(features), math.prod(features.shape[1:]), inputs.step_seconds))
+        return features
+
+    def inputs(
+        self, draw: Draw, waveform: torch.Tensor | None = None, *, sample_rate: int = 16000, view: int = 0
+    ) -> LazyInput:
+        """Returns the same input as `features`, but leaves the computing to `pad`. Its `len` is its number of frames.
+
+        `pad` then writes the features straight into the batch, pads as `data.batching` says, and obeys
+        `data.features_on_device`. Use it unless `load` must look at the features, and give each result to `pad` once.
+
+        Args:
+            draw: The draw that `load` was given.
+            waveform: As for `features`.
+            sample_rate: As for `features`.
+            view: As for `features`.
+        """
+        signal, draw = self._signal("inputs", draw, waveform, sample_rate, view)
+        self.trace.has_lazy_inputs = True
+        return self._inputs().item(self.number, signal, draw)
+
+    def _signal(
+        self, method: str, draw: Draw, waveform: torch.Tensor | None, sample_rate: int, view: int
+    ) -> tuple[np.ndarray, Draw]:
         if not isinstance(draw, Draw) or isinstance(waveform, str):
             raise SettingsError(
-                'row.features takes the draw and then any samples, as in row.features(draw, row.audio("clean")).'
+                f'row.{method} takes the draw and then any samples, as in row.{method}(draw, row.audio("clean")).'
             )
-        inputs, self.has_used_front_end = self.source.inputs, True
-        assert inputs is not None
+        if view:
+            draw = draw._replace(seed=keyed_integer(draw.seed, "view", view))
         if waveform is None:
             signal = self._rows.read(self.number)
-            self.seconds_read = max(self.seconds_read, self.seconds)
-        else:
-            samples = torch.as_tensor(waveform).detach()
-            if samples.ndim != 1 or not samples.is_floating_point():
-                raise SettingsError(
-                    f"row.features was given {samples.dtype} of shape {tuple(samples.shape)}. "
-                    "Give one channel of floats."
-                )
-            signal = resampled(samples.float().numpy().copy(), sample_rate, self._rows.extractor.sample_rate)
-        draw = draw._replace(seed=keyed_integer(draw.seed, "view", view)) if view else draw
-        features = torch.from_numpy(inputs.finished(self.number, signal, draw))
-        self.reads.append(Read(len(features), math.prod(features.shape[1:]), inputs.step_seconds))
-        return features
+            self.trace.seconds = max(self.trace.seconds, self.seconds)
+            return signal, draw
+        samples = torch.as_tensor(waveform).detach()
+        if samples.ndim != 1 or not samples.is_floating_point():
+            raise SettingsError(
+                f"row.{method} was given {samples.dtype} of shape {tuple(samples.shape)}. Give one channel of floats."
+            )
+        return resampled(samples.float().numpy().copy(), sample_rate, self._rows.extractor.sample_rate), draw
+
+    def _inputs(self) -> SpeechInputs:
+        if self._source.inputs is None:
+            raise SettingsError("A row has no features while its tokens are counted. Work them out from row.seconds.")
+        return self._source.inputs
 
     @property
     def _rows(self) -> SpeechRows:
-        assert self.source.rows is not None
-        return self.source.rows
+        assert self._source.rows is not None
+        return self._source.rows
 
 
 def checked_channels(given: Any) -> ChannelChoice:

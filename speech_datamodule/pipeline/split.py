@@ -1,47 +1,70 @@
 """The rows of the training data or of one evaluation set, as a task sees them."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
-from speech_datamodule.pipeline.planning import Measured, duration_rules, exclusion_note, window_batches
-from speech_datamodule.plan.batching import TICKS_PER_SECOND, ticks
-from speech_datamodule.plan.results import Evaluation, Training
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.sounds import true_lengths
+from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.frontend.front_end import FrontEnd
+from speech_datamodule.frontend.inputs import SpeechInputs
+from speech_datamodule.pipeline.counting import as_columns, counted
+from speech_datamodule.pipeline.tokenizers import Tokenizers, Use, required
+from speech_datamodule.plan.batching import TICKS_PER_SECOND
+from speech_datamodule.plan.results import Training
+from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus
-from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.text.protocol import TokenizerLike
 
-if TYPE_CHECKING:
-    from speech_datamodule.pipeline.pipeline import Engine
+Value = TypeVar("Value")
 
-_LONGEST_PLANNED_SECONDS = 1e9
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EarlierStages:
+    """All that a split can ask for. The two functions run the stages of the assets and the plan when needed."""
+
+    reader: Reader
+    front_end: FrontEnd | None
+    tokenizers: Tokenizers | None
+    task_assets: Callable[[], Mapping[str, Any]]
+    training: Callable[[], Training]
 
 
 class Split:
-    """The rows of the training data, or of one evaluation set. `Task.lengths` and `Task.make_assets` are given one.
+    """The rows of the training data, or of one evaluation set. A task's optional methods are given one.
 
     `len(split)` is its number of rows, before any filter. `make_assets` alone is not shown the rows that
-    `filter.exclude` or `on_leak` leaves out.
+    `filter.exclude` or `on_leak` leaves out. Most tasks need only the first five members.
 
-    Members: `seconds`, `column`, `is_training`, `assets`.
+    Members: `seconds`, `column`, `is_training`, `assets`, `tokenizer`, `source_tokenizer`, `config`, `is_prediction`,
+    `needs_targets`, `has_checkpoint`, `kept`, `excluded`, `asset`, `file`, `count`, `warn`, `refuse`,
+    `refuse_training`, `corpus`, `audio`, `exact_lengths`, `inputs`, `training_plan`.
 
     Attributes:
         is_training: Whether this is the training data.
+        is_prediction: Whether it is served by `predict_dataloader`.
 
     Example:
         def make_assets(self, split):
             return {"speakers": sorted(set(split.column("speaker"))), "hours": split.seconds.sum() / 3600}
     """
 
-    def __init__(
-        self, engine: "Engine", corpus: Callable[[], Corpus], *, is_training: bool, is_prediction: bool = False
-    ) -> None:
+    def __init__(self, stages: EarlierStages, corpus: Callable[[], Corpus], use: Use) -> None:
+        self._stages = stages
+        self._reader = stages.reader
         # The manifests are read only when they are needed, since a checkpoint may supply all that is asked for.
-        self.engine, self._read, self.is_training = engine, corpus, is_training
-        self.is_prediction = is_prediction
-        self._corrected: list[str] = []
+        self._read = corpus
+        self._use = use
+        self.is_training = use == "training"
+        self.is_prediction = use == "prediction"
 
     def __len__(self) -> int:
         return len(self.corpus)
@@ -49,12 +72,7 @@ class Split:
     @property
     def seconds(self) -> np.ndarray:
         """An array of each row's length in seconds, from the manifest or else from the audio's header."""
-        return self.ticks / TICKS_PER_SECOND
-
-    @property
-    def assets(self) -> Mapping[str, Any]:
-        """What the task's `make_assets` returned, or a checkpoint's copy of that."""
-        return self.engine.task_assets()
+        return self._ticks() / TICKS_PER_SECOND
 
     def column(self, name: str) -> list[Any]:
         """Returns a list of each row's value in a column. A row that lacks it has None, or empty text.
@@ -64,150 +82,172 @@ class Split:
         """
         values: list[Any] = []
         for table in self.corpus.tables:
-            cells = table.values(column := table.require_column(name, is_own=True))
-            values += map(json.loads, cells) if column.startswith("json:") else cells
+            column = table.require_column(name, is_own=True)
+            cells = table.values(column)
+            values += map(json.loads, cells) if holds_json(column) else cells
         return values
 
-    # For the built-in tasks
+    @property
+    def assets(self) -> Mapping[str, Any]:
+        """What the task's `make_assets` returned, or a checkpoint's copy of that."""
+        return self._stages.task_assets()
 
-    @functools.cached_property
-    def corpus(self) -> Corpus:
-        return self._read()
+    @property
+    def tokenizer(self) -> TokenizerLike:
+        """The DataModule's tokenizer. It is trained or loaded when it is first needed."""
+        return required(self._stages.tokenizers).tokenizer("tokenizer")
+
+    @property
+    def source_tokenizer(self) -> TokenizerLike:
+        """The tokenizer of a translation's sources. Unless the DataModule has one for them, it is `tokenizer`."""
+        return required(self._stages.tokenizers).tokenizer("source_tokenizer")
+
+    @property
+    def config(self) -> Any:
+        """The DataModule's arguments, checked and with their defaults, as in `split.config.batching.max_seconds`."""
+        return self._reader.config
+
+    @property
+    def needs_targets(self) -> bool:
+        """False if its manifests are used only for prediction, and so may lack text and labels."""
+        return not self._reader.is_only_predicted(self.corpus.tables[0])
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether the assets are those of a checkpoint's training."""
+        return self._reader.assets.restored_training is not None
 
     @functools.cached_property
     def kept(self) -> "Split":
-        """The same split without its excluded rows. Assets are made from this, and checked against it."""
+        """The same split without the rows that `filter.exclude` or `on_leak` leaves out."""
         return _KeptSplit(self)
 
     @property
-    def is_only_predicted(self) -> bool:
-        return self.engine.reader.is_only_predicted(self.corpus.tables[0])
+    def excluded(self) -> np.ndarray | None:
+        """A mask of the rows that `kept` lacks, or None if no setting leaves rows out by name."""
+        return self._reader.excluded(self.corpus)
+
+    def asset(self, name: str, make: Callable[["Split"], Value]) -> Value:
+        """Returns one asset, which unlike those of `make_assets` is made only if it is asked for.
+
+        Args:
+            name: Its name in checkpoints. If a checkpoint holds it, that copy is returned.
+            make: Takes the kept training rows, or else those of the first other set, and returns a plain value.
+        """
+        return self._reader.assets.get(name, lambda: make(first_split(self._stages).kept))
+
+    def file(self, path: PathLike) -> Path:
+        """Returns the local path of a file that a setting names. A remote file is copied into the cache.
+
+        Args:
+            path: A URL, or a path that is looked for under `data.root` and then in the launch folder.
+        """
+        return self._reader.paths.file(path)
+
+    def count(self, count: Callable[[Any, range], np.ndarray], key: Any) -> np.ndarray:
+        """Returns two whole numbers for each row, as (2, rows). They are computed on the workers, and cached.
+
+        Excluded rows have zeros.
+
+        Args:
+            count: Takes one of `corpus.tables` and a range of its rows, and returns an array of (rows, 2).
+            key: Plain values that stand for all that `count` depends on, apart from the rows and the tokenizer.
+        """
+        tokenizers = self._stages.tokenizers
+        identity = tokenizers.identity() if tokenizers else []
+        counts = []
+        for table in self.kept.corpus.tables:
+            whole_key = None if identity is None else [table.version, identity, key]
+            counts.append(counted(table, count, self.config.loader, self.config.cache, whole_key))
+        return self._spread(as_columns(counts))
+
+    def warn(self, message: str | None) -> None:
+        """Logs a warning, once and on the first rank only.
+
+        Args:
+            message: The warning. None logs nothing.
+        """
+        self._reader.notices.tell(message)
+
+    def refuse(self, problem: str | None) -> None:
+        """Refuses this split when its loader is made. A run that is resumed with no change gets a warning instead.
+
+        Args:
+            problem: What is wrong, and the remedy. None refuses nothing.
+        """
+        if problem:
+            self._reader.notices.refusals(None if self.is_training else self.corpus.key).append(problem)
+
+    def refuse_training(self, problem: str | None) -> None:
+        """Refuses the training data, but only warns of an evaluation set, which may hold what a model never learnt.
+
+        Args:
+            problem: What is wrong, and the remedy. None does nothing.
+        """
+        if self.is_training:
+            self.refuse(problem)
+        else:
+            self.warn(problem)
+
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        """The rows as Arrow columns, with one of its `tables` for each manifest, for work on whole columns."""
+        return self._read()
 
     @property
-    def ticks(self) -> np.ndarray:
-        return self.engine.speech.rows(self.corpus).lengths()
+    def audio(self) -> SpeechRows:
+        """Opens the rows' audio or stored features by their numbers. `Row.audio` is built on it."""
+        assert isinstance(self._reader, SpeechReader)
+        return self._reader.rows(self.corpus)
 
-    def spread(self, of_kept: np.ndarray) -> np.ndarray:
+    def exact_lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Returns lengths in samples at the features' rate, from the files' headers. A manifest's are often rounded.
+
+        Args:
+            rows: The numbers of the rows.
+        """
+        return true_lengths(self.audio, rows, self.config.cache)
+
+    @functools.cached_property
+    def inputs(self) -> SpeechInputs:
+        """Makes the model's inputs from any signal, or reads stored ones into a batch. `Row.inputs` is built on it.
+
+        Its statistics come from the plan, so use it no earlier than `for_split`.
+        """
+        assert self._stages.front_end
+        return self._stages.front_end.inputs(self.corpus, is_training=self.is_training)
+
+    def training_plan(self) -> Training:
+        """Returns what `plan_batches` gave for the training data. Its `rows` are those that the filters keep."""
+        return self._stages.training()
+
+    def _ticks(self) -> np.ndarray:
+        return self.audio.lengths()
+
+    def _spread(self, of_kept: np.ndarray) -> np.ndarray:
         """Takes values for the rows of `kept` on the last axis, and puts zeros in for the excluded rows."""
-        excluded = self.engine.reader.excluded(self.corpus)
+        excluded = self.excluded
         if excluded is None or of_kept.shape[-1] == len(self):
             return of_kept
         values = np.zeros((*of_kept.shape[:-1], len(self)), of_kept.dtype)
         values[..., ~excluded] = of_kept
         return values
 
-    def refuse_training(self, problem: str | None) -> None:
-        """Refuses training when it starts. An evaluation set may hold what a model has not learnt, so it is told."""
-        if problem and self.is_training:
-            self.engine.store.refusals().append(problem)
-        else:
-            self.engine.store.tell(problem)
-
-    def corrects(self, fault: str) -> bool:
-        """Whether to correct a fault that training plans had before version 3. A run that began with it keeps it."""
-        self._corrected.append(fault)
-        return self.engine.plan_version >= 3 or not self.is_training
-
-    def measure(self, seconds: Any = None, tokens: np.ndarray | None = None, *, rounds_up: bool = False) -> Measured:
-        """Works out what each row costs in a batch. If `seconds` is None, the declared lengths are used.
-
-        `rounds_up` says that the features may have one step more than fits whole in a row.
-        """
-        engine, lengths = self.engine, self.ticks if seconds is None else self._as_ticks(seconds)
-        stretch = engine.front_end.stretches()[1] if engine.front_end and self.is_training else 1.0
-        batching, step = engine.run.batching, engine.step_seconds()
-        spare = 0.0
-        if rounds_up and batching.max_joint_size and self.corrects("batches can exceed data.batching.max_joint_size"):
-            spare = step
-        measured = Measured.in_seconds(self.corpus, lengths, batching, step, stretch, spare)
-        return measured if tokens is None else measured.with_targets(tokens, batching, step)
-
-    def filter_rules(self) -> dict[str, np.ndarray]:
-        """Returns masks of the rows that data.filter drops for their id or their whole length, by reason."""
-        return self.engine.speech.left_out.by_reason(self.corpus) | duration_rules(self.ticks, self.engine.run.filter)
-
-    def sparing_bad_rows(self, rules: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A row that cannot be measured is not short. It stays in the plan, to be counted as bad when it is read."""
-        rows = self.engine.speech.rows(self.corpus).unmeasured()
-        excluded = self.engine.speech.excluded(self.corpus)
-        if excluded is not None:
-            rows = rows[~excluded[rows]]
-        if not any(broken[rows].any() for broken in rules.values()):
-            return dict(rules)
-        if not self.corrects("limits on length drop unreadable rows as short"):
-            return dict(rules)
-        is_measured = np.ones(len(self), dtype=bool)
-        is_measured[rows] = False
-        return {reason: broken & is_measured for reason, broken in rules.items()}
-
-    def with_corrections(self, training: Training) -> Training:
-        """Notes in the plan each fault that `corrects` was asked about."""
-        for fault in self._corrected:
-            training = training.corrected_in(3, fault, self.engine.plan_version)
-        return training
-
-    def plan_training(self, measured: Measured, rules: Mapping[str, np.ndarray] | None = None) -> Training:
-        engine, run, rules = self.engine, self.engine.run, self.filter_rules() if rules is None else rules
-        if engine.is_speech:
-            rules = self.sparing_bad_rows(rules)
-        measured = measured.shared(engine.store.share)
-        training = measured.training(rules, engine.mixing, run.batching, run.seed, engine.plan_version, engine.store)
-        if run.has_default_cap and len(training.rows) < len(self):
-            self.refuse_training(
-                measured.default_cap_refusal(rules, self.ticks if engine.is_speech else measured.lengths)
-            )
-        return self.with_corrections(training)
-
-    def plan_evaluation(self, measured: Measured) -> Evaluation:
-        excluded = self.engine.speech.excluded(self.corpus)
-        evaluation = measured.evaluation(excluded)
-        if refusal := self._length_refusal(measured, excluded):
-            return Evaluation(evaluation.orders, refusal=refusal)
-        return evaluation
-
-    def plan_windows(self, counts: np.ndarray, batch_rows: int, seconds: float) -> Evaluation:
-        note = exclusion_note(self.corpus, self.engine.speech.excluded(self.corpus))
-        return Evaluation(window_batches(counts, batch_rows, seconds), note)
-
-    def _length_refusal(self, measured: Measured, excluded: np.ndarray | None) -> str | None:
-        most = self.engine.front_end.most_seconds if self.engine.front_end else None
-        if not most:
-            return None
-        is_long = measured.lengths > ticks(most)
-        rows = np.flatnonzero(is_long if excluded is None else is_long & ~excluded)
-        if not len(rows):
-            return None
-        remedy = f'Cut them into segments, or leave them out: give their Source where="seconds <= {most:g}".'
-        if self.is_only_predicted:
-            remedy = f"To predict them in windows, set data.windows.seconds={most:g}."
-        return (
-            f"{self.corpus.describe(int(rows[0]))} lasts {measured.lengths[rows[0]] / TICKS_PER_SECOND:g} s, and is "
-            f"the first of {len(rows):,} row(s) over data.batching.pad_to_seconds={most:g}. Whisper's encoder takes "
-            f"no longer batch. {remedy}"
-        )
-
-    def _as_ticks(self, given: Any) -> np.ndarray:
-        seconds = np.asarray(given, dtype=np.float64)
-        if seconds.shape != (len(self),) or not ((seconds >= 0) & (seconds <= _LONGEST_PLANNED_SECONDS)).all():
-            raise SettingsError(
-                f"{type(self.engine.task).__name__}.lengths returned an array of shape {seconds.shape} for "
-                f"{len(self)} rows. Return one number of seconds for each row, which is finite and not negative."
-            )
-        return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)
-
 
 class _KeptSplit(Split):
     def __init__(self, whole: Split) -> None:
-        def read() -> Corpus:
-            return whole.engine.reader.kept(whole.corpus)
-
-        super().__init__(whole.engine, read, is_training=whole.is_training, is_prediction=whole.is_prediction)
+        super().__init__(whole._stages, lambda: whole._reader.kept(whole.corpus), whole._use)
         self._whole = whole
 
-    @property
-    def ticks(self) -> np.ndarray:
+    def _ticks(self) -> np.ndarray:
         # Taken from the whole split, so that no header is read twice.
-        excluded = self.engine.reader.excluded(self._whole.corpus)
+        excluded = self._whole.excluded
         if excluded is None or len(self) == len(self._whole):
-            return self._whole.ticks
-        return self._whole.ticks[~excluded]
+            return self._whole._ticks()
+        return self._whole._ticks()[~excluded]
+
+
+def first_split(stages: EarlierStages) -> Split:
+    """Returns the training data, or else the first evaluation set."""
+    use: Use = "training" if stages.reader.splits["train"] else "evaluation"
+    return Split(stages, stages.reader.first_corpus, use)

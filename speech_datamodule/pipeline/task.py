@@ -6,25 +6,31 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.planner import Planner
+from speech_datamodule.pipeline.report import Report
+from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tool_support import ToolSupport
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.state.checkpoint import SavedByFields
-from speech_datamodule.table.table import Table
 from speech_datamodule.util.rng import Draw
-from speech_datamodule.workers.batch import Usage
 
 
-class Task(ToolSupport, SavedByFields, ABC):
+class Task(SavedByFields, ABC):
     """The base class of your own task, which says how rows become a batch.
 
     Write `load` and `collate`, and give an instance to `TaskDataModule`. Make the class a dataclass: its fields are
-    then saved in checkpoints, and a resume names any that changed. docs/tasks.md teaches this step by step. Methods
-    that are not listed here are for the built-in tasks, and may change between releases.
+    then saved in checkpoints, and a resume names any that changed. docs/tasks.md teaches this step by step. The
+    built-in tasks are written with these same members.
 
-    Members: `load`, `collate`, `lengths`, `make_assets`.
+    Members: `load`, `collate`, `lengths`, `tokens`, `make_assets`, `for_split`, `plan_batches`, `columns_read`,
+    `build_batch`, `measure_batch`, `make_report`.
+
+    Attributes:
+        needs_text: Set it to true on your class to make a row with no text a bad row, except in prediction.
+        is_guarded: While this is true, the global generators are seeded for each row, and what `load` returns is
+            checked against the caps and the settings. Set it to false on a tested class to save that time. It must then
+            take every random number from the draw.
 
     Example:
         class Unlabelled(Task):
@@ -36,6 +42,9 @@ class Task(ToolSupport, SavedByFields, ABC):
 
         audio, lengths = TaskDataModule(Unlabelled(), root="corpus", train="train_de").batch_at(index=0)
     """
+
+    needs_text: ClassVar[bool] = False
+    is_guarded: ClassVar[bool] = True
 
     @abstractmethod
     def load(self, row: Row, draw: Draw) -> Any:
@@ -71,6 +80,17 @@ class Task(ToolSupport, SavedByFields, ABC):
         """
         return split.seconds
 
+    def tokens(self, row: Row) -> int:
+        """Returns the row's number of tokens. Define it to use `batching.max_tokens`, `filter.max_tokens` and the like.
+
+        It is called once for each row, on the workers, and the results are cached. If `load` chooses its tokens at
+        random, return the most that it can give.
+
+        Args:
+            row: The row. It has its cells, its `seconds`, the `assets` and the `tokenizer`, but no features.
+        """
+        raise NotImplementedError
+
     def make_assets(self, split: Split) -> Mapping[str, Any]:
         """Returns a dict of values that a model depends on, such as a label map. By default it is empty.
 
@@ -82,37 +102,64 @@ class Task(ToolSupport, SavedByFields, ABC):
         """
         return {}
 
-    # The optional methods that the built-in tasks use. docs/architecture.md lists them.
+    def for_split(self, split: Split) -> "Task":
+        """Returns the task that loads this split's rows. By default that is this one.
 
-    # True for this package's tasks, and false for users'. A built-in task fetches its own assets, and never draws from
-    # the global generators, so it runs without the seeding and the other guards of `GuardedBuilder`.
-    is_built_in: ClassVar[bool] = False
+        Override it to work something out once, and to hand it to the workers in a copy. Do not keep the split itself.
 
-    # Whether a row with no text is a bad row, other than in prediction.
-    needs_text: ClassVar[bool] = False
-
-    def for_split(self, split: Split, source: RowSource) -> "Task":
-        """Returns the task that workers get for this split. It may be a copy that holds more, such as a tokenizer."""
+        Args:
+            split: The training data, or one evaluation set.
+        """
         return self
 
+    def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
+        """Returns the split's batches. By default they are planned from `lengths`, and from `tokens` if needed.
+
+        Args:
+            split: The training data, or one evaluation set.
+            planner: Makes the plan.
+        """
+        tokens = None
+        if planner.needs_tokens and (split.needs_targets or split.corpus.has("text")):
+            tokens = planner.count_tokens(self)
+        return planner.by_length(self.lengths(split), tokens=tokens, rounds_up=True)
+
+    def columns_read(self, split: Split) -> list[str]:
+        """Returns the manifest's own columns that the task reads. A resume compares those, and `pack` keeps them.
+
+        By default that is all of them, apart from absolute paths. The standard columns are always compared.
+
+        Args:
+            split: One manifest.
+        """
+        return split.corpus.tables[0].movable_columns()
+
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> Any:
-        """A faster way to make the batch that `load` and `collate` would. Returns None to use those instead."""
+        """Returns the batch that `load` and `collate` would, by some faster way for all its rows at once.
+
+        If it returns None or raises `RowError`, those two are used instead. By default it returns None.
+
+        Args:
+            order: Has the `rows`' numbers as an array, the `epoch`, and the number of the `first_draw`.
+            draws: Each row's number and its draw.
+        """
         return None
 
-    def plan_training(self, split: Split) -> Training:
-        return split.plan_training(split.measure(self.lengths(split)))
+    def measure_batch(self, batch: Any) -> tuple[list[int], list[float], float, float | None] | None:
+        """Tells `DataMonitor` how much of a batch is padding. With None, the audio that `load` read is counted.
 
-    def plan_evaluation(self, split: Split) -> Evaluation:
-        return split.plan_evaluation(split.measure(self.lengths(split)))
+        Args:
+            batch: What `collate` returned.
 
-    def columns_read(self, table: Table) -> list[str]:
-        """The columns that must not change between a checkpoint and its resume, beyond the usual ones."""
-        return table.movable_columns()
-
-    def unsaved_settings(self, split: Split) -> dict[str, Any]:
-        """Returns anything else that shapes the batches, by config key. A resume names any change in it."""
-        return {}
-
-    def measure_batch(self, batch: Any) -> Usage | None:
-        """Measures a batch for `DataMonitor`. If it returns None, the audio that `load` read is measured."""
+        Returns:
+            The rows' numbers, their lengths, the padded length, and the seconds in one step, or None for tokens.
+        """
         return None
+
+    def make_report(self, split: Split) -> Report:
+        """Returns what the task has to tell `prepare`, `check` and `inspect`. By default that is nothing.
+
+        Args:
+            split: The rows to report on.
+        """
+        return Report(split)

@@ -1,16 +1,19 @@
 """Runs a task on a work order."""
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.frontend.config import FrontEndConfig
+from speech_datamodule.frontend.inputs import SpeechItem
+from speech_datamodule.pipeline.row import Row, RowSource, Trace
 from speech_datamodule.pipeline.task import Task
 from speech_datamodule.plan.orders import WorkOrder
-from speech_datamodule.state.own_settings import names_in_code
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.util.errors import DataError, RowError, SettingsError
 from speech_datamodule.util.global_random import globals_put_back, globals_state, seed_globals
@@ -18,10 +21,12 @@ from speech_datamodule.util.reporting import log
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Batch, Usage
 from speech_datamodule.workers.builder import BatchBuilder, BatchResult, BuildContext
-from speech_datamodule.workers.containers import map_tensors
+from speech_datamodule.workers.containers import DeviceFeatures, LazyInput, map_tensors
 from speech_datamodule.workers.transport import in_shared_memory
 
 Loaded = tuple[Row, Any]
+
+_ROWS_TRIED = 200
 
 
 class TaskBuilder(BatchBuilder[Loaded]):
@@ -48,24 +53,34 @@ class TaskBuilder(BatchBuilder[Loaded]):
             rows, result.batch = [row for row, _ in loaded], self.collate(order, loaded)
         if isinstance(result.batch, Batch):
             result.batch.skipped = [self.corpus.value("id", row) for row, _ in result.problems]
-        result.usage = self.task.measure_batch(result.batch) or _usage_of(rows)
+        measured = self.task.measure_batch(result.batch)
+        result.usage = Usage(*measured) if measured else _usage_of(rows)
 
     def finished(self, order: WorkOrder) -> Any:
         """Builds the batch in this process. Any work that is normally left to the device is done on the CPU."""
         if (built := self[order]).error:
             raise built.error
-        return built.batch.to("cpu") if isinstance(built.batch, Batch) else built.batch
+        return computed_here(built.batch)
 
     def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
         return self.task.collate([item for _, item in loaded])
 
 
-class GuardedBuilder(TaskBuilder):
-    """For a user's task, which may draw from the global generators, and may return a batch of any shape."""
+def computed_here(batch: Any) -> Any:
+    """Does on the CPU any work that was left to the device."""
+    if isinstance(batch, Batch):
+        return batch.to("cpu")
+    return map_tensors(batch, DeviceFeatures.computed, kind=DeviceFeatures)
 
-    def __init__(self, context: BuildContext, task: Task, source: RowSource, *, expects_front_end: bool) -> None:
+
+class GuardedBuilder(TaskBuilder):
+    """For a task that may draw from the global generators, overlook a setting, or return a batch of any shape."""
+
+    def __init__(self, context: BuildContext, task: Task, source: RowSource, config: FrontEndConfig) -> None:
         super().__init__(context, task, source)
-        self._expects_front_end = expects_front_end
+        self._cap = config.batching.max_seconds
+        self._lazy_setting = _setting_of_lazy_inputs(config)
+        self._expects_features = config.has_transforms and context.is_training
         self._loads_on_threads = context.concurrent_reads > 1
 
     def load(self, row: int, draw: Draw) -> Loaded:
@@ -100,28 +115,56 @@ class GuardedBuilder(TaskBuilder):
 
     def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
         name = type(self.task).__name__
-        if self._expects_front_end and not any(row.has_used_front_end for row, _ in loaded):
-            problem = f"data.augment and data.transforms do nothing unless {name}.load calls row.features."
-            # A task may call it for some rows only.
-            if "features" not in names_in_code(self.task):
-                raise SettingsError(f"{problem} Call it there, or remove those settings.")
-            log.warning("%s", problem)
-        self._expects_front_end = False
+        self._require_settings_used(order, [row.trace for row, _ in loaded])
         self._require_within_cap(loaded)
         seed_globals(next(self.context.draws(order))[1].generator("global generators of the batch"))
         if (batch := super().collate(order, loaded)) is None:
             raise SettingsError(f"{name}.collate returned None. Return the batch.")
+        if any(row.trace.has_lazy_inputs for row, _ in loaded):
+            map_tensors(batch, self._refuse_unpadded, kind=LazyInput)
         return map_tensors(batch, in_shared_memory) if get_worker_info() else batch
+
+    def _refuse_unpadded(self, _: LazyInput) -> None:
+        raise SettingsError(
+            f"{type(self.task).__name__}.collate returned what row.inputs gave. Give those to pad, which computes them."
+        )
+
+    def _require_settings_used(self, order: WorkOrder, traces: list[Trace]) -> None:
+        """Looks at the first batch. A task may want features for some rows only, so others are tried too."""
+        name = type(self.task).__name__
+        every = itertools.chain(traces, self._other_traces(order))
+        if self._lazy_setting:
+            if not any(one.has_lazy_inputs for one in every):
+                raise SettingsError(
+                    f"{self._lazy_setting} does nothing unless {name}.load calls row.inputs, and collate gives the "
+                    "results to pad. Do that, or remove the setting."
+                )
+        elif self._expects_features and not any(one.has_features or one.has_lazy_inputs for one in every):
+            raise SettingsError(
+                f"data.augment and data.transforms do nothing unless {name}.load calls row.features or row.inputs. "
+                "Call one there, or remove those settings."
+            )
+        self._lazy_setting = None
+        self._expects_features = False
+
+    def _other_traces(self, order: WorkOrder) -> Iterator[Trace]:
+        """Loads rows from all over the split, each with a draw of its own."""
+        rows = np.linspace(0, len(self.corpus) - 1, _ROWS_TRIED).astype(np.int64)
+        for row, draw in self.context.draws(WorkOrder(rows, order.epoch, 0)):
+            try:
+                loaded, _ = self.load(row, draw)
+            except RowError:
+                continue
+            yield loaded.trace
 
     def _require_within_cap(self, loaded: list[Loaded]) -> None:
         """A plan cannot know that `lengths` understates what `load` returns, so that is caught here."""
-        assert self.source.inputs
-        cap = self.source.inputs.batching.max_seconds
+        cap = self._cap
         if cap is None or (len(loaded) == 1 and not self.context.is_training):
             return
         room = cap / len(loaded)
         for row, item in loaded:
-            if all(read.steps * read.step_seconds <= room for read in row.reads):
+            if not row.trace.has_lazy_inputs and all(one.steps * one.step_seconds <= room for one in row.trace.reads):
                 continue
             # A task may read a whole row and crop it, so only what it returned counts.
             seconds = _seconds_returned(row, item)
@@ -134,13 +177,25 @@ class GuardedBuilder(TaskBuilder):
                 )
 
 
+def _setting_of_lazy_inputs(config: FrontEndConfig) -> str | None:
+    """Returns the key of a setting that only `pad` can apply."""
+    if config.features_on_device:
+        return "data.features_on_device"
+    for name in ("pad_to_multiple", "pad_to_seconds"):
+        if getattr(config.batching, name):
+            return f"data.batching.{name}"
+    return None
+
+
 def _seconds_returned(row: Row, item: Any) -> float:
     """Returns the length of the item's longest signal. One that could be of several reads counts as the shortest."""
     found = [0.0]
 
     def note(value: Any) -> Any:
-        if isinstance(value, torch.Tensor | np.ndarray):
-            readings = [read.seconds_in(value.shape) for read in row.reads]
+        if isinstance(value, SpeechItem):
+            found.append(len(value) * value.inputs.step_seconds)
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            readings = [read.seconds_in(value.shape) for read in row.trace.reads]
             found.append(min((seconds for seconds in readings if seconds is not None), default=0.0))
         return value
 
@@ -149,5 +204,5 @@ def _seconds_returned(row: Row, item: Any) -> float:
 
 
 def _usage_of(rows: list[Row]) -> Usage:
-    seconds = [row.seconds_read for row in rows]
+    seconds = [row.trace.seconds for row in rows]
     return Usage([row.number for row in rows], seconds, max(seconds, default=0), 1.0)

@@ -1,31 +1,22 @@
-"""Gives a DataModule its tokenizer, which is passed in, loaded or trained, and counts each row's tokens with it."""
+"""Makes a tokenizer's asset from one that is passed in, loaded or trained, and the tokenizer from that asset."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
-import numpy as np
-
 from speech_datamodule.config.components import component
 from speech_datamodule.config.options import PathLike
-from speech_datamodule.corpus.config import Loader
+from speech_datamodule.config.settings import Mark, setting
 from speech_datamodule.corpus.reader import Reader
-from speech_datamodule.pipeline.counting import counted
-from speech_datamodule.plan.filtering import ctc_steps_needed
 from speech_datamodule.state.checkpoint import describe
-from speech_datamodule.table.table import Table
 from speech_datamodule.text.cached_training import Prompts, trained_model
-from speech_datamodule.text.encoders import encode_splits, encode_texts
 from speech_datamodule.text.hub import fetch_tokenizer
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
-from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
+from speech_datamodule.text.prompts import Prompt
 from speech_datamodule.text.protocol import TokenizerLike, fingerprint, missing_members, text_steps
-from speech_datamodule.text.scanning import row_texts
 from speech_datamodule.text.sentences import Texts
-from speech_datamodule.text.targets import Targets
 from speech_datamodule.text.tokenizer import (
     Tokenizer,
     load_tokenizer,
@@ -33,7 +24,6 @@ from speech_datamodule.text.tokenizer import (
     with_declared_ids,
     with_own_blank,
 )
-from speech_datamodule.util.cache import Cache, digest
 from speech_datamodule.util.errors import CheckpointError, ManifestError, SettingsError
 from speech_datamodule.util.reporting import log
 
@@ -61,6 +51,18 @@ def tokenizer_source(given: Any) -> TokenizerSource:
     return given
 
 
+def optional_tokenizer_source(given: Any) -> TokenizerSource | None:
+    return None if given is None else tokenizer_source(given)
+
+
+def tokenizer_argument(description: str, *, asset: str = "tokenizer", is_optional: bool = False) -> Any:
+    """Declares a config's setting for a tokenizer. Unless it `is_optional`, None trains one."""
+    convert = optional_tokenizer_source if is_optional else tokenizer_source
+    return setting(
+        description, default=None, convert=convert, saved_as=tokenizer_setting, marks=Mark.ASSET_SOURCE, asset=asset
+    )
+
+
 def _is_saved_whole(tokenizer: object) -> TypeGuard[Tokenizer | PretrainedTokenizer]:
     """Returns whether a checkpoint can hold it. A user's subclass may override `encode`, so it does not count."""
     return type(tokenizer) in (Tokenizer, PretrainedTokenizer)
@@ -74,7 +76,7 @@ def users_code(tokenizer: TokenizerLike) -> Callable[[str], object] | None:
     return steps if steps.has_functions else None
 
 
-def tokenizer_setting(source: TokenizerSource) -> Any:
+def tokenizer_setting(source: TokenizerSource | None) -> Any:
     """Returns what `from_checkpoint` needs to make the tokenizer again. Our own tokenizers are saved as assets."""
     return TokenizerOptions(**text_steps(source).arguments) if _is_saved_whole(source) else source
 
@@ -82,7 +84,6 @@ def tokenizer_setting(source: TokenizerSource) -> Any:
 def make_tokenizer_asset(
     source: TokenizerSource,
     texts: Callable[[], Sequence[Texts]],
-    alpha: float,
     reader: Reader,
     prompt: Prompt | None = None,
     *,
@@ -92,7 +93,7 @@ def make_tokenizer_asset(
     if isinstance(source, TokenizerOptions) and source.pretrained is not None:
         name = str(source.pretrained)
         folder = reader.paths.local(name)
-        saved = fetch_tokenizer(name, folder, source.user_symbols, reader.store.cache, is_source=is_source)
+        saved = fetch_tokenizer(name, folder, source.user_symbols, reader.config.cache, is_source=is_source)
         return {"pretrained": saved, **source.steps.to_state()}
     if isinstance(source, TokenizerOptions):
         options = source
@@ -100,7 +101,7 @@ def make_tokenizer_asset(
         if options.trains:
             sources = texts()
             prompts = Prompts(prompt, reader.asset_corpus().tables) if prompt else None
-            model = trained_model(sources, options, alpha, reader.store.cache, prompts)
+            model = trained_model(sources, options, reader.config.mixing.alpha, reader.config.cache, prompts)
         source = load_tokenizer(model, options.dictionary and reader.paths.file(options.dictionary), options.steps)
         if options.model:
             source = with_own_blank(source, options.blank_id, for_ctc=for_ctc)
@@ -175,51 +176,3 @@ def unsaved_behaviour(tokenizer: TokenizerLike, source: TokenizerSource, key: st
     if _is_saved_whole(tokenizer) and text_steps(tokenizer).has_functions:
         found[f"the digest of what {key}.normalizer and .pre_tokenizer do"] = fingerprint(tokenizer)[:8]
     return found
-
-
-def token_counts(
-    table: Table, targets: Targets, prompts: PromptEncoder | None, asset: dict[str, Any], cache: Cache, loader: Loader
-) -> np.ndarray:
-    """Returns two numbers for each row: the length of its target, and the outputs that CTC needs for its text.
-
-    With subword sampling, they are the highest that any draw can have.
-    """
-    behaviour = [digest(asset), fingerprint(targets.tokenizer), targets.kind, targets.tag]
-    behaviour += [prompts.prompt.template] if prompts else []
-    behaviour += ["sampled"] if targets.sampling is not None else []
-    count = functools.partial(_count_tokens, targets, prompts)
-    key = None if users_code(targets.tokenizer) else [table.cached.name, behaviour]
-    return counted(table, count, loader, cache, key)
-
-
-def _count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table, rows: range) -> np.ndarray:
-    parts, tokenizer = [], targets.tokenizer
-    if not table.has("text"):
-        assert prompts
-        return np.column_stack([prompts.lengths(table, rows), np.zeros(len(rows), np.int64)])
-    if prompts and prompts.joins:
-        return _count_joined(prompts, table, rows)
-    for _, texts in row_texts(table, rows):
-        if targets.sampling is not None and isinstance(tokenizer, Tokenizer):
-            choices = (encode_splits(tokenizer, text) for text in texts)
-            parts.append(np.array([(one.lengths.max(), one.ctc_steps().max()) for one in choices]))
-        else:
-            encoded = encode_texts(tokenizer, texts)
-            parts.append(np.column_stack([encoded.lengths, encoded.ctc_steps()]))
-    counts = np.concatenate(parts)
-    codes, languages = table.categories("target_language")
-    added = np.array([len(targets.encode("", language)) for language in languages]) - len(tokenizer.encode(""))
-    counts[:, 0] += added[codes[rows.start : rows.stop]]
-    if prompts:
-        counts[:, 0] += prompts.lengths(table, rows)
-    return counts
-
-
-def _count_joined(prompts: PromptEncoder, table: Table, rows: range) -> np.ndarray:
-    columns = prompts.prompt.columns_in(table)
-    counts = np.zeros((len(rows), 2), np.int64)
-    for numbers, texts in row_texts(table, rows):
-        for row, text in zip(numbers.tolist(), texts, strict=True):
-            ids, prompt_length = prompts.joined(values_of(table, columns, row), text)
-            counts[row - rows.start] = len(ids), ctc_steps_needed(ids[prompt_length:-1])
-    return counts

@@ -1,4 +1,4 @@
-"""Finds the rows whose text a tokenizer cannot spell, and refuses to train on more than a few."""
+"""Finds the rows whose text a tokenizer cannot spell."""
 
 import dataclasses
 import functools
@@ -13,19 +13,18 @@ import pyarrow.compute as pc
 
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.pipeline.counting import counted
-from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tokenizing import TokenizerSource, users_code
+from speech_datamodule.pipeline.tokenizing import TokenizerSource
 from speech_datamodule.storage.indexed import IndexedSequences
-from speech_datamodule.table.table import Table
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.text.blocks import file_lines
 from speech_datamodule.text.encoders import encode_texts, whole_words
 from speech_datamodule.text.normalizers import StepName
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.pretrained import PretrainedTokenizer
-from speech_datamodule.text.protocol import TokenizerLike, fingerprint
+from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.scanning import group_sizes, row_texts, texts_at
 from speech_datamodule.text.unicode_steps import in_language
-from speech_datamodule.util.cache import Cache, despite_deletion, digest
+from speech_datamodule.util.cache import Cache, despite_deletion
 from speech_datamodule.util.reporting import name_some
 
 MOST_SHARE_OF_ROWS = 0.01
@@ -89,21 +88,22 @@ class UnknownRows:
         return f"{causes} Correct the text, or replace those in the tokenizer's normalizer."
 
 
-def is_counted(split: Split, table: Table, source: TokenizerSource, tokenizer: Callable[[], TokenizerLike]) -> bool:
+def is_counted(
+    reader: Reader, table: Table, source: TokenizerSource, tokenizer: Callable[[], TokenizerLike], is_training: bool
+) -> bool:
     """Whether to look for unknown tokens. A tokenizer that was trained on the text has all that the user wanted."""
-    reader = split.engine.reader
     is_trained = isinstance(source, TokenizerOptions) and source.trains
-    is_wanted = not is_trained or reader.run.filter.unknown_tokens == "drop"
-    if not is_wanted and not reader.store.are_assets_restored:
+    is_wanted = not is_trained or reader.config.filter.unknown_tokens == "drop"
+    if not is_wanted and not reader.assets.are_restored:
         return False
     # from_checkpoint may bring a pretrained tokenizer that its settings do not name.
     made = tokenizer()
     if isinstance(made, PretrainedTokenizer):
         # One of bytes has no unknown token, and its end token stands in.
         return made.unk_id != made.eos_id
-    if is_wanted or not split.is_training:
+    if is_wanted or not is_training:
         return is_wanted
-    return table.name in reader.store.once("new texts", lambda: _new_texts(reader))
+    return table.name in reader.stages.once(("new texts",), lambda: _new_texts(reader))
 
 
 def _new_texts(reader: Reader) -> set[str]:
@@ -112,23 +112,24 @@ def _new_texts(reader: Reader) -> set[str]:
     def text_of(digests: Mapping[str, str | None]) -> list[str | None]:
         return [digests.get(name) for name in ("text", "source", "target")]
 
-    saved = reader.store.restored_training or {"data": []}
+    saved = reader.assets.restored_training or {"data": []}
     known = [text_of(table["columns"]) for table in saved["data"]]
     return {table.name for table in reader.tables("train") if text_of(table.content_digests()) not in known}
 
 
-def in_table(table: Table, tokenizer: TokenizerLike, asset: dict[str, Any], reader: Reader) -> UnknownRows:
-    cache, loader = reader.store.cache, reader.run.loader
+def in_table(table: Table, tokenizer: TokenizerLike, identity: list[str] | None, reader: Reader) -> UnknownRows:
+    """`identity` stands for the tokenizer in the cache. With None, nothing is cached."""
+    cache, loader = reader.config.cache, reader.config.loader
 
     def find() -> np.ndarray:
         return counted(table, functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer)), loader, cache, None)
 
-    if users_code(tokenizer):
+    if identity is None:
         rows = find()
     else:
-        rows = _cached(cache, [table.cached.name, digest(asset), fingerprint(tokenizer)], find)
+        rows = _cached(cache, [table.cached.name, *identity], find)
     texts = functools.partial(texts_at, table.columns["text"])
-    is_restored = reader.store.are_assets_restored
+    is_restored = reader.assets.are_restored
     return UnknownRows(
         table=table, origin=table.manifest, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored
     )
@@ -143,40 +144,19 @@ def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: Tokenize
         written = np.fromiter(map(_written_unknowns, _lines_at(path, rows)), np.int32, len(rows))
         return rows[counts[rows] > written]
 
-    rows = _cached(reader.store.cache, ids.data.name, find)
+    rows = _cached(reader.config.cache, ids.data.name, find)
     texts = functools.partial(_lines_at, path)
-    is_restored = reader.store.are_assets_restored
+    is_restored = reader.assets.are_restored
     return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored)
 
 
-def training_rules(split: Split, found: Sequence[UnknownRows]) -> dict[str, np.ndarray]:
-    """Applies data.filter.unknown_tokens to what was found in `split.kept`. Returns the rows to drop, by reason."""
-    choice = split.engine.run.filter.unknown_tokens
-    if choice == "drop":
-        corpus = split.kept.corpus
-        is_unknown = np.zeros(len(corpus), dtype=bool)
-        for table, start in zip(corpus.tables, corpus.starts, strict=False):
-            for one in found:
-                if one.table is table:
-                    is_unknown[start + one.rows] = True
-        return {"with unknown tokens": split.spread(is_unknown)}
-    for one in found:
-        for are_too_many, description in one.findings():
-            if are_too_many and choice == "refuse":
-                split.refuse_training(
-                    f"{description} Training allows {MOST_SHARE_OF_ROWS:.0%}. To leave such rows out, set "
-                    "data.filter.unknown_tokens=drop, or to train on them data.filter.unknown_tokens=keep."
-                )
-            else:
-                split.engine.store.tell(description, is_warning=choice == "refuse")
-    return {}
-
-
-def warn(split: Split, found: Sequence[UnknownRows]) -> None:
-    """An evaluation set may hold what a model cannot write, and is served whole."""
-    for one in found:
-        for _, description in one.findings():
-            split.engine.store.tell(description)
+def mask_of(found: Sequence[UnknownRows], corpus: Corpus) -> np.ndarray:
+    is_unknown = np.zeros(len(corpus), dtype=bool)
+    for table, start in zip(corpus.tables, corpus.starts, strict=False):
+        for one in found:
+            if one.table is table:
+                is_unknown[start + one.rows] = True
+    return is_unknown
 
 
 def _written_unknowns(text: str) -> int:

@@ -40,5 +40,3 @@ class Training:
 class Evaluation:
     orders: Sequence[WorkOrder]
     warning: str | None = None
-    # Why the model cannot be given these rows. It waits for the loader, since a checkpoint may come first.
-    refusal: str | None = None

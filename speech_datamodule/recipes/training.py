@@ -19,8 +19,9 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule.config.options import PathLike, absolute, local_path
+from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.settings import engine_of, kind_of
+from speech_datamodule.lightning.datamodules.settings import pipeline_of
 from speech_datamodule.lightning.internals import checkpoint_to_resume
 from speech_datamodule.lightning.monitor import DataMonitor
 from speech_datamodule.recipes.ctc import CtcModel
@@ -65,7 +66,9 @@ class _EpochReport(Callback):
 
 
 def _speech_sizes(module: Any) -> dict[str, Any]:
-    return {"feature_size": module.feature_size, "step_seconds": engine_of(module).step_seconds()}
+    config = pipeline_of(module).config
+    assert isinstance(config, FrontEndConfig)
+    return {"feature_size": module.feature_size, "step_seconds": config.step_seconds}
 
 
 # For each kind of DataModule: its model, and what that model must be told about the data.
@@ -84,7 +87,7 @@ _MODELS: dict[str, tuple[Callable[..., LightningModule], Callable[[Any], dict[st
 
 
 def reference_model(module: BaseDataModule, options: Mapping[str, Any]) -> LightningModule:
-    make, sizes = _MODELS[kind_of(module)]
+    make, sizes = _MODELS[pipeline_of(module).config.kind]
     sets = {role: module.split_names(role) for role in ("val", "test")}
     return make(**sizes(module), sets=sets, **options)
 
@@ -92,12 +95,14 @@ def reference_model(module: BaseDataModule, options: Mapping[str, Any]) -> Light
 def train(
     module: BaseDataModule, *, model: Mapping[str, Any], trainer: Mapping[str, Any], ckpt_path: str | None
 ) -> None:
-    if kind_of(module) not in _MODELS:
+    pipeline = pipeline_of(module)
+    kind = pipeline.config.kind
+    if kind not in _MODELS:
         raise SettingsError(
-            f"train has no model for a {kind_of(module)}, since it cannot know what the model should learn. "
+            f"train has no model for a {kind}, since it cannot know what the model should learn. "
             "Write your own LightningModule. The programs in examples/ show how."
         )
-    (engine := engine_of(module)).reader.require("train")
+    pipeline.reader.require("train")
     folder = absolute(local_path("trainer.default_root_dir", str(trainer["default_root_dir"])))
     callbacks: list[Callback] = [_EpochReport(), DataMonitor()]
     if trainer.get("enable_checkpointing", True):
@@ -120,7 +125,7 @@ def train(
         raise SettingsError(f"The Trainer cannot use its settings: {error} Check the trainer.* overrides.") from error
     if ckpt_path and (is_http(ckpt_path) or without_secrets(ckpt_path) != ckpt_path):
         # Lightning would log the URL with its signature, and take any earlier download of that name for it.
-        ckpt_path = str(engine.reader.paths.file(ckpt_path))
+        ckpt_path = str(pipeline.reader.paths.file(ckpt_path))
     path = ckpt_path
     if "://" in str(ckpt_path):
         # Lightning may have credentials for it that data.remote lacks. If not, it reports the error.
@@ -130,17 +135,17 @@ def train(
         ckpt_path = ckpt_path if ckpt_path in (None, "last") else str(absolute(str(ckpt_path)))
         if path := checkpoint_to_resume(runner, ckpt_path):
             # The model takes its sizes from the checkpoint's assets.
-            module.load_state_dict(state_in(read_plain(path), path, kind_of(module)))
+            module.load_state_dict(state_in(read_plain(path), path, kind))
     # The other ranks are not launched yet, so a mistake in the checkpoint or the data is reported only once.
-    engine.prepare(("train", "val"))
-    torch.manual_seed(engine.run.seed)
+    pipeline.prepare(("train", "val"))
+    torch.manual_seed(pipeline.config.seed)
     warnings.filterwarnings("ignore", ".*(no last checkpoint available|exists and is not empty|LeafSpec).*")
     network = reference_model(module, model)
     saves = runner.is_global_zero and runner.checkpoint_callback and not trainer.get("fast_dev_run")
     try:
         with taken_over(folder, path) if saves else contextlib.nullcontext():
             runner.fit(network, datamodule=module, ckpt_path=ckpt_path, weights_only=True)
-        if engine.reader.splits["test"]:
+        if pipeline.reader.splits["test"]:
             runner.test(network, datamodule=module)
     except SIGTERMException:
         # Lightning would exit with 0, which tells a scheduler that the job is finished.

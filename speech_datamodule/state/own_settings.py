@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from speech_datamodule.state.checkpoint import is_built_in_option_group
 from speech_datamodule.state.secrets import is_secret_field
@@ -27,7 +26,7 @@ from speech_datamodule.util.urls import is_url, without_secrets
 _MOST_LEVELS, _MOST_VALUES_READ = 5, 10_000
 _MOST_ITEMS_KEPT, _LONGEST_TEXT_KEPT = 200, 24
 # A component may hold these to look at the run, but they are not its settings.
-_PARTS_OF_A_RUN = (Trainer, LightningModule, LightningDataModule)
+_PARTS_OF_A_RUN = ("Trainer", "LightningModule", "LightningDataModule")
 # Class attributes from these libraries are not the user's settings, and may change with an upgrade.
 _LIBRARIES = ("torch.", "speech_datamodule.")
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth", re.IGNORECASE)
@@ -130,7 +129,9 @@ def _attributes(value: Any) -> dict[str, Any]:
         defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         return defaults | {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith(": empty>")}
-    if inspect.isclass(value) or inspect.isbuiltin(value) or isinstance(value, _PARTS_OF_A_RUN):
+    if inspect.isclass(value) or inspect.isbuiltin(value):
+        return {}
+    if any(cls.__name__ in _PARTS_OF_A_RUN for cls in type(value).__mro__):
         return {}
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if hasattr(value, name)]
     constants = {

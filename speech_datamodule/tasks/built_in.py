@@ -1,21 +1,16 @@
-"""What the built-in tasks have in common."""
+"""What the built-in tasks have in common. It is written on the public members of `Task` and `Split`."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from speech_datamodule.frontend.inputs import SpeechInputs
-from speech_datamodule.pipeline.row import RowSource
 from speech_datamodule.pipeline.split import Split
 from speech_datamodule.pipeline.task import Task
 from speech_datamodule.table.facts import WINDOW_START
-from speech_datamodule.table.table import Corpus, Table
-from speech_datamodule.workers.batch import Usage
+from speech_datamodule.table.table import Corpus
 from speech_datamodule.workers.padding import long_tensor
-
-Same = TypeVar("Same", bound="BuiltInTask")
 
 
 class BatchFields:
@@ -46,33 +41,17 @@ class BatchFields:
 class BuiltInTask(Task):
     """The DataModule's own instance holds only settings. Each split gets a copy, with what `prepare` adds to it."""
 
-    is_built_in = True
+    is_guarded = False
     fields: BatchFields
 
-    def for_split(self: Same, split: Split, source: RowSource) -> Same:
+    def for_split(self, split: Split) -> Task:
         task = copy.copy(self)
-        task.fields = BatchFields(split.corpus, split.engine.run.extras)
-        task.prepare(split, source)
+        task.fields = BatchFields(split.corpus, split.config.extras)
+        task.prepare(split)
         return task
 
-    def prepare(self, split: Split, source: RowSource) -> None:
+    def prepare(self, split: Split) -> None:
         """Stores what `load` and `collate` need for this split."""
 
-    def columns_read(self, table: Table) -> list[str]:
+    def columns_read(self, split: Split) -> list[str]:
         return []
-
-    def reads_only_mono_audio(self, table: Table) -> bool:
-        return True
-
-
-class FrontEndTask(BuiltInTask):
-    """A task whose inputs go through the front end, and whose batches are subclasses of `SpeechBatch`."""
-
-    inputs: SpeechInputs
-
-    def prepare(self, split: Split, source: RowSource) -> None:
-        assert source.inputs
-        self.inputs = source.inputs
-
-    def measure_batch(self, batch: Any) -> Usage:
-        return batch.measure(self.inputs.step_seconds)

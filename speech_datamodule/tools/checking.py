@@ -1,17 +1,17 @@
 """Reads every row of a corpus, and reports what is wrong with it."""
 
+import contextlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from speech_datamodule.config.settings import Mark
+from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.corpus.exclude_file import exclusion_line
-from speech_datamodule.corpus.reader import ROLES
-from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.settings import engine_of
 from speech_datamodule.native import warn_if_no_kernels
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.state.agreement import summarize_assets
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.state.own_settings import own_settings
@@ -42,7 +42,6 @@ from speech_datamodule.util.textfile import filled_lines
 
 # Part of each receipt file's name. Raise it when a row's result changes.
 _RECEIPT_VERSION = 1
-_NO_EFFECT_ON_FINDINGS = ("cache_dir", "loader", "remote")
 _REPORT = Kind("a report that check wrote", starts_with(rb'\{\n "rows": \d+,\n "errors": '))
 _EXCLUSIONS = Kind("a list that check wrote", is_signed=True)
 
@@ -60,22 +59,23 @@ class Finding(NamedTuple):
 class _Check:
     """Every rank examines rows, and rank 0 collects the findings."""
 
-    def __init__(self, engine: Engine, output: Path, job: Job) -> None:
-        self._engine, self._output, self._job = engine, output, job
+    def __init__(self, pipeline: Pipeline, output: Path, job: Job) -> None:
+        self._pipeline, self._output, self._job = pipeline, output, job
         # In the report's order.
         self._parts: list[Examined | Finding] = []
         self._training_speakers: set[str] = set()
         # Described before any row is loaded, which may change counters and caches inside a user's components.
-        settings = {name: value for name, value in engine.settings.items() if name not in _NO_EFFECT_ON_FINDINGS}
+        no_effect = pipeline.config.values(only=Mark.UNSAVED | Mark.BY_NODE)
+        settings = {name: value for name, value in pipeline.config.values().items() if name not in no_effect}
         self._settings = [describe(settings), own_settings(settings, "data")]
 
     def run(self) -> None:
-        reader = self._engine.reader
+        reader = self._pipeline.reader
         for role, keys in reader.splits.items():
             for key in keys:
                 try:
                     with self._job.together():
-                        read_lengths_of(self._engine, key, self._job)
+                        read_lengths_of(self._pipeline, key, self._job)
                         for table in reader.tables_of(key):
                             self._examine(table, role)
                 except (CacheError, RanksDifferError, ThrottledError, WorkerError):
@@ -88,7 +88,7 @@ class _Check:
         return [part for part in self._parts if isinstance(part, Examined)]
 
     def findings(self) -> Iterator[Finding]:
-        repeats_of_tables = iter(find_repeats(self.examined(), self._engine))
+        repeats_of_tables = iter(find_repeats(self.examined(), self._pipeline))
         for part in self._parts:
             if isinstance(part, Finding):
                 yield part
@@ -103,16 +103,16 @@ class _Check:
 
     def _may_exclude(self, table: Table, row: int, kind: str) -> bool:
         """A score is comparable only over the whole set, so evaluation loses no row that can be served."""
-        engine, reader = self._engine, self._engine.reader
-        if not engine.is_speech:
+        pipeline, reader = self._pipeline, self._pipeline.reader
+        if not pipeline.is_speech:
             return False
         if kind in FAILURES or not any(table.key in reader.splits[role] for role in ROLES[1:]):
             return True
-        needs_text = engine.task.needs_text and not reader.is_only_predicted(table)
+        needs_text = pipeline.task.needs_text and not reader.is_only_predicted(table)
         return Corpus([table]).problem(row, needs_text=needs_text) is not None
 
     def _examine(self, table: Table, role: str) -> None:
-        examination, assets = Examination(self._engine, table, self._job), self._assets(table)
+        examination, assets = Examination(self._pipeline, table, self._job), self._assets(table)
         if examination.rows:
             require_same_lengths(examination.rows, self._job)
         require_same(self._job, {"the tokenizer or the labels": assets})
@@ -126,20 +126,25 @@ class _Check:
         self._parts += self._of_whole_table(table, role == "train")
 
     def _version(self, table: Table) -> object:
-        if not self._engine.is_speech:
+        if not self._pipeline.is_speech:
             return table.content_digests()
-        return [table.version, self._engine.speech.locator(table).folders]
+        return [table.version, self._pipeline.speech.locator(table).folders]
 
     def _assets(self, table: Table) -> dict[str, str]:
         """Returns digests of the assets used in the check. A tokenizer's file can change while its name stays."""
-        engine = self._engine
-        if table.has("text"):
-            # Only so that the task makes its tokenizer, if it has one.
-            engine.task.check_transcript(engine.first_split(), "", 1.0)
-        return {name: summary["digest"] for name, summary in summarize_assets(engine.store.assets).items()}
+        pipeline = self._pipeline
+        if table.has("text") and pipeline.tokenizers:
+            # A tokenizer that cannot be made is one of the findings.
+            with contextlib.suppress(DataError):
+                pipeline.tokenizers.tokenizer("tokenizer")
+        return {name: summary["digest"] for name, summary in summarize_assets(pipeline.assets.values).items()}
 
     def _of_whole_table(self, table: Table, is_training: bool) -> Iterator[Finding]:
-        for severity, kind, message in self._engine.task.check_split(self._engine.evaluation_split(Corpus([table]))):
+        pipeline = self._pipeline
+        problems = pipeline.task.make_report(pipeline.evaluation_split(Corpus([table]))).problems()
+        if pipeline.tokenizers:
+            problems = [*problems, *pipeline.tokenizers.problems(table)]
+        for severity, kind, message in problems:
             yield Finding(severity, kind, table.name, None, message)
         speakers = set(Corpus([table]).distinct("speaker"))
         if is_training:
@@ -149,31 +154,31 @@ class _Check:
             yield Finding("warning", "shared speakers", table.name, None, message)
 
 
-def check(module: BaseDataModule, output: Path, *, job: Job | None = None) -> tuple[str, int]:
+def check(pipeline: Pipeline, output: Path, *, job: Job | None = None) -> tuple[str, int]:
     """Writes report.json and exclude.txt in `output`. Returns a summary, and the number of errors.
 
     If it is run again after an interruption, it continues where it stopped.
     """
-    engine, job = engine_of(module), job or Job()
-    if not any(engine.reader.splits.values()):
-        engine.reader.require("train")
-    if engine.is_speech:
+    job = job or Job()
+    if not any(pipeline.reader.splits.values()):
+        pipeline.reader.require("train")
+    if pipeline.is_speech:
         warn_if_no_kernels()
-    engine.reader.is_lenient = True
-    require_same_data(engine, job, {"the command": "check"})
+    pipeline.reader.is_lenient = True
+    require_same_data(pipeline, job, {"the command": "check"})
     with job.together():
         if job.rank == 0:
             require_replaceable(output / "report.json", _REPORT)
-            if not _is_users_list(engine, output):
+            if not _is_users_list(pipeline, output):
                 require_replaceable(output / "exclude.txt", _EXCLUSIONS)
-    (run := _Check(engine, output, job)).run()
-    return job.broadcast(_report(run, engine, output) if job.rank == 0 else ("", 0))
+    (run := _Check(pipeline, output, job)).run()
+    return job.broadcast(_report(run, pipeline, output) if job.rank == 0 else ("", 0))
 
 
-def _is_users_list(engine: Engine, output: Path) -> bool:
+def _is_users_list(pipeline: Pipeline, output: Path) -> bool:
     """Whether exclude.txt is this run's input, or has been edited since an earlier check."""
     path = output / "exclude.txt"
-    if is_among(path, exclude_files(engine)):
+    if is_among(path, exclude_files(pipeline)):
         return True
     return path.is_file() and _REPORT.is_ours(output / "report.json") and not _EXCLUSIONS.is_ours(path)
 
@@ -189,13 +194,13 @@ def _add_lines(path: Path, lines: list[str]) -> None:
             file.writelines(f"{line}\n" for line in new)
 
 
-def _report(run: _Check, engine: Engine, output: Path) -> tuple[str, int]:
+def _report(run: _Check, pipeline: Pipeline, output: Path) -> tuple[str, int]:
     findings, rows = list(run.findings()), sum(found.count for found in run.examined())
     errors = [finding for finding in findings if finding.severity == "error"]
     report = {"rows": rows, "errors": len(errors), "findings": [finding._asdict() for finding in findings]}
     lines = list(dict.fromkeys(finding.exclusion for finding in errors if finding.exclusion))
     outputs = [Output(output / "report.json", _REPORT, json.dumps(report, ensure_ascii=False, indent=1).encode())]
-    if _is_users_list(engine, output):
+    if _is_users_list(pipeline, output):
         _add_lines(output / "exclude.txt", lines)
     else:
         outputs.append(Output(output / "exclude.txt", _EXCLUSIONS, "".join(f"{line}\n" for line in lines).encode()))
@@ -203,7 +208,7 @@ def _report(run: _Check, engine: Engine, output: Path) -> tuple[str, int]:
     # We cannot detect an audio file that was changed in place, so only an interrupted run keeps its results.
     for path in output.glob(".check-*.receipts"):
         Receipts(path).remove()
-    is_in_use = is_among(output / "exclude.txt", exclude_files(engine))
+    is_in_use = is_among(output / "exclude.txt", exclude_files(pipeline))
     return _summary(findings, rows, output, is_list_in_use=is_in_use), len(errors)
 
 

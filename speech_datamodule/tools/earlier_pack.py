@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from speech_datamodule.formats.readers import fairseq
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, starts_with
 from speech_datamodule.table.table import Table
 from speech_datamodule.tools.normalizing import BESIDE_METADATA
@@ -19,12 +19,12 @@ _SHARD = Kind("a shard of a pack", starts_with(rb"(?s)PK\x03\x04.{6}\0\0!\0.{16}
 _STATISTICS = Kind("the statistics of a pack", starts_with(rb"0 \0BDM "))
 
 
-def replaced_files(engine: Engine, tables: dict[Path, Table]) -> dict[Path, list[Path]]:
+def replaced_files(pipeline: Pipeline, tables: dict[Path, Table]) -> dict[Path, list[Path]]:
     """Returns the files of the earlier pack at each new manifest's path. Raises if any other file is in the way."""
     found = {manifest: _files_in_the_way(manifest, table) for manifest, table in tables.items()}
     kinds = {path: kind for files in found.values() for path, kind in files.items()}
     if kinds:
-        read = {os.path.realpath(path) for table in tables.values() for path in _files_read(engine, table)}
+        read = {os.path.realpath(path) for table in tables.values() for path in _files_read(pipeline, table)}
         for path, kind in kinds.items():
             if os.path.realpath(path) in read:
                 raise SettingsError(f"The pack would overwrite its sources, such as {path}. Choose another output.")
@@ -32,13 +32,13 @@ def replaced_files(engine: Engine, tables: dict[Path, Table]) -> dict[Path, list
     return {manifest: list(files) for manifest, files in found.items()}
 
 
-def files_beside(engine: Engine, output: Path, manifests: Iterable[Path]) -> list[Output]:
+def files_beside(pipeline: Pipeline, output: Path, manifests: Iterable[Path]) -> list[Output]:
     """Returns the maps and statistics of synthesis, which all the splits in the folder share."""
     kind = BESIDE_METADATA
     if others := sorted(set(output.glob("*.jsonl")) - set(manifests)):
         kind = Kind(f"this pack's alone: {others[0].name} may need it")
     beside = []
-    for name, source in engine.task.files_beside_pack(engine.first_split()).items():
+    for name, source in pipeline.config.files_beside_pack(pipeline).items():
         content = source.read_bytes()
         require_replaceable(output / name, kind, content=content)
         beside.append(Output(output / name, kind, content))
@@ -71,11 +71,11 @@ def _manifest_kind(stem: str, suffix: str) -> Kind:
     return Kind("the manifest of a pack as it was written", starts_with(pattern.encode()), is_signed=True)
 
 
-def _files_read(engine: Engine, table: Table) -> Iterator[Path]:
+def _files_read(pipeline: Pipeline, table: Table) -> Iterator[Path]:
     """Yields the table's manifest, and every shard that a row may be read from."""
     yield Path(table.manifest)
     audio = getattr(table.columns["audio"], "dictionary", table.columns["audio"])
     shards = pc.extract_regex(audio, r"^(?P<shard>.*-\d{9}\.zip)").drop_null().field("shard")
     for shard in pc.unique(shards).to_pylist():
-        for folder in engine.speech.locator(table).folders:
+        for folder in pipeline.speech.locator(table).folders:
             yield Path(folder, shard)

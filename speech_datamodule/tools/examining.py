@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.pipeline import Pipeline
+from speech_datamodule.pipeline.report import Problem
 from speech_datamodule.pipeline.task_builder import TaskBuilder
-from speech_datamodule.pipeline.tool_support import Problem
 from speech_datamodule.plan.orders import Lazy, WorkOrder
 from speech_datamodule.storage.clips import AlteredSound, Clip, ResampledSound
 from speech_datamodule.storage.sources import as_float
@@ -117,12 +117,13 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
 class Examination:
     """One pass of a job over a table."""
 
-    def __init__(self, engine: Engine, table: Table, job: Job) -> None:
+    def __init__(self, pipeline: Pipeline, table: Table, job: Job) -> None:
         corpus = Corpus([table])
-        self._engine, self._table, self._job = engine, table, job
-        self.rows = engine.speech.rows(corpus) if engine.is_speech and not table.facts.synthesis_stage else None
-        builder = None if engine.task.reads_only_mono_audio(table) else engine.evaluation_builder(corpus)
-        self._examiner = _Examiner(BuildContext.of(engine.reader, corpus), self.rows, builder)
+        self._pipeline, self._table, self._job = pipeline, table, job
+        self.rows = pipeline.speech.rows(corpus) if pipeline.is_speech and not table.facts.synthesis_stage else None
+        builder = None if pipeline.config.reads_only_mono_audio(table) else pipeline.evaluation_builder(corpus)
+        self._examiner = _Examiner(BuildContext.of(pipeline.reader, corpus), self.rows, builder)
+        self._report = pipeline.task.make_report(pipeline.first_split())
         self._cores = job.cores()
         self.piece_size = rows_per_piece(len(table), _ROWS_PER_ORDER)
 
@@ -149,7 +150,7 @@ class Examination:
 
             count = sum(min(orders_per_piece, order_count - number * orders_per_piece) for number in numbers)
             orders, description = Lazy(range(count), order_at), f"Checking {self._table.name}"
-            answers = each_order(self._examiner, orders, self._engine.run.loader, description, self._cores)
+            answers = each_order(self._examiner, orders, self._pipeline.config.loader, description, self._cores)
             while piece := [row for built in itertools.islice(answers, orders_per_piece) for row in built.batch]:
                 yield self._result(piece)
 
@@ -167,7 +168,7 @@ class Examination:
 
     def _problems_of_fit(self, index: int, seconds: float) -> Iterator[Problem]:
         """Checks the row's length against the batch settings and against its text."""
-        if seconds > (most := self._engine.run.batching.pad_to_seconds or seconds):
+        if seconds > (most := self._pipeline.config.batching.pad_to_seconds or seconds):
             yield Problem("warning", "too long", f"It is longer than data.batching.pad_to_seconds={most:g}.")
         if (text := self._table.value("text", index)) is not None and not text.strip():
             cause = self._table.has(TEXT_PROBLEM) and self._table.value(TEXT_PROBLEM, index)
@@ -176,5 +177,5 @@ class Examination:
             return
         if not _CHARACTERS_PER_SECOND[0] <= (pace := len(text) / seconds) <= _CHARACTERS_PER_SECOND[1]:
             yield Problem("warning", "characters per second", f"It has {pace:.1f} characters a second.")
-        if problem := self._engine.task.check_transcript(self._engine.first_split(), text, seconds):
-            yield problem
+        if problem := self._report.problem_of_text(text, seconds):
+            yield Problem(*problem)

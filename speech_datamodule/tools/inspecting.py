@@ -5,9 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.settings import engine_of
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.chunks import ChunkPlan
 from speech_datamodule.storage.outputs import Output, require_replaceable, write_outputs
@@ -19,27 +17,27 @@ _ROWS_SHOWN, _MOST_BATCHES = 8, 20_000
 _PAGE = page.kind("inspect", "Corpus: ")
 
 
-def inspect(module: BaseDataModule, output: Path) -> None:
-    if not (engine := engine_of(module)).is_speech:
+def inspect(pipeline: Pipeline, output: Path) -> None:
+    if not pipeline.is_speech:
         raise SettingsError("inspect is for speech. For text, `prepare` prints the mix and the coverage.")
     require_replaceable(output, _PAGE)
-    sections = [*_mix(engine), *_shapes(engine), *_coverage(engine)]
-    rows = (previews.first_row(engine, order) for order in engine.training().plan.epoch(0)[:_ROWS_SHOWN])
+    sections = [*_mix(pipeline), *_shapes(pipeline), *_coverage(pipeline)]
+    rows = (previews.first_row(pipeline, order) for order in pipeline.training().plan.epoch(0)[:_ROWS_SHOWN])
     sections.append(page.section("Rows as the model sees them", page.table(previews.HEADER, rows)))
-    document = page.document(f"Corpus: {', '.join(engine.reader.splits['train'])}", sections)
+    document = page.document(f"Corpus: {', '.join(pipeline.reader.splits['train'])}", sections)
     write_outputs(Output(output, _PAGE, document.encode()))
 
 
-def _mix(engine: Engine) -> Iterator[page.Html]:
+def _mix(pipeline: Pipeline) -> Iterator[page.Html]:
     hour = 3600 * TICKS_PER_SECOND
-    for (by, when), shares in engine.training().shares.items():
+    for (by, when), shares in pipeline.training().shares.items():
         rows = [[name, s.rows, f"{s.length / hour:.3f}", f"{s.drawn / hour:.3f}"] for name, s in shares.items()]
         yield page.section(f"Hours by {by}{when}", page.table([by, "rows", "in the corpus", "in an epoch"], rows))
 
 
-def _shapes(engine: Engine) -> Iterator[page.Html]:
-    training, plan = engine.training(), [order.rows for order in engine.training().plan.epoch(0)[:_MOST_BATCHES]]
-    seconds = engine.first_split().seconds
+def _shapes(pipeline: Pipeline) -> Iterator[page.Html]:
+    training, plan = pipeline.training(), [order.rows for order in pipeline.training().plan.epoch(0)[:_MOST_BATCHES]]
+    seconds = pipeline.first_split().seconds
     yield page.section(
         "Row lengths, in seconds", page.histogram(seconds[training.rows]), page.tag("p", training.warning or "")
     )
@@ -54,10 +52,10 @@ def _shapes(engine: Engine) -> Iterator[page.Html]:
         )
 
 
-def _coverage(engine: Engine) -> Iterator[page.Html]:
+def _coverage(pipeline: Pipeline) -> Iterator[page.Html]:
     rows = [
         [name, f"{c.tokens_per_word:.2f}", f"{c.unknown_rate:.2%}", name_some(word for word, _ in c.lost.most_common())]
-        for name, c in engine.task.tokenizer_coverage(engine.first_split()).items()
+        for name, c in (pipeline.tokenizers.coverage() if pipeline.tokenizers else {}).items()
     ]
     if rows:
         yield page.section(

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from speech_datamodule.config.options import checked
 from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.settings import engine_of, with_settings
+from speech_datamodule.lightning.datamodules.settings import pipeline_of, with_settings
 from speech_datamodule.lightning.internals import shards_model
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.tools.trial_steps import fits, model_put_back
@@ -65,9 +65,11 @@ def find_max_batch(
         data = AudioDataModule(root="corpus", train="train_de", batching=Batching(max_seconds=60))
         max_seconds = find_max_batch(model, data, Trainer(max_steps=2))
     """
-    engine = engine_of(data)
+    pipeline = pipeline_of(data)
     names = get_args(Cap)
-    name = checked("cap", cap, Cap | None) or next((one for one in names if getattr(engine.run.batching, one)), None)
+    name = checked("cap", cap, Cap | None) or next(
+        (one for one in names if getattr(pipeline.config.batching, one)), None
+    )
     if name is None:
         raise SettingsError(f"data.batching has no cap to search. Give find_max_batch a cap: {', '.join(names)}.")
     if not 0 <= margin < 1:
@@ -77,7 +79,7 @@ def find_max_batch(
             "find_max_batch runs on one device, so it cannot size a sharded model. Set "
             "data.batching.costliest_first=true, and a cap that is too high fails at the first step."
         )
-    engine.prepare(("train",))
+    pipeline.prepare(("train",))
     unit = 0.1 if name == "max_seconds" else 1
     # A cap that this DataModule cannot have is an error, and not a cap that is too low.
     _with_cap(data, name, _NO_LIMIT)
@@ -96,7 +98,7 @@ def find_max_batch(
         return trial(units).module is None or trial(units).rows != trial(2 * units).rows
 
     with model_put_back(model) as weights:
-        start = max(1, round((getattr(engine.run.batching, name) or _FIRST_GUESSES[name]) / unit))
+        start = max(1, round((getattr(pipeline.config.batching, name) or _FIRST_GUESSES[name]) / unit))
         units, has_run_out = _highest(start, does_fit, can_grow)
         units = max(min(units, 1), int(units * (1 - margin))) if has_run_out else units
         # A lower cap has other batches, which are not always cheaper.
@@ -106,7 +108,7 @@ def find_max_batch(
         raise SettingsError(
             f"No data.batching.{name} fits: even one row runs out of memory. Use a smaller model or a lower precision."
         )
-    if (dropped := len(engine.training().rows) - len(engine_of(module).training().rows)) > 0:
+    if (dropped := len(pipeline.training().rows) - len(pipeline_of(module).training().rows)) > 0:
         log.warning("Under this cap, %d more row(s) are too long for a batch of their own, and are dropped.", dropped)
     if not has_run_out:
         log.warning("Memory never ran out: the corpus or another cap limits the batches first.")
@@ -128,19 +130,19 @@ def _highest(start: int, does_fit: Callable[[int], bool], can_grow: Callable[[in
 
 
 def _with_cap(data: BaseDataModule, name: str, value: float) -> BaseDataModule:
-    engine = engine_of(data)
-    groups = engine.task.costliest_settings()
+    pipeline = pipeline_of(data)
+    groups = pipeline.config.costliest()
     groups["batching"] = groups.get("batching", {}) | {name: value}
-    changed = {key: dataclasses.replace(engine.settings[key], **options) for key, options in groups.items()}
+    changed = {key: dataclasses.replace(getattr(pipeline.config, key), **options) for key, options in groups.items()}
     module = with_settings(data, changed | {"handle_signals": False})
     # Its warnings are about a cap that is only being tried.
-    engine_of(module).store.rank = lambda: -1
+    pipeline_of(module).notices.silence()
     return module
 
 
 def _plan_trial(data: BaseDataModule, name: str, value: float) -> _Trial:
     try:
-        plan = engine_of(module := _with_cap(data, name, value)).training().plan
+        plan = pipeline_of(module := _with_cap(data, name, value)).training().plan
     except SettingsError:
         return _Trial(None, [])
     epochs = min(_MOST_EPOCHS, -(-_ENOUGH_DRAWS // plan.draw_count))

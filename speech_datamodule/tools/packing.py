@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -15,16 +15,15 @@ import soundfile
 
 from speech_datamodule.config.options import checked
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.features.chain import FeatureChain
 from speech_datamodule.features.components import extractor_name
-from speech_datamodule.features.pipeline import Pipeline
 from speech_datamodule.formats.readers import fairseq
 from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.formats.splits import short_name
 from speech_datamodule.frontend.stored import maker_refusal, probed_widths
-from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.settings import engine_of
 from speech_datamodule.native import warn_if_no_kernels
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.pipeline import Pipeline
+from speech_datamodule.pipeline.task_builder import TaskBuilder
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.state.own_settings import own_settings
@@ -38,6 +37,7 @@ from speech_datamodule.tools.preparing import read_lengths, require_same, requir
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
 from speech_datamodule.util.cache import atomic, checksum, digest
 from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.global_random import globals_put_back
 from speech_datamodule.util.job import Job
 from speech_datamodule.util.reporting import name_some
 from speech_datamodule.util.rng import Draw
@@ -49,7 +49,7 @@ _WAV_HEADER_BYTES = 128
 
 
 def pack(
-    module: BaseDataModule, output: Path, *, content: Content = "audio", shard_hours: float = 10, job: Job | None = None
+    pipeline: Pipeline, output: Path, *, content: Content = "audio", shard_hours: float = 10, job: Job | None = None
 ) -> dict[str, Path]:
     """Returns the new manifest of each split. If run again after an interruption, it keeps the finished shards.
 
@@ -59,25 +59,26 @@ def pack(
     content = checked("pack.content", content, Content)
     if checked("pack.shard_hours", shard_hours, float) <= 0:
         raise SettingsError(f"pack.shard_hours is {shard_hours}. Set it to more than 0.")
-    if not (engine := engine_of(module)).is_speech:
+    if not pipeline.is_speech:
         raise SettingsError("pack is for speech. To turn text into a few large files, use binarize.")
-    require_same_data(engine, job, {"the command": "pack", "pack.content": content, "pack.shard_hours": shard_hours})
+    require_same_data(pipeline, job, {"the command": "pack", "pack.content": content, "pack.shard_hours": shard_hours})
     _require_shared(output, job)
     warn_if_no_kernels()
-    read_lengths(engine, job)
-    engine.reader.first_corpus()
+    read_lengths(pipeline, job)
+    pipeline.reader.first_corpus()
     # A pack's rows are copies, so a leak could no longer be seen in it.
-    engine.reader.require_no_leak()
+    pipeline.reader.require_no_leak()
     tables = {
         table.key: table
-        for key in itertools.chain(*engine.reader.splits.values())
-        for table in engine.reader.tables_of(key)
+        for key in itertools.chain(*pipeline.reader.splits.values())
+        for table in pipeline.reader.tables_of(key)
     }
-    if not all(table.facts.synthesis_stage or engine.task.reads_only_mono_audio(table) for table in tables.values()):
-        raise SettingsError(
-            "A pack holds one channel of each row's main audio, and this DataModule may read more than that. "
-            "If it does not, pack the corpus with data=audio and no further columns, channels or frame labels."
-        )
+    for table in tables.values():
+        if not table.facts.synthesis_stage and pipeline.config.reads_only_mono_audio(table) is False:
+            raise SettingsError(
+                "A pack holds one channel of each row's main audio, and this DataModule may read more than that. "
+                "If it does not, pack the corpus with data=audio and no further columns, channels or frame labels."
+            )
     manifests = {
         name: output / f"{stem}.{'jsonl' if tables[name].facts.synthesis_stage else 'tsv'}"
         for name, stem in zip(tables, _distinct_stems(list(tables)), strict=True)
@@ -87,10 +88,10 @@ def pack(
         replaced, beside = {}, []
         with job.together():
             if job.rank == 0:
-                replaced = replaced_files(engine, {manifests[name]: table for name, table in tables.items()})
-                beside = files_beside(engine, output, replaced)
+                replaced = replaced_files(pipeline, {manifests[name]: table for name, table in tables.items()})
+                beside = files_beside(pipeline, output, replaced)
         for name, table in tables.items():
-            _pack_table(engine, table, staged(manifests[name]), content, shard_hours, job)
+            _pack_table(pipeline, table, staged(manifests[name]), content, shard_hours, job)
         for manifest, earlier in replaced.items():
             remove_receipts(staged(manifest).parent)
             move_into_place(manifest, earlier, beside)
@@ -117,40 +118,72 @@ def _distinct_stems(splits: Sequence[str]) -> list[str]:
     raise SettingsError(f"Two of the splits {splits} differ only in their suffix. Pack them into separate outputs.")
 
 
-def _pack_table(engine: Engine, table: Table, manifest: Path, content: Content, shard_hours: float, job: Job) -> None:
-    rows, is_metadata = engine.speech.rows(corpus := Corpus([table])), table.facts.synthesis_stage
-    if not engine.front_end and content == "features" and not is_metadata:
+def _pack_table(
+    pipeline: Pipeline, table: Table, manifest: Path, content: Content, shard_hours: float, job: Job
+) -> None:
+    rows, is_metadata = pipeline.speech.rows(corpus := Corpus([table])), table.facts.synthesis_stage
+    if not pipeline.front_end and content == "features" and not is_metadata:
         raise SettingsError(
             "Synthesis computes its spectrograms from the waveform that it serves. Set pack.content=audio."
         )
-    kept = engine.speech.kept_rows(corpus)
+    kept = pipeline.speech.kept_rows(corpus)
     require_same_lengths(rows, job)
     require_same(job, {f"the rows that data.filter.exclude leaves of {table.name}": checksum(kept)})
     lengths = rows.lengths()[kept]
     sizes = np.unique((np.cumsum(lengths) - lengths) // (shard_hours * 3600 * TICKS_PER_SECOND), return_counts=True)[1]
-    settings = [content, engine.run.seed, describe(rows.extractor), own_settings(rows.extractor, "data.features")]
+    settings = [content, pipeline.config.seed, describe(rows.extractor), own_settings(rows.extractor, "data.features")]
     source = [table.cached.name, rows.locators[0].folders, rows.declared[0].unit]
     # Each node may have a copy of the manifest, which its cache knows by another name.
     key = job.broadcast(digest([fairseq.VERSION, source, settings]))
-    context = engine.context(engine.evaluation_split(corpus))
+    context = pipeline.context(pipeline.evaluation_split(corpus))
     # A pack says what made its features, so that they are never served as another extractor's.
     maker = table.facts.features_from
     refusal = None
-    if content == "features" and not is_metadata and not any(probed_widths(engine.speech, table)):
+    if content == "features" and not is_metadata and not any(probed_widths(pipeline.speech, table)):
         maker = extractor_name(rows.extractor)
-        refusal = maker_refusal(engine.speech, table)
-    files = (
+        refusal = maker_refusal(pipeline.speech, table)
+    files: Callable[[int, Draw], Packed] = (
         functools.partial(_record_files, table, rows.locators[0])
         if is_metadata
         else functools.partial(_signal_file, rows, content, context.needs_text, refusal)
     )
-    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, engine.run, job)
+    if pipeline.config.reads_only_mono_audio(table) is None:
+        files = functools.partial(_if_task_can_use, pipeline.evaluation_builder(corpus), content, files)
+    placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, pipeline.config, job)
     if job.rank > 0:
         deque(placed, maxlen=0)
     elif is_metadata:
         _write_metadata(manifest, table, placed)
     else:
-        write_tsv(manifest, rows, placed, engine.columns_read(table), engine.store.cache, maker)
+        write_tsv(manifest, rows, placed, pipeline.columns_read(table), pipeline.config.cache, maker)
+
+
+def _if_task_can_use(
+    builder: TaskBuilder, content: Content, files: Callable[[int, Draw], Packed], row: int, draw: Draw
+) -> Packed:
+    """Loads the row as training and as evaluation would, and refuses if the task reads what the pack would not hold."""
+    assert builder.source.rows
+    rate = builder.source.rows.extractor.sample_rate
+    with globals_put_back():
+        traces = [builder.load(row, draw._replace(is_training=flag))[0].trace for flag in (True, False)]
+    for column, sample_rate, channels in (sound for trace in traces for sound in trace.sounds):
+        reads = f"{type(builder.task).__name__}.load reads"
+        where = builder.corpus.describe(row)
+        if column != "audio" or channels is not None:
+            raise SettingsError(
+                f"{reads} another audio column or chooses channels for {where}, and a pack holds one channel of each "
+                "row's main audio. Use tar shards or Parquet for such data."
+            )
+        if content == "features":
+            raise SettingsError(
+                f"{reads} the audio of {where}, which a pack of features lacks. Set pack.content=audio."
+            )
+        if sample_rate != rate:
+            raise SettingsError(
+                f"{reads} {where} at {sample_rate} Hz, and the pack would be at {rate} Hz. Add "
+                f"data/features=waveform data.features.sample_rate={sample_rate} to this command."
+            )
+    return files(row, draw)
 
 
 def _signal_file(
@@ -162,7 +195,7 @@ def _signal_file(
     if values.ndim == 2 and stored_refusal:
         raise SettingsError(stored_refusal)
     if content == "features":
-        values = Pipeline(rows.extractor).compute(values, draw, None)
+        values = FeatureChain(rows.extractor).compute(values, draw, None)
     if values.ndim == 2:
         np.save(file, values)
         return Packed({"npy": file.getvalue()}, len(values))
@@ -174,7 +207,7 @@ def _signal_file(
     if kind == "WAV":
         _clear_time(file)
     # fairseq's n_frames counts what the model is given.
-    return Packed({kind.lower(): file.getvalue()}, Pipeline(rows.extractor).extracted_shape(values)[0])
+    return Packed({kind.lower(): file.getvalue()}, FeatureChain(rows.extractor).extracted_shape(values)[0])
 
 
 def _clear_time(wav: io.BytesIO) -> None:

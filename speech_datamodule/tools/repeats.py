@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from speech_datamodule.pipeline.pipeline import Engine
-from speech_datamodule.pipeline.tool_support import Problem
+from speech_datamodule.pipeline.pipeline import Pipeline
+from speech_datamodule.pipeline.report import Problem
 from speech_datamodule.tools.examining import Examined
 
 _LOOKED_UP_AT_ONCE = 1 << 20
 
 
-def find_repeats(tables: Sequence[Examined], engine: Engine) -> list[dict[int, list[Problem]]]:
+def find_repeats(tables: Sequence[Examined], pipeline: Pipeline) -> list[dict[int, list[Problem]]]:
     """Returns each table's problems, by row. Only rows whose hashes recur become Python objects."""
     found: list[dict[int, list[Problem]]] = [defaultdict(list) for _ in tables]
-    for number, row, problem in (*_repeated_ids(tables), *_shared_audio(tables, engine)):
+    for number, row, problem in (*_repeated_ids(tables), *_shared_audio(tables, pipeline)):
         found[number][row].append(problem)
     return found
 
@@ -34,11 +34,11 @@ def _repeated_ids(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Proble
             seen.add(name)
 
 
-def _shared_audio(tables: Sequence[Examined], engine: Engine) -> Iterator[tuple[int, int, Problem]]:
+def _shared_audio(tables: Sequence[Examined], pipeline: Pipeline) -> Iterator[tuple[int, int, Problem]]:
     """Yields the training rows that have an evaluation row's samples, or its file and span."""
-    if not engine.is_speech:
+    if not pipeline.is_speech:
         return
-    leaks = engine.speech.left_out.leaks
+    leaks = pipeline.speech.left_out.leaks
     held_out = [one for one in tables if one.role in ("val", "test") and not leaks.is_trained_on_whole(one.table)]
     repeated = _recurring([examined.hashes["audio"][: examined.count] for examined in tables])
     repeated = repeated[repeated != 0]

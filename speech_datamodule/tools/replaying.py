@@ -5,27 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from speech_datamodule.config.options import PathLike, checked
-from speech_datamodule.lightning.datamodules.audio import AudioDataModule
-from speech_datamodule.lightning.datamodules.chunks import KaldiChunkDataModule
-from speech_datamodule.lightning.datamodules.custom import TaskDataModule
-from speech_datamodule.lightning.datamodules.speech_to_text import SpeechToTextDataModule
-from speech_datamodule.lightning.datamodules.text import TextDataModule
-from speech_datamodule.lightning.datamodules.text_to_speech import TextToSpeechDataModule
-from speech_datamodule.lightning.replay import Replay, Seen
+from speech_datamodule.loader.replay import Replay, Seen
 from speech_datamodule.state.checkpoint import require_format
 from speech_datamodule.state.checkpoint_files import read_plain, require_states, with_tied_remote
 from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, write_outputs
+from speech_datamodule.tasks.audio.config import AudioConfig
+from speech_datamodule.tasks.chunks.config import ChunksConfig
+from speech_datamodule.tasks.custom import TaskConfig
+from speech_datamodule.tasks.speech_to_text.config import SpeechToTextConfig
+from speech_datamodule.tasks.text.config import TextConfig
+from speech_datamodule.tasks.text_to_speech.config import TextToSpeechConfig
 from speech_datamodule.tools import page, previews
 from speech_datamodule.tools.preparing import exclude_files
 from speech_datamodule.util.errors import CheckpointError
 
-_CLASSES = (
-    *(SpeechToTextDataModule, KaldiChunkDataModule, AudioDataModule),
-    *(TaskDataModule, TextToSpeechDataModule, TextDataModule),
-)
 # About 60 MB of page. Further rows show only their text.
 _MOST_SECONDS_SHOWN = 1200
 _PAGE = page.kind("replay", "Step ")
+_CONFIGS = {
+    cls.kind: cls for cls in (AudioConfig, ChunksConfig, SpeechToTextConfig, TaskConfig, TextConfig, TextToSpeechConfig)
+}
 _IDS = Kind("a list of ids as replay wrote it", is_signed=True)
 
 
@@ -51,7 +50,7 @@ def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any
     """
     seen = _seen_at(ckpt_path, step, overrides)
     ranks = range(1 + max(one.rank for one in seen))
-    return [[one.engine.training_builder().finished(one.order) for one in seen if one.rank == rank] for rank in ranks]
+    return [[one.pipeline.training_builder().finished(one.order) for one in seen if one.rank == rank] for rank in ranks]
 
 
 def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], output: Path) -> str:
@@ -61,7 +60,7 @@ def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], outpu
     ids = [name for one in seen for name in _lines_for(one)]
     listed = output.with_name(f"{output.stem}.ids.txt")
     lines = "".join(f"{name}\n" for name in dict.fromkeys(ids)).encode()
-    require_replaceable(listed, _IDS, [file for one in seen for file in exclude_files(one.engine)], lines)
+    require_replaceable(listed, _IDS, [file for one in seen for file in exclude_files(one.pipeline)], lines)
     document = page.document(f"Step {step}", list(_sections(seen)))
     write_outputs(Output(output, _PAGE, document.encode()), Output(listed, _IDS, lines))
     ranks = len({one.rank for one in seen})
@@ -71,9 +70,9 @@ def write_replay(ckpt_path: PathLike, step: int, given: Mapping[str, Any], outpu
 
 
 def _lines_for(seen: Seen) -> list[str]:
-    corpus = seen.engine.reader.training_corpus()
-    if seen.engine.is_speech:
-        return seen.engine.speech.left_out.lines_for(corpus, seen.order.rows)
+    corpus = seen.pipeline.reader.training_corpus()
+    if seen.pipeline.is_speech:
+        return seen.pipeline.speech.left_out.lines_for(corpus, seen.order.rows)
     return corpus.texts("id", seen.order.rows)
 
 
@@ -84,7 +83,7 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
     # A checkpoint that is saved after a fit has the loader's copy of the state too.
     for state in (one for place, one in enumerate(states) if one not in states[:place]):
         require_format(state, state["kind"])
-        replays.append(Replay(next(cls for cls in _CLASSES if cls.__name__ == state["kind"]), state, given))
+        replays.append(Replay(_CONFIGS[state["kind"]], state, given))
     if seen := [one for found in replays for one in found.seen_at(step)]:
         return seen
     if not (steps := replays[0].recorded_steps()):
@@ -100,14 +99,14 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
 
 def _sections(seen: list[Seen]) -> Iterator[page.Html]:
     seconds_left = float(_MOST_SECONDS_SHOWN)
-    for place, (rank, order, engine) in enumerate(seen):
-        corpus, rows = engine.reader.training_corpus(), []
-        lengths = engine.first_split().seconds[order.rows].tolist() if engine.is_speech else [0.0] * len(order.rows)
+    for place, (rank, order, pipeline) in enumerate(seen):
+        corpus, rows = pipeline.reader.training_corpus(), []
+        lengths = pipeline.first_split().seconds[order.rows].tolist() if pipeline.is_speech else [0.0] * len(order.rows)
         for index, (row, seconds) in enumerate(zip(order.rows.tolist(), lengths, strict=True)):
             seconds_left -= min(seconds, previews.MOST_SECONDS_PLAYED)
-            cells: list[object] = [corpus.value("id", row), "", "(left out for size)", previews.text_of(engine, row)]
+            cells: list[object] = [corpus.value("id", row), "", "(left out for size)", previews.text_of(pipeline, row)]
             if seconds_left >= 0:
-                cells = previews.first_row(engine, order.part(index, index + 1))
+                cells = previews.first_row(pipeline, order.part(index, index + 1))
             rows.append([*cells, corpus.tables[corpus.locate(row)[0]].name, f"{seconds:.2f}" if seconds else ""])
         batch = sum(one.rank == rank for one in seen[:place])
         title = f"Rank {rank}, batch {batch} of the step, in epoch {order.epoch}"

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.corpus.config import BadRows, Loader, RunSettings
+from speech_datamodule.config.loading import BadRows, Loader
+from speech_datamodule.corpus.config import RunConfig
 from speech_datamodule.corpus.from_files import changed_since
 from speech_datamodule.plan.orders import Lazy, WorkOrder, cut
 from speech_datamodule.util.cache import atomic, write_whole
@@ -73,15 +74,15 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
         super().__init__(context)
         self._packed, self._stem, self._key = packed, stem, key
 
-    def write_all(self, rows: np.ndarray, sizes: np.ndarray, run: RunSettings, job: Job) -> Iterator[Placed]:
+    def write_all(self, rows: np.ndarray, sizes: np.ndarray, config: RunConfig, job: Job) -> Iterator[Placed]:
         """`sizes` are how many of the rows each shard takes. Every rank must iterate."""
         orders = cut(rows, sizes, epoch=0)
         # No rank may begin a shard until this is done.
         with job.together():
             if job.rank == 0:
                 self._remove_leftovers(set(map(self._shard, orders)))
-        results = job.spread(len(orders), functools.partial(self._written, orders, run.loader, job.cores()))
-        return _placed_rows(results, len(rows), run.bad_rows)
+        results = job.spread(len(orders), functools.partial(self._written, orders, config.loader, job.cores()))
+        return _placed_rows(results, len(rows), config.bad_rows)
 
     def _written(
         self, orders: Sequence[WorkOrder], loader: Loader, cores: int, numbers: range

@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_e
 from torch.nn.parameter import is_lazy
 
 from speech_datamodule.lightning.datamodules.base import BaseDataModule
-from speech_datamodule.lightning.datamodules.settings import engine_of
+from speech_datamodule.lightning.datamodules.settings import pipeline_of
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.util.global_random import globals_put_back
 
@@ -62,7 +62,7 @@ class _Batches:
     """Repeats some batches. It has the length of a real epoch, since a learning rate schedule may depend on that."""
 
     def __init__(self, module: BaseDataModule, orders: Sequence[WorkOrder], length: int) -> None:
-        self._builder, self._orders, self._length = engine_of(module).training_builder(), orders, length
+        self._builder, self._orders, self._length = pipeline_of(module).training_builder(), orders, length
 
     def __len__(self) -> int:
         return self._length
@@ -81,7 +81,7 @@ def fits(
     # An optimizer makes its state in the first step. Under accumulation, a batch also meets the previous gradients.
     accumulated = min(trainer.accumulate_grad_batches, 2)
     orders = [order for order in (orders[0], *orders) for _ in range(accumulated)]
-    batches = _Batches(module, orders, max(engine_of(module).training().plan.batch_count, len(orders) + 1))
+    batches = _Batches(module, orders, max(pipeline_of(module).training().plan.batch_count, len(orders) + 1))
     vars(module)["train_dataloader"] = lambda: batches
     # Freed only now, since the previous trial's error held on to its tensors until that trial had returned.
     model.zero_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from speech_datamodule.features.batched import DeviceWork
-from speech_datamodule.workers.containers import copying_to, map_tensors
+from speech_datamodule.workers.containers import DeviceFeatures, copying_to, map_tensors
 
 AnyBatch = TypeVar("AnyBatch", bound="Batch")
 
@@ -71,6 +71,12 @@ class SpeechBatch(Batch):
     start_seconds: list[float] = dataclasses.field(default_factory=list)
     # With data.features_on_device, `to` computes `inputs` from this.
     _pending: DeviceWork | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        given: Any = self.inputs
+        if isinstance(given, DeviceFeatures):
+            self.inputs = given.placeholder
+            self._pending = given.work
 
     def finish_on_device(self) -> None:
         if self._pending:

@@ -43,10 +43,12 @@ class BuildContext:
     @classmethod
     def of(cls, reader: Reader, corpus: Corpus) -> "BuildContext":
         """Returns the context for a pass that is not training."""
-        skips, reads = reader.run.on_error == "skip", reader.concurrent_reads(corpus)
+        skips, reads = reader.config.on_error == "skip", reader.concurrent_reads(corpus)
         # Remote rows are read concurrently anyway, so their files need not be opened ahead.
         locators = reader.locators(corpus) if reads == 1 else []
-        return cls(corpus=corpus, seed=reader.run.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators)
+        return cls(
+            corpus=corpus, seed=reader.config.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"substitutes": by_reference(self.substitutes)}

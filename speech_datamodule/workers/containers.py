@@ -4,38 +4,93 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, MutableMapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
+from speech_datamodule.features.batched import DeviceWork
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], other: Callable[[Any], Any] | None = None) -> Any:
+
+class LazyInput(ABC):
+    """One row's input that is not computed yet. `pad` computes it, straight into the batch."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Returns the number of frames or samples that it will have."""
+
+    @abstractmethod
+    def padded(self, items: Sequence[Any]) -> "torch.Tensor | DeviceFeatures":
+        """Returns the batch of these inputs, which are all of this one's split."""
+
+
+@dataclasses.dataclass(eq=False)
+class DeviceFeatures:
+    """A batch's features that are computed when it is moved, for data.features_on_device."""
+
+    # It has no frames. A training loop casts it, which tells us the precision that the model wants.
+    placeholder: torch.Tensor
+    work: DeviceWork
+
+    def with_tensors(self, change: Callable[[torch.Tensor], Any]) -> "DeviceFeatures":
+        return DeviceFeatures(change(self.placeholder), self.work.with_tensors(change))
+
+    def computed(self) -> torch.Tensor:
+        return self.work.run().to(self.placeholder.dtype)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> torch.Tensor:
+        return on_device(self, device, non_blocking)
+
+
+def on_device(
+    batch: Any,
+    device: torch.device | str | int,
+    non_blocking: bool | None = None,
+    move_other: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Moves a batch of any shape, and computes the features that were left to the device."""
+    device = torch.device(device)
+    if non_blocking is None:
+        non_blocking = device.type == "cuda"
+    with copying_to(device, non_blocking) as copy:
+        moved = map_tensors(batch, copy, move_other)
+    return map_tensors(moved, DeviceFeatures.computed, kind=DeviceFeatures)
+
+
+def map_tensors(
+    value: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] | None = None, kind: type = torch.Tensor
+) -> Any:
     """Returns a copy with `change` applied to each tensor in dicts, lists, tuples and dataclasses.
 
-    `other` is applied to any object that is none of those, nor None, text or a number.
+    `other` is applied to any object that is none of those, nor None, text or a number. `kind` looks for another class
+    in place of tensors.
     """
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, kind):
         return change(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    if hasattr(type(value), "with_tensors"):
+    if isinstance(value, LazyInput):
+        return other(value) if other else value
+    if kind is torch.Tensor and hasattr(type(value), "with_tensors"):
         return value.with_tensors(change)
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, change, other) for item in value]
+        items = [map_tensors(item, change, other, kind) for item in value]
         # A named tuple is made from a list by its `_make`.
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, MutableMapping):
         mapping = copy.copy(value)
         for name, item in value.items():
-            mapping[name] = map_tensors(item, change, other)
+            mapping[name] = map_tensors(item, change, other, kind)
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Copied and not constructed again, since its __post_init__ has already run, and it may be frozen.
         copied = copy.copy(value)
         for name in {*getattr(value, "__dict__", ()), *(field.name for field in dataclasses.fields(value))}:
             if hasattr(value, name):
-                object.__setattr__(copied, name, map_tensors(getattr(value, name), change, other))
+                object.__setattr__(copied, name, map_tensors(getattr(value, name), change, other, kind))
         return copied
     return other(value) if other else value
 

@@ -14,6 +14,7 @@ from speech_datamodule.util.errors import DataError, SettingsError
 from speech_datamodule.util.limits import MAX_BATCH_BYTES
 from speech_datamodule.util.memory import recycled
 from speech_datamodule.util.reporting import name_some
+from speech_datamodule.workers.containers import LazyInput
 from speech_datamodule.workers.transport import shared, storage_type, tensor_over
 
 _LEAST_SAMPLES_PER_CHANNEL = 100
@@ -31,26 +32,36 @@ def allocate(shape: Sequence[int], dtype: npt.DTypeLike = np.float32) -> torch.T
 
 def pad(
     tensors: Iterable[Any], *, dim: int | None = None, value: float = 0, multiple: int = 1
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Any, torch.Tensor]:
     """Pads tensors of different lengths, and stacks them into a batch.
 
     In a worker, the batch is made in shared memory, so it reaches the trainer without being copied.
 
     Args:
-        tensors: Tensors, arrays or lists of numbers. They may differ in length along one axis.
+        tensors: Tensors, arrays or lists of numbers. They may differ in length along one axis. They may also be
+            what `row.inputs` returned. Those are padded as `data.batching` says, and take none of the other arguments.
         dim: That axis. None is the first, as in (frames, bins). Give -1 for (channels, samples). Without it, 2-D
             tensors that are 100 times as wide as they are long could be either, and are refused if all have one shape.
         value: What fills the padding, such as -100 for labels.
         multiple: The padded length is rounded up to a multiple of this.
 
     Returns:
-        The padded batch, and a tensor of the lengths before padding.
+        The padded batch, and a tensor of the lengths before padding. With `data.features_on_device`, a batch of
+        `row.inputs` becomes a tensor only when it is moved: by the Trainer, or by its `to(device)`.
 
     Example:
         labels, lengths = pad([torch.tensor([4, 5, 6]), torch.tensor([7])], value=-100)
         assert labels.tolist() == [[4, 5, 6], [7, -100, -100]] and lengths.tolist() == [3, 1]
     """
-    rows = [torch.as_tensor(tensor).detach() for tensor in tensors]
+    given = list(tensors)
+    if any(isinstance(one, LazyInput) for one in given):
+        if (dim, value, multiple) != (None, 0, 1) or not all(isinstance(one, LazyInput) for one in given):
+            raise DataError(
+                "pad was given the results of row.inputs with something else. Give them alone, and choose their "
+                "padding in data.batching.pad_to_multiple or pad_to_seconds."
+            )
+        return given[0].padded(given), long_tensor(map(len, given))
+    rows = [torch.as_tensor(tensor).detach() for tensor in given]
     if not rows or any(row.ndim == 0 or row.ndim != rows[0].ndim for row in rows) or multiple < 1:
         raise DataError(
             f"pad was given the shapes {_shapes(rows)} and multiple={multiple}. Give one or more tensors with the same "

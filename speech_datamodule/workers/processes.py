@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.config import Loader
+from speech_datamodule.config.loading import Loader
 from speech_datamodule.plan.buckets import Bucket
 from speech_datamodule.plan.orders import WorkOrder, cut
 from speech_datamodule.storage.clients import forking_may_hang

@@ -3,8 +3,8 @@ import traceback
 import pytest
 
 from speech_datamodule import DataError, compose_datamodule
+from speech_datamodule.cli import config_keys
 from speech_datamodule.cli.compose import compose_config
-from speech_datamodule.config import config_keys
 
 
 def refusal(*overrides, name="speech_datamodule"):

@@ -15,10 +15,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from speech_datamodule import AudioDataModule, DataError, PredictionWriter, Source, read_manifest
 from speech_datamodule.corpus import same_audio
-from speech_datamodule.tools.checking import check
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import module, noise, write_split, write_tsv
 from tests.support.jobs import Recorder, fit, ids_of, trainer
+from tests.support.tools import check, pack
 
 
 @pytest.fixture

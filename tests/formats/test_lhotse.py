@@ -12,9 +12,9 @@ from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, Supervis
 from lhotse.shar import SharWriter
 
 from speech_datamodule import DataError, Waveform, read_manifest
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import assert_same_batches, module
 from tests.support.pairs import audio_module
+from tests.support.tools import pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__", "ignore:Found cut with")
 

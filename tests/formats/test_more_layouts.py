@@ -12,9 +12,9 @@ import pytest
 import soundfile
 
 from speech_datamodule import DataError, Source
-from speech_datamodule.tools.packing import pack
 from tests.storage.test_remote import write_tar
 from tests.support.corpora import module, noise, only_batch
+from tests.support.tools import pack
 
 TEXTS = ['she said "no", twice', "café au lait", "it's 5 o'clock"]
 GERMAN = ['"nein", sagte sie', "Milchkaffee", "fünf Uhr"]

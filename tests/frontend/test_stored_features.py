@@ -7,10 +7,10 @@ import soundfile
 import torch
 
 from speech_datamodule import DataError, Fbank, NemoLogMel, Source, SpeechToTextDataModule, WhisperLogMel
-from speech_datamodule.tools.packing import pack
 from tests.features.test_other_models import as_released, whispers
 from tests.support.corpora import module, noise, only_batch, write_split, write_tsv
 from tests.support.kaldi_data import write_archive, write_table
+from tests.support.tools import pack
 
 
 class Own(Fbank):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from speech_datamodule import compose_datamodule
-from speech_datamodule.lightning.datamodules.settings import engine_of
+from speech_datamodule.lightning.datamodules.settings import pipeline_of
 from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.jobs import Recorder, fit, ids_of, run_ranks, trainer
 
@@ -134,7 +134,7 @@ def test_a_module_and_its_builder_survive_the_pickling_that_spawn_does(name):
         f"data={name}", "data.loader.num_workers=0", *["data.normalize=false"] * ("synthesis" in name)
     )
     data.setup("fit")
-    builder, order = data.train_dataloader().dataset, engine_of(data).schedule().plan.epoch(0)[0]
+    builder, order = data.train_dataloader().dataset, pipeline_of(data).schedule().plan.epoch(0)[0]
     copies = [
         pickle.loads(pickle.dumps(builder))[order].batch,
         next(iter(pickle.loads(pickle.dumps(data)).train_dataloader())),

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from speech_datamodule import DataError, Mixing, compose_datamodule
-from speech_datamodule.tools.inspecting import inspect
 from tests.support.corpora import module, varied, write_split
 from tests.support.jobs import fit, ids_of
 from tests.support.plans import planned
 from tests.support.resuming import assert_resumes_from_every_step
+from tests.support.tools import inspect
 
 SCHEDULE = [{"epoch": 1, "alpha": 0}, {"epoch": 3, "weights": {"noisy": 0}}, {"epoch": 4, "weights": {}}]
 

@@ -10,10 +10,10 @@ import soundfile
 
 from speech_datamodule import DataError, Source
 from speech_datamodule.storage.sounds.flac import StreamInfo
-from speech_datamodule.tools.checking import check
 from speech_datamodule.util.errors import RowError
 from tests.support.corpora import module, only_batch
 from tests.support.encoding import encode, needs_ffmpeg, read, shorten, sphere, voice
+from tests.support.tools import check
 
 BY_LIBSNDFILE = ["WAV", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC", "OGG", "MP3"]
 

@@ -11,12 +11,12 @@ import soundfile
 import torch
 
 from speech_datamodule import DataError, Noise, SpeechToTextDataModule, TextToSpeechDataModule, compose_datamodule
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import assert_same_batches, module, noise, varied, write_split, write_tsv
 from tests.support.jobs import fit
 from tests.support.kaldi_data import chunk_module, numbered, write_archive
 from tests.support.resuming import SaveAt, assert_resumes_from_every_step
 from tests.support.servers import Handler, serving
+from tests.support.tools import pack
 from tests.tools.test_pack import OPTIONS, batches, write_kaldi
 
 

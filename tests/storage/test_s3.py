@@ -14,12 +14,12 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 from speech_datamodule import DataError, SpeechToTextDataModule
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.jobs import TIMEOUT_SECONDS, free_port
 from tests.support.kaldi_data import chunk_module
 from tests.support.remote_data import rows, shard, table_of, texts, write_corpus
 from tests.support.resuming import assert_resumes_from_every_step
+from tests.support.tools import pack
 from tests.tools.test_pack import OPTIONS, batches, write_kaldi
 
 USER, SECRET = "reader", "hunter2-hunter2"

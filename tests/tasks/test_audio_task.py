@@ -9,12 +9,10 @@ import soundfile
 import torch
 
 from speech_datamodule import AudioDataModule, DataError, Fbank, assert_exact, compose_datamodule
-from speech_datamodule.tools.checking import check
-from speech_datamodule.tools.inspecting import inspect
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import assert_same_batches, noise, only_batch
 from tests.support.pairs import RATE, as_float, audio_module, ramp, varied_samples, write_jsonl, write_pairs
 from tests.support.resuming import assert_resumes_from_every_step
+from tests.support.tools import check, inspect, pack
 
 SAMPLES = varied_samples(12)
 LINED_UP = {"columns": ["clean"], "frame_labels": {"file": "{split}.km", "rate": 50}}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from speech_datamodule import DataError
-from speech_datamodule.lightning.datamodules.settings import engine_of
+from speech_datamodule.lightning.datamodules.settings import pipeline_of
 from speech_datamodule.util.memory import recycled
 from tests.support.corpora import assert_same_batches, module, only_batch, varied, write_split, write_tsv
 from tests.support.jobs import Recorder, fit, trainer
@@ -44,7 +44,7 @@ def test_a_speaker_that_training_lacks_gets_no_other_speakers_number(root, caplo
 
 def test_the_loaders_pinning_reaches_every_tensor(root, monkeypatch):
     data = module(root)
-    built = data.train_dataloader().dataset[engine_of(data).schedule().plan.epoch(0)[0]]
+    built = data.train_dataloader().dataset[pipeline_of(data).schedule().plan.epoch(0)[0]]
     pinned = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.clone()) or pinned[-1])
     result = torch.utils.data._utils.pin_memory.pin_memory(built).batch

@@ -295,7 +295,7 @@ def test_hydra_makes_the_task(root):
     for override in ("data.task.seconds=0.1", "+data.task.seconds=0.1"):
         assert compose_datamodule(*overrides, override).task == Enhance(seconds=0.1)
     assert compose_datamodule(*overrides).hparams == TaskDataModule(Enhance(), root=root, train="train").hparams
-    with pytest.raises(DataError, match=r"data\.task: cannot make tests\.pairs\.Enhance.*secs"):
+    with pytest.raises(DataError, match=r"data\.task: cannot make tests\.support\.pairs\.Enhance.*secs"):
         compose_datamodule(*overrides, "data.task.secs=1")
     with pytest.raises(DataError, match=r"data\.task\._target_ is not set"):
         compose_datamodule("data=task")
@@ -310,7 +310,7 @@ def test_the_commands(root, rows):
     )
     assert "train4-clean.flac" in json.loads(Path("check/report.json").read_text())["findings"][0]["message"]
     assert command("inspect", *given).returncode == 0 and Path("inspect.html").read_text().count("<audio") >= 1
-    assert "may read more than that" in command("pack", *given).stderr
+    assert "reads another audio column" in command("pack", *given).stderr
     assert "train has no model for a TaskDataModule" in command("train", *given).stderr
 
 
@@ -338,9 +338,12 @@ class WrongAssets(Enhance):
         (WrongLengths(), {}, r"shape \(1,\) for 12 rows"),
         (WrongAssets(), {}, r"WrongAssets\.make_assets returned a set"),
         (Calling(lambda row, draw: 1, lambda items: None), {}, "collate returned None"),
-        (Enhance(), {"batching": {"pad_to_multiple": 8}}, "collate does the padding"),
+        (
+            Enhance(),
+            {"batching": {"pad_to_multiple": 8}},
+            r"pad_to_multiple does nothing unless Enhance.load calls row\.inputs",
+        ),
         (Enhance(), {"filter": {"max_tokens": 8}}, "max_tokens"),
-        (Enhance(), {"extras": ["snr"]}, r"Read row\[column\]"),
     ],
 )
 def test_a_mistake_is_named(root, task, options, message):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from speech_datamodule import Batching, DataError, Dictionary, TextDataModule, binarize
-from speech_datamodule.tasks.text.reader import TextReader
+from speech_datamodule.lightning.datamodules.settings import pipeline_of
 from speech_datamodule.text.coverage import coverage_table
 from tests.support.corpora import WORDS, only_batch
 from tests.support.indexed_files import write_indexed
@@ -92,7 +92,7 @@ def test_binarized_text_needs_one_dictionary_for_each_side(binarized):
 
 def test_coverage_says_when_it_read_only_the_first_lines(root):
     data = text_module(root, train="train", pairs="en-fr,en-de", tokenizer={"model_type": "char"})
-    table = coverage_table(TextReader.of(data._engine).coverage(most=6))
+    table = coverage_table(pipeline_of(data).reader.coverage(most=6))
     assert re.findall(r"for (\S+) are from a sample: its first 6 lines", table) == ["train.en-fr.en", "train.en-fr.fr"]
     assert "sample" not in data.summary()
 

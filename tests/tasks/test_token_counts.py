@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 
@@ -5,10 +6,10 @@ import numpy as np
 import pytest
 
 from speech_datamodule import Dictionary, Tokenizer, train_tokenizer
-from speech_datamodule.corpus.config import Loader
+from speech_datamodule.config.loading import Loader
 from speech_datamodule.pipeline import counting
-from speech_datamodule.pipeline.tokenizing import token_counts
 from speech_datamodule.plan.filtering import ctc_steps_needed
+from speech_datamodule.tasks.speech_to_text.token_counts import count_tokens
 from speech_datamodule.tasks.text_to_speech.spelling import PhoneCounter
 from speech_datamodule.text import scanning
 from speech_datamodule.text.prompts import Prompt, PromptEncoder
@@ -36,6 +37,10 @@ class ProcessIds(Bytes):
 
     def encode(self, text, language=None):
         return [1] if os.getpid() == self.home else [1, 2]
+
+
+def token_counts(table, targets, prompts, cache, loader):
+    return counting.counted(table, functools.partial(count_tokens, targets, prompts), loader, cache, "key")
 
 
 @pytest.fixture
@@ -67,7 +72,7 @@ def test_counts_are_those_of_each_rows_target(tmp_path, table, model):
             for text, language, note in zip(TEXTS, LANGUAGES, NOTES, strict=True)
         ]
         cache = Cache(tmp_path / str(number))
-        counts = token_counts(table, targets, prompts if has_prompt else None, {}, cache, Loader())
+        counts = token_counts(table, targets, prompts if has_prompt else None, cache, Loader())
         assert counts.tolist() == expected, number
 
 
@@ -75,14 +80,14 @@ def test_counts_are_those_of_each_rows_target(tmp_path, table, model):
 def test_workers_count_a_large_table(tmp_path, table, monkeypatch, least, workers, tokens):
     monkeypatch.setattr(counting, "_LEAST_ROWS_FOR_WORKERS", least)
     targets, loader = Targets(ProcessIds(), "ctc", "none"), Loader(num_workers=workers)
-    assert token_counts(table, targets, None, {}, Cache(tmp_path), loader)[:, 1].tolist() == [tokens] * 27
+    assert token_counts(table, targets, None, Cache(tmp_path), loader)[:, 1].tolist() == [tokens] * 27
 
 
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_workers_give_the_same_counts(tmp_path, table, model, monkeypatch, start):
     monkeypatch.setattr(counting, "_LEAST_ROWS_FOR_WORKERS", 1)
     targets = Targets(Tokenizer(model), "seq2seq", "auto")
-    arguments = table, targets, PromptEncoder(Prompt("{note}"), targets.tokenizer), {}
+    arguments = table, targets, PromptEncoder(Prompt("{note}"), targets.tokenizer)
     inline = token_counts(*arguments, Cache(tmp_path / "a"), Loader(num_workers=0))
     loader = Loader(num_workers=2, multiprocessing_context=start)
     assert token_counts(*arguments, Cache(tmp_path / "b"), loader).tolist() == inline.tolist()

@@ -5,10 +5,10 @@ import torch
 
 from speech_datamodule import DataError, Tokenizer, train_tokenizer
 from speech_datamodule.pipeline import counting, unknown_tokens
-from speech_datamodule.tools.checking import check
 from tests.support.corpora import WORDS, module, write_split, write_tsv
 from tests.support.jobs import ids_of
 from tests.support.pretrained import save_ctc_vocabulary
+from tests.support.tools import check
 from tests.tasks.test_text import text_module
 
 

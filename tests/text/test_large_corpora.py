@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 
 from speech_datamodule import DataError, TextDataModule, Tokenizer, train_tokenizer
+from speech_datamodule.config.loading import Loader
 from speech_datamodule.config.source import Manifest
-from speech_datamodule.corpus.config import Loader
 from speech_datamodule.formats.reading import read_speech_manifest
 from speech_datamodule.pipeline.text_checks import table_coverage
-from speech_datamodule.pipeline.tokenizing import token_counts
+from speech_datamodule.tasks.speech_to_text.token_counts import token_counts
 from speech_datamodule.text import cached_training, scanning, sentences
 from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.normalizers import TextSteps

@@ -2,12 +2,11 @@ import pytest
 
 from speech_datamodule import DataError, Source, SpeechToTextDataModule, compose_datamodule
 from speech_datamodule.text.prompts import PromptEncoder
-from speech_datamodule.tools.checking import check
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import module, only_batch, varied, write_split, write_tsv
 from tests.support.jobs import Recorder, fit, trainer
 from tests.support.pretrained import rows_of, save_byte_pairs
 from tests.support.resuming import SaveAt, assert_resumes_from_every_step
+from tests.support.tools import check, pack
 
 PROMPT = "<|{source_language}|><|{task}|>"
 MIXED = [Source("train", constants={"task": "transcribe"}), Source("french", constants={"task": "translate"})]

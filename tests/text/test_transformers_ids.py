@@ -10,7 +10,6 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, compose_datamodule
 from speech_datamodule.pipeline import tokenizing
 from speech_datamodule.text import hub
-from speech_datamodule.tools.checking import check
 from tests.support.corpora import assert_same_batches, module, only_batch, write_split, write_tsv
 from tests.support.jobs import fit
 from tests.support.pretrained import (
@@ -22,6 +21,7 @@ from tests.support.pretrained import (
     save_translator,
 )
 from tests.support.resuming import SaveAt
+from tests.support.tools import check
 
 PLAIN = "<|en|><|transcribe|>"
 PREVIOUS = "<|startofprev|>{before}<|startoftranscript|><|en|><|transcribe|>"

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from speech_datamodule.tools.checking import check
-from speech_datamodule.tools.inspecting import inspect
 from tests.support.corpora import module, noise, write_split, write_tsv
 from tests.support.jobs import command, ids_of
+from tests.support.tools import check, inspect
 
 
 def test_each_planted_fault_is_found_and_can_be_excluded(tmp_path):

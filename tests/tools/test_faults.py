@@ -10,12 +10,10 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, TextDataModule, assert_exact, find_max_batch, normalize
-from speech_datamodule.tools.checking import check
-from speech_datamodule.tools.inspecting import inspect
-from speech_datamodule.tools.packing import pack
 from tests.support.corpora import module, write_split
 from tests.support.jobs import Recorder, trainer
 from tests.support.pairs import Calling, task_module, write_pairs
+from tests.support.tools import check, inspect, pack
 
 
 @pytest.fixture

@@ -20,11 +20,11 @@ from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.main import main
 from speech_datamodule.corpus import lengths
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.tools.packing import pack
 from speech_datamodule.util import job
 from speech_datamodule.util.job import Receipts
 from tests.support.corpora import WORDS, module, noise, write_split
 from tests.support.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port, run_ranks
+from tests.support.tools import pack
 
 ROWS = 300
 # Ten rows to a shard.

@@ -10,11 +10,11 @@ import pytest
 import soundfile
 
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, TextToSpeechDataModule
-from speech_datamodule.tools.packing import pack
 from speech_datamodule.workers.builder import BatchBuilder
 from tests.support.corpora import assert_same_batches, module, noise, only_batch, varied, write_split
 from tests.support.jobs import command
 from tests.support.kaldi_data import chunk_module, numbered, write_archive, write_folder, write_table
+from tests.support.tools import pack
 
 OPTIONS = {"augment": "specaugment", "batching": {"max_seconds": 2}, "tokenizer": {"model_type": "char"}}
 SAMPLE = Path(__file__).parents[1] / "samples/pack-1"

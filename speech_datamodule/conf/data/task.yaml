@@ -15,6 +15,8 @@ _target_: speech_datamodule.TaskDataModule
 task:
   _target_: null
 
+tokenizer: null
+features_on_device: false
 augment: null
 transforms: null
 split_transforms: {}

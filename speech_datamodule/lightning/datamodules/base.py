@@ -1,7 +1,7 @@
-"""The base of all our DataModules. It only connects an engine to Lightning's hooks."""
+"""The base of all our DataModules. It only connects a run to Lightning's hooks."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -9,21 +9,18 @@ import torch
 from lightning.pytorch import Trainer
 
 from speech_datamodule.config.options import PathLike
-from speech_datamodule.corpus.reader import ROLES
+from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.lightning.datamodules.settings import ConfiguredDataModule
 from speech_datamodule.lightning.internals import checkpoint_to_resume, is_scaling_batch_size, running_stage
-from speech_datamodule.lightning.loader import PlannedLoader, UnavailableLoader, make_loader
-from speech_datamodule.lightning.samplers import EvaluationSampler, TrainingSampler
-from speech_datamodule.lightning.tracker import Tracker
-from speech_datamodule.loader.as_trained import AsTrained
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.loader.batch_loader import BatchLoader, evaluation_loaders, training_loader
+from speech_datamodule.loader.run import FIT_ROLES
+from speech_datamodule.pipeline.summary import summary
 from speech_datamodule.plan.orders import Lazy
-from speech_datamodule.state import checkpoint
 from speech_datamodule.state.checkpoint_files import read_plain, state_in
 from speech_datamodule.util.errors import DataError, ManifestError, SettingsError
 
-_ROLES_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_ROLES_OF_STAGE = {"fit": FIT_ROLES, "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class BaseDataModule(ConfiguredDataModule):
@@ -36,22 +33,15 @@ class BaseDataModule(ConfiguredDataModule):
     `load_state_dict`, `use_checkpoint`, `from_checkpoint`, `load_from_checkpoint`.
     """
 
-    def _connect(self, engine: Engine) -> None:
-        super()._connect(engine)
-        self._tracker = Tracker(self, engine, self._record)
-        self._as_trained = AsTrained(engine, self._record)
-        engine.store.rank = self._tracker.rank
-        engine.store.is_fitting = functools.partial(getattr, self._tracker, "is_fitting")
-
     # Lightning's hooks
 
     def prepare_data(self) -> None:
         """Fills the cache. Lightning's wait for this has no time limit, unlike any later one."""
         stage = running_stage(self.trainer)
-        if self._engine.store.are_assets_restored and stage is None:
+        if self._pipeline.assets.are_restored and stage is None:
             return
         try:
-            self._prepare(_ROLES_OF_STAGE[stage] if stage else ROLES)
+            self._run.prepare(_ROLES_OF_STAGE[stage] if stage else ROLES)
         except (ManifestError, SettingsError):
             # The other ranks would see only a lost connection. `setup` raises this again, on all of them.
             if not (self.trainer and stage and self.trainer.world_size > 1):
@@ -65,36 +55,35 @@ class BaseDataModule(ConfiguredDataModule):
                 "speech_datamodule.find_max_batch(model, data, trainer) instead."
             )
         if stage:
-            self._engine.reader.require(roles[0])
-        self._prepare(roles)
+            self._pipeline.reader.require(roles[0])
+        self._run.prepare(roles)
         if self.trainer and running_stage(self.trainer):
-            self._tracker.set_up_by(self.trainer)
-        if "train" in roles and self._engine.reader.splits["train"]:
-            self._engine.store.tell(self._engine.training().report, is_warning=False)
+            self._loop.set_up_by(self.trainer)
+        if "train" in roles and self._pipeline.reader.splits["train"]:
+            self._pipeline.notices.tell(self._pipeline.training().report, is_warning=False)
 
-    def train_dataloader(self) -> PlannedLoader:
-        if running_stage(self._tracker.running_trainer()) in (None, "fit"):
-            self._as_trained.forget()
-            return self._training_loader()
+    def train_dataloader(self) -> BatchLoader:
+        if not self._loop.is_evaluating:
+            self._run.as_trained.forget()
+            return training_loader(self._run)
         try:
-            return self._training_loader()
+            return training_loader(self._run)
         except DataError as error:
             # DeepSpeed's set-up asks for this loader in every stage, but does not use it.
-            return cast(PlannedLoader, UnavailableLoader(error))
+            return cast(BatchLoader, _UnavailableLoader(error))
 
-    def val_dataloader(self) -> PlannedLoader | list[PlannedLoader]:
+    def val_dataloader(self) -> BatchLoader | list[BatchLoader]:
         return self._evaluation_loaders("val")
 
-    def test_dataloader(self) -> PlannedLoader | list[PlannedLoader]:
+    def test_dataloader(self) -> BatchLoader | list[BatchLoader]:
         return self._evaluation_loaders("test")
 
-    def predict_dataloader(self) -> PlannedLoader | list[PlannedLoader]:
+    def predict_dataloader(self) -> BatchLoader | list[BatchLoader]:
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position in training, the settings and the assets, as plain values."""
-        state = self._record.to_state() | self._tracker.to_state()
-        return {checkpoint.FORMAT_KEY: 2 if "earlier" in state["place"] else 1, "kind": self._kind} | state
+        return self._run.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes on from a saved state. A Trainer calls this when it resumes; call it yourself in a plain loop.
@@ -102,16 +91,7 @@ class BaseDataModule(ConfiguredDataModule):
         Args:
             state_dict: What `state_dict()` returned, on any rank.
         """
-        checkpoint.require_format(state_dict, self._kind)
-        self._engine.store.restore(state_dict)
-        self._tracker.unchecked_state = None
-        # Evaluating a checkpoint needs its assets, and neither its training data nor its position in them.
-        is_evaluating = running_stage(self._tracker.running_trainer()) not in (None, "fit")
-        if is_evaluating or not self._engine.reader.splits["train"]:
-            self._as_trained.load(state_dict)
-        else:
-            self._as_trained.resume(state_dict)
-            self._tracker.restore(state_dict, self._record.changes_since(state_dict["fingerprint"]))
+        self._run.load_state_dict(state_dict)
 
     # The rest of the public interface
 
@@ -124,7 +104,7 @@ class BaseDataModule(ConfiguredDataModule):
             epoch: The epoch, counted from 0.
             world_size: The number of ranks. Batch k goes to rank `k % world_size`.
         """
-        orders = self._engine.whole_epoch(epoch, world_size)
+        orders = self._pipeline.whole_epoch(epoch, world_size)
         return Lazy(range(len(orders)), lambda index: orders[index].rows)
 
     def batch_at(self, epoch: int = 0, index: int = 0, world_size: int = 1) -> Any:
@@ -135,12 +115,12 @@ class BaseDataModule(ConfiguredDataModule):
             index: The batch's place in `plan(epoch, world_size)`.
             world_size: The number of ranks.
         """
-        orders = self._engine.whole_epoch(epoch, world_size)
+        orders = self._pipeline.whole_epoch(epoch, world_size)
         if not -len(orders) <= index < len(orders):
             raise SettingsError(
                 f"There is no batch {index}. An epoch on {world_size} rank(s) has {len(orders)}, counted from 0."
             )
-        return self._engine.training_builder().finished(orders[index])
+        return self._pipeline.training_builder().finished(orders[index])
 
     def use_checkpoint(self, ckpt_path: PathLike | None, trainer: Trainer | None = None) -> str | None:
         """Takes the tokenizer, statistics and labels of the checkpoint that `fit` will resume.
@@ -161,15 +141,14 @@ class BaseDataModule(ConfiguredDataModule):
             )
         if (path := checkpoint_to_resume(trainer, ckpt_path) if trainer else ckpt_path) is None:
             return None
-        state = state_in(read_plain(path, self._engine.reader.paths.remote.options), path, self._kind)
-        checkpoint.require_format(state, self._kind)
-        self._engine.store.restore(state)
+        config = self._pipeline.config
+        self._run.use_assets(state_in(read_plain(path, config.paths.remote.options), path, config.kind))
         return str(path)
 
     @property
     def epoch(self) -> int:
         """The epoch that training is in, or was last in. With no Trainer, each pass over the loader is a new epoch."""
-        return self._tracker.position().epoch
+        return self._run.position().epoch
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -177,7 +156,7 @@ class BaseDataModule(ConfiguredDataModule):
 
         `substitutes` counts the rows that stood in for a training batch with no good row.
         """
-        return self._tracker.ledger.totals()
+        return self._run.ledger.totals()
 
     def split_names(self, role: str) -> list[str]:
         """Returns the names of the sources. For evaluation, they are in the order of `dataloader_idx`.
@@ -187,52 +166,29 @@ class BaseDataModule(ConfiguredDataModule):
         """
         if role not in ROLES:
             raise SettingsError(f"split_names was given {role!r}. Give one of {', '.join(ROLES)}.")
-        return self._engine.reader.names(role)
+        return self._pipeline.reader.names(role)
 
     def summary(self) -> str:
         """Prepares everything, and returns the description that the `prepare` command prints."""
-        self._prepare(ROLES)
-        return self._engine.summary()
+        self._run.prepare(ROLES)
+        return summary(self._pipeline)
 
-    # Internals
-
-    def _prepare(self, roles: Sequence[str]) -> None:
-        if roles == _ROLES_OF_STAGE["fit"]:
-            self._as_trained.forget()
-        self._engine.prepare(roles)
-        if "train" in roles and self._engine.reader.splits["train"]:
-            # Now, so that saving a checkpoint needs nothing from the cache.
-            self._record.fingerprint("train")
-
-    def _training_loader(self) -> PlannedLoader:
-        # The plan comes first, since it names a bad row by its place in the manifest.
-        self._engine.training()
-        loader = make_loader(TrainingSampler(self._tracker, self._engine.training_builder))
-        # Last, since making the builder can add a refusal.
-        if not self._tracker.unchecked_state:
-            self._engine.require_sound_plan()
-            # The first validation may be hours away.
-            for corpus in self._engine.evaluation_sets("val") if self._tracker.is_fitting else ():
-                self._engine.require_sound_evaluation(corpus)
-        return loader
-
-    def _evaluation_loaders(self, role: str) -> PlannedLoader | list[PlannedLoader]:
-        engine, loaders = self._engine, []
-        self._as_trained.require_same_inputs()
-        for corpus in engine.evaluation_sets(role):
-            builder = functools.partial(engine.evaluation_builder, corpus, role)
-            engine.require_sound_evaluation(corpus)
-            orders = engine.evaluation(corpus).orders
-            loaders.append(make_loader(EvaluationSampler(self._tracker, builder, role, corpus.key, orders)))
+    def _evaluation_loaders(self, role: str) -> BatchLoader | list[BatchLoader]:
+        loaders = evaluation_loaders(self._run, role)
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def _adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
-        self._as_trained.adopt(state, overrides)
-        if "batching" not in overrides:
-            self._engine.run.has_default_cap = state.get("has_default_cap", False)
-        if with_position:
-            self._tracker.restore(state, changes="")
-            self._tracker.unchecked_state = state
+
+@dataclasses.dataclass
+class _UnavailableLoader:
+    """Stands in for a loader that could not be made, and raises the cause once it is used."""
+
+    error: DataError
+
+    def __len__(self) -> int:
+        raise self.error
+
+    def __iter__(self) -> Iterator[Any]:
+        raise self.error
 
 
 class FrontEndDataModule(BaseDataModule):
@@ -241,7 +197,7 @@ class FrontEndDataModule(BaseDataModule):
     @property
     def feature_size(self) -> int:
         """The size of the last axis of the model's input, or 1 for waveforms."""
-        return self._front_end.feature_size
+        return self._front_end.feature_size()
 
     def inputs_from(self, waveform: torch.Tensor | np.ndarray, sample_rate: int) -> torch.Tensor:
         """Returns the model's input for one waveform, as an evaluation batch would hold it.
@@ -250,10 +206,10 @@ class FrontEndDataModule(BaseDataModule):
             waveform: Mono samples from -1 to 1.
             sample_rate: Their sample rate. They are resampled if the features need another.
         """
-        self._as_trained.require_same_inputs()
+        self._run.as_trained.require_same_inputs()
         return self._front_end.inputs_from(waveform, sample_rate)
 
     @property
     def _front_end(self) -> FrontEnd:
-        assert self._engine.front_end
-        return self._engine.front_end
+        assert self._pipeline.front_end
+        return self._pipeline.front_end

@@ -1,20 +1,20 @@
 """A DataModule's settings: they are fixed once it is made, given to loggers, and read back from checkpoints."""
 
 import copy
-import functools
 import inspect
+import textwrap
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast, get_args
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast
 
 from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule
 
-from speech_datamodule.config.options import OUR_NAMES, PathLike, suggestion
-from speech_datamodule.config.settings import Settings
-from speech_datamodule.corpus.config import Loader
-from speech_datamodule.corpus.reader import ROLES
-from speech_datamodule.loader.record import Record
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.config.settings import Mark
+from speech_datamodule.lightning.trainer_loop import TrainerLoop
+from speech_datamodule.loader.past import saved_arguments
+from speech_datamodule.loader.run import Run
+from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.state import checkpoint
 from speech_datamodule.state.checkpoint_files import (
     local_checkpoint,
@@ -24,104 +24,94 @@ from speech_datamodule.state.checkpoint_files import (
     with_tied_remote,
 )
 from speech_datamodule.state.secrets import hiding_secrets
-from speech_datamodule.util.errors import FixedSettingError, UnknownArgumentError
 
 Module = TypeVar("Module", bound="ConfiguredDataModule")
-Constructor = TypeVar("Constructor", bound=Callable[..., None])
+AnyConfig = TypeVar("AnyConfig", bound=PipelineConfig)
+Arguments = ParamSpec("Arguments")
 
-# These are not read from their attributes, so a subclass may keep something of its own under such a name.
-_HIDDEN = ("root", *ROLES, "cache_dir", "remote")
-
-
-def suggests_arguments(constructor: Constructor) -> Constructor:
-    """Makes the error for an unknown argument suggest the nearest name."""
-    parameters = list(inspect.signature(constructor).parameters.values())[1:]
-    known = [parameter.name for parameter in parameters]
-
-    @functools.wraps(constructor)
-    def checking(self: Any, /, *arguments: Any, **named: Any) -> None:
-        for name in named:
-            if name not in known:
-                hint = _groups_that_take(name, parameters) or suggestion(name, known)
-                raise UnknownArgumentError(
-                    f"{constructor.__qualname__.partition('.')[0]} has no argument {name!r} (data.{name} in a config). "
-                    f"{hint}docs/configuration.md lists the keys."
-                )
-        constructor(self, *arguments, **named)
-
-    return cast(Constructor, checking)
+_ENTRY = textwrap.TextWrapper(116, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False)
 
 
-def _groups_that_take(name: str, parameters: list[inspect.Parameter]) -> str:
-    """Returns a sentence that shows where an option such as `num_workers` belongs, or nothing if no group has it."""
-    name = OUR_NAMES.get(name, name)
-    places = [
-        f'{parameter.name}={{"{name}": ...}}'
-        for parameter in parameters
-        if any(name in getattr(kind, "__dataclass_fields__", ()) for kind in get_args(parameter.annotation))
-    ]
-    return f"Did you mean {' or '.join(places)}? " if places else ""
+def takes(
+    make_config: Callable[Arguments, AnyConfig],
+) -> Callable[[Callable[[Any, AnyConfig], None]], Callable[Concatenate[Any, Arguments], None]]:
+    """Gives a constructor that takes a config the config's own arguments, for Python, editors and LightningCLI."""
+    config_class = cast(type[PipelineConfig], make_config)
+    signature = config_class.signature()
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+    def decorate(constructor: Callable[[Any, AnyConfig], None]) -> Any:
+        def __init__(self: Any, /, *positional: Any, **named: Any) -> None:
+            constructor(self, make_config(*positional, **named))
+
+        __init__.__qualname__ = constructor.__qualname__
+        __init__.__module__ = constructor.__module__
+        __init__.__annotations__ = {name: one.annotation for name, one in signature.parameters.items()}
+        vars(__init__)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
+        vars(__init__)["config_class"] = config_class
+        return __init__
+
+    return decorate
 
 
-def engine_of(module: "ConfiguredDataModule") -> Engine:
-    """Gives the tools and recipes a DataModule's engine. As a method, it would be part of the public interface."""
-    return module._engine
-
-
-def kind_of(module: "ConfiguredDataModule") -> str:
-    return module._kind
+def pipeline_of(module: "ConfiguredDataModule") -> Pipeline:
+    """Gives the tools and recipes a DataModule's pipeline. As a method, it would be part of the public interface."""
+    return module._run.pipeline
 
 
 def with_settings(module: Module, changed: Mapping[str, Any]) -> Module:
     """A copy that keeps the module's class, attributes and assets, and has no position in training."""
     other = copy.copy(module)
     other.trainer = None
-    other._configure(module._make_engine, module._arguments | dict(changed))
-    other._engine.store.assets |= module._engine.store.assets
+    other._connect(module._pipeline.config.replace(**changed))
+    other._pipeline.assets.values |= module._pipeline.assets.values
     return other
 
 
 class ConfiguredDataModule(LightningDataModule):
-    """A DataModule's constructor lists its arguments, and hands them to `_configure` with what makes its engine."""
+    """A subclass's constructor `takes` its config. Its docstring is given the config's arguments."""
 
-    # The class's name in a checkpoint, which a user's subclass keeps.
-    _kind: ClassVar[str]
+    _config_class: ClassVar[type[PipelineConfig]]
     _saves_own_hparams = False
 
-    def _configure(self, make_engine: Callable[[Settings], Engine], arguments: Mapping[str, Any]) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        config_class = getattr(vars(cls).get("__init__"), "config_class", None)
+        if config_class is None:
+            return
+        cls._config_class = config_class
+        # Python drops docstrings under -OO.
+        start, heading, example = inspect.cleandoc(cls.__doc__ or "").partition("\n\nExample:")
+        names = config_class.signature().parameters
+        entries = [_ENTRY.fill(f"{name}: {config_class.settings[name].description}") for name in names]
+        cls.__doc__ = "\n".join([start, "", "Args:", *entries]) + heading + example
+
+    def __init__(self, config: PipelineConfig) -> None:
+        super().__init__()
         self._log_hyperparams = self._log_hyperparams or not self._saves_own_hparams
-        self._make_engine = make_engine
-        self._arguments = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        self._connect(make_engine(Settings(self._arguments)))
+        self._connect(config)
 
-    def _connect(self, engine: Engine) -> None:
-        self._engine, self._record = engine, Record(engine)
-        vars(self).update({name: engine.settings[name] for name in self._arguments if self._is_attribute(name)})
-        vars(self).setdefault("root", engine.reader.paths.root)
-
-    def _adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
-        """Takes a checkpoint's assets, and perhaps its position in training, without reading the corpus."""
-        raise NotImplementedError
+    def _connect(self, config: PipelineConfig) -> None:
+        self._pipeline = config.make_pipeline()
+        self._run = Run(self._pipeline, owner=self)
+        self._loop = TrainerLoop(self, self._run)
+        self._run.loop = self._loop
+        vars(self).update({name: getattr(config, name) for name in config.settings if self._is_attribute(name)})
+        vars(self).setdefault("root", config.paths.root)
 
     def _is_attribute(self, name: str) -> bool:
-        is_asset = name in self._engine.asset_sources or isinstance(getattr(type(self), name, None), property)
-        return name not in _HIDDEN and not is_asset
+        marks = self._config_class.settings[name].marks
+        return not marks & (Mark.HIDDEN | Mark.ASSET_SOURCE) and not isinstance(
+            getattr(type(self), name, None), property
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self).get("_arguments", ()) or not (
-            self._is_attribute(name) or is_defined_in_package(type(self))
-        ):
-            super().__setattr__(name, value)
-        elif name == "loader":
-            # It shapes no batch, and is read each time that a loader is made.
-            self._arguments[name] = self._engine.run.loader = vars(self)[name] = Loader.of(value)
-        elif _is_being_made(self):
-            self._configure(self._make_engine, self._arguments | {name: value})
-        else:
-            raise FixedSettingError(
-                f"data.{name} cannot be changed once the DataModule is made, since plans and loaders follow from "
-                f"it. Make a new {type(self).__name__}({name}=...)."
-            )
+        is_setting = "_pipeline" in vars(self) and name in self._config_class.settings
+        # A subclass may keep something of its own under a name that is no attribute of ours.
+        if is_setting and (self._is_attribute(name) or "_config_class" in vars(type(self))):
+            setattr(self._pipeline.config, name, value)
+            value = getattr(self._pipeline.config, name)
+        super().__setattr__(name, value)
 
     if TYPE_CHECKING:
         # The settings can be read as attributes.
@@ -140,9 +130,9 @@ class ConfiguredDataModule(LightningDataModule):
                 evaluation with other features.
         """
         overrides = with_tied_remote(path, overrides)
-        state = state_in(read_plain(path, overrides.get("remote")), path, cls._kind)
-        module = cls._from_settings(state, overrides)
-        module._adopt(state, overrides, with_position=False)
+        state = state_in(read_plain(path, overrides.get("remote")), path, cls._config_class.kind)
+        module = cls._made_from(state, overrides)
+        module._run.adopt(state, overrides, with_position=False)
         return module
 
     @classmethod
@@ -168,29 +158,21 @@ class ConfiguredDataModule(LightningDataModule):
         overrides = with_tied_remote(checkpoint_path, overrides)
         file = local_checkpoint(checkpoint_path, overrides.get("remote"))
         content = read_plain(file, name=checkpoint_path)
-        has_own_constructor = not is_defined_in_package(
-            next(parent for parent in cls.__mro__ if "__init__" in vars(parent))
-        )
+        has_own_constructor = not hasattr(cls.__init__, "config_class")
         if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
             load: Any = super().load_from_checkpoint
             part = part_for_lightning(file, checkpoint_path, cls, overrides)
             return load(part, map_location, hparams_file, True, **overrides)
-        state = state_in(content, checkpoint_path, cls._kind)
+        state = state_in(content, checkpoint_path, cls._config_class.kind)
         try:
-            module = cls._from_settings(state, overrides)
+            module = cls._made_from(state, overrides)
         except TypeError:
             if not has_own_constructor:
                 raise
             # This subclass chooses its own settings.
             module = cls(**overrides)
-        module._adopt(state, overrides, with_position=True)
+        module._run.adopt(state, overrides, with_position=True)
         return module
-
-    @classmethod
-    def _from_settings(cls: type[Module], state: dict[str, Any], overrides: dict[str, Any]) -> Module:
-        checkpoint.require_format(state, cls._kind)
-        saved = {name: value for name, value in state["settings"].items() if name not in overrides}
-        return cls(**{name: checkpoint.rebuild(value, name) for name, value in saved.items()}, **overrides)
 
     @property
     def hparams(self) -> MutableMapping[str, Any]:
@@ -200,10 +182,11 @@ class ConfiguredDataModule(LightningDataModule):
         """
         if "_hparams" not in vars(self):
             self._hparams = AttributeDict({} if self._saves_own_hparams else self._logged_settings())
-        # A subclass's constructor may still need its secrets.
-        public = hiding_secrets(self._hparams)
-        if public is not self._hparams and not _is_being_made(self):
-            self._hparams = AttributeDict(public)
+        # A subclass may need its secrets until a Trainer has it, which saves these in checkpoints.
+        if vars(self).get("trainer") is not None:
+            public = hiding_secrets(self._hparams)
+            if public is not self._hparams:
+                self._hparams = AttributeDict(public)
         return self._hparams
 
     @property
@@ -222,22 +205,9 @@ class ConfiguredDataModule(LightningDataModule):
         self._saves_own_hparams, here = True, inspect.currentframe()
         super().save_hyperparameters(*names, frame=frame or (here and here.f_back), **options)
 
+    @classmethod
+    def _made_from(cls: type[Module], state: dict[str, Any], overrides: dict[str, Any]) -> Module:
+        return cls(**saved_arguments(cls._config_class, state, overrides))
+
     def _logged_settings(self) -> dict[str, Any]:
-        return {name: checkpoint.as_config(value, name) for name, value in self._record.saved_settings().items()}
-
-
-def is_defined_in_package(cls: type) -> bool:
-    return cls.__module__.startswith("speech_datamodule.")
-
-
-def _is_being_made(module: object) -> bool:
-    """A subclass's constructor may go on after ours has returned."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if (
-            frame.f_code.co_name == "__init__"
-            and frame.f_code.co_argcount
-            and frame.f_locals.get(frame.f_code.co_varnames[0]) is module
-        ):
-            return True
-    return False
+        return {name: checkpoint.as_config(value, name) for name, value in self._run.record.saved_settings().items()}

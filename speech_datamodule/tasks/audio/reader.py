@@ -3,12 +3,11 @@
 import os
 from pathlib import Path
 
-from speech_datamodule.config.settings import Settings
-from speech_datamodule.corpus.reader import ROLES
+from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.corpus.speech_reader import SpeechReader
-from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.formats.parsers.label_files import read_label_lines
 from speech_datamodule.formats.splits import short_name
+from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.table.caching import cached_table
 from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels
@@ -16,8 +15,8 @@ from speech_datamodule.util.errors import ManifestError, SettingsError
 
 
 class AudioReader(SpeechReader):
-    def __init__(self, settings: Settings, extractor: Extractor | Waveform, frame_labels: FrameLabels) -> None:
-        super().__init__(settings, extractor, needs_audio=True)
+    def __init__(self, config: FrontEndConfig, frame_labels: FrameLabels) -> None:
+        super().__init__(config, config.features, needs_audio=True)
         self._pattern = frame_labels.file and os.fspath(frame_labels.file)
 
     def whole_table(self, key: str) -> Table:
@@ -42,7 +41,7 @@ class AudioReader(SpeechReader):
                 "data.frame_labels.file, as in {split}.km, or keep each file beside its manifest."
             )
         labels = cached_table(
-            self.store.cache,
+            self.config.cache,
             key,
             path,
             lambda _: read_label_lines(path, table.manifest, len(table)),

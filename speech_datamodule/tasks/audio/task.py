@@ -8,22 +8,21 @@ import numpy as np
 import torch
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
-from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span, true_lengths
+from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span
 from speech_datamodule.formats.parsers import label_files
 from speech_datamodule.frontend.inputs import SpeechItem
-from speech_datamodule.pipeline.planning import rows_per_batch
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.planner import Planner
+from speech_datamodule.pipeline.report import Report
+from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tool_support import Preview
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.sources import as_float
-from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
 from speech_datamodule.tasks.audio.labels import RowLabels, number_classes, require_one_class
-from speech_datamodule.tasks.built_in import FrontEndTask
+from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.util.errors import DataError
 from speech_datamodule.util.reporting import name_some
 from speech_datamodule.util.rng import Draw
@@ -42,7 +41,7 @@ class _Item(NamedTuple):
     prepared: SpeechItem | None = None
 
 
-class AudioTask(FrontEndTask):
+class AudioTask(BuiltInTask):
     def __init__(
         self,
         crop: Crop,
@@ -60,21 +59,21 @@ class AudioTask(FrontEndTask):
 
     # Batches
 
-    def prepare(self, split: Split, source: RowSource) -> None:
-        super().prepare(split, source)
+    def prepare(self, split: Split) -> None:
+        self._inputs = split.inputs
         corpus = split.corpus
         self._first_windows = None
         if not split.is_training and self._crop.evaluation == "windows":
             counts = self._window_counts(split)
             self._first_windows = np.cumsum(counts) - counts
         # Prediction needs no targets, so it skips the columns that its manifest lacks.
-        if split.is_only_predicted:
+        if not split.needs_targets:
             self._columns = [name for name in self._columns if corpus.tables[0].column_for(name)]
             self._cutter = self._cutter if corpus.tables[0].column_for(self._frame_column or "") else None
         for table in corpus.tables:
             for name in (*self._columns, *([self._frame_column] if self._cutter and self._frame_column else [])):
                 table.require_column(name)
-            if self._label == "auto" and "label" not in split.engine.run.extras and not split.is_only_predicted:
+            if self._label == "auto" and "label" not in split.config.extras and split.needs_targets:
                 require_one_class(table)
         labels = RowLabels(corpus, self._label, split.assets["labels"]) if self._label else None
         self._labels = labels if labels and labels.has_any else None
@@ -82,18 +81,18 @@ class AudioTask(FrontEndTask):
         # A speaker is a label by default, also for a model that has no use for one.
         is_asked_for = self._label != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
         if unknown and split.is_training and is_asked_for:
-            split.refuse_training(
+            split.refuse(
                 f"{name_some(table.name for table in corpus.tables)} has {len(unknown)} label(s) that the checkpoint "
                 f"has no class for: {name_some(unknown)}. Leave those rows out, or start a new run."
             )
         elif unknown:
-            split.engine.store.tell(
+            split.warn(
                 f"{corpus.tables[0].manifest} has {len(unknown)} label(s) that training lacks: "
                 f"{name_some(unknown)}. They are given {UNKNOWN_LABEL}."
             )
 
     def load(self, row: Row, draw: Draw) -> _Item:
-        reader = RowSounds(self.inputs.rows, row.number, self._rate)
+        reader = RowSounds(self._inputs.rows, row.number, self._rate)
         samples, part = reader.main(functools.partial(self._span, row.number, draw), self._channels)
         others = [reader.aligned(name, part, self._channels, allows_mono=True) for name in self._columns]
         labels = self._cutter.cut(row[self._frame_column or ""], part) if self._cutter else None
@@ -103,8 +102,8 @@ class AudioTask(FrontEndTask):
             item = self._repeated(item, size)
         if self._crop.to_shortest and draw.is_training:
             # Checked here, since a row that is too short for one frame cannot be skipped once it is in `collate`.
-            pipeline = self.inputs.pipeline(row.number)
-            pipeline.require_steps(pipeline.extracted_shape(item.sounds[0])[0])
+            chain = self._inputs.chain(row.number)
+            chain.require_steps(chain.extracted_shape(item.sounds[0])[0])
             return item
         return self._prepared(item)
 
@@ -114,12 +113,14 @@ class AudioTask(FrontEndTask):
             items = [self._prepared(self._shortened(item, shortest)) for item in items]
         rows, sample_lengths = [item.row for item in items], [len(item.sounds[0]) for item in items]
         # If the inputs are waveforms, the other columns are padded to the same length.
-        is_waveform = self.inputs.width is None
-        samples = self.inputs.padded_steps(max(sample_lengths)) if is_waveform else max(sample_lengths)
-        if prepared := [item.prepared for item in items if item.prepared]:
-            fields, lengths = self.inputs.fields(prepared), [one.shape[0] for one in prepared]
+        is_waveform = self._inputs.width is None
+        samples = self._inputs.padded_steps(max(sample_lengths)) if is_waveform else max(sample_lengths)
+        if prepared := [item.prepared for item in items if item.prepared is not None]:
+            inputs, lengths = pad(prepared)
         else:
-            fields, lengths = {"inputs": self._padded(items, 0, samples)}, sample_lengths
+            inputs = self._padded(items, 0, samples)
+            lengths = long_tensor(sample_lengths)
+        fields: dict[str, Any] = {}
         if self._cutter:
             labels = [item.frame_labels for item in items if item.frame_labels is not None]
             fields["frame_labels"] = pad_ids(labels, UNKNOWN_LABEL, max(1, self._cutter.count(samples)))
@@ -127,7 +128,8 @@ class AudioTask(FrontEndTask):
         return AudioBatch(
             **self.fields.common(rows),
             **fields,
-            input_lengths=long_tensor(lengths),
+            inputs=inputs,
+            input_lengths=lengths,
             starts=long_tensor(item.start for item in items),
             start_seconds=[item.start / self._rate for item in items],
             sample_lengths=long_tensor(sample_lengths),
@@ -164,7 +166,7 @@ class AudioTask(FrontEndTask):
     def _prepared(self, item: _Item) -> _Item:
         """Runs the front end on a mono row. Audio with several channels skips it."""
         samples = item.sounds[0]
-        return item._replace(prepared=self.inputs.item(item.row, samples, item.draw)) if samples.ndim == 1 else item
+        return item._replace(prepared=self._inputs.item(item.row, samples, item.draw)) if samples.ndim == 1 else item
 
     def _padded(self, items: Sequence[_Item], place: int, samples: int) -> torch.Tensor:
         sounds = [as_float(item.sounds[place]).T for item in items]
@@ -178,10 +180,7 @@ class AudioTask(FrontEndTask):
         return pad(sounds, dim=-1, multiple=samples)[0]
 
     def measure_batch(self, batch: AudioBatch) -> Usage:
-        return batch.measure(self.inputs.step_seconds, time_axis=-1 if self.inputs.width is None else 1)
-
-    def preview_batch(self, batch: AudioBatch) -> Preview:
-        return Preview(batch.inputs[0, 0] if isinstance(self._channels, list | str) else batch.inputs[0])
+        return batch.measure(self._inputs.step_seconds, time_axis=-1 if self._inputs.width is None else 1)
 
     # Planning
 
@@ -191,41 +190,36 @@ class AudioTask(FrontEndTask):
         seconds = self._cropper.size / self._rate
         return np.full(len(split), seconds) if self._crop.short != "whole" else np.minimum(split.seconds, seconds)
 
-    def plan_training(self, split: Split) -> Training:
-        rules = split.filter_rules()
-        if size := self._cropper.size:
-            self._crops_per_batch(split, size)
-            if self._crop.short == "drop":
-                rules["shorter than data.crop"] = self._too_short(split, size)
-        return split.plan_training(split.measure(self.lengths(split)), rules)
-
-    def plan_evaluation(self, split: Split) -> Evaluation:
-        if self._crop.evaluation == "whole" or not self._cropper.size:
-            return super().plan_evaluation(split)
+    def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
         size = self._cropper.size
-        return split.plan_windows(self._window_counts(split), self._crops_per_batch(split, size), size / self._rate)
-
-    def _crops_per_batch(self, split: Split, size: int) -> int:
-        engine = split.engine
-        return rows_per_batch(
-            engine.run.batching, size / self._rate, engine.step_seconds(), f"A crop of {size} samples"
-        )
+        subject = f"A crop of {size} samples"
+        if size and not split.is_training and self._crop.evaluation == "windows":
+            return planner.in_windows(self._window_counts(split), size / self._rate, subject)
+        drop = {}
+        if size and split.is_training:
+            planner.rows_per_batch(size / self._rate, subject)
+            if self._crop.short == "drop":
+                drop["shorter than data.crop"] = self._too_short(split, size)
+        return planner.by_length(self.lengths(split), drop=drop)
 
     def _too_short(self, split: Split, size: int) -> np.ndarray:
         """A manifest's lengths are often rounded, so the header decides for the rows that are near the limit."""
-        seconds, limit = split.seconds, size / self._rate
-        near, too_short = np.flatnonzero(are_as_declared(limit, seconds)), seconds < limit
-        too_short[near] = true_lengths(split.engine.speech.rows(split.corpus), near, split.engine.store.cache) < size
+        seconds = split.seconds
+        limit = size / self._rate
+        too_short = seconds < limit
+        near = np.flatnonzero(are_as_declared(limit, seconds))
+        too_short[near] = split.exact_lengths(near) < size
         return too_short
 
     def _window_counts(self, split: Split) -> np.ndarray:
-        reader = split.engine.speech
-        kept = reader.kept_rows(split.corpus)
+        excluded = split.excluded
+        kept = np.arange(len(split)) if excluded is None else np.flatnonzero(~excluded)
         counts = np.zeros(len(split), dtype=np.int64)
-        counts[kept] = self._cropper.window_counts(true_lengths(reader.rows(split.corpus), kept, reader.store.cache))
+        counts[kept] = self._cropper.window_counts(split.exact_lengths(kept))
         return counts
 
-    def columns_read(self, table: Table) -> list[str]:
+    def columns_read(self, split: Split) -> list[str]:
+        (table,) = split.corpus.tables
         movable = set(map(table.column_for, table.movable_columns()))
         names = [name for name in self._columns if table.column_for(name) in movable]
         return [*names, *(name for name in (self._label, self._frame_column) if name and name != "auto")]
@@ -235,8 +229,15 @@ class AudioTask(FrontEndTask):
     def make_assets(self, split: Split) -> Mapping[str, Any]:
         return {"labels": number_classes(split.corpus, self._label) if self._label else {}}
 
-    def summary_sections(self, split: Split) -> list[str]:
-        return [f"Classes: {len(labels)}."] if (labels := split.assets["labels"]) else []
+    def make_report(self, split: Split) -> Report:
+        return _AudioReport(split)
 
-    def reads_only_mono_audio(self, table: Table) -> bool:
-        return not (self._columns or self._cutter or self._channels is not None)
+
+class _AudioReport(Report):
+    def summary(self) -> list[str]:
+        labels = self.split.assets["labels"]
+        return [f"Classes: {len(labels)}."] if labels else []
+
+    def preview(self, batch: AudioBatch) -> tuple[torch.Tensor | None, str]:
+        has_channels = isinstance(self.split.config.channels, list | str)
+        return batch.inputs[0, 0] if has_channels else batch.inputs[0], ""

@@ -6,62 +6,59 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number_labels, unknown_labels
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.sounds import fitted
 from speech_datamodule.features.waveform_augment import Speed
 from speech_datamodule.frontend.inputs import SpeechItem
-from speech_datamodule.pipeline.pipeline import Engine
-from speech_datamodule.pipeline.planning import (
-    MOST_SHARE_DROPPED_BY_DEFAULT,
-    dropped_warning,
-    require_small_batch,
-    rows_per_batch,
-)
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.costs import MOST_SHARE_DROPPED_BY_DEFAULT, dropped_warning, require_small_batch
+from speech_datamodule.pipeline.planner import Planner
+from speech_datamodule.pipeline.report import Report
+from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tool_support import Preview
 from speech_datamodule.plan.chunks import ChunkPlan, Chunks
 from speech_datamodule.plan.filtering import apply_rules
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import Clip
-from speech_datamodule.tasks.built_in import FrontEndTask
+from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.chunks.batch import ChunkBatch
 from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, WindowSpans
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Usage
-from speech_datamodule.workers.padding import allocate, long_tensor
+from speech_datamodule.workers.containers import DeviceFeatures
+from speech_datamodule.workers.padding import allocate, long_tensor, pad
 
 
-class Chunking(FrontEndTask):
+class Chunking(BuiltInTask):
     def __init__(self, options: Chunks) -> None:
         self._options = options
 
     # Batches
 
-    def prepare(self, split: Split, source: RowSource) -> None:
-        super().prepare(split, source)
-        engine, self._framing = split.engine, Framing.of(self.inputs.rows.extractor)
-        self._shift_ms = 1000 * frame_seconds(self.inputs.rows.extractor, split.corpus.tables[0])
+    def prepare(self, split: Split) -> None:
+        self._inputs = split.inputs
+        self._framing = Framing.of(self._inputs.rows.extractor)
+        self._shift_ms = 1000 * frame_seconds(self._inputs.rows.extractor, split.corpus.tables[0])
         self._spans: Spans
         if split.is_training:
-            plan = engine.training().plan
+            plan = split.training_plan().plan
             assert isinstance(plan, ChunkPlan)
-            self._spans = RandomSpans(self._options, plan.stride, engine.run.seed)
+            self._spans = RandomSpans(self._options, plan.stride, split.config.seed)
         else:
             self._spans = self._windows(split)
-        self._labels = self.labels(engine) if split.corpus.has("label") else None
+        self._labels = label_numbers(split) if split.corpus.has("label") else None
         if self._labels is not None and (unknown := unknown_labels(split.kept.corpus, "label", self._labels)):
             if split.is_training:
-                split.refuse_training(f"{unknown} The checkpoint has no class for them. Drop them, or start anew.")
+                split.refuse(f"{unknown} The checkpoint has no class for them. Drop them, or start anew.")
             else:
-                engine.store.tell(f"{unknown} They are given {UNKNOWN_LABEL}.")
+                split.warn(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
             first = next(iter(self._labels))
-            if any(_at_speed(first, speed) not in self._labels for speed in _speeds(engine)):
+            if any(_at_speed(first, speed) not in self._labels for speed in _speeds(split)):
                 raise SettingsError(
                     "The checkpoint has no classes for these speeds. Set data.augment.speed.factors to the ones "
                     "that it was trained with."
@@ -69,7 +66,7 @@ class Chunking(FrontEndTask):
 
     def load(self, row: Row, draw: Draw) -> tuple[SpeechItem, int, float]:
         requests = self._spans.requests(WorkOrder(np.array([row.number]), draw.epoch, draw.number))
-        wanted, speed = int(requests.lengths[0]), self.inputs.augmenter.speed(draw) if self.inputs.augmenter else 1
+        wanted, speed = int(requests.lengths[0]), self._inputs.augmenter.speed(draw) if self._inputs.augmenter else 1
 
         def read(clip: Clip) -> tuple[np.ndarray, int, int | None]:
             """Returns the signal, its first frame in the utterance, and the length that it must have at its speed."""
@@ -88,37 +85,40 @@ class Chunking(FrontEndTask):
             # At another speed, the resampler may round the length down.
             return signal if speed == 1 or not clip.sound else fitted(signal, needed + 1), first // shift, count
 
-        signal, start, count = self.inputs.rows.use(row.number, read)
-        return self.inputs.item(row.number, signal, draw, count), start, speed
+        signal, start, count = self._inputs.rows.use(row.number, read)
+        return self._inputs.item(row.number, signal, draw, count), start, speed
 
     def collate(self, items: list[tuple[SpeechItem, int, float]]) -> ChunkBatch:
         speech, starts, speeds = zip(*items, strict=True)
-        lengths = [item.shape[0] for item in speech]
-        return self._batch([item.row for item in speech], self.inputs.fields(speech), lengths, starts, speeds)
+        inputs, lengths = pad(speech)
+        return self._batch([item.row for item in speech], inputs, lengths, starts, speeds)
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> ChunkBatch | None:
         """Reads stored features straight into the batch. Returns None if the rows must go through `load`."""
-        if not (stored := self.inputs.stored_places(order.rows)):
+        if not (stored := self._inputs.stored_places(order.rows)):
             return None
         (files, places), requests = stored, self._spans.requests(order)
         starts, counts = requests.within(places[:, 2])
         lengths = (
             requests.lengths if self._options.repeats_short and requests.lengths[0] != WHOLE else counts
         ).tolist()
-        inputs = self.inputs.read_directly(files, np.column_stack([places, starts, counts]), lengths, draws)
+        inputs = self._inputs.read_directly(files, np.column_stack([places, starts, counts]), lengths, draws)
         if inputs is None:
             return None
-        return self._batch(order.rows.tolist(), {"inputs": inputs}, lengths, starts.tolist(), [1] * len(lengths))
+        return self._batch(order.rows.tolist(), inputs, long_tensor(lengths), starts.tolist(), [1] * len(lengths))
 
     def _batch(
         self,
         rows: list[int],
-        fields: dict[str, Any],
-        lengths: Sequence[int],
+        inputs: Any,
+        lengths: torch.Tensor,
         starts: Sequence[int],
         speeds: Sequence[float],
     ) -> ChunkBatch:
-        inputs = fields["inputs"]
+        pending = None
+        if isinstance(inputs, DeviceFeatures):
+            pending = inputs.work
+            inputs = inputs.placeholder
         channels_first = self._options.channels_first and inputs.ndim == 3
         labels = None
         if self._labels is not None:
@@ -128,8 +128,8 @@ class Chunking(FrontEndTask):
         return ChunkBatch(
             **self.fields.common(rows),
             inputs=allocate(inputs.mT.shape).copy_(inputs.mT) if channels_first else inputs,
-            _pending=fields.get("_pending"),
-            input_lengths=long_tensor(lengths),
+            _pending=pending,
+            input_lengths=lengths,
             starts=long_tensor(starts),
             start_seconds=[start * self._shift_ms / 1000 for start in starts],
             labels=labels,
@@ -138,83 +138,83 @@ class Chunking(FrontEndTask):
         )
 
     def measure_batch(self, batch: ChunkBatch) -> Usage:
-        return batch.measure(self.inputs.step_seconds, time_axis=2 if batch.channels_first else 1)
+        return batch.measure(self._inputs.step_seconds, time_axis=2 if batch.channels_first else 1)
 
-    def preview_batch(self, batch: ChunkBatch) -> Preview:
-        return Preview(batch.inputs[0].T if batch.channels_first else batch.inputs[0])
-
-    def costliest_settings(self) -> dict[str, Any]:
-        return {"chunks": {"min_frames": self._options.max_frames, "min_per_item": self._options.max_per_item}}
+    def make_report(self, split: Split) -> Report:
+        return _ChunkReport(split)
 
     # Planning
 
-    def plan_training(self, split: Split) -> Training:
-        engine, corpus, options = split.engine, split.corpus, self._options
+    def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
+        if split.is_training:
+            return self._plan_training(split, planner)
+        size = self._options.window_frames
+        if size is None:
+            return planner.by_length()
+        seconds = size * frame_seconds(split.config.features)
+        return planner.in_windows(self._windows(split).counts, seconds, f"A chunk of {size} frames")
+
+    def _plan_training(self, split: Split, planner: Planner) -> Training:
+        config = split.config
+        corpus = split.corpus
+        options = self._options
         for table in corpus.tables:
             if "label" not in table.columns:
                 raise ManifestError(
                     f"{table.manifest} has no labels. Add utt2spk, or name a label file in data.labels."
                 )
         frames, shortest = _declared_frames(split), options.shortest_kept
-        if shortest and (fastest := max(_speeds(engine))) > 1:
+        if shortest and (fastest := max(_speeds(split))) > 1:
             shortest = math.ceil((shortest + 1) * fastest)
         codes, names = corpus.categories("label")
         is_unlabelled = codes == (names.index("") if "" in names else -1)
-        own_rules = split.filter_rules()
+        own_rules = planner.filter_rules()
         rules = own_rules | {
             "with no label": is_unlabelled,
             f"shorter than {shortest} frames": frames < shortest,
             "with no frames": frames == 0,
         }
-        rules = split.sparing_bad_rows(rules) | {"with no label": is_unlabelled}
+        rules = planner.sparing_bad_rows(rules) | {"with no label": is_unlabelled}
         kept, dropped = apply_rules(len(corpus), rules)
-        if engine.run.on_error == "raise" and list(rules)[-1] in dropped:
+        if config.on_error == "raise" and list(rules)[-1] in dropped:
             raise RowError(
                 f"{corpus.describe(int(np.argmin(frames)))} has no frames. Remove it, or set data.on_error=skip."
             )
         rows = np.flatnonzero(kept)
-        plan = ChunkPlan(rows, codes[rows], options, _chunks_per_batch(engine, options.max_frames), engine.run.seed)
-        shift = frame_seconds(engine.speech.extractor)
+        shift = frame_seconds(config.features)
+        capacity = planner.rows_per_batch(options.max_frames * shift, f"A chunk of {options.max_frames} frames")
+        plan = ChunkPlan(rows, codes[rows], options, capacity, config.seed)
         longest = options.max_frames
         if not options.repeats_short:
             longest = min(longest, int(frames[rows].max()))
         require_small_batch(min(plan.stride, plan.draw_count * options.max_per_item), longest * shift)
         hours = frames[rows].sum() * shift / 3600
-        classes = count_classes(self.labels(engine))
+        classes = count_classes(label_numbers(split))
         report = f"Training on chunks of {len(rows)} utterances, {hours:.3f} hours, with {classes} classes."
         # If a batch must be split, this keeps each speaker's chunks together.
-        multiple = plan.item_chunks if options.speakers_per_batch else engine.run.batching.row_multiple or 1
+        multiple = plan.item_chunks if options.speakers_per_batch else config.batching.row_multiple or 1
         wanted_frames = frames * apply_rules(len(corpus), own_rules)[0]
-        split.refuse_training(_unlabelled_refusal(split, is_unlabelled, wanted_frames))
-        training = Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
-        return split.with_corrections(training)
-
-    def plan_evaluation(self, split: Split) -> Evaluation:
-        if (size := self._options.window_frames) is None:
-            return split.plan_evaluation(split.measure())
-        seconds = size * frame_seconds(split.engine.speech.extractor)
-        return split.plan_windows(self._windows(split).counts, _chunks_per_batch(split.engine, size), seconds)
+        split.refuse(_unlabelled_refusal(split, is_unlabelled, wanted_frames))
+        return Training(plan, rows, frames, report, dropped_warning(dropped, len(corpus)), row_multiple=multiple)
 
     def _windows(self, split: Split) -> WindowSpans:
-        return WindowSpans(self._options, _declared_frames(split), split.engine.reader.excluded(split.corpus))
+        return WindowSpans(self._options, _declared_frames(split), split.excluded)
 
-    # Assets
 
-    def make_assets(self, split: Split) -> Mapping[str, Any]:
-        self.labels(split.engine)
-        return {}
+class _ChunkReport(Report):
+    def preview(self, batch: ChunkBatch) -> tuple[torch.Tensor | None, str]:
+        return batch.inputs[0].T if batch.channels_first else batch.inputs[0], ""
 
-    @staticmethod
-    def labels(engine: Engine) -> Mapping[str, int]:
-        def number() -> dict[str, int]:
-            corpus = engine.reader.asset_corpus()
-            are_numbers = all(table.facts.has_numbered_labels for table in corpus.tables)
-            numbers = number_labels(corpus, "label", are_numbers=are_numbers)
-            return (
-                _with_speeds(numbers, _speeds(engine)) if engine.settings["chunks"].new_speaker_per_speed else numbers
-            )
 
-        return engine.store.asset("labels", number)
+def label_numbers(split: Split) -> Mapping[str, int]:
+    def number(training: Split) -> dict[str, int]:
+        are_numbers = all(table.facts.has_numbered_labels for table in training.corpus.tables)
+        numbers = number_labels(training.corpus, "label", are_numbers=are_numbers)
+        if split.config.chunks.new_speaker_per_speed:
+            return _with_speeds(numbers, _speeds(split))
+        return numbers
+
+    return split.asset("labels", number)
 
 
 def _unlabelled_refusal(split: Split, is_unlabelled: np.ndarray, wanted_frames: np.ndarray) -> str | None:
@@ -228,10 +228,9 @@ def _unlabelled_refusal(split: Split, is_unlabelled: np.ndarray, wanted_frames: 
     )
 
 
-def _speeds(engine: Engine) -> list[float]:
+def _speeds(split: Split) -> list[float]:
     """Returns every speed factor that a training chunk can be given."""
-    assert engine.front_end
-    factors = [step.factors for step in engine.front_end.augment if isinstance(step, Speed)]
+    factors = [step.factors for step in split.config.augment if isinstance(step, Speed)]
     return sorted(set(map(math.prod, itertools.product(*factors))))
 
 
@@ -259,15 +258,10 @@ def _with_speeds(numbers: dict[str, int], speeds: list[float]) -> dict[str, int]
 
 
 def _declared_frames(split: Split) -> np.ndarray:
-    rows, parts = split.engine.speech.rows(split.corpus), []
+    rows, parts = split.audio, []
     extractor = rows.extractor
     shift, overhang = Framing.of(extractor)
     for table, (counts, unit) in zip(split.corpus.tables, rows.declared, strict=True):
         samples = np.rint(counts * unit * extractor.sample_rate)
         parts.append(counts if unit == frame_seconds(extractor, table) else np.maximum(samples - overhang, 0) // shift)
     return np.concatenate(parts).astype(np.int64)
-
-
-def _chunks_per_batch(engine: Engine, frames: int) -> int:
-    seconds = frames * frame_seconds(engine.speech.extractor)
-    return rows_per_batch(engine.run.batching, seconds, engine.step_seconds(), f"A chunk of {frames} frames")

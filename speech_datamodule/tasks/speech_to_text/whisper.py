@@ -1,17 +1,16 @@
 """Finds the rows that Whisper's decoder cannot be given: too many tokens, or a timestamp that it has no token for."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
-from speech_datamodule.pipeline.counting import as_columns, counted
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tokenizing import users_code
 from speech_datamodule.table.table import Table
 from speech_datamodule.text.pretrained import TIMESTAMP_SHAPE, PretrainedTokenizer
 from speech_datamodule.text.prompts import PromptEncoder, values_of
 from speech_datamodule.text.scanning import distinct_rows, row_texts
-from speech_datamodule.util.cache import digest
+from speech_datamodule.text.targets import TargetKind
 
 _NO_TIMESTAMPS = "<|notimestamps|>"
 _REMOVAL = r"""put {pattern: '^(<\|[0-9.]+\|>)+ *|<\|[0-9.]+\|>', replacement: ''} first in data.tokenizer.normalizer"""
@@ -33,6 +32,24 @@ _PROBLEMS = {
 }
 
 
+def whisper_refusal(
+    split: Split, target_kind: TargetKind, prompts: Callable[[], PromptEncoder | None], rows: np.ndarray | None = None
+) -> str | None:
+    """`rows` are the ones that are served, if that is not all of the kept ones."""
+    source = split.config.tokenizer
+    # Other tokenizers are left alone, since evaluation may still be waiting for a checkpoint's.
+    is_given = isinstance(source, PretrainedTokenizer) or getattr(source, "pretrained", None)
+    if not is_given and not split.has_checkpoint:
+        return None
+    tokenizer = split.tokenizer
+    if not isinstance(tokenizer, PretrainedTokenizer) or not tokenizer.is_whisper:
+        return None
+    limit = None
+    if target_kind == "seq2seq":
+        limit = getattr(source, "max_positions", None) or tokenizer.max_positions
+    return WhisperRules(tokenizer, prompts(), limit, reads_text=split.needs_targets).refusal(split, rows)
+
+
 @dataclasses.dataclass(frozen=True)
 class WhisperRules:
     tokenizer: PretrainedTokenizer
@@ -42,14 +59,8 @@ class WhisperRules:
 
     def refusal(self, split: Split, rows: np.ndarray | None) -> str | None:
         """Names the first row that breaks a rule. `rows` are the ones to look at, and None is all that are kept."""
-        engine = split.engine
         template = self.prompts and self.prompts.prompt.template
-        behaviour = ["whisper", digest(self.tokenizer.to_state()), template, self.limit, self.reads_text]
-        counts = []
-        for table in split.kept.corpus.tables:
-            key = None if users_code(self.tokenizer) else [table.cached.name, behaviour]
-            counts.append(counted(table, self._count, engine.run.loader, engine.store.cache, key))
-        lengths, problems = split.spread(as_columns(counts))
+        lengths, problems = split.count(self._count, ["whisper", template, self.limit, self.reads_text])
 
         def among_served(is_found: np.ndarray) -> np.ndarray:
             return np.flatnonzero(is_found) if rows is None else rows[is_found[rows]]

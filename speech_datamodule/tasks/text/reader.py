@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from speech_datamodule.config.settings import Settings
 from speech_datamodule.config.source import Source
+from speech_datamodule.corpus.config import RunConfig
 from speech_datamodule.corpus.reader import Reader
-from speech_datamodule.formats.splits import split_names
+from speech_datamodule.corpus.stages import stage
 from speech_datamodule.pipeline import text_checks, tokenizing, unknown_tokens
-from speech_datamodule.pipeline.pipeline import Engine
-from speech_datamodule.pipeline.split import Split
+from speech_datamodule.pipeline.tokenizers import Tokenizers, Use
+from speech_datamodule.pipeline.tokenizing import TokenizerSource
 from speech_datamodule.storage.indexed import IndexedSequences
-from speech_datamodule.table.table import Table
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.text.files import Side, TextSplit, TextTable, find_dictionary, find_text_splits
 from speech_datamodule.text.binarizing import binarize
 from speech_datamodule.text.blocks import file_lines
@@ -34,38 +34,36 @@ from speech_datamodule.util.urls import is_url
 TOKENIZERS = ("tokenizer", "source_tokenizer")
 
 
-class TextReader(Reader):
-    def __init__(self, settings: Settings, alpha: float) -> None:
-        super().__init__(settings)
+class TextReader(Reader, Tokenizers):
+    """`sources` has what each of the `TOKENIZERS` is made from. The one for sources may be left out."""
+
+    def __init__(
+        self, config: RunConfig, sources: Mapping[str, TokenizerSource], pairs: list[str], *, alignments: bool
+    ) -> None:
+        super().__init__(config)
         if any(source != Source(key, name=key) for key, source in self.sources.items()):
             raise SettingsError("Text has no columns to choose from, so its splits cannot be a Source. Give names.")
         if self.paths.root_url or any(map(is_url, self.sources)):
             raise SettingsError("Text is memory-mapped, so it cannot be read by URL. Copy it to a local folder.")
-        self._pairs = settings.convert("pairs", lambda given: split_names("pairs", given, self.paths.root))
-        self._alignments, self._alpha = settings.check("alignments", bool), alpha
-        given = TOKENIZERS if settings["source_tokenizer"] is not None else TOKENIZERS[:1]
-        self._sources = {name: tokenizing.tokenizer_source(settings[name]) for name in given}
-        settings.update({name: tokenizing.tokenizer_setting(source) for name, source in self._sources.items()})
-        if getattr(self._sources["tokenizer"], "sampling", None) is not None:
-            raise SettingsError("data.tokenizer.sampling cannot apply to text that is binarized once. Set it to null.")
-        if len({"-" in pair for pair in self._pairs}) > 1:
-            raise SettingsError(f"data.pairs is {self._pairs}. Give either pairs or single languages, but not both.")
-
-    @classmethod
-    def of(cls, engine: Engine) -> "TextReader":
-        assert isinstance(engine.reader, cls)
-        return engine.reader
+        self._sources = sources
+        self._pairs = pairs
+        self._alignments = alignments
 
     def tables_of(self, key: str) -> list[Table]:
-        return [self.store.once(("table", one.name), functools.partial(self._open, one)) for one in self._files(key)]
+        return [self.stages.once(("table", one.name), functools.partial(self._open, one)) for one in self._files(key)]
 
     def names(self, role: str) -> list[str]:
         return [split.name for split in self._files_of_role(role)]
 
+    def make_assets(self) -> None:
+        for name in TOKENIZERS:
+            self.tokenizer_asset(name)
+
+    @stage
     def tokenizer(self, name: str) -> TokenizerLike:
         """`name` is one of `TOKENIZERS`."""
         source = self._sources.get(name, self._sources["tokenizer"])
-        return self.store.once(name, lambda: tokenizing.tokenizer_of(self.tokenizer_asset(name), source))
+        return tokenizing.tokenizer_of(self.tokenizer_asset(name), source)
 
     def tokenizer_asset(self, name: str) -> dict[str, Any]:
         def make() -> dict[str, Any]:
@@ -89,14 +87,12 @@ class TextReader(Reader):
                     if not side.is_binarized
                 ]
 
-            asset = tokenizing.make_tokenizer_asset(
-                source, texts, self._alpha, self, is_source=name == "source_tokenizer"
-            )
+            asset = tokenizing.make_tokenizer_asset(source, texts, self, is_source=name == "source_tokenizer")
             if "special_ids" in asset and self._has_added_end_token(sides, tokenizing.tokenizer_of(asset, source)):
                 del asset["special_ids"]
             return asset
 
-        return self.store.asset(name, make)
+        return self.assets.get(name, make)
 
     def _has_added_end_token(self, sides: Sequence[Side], tokenizer: TokenizerLike) -> bool:
         """Earlier releases ended binarized text with an id of their own, even if the model had `<sos/eos>`."""
@@ -125,10 +121,10 @@ class TextReader(Reader):
             if side and not side.is_binarized
         }
 
-    def unknown_rows(self, split: Split) -> list[unknown_tokens.UnknownRows]:
+    def unknown_rows(self, corpus: Corpus, use: Use) -> list[unknown_tokens.UnknownRows]:
         """Looks at raw text only. Whoever binarized the rest chose its unknown tokens."""
         found = []
-        for table in split.corpus.tables:
+        for table in corpus.tables:
             assert isinstance(table, TextTable)
             for side, name in (("source", "source_tokenizer"), ("target", "tokenizer")):
                 ids = table.sides.get(side)
@@ -136,13 +132,13 @@ class TextReader(Reader):
                     continue
                 tokenizer = functools.partial(self.tokenizer, name)
                 source = self._sources.get(name, self._sources["tokenizer"])
-                if unknown_tokens.is_counted(split, table, source, tokenizer):
+                if unknown_tokens.is_counted(self, table, source, tokenizer, use == "training"):
                     found.append(unknown_tokens.in_file(table, table.origins[side], ids, tokenizer(), self))
         return found
 
     def _files(self, split: str) -> list[TextSplit]:
         find = functools.partial(find_text_splits, split, self.paths.root, self._pairs)
-        return self.store.once(("files", split), lambda: find(wants_alignments=self._alignments))
+        return self.stages.once(("files", split), lambda: find(wants_alignments=self._alignments))
 
     def _files_of_role(self, role: str) -> list[TextSplit]:
         return [files for split in self.splits[role] for files in self._files(split)]
@@ -154,7 +150,7 @@ class TextReader(Reader):
             {name: self._sequences(name, side) for name, side in sides.items()},
             {name: Path(f"{side.path}.bin") if side.is_binarized else side.path for name, side in sides.items()},
             {f"{name}_language": side.language for name, side in sides.items()},
-            self.store.cache,
+            self.config.cache,
         )
 
     def _sequences(self, name: str, side: Side) -> IndexedSequences:
@@ -170,7 +166,7 @@ class TextReader(Reader):
             code = tokenizing.users_code(options["model"])
             if code:
                 key.append(digest_of_texts(str(code(line)) for line in file_lines(side.path)))
-        index, data = self.store.cache.files(
+        index, data = self.config.cache.files(
             "text",
             key,
             (".idx", ".bin"),

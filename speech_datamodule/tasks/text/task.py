@@ -1,25 +1,23 @@
 """The task that serves binarized text, alone or in pairs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from speech_datamodule.pipeline import text_checks, unknown_tokens
-from speech_datamodule.pipeline.planning import Measured, token_rules
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline import text_checks
+from speech_datamodule.pipeline.planner import Planner
+from speech_datamodule.pipeline.report import Report
+from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tool_support import Preview
-from speech_datamodule.plan.batching import Caps
 from speech_datamodule.plan.results import Evaluation, Training
-from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.table.table import Corpus
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text.batch import TextBatch
 from speech_datamodule.tasks.text.files import TextTable
-from speech_datamodule.tasks.text.reader import TOKENIZERS, TextReader
-from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.pretrained import adds_language
+from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.targets import TagPlace, Targets
 from speech_datamodule.util.errors import RowError
 from speech_datamodule.util.rng import Draw
@@ -62,12 +60,10 @@ class TextTask(BuiltInTask):
 
     # Batches
 
-    def prepare(self, split: Split, source: RowSource) -> None:
-        reader = TextReader.of(split.engine)
-        self._tokenizers = {"source": reader.tokenizer("source_tokenizer"), "target": reader.tokenizer("tokenizer")}
-        self._tags, self._multiple = self._tags_of(split), reader.run.batching.pad_to_multiple or 1
-        if not split.is_training:
-            unknown_tokens.warn(split, reader.unknown_rows(split))
+    def prepare(self, split: Split) -> None:
+        self._tokenizers = _tokenizers_of(split)
+        self._tags = self._tags_of(split)
+        self._multiple = split.config.batching.pad_to_multiple or 1
 
     def load(self, row: Row, draw: Draw) -> TextItem:
         number, index = self.fields.corpus.locate(row.number)
@@ -124,45 +120,27 @@ class TextTask(BuiltInTask):
 
     # Planning
 
-    def plan_training(self, split: Split) -> Training:
-        measured = self._measure(split)
-        rules = token_rules(measured.lengths, split.engine.run.filter)
-        rules |= unknown_tokens.training_rules(split, TextReader.of(split.engine).unknown_rows(split))
-        return split.plan_training(measured, rules)
-
-    def plan_evaluation(self, split: Split) -> Evaluation:
-        return self._measure(split).evaluation()
-
-    def _measure(self, split: Split) -> Measured:
-        parts, batching = [], split.engine.run.batching
+    def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
+        parts = []
         for table, tags in zip(split.corpus.tables, self._tags_of(split), strict=True):
             assert isinstance(table, TextTable)
             sides = [side for side in tags if side in table.sides]
             parts.append(np.max([table.sides[side].lengths.astype(np.int64) + tags[side].length for side in sides], 0))
-        lengths, cap = np.concatenate(parts), batching.max_tokens
-        costs = batching.padded_lengths(lengths, 1)
-        return Measured(
-            corpus=split.corpus,
-            lengths=lengths,
-            costs=costs,
-            caps=Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1),
-            too_long={f"longer than data.batching.max_tokens={cap}": costs > cap} if cap else {},
-            unit="M tokens",
-            unit_length=1e6,
-        )
+        return planner.by_tokens(np.concatenate(parts))
+
+    def make_report(self, split: Split) -> Report:
+        return _TextReport(split)
 
     def _tags_of(self, split: Split) -> list[dict[str, _Tags]]:
         """Returns the tags of each table, by side. Only a pretrained translation model has any on the source side."""
-        reader = TextReader.of(split.engine)
-        targets = Targets(reader.tokenizer("tokenizer"), "seq2seq", self._language_tag)
+        targets = Targets(split.tokenizer, "seq2seq", self._language_tag)
         split.refuse_training(text_checks.check_language_tags(targets, split.corpus))
         plain = len(targets.tokenizer.encode("")) + 1
         found = []
         for table in split.corpus.tables:
             assert isinstance(table, TextTable)
             tags = {"source": _Tags(), "target": _Tags(targets.encode("", table.value("target_language", 0))[:-plain])}
-            for side, name in (("source", "source_tokenizer"), ("target", "tokenizer")):
-                tokenizer = reader.tokenizer(name)
+            for side, tokenizer in _tokenizers_of(split).items():
                 if side in table.sides and adds_language(tokenizer):
                     text_checks.require_model_languages(tokenizer, Corpus([table]), f"{side}_language")
                     tag = [tokenizer.language_ids[table.value(f"{side}_language", 0)]]
@@ -170,22 +148,14 @@ class TextTask(BuiltInTask):
             found.append(tags)
         return found
 
-    # Assets and tools
 
-    def make_assets(self, split: Split) -> Mapping[str, Any]:
-        for name in TOKENIZERS:
-            TextReader.of(split.engine).tokenizer_asset(name)
-        return {}
-
-    def summary_sections(self, split: Split) -> list[str]:
-        reader = TextReader.of(split.engine)
-        size, coverage = reader.tokenizer("tokenizer").vocab_size, reader.coverage()
-        return [f"Vocabulary size: {size}.", *([coverage_table(coverage)] if coverage else [])]
-
-    def preview_batch(self, batch: TextBatch) -> Preview:
+class _TextReport(Report):
+    def preview(self, batch: TextBatch) -> tuple[torch.Tensor | None, str]:
+        tokenizers = _tokenizers_of(self.split)
         sides = {"source": batch.sources, "target": batch.targets}
-        texts = [self._tokenizers[side].decode(ids[0].tolist()) for side, ids in sides.items() if ids is not None]
-        return Preview(tokens=" → ".join(texts))
+        texts = [tokenizers[side].decode(ids[0].tolist()) for side, ids in sides.items() if ids is not None]
+        return None, " → ".join(texts)
 
-    def reads_only_mono_audio(self, table: Table) -> bool:
-        return False
+
+def _tokenizers_of(split: Split) -> dict[str, TokenizerLike]:
+    return {"source": split.source_tokenizer, "target": split.tokenizer}

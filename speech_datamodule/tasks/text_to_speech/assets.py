@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.corpus.labels import number_labels
+from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.features.normalize import Moments
 from speech_datamodule.formats.parsers.label_files import read_id_map
 from speech_datamodule.formats.readers.paddle_tts import FILES_BESIDE
 from speech_datamodule.frontend.statistics import cached_moments
 from speech_datamodule.pipeline.counting import as_columns, counted
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.pipeline.split import Split
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.text_to_speech.reader import SynthesisReader
@@ -24,21 +25,20 @@ from speech_datamodule.text import phones
 from speech_datamodule.util.errors import DataError, SettingsError
 from speech_datamodule.util.reporting import progress
 
-# The settings that name a file.
-FILES = (*FILES_BESIDE, "pitch_stats", "energy_stats")
 # The settings that decide which rows are scanned for phones and statistics, and what is found in them.
 _IN_CACHE_KEYS = ("batching", "filter", "n_frames_unit", "tokens", "sample_rate", "hop_length", "spectrogram")
 _ROWS_LOOKED_AT = 200
 
 
 class SynthesisAssets:
-    def __init__(self, engine: Engine) -> None:
-        assert isinstance(engine.reader, SynthesisReader)
-        self._engine, self._settings, self.reader = engine, engine.settings, engine.reader
+    def __init__(self, reader: Reader) -> None:
+        assert isinstance(reader, SynthesisReader)
+        self.reader = reader
+        self._config = reader.config
 
     def symbols(self) -> dict[str, Any]:
         """Returns the `ids` of the phones, and the vocabulary's `size`."""
-        return self.reader.store.asset("phones", self._cached_symbols)
+        return self.reader.assets.get("phones", self._cached_symbols)
 
     def speakers(self) -> Mapping[str, int]:
         def number() -> dict[str, int]:
@@ -46,18 +46,18 @@ class SynthesisAssets:
                 return read_id_map(path)
             return number_labels(self.reader.asset_corpus(), "speaker", are_numbers=self.stage == "normalised")
 
-        return self.reader.store.asset("speakers", number)
+        return self.reader.assets.get("speakers", number)
 
-    def statistics(self) -> dict[str, Any]:
+    def statistics(self, split: Split) -> dict[str, Any]:
         """Returns the means and scales of `feats`, `pitch` and `energy`, each of which may be None."""
 
         def compute() -> list[list[float]]:
-            corpus, rows = self.reader.training_corpus(), self._engine.training_rows()
+            corpus, rows = self.reader.training_corpus(), split.training_plan().rows
             values = self.synthesis(corpus, {}).raw_features
             return cached_moments(self.reader, corpus, rows, values, self._described_settings(), Moments.scaler)[""]
 
         def find() -> dict[str, Any]:
-            stage, normalize = self.stage, self._settings["normalize"]
+            stage, normalize = self.stage, self._config.normalize
             files = {"feats": "stats", "pitch": "pitch_stats", "energy": "energy_stats"}
             found: dict[str, Any] = {
                 field: (path := self.file(name)) and read_scaler(path) for field, name in files.items()
@@ -69,7 +69,7 @@ class SynthesisAssets:
                 found["feats"] = compute()
             return found | {"is_normalised": stage == "normalised"}
 
-        return self.reader.store.asset("statistics", find)
+        return self.reader.assets.get("statistics", find)
 
     @property
     def stage(self) -> str | None:
@@ -78,8 +78,8 @@ class SynthesisAssets:
 
     def file(self, name: str) -> Path | None:
         """Returns the file that a setting names, or else the one that the normaliser left beside its metadata."""
-        if self._settings[name]:
-            return self.reader.paths.file(self._settings[name])
+        if getattr(self._config, name):
+            return self.reader.paths.file(getattr(self._config, name))
         if name not in FILES_BESIDE or self.stage != "normalised":
             return None
         return self.reader.paths.file_in(self.reader.first_corpus().tables[0].folder, FILES_BESIDE[name])
@@ -91,29 +91,28 @@ class SynthesisAssets:
                 speller = self.speller()
                 yield from ({"phones": speller.symbols_of_row(table, index)} for index in rows)
             else:
-                yield from (record_of(table, index, self.reader.tokens) for index in rows)
+                yield from (record_of(table, index, self._config.tokens) for index in rows)
 
     def token_counts(self, corpus: Corpus) -> np.ndarray:
         """Returns each row's number of tokens without blanks, and with them."""
 
         def of_table(table: Table) -> np.ndarray:
             speller = self.speller() if table.facts.is_text_only else None
-            tokens, blank = speller.tokens if speller else self.reader.tokens, self._blank(table)
+            tokens, blank = speller.tokens if speller else self._config.tokens, self._blank(table)
             # A function can change and keep its name, so its counts are not cached.
             key = None if callable(tokens) else ["synthesis", table.version, tokens, blank]
             count = PhoneCounter(tokens, blank, speller)
-            return counted(table, count, self._engine.run.loader, self.reader.store.cache, key)
+            return counted(table, count, self._config.loader, self._config.cache, key)
 
         return as_columns(list(map(of_table, corpus.tables)))
 
     def speller(self) -> Speller:
-        tokens, blank = self.reader.tokens, self._settings["blank"]
-        if "auto" in (tokens, blank):
-            found = self.spelling()
-            tokens, blank = (
-                found["tokens"] if tokens == "auto" else tokens,
-                found["blank"] if blank == "auto" else blank,
-            )
+        tokens = self._config.tokens
+        blank: Any = self._config.blank
+        if tokens == "auto":
+            tokens = self.spelling()["tokens"]
+        if blank == "auto":
+            blank = self.spelling()["blank"]
         return Speller(tokens=tokens, blank=blank, ids=self.symbols()["ids"])
 
     def spelling(self) -> dict[str, str]:
@@ -121,7 +120,7 @@ class SynthesisAssets:
 
         def find() -> dict[str, str]:
             try:
-                is_restored = self.reader.store.are_assets_restored
+                is_restored = self.reader.assets.are_restored
                 table = (self.reader.training_corpus() if is_restored else self.reader.first_corpus()).tables[0]
             except DataError as error:
                 raise SettingsError(
@@ -136,7 +135,7 @@ class SynthesisAssets:
                 blank = phones.blank_in(rows, self.symbols()["ids"].get(phones.BLANK, 0))
             return {"tokens": "phones" if stage or table.column_for("phones") else "characters", "blank": blank}
 
-        return self.reader.store.asset("spelling", find)
+        return self.reader.assets.get("spelling", find)
 
     def synthesis(self, corpus: Corpus, scalers: Mapping[str, Scaler], *, allows_unknown: bool = False) -> Synthesis:
         reader = self.reader
@@ -155,13 +154,13 @@ class SynthesisAssets:
             rows=reader.rows(corpus),
             makers=makers,
             aligned=list(map(reader.aligned_columns, corpus.tables)),
-            tokens=reader.tokens,
-            spectrogram=reader.spectrogram,
+            tokens=self._config.tokens,
+            spectrogram=self._config.spectrogram,
             hop_length=reader.hop_length,
         )
 
     def _blank(self, table: Table) -> Any:
-        blank = self._settings["blank"]
+        blank = self._config.blank
         if table.facts.is_text_only and blank == "auto":
             return self.spelling()["blank"]
         return blank if blank != "auto" else "syllable" if table.facts.synthesis_stage else "none"
@@ -184,10 +183,10 @@ class SynthesisAssets:
         return {"ids": ids, "size": max([len(ids), *(int(one) + 1 for one in seen if not isinstance(one, str))])}
 
     def _cached_symbols(self) -> dict[str, Any]:
-        if callable(self.reader.tokens) or self.file("phones"):
+        if callable(self._config.tokens) or self.file("phones"):
             return self._survey_symbols()
         tables = [table.cached.name for table in self.reader.asset_corpus().tables]
-        return self.reader.store.cache.value("phones", [tables, self._described_settings()], self._survey_symbols)
+        return self._config.cache.value("phones", [tables, self._described_settings()], self._survey_symbols)
 
     def _described_settings(self) -> Any:
-        return describe({name: self._settings[name] for name in _IN_CACHE_KEYS})
+        return describe({name: getattr(self._config, name) for name in _IN_CACHE_KEYS})

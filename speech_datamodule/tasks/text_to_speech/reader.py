@@ -9,22 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from speech_datamodule.config.components import function_from
-from speech_datamodule.config.settings import Settings
 from speech_datamodule.config.source import Manifest, Source
 from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.features.contracts import Waveform
-from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.formats.mapping import require_one_text
 from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.formats.readers.sentences import read_sentences
 from speech_datamodule.table.table import Table
-from speech_datamodule.tasks.text_to_speech.records import Tokens, aligned_columns, read_wave, record_of, token_column
+from speech_datamodule.tasks.text_to_speech.records import aligned_columns, read_wave, record_of, token_column
+from speech_datamodule.tasks.text_to_speech.settings import USUAL_HOP, SynthesisSettings
 from speech_datamodule.tasks.text_to_speech.utterances import read_array
 from speech_datamodule.util.errors import RowError
 
-_USUAL_HOP = 256
 _MOST_ROWS_TRIED = 64
 # Text with no audio is batched as if it were spoken at this pace.
 _SECONDS_PER_CHARACTER = 0.07
@@ -33,19 +30,10 @@ _SECONDS_PER_CHARACTER = 0.07
 class SynthesisReader(SpeechReader):
     """PaddleSpeech's metadata counts frames, so its rows have no length in seconds until the hop is known."""
 
-    def __init__(self, settings: Settings) -> None:
-        rate = settings["sample_rate"]
-        super().__init__(settings, Waveform(sample_rate=rate))
-        settings.convert("tokens", lambda given: function_from(given, "data.tokens"))
-        self.tokens: Tokens = settings.check("tokens", Tokens)
-        self.waveforms: bool = settings.check("waveforms", bool)
-        self.spectrogram = settings.convert("spectrogram", Spectrogram.of)
-        self.spectrogram.require("f_max", (self.spectrogram.f_max or 0) <= rate / 2, "half of data.sample_rate or less")
-        self._given_hop: int | None = settings["hop_length"]
-        if self.spectrogram.framing == "hifigan":
-            self.spectrogram.require(
-                "n_fft", self.spectrogram.n_fft >= (self._given_hop or _USUAL_HOP), "a hop or more"
-            )
+    config: SynthesisSettings
+
+    def __init__(self, config: SynthesisSettings) -> None:
+        super().__init__(config, Waveform(sample_rate=config.sample_rate))
 
     @property
     def feature_size(self) -> int:
@@ -53,13 +41,13 @@ class SynthesisReader(SpeechReader):
 
     @property
     def hop_length(self) -> int:
-        return self._given_hop or self.layout()["hop_length"]
+        return self.config.hop_length or self.layout()["hop_length"]
 
     def layout(self) -> dict[str, int]:
-        return self.store.asset("layout", self._measure_layout)
+        return self.assets.get("layout", self._measure_layout)
 
     def require_clear_text(self, table: Table, options: Manifest) -> None:
-        if not token_column(table, self.tokens):
+        if not token_column(table, self.config.tokens):
             require_one_text(table, options, is_for_synthesis=True)
 
     def aligned_columns(self, table: Table) -> dict[str, str]:
@@ -73,9 +61,11 @@ class SynthesisReader(SpeechReader):
             given := self._text_in(source)
         ) is not None:
             column = (
-                self.tokens if isinstance(self.tokens, str) and self.tokens not in ("auto", "characters") else "phones"
+                self.config.tokens
+                if isinstance(self.config.tokens, str) and self.config.tokens not in ("auto", "characters")
+                else "phones"
             )
-            if table := read_sentences(self.store.cache, str(source.name), given, self._options(key), column):
+            if table := read_sentences(self.config.cache, str(source.name), given, self._options(key), column):
                 table.key = key
                 return table
         return super().whole_table(key)
@@ -103,9 +93,9 @@ class SynthesisReader(SpeechReader):
         for field, column in self.aligned_columns(table).items():
             # Paths are left out, so that a corpus can be moved.
             if not str(table.value(column, 0)).endswith(".npy"):
-                columns[field] = table.column_digest(column, self.store.cache)
+                columns[field] = table.column_digest(column, self.config.cache)
         if table.facts.synthesis_stage:
-            columns["durations or arrays"] = self.store.cache.value(
+            columns["durations or arrays"] = self.config.cache.value(
                 "digest", [table.cached.name, "records"], of_records
             )
         return columns
@@ -122,16 +112,16 @@ class SynthesisReader(SpeechReader):
         key = next((key for keys in self.splits.values() for key in keys), None)
         table, failures = self.first_corpus().tables[0] if key is None else self.whole_table(key), []
         if not table.facts.synthesis_stage:
-            return {"width": self.spectrogram.feature_size, "hop_length": _USUAL_HOP}
+            return {"width": self.config.spectrogram.feature_size, "hop_length": USUAL_HOP}
         locator = self.locator(table)
         # The longest rows give the best estimate of the hop.
         for index in np.argsort(-table.columns["n_frames"].to_numpy(), kind="stable")[:_MOST_ROWS_TRIED].tolist():
-            record, hop = record_of(table, index, self.tokens), _USUAL_HOP
+            record, hop = record_of(table, index, self.config.tokens), USUAL_HOP
             try:
                 features = read_array(locator, record["feats"])
                 if features is None or features.ndim != 2 or not len(features):
                     raise RowError(f"{record['feats']} is not a .npy of (frames, bins). Extract it again.")
-                if "wave" in record and self.waveforms and not self._given_hop:
+                if "wave" in record and self.config.waveforms and not self.config.hop_length:
                     hop = round(len(read_wave(locator, record["wave"], self.extractor.sample_rate)) / len(features))
                 return {"width": features.shape[1], "hop_length": max(hop, 1)}
             except RowError as error:

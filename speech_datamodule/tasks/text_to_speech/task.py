@@ -1,24 +1,21 @@
 """The task that serves phones or characters, with their spectrogram and waveform."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from speech_datamodule.corpus.labels import count_classes
-from speech_datamodule.formats.readers.paddle_tts import FILES_BESIDE
-from speech_datamodule.pipeline.planning import token_rules
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.planner import Planner
+from speech_datamodule.pipeline.report import Report
+from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.pipeline.tool_support import Preview
+from speech_datamodule.pipeline.task import Task
 from speech_datamodule.plan.results import Evaluation, Training
-from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
-from speech_datamodule.tasks.text_to_speech.records import Tokens, read_wave
+from speech_datamodule.tasks.text_to_speech.records import read_wave
 from speech_datamodule.tasks.text_to_speech.text_only import TextOnly
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, Utterance
 from speech_datamodule.text.phones import BLANK, unknown_phones
@@ -44,28 +41,33 @@ def _rounds_up(split: Split) -> bool:
 class TextToSpeech(BuiltInTask):
     needs_text = True
 
-    def __init__(self, tokens: Tokens, *, waveforms: bool, window_frames: int | None) -> None:
-        self._tokens, self._waveforms, self._window_frames = tokens, waveforms, window_frames
+    def __init__(self, assets: SynthesisAssets) -> None:
+        self._assets = assets
 
     # Batches
 
-    def for_split(self, split: Split, source: RowSource) -> Any:
-        assets, table = SynthesisAssets(split.engine), split.corpus.tables[0]
+    def for_split(self, split: Split) -> Task:
+        assets = self._assets
+        table = split.corpus.tables[0]
         if not split.is_training:
             symbols = (symbol for record in assets.records(split.kept.corpus) for symbol in record.get("phones", ()))
-            split.engine.store.tell(unknown_phones(symbols, assets.symbols()["ids"], table.manifest))
-        return TextOnly().for_split(split, source) if table.facts.is_text_only else super().for_split(split, source)
+            split.warn(unknown_phones(symbols, assets.symbols()["ids"], table.manifest))
+        if table.facts.is_text_only:
+            return TextOnly(assets.speller(), assets.speakers()).for_split(split)
+        return super().for_split(split)
 
-    def prepare(self, split: Split, source: RowSource) -> None:
-        assets = SynthesisAssets(split.engine)
-        self._batching, self._step_seconds = split.engine.run.batching, assets.reader.step_seconds()
-        statistics = assets.statistics()
+    def prepare(self, split: Split) -> None:
+        assets = self._assets
+        # The workers need none of the reader that it holds.
+        del self._assets
+        statistics = assets.statistics(split)
         scalers = {field: Scaler(statistics[field]) for field in ("feats", "pitch", "energy") if statistics[field]}
-        self._synthesis, self._width = (
-            assets.synthesis(split.corpus, scalers, allows_unknown=not split.is_training),
-            assets.reader.feature_size,
-        )
-        self._window_frames = self._window_frames if split.is_training else None
+        self._synthesis = assets.synthesis(split.corpus, scalers, allows_unknown=not split.is_training)
+        self._width = assets.reader.feature_size
+        self._step_seconds = assets.reader.step_seconds()
+        self._batching = split.config.batching
+        self._waveforms = split.config.waveforms
+        self._window_frames = split.config.window_frames if split.is_training else None
 
     def load(self, row: Row, draw: Draw) -> _Item:
         record, features, wave = self._synthesis.raw(row.number)
@@ -153,47 +155,34 @@ class TextToSpeech(BuiltInTask):
 
     # Planning
 
-    def plan_training(self, split: Split) -> Training:
-        run, rules, tokens = split.engine.run, split.filter_rules(), None
-        if run.filter.max_tokens or run.batching.needs_tokens:
-            plain, with_blanks = SynthesisAssets(split.engine).token_counts(split.corpus)
-            rules |= token_rules(plain, run.filter)
-            tokens = with_blanks if run.batching.caps_tokens else plain
-        return split.plan_training(split.measure(tokens=tokens, rounds_up=_rounds_up(split)), rules)
+    def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
+        if not planner.needs_tokens:
+            return planner.by_length()
+        plain, with_blanks = self._assets.token_counts(split.corpus)
+        tokens = with_blanks if split.config.batching.caps_tokens else plain
+        return planner.by_length(tokens=tokens, filtered_tokens=plain, rounds_up=_rounds_up(split))
 
-    def plan_evaluation(self, split: Split) -> Evaluation:
-        is_capped = split.engine.run.batching.caps_tokens
-        tokens = SynthesisAssets(split.engine).token_counts(split.corpus)[1] if is_capped else None
-        return split.plan_evaluation(split.measure(tokens=tokens, rounds_up=_rounds_up(split)))
+    def columns_read(self, split: Split) -> list[str]:
+        tokens = split.config.tokens
+        if callable(tokens):
+            return []
+        return ["phones" if tokens == "auto" else tokens]
 
-    def columns_read(self, table: Table) -> list[str]:
-        return [] if callable(self._tokens) else ["phones" if self._tokens == "auto" else self._tokens]
+    def make_report(self, split: Split) -> Report:
+        return _SynthesisReport(split, self._assets)
 
-    # Assets and tools
 
-    def costliest_settings(self) -> dict[str, Any]:
-        return {"batching": {"costliest_first": "joint"}}
+class _SynthesisReport(Report):
+    def __init__(self, split: Split, assets: SynthesisAssets) -> None:
+        super().__init__(split)
+        self._assets = assets
 
-    def make_assets(self, split: Split) -> Mapping[str, Any]:
-        assets = SynthesisAssets(split.engine)
-        for make in (assets.reader.layout, assets.symbols, assets.speakers, assets.statistics, assets.spelling):
-            make()
-        return {}
-
-    def summary_sections(self, split: Split) -> list[str]:
-        assets = SynthesisAssets(split.engine)
+    def summary(self) -> list[str]:
+        assets = self._assets
         return [
             f"Feature size: {assets.reader.feature_size}. Hop: {assets.reader.hop_length}. "
             f"Tokens: {assets.symbols()['size']}. Speakers: {count_classes(assets.speakers())}."
         ]
 
-    def preview_batch(self, batch: TextToSpeechBatch) -> Preview:
-        return Preview(None if batch.features is None else batch.features[0])
-
-    def reads_only_mono_audio(self, table: Table) -> bool:
-        return not table.facts.synthesis_stage
-
-    def files_beside_pack(self, split: Split) -> dict[str, Path]:
-        assets = SynthesisAssets(split.engine)
-        names = FILES_BESIDE if assets.stage == "normalised" else {}
-        return {file_name: source for name, file_name in names.items() if (source := assets.file(name))}
+    def preview(self, batch: TextToSpeechBatch) -> tuple[torch.Tensor | None, str]:
+        return None if batch.features is None else batch.features[0], ""

@@ -1,12 +1,13 @@
 """Batches of text with no audio, for a synthesis model to speak."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
 from speech_datamodule.tasks.built_in import BuiltInTask
-from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
+from speech_datamodule.tasks.text_to_speech.spelling import Speller
 from speech_datamodule.text.phones import BLANK, look_up
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.padding import long_tensor, pad_ids
@@ -21,9 +22,12 @@ class _Item(NamedTuple):
 class TextOnly(BuiltInTask):
     """Serves one evaluation set. That is a single table, so a row's number is also its index in the table."""
 
-    def prepare(self, split: Split, source: RowSource) -> None:
-        assets, (self._table,) = SynthesisAssets(split.engine), split.corpus.tables
-        self._speller, self._speakers = assets.speller(), assets.speakers()
+    def __init__(self, speller: Speller, speakers: Mapping[str, int]) -> None:
+        self._speller = speller
+        self._speakers = speakers
+
+    def prepare(self, split: Split) -> None:
+        (self._table,) = split.corpus.tables
 
     def load(self, row: Row, draw: Draw) -> _Item:
         tokens = self._speller.encode(self._speller.symbols_of_row(self._table, row.number))

@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from speech_datamodule.config import config_keys
+from speech_datamodule.cli import config_keys
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.urls import without_secrets
 

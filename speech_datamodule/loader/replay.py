@@ -5,8 +5,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from speech_datamodule.lightning.past import past_engine, places_of
-from speech_datamodule.pipeline.pipeline import Engine
+from speech_datamodule.loader.past import past_pipeline, places_of
+from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.schedule import Position
 from speech_datamodule.state.checkpoint import rebuild
@@ -19,17 +19,17 @@ class Seen(NamedTuple):
 
     rank: int
     order: WorkOrder
-    engine: Engine
+    pipeline: Pipeline
 
 
 class Replay:
     """`given` are the user's settings. A step's own saved settings are used wherever they still find its data."""
 
-    def __init__(self, cls: type, state: dict[str, Any], given: Mapping[str, Any]) -> None:
+    def __init__(self, cls: type[PipelineConfig], state: dict[str, Any], given: Mapping[str, Any]) -> None:
         history = History(state.get("history"))
         self._cls, self._state, self._given, self._next_step = cls, state, given, history.next_step
         self._stretches, self._periods = history.stretches(), [*history.past_periods, period_of(state)]
-        self._engine = functools.cache(self._make_engine)
+        self._pipeline = functools.cache(self._make_pipeline)
 
     def recorded_steps(self) -> range:
         return range(self._stretches[0].first_step, self._next_step) if self._stretches else range(0)
@@ -40,12 +40,12 @@ class Replay:
         for number, batch in taken_at(self._stretches, step):
             stretch = self._stretches[number]
             try:
-                engine, size = self._engine(stretch.period), stretch.world_size
-                orders = engine.schedule().rest(self._start(number), size).orders
+                pipeline, size = self._pipeline(stretch.period), stretch.world_size
+                orders = pipeline.schedule().rest(self._start(number), size).orders
             except DataError as error:
                 cause = str(error).replace("from_checkpoint(", "replay(")
                 raise CheckpointError(f"Step {step} cannot be replayed. {cause}") from error
-            seen += [Seen(rank, orders[batch * size + rank], engine) for rank in range(size)]
+            seen += [Seen(rank, orders[batch * size + rank], pipeline) for rank in range(size)]
         return seen
 
     def _start(self, number: int) -> Position:
@@ -63,23 +63,26 @@ class Replay:
             if before < 0 or self._stretches[before].start.epoch != start.epoch:
                 raise CheckpointError("Its epoch began before steps were recorded. Use a checkpoint from that epoch.")
             stretch = self._stretches[before]
-            engine, end = self._engine(stretch.period), dataclasses.replace(stretch, start=self._start(before)).end
-            present = engine.served_rows().to_state(engine.schedule(), end)
+            pipeline, end = self._pipeline(stretch.period), dataclasses.replace(stretch, start=self._start(before)).end
+            present = pipeline.served_rows().to_state(pipeline.schedule(), end)
         return dataclasses.replace(start, earlier=start.earlier | {"entries": present["entries"]})
 
-    def _make_engine(self, number: int) -> Engine:
+    def _make_pipeline(self, number: int) -> Pipeline:
         period, given = self._periods[number], self._given
         own = {name: value for name, value in given.items() if _is_users_own(period["settings"].get(name))}
-        places = [places_of(given), places_of(self._state["settings"]) | places_of(given)]
+        places = [
+            places_of(self._cls, given),
+            places_of(self._cls, self._state["settings"]) | places_of(self._cls, given),
+        ]
         choices = [*(own | one for one in places), given]
         distinct = [one for place, one in enumerate(choices) if one not in choices[:place]]
-        engine, changes = past_engine(self._cls, period, self._state, distinct)
+        pipeline, changes = past_pipeline(self._cls, period, self._state, distinct)
         if changes:
             raise CheckpointError(
                 f"The data of that step has since changed: {changes}. Put the earlier files back, or give a copy of "
                 "them as data.root."
             )
-        return engine
+        return pipeline
 
 
 def _change(earlier: Mapping[str, Any] | None) -> tuple[int, int] | None:

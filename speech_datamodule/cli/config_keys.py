@@ -17,7 +17,7 @@ GROUPS = ("data", "data/features", "data/normalize", "data/augment")
 # Mappings whose keys the user chooses. The config cannot list them, so Hydra alone would need a `+` before each.
 OPEN_MAPPINGS = (
     *("data.mixing.weights", "data.manifest.columns", "data.remote.storage_options", "data.split_transforms"),
-    *("data.task", "data.source_tokenizer", "data.train", "data.val", "data.test", "data.predict"),
+    *("data.task", "data.tokenizer", "data.source_tokenizer", "data.train", "data.val", "data.test", "data.predict"),
 )
 # Similarities, from 0 to 1.
 _CLOSE, _VERY_CLOSE, _NEAR_BEST, _OTHER_CHOICE_PENALTY = 0.75, 0.9, 0.1, 0.15

@@ -21,7 +21,7 @@ from speech_datamodule.util.rng import Draw, uniform
 
 
 @dataclasses.dataclass(frozen=True)
-class Pipeline:
+class FeatureChain:
     """Extracts features, runs `steps` and stacks frames. A signal is samples (1-D) or stored frames (2-D).
 
     `fixed_frames` is the length that data.batching.pad_to_seconds gives every row, or 0.

@@ -2,15 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler
 
-from speech_datamodule.lightning import logged
-from speech_datamodule.lightning.follower import Follower
-from speech_datamodule.lightning.internals import current_request, shards_model
-from speech_datamodule.loader.cursors import Pass
+from speech_datamodule.loader.cursor import Pass
+from speech_datamodule.loader.run import Run
 from speech_datamodule.loader.skips import SetPass
 from speech_datamodule.plan.dealing import deal_evaluation
 from speech_datamodule.plan.orders import WorkOrder
@@ -19,9 +16,6 @@ from speech_datamodule.util.errors import DataError, SettingsError
 from speech_datamodule.util.reporting import log
 from speech_datamodule.workers.builder import BatchBuilder
 from speech_datamodule.workers.ranks import Ranks
-
-if TYPE_CHECKING:
-    from speech_datamodule.lightning.tracker import Tracker
 
 
 class RankSampler(DistributedSampler):
@@ -32,8 +26,9 @@ class RankSampler(DistributedSampler):
 
     is_training = False
 
-    def __init__(self, tracker: "Tracker", builder: Callable[[], BatchBuilder]) -> None:
-        self.tracker, self.builder = tracker, builder
+    def __init__(self, run: Run, builder: Callable[[], BatchBuilder]) -> None:
+        self.run = run
+        self.builder = builder
         self.shuffle = self.drop_last = False
         # This rank's part of the latest pass.
         self.orders: Sequence[WorkOrder] = ()
@@ -44,7 +39,7 @@ class RankSampler(DistributedSampler):
 
     @property
     def ranks(self) -> Ranks:
-        return self.tracker.ranks()
+        return self.run.loop.ranks()
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -55,7 +50,7 @@ class RankSampler(DistributedSampler):
         return self.ranks.world_size
 
     def __len__(self) -> int:
-        self._notice_trainer()
+        self._notice_loop()
         return self.steps()
 
     def __iter__(self) -> Iterator[Any]:
@@ -83,7 +78,7 @@ class RankSampler(DistributedSampler):
         """Returns a sampler that serves the same batches in every epoch."""
         return self
 
-    def _notice_trainer(self) -> None:
+    def _notice_loop(self) -> None:
         raise NotImplementedError
 
     def _next_pass(self) -> tuple[Pass, SetPass]:
@@ -94,11 +89,11 @@ class EvaluationSampler(RankSampler):
     """The same orders in every pass."""
 
     def __init__(
-        self, tracker: "Tracker", builder: Callable[[], BatchBuilder], role: str, name: str, orders: Sequence[WorkOrder]
+        self, run: Run, builder: Callable[[], BatchBuilder], role: str, name: str, orders: Sequence[WorkOrder]
     ) -> None:
-        super().__init__(tracker, builder)
+        super().__init__(run, builder)
         self._role, self._name, self._all_orders = role, name, orders
-        self._ranks_when_made, self._is_used_by_trainer = tracker.ranks(), False
+        self._ranks_when_made, self._is_used_by_framework = run.loop.ranks(), False
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_all_orders": list(self._all_orders)}
@@ -106,36 +101,36 @@ class EvaluationSampler(RankSampler):
     @property
     def ranks(self) -> Ranks:
         """A loader that was made before there were ranks stays whole, unless it is handed to the Trainer."""
-        is_sharded_now = self._is_used_by_trainer and self.tracker.running_trainer()
-        return self.tracker.ranks() if is_sharded_now else self._ranks_when_made
+        is_sharded_now = self._is_used_by_framework and self.run.loop.is_running
+        return self.run.loop.ranks() if is_sharded_now else self._ranks_when_made
 
     def steps(self) -> int:
         return len(self._dealt()[self.rank :: self.num_replicas])
 
     def __len__(self) -> int:
         # With a length of 0, Lightning would skip this rank's hooks while the other ranks wait in theirs.
-        return max(super().__len__(), int(self._is_used_by_trainer))
+        return max(super().__len__(), int(self._is_used_by_framework))
 
     def _dealt(self) -> Sequence[WorkOrder]:
-        dealt, trainer = deal_evaluation(self._all_orders, self.num_replicas), self.tracker.running_trainer()
-        is_sharded = trainer is not None and shards_model(trainer)
+        dealt = deal_evaluation(self._all_orders, self.num_replicas)
+        is_sharded = self.run.loop.shards_model
         if len(dealt) >= self.num_replicas:
-            if trainer and is_sharded and self._are_steps_unequal(trainer, len(dealt)):
+            if is_sharded and self._are_steps_unequal(len(dealt)):
                 raise self._unequal_steps("The model is sharded over the ranks")
             return dealt
         if self._role == "predict" and not is_sharded:
             return dealt
         # A rank with no batch would never join the others' metrics. Equal copies leave a mean as it is.
-        self.tracker.engine.store.tell(
+        self.run.pipeline.notices.tell(
             f"The evaluation set {self._name} has {len(dealt)} row(s), fewer than the {self.num_replicas} ranks, so "
             "every rank gets all of it. Means and rates are exact. Do not add up counts over the ranks."
         )
         return [order for order in self._all_orders for _ in range(self.num_replicas)]
 
-    def _are_steps_unequal(self, trainer: Trainer, batches: int) -> bool:
+    def _are_steps_unequal(self, batches: int) -> bool:
         steps, left_over = divmod(batches, self.num_replicas)
-        limit = getattr(trainer, f"limit_{self._role}_batches")
-        return left_over > 0 and not (isinstance(limit, int) and limit <= steps)
+        limit = self.run.loop.step_limit(self._role)
+        return left_over > 0 and (limit is None or limit > steps)
 
     def _unequal_steps(self, reason: str) -> SettingsError:
         rows = sum(len(order.rows) for order in self._all_orders)
@@ -146,17 +141,17 @@ class EvaluationSampler(RankSampler):
             f"share a batch, or use a number of ranks that divides {rows}."
         )
 
-    def _check_logging(self, trainer: Trainer) -> None:
+    def _check_logging(self) -> None:
         """Every rank calls this after its first step, so all of them stop together."""
         batches = len(deal_evaluation(self._all_orders, self.num_replicas))
         if batches < self.num_replicas:
-            if name := logged.summed_over_ranks(trainer):
+            if name := self.run.loop.summed_over_ranks():
                 raise SettingsError(
                     f"The model logs {name!r} as a sum over the ranks, which would count each row of the evaluation "
                     f"set {self._name} {self.num_replicas} times. The set has only {batches} row(s), so every rank "
                     f"gets all of it. Log a mean, add rows, or use at most {batches} rank(s)."
                 )
-        elif self._are_steps_unequal(trainer, batches) and (name := logged.synced_at_each_step(trainer)):
+        elif self._are_steps_unequal(batches) and (name := self.run.loop.synced_at_each_step()):
             raise self._unequal_steps(f"The ranks sync {name!r} at each step (on_step=True)")
 
     def report_missing_steps(self, steps: int) -> None:
@@ -165,38 +160,36 @@ class EvaluationSampler(RankSampler):
             "has too few good rows to make up for the bad ones."
         )
         remedy = "Leave the bad rows out with data.filter.exclude; `speech-datamodule check` lists them."
-        trainer = self.tracker.running_trainer()
-        if trainer and (shards_model(trainer) or logged.synced_at_each_step(trainer)):
+        if self.run.loop.shards_model or self.run.loop.synced_at_each_step():
             raise DataError(f"{problem} This model needs all the ranks at each step, so they would hang. {remedy}")
         log.warning("%s Results are right, but a step that waits for other ranks will hang. %s", problem, remedy)
 
-    def _notice_trainer(self) -> None:
-        self._is_used_by_trainer |= self.tracker.notice_trainer(self._role)
+    def _notice_loop(self) -> None:
+        self._is_used_by_framework |= self.run.loop.notice(self._role)
 
     def _next_pass(self) -> tuple[Pass, SetPass]:
-        self._notice_trainer()
-        request = current_request()
-        if request and self.num_replicas > 1 and self._role != "predict":
-            Follower.of(request.trainer).after_evaluation_step = self._check_logging
+        self._notice_loop()
+        if self.num_replicas > 1 and self._role != "predict":
+            self.run.loop.after_first_evaluation_step(self._check_logging)
         orders, last = self._dealt(), self._all_orders[-1]
-        return Pass(orders), self.tracker.ledger.next_pass(self._name, last.first_draw + len(last.rows))
+        return Pass(orders), self.run.ledger.next_pass(self._name, last.first_draw + len(last.rows))
 
 
 class TrainingSampler(RankSampler):
     is_training = True
 
     def steps(self) -> int:
-        return self.tracker.steps()
+        return self.run.steps()
 
-    def _notice_trainer(self) -> None:
-        self.tracker.notice_trainer("train")
+    def _notice_loop(self) -> None:
+        self.run.loop.notice("train")
 
     def unchanging(self) -> RankSampler:
-        return _OverfittingSampler(self.tracker, self.builder)
+        return _OverfittingSampler(self.run, self.builder)
 
     def _next_pass(self) -> tuple[Pass, SetPass]:
-        whole = self.tracker.begin_training_pass()
-        return whole, SetPass(None, whole.epoch, self.tracker.engine.schedule().plan.draw_count)
+        whole = self.run.begin_training_pass()
+        return whole, SetPass(None, whole.epoch, self.run.pipeline.schedule().plan.draw_count)
 
 
 class _OverfittingSampler(TrainingSampler):
@@ -204,5 +197,5 @@ class _OverfittingSampler(TrainingSampler):
 
     def _next_pass(self) -> tuple[Pass, SetPass]:
         whole, counted_as = super()._next_pass()
-        orders = self.tracker.engine.schedule().rest(Position(), self.num_replicas).orders
+        orders = self.run.pipeline.schedule().rest(Position(), self.num_replicas).orders
         return dataclasses.replace(whole, orders=orders[max(0, len(orders) - len(whole.orders)) :]), counted_as

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from speech_datamodule.lightning.preemption import shield_worker
-from speech_datamodule.lightning.samplers import EvaluationSampler, RankSampler
-from speech_datamodule.loader.cursors import Pass
+from speech_datamodule.loader.cursor import Pass
 from speech_datamodule.loader.equal_steps import with_equal_steps
+from speech_datamodule.loader.run import Run
+from speech_datamodule.loader.samplers import EvaluationSampler, RankSampler, TrainingSampler
 from speech_datamodule.loader.skips import SetPass
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.util.errors import DataError
@@ -25,7 +25,7 @@ from speech_datamodule.workers.processes import fetched, loader_arguments
 _MOST_IDS_NAMED = 32
 
 
-class PlannedLoader(DataLoader):
+class BatchLoader(DataLoader):
     """Lightning rebuilds a loader for `predict` and `overfit_batches`, from our attributes and its own sampler."""
 
     def __init__(
@@ -36,7 +36,7 @@ class PlannedLoader(DataLoader):
         # How long the latest batch kept its caller waiting, and how much data it held.
         self.fetch_seconds = 0.0
         self.usage: Usage | None = None
-        self._are_workers_shielded = False
+        self._has_worker_start = False
         arguments |= {
             # One work order to a batch. With None there is no batch sampler, and DeepSpeed's set-up needs one.
             "batch_size": 1,
@@ -49,25 +49,26 @@ class PlannedLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that nothing starts until Lightning has restored its position and asks for a batch.
-        rank_sampler, tracker = self.rank_sampler, self.rank_sampler.tracker
+        rank_sampler = self.rank_sampler
+        run = rank_sampler.run
         current, counted_as = rank_sampler.begin()
         self._update_workers()
         # A callback that iterates over the loader must not disturb the training loop's persistent workers.
         results = self._checked(
             fetched(self._get_iterator if current.is_peek else super().__iter__), current, counted_as
         )
-        may_lose_steps = tracker.engine.run.on_error == "skip" and rank_sampler.num_replicas > 1
+        may_lose_steps = run.pipeline.config.on_error == "skip" and rank_sampler.num_replicas > 1
         if may_lose_steps and isinstance(rank_sampler, EvaluationSampler):
             builder = rank_sampler.builder()
             results = with_equal_steps(results, current.orders, builder, rank_sampler.report_missing_steps)
-        is_trained_on, seeds_model = rank_sampler.is_training and not current.is_peek, tracker.engine.run.seed_model
+        is_trained_on, seeds_model = rank_sampler.is_training and not current.is_peek, run.pipeline.config.seed_model
         asked_at = time.perf_counter()
         for step, built in enumerate(built for built in results if built.batch is not None):
             # Not at the first batch, which one rank may look at alone.
             if is_trained_on and step == 1:
-                tracker.compare_ranks_without_trainer()
+                run.compare_ranks_in_plain_loop()
             if is_trained_on and seeds_model:
-                tracker.seed_model("batch", current.orders[step].epoch, current.orders[step].first_draw)
+                run.seed_model("batch", current.orders[step].epoch, current.orders[step].first_draw)
             current.reached(current.first_batch + step + 1)
             self.fetch_seconds, self.usage = time.perf_counter() - asked_at, built.usage
             yield built.batch
@@ -81,12 +82,13 @@ class PlannedLoader(DataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """The DataModule's state. Empty under a Trainer, where it is saved elsewhere in the checkpoint."""
-        tracker = self.rank_sampler.tracker
-        return {} if tracker.is_fitting else tracker.module.state_dict()
+        run = self.rank_sampler.run
+        return {} if run.loop.is_fitting else run.owner.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state and not self.rank_sampler.tracker.is_fitting:
-            self.rank_sampler.tracker.module.load_state_dict(state)
+        run = self.rank_sampler.run
+        if state and not run.loop.is_fitting:
+            run.owner.load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
         # For ddp_spawn, which can send neither running workers nor a generator.
@@ -99,9 +101,10 @@ class PlannedLoader(DataLoader):
         """Restarts the workers if a checkpoint has brought other assets, or if they must now ignore signals."""
         if self.rank_sampler.builder() is not self.dataset:
             vars(self).update(dataset=self.rank_sampler.builder(), _iterator=None)
-        if self.rank_sampler.tracker.handles_signals and not self._are_workers_shielded:
-            start = functools.partial(_start_shielded, self.worker_init_fn)
-            vars(self).update(worker_init_fn=start, _are_workers_shielded=True, _iterator=None)
+        first = self.rank_sampler.run.loop.worker_start
+        if first and not self._has_worker_start:
+            start = functools.partial(_start_worker, first, self.worker_init_fn)
+            vars(self).update(worker_init_fn=start, _has_worker_start=True, _iterator=None)
 
     def _describe(self, current: Pass, index: int) -> str:
         if index >= len(current.orders):
@@ -112,19 +115,17 @@ class PlannedLoader(DataLoader):
 
     def _checked(self, results: Iterator[BatchResult], current: Pass, counted_as: SetPass) -> Iterator[BatchResult]:
         """Raises a worker's error, and counts the rows that it skipped."""
-        tracker, has_batch, last_problem = self.rank_sampler.tracker, False, ""
+        run, has_batch, last_problem = self.rank_sampler.run, False, ""
         for index, built in enumerate(each_watched(results, functools.partial(self._describe, current))):
             if built.error:
                 raise built.error
             if built.problems and not current.is_peek:
                 last_problem, batch_number = built.problems[-1][1], current.first_batch + index
-                tracker.ledger.record(
-                    built, current.orders[index], counted_as, batch_number, tracker.engine.run.bad_rows
-                )
+                run.ledger.record(built, current.orders[index], counted_as, batch_number, run.pipeline.config.bad_rows)
             has_batch |= built.batch is not None
             # Before the last batch rather than after it, since Lightning never asks for one more.
             if last_problem and index + 1 == len(current.orders):
-                tracker.ledger.log_totals()
+                run.ledger.log_totals()
                 if not has_batch:
                     raise DataError(
                         f"No evaluation row could be read on rank {self.rank_sampler.rank}. Leave the bad rows out "
@@ -132,19 +133,6 @@ class PlannedLoader(DataLoader):
                         f"The latest bad row was {last_problem}"
                     )
             yield built
-
-
-@dataclasses.dataclass
-class UnavailableLoader:
-    """Stands in for a loader that could not be made, and raises the cause once it is used."""
-
-    error: DataError
-
-    def __len__(self) -> int:
-        raise self.error
-
-    def __iter__(self) -> Iterator[Any]:
-        raise self.error
 
 
 @dataclasses.dataclass
@@ -158,21 +146,44 @@ class _Indices:
         return ([order] for order in self.sampler.orders)
 
 
-def make_loader(rank_sampler: RankSampler) -> PlannedLoader:
-    tracker, builder = rank_sampler.tracker, rank_sampler.builder()
-    trainer = tracker.module.trainer or tracker.running_trainer()
+def training_loader(run: Run) -> BatchLoader:
+    pipeline = run.pipeline
+    loader = _loader(TrainingSampler(run, pipeline.training_builder))
+    # Last, since making the builder can add a refusal.
+    if not run.unchecked_state:
+        pipeline.require_sound_plan()
+        # The first validation may be hours away.
+        for corpus in pipeline.evaluation_sets("val") if run.loop.is_fitting else ():
+            pipeline.require_sound_evaluation(corpus)
+    return loader
+
+
+def evaluation_loaders(run: Run, role: str) -> list[BatchLoader]:
+    pipeline = run.pipeline
+    run.as_trained.require_same_inputs()
+    loaders = []
+    for corpus in pipeline.evaluation_sets(role):
+        pipeline.require_sound_evaluation(corpus)
+        builder = functools.partial(pipeline.evaluation_builder, corpus, role)
+        loaders.append(_loader(EvaluationSampler(run, builder, role, corpus.key, pipeline.evaluation(corpus).orders)))
+    return loaders
+
+
+def _loader(rank_sampler: RankSampler) -> BatchLoader:
+    run = rank_sampler.run
+    builder = rank_sampler.builder()
     arguments = loader_arguments(
-        tracker.engine.run.loader,
+        run.pipeline.config.loader,
         rank_sampler.steps(),
         rank_sampler.ranks.local_size,
-        feeds_gpu=trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available(),
+        feeds_gpu=run.loop.feeds_gpu,
         is_training=rank_sampler.is_training,
         is_remote=builder.context.concurrent_reads > 1,
     )
-    return PlannedLoader(builder, rank_sampler=rank_sampler, **arguments)
+    return BatchLoader(builder, rank_sampler=rank_sampler, **arguments)
 
 
-def _start_shielded(start: Callable[[int], None] | None, worker_id: int) -> None:
-    shield_worker()
-    if start:
-        start(worker_id)
+def _start_worker(first: Callable[[], None], then: Callable[[int], None] | None, worker_id: int) -> None:
+    first()
+    if then:
+        then(worker_id)

@@ -1,0 +1,100 @@
+"""How far training has come. Batches are counted as they are used, never as workers prefetch them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.schedule import Position, Schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One pass over a loader, for all ranks. After each step, `reached` is told how many batches have been served."""
+
+    orders: Sequence[WorkOrder]
+    epoch: int = 0
+    first_batch: int = 0
+    reached: Callable[[int], None] = lambda batch_number: None
+    finished: Callable[[], None] = lambda: None
+    # True when a callback iterates over the training loader. That does not move the position.
+    is_peek: bool = False
+
+
+class Cursor:
+    """A position in training: where this epoch's part of the run began, and how many batches were trained on since."""
+
+    def __init__(self, schedule: Callable[[], Schedule], start: Position, world_size: int = 1) -> None:
+        self._schedule = schedule
+        self.start = start
+        self.world_size = world_size
+        self.trained = 0
+        self.handed_over = 0
+        self._end_of_last_pass = 0
+
+    @property
+    def cycles(self) -> bool:
+        """Whether the loop goes round the loader again, beside a longer one. Each further pass is then a new epoch."""
+        return False
+
+    @property
+    def untrained_batches(self) -> range:
+        """The batches that have been handed over to a step that has not finished."""
+        return range(self.trained, self.handed_over)
+
+    @functools.cached_property
+    def steps_left(self) -> int:
+        """The number of steps from `start` to the end of its epoch of data."""
+        if not (self.start.segments or self.start.earlier):
+            return self._schedule().steps(self.world_size)
+        return len(self._schedule().rest(self.start, self.world_size).orders) // self.world_size
+
+    def position(self) -> Position:
+        return self._position_at(self.trained)
+
+    def start_epoch(self) -> None:
+        position = self.position()
+        if position.has_begun:
+            self.start = self._schedule().next_epoch(position, self.world_size)
+            vars(self).pop("steps_left", None)
+        self.trained = 0
+        self.handed_over = 0
+        self._end_of_last_pass = 0
+
+    def hand_over(self, batch_number: int) -> None:
+        self.handed_over = batch_number
+
+    def begin(self) -> Pass:
+        """Starts a pass from the position. Nothing moves until the loop says that a step has finished."""
+        batch_number = max(self.trained, self._end_of_last_pass)
+        position = self._position_at(batch_number)
+        orders = self._orders_from(position)
+        if not orders and self.cycles:
+            position = self._schedule().next_epoch(position, self.world_size)
+            orders = self._orders_from(position)
+
+        def finished() -> None:
+            self._end_of_last_pass = batch_number + len(orders) // self.world_size
+
+        return Pass(orders, position.epoch, batch_number, self.hand_over, finished)
+
+    def peek(self, *, is_epoch_over: bool) -> Pass:
+        """Returns the batches that come next, for a look that moves nothing."""
+        position = self.position()
+        if not self._orders_from(position) or (self.trained > 0 and is_epoch_over):
+            position = self._schedule().next_epoch(position, self.world_size)
+        return Pass(self._orders_from(position), position.epoch, is_peek=True)
+
+    def _orders_from(self, position: Position) -> Sequence[WorkOrder]:
+        return self._schedule().rest(position, self.world_size).orders
+
+    def _position_at(self, batch_number: int) -> Position:
+        if batch_number == 0:
+            return self.start
+        position = self.start
+        room = self.steps_left
+        while batch_number > room and self.cycles:
+            position = self._schedule().next_epoch(position.after(room, self.world_size), self.world_size)
+            batch_number -= room
+            room = self._schedule().steps(self.world_size)
+        return position.after(min(batch_number, room), self.world_size)

@@ -1,0 +1,156 @@
+"""One run over a pipeline: how far training has come, what was skipped, and the state that holds all that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from speech_datamodule.loader.as_trained import AsTrained
+from speech_datamodule.loader.cursor import Pass
+from speech_datamodule.loader.loop import Loop
+from speech_datamodule.loader.past import position_to_continue_from
+from speech_datamodule.loader.record import Record
+from speech_datamodule.loader.skips import SkipLedger
+from speech_datamodule.pipeline.pipeline import Pipeline
+from speech_datamodule.plan.schedule import Position
+from speech_datamodule.state import agreement, checkpoint
+from speech_datamodule.state.history import History, period_of
+from speech_datamodule.util.errors import CheckpointError
+
+FIT_ROLES = ("train", "val")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class Run:
+    """It starts in a plain loop. An adapter replaces `loop`."""
+
+    def __init__(self, pipeline: Pipeline, owner: Stateful | None = None) -> None:
+        """A loader saves and loads the state through `owner`, which may add to it."""
+        self.pipeline = pipeline
+        self.owner: Stateful = owner or self
+        self.loop = Loop(pipeline.schedule)
+        self.record = Record(pipeline)
+        self.as_trained = AsTrained(pipeline, self.record)
+        self.ledger = SkipLedger()
+        self.history = History()
+        # A state whose position was restored before the corpus was read, and is still to be checked against it.
+        self.unchecked_state: dict[str, Any] | None = None
+        # The changes that the latest resume found, and whether it continued in the saved epoch despite them.
+        self.changes = ""
+        self.has_continued = False
+        pipeline.notices.is_speaker = self._is_first_rank
+        pipeline.reader.awaits_checkpoint = self._is_fitting
+
+    def prepare(self, roles: Sequence[str]) -> None:
+        if roles == FIT_ROLES:
+            self.as_trained.forget()
+        self.pipeline.prepare(roles)
+        if "train" in roles and self.pipeline.reader.splits["train"]:
+            # Now, so that saving a checkpoint needs nothing from the cache.
+            self.record.fingerprint("train")
+
+    def steps(self) -> int:
+        """Returns the number of batches that each rank takes in a whole epoch."""
+        return self.pipeline.schedule().steps(self.loop.ranks().world_size)
+
+    def position(self) -> Position:
+        return self.loop.cursor.position()
+
+    def begin_training_pass(self) -> Pass:
+        is_own = self.loop.notice("train")
+        if self.unchecked_state and not self.loop.is_fitting:
+            self.owner.load_state_dict(self.unchecked_state)
+        # The builder checks the data against the assets, which may now be a checkpoint's.
+        self.pipeline.training_builder()
+        self.pipeline.require_sound_plan()
+        return self.loop.begin_training_pass(is_own)
+
+    def seed_model(self, *key: object) -> None:
+        if self.pipeline.config.seed_model:
+            self.loop.seed_model(self.pipeline.config.seed, *key)
+
+    # Ranks
+
+    def summary_for_ranks(self, role: str, *, is_early: bool = False) -> dict[str, Any]:
+        """Returns what all ranks must agree on. An early one comes before a checkpoint is loaded, so it has less."""
+        summary: dict[str, Any] = {"role": role, "fingerprint": self.record.fingerprint(role)}
+        if not is_early:
+            summary["assets"] = agreement.summarize_assets(self.pipeline.assets.values)
+            summary["place"] = self.position().to_state() if role == "train" else None
+        return summary
+
+    def compare_ranks_in_plain_loop(self) -> None:
+        if not self.loop.is_fitting and self.loop.ranks().world_size > 1:
+            agreement.require_same_as_first_rank_here(self.summary_for_ranks("train"))
+
+    # The state
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.record.to_state()
+        position = self.position()
+        state["place"] = position.to_state()
+        state |= self.ledger.to_state(position.epoch, self.loop.cursor.untrained_batches)
+        state["history"] = self.history.to_state()
+        if self.pipeline.has_planned:
+            state["served"] = self.pipeline.served_rows().to_state(self.pipeline.schedule(), position)
+        header = {checkpoint.FORMAT_KEY: 2 if "earlier" in state["place"] else 1, "kind": self.pipeline.config.kind}
+        return header | state | self.loop.to_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.use_assets(state_dict)
+        self.unchecked_state = None
+        # Evaluating a checkpoint needs its assets, and neither its training data nor its position in them.
+        if self.loop.is_evaluating or not self.pipeline.reader.splits["train"]:
+            self.as_trained.load(state_dict)
+        else:
+            self.as_trained.resume(state_dict)
+            self._restore(state_dict, self.record.changes_since(state_dict["fingerprint"]))
+
+    def use_assets(self, state: dict[str, Any]) -> None:
+        checkpoint.require_format(state, self.pipeline.config.kind)
+        self.pipeline.assets.restore(state)
+
+    def adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
+        """Takes the assets of the checkpoint that the settings came from, and perhaps its position. Reads no corpus."""
+        self.as_trained.adopt(state, overrides)
+        if "batching" not in overrides:
+            self.pipeline.config.has_default_cap = state.get("has_default_cap", False)
+        if with_position:
+            self._restore(state, changes="")
+            self.unchecked_state = state
+
+    def allow_new_epoch(self, reason: str, *, can_continue: bool = False) -> None:
+        """Raises unless data.on_change allows a new epoch to start for this reason."""
+        if self.pipeline.config.on_change != "new_epoch":
+            offer = ""
+            if can_continue:
+                offer = "data.on_change=continue to finish the saved epoch under the new settings, or set "
+            raise CheckpointError(
+                f"Training cannot resume exactly, because {reason}. Undo that, or set {offer}"
+                "data.on_change=new_epoch to skip the rest of the saved epoch and start the next."
+            )
+        self.pipeline.notices.tell(f"Starting a new epoch, because {reason}.")
+
+    def _restore(self, state: dict[str, Any], changes: str) -> None:
+        position = Position.from_state(state["place"])
+        self.ledger = SkipLedger(state, position.epoch)
+        self.history = History(state.get("history"))
+        self.changes = changes
+        self.has_continued = bool(changes) and self.pipeline.config.on_change == "continue"
+        if self.has_continued:
+            position = position_to_continue_from(self.pipeline, state, changes)
+        elif changes:
+            self.allow_new_epoch(changes, can_continue=True)
+            position = Position(position.next_whole_epoch)
+        if changes:
+            self.history.past_periods.append(period_of(state))
+        self.loop.restore(position, state)
+
+    def _is_first_rank(self) -> bool:
+        return self.loop.ranks().rank == 0
+
+    def _is_fitting(self) -> bool:
+        return self.loop.is_fitting

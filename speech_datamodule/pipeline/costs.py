@@ -1,0 +1,193 @@
+"""What each row costs in a batch, and the batches of an evaluation set that follow from that."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from speech_datamodule.config.options import require_plannable
+from speech_datamodule.plan.batching import TICKS_PER_SECOND, Batching, Caps, ticks
+from speech_datamodule.plan.buckets import Bucket
+from speech_datamodule.plan.dealing import evaluation_batches
+from speech_datamodule.plan.filtering import Filter, list_dropped
+from speech_datamodule.plan.orders import WorkOrder, cut
+from speech_datamodule.plan.results import Evaluation
+from speech_datamodule.table.table import Corpus
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.limits import MAX_BATCH_SECONDS, MAX_WINDOWS_PER_ROW
+from speech_datamodule.util.shared_arrays import ShareArray
+
+MOST_SHARE_DROPPED_BY_DEFAULT = 0.05
+_OVERHANG_SECONDS = 0.025
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Costs:
+    """A corpus's lengths, what each row costs once padded, and the caps, all in one unit."""
+
+    corpus: Corpus
+    lengths: np.ndarray
+    costs: np.ndarray
+    caps: Caps
+    too_long: Mapping[str, np.ndarray]
+    unit: str
+    unit_length: float
+    # The length of each row's target, where the settings need it.
+    tokens: np.ndarray | None = None
+
+    @classmethod
+    def in_seconds(
+        cls,
+        corpus: Corpus,
+        lengths: np.ndarray,
+        batching: Batching,
+        step_seconds: float,
+        stretch: float,
+        spare_seconds: float,
+    ) -> "Costs":
+        longest = lengths
+        if stretch != 1:
+            # A declared number of frames leaves out the last window's overhang, which is stretched too.
+            longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
+        with_spare = longest + ticks(spare_seconds) if spare_seconds else longest
+        costs = batching.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
+        cap = ticks(batching.max_seconds) if batching.max_seconds else None
+        too_long = {f"longer than data.batching.max_seconds={batching.max_seconds:g}": costs > cap} if cap else {}
+        if fixed := batching.pad_to_seconds:
+            too_long[f"longer than data.batching.pad_to_seconds={fixed:g}"] = longest > ticks(fixed)
+        caps = Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1)
+        hour = 3600 * TICKS_PER_SECOND
+        return cls(
+            corpus=corpus,
+            lengths=lengths,
+            costs=costs,
+            caps=caps,
+            too_long=too_long,
+            unit="hours",
+            unit_length=hour,
+        )
+
+    @classmethod
+    def in_tokens(cls, corpus: Corpus, lengths: np.ndarray, batching: Batching) -> "Costs":
+        cap = batching.max_tokens
+        costs = batching.padded_lengths(lengths, 1)
+        return cls(
+            corpus=corpus,
+            lengths=lengths,
+            costs=costs,
+            caps=Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1),
+            too_long={f"longer than data.batching.max_tokens={cap}": costs > cap} if cap else {},
+            unit="M tokens",
+            unit_length=1e6,
+        )
+
+    def with_targets(self, tokens: np.ndarray, batching: Batching, step_seconds: float) -> "Costs":
+        tokens, too_long, joint = tokens.astype(np.int64), dict(self.too_long), None
+        if most := batching.max_tokens:
+            too_long[f"with more tokens than data.batching.max_tokens={most}"] = tokens > most
+        if most := batching.max_joint_size:
+            joint = round(most * step_seconds * TICKS_PER_SECOND)
+            too_long[f"larger than data.batching.max_joint_size={most}"] = self.costs.astype(float) * tokens > joint
+        caps = dataclasses.replace(self.caps, tokens=batching.max_tokens, joint=joint)
+        return dataclasses.replace(self, tokens=tokens, too_long=too_long, caps=caps)
+
+    def shared(self, share: ShareArray) -> "Costs":
+        lengths = share(self.lengths)
+        costs = lengths if self.costs is self.lengths else share(self.costs)
+        tokens = None if self.tokens is None else share(self.tokens)
+        return dataclasses.replace(self, lengths=lengths, costs=costs, tokens=tokens)
+
+    def default_cap_refusal(self, rules: Mapping[str, np.ndarray], whole_lengths: np.ndarray) -> str | None:
+        """Returns a refusal if the cap on cost drops much of what the user's own limits keep."""
+        cap = self.caps.cost
+        if not cap or self.costs.max() <= cap:
+            return None
+        # The cap's own rule is the first.
+        is_dropped, *others = self.too_long.values()
+        is_wanted = ~np.any([np.zeros_like(is_dropped), *others, *rules.values()], axis=0)
+        rows = np.flatnonzero(is_wanted & is_dropped)
+        share = self.lengths[rows].sum(dtype=float) / max(self.lengths[is_wanted].sum(dtype=float), 1)
+        if share <= MOST_SHARE_DROPPED_BY_DEFAULT:
+            return None
+        name = "max_tokens"
+        unit = 1
+        if self.unit == "hours":
+            name = "max_seconds"
+            unit = TICKS_PER_SECOND
+        costliest = int(rows[self.costs[rows].argmax()])
+        # Padding and augmentation count against the cap, and not against the filter.
+        below_all = min(cap, int(whole_lengths[rows].min()) - 1) // unit
+        return (
+            f"{len(rows):,} training row(s), with {share:.0%} of the data, do not fit in a batch at the default "
+            f"data.batching.{name}={cap // unit}. The longest is {self.corpus.describe(costliest)}. To train on them, "
+            f"cut them shorter or set data.batching.{name}={math.ceil(self.costs[costliest] / unit)}. To leave them "
+            f"out, set data.filter.{name}={max(below_all, 1)}."
+        )
+
+    def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:
+        name, warnings = self.corpus.tables[0].name, [exclusion_note(self.corpus, excluded)]
+        rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
+        if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
+            warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
+        tokens = self.tokens if self.caps.counts_tokens else None
+        orders = evaluation_batches(self.costs, rows, self.caps, tokens)
+        self.require_small_batches(lambda: orders)
+        return Evaluation(orders, " ".join(warnings).strip())
+
+    def require_small_batches(self, orders: Callable[[], Sequence[WorkOrder]]) -> None:
+        """The batches are looked at only if the caps allow one that is too large."""
+        longest = int(self.lengths.max(initial=0))
+        allowed = min(self.caps.cost or math.inf, self.caps.rows_within(0) * longest)
+        if self.unit == "hours" and allowed > ticks(MAX_BATCH_SECONDS):
+            for order in orders():
+                require_small_batch(len(order.rows), self.lengths[order.rows].max() / TICKS_PER_SECOND)
+
+
+def require_small_batch(rows: int, seconds: float) -> None:
+    """Refuses a batch before its rows fill the memory. A single row has a limit of its own."""
+    if rows > 1 and rows * seconds > MAX_BATCH_SECONDS:
+        raise SettingsError(
+            f"A batch would hold {rows:,} rows of up to {seconds:g} s, which is over {MAX_BATCH_SECONDS // 3600} "
+            "hours. Lower data.batching.max_seconds or max_rows."
+        )
+
+
+def exclusion_note(corpus: Corpus, excluded: np.ndarray | None) -> str:
+    """Says how many rows an evaluation set leaves out, and refuses one that has none left."""
+    if excluded is None or not excluded.any():
+        return ""
+    name = corpus.tables[0].name
+    if excluded.all():
+        raise SettingsError(
+            f"data.filter.exclude lists all {len(excluded)} row(s) of {name}, so it has nothing to evaluate. "
+            "Remove some of its ids from that file, or stop using this set."
+        )
+    return f"{name} leaves out {excluded.sum()} row(s) that are listed in data.filter.exclude."
+
+
+def window_batches(counts: np.ndarray, batch_rows: int, seconds: float) -> Sequence[WorkOrder]:
+    """Batches each row once for each of its windows, in order. A draw's number is then its window's index."""
+    total = counts.sum(dtype=float)
+    require_plannable(total, len(counts), MAX_WINDOWS_PER_ROW, "A set's windows", "Set their starts further apart.")
+    require_small_batch(min(batch_rows, int(total)), seconds)
+    rows = np.arange(len(counts)).repeat(counts)
+    return cut(rows, np.array(Bucket(len(rows), batch_rows).batch_sizes()), epoch=0)
+
+
+def dropped_warning(dropped: Mapping[str, int], total: int) -> str | None:
+    return f"Dropped {sum(dropped.values())} of {total} training rows: {list_dropped(dropped)}." if dropped else None
+
+
+def duration_rules(lengths: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
+    rules = {}
+    if limits.min_seconds is not None:
+        rules[f"shorter than data.filter.min_seconds={limits.min_seconds:g}"] = lengths < ticks(limits.min_seconds)
+    if limits.max_seconds is not None:
+        rules[f"longer than data.filter.max_seconds={limits.max_seconds:g}"] = lengths > ticks(limits.max_seconds)
+    return rules
+
+
+def token_rules(tokens: np.ndarray, limits: Filter) -> dict[str, np.ndarray]:
+    most = limits.max_tokens
+    return {f"with more tokens than data.filter.max_tokens={most}": tokens > most} if most else {}

@@ -1,0 +1,198 @@
+"""The training plan of rows that each have a length: they are filtered, grouped, mixed and then batched."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from speech_datamodule.corpus.reader import Reader
+from speech_datamodule.formats.splits import short_name
+from speech_datamodule.pipeline.costs import Costs, dropped_warning
+from speech_datamodule.plan.filtering import apply_rules
+from speech_datamodule.plan.mixing import (
+    Mixing,
+    Share,
+    Stratum,
+    ambiguous_weight,
+    draw_count,
+    draw_ratios,
+    require_few_draws,
+    share_table,
+    shares_by,
+    total_lengths,
+)
+from speech_datamodule.plan.orders import Plan
+from speech_datamodule.plan.results import Training
+from speech_datamodule.plan.slots import PooledSlots, Slots, StratumSlots
+from speech_datamodule.plan.stages import StagedPlan
+from speech_datamodule.plan.token_caps import by_class_then_length, token_classes
+from speech_datamodule.plan.training import LengthPlan
+from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.shared_arrays import narrowed
+
+
+def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader, version: int) -> Training:
+    """`rules` marks the rows to drop, by reason."""
+    kept, dropped = apply_rules(len(costs.lengths), {**rules, **costs.too_long})
+    rows = reader.share(narrowed(np.flatnonzero(kept)))
+    mixing = reader.config.mixing
+    weighted = {name for mix in mixing.stages().values() for name in mix.weights}
+    strata, earlier = _strata(costs.corpus, kept, mixing)
+    were_misnamed = _mix_of(strata, weighted) != _mix_of(earlier, weighted)
+    if version < 3:
+        strata = earlier
+    elif ambiguity := ambiguous_weight(strata, weighted):
+        reader.notices.refusals(None).append(ambiguity)
+
+    mix = _Mix(costs, strata, rows, reader, version)
+    warnings = [dropped_warning(dropped, len(kept))]
+    plan: Plan
+    if len(mix.stages) > 1:
+        plan = StagedPlan(list(mix.stages), mix.stage_plan, costs.caps.row_multiple, reader.notices.tell)
+        scales = plan.repeats
+        warnings.append(plan.note())
+    else:
+        plan = mix.stage_plan(0, 1)
+        scales = [1.0]
+    costs.require_small_batches(lambda: plan.costliest(1))
+
+    report, shares = mix.report(scales)
+    warning = " ".join(filter(None, warnings)) or None
+    training = Training(plan, rows, costs.lengths, report, warning, shares, row_multiple=costs.caps.row_multiple)
+    if mix.has_strayed:
+        training = training.corrected_in(2, "epochs can differ from data.mixing.epoch_hours in length", version)
+    if were_misnamed:
+        training = training.corrected_in(3, "mix misreads a language with a hyphen in its name", version)
+    return training
+
+
+class _Mix:
+    """How often each stratum is drawn in each stage of the schedule."""
+
+    def __init__(self, costs: Costs, strata: list[Stratum], rows: np.ndarray, reader: Reader, version: int) -> None:
+        self._costs = costs
+        self._config = reader.config
+        self._share = reader.share
+        self._version = version
+        self.stages = self._config.mixing.stages()
+        # Whether a fixed number of slots for each stratum would miss data.mixing.epoch_hours.
+        self.has_strayed = False
+        if len(self.stages) > 1:
+            strata = [stratum._replace(rows=reader.share(stratum.rows)) for stratum in strata]
+        self._strata = strata
+        self._sizes = total_lengths(strata, costs.lengths)
+        self._ratios: list[np.ndarray] = []
+        for epoch, mix in self.stages.items():
+            key = f"the weights of data.mixing.schedule at epoch {epoch}"
+            if not self._ratios and mix.weights == self._config.mixing.weights:
+                key = "data.mixing.weights"
+            self._ratios.append(draw_ratios(strata, self._sizes, mix, key))
+            require_few_draws(strata, self._ratios[-1])
+        self._classes = None
+        self._sort_keys = None
+        if costs.tokens is not None and costs.caps.counts_tokens:
+            self._classes = reader.share(token_classes(costs.costs, costs.tokens, rows, costs.caps))
+            self._sort_keys = reader.share(by_class_then_length(costs.costs, self._classes))
+
+    def stage_plan(self, number: int, scale: float) -> LengthPlan:
+        costs = self._costs
+        slots = self._slots(number, scale)
+        slots.share(self._share)
+        config = self._config
+        plan = LengthPlan(costs.costs, slots, costs.caps, config.batching, config.seed, costs.tokens, self._classes)
+        plan.share(self._share)
+        return plan
+
+    def report(self, scales: Sequence[float]) -> tuple[str, dict[tuple[str, str], dict[str, Share]]]:
+        """Returns the text for the log, and the shares as `Training` holds them."""
+        shares: dict[tuple[str, str], dict[str, Share]] = {}
+        reports = []
+        strata = self._strata
+        for (epoch, mix), ratios, scale in zip(self.stages.items(), self._ratios, scales, strict=True):
+            when = f" from epoch {epoch}" if len(self.stages) > 1 else ""
+            shares["group", when] = shares_by([one.group for one in strata], strata, self._sizes, ratios * scale)
+            shares["source", when] = shares_by([one.split for one in strata], strata, self._sizes, ratios * scale)
+            table = share_table(shares["group", when], self._costs.unit, self._costs.unit_length)
+            reports.append(f"Training mix{when}, with alpha={mix.alpha:g}:\n{table}")
+        return "\n\n".join(reports), shares
+
+    def _slots(self, number: int, scale: float) -> Slots:
+        costs = self._costs
+        ratios = zip(self._strata, self._ratios[number], strict=True)
+        drawn = [(stratum, float(ratio) * scale) for stratum, ratio in ratios if ratio]
+        counts = [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn]
+        slots = StratumSlots(costs.costs if self._sort_keys is None else self._sort_keys, counts)
+        hours = self._config.mixing.epoch_hours
+        if not hours or slots.keeps_to(scale * hours * costs.unit_length, costs.lengths):
+            return slots
+        self.has_strayed = True
+        if self._version < 2:
+            return slots
+        order = costs.lengths if self._sort_keys is None else self._sort_keys
+        return PooledSlots(order, costs.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], self._config.seed)
+
+
+def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> tuple[list[Stratum], list[Stratum]]:
+    """Returns the strata, and the same rows under the names that plans before version 3 gave them."""
+    if mixing.columns and not any(table.column_for(mixing.by) for table in corpus.tables):
+        raise SettingsError(
+            f"data.mixing.by is {mixing.by!r}, but no training manifest has such a column. Set it to language, "
+            "split or the name of a column."
+        )
+    found = []
+    for table, start in zip(corpus.tables, corpus.starts, strict=False):
+        for pair, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), mixing.by):
+            found.append((table.name, pair, narrowed(np.add(rows, start, dtype=np.int64))))
+    spellings = Counter(map(_spelled, {pair for _, pair, _ in found}))
+    strata, earlier = [], []
+    for split, (source, target), rows in found:
+        spelled = _spelled((source, target)) or f"split {split}"
+        names = [(split, "a split"), (short_name(Path(split)), "a split's file")]
+        old_target = spelled.rpartition("-")[2] if mixing.by == "language" else spelled
+        earlier.append(Stratum(spelled, rows, split, (*names, (spelled, ""), (old_target, ""))))
+        # The pair of zh and CN is not the language zh-CN.
+        group = f"{source}>{target}" if source and spellings[spelled] > 1 else spelled
+        if target:
+            names.append((target, "a target language" if mixing.by == "language" else f"a {mixing.by}"))
+        if source or not target:
+            names += [(name, f"the group {group}") for name in {spelled, group}]
+        strata.append(Stratum(group, rows, split, tuple(names)))
+    return strata, earlier
+
+
+def _spelled(pair: tuple[str, str]) -> str:
+    return "-".join(pair) if pair[0] else pair[1]
+
+
+def _mix_of(strata: Sequence[Stratum], weighted: set[str]) -> tuple[int, list[list[str]]]:
+    """All that a mix takes from the names of the strata."""
+    return len({stratum.group for stratum in strata}), [stratum.named_among(weighted) for stratum in strata]
+
+
+def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
+    """Yields each group's source and target language, and its rows. Any other column stands in for the target."""
+    columns = ["", ""]
+    if by == "language":
+        columns = ["source_language", "target_language"]
+    elif by != "split":
+        columns = ["", table.column_for(by) or ""]
+    sources, source_names = table.categories(columns[0])
+    targets, target_names = table.categories(columns[1])
+    pair_count = len(source_names) * len(target_names)
+    if not len(rows):
+        return
+    if pair_count == 1:
+        yield (source_names[0], target_names[0]), rows
+        return
+    # Only the pairs that occur are named, since there may be as many languages as rows.
+    kind = np.min_scalar_type(pair_count)
+    codes = (sources.astype(kind) * kind.type(len(target_names)) + targets.astype(kind))[rows]
+    order = np.argsort(codes, kind="stable")
+    codes, rows = codes[order], rows[order]
+    edges = np.flatnonzero(codes[1:] != codes[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *edges.tolist(), len(rows)]):
+        source, target = divmod(int(codes[start]), len(target_names))
+        yield (source_names[source], target_names[target]), rows[start:stop]

@@ -1,0 +1,298 @@
+"""Turns what a task says about a split's rows into batches: filters, then mixing, then caps."""
+
+import contextlib
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.pipeline.costs import Costs, duration_rules, exclusion_note, token_rules, window_batches
+from speech_datamodule.pipeline.counting import as_columns, counted
+from speech_datamodule.pipeline.mixed_plan import plan_training
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.split import EarlierStages, Split
+from speech_datamodule.pipeline.unknown_tokens import MOST_SHARE_OF_ROWS, mask_of
+from speech_datamodule.plan.batching import TICKS_PER_SECOND, Caps, ticks
+from speech_datamodule.plan.results import Evaluation, Training
+from speech_datamodule.state.checkpoint import describe
+from speech_datamodule.state.own_settings import own_settings
+from speech_datamodule.table.table import Table
+from speech_datamodule.util.cache import checksum, digest
+from speech_datamodule.util.errors import RowError, SettingsError
+
+_LONGEST_PLANNED_SECONDS = 1e9
+_ROWS_IN_KEY = 100
+
+
+class Planner:
+    """Plans the batches of one split. `Task.plan_batches` is given one, and returns what one of its methods gives.
+
+    Members: `by_length`, `needs_tokens`, `count_tokens`, `by_tokens`, `in_windows`, `rows_per_batch`, `filter_rules`,
+    `sparing_bad_rows`, `corrects`.
+
+    Example:
+        def plan_batches(self, split, planner):
+            is_quiet = np.array(split.column("loudness"), dtype=float) < -40
+            return planner.by_length(self.lengths(split), drop={"too quiet": is_quiet})
+    """
+
+    def __init__(self, split: Split, stages: EarlierStages, version: int) -> None:
+        self._split = split
+        self._stages = stages
+        self._reader = stages.reader
+        self._config = stages.reader.config
+        self._version = version
+        self._corrected: list[str] = []
+
+    def by_length(
+        self,
+        seconds: Any = None,
+        *,
+        tokens: np.ndarray | None = None,
+        drop: Mapping[str, np.ndarray] | None = None,
+        filtered_tokens: np.ndarray | None = None,
+        rounds_up: bool = False,
+    ) -> Training | Evaluation:
+        """Batches rows of similar length, under the caps in `data.batching`. Training is also filtered and mixed.
+
+        Args:
+            seconds: What each row takes up in a batch. None is the whole row.
+            tokens: Each row's number of tokens, which is needed if `needs_tokens` is true.
+            drop: Masks of further rows to leave out of training. A key is the reason that the log gives.
+            filtered_tokens: The numbers that `filter.max_tokens` applies to, if they are not `tokens`.
+            rounds_up: Whether the features may have one frame more than fits whole in a row.
+        """
+        costs = self._costs(seconds, tokens, rounds_up)
+        if not self._split.is_training:
+            return self._evaluation(costs)
+        rules = self.filter_rules() | self._unknown_token_rules()
+        if tokens is not None:
+            rules |= token_rules(tokens if filtered_tokens is None else filtered_tokens, self._config.filter)
+        return self._training(costs, self.sparing_bad_rows(rules | dict(drop or {})))
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether the settings cap, group or filter this split by its tokens."""
+        if self._split.is_training:
+            return bool(self._config.filter.max_tokens) or self._config.batching.needs_tokens
+        return self._config.batching.caps_tokens
+
+    def count_tokens(self, task: Any) -> np.ndarray:
+        """Returns what the task's `tokens` gives for each row. It is computed on the workers, and cached.
+
+        Args:
+            task: The task.
+        """
+        split = self._split
+        tokenizers = self._stages.tokenizers
+        identity = tokenizers.identity() if tokenizers else []
+        source = RowSource(
+            corpus=split.corpus,
+            assets=split.assets,
+            tokenizer=tokenizers.for_rows() if tokenizers else None,
+            extras=self._config.extras,
+            rows=split.audio,
+        )
+        excluded = split.excluded
+        is_excluded = np.zeros(len(split), dtype=bool) if excluded is None else excluded
+        counts = []
+        for table, start in zip(split.corpus.tables, split.corpus.starts, strict=False):
+            count = _TokenCounter(task, source, start, is_excluded[start : start + len(table)])
+            key = None if identity is None else [table.version, identity, count.key(table)]
+            counts.append(counted(table, count, self._config.loader, self._config.cache, key))
+        return as_columns(counts)[0]
+
+    def by_tokens(self, lengths: np.ndarray) -> Training | Evaluation:
+        """Batches rows that have no audio, under `batching.max_tokens`.
+
+        Args:
+            lengths: Each row's number of tokens.
+        """
+        costs = Costs.in_tokens(self._split.corpus, lengths, self._config.batching)
+        if not self._split.is_training:
+            return costs.evaluation()
+        return self._training(costs, token_rules(lengths, self._config.filter) | self._unknown_token_rules())
+
+    def in_windows(self, counts: np.ndarray, seconds: float, subject: str = "A window") -> Evaluation:
+        """Serves each row of an evaluation set once for each of its windows. `draw.number` counts all the windows.
+
+        Args:
+            counts: Each row's number of windows, which must be 0 for an excluded row.
+            seconds: The length of a window.
+            subject: What an error calls a window.
+        """
+        orders = window_batches(counts, self.rows_per_batch(seconds, subject), seconds)
+        return Evaluation(orders, exclusion_note(self._split.corpus, self._split.excluded))
+
+    def rows_per_batch(self, seconds: float, subject: str = "A row") -> int:
+        """Returns how many rows of one length a batch may hold, and refuses a length that fits in none.
+
+        Args:
+            seconds: That length.
+            subject: What the error calls such a row.
+        """
+        batching = self._config.batching
+        cost = int(batching.padded_lengths(np.array([ticks(seconds)]), self._step_seconds() * TICKS_PER_SECOND)[0])
+        cap = ticks(batching.max_seconds) if batching.max_seconds else None
+        if cost > (cap or cost) or seconds > (batching.pad_to_seconds or seconds):
+            raise SettingsError(f"{subject} exceeds data.batching.max_seconds or pad_to_seconds. Raise that limit.")
+        return Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1).rows_within(cost)
+
+    def filter_rules(self) -> dict[str, np.ndarray]:
+        """Returns masks of the rows that `data.filter` drops for their id or their whole length, by reason."""
+        by_name = self._speech().left_out.by_reason(self._split.corpus)
+        return by_name | duration_rules(self._split.audio.lengths(), self._config.filter)
+
+    def sparing_bad_rows(self, rules: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns the masks without the rows that cannot be measured. Those are counted as bad when they are read.
+
+        Args:
+            rules: Masks of rows to drop, by reason.
+        """
+        rows = self._split.audio.unmeasured()
+        excluded = self._split.excluded
+        if excluded is not None:
+            rows = rows[~excluded[rows]]
+        if not any(broken[rows].any() for broken in rules.values()):
+            return dict(rules)
+        if not self.corrects("limits on length drop unreadable rows as short"):
+            return dict(rules)
+        is_measured = np.ones(len(self._split), dtype=bool)
+        is_measured[rows] = False
+        return {reason: broken & is_measured for reason, broken in rules.items()}
+
+    def corrects(self, fault: str) -> bool:
+        """Whether to correct a fault of release 0.1.0's plans. A run that began with it keeps it, to resume exactly.
+
+        Args:
+            fault: What the warning about such a run says of its plan.
+        """
+        self._corrected.append(fault)
+        return self._version >= 3 or not self._split.is_training
+
+    def _with_corrections(self, training: Training) -> Training:
+        for fault in self._corrected:
+            training = training.corrected_in(3, fault, self._version)
+        return training
+
+    def _speech(self) -> SpeechReader:
+        assert isinstance(self._reader, SpeechReader)
+        return self._reader
+
+    def _step_seconds(self) -> float:
+        front_end = self._stages.front_end
+        return front_end.config.step_seconds if front_end else self._speech().step_seconds()
+
+    def _costs(self, seconds: Any, tokens: np.ndarray | None, rounds_up: bool) -> Costs:
+        lengths = self._split.audio.lengths() if seconds is None else self._as_ticks(seconds)
+        batching = self._config.batching
+        step = self._step_seconds()
+        stretch = 1.0
+        if self._stages.front_end and self._split.is_training:
+            stretch = self._stages.front_end.config.stretches()[1]
+        spare = 0.0
+        if rounds_up and batching.max_joint_size and self.corrects("batches can exceed data.batching.max_joint_size"):
+            spare = step
+        costs = Costs.in_seconds(self._split.corpus, lengths, batching, step, stretch, spare)
+        return costs if tokens is None else costs.with_targets(tokens, batching, step)
+
+    def _as_ticks(self, given: Any) -> np.ndarray:
+        seconds = np.asarray(given, dtype=np.float64)
+        rows = len(self._split)
+        if seconds.shape != (rows,) or not ((seconds >= 0) & (seconds <= _LONGEST_PLANNED_SECONDS)).all():
+            raise SettingsError(
+                f"The task's lengths returned an array of shape {seconds.shape} for {rows} rows. Return one number of "
+                "seconds for each row, which is finite and not negative."
+            )
+        return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)
+
+    def _unknown_token_rules(self) -> dict[str, np.ndarray]:
+        """Applies data.filter.unknown_tokens. Returns the rows to drop, by reason."""
+        if not self._stages.tokenizers:
+            return {}
+        split = self._split
+        found = self._stages.tokenizers.unknown_rows(split.corpus, "training")
+        choice = self._config.filter.unknown_tokens
+        if choice == "drop":
+            return {"with unknown tokens": split._spread(mask_of(found, split.kept.corpus))}
+        for are_too_many, description in (finding for one in found for finding in one.findings()):
+            if are_too_many and choice == "refuse":
+                split.refuse(
+                    f"{description} Training allows {MOST_SHARE_OF_ROWS:.0%}. To leave such rows out, set "
+                    "data.filter.unknown_tokens=drop, or to train on them data.filter.unknown_tokens=keep."
+                )
+            else:
+                self._reader.notices.tell(description, is_warning=choice == "refuse")
+        return {}
+
+    def _training(self, costs: Costs, rules: Mapping[str, np.ndarray]) -> Training:
+        costs = costs.shared(self._reader.share)
+        training = plan_training(costs, rules, self._reader, self._version)
+        if self._config.has_default_cap and len(training.rows) < len(self._split):
+            whole_lengths = self._split.audio.lengths() if costs.unit == "hours" else costs.lengths
+            self._split.refuse(costs.default_cap_refusal(rules, whole_lengths))
+        return training
+
+    def _evaluation(self, costs: Costs) -> Evaluation:
+        excluded = self._split.excluded
+        evaluation = costs.evaluation(excluded)
+        most = self._stages.front_end.config.most_seconds if self._stages.front_end else None
+        if not most:
+            return evaluation
+        is_long = costs.lengths > ticks(most)
+        rows = np.flatnonzero(is_long if excluded is None else is_long & ~excluded)
+        if not len(rows):
+            return evaluation
+        remedy = f"To predict them in windows, set data.windows.seconds={most:g}."
+        if self._split.needs_targets:
+            remedy = f'Cut them into segments, or leave them out: give their Source where="seconds <= {most:g}".'
+        self._split.refuse(
+            f"{costs.corpus.describe(int(rows[0]))} lasts {costs.lengths[rows[0]] / TICKS_PER_SECOND:g} s, and is "
+            f"the first of {len(rows):,} row(s) over data.batching.pad_to_seconds={most:g}. Whisper's encoder takes "
+            f"no longer batch. {remedy}"
+        )
+        return Evaluation(evaluation.orders)
+
+
+@dataclasses.dataclass(frozen=True)
+class _TokenCounter:
+    """Calls a task's `tokens` on the table whose first row has the number `start`."""
+
+    task: Any
+    source: RowSource
+    start: int
+    is_excluded: np.ndarray
+
+    def __call__(self, table: Table, rows: range) -> np.ndarray:
+        counts = np.zeros((len(rows), 2), np.int64)
+        counts[:, 0] = list(map(self._count, rows))
+        return counts
+
+    def key(self, table: Table) -> list[Any]:
+        """Stands for the task's settings and code. Some rows' counts stand for any other code that it calls."""
+        code = ""
+        with contextlib.suppress(OSError, TypeError):
+            code = inspect.getsource(inspect.getmodule(self.task) or type(self.task))
+        sample = range(0, len(table), -(-len(table) // _ROWS_IN_KEY))
+        settings = [describe(self.task), own_settings(self.task, "task"), digest(code), repr(self.source.assets)]
+        return [settings, checksum(np.flatnonzero(self.is_excluded)), list(map(self._count, sample))]
+
+    def _count(self, index: int) -> int:
+        number = self.start + index
+        if self.is_excluded[index] or self.source.corpus.problem(number, needs_text=self.task.needs_text):
+            return 0
+        try:
+            count = self.task.tokens(Row(self.source, number))
+        except RowError:
+            # It is counted as bad when `load` finds the same.
+            return 0
+        if not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**31:
+            raise SettingsError(
+                f"{type(self.task).__name__}.tokens returned {str(count)[:40]} for "
+                f"{self.source.corpus.describe(number)}. Return the number of tokens, as a whole number."
+            )
+        return int(count)
