@@ -19,6 +19,13 @@ RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record[
 CORRECTED = {(FIRST, "short epochs")}
 # Both releases trained this set-up's tokenizer on its excluded rows too.
 OF_TOKENS = {"recognition": ("targets", "target_lengths", "prev_output_tokens")}
+# The record has every member whose name was in any page. These were only in architecture.md, as free to change.
+NEVER_PUBLIC = {
+    "Task": "check_split check_transcript costliest_settings files_beside_pack plan_evaluation plan_training "
+    "preview_batch reads_only_mono_audio sampled_coverage summary_sections tokenizer_coverage unsaved_settings",
+    "Row": "source",
+    "Split": "plan_evaluation plan_training",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -106,11 +113,14 @@ def test_a_released_tokenizer_and_its_binarized_text_open_and_new_ones_equal_the
 @pytest.mark.parametrize("name", RECORDS[LATEST]["names"])
 def test_a_released_name_keeps_its_arguments_and_members(name):
     value, recorded = getattr(speech_datamodule, name), RECORDS[LATEST]["names"][name]
-    today = release.arguments_of(value)
     assert name in speech_datamodule.__all__
-    assert_holds(recorded["arguments"], today, name)
-    assert [new for new, default in today.items() if default == "required" and new not in recorded["arguments"]] == []
-    assert [member for member in recorded["members"] if not hasattr(value, member)] == []
+    # Users are handed these, and never construct them.
+    if name not in ("Row", "Split"):
+        today = release.arguments_of(value)
+        assert_holds(recorded["arguments"], today, name)
+        assert [new for new in today if today[new] == "required" and new not in recorded["arguments"]] == []
+    members = set(recorded["members"]) - set(NEVER_PUBLIC.get(name, "").split())
+    assert [member for member in members if not hasattr(value, member)] == []
 
 
 def test_the_released_config_keys_keep_their_defaults(monkeypatch):

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from speech_datamodule.config.source import Source
 from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.formats.splits import short_name
+from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import filled_lines
@@ -168,7 +169,7 @@ def _name_of(role: str, table: Table) -> str:
 
 def _id_cells(table: Table, column: str) -> pa.Array:
     cells = table.columns[column]
-    return pc.utf8_trim(cells, '"') if column.startswith("json:") else cells
+    return pc.utf8_trim(cells, '"') if holds_json(column) else cells
 
 
 def _without_suffix(name: str) -> str:

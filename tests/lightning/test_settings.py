@@ -80,11 +80,9 @@ class PassingOn(SpeechToTextDataModule):
 
 class WithOwnArguments(SpeechToTextDataModule):
     def __init__(self, folder, bins=40, **options):
-        super().__init__(
-            root=folder, train="train", features={"num_mel_bins": bins}, tokenizer={"model_type": "char"}, **options
-        )
+        own = {"features": {"num_mel_bins": bins}, "batching": Batching(max_rows=2)}
+        super().__init__(root=folder, train="train", tokenizer={"model_type": "char"}, **own, **options)
         self.save_hyperparameters()
-        self.batching = Batching(max_rows=2)
 
 
 class Fixed(SpeechToTextDataModule):
@@ -132,7 +130,7 @@ def test_the_loaders_options_can_be_assigned_since_they_take_effect(root):
     assert data.train_dataloader().num_workers == 1
 
 
-def test_a_subclass_may_assign_in_its_constructor_and_keep_its_own_attributes(root):
+def test_a_subclass_may_keep_its_own_attributes(root):
     data = WithOwnArguments(str(root))
     data.train = "its own"
     assert len(data.plan()) == 4

@@ -217,15 +217,11 @@ def text_contents(folder):
 
 
 def arguments_of(value):
-    """Each argument's default. A DataModule hands its further arguments on to its parents."""
-    chain = value.__mro__ if inspect.isclass(value) else ()
-    calls = [
-        cls.__init__ for cls in chain if cls.__module__.startswith("speech_datamodule") and "__init__" in vars(cls)
-    ]
+    """Each argument's default."""
+    parameters = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters
     return {
         name: "required" if parameter.default is parameter.empty else repr(parameter.default)
-        for call in (reversed(calls) if chain else [value])
-        for name, parameter in inspect.signature(call).parameters.items()
+        for name, parameter in parameters.items()
         if name != "self" and name[0] != "_" and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     }
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
+from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError
 
@@ -24,7 +25,7 @@ def number_classes(corpus: Corpus, header: str) -> dict[str, int]:
 def require_one_class(table: Table) -> None:
     """Refuses a field `label` of lists or scores, which the reader has kept apart from the classes."""
     is_mapped = any(column == "label" and field != "label" for field, column in table.facts.origins.items())
-    if (table.column_for("label") or "").startswith("json:") and not is_mapped:
+    if holds_json(table.column_for("label") or "") and not is_mapped:
         labels_in(table, "label")
 
 
@@ -36,7 +37,7 @@ def labels_in(table: Table, header: str) -> tuple[np.ndarray, list[str]]:
     """Returns a code for each row, and each code's label as text. A missing label is the empty string."""
     column = _label_column(table, header)
     codes, cells = table.categories(column)
-    values = [json.loads(cell) if column.startswith("json:") else cell for cell in cells]
+    values = [json.loads(cell) if holds_json(column) else cell for cell in cells]
     if wrong := [code for code, value in enumerate(values) if isinstance(value, list | dict | float)]:
         raise ManifestError(
             f"{table.describe(int(np.argmax(codes == wrong[0])))}: its {header} is {str(values[wrong[0]])[:40]}, "

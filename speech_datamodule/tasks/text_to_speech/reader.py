@@ -16,6 +16,7 @@ from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.formats.mapping import require_one_text
 from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.formats.readers.sentences import read_sentences
+from speech_datamodule.table.columns import extra_column
 from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.text_to_speech.records import aligned_columns, read_wave, record_of, token_column
 from speech_datamodule.tasks.text_to_speech.settings import USUAL_HOP, SynthesisSettings
@@ -85,7 +86,7 @@ class SynthesisReader(SpeechReader):
         def of_records() -> str:
             # The arrays' paths may change, so the digest has only which arrays each record has.
             total = hashlib.sha256()
-            for record in map(json.loads, table.values("extra:record")):
+            for record in map(json.loads, table.values(extra_column("record"))):
                 total.update(repr([record.get("durations"), [name in record for name in ARRAY_FIELDS]]).encode())
             return total.hexdigest()[:24]
 

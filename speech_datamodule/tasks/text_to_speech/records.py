@@ -16,6 +16,7 @@ from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import Matrix, Sound, as_float
 from speech_datamodule.table.blocks import first_where
+from speech_datamodule.table.columns import extra_column, is_extra
 from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.text_to_speech.utterances import UtteranceMaker, read_array
@@ -41,7 +42,7 @@ def aligned_columns(table: Table, ignored: Sequence[str]) -> dict[str, str]:
     columns = {}
     for field in ("durations", "pitch", "energy", "spk_emb"):
         column = table.column_for(field)
-        if not column or ":" not in column or field in map(plain_name, ignored):
+        if not column or not is_extra(column) or field in map(plain_name, ignored):
             continue
         # A mean pitch, or a word such as "high", only describes the row.
         if first_where(table.columns[column], lambda some: pc.match_substring_regex(some, _ARRAY)) is not None:
@@ -62,7 +63,7 @@ def _array_in(cell: Any, field: str) -> Any:
 def record_of(table: Table, index: int, tokens: Tokens) -> dict[str, Any]:
     """Returns a row of PaddleSpeech's metadata as it was written, or any other row in the form of raw metadata."""
     if table.facts.synthesis_stage:
-        return json.loads(table.value("extra:record", index))
+        return json.loads(table.value(extra_column("record"), index))
     column = token_column(table, tokens)
     if not column and not (table.has("text") and (callable(tokens) or tokens in ("auto", "characters"))):
         raise SettingsError(
