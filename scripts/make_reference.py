@@ -1,4 +1,4 @@
-"""Writes docs/api.md and docs/configuration.md from the docstrings and signatures of the public names.
+"""Writes docs/api.md, docs/configuration.md and Hydra's configs from the public names and the typed config.
 
 python scripts/make_reference.py [--check]
 
@@ -14,6 +14,7 @@ import textwrap
 from pathlib import Path
 
 import docstring_parser
+from make_configs import DATAMODULES, config_files
 
 import speech_datamodule
 from speech_datamodule.corpus.config import WINDOWS, RunConfig
@@ -27,15 +28,6 @@ EVERY_BATCH = """\
 Every batch is a dataclass with `len()`, `pin_memory()` and `to(device)`. Give `self.log` a `batch_size=len(batch)`.
 In shapes, B is the number of rows, T of frames, and F of bins. All batches have these fields:"""
 
-# Each DataModule's name after `data=`.
-DATAMODULES = {
-    "SpeechToTextDataModule": "speech_to_text",
-    "KaldiChunkDataModule": "kaldi_chunks",
-    "AudioDataModule": "audio",
-    "TextToSpeechDataModule": "text_to_speech",
-    "TextDataModule": "text",
-    "TaskDataModule": "task",
-}
 SECTIONS = {
     "DataModules": [*DATAMODULES, "compose_datamodule", "demo_corpus"],
     "Batches": ["SpeechToTextBatch", "ChunkBatch", "AudioBatch", "TextToSpeechBatch", "TextBatch"],
@@ -286,14 +278,16 @@ def presets_table():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--check", action="store_true", help="write nothing, and fail if a page is out of date")
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if a file is out of date")
     is_check = parser.parse_args().check
+    files = config_files()
     for path, parts in ((DOCS / "api.md", api_page()), (DOCS / "configuration.md", configuration_page())):
-        old = path.read_text()
-        new = old.partition(MARKER)[0] + "\n\n".join([MARKER, *filter(None, parts)]) + "\n"
+        introduction = path.read_text().partition(MARKER)[0]
+        files[path] = introduction + "\n\n".join([MARKER, *filter(None, parts)]) + "\n"
+    for path, text in files.items():
         if not is_check:
-            path.write_text(new)
-        elif new != old:
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
             sys.exit(f"{path} is out of date. Run `python scripts/make_reference.py`.")
 
 

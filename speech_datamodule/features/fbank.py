@@ -122,5 +122,5 @@ class Fbank(Filterbank):
 
 
 def lhotse_fbank() -> Fbank:
-    """Returns Lhotse's defaults, which icefall trains on. They must match conf/data/features/lhotse.yaml."""
+    """Returns Lhotse's defaults, which icefall trains on."""
     return Fbank(sample_scale=1, snip_edges=False, high_freq=-400)

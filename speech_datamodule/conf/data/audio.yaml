@@ -1,24 +1,18 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 defaults:
-  - shared/common@_here_
-  - shared/by_seconds@_here_
-  - shared/mixing@_here_
-  - shared/speech@_here_
-  - _self_
-  - features: waveform
-  - normalize: auto
-  - augment: null
-
+- shared/common@_here_
+- shared/by_seconds@_here_
+- shared/mixing@_here_
+- shared/speech@_here_
+- _self_
+- features: waveform
+- normalize: auto
+- augment: null
 _target_: speech_datamodule.AudioDataModule
-
-features_on_device: false
-augment: null
 transforms: null
 split_transforms: {}
-
-columns: []
-channels: null
-label: auto
-
+augment: null
+features_on_device: false
 crop:
   samples: null
   seconds: null
@@ -27,7 +21,9 @@ crop:
   short: whole
   evaluation: whole
   overlap: 0.0
-
+columns: []
+channels: null
+label: auto
 frame_labels:
   column: null
   file: null

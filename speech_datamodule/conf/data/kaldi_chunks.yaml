@@ -1,25 +1,20 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 defaults:
-  - shared/common@_here_
-  - shared/by_seconds@_here_
-  - shared/speech@_here_
-  - _self_
-  - features: fbank
-  - normalize: auto
-  - augment: null
-
+- shared/common@_here_
+- shared/by_seconds@_here_
+- shared/speech@_here_
+- _self_
+- features: fbank
+- normalize: auto
+- augment: null
 _target_: speech_datamodule.KaldiChunkDataModule
-
-features_on_device: false
-augment: null
-transforms: null
-split_transforms: {}
-
-labels: null
-
 batching:
   max_seconds: null
   max_rows: 128
-
+transforms: null
+split_transforms: {}
+augment: null
+features_on_device: false
 chunks:
   by: speaker
   min_frames: 200
@@ -34,3 +29,4 @@ chunks:
   window_shift: null
   channels_first: false
   new_speaker_per_speed: false
+labels: null

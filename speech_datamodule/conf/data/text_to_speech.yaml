@@ -1,12 +1,11 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 defaults:
-  - shared/common@_here_
-  - shared/by_seconds@_here_
-  - shared/mixing@_here_
-  - shared/speech@_here_
-  - _self_
-
+- shared/common@_here_
+- shared/by_seconds@_here_
+- shared/mixing@_here_
+- shared/speech@_here_
+- _self_
 _target_: speech_datamodule.TextToSpeechDataModule
-
 stats: null
 pitch_stats: null
 energy_stats: null
@@ -17,9 +16,6 @@ blank: auto
 tokens: auto
 sample_rate: 22050
 hop_length: null
-waveforms: true
-window_frames: null
-
 spectrogram:
   kind: mel
   framing: centered
@@ -31,4 +27,6 @@ spectrogram:
   mel_scale: slaney
   power: 1.0
   log: ln
-  floor: 1.0e-5
+  floor: 1.0e-05
+waveforms: true
+window_frames: null

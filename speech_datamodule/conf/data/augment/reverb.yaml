@@ -1,4 +1,4 @@
-# Null takes the default of the class.
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 reverb:
   _target_: speech_datamodule.Reverb
   manifest: null

@@ -1,4 +1,4 @@
-# Null takes the preset's value.
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 specaugment:
   _target_: speech_datamodule.SpecAugment
   preset: ld
@@ -7,7 +7,7 @@ specaugment:
   time_masks: null
   time_width: null
   time_share: null
-  total_time_share: null
-  probability: null
   time_warp: null
   mask_value: null
+  total_time_share: null
+  probability: null

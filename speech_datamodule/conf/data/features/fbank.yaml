@@ -1,4 +1,4 @@
-# Null takes the default of the class, so `_target_` can be changed to one with other options.
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 _target_: speech_datamodule.Fbank
 sample_rate: null
 num_mel_bins: null

@@ -1,3 +1,3 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 _target_: speech_datamodule.WhisperLogMel
-# 128 for large-v3 and turbo.
 num_mel_bins: 80

@@ -1,5 +1,6 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 batching:
-  max_seconds: 200
+  max_seconds: 200.0
   max_rows: null
   max_tokens: null
   max_joint_size: null
@@ -11,7 +12,6 @@ batching:
   token_groups: null
   balance_ranks: false
   costliest_first: false
-
 filter:
   min_seconds: null
   max_seconds: null

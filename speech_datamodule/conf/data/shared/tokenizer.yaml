@@ -1,19 +1,20 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 tokenizer:
   pretrained: null
   max_positions: null
   model: null
   blank_id: null
   dictionary: null
+  char_format: false
+  normalizer: null
   pre_tokenizer: null
   pre_tokenizer_language: en
+  sampling: null
   model_type: unigram
   vocab_size: 1000
   user_symbols: []
   max_sentences: 2000000
   sample_large_corpus: true
-  char_format: false
-  normalizer: null
-  sampling: null
   alpha: null
   byte_fallback: false
   character_coverage: 1.0

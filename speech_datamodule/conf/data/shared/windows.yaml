@@ -1,3 +1,4 @@
+# scripts/make_reference.py writes this file from the typed config. Do not edit it.
 windows:
   seconds: auto
-  overlap_seconds: 0
+  overlap_seconds: 0.0
