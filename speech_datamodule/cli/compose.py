@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import hydra
 
-from speech_datamodule.cli.overrides import (
-    HYDRA_ERRORS,
-    checked_overrides,
-    composed,
-    reason_for,
-    refuse_what_hydra_accepts,
-)
+from speech_datamodule.cli.overrides import composed
 from speech_datamodule.util.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -20,10 +14,6 @@ if TYPE_CHECKING:
 
 # Values that Hydra's grammar takes without quotes, and values that are already written in that grammar.
 _NEEDS_NO_QUOTES = re.compile(r"""[\w\-+./:@$%*?|\\ ]*|["'\[].*|\{(?!split\}).*|.*\$\{.*""", re.ASCII | re.DOTALL)
-# Keys that may always be added: the Trainer's, and those of a function that `_target_` names.
-_ALWAYS_OPEN = re.compile(
-    r"(trainer|split|parse_alignment|data\.(tokens|manifest\.format|(source_)?tokenizer\.(normalizer|pre_tokenizer)))\."
-)
 
 
 def compose_datamodule(*overrides: str) -> Any:
@@ -45,17 +35,10 @@ def compose_datamodule(*overrides: str) -> Any:
 
 
 def compose_config(name: str, overrides: Sequence[str], *, allow_missing: bool = False) -> dict[str, Any]:
-    prepared = list(map(_prepared, overrides))
     try:
-        try:
-            config = composed(name, prepared, allow_missing)
-        except HYDRA_ERRORS:
-            # Checking the keys takes another composition, so it is done only when there is something to fix.
-            config = composed(name, checked_overrides(name, prepared), allow_missing)
-        refuse_what_hydra_accepts(overrides)
-        return config
-    except (SettingsError, *HYDRA_ERRORS) as error:
-        reason = str(error) if isinstance(error, SettingsError) else reason_for(error, prepared)
+        return composed(name, list(map(_quoted, overrides)), allow_missing)
+    except SettingsError as error:
+        reason = str(error)
     # Raised out here, since the error that led to it may show credentials.
     raise SettingsError(f"Cannot use these overrides: {reason}\nAdd --help to a command to list its keys.")
 
@@ -65,11 +48,11 @@ def make_datamodule(config: dict[str, Any]) -> "BaseDataModule":
     return hydra.utils.get_object(config["_target_"])(**arguments)
 
 
-def _prepared(override: str) -> str:
-    """Quotes a value that Hydra could not parse, such as `epoch=3.ckpt`, and adds `++` to a key that is always open."""
+def _quoted(override: str) -> str:
+    """Quotes a value that Hydra could not parse, such as `epoch=3.ckpt`."""
     key, equals, value = override.partition("=")
     # A prompt may start as a mapping or a list would.
     is_template = key == "data.prompt" and value.startswith(("{", "["))
     if equals and (is_template or not _NEEDS_NO_QUOTES.fullmatch(value)):
         value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
-    return f"{'++' if _ALWAYS_OPEN.match(key) else ''}{key}{equals}{value}"
+    return f"{key}{equals}{value}"

@@ -2,8 +2,7 @@ import traceback
 
 import pytest
 
-from speech_datamodule import DataError, compose_datamodule
-from speech_datamodule.cli import config_keys
+from speech_datamodule import DataError, Task, compose_datamodule
 from speech_datamodule.cli.compose import compose_config
 
 
@@ -23,6 +22,11 @@ def refusal(*overrides, name="speech_datamodule"):
         ("data.batching={max_second:3}", "Did you mean data.batching.max_seconds?"),
         ("data.mixing.weight.fr=2", "Did you mean data.mixing.weights.fr?"),
         ("data.batching.size=8", "The keys under data.batching are: max_seconds, max_rows,"),
+        ("data.tokenizer.model_typ=char", "Did you mean data.tokenizer.model_type?"),
+        ("data=text data.tokenizer.vocab_sise=9", "Did you mean data.tokenizer.vocab_size?"),
+        ("data.seed.x=1", "there is no key data.seed.x."),
+        ("~data.sed", "Did you mean data.seed?"),
+        ("data.train=[a],[b]", "data.train has several values."),
         ("data/feature=fbank", "Did you mean data/features?"),
         ("data.features=whisper data.features.num_mel_bins=128", "Did you mean data/features=whisper?"),
         ("data.augment=musan", "Did you mean data/augment=musan?"),
@@ -90,11 +94,37 @@ def test_features_may_still_be_given_as_a_plain_name():
     assert compose_datamodule("data.features=whisper").features == compose_datamodule("data/features=whisper").features
 
 
-@pytest.mark.parametrize("choice", ["fairseq", "text", "demo_chunks"])
-def test_the_keys_read_from_a_choices_files_are_those_that_hydra_composes(choice):
-    composed = set(config_keys.keys_in(compose_config("speech_datamodule", [f"data={choice}"])["data"], "data."))
-    listed = set(config_keys.keys_of_choice("data", choice))
-    groups = tuple(key.replace("/", ".") for key in listed if "/" in key)
-    assert {key for key in listed if "/" not in key and key not in groups} == {
-        key for key in composed if not any(f"{key}.".startswith(f"{group}.") for group in groups)
-    }
+@pytest.mark.parametrize(
+    ("overrides", "key", "value"),
+    [
+        ("data=task data.tokenizer.model_type=char", "tokenizer", {"model_type": "char"}),
+        ("data=task data.task.gain=2", "task", {"_target_": None, "gain": 2}),
+        ("data=text data.source_tokenizer.vocab_size=9", "source_tokenizer", {"vocab_size": 9}),
+        ("data=text_to_speech data.tokens.level=1 data.tokens._target_=a.b", "tokens", {"level": 1, "_target_": "a.b"}),
+        ("data.train=[{path:a}] data.train.0.by=speaker", "train", [{"path": "a", "by": "speaker"}]),
+        ("data.extras=[a,b] ~data.extras.0", "extras", ["b"]),
+        ("data.mixing.weights={a:1,b:2} ~data.mixing.weights.a data.seed=${data.mixing.weights.b}", "seed", 2),
+        ("trainer.logger._target_=a.B trainer.logger.version=3 data.seed=${trainer.logger.version}", "seed", 3),
+    ],
+)
+def test_overrides_add_change_and_remove_keys(overrides, key, value):
+    assert compose_config("speech_datamodule", overrides.split())["data"][key] == value
+
+
+def test_a_group_can_come_from_the_users_own_folder(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\ndata: {seed: 5}\n")
+    assert compose_datamodule(f"hydra.searchpath=[{tmp_path}]", "+experiment=mine").seed == 5
+
+
+class Ids(Task):
+    def load(self, row, draw):
+        return row.id
+
+    def collate(self, items):
+        return items
+
+
+def test_a_typo_under_a_tasks_tokenizer_is_explained():
+    with pytest.raises(DataError, match="Did you mean 'model_type'"):
+        compose_datamodule("data=task", f"data.task._target_={__name__}.Ids", "data.tokenizer.model_typ=char")
