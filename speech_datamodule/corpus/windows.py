@@ -10,6 +10,7 @@ from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
 from speech_datamodule.plan.batching import Batching
+from speech_datamodule.plan.windows import WindowLayout
 from speech_datamodule.table.caching import derived_table, some_rows
 from speech_datamodule.table.facts import INNER_SECONDS, TEXT_PROBLEM, VIEW_START, WINDOW_START, Reading
 from speech_datamodule.table.table import Table
@@ -97,7 +98,11 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
     )
 
     def cut() -> Reading:
-        counts, starts, sizes = _spans(lengths, steps, shared, min(round(_SHORTEST_LAST_SECONDS / step), steps // 2))
+        shortest = min(round(_SHORTEST_LAST_SECONDS / step), steps // 2)
+        layout = WindowLayout(size=steps, hop=steps - shared, shortest_last=shortest)
+        counts = layout.counts(lengths)
+        places = np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)
+        starts, sizes = layout.spans(lengths.repeat(counts), places)
         repeats = np.ones(len(table), dtype=np.int64)
         repeats[long] = counts
         parents = np.arange(len(table)).repeat(repeats)
@@ -124,19 +129,3 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
 def source_key(table: Table) -> str:
     """Returns the key of the table's source, whether or not it has been cut into windows."""
     return table.key.removesuffix(_WINDOWS_KEY)
-
-
-def _spans(lengths: np.ndarray, size: int, overlap: int, shortest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the number of windows in each row, each window's start, and each window's size."""
-    hop = size - overlap
-    counts = 1 + -(-np.maximum(lengths - size, 0) // hop)
-    lasts = np.cumsum(counts) - 1
-    starts = (np.arange(lasts[-1] + 1) - (lasts + 1 - counts).repeat(counts)) * hop
-    sizes = np.minimum(size, lengths.repeat(counts) - starts)
-    # A last window that is too short takes the end of the one before it, so that nothing more is repeated.
-    lasts = lasts[counts > 1]
-    taken = np.maximum(shortest - sizes[lasts], 0)
-    starts[lasts] -= taken
-    sizes[lasts] += taken
-    sizes[lasts - 1] -= taken
-    return counts, starts, sizes

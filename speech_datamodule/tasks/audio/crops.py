@@ -1,13 +1,13 @@
 """Chooses which samples of a row each draw takes."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
-import numpy as np
-
 from speech_datamodule.config.options import Options
 from speech_datamodule.corpus.sounds import Span
+from speech_datamodule.plan.windows import WindowLayout
 from speech_datamodule.util.rng import Draw, keyed_integer
 
 
@@ -77,19 +77,14 @@ class Cropper:
         choices = (length - size) // self.grid + 1
         return Span(keyed_integer(draw.seed, draw.epoch, draw.number, purpose) % choices * self.grid, size)
 
-    def window_counts(self, lengths: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def windows(self) -> WindowLayout:
         assert self.size
-        return 1 + -(-np.maximum(lengths - self.size, 0) // self._hop)
+        hop = max(1, round(self.size * (1 - self._overlap)) // self.grid) * self.grid
+        return WindowLayout(size=self.size, hop=hop, grid=self.grid)
 
     def window(self, length: int, place: int) -> Span | None:
-        """Returns the row's window number `place`. The last is moved back, to be as full as the grid allows."""
-        assert self.size
-        if length <= self.size:
+        """Returns the row's window number `place`, or None if the row is no longer than one."""
+        if length <= self.windows.size:
             return None
-        start = min(place * self._hop, length - self.size + -(length - self.size) % self.grid)
-        return Span(start, min(self.size, length - start))
-
-    @property
-    def _hop(self) -> int:
-        assert self.size
-        return max(1, round(self.size * (1 - self._overlap)) // self.grid) * self.grid
+        return Span(*map(int, self.windows.spans(length, place)))

@@ -215,7 +215,7 @@ class AudioTask(BuiltInTask):
         excluded = split.excluded
         kept = np.arange(len(split)) if excluded is None else np.flatnonzero(~excluded)
         counts = np.zeros(len(split), dtype=np.int64)
-        counts[kept] = self._cropper.window_counts(split.exact_lengths(kept))
+        counts[kept] = self._cropper.windows.counts(split.exact_lengths(kept))
         return counts
 
     def columns_read(self, split: Split) -> list[str]:

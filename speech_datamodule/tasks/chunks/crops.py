@@ -1,7 +1,7 @@
 """Chooses which frames of an utterance each draw takes."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,28 +10,11 @@ from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.features.filterbank import Filterbank
 from speech_datamodule.plan.chunks import Chunks
 from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.windows import WindowLayout
 from speech_datamodule.util.rng import below, uniform
 
 # A length that asks for the whole utterance.
 WHOLE = 2**40
-
-
-class CropRequests(NamedTuple):
-    """Each draw's length and start. The start is a fraction of the spare frames, or else a fixed frame."""
-
-    lengths: np.ndarray
-    fractions: np.ndarray
-    frames: np.ndarray
-
-    def within(self, available: np.ndarray | int, which: slice | int = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the starts and lengths, in utterances that have `available` frames."""
-        lengths = np.minimum(self.lengths[which], available)
-        room = available - lengths
-        return np.minimum((self.fractions[which] * (room + 1)).astype(np.int64) + self.frames[which], room), lengths
-
-
-class Spans(Protocol):
-    def requests(self, order: WorkOrder) -> CropRequests: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,36 +23,44 @@ class RandomSpans:
     stride: int
     seed: int
 
-    def requests(self, order: WorkOrder) -> CropRequests:
-        draws = order.first_draw + np.arange(len(order.rows))
+    def wanted(self, order: WorkOrder) -> np.ndarray:
+        """Returns each draw's number of frames, if its utterance has that many."""
+        draws = _draws(order)
         choices = self.options.max_frames - self.options.min_frames + 1
         keys = draws // self.stride if self.options.same_length else draws
-        lengths = self.options.min_frames + below(choices, keys, seed=self.seed, epoch=order.epoch, purpose="length")
-        return CropRequests(
-            lengths, uniform(draws, seed=self.seed, epoch=order.epoch, purpose="start"), np.zeros_like(draws)
-        )
+        return self.options.min_frames + below(choices, keys, seed=self.seed, epoch=order.epoch, purpose="length")
+
+    def within(self, order: WorkOrder, wanted: np.ndarray, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the starts and lengths, in utterances that have `available` frames."""
+        lengths = np.minimum(wanted, available)
+        room = available - lengths
+        fractions = uniform(_draws(order), seed=self.seed, epoch=order.epoch, purpose="start")
+        return np.minimum((fractions * (room + 1)).astype(np.int64), room), lengths
 
 
 class WindowSpans:
-    """Whole utterances for evaluation, or windows that cover them. The last one is moved back to end with the row."""
+    """Whole utterances for evaluation, or windows that cover them. It has the methods of `RandomSpans`."""
 
     def __init__(self, options: Chunks, frames: np.ndarray, excluded: np.ndarray | None) -> None:
-        self._size = options.window_frames or WHOLE
-        self._shift = options.window_shift or self._size
-        self.counts = 1 + -(-np.maximum(frames - self._size, 0) // self._shift)
+        size = options.window_frames or WHOLE
+        self._layout = WindowLayout(size=size, hop=options.window_shift or size)
+        self.counts = self._layout.counts(frames)
         if excluded is not None:
             self.counts[excluded] = 0
         self._firsts = np.cumsum(self.counts) - self.counts
 
-    def requests(self, order: WorkOrder) -> CropRequests:
-        count = len(order.rows)
+    def wanted(self, order: WorkOrder) -> np.ndarray:
+        return np.full(len(order.rows), self._layout.size)
+
+    def within(self, order: WorkOrder, wanted: np.ndarray, available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._layout.size == WHOLE:
+            return np.zeros_like(available), available
         # A window's draw number is its place among the windows of all rows, in the order of the rows.
-        places = (
-            order.first_draw + np.arange(count) - self._firsts[order.rows]
-            if self._size < WHOLE
-            else np.zeros(count, int)
-        )
-        return CropRequests(np.full(count, self._size), np.zeros(count), places * self._shift)
+        return self._layout.spans(available, _draws(order) - self._firsts[order.rows])
+
+
+def _draws(order: WorkOrder) -> np.ndarray:
+    return order.first_draw + np.arange(len(order.rows))
 
 
 class Framing(NamedTuple):

@@ -25,7 +25,7 @@ from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import Clip
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.chunks.batch import ChunkBatch
-from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, Spans, WindowSpans
+from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, WindowSpans
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Usage
@@ -43,7 +43,7 @@ class Chunking(BuiltInTask):
         self._inputs = split.inputs
         self._framing = Framing.of(self._inputs.rows.extractor)
         self._shift_ms = 1000 * frame_seconds(self._inputs.rows.extractor, split.corpus.tables[0])
-        self._spans: Spans
+        self._spans: RandomSpans | WindowSpans
         if split.is_training:
             plan = split.training_plan().plan
             assert isinstance(plan, ChunkPlan)
@@ -65,8 +65,10 @@ class Chunking(BuiltInTask):
                 )
 
     def load(self, row: Row, draw: Draw) -> tuple[SpeechItem, int, float]:
-        requests = self._spans.requests(WorkOrder(np.array([row.number]), draw.epoch, draw.number))
-        wanted, speed = int(requests.lengths[0]), self._inputs.augmenter.speed(draw) if self._inputs.augmenter else 1
+        order = WorkOrder(np.array([row.number]), draw.epoch, draw.number)
+        sizes = self._spans.wanted(order)
+        wanted = sizes.item()
+        speed = self._inputs.augmenter.speed(draw) if self._inputs.augmenter else 1
 
         def read(clip: Clip) -> tuple[np.ndarray, int, int | None]:
             """Returns the signal, its first frame in the utterance, and the length that it must have at its speed."""
@@ -76,7 +78,7 @@ class Chunking(BuiltInTask):
             available = (int(clip.length / speed) - overhang) // shift
             if available < 1:
                 raise RowError("it is shorter than one frame. Remove the row")
-            start, frames = map(int, requests.within(available, 0))
+            start, frames = (one.item() for one in self._spans.within(order, sizes, np.array([available])))
             count = (wanted if self._options.repeats_short else frames) * shift + overhang
             first, needed = int(start * shift * speed), math.ceil(count * speed)
             signal = clip.part(first, min(math.ceil((frames * shift + overhang) * speed), clip.length - first))
@@ -97,11 +99,10 @@ class Chunking(BuiltInTask):
         """Reads stored features straight into the batch. Returns None if the rows must go through `load`."""
         if not (stored := self._inputs.stored_places(order.rows)):
             return None
-        (files, places), requests = stored, self._spans.requests(order)
-        starts, counts = requests.within(places[:, 2])
-        lengths = (
-            requests.lengths if self._options.repeats_short and requests.lengths[0] != WHOLE else counts
-        ).tolist()
+        files, places = stored
+        wanted = self._spans.wanted(order)
+        starts, counts = self._spans.within(order, wanted, places[:, 2])
+        lengths = (wanted if self._options.repeats_short and wanted[0] != WHOLE else counts).tolist()
         inputs = self._inputs.read_directly(files, np.column_stack([places, starts, counts]), lengths, draws)
         if inputs is None:
             return None

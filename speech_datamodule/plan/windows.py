@@ -1,0 +1,36 @@
+"""How many windows cover a length, and where each lies. The unit may be samples or frames."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WindowLayout:
+    """Windows of `size` start every `hop`, until one reaches the end. A row of `size` or less is one window.
+
+    The last window is moved back, to be as full as a start on the `grid` allows. With `shortest_last` it stays where
+    it is instead. If it would be shorter than that, it takes the end of the one before it, so no more is repeated.
+    """
+
+    size: int
+    hop: int
+    grid: int = 1
+    shortest_last: int | None = None
+
+    def counts(self, lengths: np.ndarray) -> np.ndarray:
+        return 1 + -(-np.maximum(lengths - self.size, 0) // self.hop)
+
+    def spans(self, lengths: Any, places: Any) -> tuple[Any, Any]:
+        """Returns the start and the size of window number `place` in a row of that length, for numbers or arrays."""
+        starts = places * self.hop
+        if self.shortest_last is None:
+            spare = np.maximum(lengths - self.size, 0)
+            starts = np.minimum(starts, spare + -spare % self.grid)
+            return starts, np.minimum(self.size, lengths - starts)
+        last = self.counts(lengths) - 1
+        taken = np.maximum(self.shortest_last - (lengths - last * self.hop), 0) * (last > 0)
+        ends = np.minimum(starts + self.size, lengths) - taken * (places == last - 1)
+        starts = starts - taken * (places == last)
+        return starts, ends - starts
