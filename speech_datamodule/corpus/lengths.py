@@ -1,5 +1,6 @@
 """Finds each row's declared length: from its manifest, or from its file's header if the manifest has none."""
 
+import dataclasses
 import json
 import math
 from collections import Counter
@@ -8,17 +9,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from speech_datamodule.corpus.derived import ROWS_PER_TASK, DerivedColumn, on_threads
 from speech_datamodule.corpus.from_files import files_key
-from speech_datamodule.corpus.headers import Headers
 from speech_datamodule.features.contracts import Extractor, Waveform
-from speech_datamodule.storage.known_files import recording
+from speech_datamodule.storage.known_files import Watch, packed, recording
 from speech_datamodule.storage.locations import Locator, is_named_as_sound
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.table.facts import PROBLEM, WINDOW_START
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, despite_deletion, discard
 from speech_datamodule.util.errors import RowError
-from speech_datamodule.util.job import Job
+from speech_datamodule.util.job import Job, rows_per_piece
 
 FramesUnit = Literal["auto", "frames", "samples"]
 
@@ -26,6 +27,7 @@ FRAME_SECONDS = 0.01
 _ROWS_PROBED, _MOST_ROWS_TRIED = 5, 64
 # Every rank works out all the lengths, so its temporary arrays must stay small.
 _ROWS_AT_ONCE = 1 << 16
+_HEADER_FIELDS = 3
 
 
 class Lengths(NamedTuple):
@@ -111,7 +113,7 @@ def declared_lengths(
     unknown = np.flatnonzero(np.isnan(seconds))
     if len(unknown) == 0:
         return Lengths(seconds, 1.0)
-    headers, watch = _headers(table, locator, cache, unknown, skips=skips).load()
+    headers, watch = _load_headers(_headers(table, locator, cache, unknown, skips=skips))
     locator.known.add(watch)
     locator.known.unread_rows[table.cached.name] = unknown[~headers.any(axis=1)]
     step = frame_seconds(extractor, table)
@@ -131,10 +133,10 @@ def declared_lengths(
 
 def read_lengths_together(table: Table, locator: Locator, cache: Cache, job: Job, *, skips: bool) -> None:
     """Puts the headers that `declared_lengths` will need in the cache of every rank."""
-    if table.has(WINDOW_START) or _has_only_counts(table) or table.facts.is_text_only or table.facts.synthesis_stage:
+    if table.has(WINDOW_START) or _has_only_counts(table) or table.facts.is_text_only or table.facts.are_records:
         return
     if len(unknown := np.flatnonzero(np.isnan(_stated_spans(table)[0]))):
-        _headers(table, locator, cache, unknown, skips=skips).read_together(job)
+        _headers(table, locator, cache, unknown, skips=skips).fill_together(job)
 
 
 def _has_only_counts(table: Table) -> bool:
@@ -173,7 +175,9 @@ def _seconds_per_count(
     return Counter(reading(*probe) for probe in probe_rows(table, locator, cache).items()).most_common(1)[0][0]
 
 
-def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, *, skips: bool) -> Headers:
+def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, *, skips: bool) -> DerivedColumn:
+    """Each row has the fields of its `Header` and then its file's sighting. A bad row has zeros."""
+
     def read(index: int) -> tuple[int, ...]:
         try:
             with recording() as sightings:
@@ -186,4 +190,29 @@ def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, 
         place, found = sightings[-1] if sightings else (0, 0)
         return *header, place, found
 
-    return Headers(read, indices, cache, files_key(table, locator, indices), f"Reading the lengths of {table.name}")
+    return DerivedColumn(
+        cache=cache,
+        kind="headers",
+        key=files_key(table, locator, indices),
+        rows=indices,
+        dtype="<i8",
+        width=_HEADER_FIELDS + 2,
+        piece_size=rows_per_piece(len(indices), ROWS_PER_TASK),
+        compute=on_threads(read, f"Reading the lengths of {table.name}"),
+        beside={".seen": lambda headers: packed(headers[:, _HEADER_FIELDS:])},
+    )
+
+
+def _load_headers(column: DerivedColumn) -> tuple[np.ndarray, Watch]:
+    """A row that could not be read is tried again at every start."""
+
+    def opened() -> tuple[np.ndarray, Watch]:
+        path, seen = column.files()
+        # Mapped, so that a node's ranks share it. Writes to it stay in this process.
+        return np.asarray(np.load(path, mmap_mode="c")), Watch(seen, "lengths")
+
+    headers, watch = despite_deletion(opened)
+    failed = np.flatnonzero(~headers.any(axis=1))
+    if len(failed):
+        headers[failed] = dataclasses.replace(column, key=None, rows=np.asarray(column.rows)[failed]).load()
+    return headers[:, :_HEADER_FIELDS], watch

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from speech_datamodule.corpus.derived import READING_THREADS, ROWS_PER_TASK
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
-from speech_datamodule.corpus.headers import HEADER_THREADS, HEADERS_PER_TASK
 from speech_datamodule.corpus.rows import SpeechRows, sound_clip
 from speech_datamodule.formats.readers.speechbrain import PATH_VARIABLE
 from speech_datamodule.storage.clips import SoundClip
@@ -146,7 +146,7 @@ def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarr
 
     def measure(some: np.ndarray) -> Derived:
         derived = Derived([], [], [])
-        results = map_in_order(length, some.tolist(), HEADER_THREADS, batch=HEADERS_PER_TASK)
+        results = map_in_order(length, some.tolist(), READING_THREADS, batch=ROWS_PER_TASK)
         for row, (found, sightings) in zip(
             some.tolist(), progress(results, "Reading exact lengths", total=len(some)), strict=True
         ):

@@ -268,9 +268,7 @@ class _TokenCounter:
     is_excluded: np.ndarray
 
     def __call__(self, table: Table, rows: range) -> np.ndarray:
-        counts = np.zeros((len(rows), 2), np.int64)
-        counts[:, 0] = list(map(self._count, rows))
-        return counts
+        return np.array(list(map(self._count, rows)))
 
     def key(self, table: Table) -> list[Any]:
         """Stands for the task's settings and code. Some rows' counts stand for any other code that it calls."""

@@ -144,21 +144,22 @@ class Split:
         """
         return self._reader.paths.file(path)
 
-    def count(self, count: Callable[[Any, range], np.ndarray], key: Any) -> np.ndarray:
-        """Returns two whole numbers for each row, as (2, rows). They are computed on the workers, and cached.
+    def count(self, count: Callable[[Any, range], np.ndarray], key: Any, *, width: int = 1) -> np.ndarray:
+        """Returns whole numbers for each row, as int32 of (width, rows). They are computed on the workers, and cached.
 
         Excluded rows have zeros.
 
         Args:
-            count: Takes one of `corpus.tables` and a range of its rows, and returns an array of (rows, 2).
+            count: Takes one of `corpus.tables` and a range of its rows, and returns an array of (rows, width).
             key: Plain values that stand for all that `count` depends on, apart from the rows and the tokenizer.
+            width: How many numbers each row has. With 1, `count` may also return the shape (rows,).
         """
         tokenizers = self._stages.tokenizers
         identity = tokenizers.identity() if tokenizers else []
         counts = []
         for table in self.kept.corpus.tables:
             whole_key = None if identity is None else [table.version, identity, key]
-            counts.append(counted(table, count, self.config.loader, self.config.cache, whole_key))
+            counts.append(counted(table, count, self.config.loader, self.config.cache, whole_key, width=width))
         return self._spread(as_columns(counts))
 
     def warn(self, message: str | None) -> None:

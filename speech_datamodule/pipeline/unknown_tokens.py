@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +23,7 @@ from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.text.scanning import group_sizes, row_texts, texts_at
 from speech_datamodule.text.unicode_steps import in_language
-from speech_datamodule.util.cache import Cache, despite_deletion
+from speech_datamodule.util.cache import despite_deletion
 from speech_datamodule.util.reporting import name_some
 
 MOST_SHARE_OF_ROWS = 0.01
@@ -119,15 +118,9 @@ def _new_texts(reader: Reader) -> set[str]:
 
 def in_table(table: Table, tokenizer: TokenizerLike, identity: list[str] | None, reader: Reader) -> UnknownRows:
     """`identity` stands for the tokenizer in the cache. With None, nothing is cached."""
-    cache, loader = reader.config.cache, reader.config.loader
-
-    def find() -> np.ndarray:
-        return counted(table, functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer)), loader, cache, None)
-
-    if identity is None:
-        rows = find()
-    else:
-        rows = _cached(cache, [table.cached.name, *identity], find)
+    find = functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer))
+    key = None if identity is None else ["unknown", table.cached.name, *identity]
+    rows = np.flatnonzero(counted(table, find, reader.config.loader, reader.config.cache, key, dtype="|b1"))
     texts = functools.partial(texts_at, table.columns["text"])
     is_restored = reader.assets.are_restored
     return UnknownRows(
@@ -138,13 +131,13 @@ def in_table(table: Table, tokenizer: TokenizerLike, identity: list[str] | None,
 def in_file(table: Table, path: Path, ids: IndexedSequences, tokenizer: TokenizerLike, reader: Reader) -> UnknownRows:
     """`ids` is the cached result of binarizing the file."""
 
-    def find() -> np.ndarray:
+    def write(entry: Path) -> None:
         counts = ids.count_in_each(tokenizer.unk_id)
         rows = np.flatnonzero(counts)
         written = np.fromiter(map(_written_unknowns, _lines_at(path, rows)), np.int32, len(rows))
-        return rows[counts[rows] > written]
+        np.save(entry, rows[counts[rows] > written])
 
-    rows = _cached(reader.config.cache, ids.data.name, find)
+    rows = despite_deletion(lambda: np.load(reader.config.cache.file("unknown", ids.data.name, ".npy", write)))
     texts = functools.partial(_lines_at, path)
     is_restored = reader.assets.are_restored
     return UnknownRows(table=table, origin=path, tokenizer=tokenizer, rows=rows, texts=texts, is_restored=is_restored)
@@ -165,25 +158,17 @@ def _written_unknowns(text: str) -> int:
     return lowered.count("<unk>") + lowered.count("[unk]")
 
 
-def _cached(cache: Cache, key: Any, find: Callable[[], np.ndarray]) -> np.ndarray:
-    def write(path: Path) -> None:
-        with path.open("wb") as file:
-            np.save(file, find())
-
-    return despite_deletion(lambda: np.load(cache.file("unknown", key, ".npy", write)))
-
-
 def _find_in_rows(tokenizer: TokenizerLike, known_words: pa.Array | None, table: Table, rows: range) -> np.ndarray:
-    """A row that has only `known_words` need not be encoded."""
-    found = []
+    """Returns a mask of the rows. One that has only `known_words` need not be encoded."""
+    is_unknown = np.zeros(len(rows), dtype=bool)
     select = None if known_words is None else functools.partial(_with_other_words, known_words)
     for numbers, texts in row_texts(table, rows, select):
         encoded = encode_texts(tokenizer, texts)
         places = np.flatnonzero(encoded.ids == tokenizer.unk_id)
         lines, counts = np.unique(np.searchsorted(np.cumsum(encoded.lengths), places, side="right"), return_counts=True)
         written = [_written_unknowns(texts[line]) for line in lines.tolist()]
-        found.append(numbers[lines[counts > written]])
-    return np.concatenate(found)
+        is_unknown[numbers[lines[counts > written]] - rows.start] = True
+    return is_unknown
 
 
 def _with_other_words(known_words: pa.Array, block: pa.Array) -> np.ndarray:

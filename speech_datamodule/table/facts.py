@@ -76,13 +76,18 @@ class Facts:
     has_numbered_labels: bool = False
     # The files of a Kaldi folder that would change its features.
     unapplied_files: list[str] = dataclasses.field(default_factory=list)
-    # Set for PaddleSpeech's text-to-speech metadata, whose rows are whole records.
+    # Set for PaddleSpeech's text-to-speech metadata, and read only by synthesis. Other code asks `are_records`.
     synthesis_stage: Literal["raw", "normalised"] | None = None
     largest_token: int = 0
 
     @property
     def is_text_only(self) -> bool:
         return self.rows_are == "text"
+
+    @property
+    def are_records(self) -> bool:
+        """Whether each row is a whole record that names its own arrays, so that it cannot be read as audio."""
+        return self.synthesis_stage is not None
 
     @classmethod
     def of_saved(cls, saved: dict[str, Any]) -> "Facts":

@@ -120,7 +120,7 @@ class Examination:
     def __init__(self, pipeline: Pipeline, table: Table, job: Job) -> None:
         corpus = Corpus([table])
         self._pipeline, self._table, self._job = pipeline, table, job
-        self.rows = pipeline.speech.rows(corpus) if pipeline.is_speech and not table.facts.synthesis_stage else None
+        self.rows = pipeline.speech.rows(corpus) if pipeline.is_speech and not table.facts.are_records else None
         builder = None if pipeline.config.reads_only_mono_audio(table) else pipeline.evaluation_builder(corpus)
         self._examiner = _Examiner(BuildContext.of(pipeline.reader, corpus), self.rows, builder)
         self._report = pipeline.task.make_report(pipeline.first_split())

@@ -74,13 +74,13 @@ def pack(
         for table in pipeline.reader.tables_of(key)
     }
     for table in tables.values():
-        if not table.facts.synthesis_stage and pipeline.config.reads_only_mono_audio(table) is False:
+        if not table.facts.are_records and pipeline.config.reads_only_mono_audio(table) is False:
             raise SettingsError(
                 "A pack holds one channel of each row's main audio, and this DataModule may read more than that. "
                 "If it does not, pack the corpus with data=audio and no further columns, channels or frame labels."
             )
     manifests = {
-        name: output / f"{stem}.{'jsonl' if tables[name].facts.synthesis_stage else 'tsv'}"
+        name: output / f"{stem}.{'jsonl' if tables[name].facts.are_records else 'tsv'}"
         for name, stem in zip(tables, _distinct_stems(list(tables)), strict=True)
     }
     with explained(f"in {output}"):
@@ -121,7 +121,7 @@ def _distinct_stems(splits: Sequence[str]) -> list[str]:
 def _pack_table(
     pipeline: Pipeline, table: Table, manifest: Path, content: Content, shard_hours: float, job: Job
 ) -> None:
-    rows, is_metadata = pipeline.speech.rows(corpus := Corpus([table])), table.facts.synthesis_stage
+    rows, is_metadata = pipeline.speech.rows(corpus := Corpus([table])), table.facts.are_records
     if not pipeline.front_end and content == "features" and not is_metadata:
         raise SettingsError(
             "Synthesis computes its spectrograms from the waveform that it serves. Set pack.content=audio."

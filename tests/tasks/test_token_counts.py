@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from speech_datamodule import Dictionary, Tokenizer, train_tokenizer
+from speech_datamodule import DataError, Dictionary, Tokenizer, train_tokenizer
 from speech_datamodule.config.loading import Loader
 from speech_datamodule.pipeline import counting
 from speech_datamodule.plan.filtering import ctc_steps_needed
@@ -40,7 +40,7 @@ class ProcessIds(Bytes):
 
 
 def token_counts(table, targets, prompts, cache, loader):
-    return counting.counted(table, functools.partial(count_tokens, targets, prompts), loader, cache, "key")
+    return counting.counted(table, functools.partial(count_tokens, targets, prompts), loader, cache, "key", width=2)
 
 
 @pytest.fixture
@@ -93,17 +93,25 @@ def test_workers_give_the_same_counts(tmp_path, table, model, monkeypatch, start
     assert token_counts(*arguments, Cache(tmp_path / "b"), loader).tolist() == inline.tolist()
 
 
-def test_counts_are_made_once_and_mapped(tmp_path, table):
+@pytest.mark.parametrize("width", [1, 3])
+def test_counts_of_any_width_are_made_once_and_mapped(tmp_path, table, width):
     asked = []
 
     def count(_, rows):
         asked.extend(rows)
-        return np.column_stack([rows, rows])
+        return np.column_stack([rows] * width)
 
     for _ in range(2):
-        columns = counting.as_columns([counts := counting.counted(table, count, Loader(), Cache(tmp_path), "key")])
-    assert asked == columns[1].tolist() == list(range(27))
+        counts = counting.counted(table, count, Loader(), Cache(tmp_path), "key", width=width)
+    columns = counting.as_columns([counts])
+    assert columns.tolist() == [asked] * width and asked == list(range(27))
     assert isinstance(counts.base, np.memmap) and np.shares_memory(columns, counts)
+
+
+@pytest.mark.parametrize("wrong", [np.ones((2, 10)), np.ones(10), np.full((10, 2), 0.5), np.full((10, 2), 2**31)])
+def test_counts_that_would_be_stored_wrongly_are_refused(tmp_path, table, wrong):
+    with pytest.raises(DataError, match=r"train\.tsv.*width=2, return the shape \(10, 2\)"):
+        counting.counted(table, lambda *_: wrong, Loader(), Cache(tmp_path), "key", width=2)
 
 
 @pytest.mark.parametrize("blank", ["none", "phone"])

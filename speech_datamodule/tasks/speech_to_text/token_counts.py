@@ -20,7 +20,7 @@ def token_counts(split: Split, targets: Targets, prompts: PromptEncoder | None) 
     With subword sampling, they are the highest that any draw can have.
     """
     key = [targets.kind, targets.tag, prompts and prompts.prompt.template, targets.sampling is not None]
-    return split.count(functools.partial(count_tokens, targets, prompts), key)
+    return split.count(functools.partial(count_tokens, targets, prompts), key, width=2)
 
 
 def count_tokens(targets: Targets, prompts: PromptEncoder | None, table: Table, rows: range) -> np.ndarray:

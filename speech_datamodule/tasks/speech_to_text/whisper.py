@@ -60,7 +60,7 @@ class WhisperRules:
     def refusal(self, split: Split, rows: np.ndarray | None) -> str | None:
         """Names the first row that breaks a rule. `rows` are the ones to look at, and None is all that are kept."""
         template = self.prompts and self.prompts.prompt.template
-        lengths, problems = split.count(self._count, ["whisper", template, self.limit, self.reads_text])
+        lengths, problems = split.count(self._count, ["whisper", template, self.limit, self.reads_text], width=2)
 
         def among_served(is_found: np.ndarray) -> np.ndarray:
             return np.flatnonzero(is_found) if rows is None else rows[is_found[rows]]

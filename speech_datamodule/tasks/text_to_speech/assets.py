@@ -102,7 +102,7 @@ class SynthesisAssets:
             # A function can change and keep its name, so its counts are not cached.
             key = None if callable(tokens) else ["synthesis", table.version, tokens, blank]
             count = PhoneCounter(tokens, blank, speller)
-            return counted(table, count, self._config.loader, self._config.cache, key)
+            return counted(table, count, self._config.loader, self._config.cache, key, width=2)
 
         return as_columns(list(map(of_table, corpus.tables)))
 
