@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, RowLabels, numbers_of, require_one_class
 from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span
 from speech_datamodule.formats.parsers import label_files
 from speech_datamodule.frontend.inputs import SpeechItem
@@ -21,7 +21,6 @@ from speech_datamodule.storage.sources import as_float
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
-from speech_datamodule.tasks.audio.labels import RowLabels, number_classes, require_one_class
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.util.errors import DataError
 from speech_datamodule.util.reporting import name_some
@@ -75,11 +74,19 @@ class AudioTask(BuiltInTask):
                 table.require_column(name)
             if self._label == "auto" and "label" not in split.config.extras and split.needs_targets:
                 require_one_class(table)
-        labels = RowLabels(corpus, self._label, split.assets["labels"]) if self._label else None
-        self._labels = labels if labels and labels.has_any else None
-        unknown = RowLabels(split.kept.corpus, self._label, split.assets["labels"]).unknown if self._label else []
+        self._labels: RowLabels | None = None
+        if self._label:
+            self._prepare_labels(split, self._label)
+
+    def _prepare_labels(self, split: Split, header: str) -> None:
+        corpus = split.corpus
+        self._numbers = split.assets["labels"]
+        labels = RowLabels(corpus, header, is_header=True)
+        if labels.distinct():
+            self._labels = labels
+        unknown = RowLabels(split.kept.corpus, header, is_header=True).unknown(self._numbers)
         # A speaker is a label by default, also for a model that has no use for one.
-        is_asked_for = self._label != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
+        is_asked_for = header != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
         if unknown and split.is_training and is_asked_for:
             split.refuse(
                 f"{name_some(table.name for table in corpus.tables)} has {len(unknown)} label(s) that the checkpoint "
@@ -134,7 +141,7 @@ class AudioTask(BuiltInTask):
             start_seconds=[item.start / self._rate for item in items],
             sample_lengths=long_tensor(sample_lengths),
             audio={name: self._padded(items, place, samples) for place, name in enumerate(self._columns, start=1)},
-            labels=torch.from_numpy(self._labels.of(np.array(rows))) if self._labels else None,
+            labels=long_tensor(numbers_of(self._labels.of(rows), self._numbers)) if self._labels else None,
         )
 
     def _span(self, row: int, draw: Draw, length: int) -> Span | None:
@@ -227,7 +234,12 @@ class AudioTask(BuiltInTask):
     # Assets and tools
 
     def make_assets(self, split: Split) -> Mapping[str, Any]:
-        return {"labels": number_classes(split.corpus, self._label) if self._label else {}}
+        if not self._label:
+            return {"labels": {}}
+        if self._label != "auto":
+            for table in split.corpus.tables:
+                table.require_column(self._label)
+        return {"labels": RowLabels(split.corpus, self._label, is_header=True).numbered("by_value")}
 
     def make_report(self, split: Split) -> Report:
         return _AudioReport(split)

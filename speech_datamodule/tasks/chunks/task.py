@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number_labels, unknown_labels
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, RowLabels, count_classes, numbers_of
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.sounds import fitted
 from speech_datamodule.features.waveform_augment import Speed
@@ -50,12 +50,15 @@ class Chunking(BuiltInTask):
             self._spans = RandomSpans(self._options, plan.stride, split.config.seed)
         else:
             self._spans = self._windows(split)
-        self._labels = label_numbers(split) if split.corpus.has("label") else None
-        if self._labels is not None and (unknown := unknown_labels(split.kept.corpus, "label", self._labels)):
-            if split.is_training:
-                split.refuse(f"{unknown} The checkpoint has no class for them. Drop them, or start anew.")
-            else:
-                split.warn(f"{unknown} They are given {UNKNOWN_LABEL}.")
+        self._labels = None
+        unknown = None
+        if split.corpus.has("label"):
+            self._labels = label_numbers(split)
+            unknown = RowLabels(split.kept.corpus, "label").describe_unknown(self._labels)
+        if unknown and split.is_training:
+            split.refuse(f"{unknown} The checkpoint has no class for them. Drop them, or start anew.")
+        elif unknown:
+            split.warn(f"{unknown} They are given {UNKNOWN_LABEL}.")
         if split.is_training and self._labels and self._options.new_speaker_per_speed:
             first = next(iter(self._labels))
             if any(_at_speed(first, speed) not in self._labels for speed in _speeds(split)):
@@ -125,7 +128,7 @@ class Chunking(BuiltInTask):
         if self._labels is not None:
             names = self.fields.column("label", rows)
             names = map(_at_speed, names, speeds) if self._options.new_speaker_per_speed else names
-            labels = long_tensor(self._labels.get(name, UNKNOWN_LABEL) for name in names)
+            labels = long_tensor(numbers_of(names, self._labels))
         return ChunkBatch(
             **self.fields.common(rows),
             inputs=allocate(inputs.mT.shape).copy_(inputs.mT) if channels_first else inputs,
@@ -210,7 +213,7 @@ class _ChunkReport(Report):
 def label_numbers(split: Split) -> Mapping[str, int]:
     def number(training: Split) -> dict[str, int]:
         are_numbers = all(table.facts.has_numbered_labels for table in training.corpus.tables)
-        numbers = number_labels(training.corpus, "label", are_numbers=are_numbers)
+        numbers = RowLabels(training.corpus, "label").numbered("as_written" if are_numbers else "by_text")
         if split.config.chunks.new_speaker_per_speed:
             return _with_speeds(numbers, _speeds(split))
         return numbers

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL, number_labels, unknown_labels
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, RowLabels, numbers_of
 from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.filterbank import Filterbank
 from speech_datamodule.formats.mapping import problem_of_empty_texts
@@ -91,9 +91,7 @@ class SpeechToText(BuiltInTask):
         texts, languages = self.fields.column("text", rows), self.fields.column("target_language", rows)
         speaker_ids = None
         if self._speakers is not None:
-            speaker_ids = long_tensor(
-                self._speakers.get(name, UNKNOWN_LABEL) for name in self.fields.column("speaker", rows)
-            )
+            speaker_ids = long_tensor(numbers_of(self.fields.column("speaker", rows), self._speakers))
         return SpeechToTextBatch(
             **self.fields.common(rows),
             **(self._target_fields(self._targets, rows, texts, languages, draws) if self._targets else {}),
@@ -228,14 +226,14 @@ def speaker_numbers(split: Split) -> Mapping[str, int]:
         source = split.config.speakers
         if isinstance(source, str):
             return read_name_list(split.file(source))
-        return number_labels(training.corpus, "speaker") if source else {}
+        return RowLabels(training.corpus, "speaker").numbered() if source else {}
 
     return split.asset("speakers", number)
 
 
 def _checked_speakers(split: Split) -> Mapping[str, int]:
     speakers = speaker_numbers(split)
-    if unknown := unknown_labels(split.kept.corpus, "speaker", speakers):
+    if unknown := RowLabels(split.kept.corpus, "speaker").describe_unknown(speakers):
         if isinstance(split.config.speakers, str):
             raise ManifestError(f"{unknown} Add them to {split.config.speakers}, or set data.speakers=false.")
         split.warn(f"{unknown} They are given {UNKNOWN_LABEL}.")
