@@ -1,5 +1,6 @@
 """The task that serves phones or characters, with their spectrogram and waveform."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,9 @@ from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.text_to_speech.assets import SynthesisAssets
 from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch
 from speech_datamodule.tasks.text_to_speech.records import read_wave
-from speech_datamodule.tasks.text_to_speech.text_only import TextOnly
+from speech_datamodule.tasks.text_to_speech.spelling import Speller
 from speech_datamodule.tasks.text_to_speech.utterances import Scaler, Utterance
-from speech_datamodule.text.phones import BLANK, unknown_phones
+from speech_datamodule.text.phones import BLANK, look_up, unknown_phones
 from speech_datamodule.util.errors import DataError, RowError
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Usage
@@ -53,7 +54,7 @@ class TextToSpeech(BuiltInTask):
             symbols = (symbol for record in assets.records(split.kept.corpus) for symbol in record.get("phones", ()))
             split.warn(unknown_phones(symbols, assets.symbols()["ids"], table.manifest))
         if table.facts.is_text_only:
-            return TextOnly(assets.speller(), assets.speakers()).for_split(split)
+            return _TextOnly(assets.speller(), assets.speakers()).for_split(split)
         return super().for_split(split)
 
     def prepare(self, split: Split) -> None:
@@ -170,6 +171,48 @@ class TextToSpeech(BuiltInTask):
 
     def make_report(self, split: Split) -> Report:
         return _SynthesisReport(split, self._assets)
+
+
+class _TextItem(NamedTuple):
+    row: int
+    tokens: list[int]
+    speaker_id: int | None
+
+
+class _TextOnly(BuiltInTask):
+    """Serves text with no audio. An evaluation set is a single table, so a row's number is also its index in it."""
+
+    def __init__(self, speller: Speller, speakers: Mapping[str, int]) -> None:
+        self._speller = speller
+        self._speakers = speakers
+
+    def prepare(self, split: Split) -> None:
+        (self._table,) = split.corpus.tables
+
+    def load(self, row: Row, draw: Draw) -> _TextItem:
+        tokens = self._speller.encode(self._speller.symbols_of_row(self._table, row.number))
+        if self._speakers and self._table.has("speaker"):
+            return _TextItem(
+                row.number, tokens, look_up(self._table.value("speaker", row.number), self._speakers, "speaker")
+            )
+        # If the model has only one speaker, the row need not name it.
+        return _TextItem(row.number, tokens, next(iter(self._speakers.values())) if len(self._speakers) == 1 else None)
+
+    def collate(self, items: list[_TextItem]) -> TextToSpeechBatch:
+        items.sort(key=lambda item: -len(item.tokens))
+        rows, speakers = (
+            [item.row for item in items],
+            [item.speaker_id for item in items if item.speaker_id is not None],
+        )
+        return TextToSpeechBatch(
+            **self.fields.common(rows),
+            texts=self.fields.column("text", rows),
+            tokens=pad_ids([item.tokens for item in items], self._speller.ids.get(BLANK, 0)),
+            token_lengths=long_tensor(len(item.tokens) for item in items),
+            features=None,
+            feature_lengths=None,
+            speaker_ids=long_tensor(speakers) if speakers else None,
+        )
 
 
 class _SynthesisReport(Report):
