@@ -7,12 +7,15 @@ import inspect
 import io
 import os
 import pickle
+import sys
 import typing
 
 import omegaconf
 import pytest
 import torch
 import yaml
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
 import speech_datamodule
@@ -158,3 +161,24 @@ def test_a_signature_shows_every_argument_and_an_unknown_one_suggests_the_right_
         cls(bathcing=None)
     with pytest.raises(DataError, match="Did you mean 'max_rows'"):
         Batching(max_row=3)
+
+
+@pytest.mark.parametrize("is_subclass_mode", [False, True])
+@pytest.mark.parametrize("cls", [SpeechToTextDataModule, PassingOn])
+def test_lightning_cli_offers_every_argument(root, monkeypatch, capsys, cls, is_subclass_mode):
+    pytest.importorskip("jsonargparse")
+
+    def run(*arguments):
+        choice = [f"--data={cls.__module__}.{cls.__name__}"] if is_subclass_mode else []
+        monkeypatch.setattr(sys, "argv", ["main.py", *choice, f"--data.root={root}", *arguments])
+        base = LightningDataModule if is_subclass_mode else cls
+        return LightningCLI(
+            Recorder, base, subclass_mode_data=is_subclass_mode, seed_everything_default=False, run=False
+        )
+
+    with pytest.raises(SystemExit):
+        run("--print_config")
+    printed = yaml.safe_load(capsys.readouterr().out)["data"]
+    assert printed.get("init_args", printed).keys() == inspect.signature(SpeechToTextDataModule).parameters.keys()
+    data = run("--data.train=train", "--data.batching.max_rows=2", "--data.tokenizer.model_type=char").datamodule
+    assert type(data) is cls and [len(batch) for batch in fit(data, max_epochs=1).batches()] == [2, 2, 2, 2]

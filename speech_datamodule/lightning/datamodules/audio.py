@@ -1,6 +1,7 @@
 """The DataModule for audio that needs no text."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from speech_datamodule.lightning.datamodules.base import FrontEndDataModule
 from speech_datamodule.lightning.datamodules.settings import takes
@@ -20,8 +21,8 @@ class AudioDataModule(FrontEndDataModule):
     """
 
     @takes(AudioConfig)
-    def __init__(self, config: AudioConfig) -> None:
-        super().__init__(config)
+    def __init__(self, **named: Any) -> None:
+        super().__init__(AudioConfig(**named))
 
     @property
     def labels(self) -> Mapping[str, int]:

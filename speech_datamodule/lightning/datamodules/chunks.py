@@ -1,6 +1,7 @@
 """The DataModule for speaker and language identification."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from speech_datamodule.corpus.labels import count_classes
 from speech_datamodule.lightning.datamodules.base import FrontEndDataModule
@@ -23,8 +24,8 @@ class KaldiChunkDataModule(FrontEndDataModule):
     """
 
     @takes(ChunksConfig)
-    def __init__(self, config: ChunksConfig) -> None:
-        super().__init__(config)
+    def __init__(self, **named: Any) -> None:
+        super().__init__(ChunksConfig(**named))
 
     @property
     def labels(self) -> Mapping[str, int]:

@@ -36,8 +36,10 @@ class TaskDataModule(FrontEndDataModule):
     """
 
     @takes(TaskConfig)
-    def __init__(self, config: TaskConfig) -> None:
-        super().__init__(config)
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        # Passed by name, or Jedi would leave the first argument out of its list.
+        first = TaskConfig.signature().bind_partial(*positional).arguments
+        super().__init__(TaskConfig(**first, **named))
 
     @property
     def assets(self) -> Mapping[str, Any]:

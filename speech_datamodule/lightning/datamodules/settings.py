@@ -26,30 +26,27 @@ from speech_datamodule.state.checkpoint_files import (
 from speech_datamodule.state.secrets import hiding_secrets
 
 Module = TypeVar("Module", bound="ConfiguredDataModule")
-AnyConfig = TypeVar("AnyConfig", bound=PipelineConfig)
 Arguments = ParamSpec("Arguments")
 
 _ENTRY = textwrap.TextWrapper(116, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False)
 
 
 def takes(
-    make_config: Callable[Arguments, AnyConfig],
-) -> Callable[[Callable[[Any, AnyConfig], None]], Callable[Concatenate[Any, Arguments], None]]:
-    """Gives a constructor that takes a config the config's own arguments, for Python, editors and LightningCLI."""
+    make_config: Callable[Arguments, PipelineConfig],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, Arguments], None]]:
+    """Gives a constructor its config's signature, for Python, type checkers and LightningCLI.
+
+    Jedi ignores this. It finds the arguments only if the constructor itself passes `**named` to the config.
+    """
     config_class = cast(type[PipelineConfig], make_config)
     signature = config_class.signature()
     own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
-    def decorate(constructor: Callable[[Any, AnyConfig], None]) -> Any:
-        def __init__(self: Any, /, *positional: Any, **named: Any) -> None:
-            constructor(self, make_config(*positional, **named))
-
-        __init__.__qualname__ = constructor.__qualname__
-        __init__.__module__ = constructor.__module__
-        __init__.__annotations__ = {name: one.annotation for name, one in signature.parameters.items()}
-        vars(__init__)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
-        vars(__init__)["config_class"] = config_class
-        return __init__
+    def decorate(constructor: Callable[..., None]) -> Any:
+        constructor.__annotations__ = {name: one.annotation for name, one in signature.parameters.items()}
+        vars(constructor)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
+        vars(constructor)["config_class"] = config_class
+        return constructor
 
     return decorate
 

@@ -28,8 +28,8 @@ class SpeechToTextDataModule(FrontEndDataModule):
     """
 
     @takes(SpeechToTextConfig)
-    def __init__(self, config: SpeechToTextConfig) -> None:
-        super().__init__(config)
+    def __init__(self, **named: Any) -> None:
+        super().__init__(SpeechToTextConfig(**named))
 
     @classmethod
     def from_fairseq(

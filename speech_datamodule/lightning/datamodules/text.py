@@ -1,5 +1,7 @@
 """The DataModule for language models and text translation."""
 
+from typing import Any
+
 from speech_datamodule.lightning.datamodules.base import BaseDataModule
 from speech_datamodule.lightning.datamodules.settings import takes
 from speech_datamodule.pipeline.tokenizers import required
@@ -20,8 +22,8 @@ class TextDataModule(BaseDataModule):
     """
 
     @takes(TextConfig)
-    def __init__(self, config: TextConfig) -> None:
-        super().__init__(config)
+    def __init__(self, **named: Any) -> None:
+        super().__init__(TextConfig(**named))
 
     @property
     def tokenizer(self) -> TokenizerLike:

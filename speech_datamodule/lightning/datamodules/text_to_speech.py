@@ -1,6 +1,7 @@
 """The DataModule for speech synthesis."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -29,8 +30,8 @@ class TextToSpeechDataModule(BaseDataModule):
     """
 
     @takes(TextToSpeechConfig)
-    def __init__(self, config: TextToSpeechConfig) -> None:
-        super().__init__(config)
+    def __init__(self, **named: Any) -> None:
+        super().__init__(TextToSpeechConfig(**named))
 
     @property
     def feature_size(self) -> int:
