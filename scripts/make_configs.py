@@ -190,5 +190,10 @@ class Dumper(yaml.SafeDumper):
 
 def config_files():
     """Returns the text of each file, by its path."""
-    texts = {name: yaml.dump(content, Dumper=Dumper, sort_keys=False) for name, content in contents().items()}
-    return {CONF / f"{name}.yaml": HEADER + text for name, text in texts.items()}
+    files = {}
+    for name, content in contents().items():
+        text = yaml.dump(content, Dumper=Dumper, sort_keys=False)
+        if name.startswith(("data/features/", "data/augment/")) and ": null" in text:
+            text = "# Null takes the default of the class, or of its preset.\n" + text
+        files[CONF / f"{name}.yaml"] = HEADER + text
+    return files

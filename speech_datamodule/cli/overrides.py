@@ -16,7 +16,7 @@ from speech_datamodule.cli import config_keys
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.urls import without_secrets
 
-_HYDRA_ERRORS = (HydraException, OmegaConfBaseException, ValueError)
+_HYDRA_ERRORS = (HydraException, OmegaConfBaseException, ValueError, IndexError)
 _MAY_HOLD_CREDENTIALS = re.compile(r"remote|storage_option|secret|password")
 
 
@@ -39,8 +39,6 @@ def composed(name: str, overrides: list[str], allow_missing: bool) -> dict[str, 
             for key in own_keys:
                 _require_settable(config, key, override, open_keys)
             _apply(config, override, value)
-        except SettingsError:
-            raise
         except _HYDRA_ERRORS as error:
             raise _refused_value(key_of(override), error, [override]) from None
     try:

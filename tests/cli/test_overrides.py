@@ -25,6 +25,7 @@ def refusal(*overrides, name="speech_datamodule"):
         ("data.tokenizer.model_typ=char", "Did you mean data.tokenizer.model_type?"),
         ("data=text data.tokenizer.vocab_sise=9", "Did you mean data.tokenizer.vocab_size?"),
         ("data.seed.x=1", "there is no key data.seed.x."),
+        ("~data.extras.5", "data.extras.5 cannot take this value"),
         ("~data.sed", "Did you mean data.seed?"),
         ("data.train=[a],[b]", "data.train has several values."),
         ("data/feature=fbank", "Did you mean data/features?"),

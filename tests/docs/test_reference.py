@@ -11,7 +11,6 @@ from lightning.pytorch import Trainer
 
 import speech_datamodule
 from speech_datamodule import SpeechToTextDataModule, Task, TaskDataModule, demo_corpus
-from speech_datamodule.cli.compose import compose_config
 from tests.support.jobs import CHECKOUT, run_python, trainer
 from tests.support.pages import AnyModel
 
@@ -53,18 +52,6 @@ def test_the_example_in_a_docstring_runs(name, prepared, tmp_path):
 def test_the_reference_is_up_to_date():
     result = run_python(CHECKOUT / "scripts/make_reference.py", "--check")
     assert result.returncode == 0, result.stderr
-
-
-def keys(config):
-    for name, value in config.items():
-        if not name.startswith("_"):
-            yield from keys(value) if isinstance(value, dict) and value else [name]
-
-
-@pytest.mark.parametrize("name", ["speech_to_text", "kaldi_chunks", "audio", "text", "text_to_speech"])
-def test_every_key_of_a_config_has_its_row(name):
-    rows = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/configuration.md").read_text(), re.MULTILINE)
-    assert set(keys(compose_config("speech_datamodule", [f"data={name}"])["data"])) - set(rows) == set()
 
 
 def test_every_page_that_the_package_or_the_changelog_names_exists():

@@ -1,4 +1,5 @@
 # scripts/make_reference.py writes this file from the typed config. Do not edit it.
+# Null takes the default of the class, or of its preset.
 _target_: speech_datamodule.NemoLogMel
 sample_rate: null
 num_mel_bins: null

@@ -1,3 +1,4 @@
 # scripts/make_reference.py writes this file from the typed config. Do not edit it.
+# Null takes the default of the class, or of its preset.
 _target_: speech_datamodule.Waveform
 sample_rate: null
