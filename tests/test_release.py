@@ -69,11 +69,23 @@ def test_a_fresh_run_gives_the_released_batches(name):
         assert_holds(without(OF_TOKENS.get(name, ()), RECORDS[commit]["runs"][name]), today)
 
 
-@pytest.mark.parametrize(("commit", "name"), RUNS)
+@pytest.mark.parametrize(("commit", "name"), [run for run in RUNS if run not in CORRECTED])
 def test_a_released_checkpoint_finishes_with_the_released_batches(commit, name):
     rest, checkpoint = RECORDS[commit]["runs"][name]["training"][release.SAVED_AFTER :], checkpoint_of(commit, name)
     assert_holds(rest, release.trained(release.make(name), resume_from=checkpoint, save_to="again.ckpt"))
     assert_holds(rest[release.SAVED_AFTER :], release.trained(release.make(name), resume_from="again.ckpt"))
+
+
+@pytest.mark.parametrize("on_change", ["raise", "continue"])
+def test_a_checkpoint_of_the_removed_plan_goes_on_from_the_next_epoch_of_the_corrected_one(on_change, caplog):
+    data = release.make("short epochs", on_change=on_change)
+    seen = release.trained(data, resume_from=checkpoint_of(FIRST, "short epochs"), save_to="again.ckpt")
+    recorded = without(["epoch"], RECORDS[LATEST]["runs"]["short epochs"])["training"]
+    # As with on_change=new_epoch, the Trainer's first epoch begins again, with the data's second.
+    assert len(seen) == len(recorded) == 8
+    assert_holds(recorded[4:], seen[:4])
+    assert_holds(seen[release.SAVED_AFTER :], release.trained(release.make("short epochs"), resume_from="again.ckpt"))
+    assert caplog.text.count("Starting a new epoch, because the checkpoint has the first release's plan") == 1
 
 
 def test_a_released_checkpoint_of_a_changed_epoch_finishes_it():

@@ -102,7 +102,7 @@ class Assets:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Takes a checkpoint's assets, and its version of the inputs, in place of our own."""
         saved = state["assets"]
-        version = state.get("input_version", 1)
+        version = state["input_version"]
         replaced = [name for name, asset in saved.items() if self.values.get(name, asset) != asset]
         if replaced:
             self._notices.tell(

@@ -39,11 +39,7 @@ class TrainerLoop(Tracker):
             self._trainer_cursor = None
             super().restore(position, state)
             return
-        saved = state.get("trainer") or {}
-        segments = Position.from_state(state["place"]).segments
-        if segments and not saved:
-            saved = {"world_size": segments[-1].world_size}
-        self.resume(position, saved, self._resuming)
+        self.resume(position, state["trainer"], self._resuming)
 
     def after_first_evaluation_step(self, check: Callable[[], None]) -> None:
         if request := internals.current_request():

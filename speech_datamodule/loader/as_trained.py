@@ -10,7 +10,7 @@ from speech_datamodule.config.settings import Mark
 from speech_datamodule.corpus.leaks import Period
 from speech_datamodule.loader.record import Record
 from speech_datamodule.pipeline.pipeline import Pipeline
-from speech_datamodule.state.checkpoint import describe, rebuild, with_later_options
+from speech_datamodule.state.checkpoint import describe, rebuild
 from speech_datamodule.state.fingerprint import setting_differences
 from speech_datamodule.state.history import period_of
 from speech_datamodule.state.served import unpack_counts
@@ -77,17 +77,17 @@ class AsTrained:
         if trained is None:
             self.forget()
             return
-        before = self._of_inputs(with_later_options(trained["settings"]))
+        before = self._of_inputs(trained["settings"])
         self._differences = setting_differences(before, self._of_inputs(self._record.compared_settings()))
         if not self._differences:
-            self._differences = self._differences_inside(trained.get("components", {}))
+            self._differences = self._differences_inside(trained["components"])
         self._follow_periods(state)
 
     def _follow_periods(self, state: Mapping[str, Any]) -> None:
         if not self._pipeline.is_speech:
             return
         periods = []
-        for period in [*(state.get("history") or {}).get("past_periods", ()), period_of(state)]:
+        for period in [*state["history"]["past_periods"], period_of(state)]:
             if period["fingerprint"]:
                 left_out = functools.partial(_left_out_of, period["fingerprint"]["data"], period["excluded"])
                 periods.append(Period(left_out, self._other_sources(period["settings"])))

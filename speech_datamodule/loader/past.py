@@ -18,7 +18,7 @@ from speech_datamodule.util.reporting import name_some
 
 def saved_arguments(cls: type[Config], state: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments that a checkpoint's DataModule was made with, apart from those that are replaced."""
-    checkpoint.require_format(state, cls.kind)
+    checkpoint.require_kind(state, cls.kind)
     saved = {name: value for name, value in state["settings"].items() if name not in overrides}
     return {name: checkpoint.rebuild(value, name) for name, value in saved.items()} | dict(overrides)
 
@@ -52,11 +52,8 @@ def past_pipeline(
 def _rebuilt(
     cls: type[PipelineConfig], period: Mapping[str, Any], state: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[Pipeline, str]:
-    header = {name: state[name] for name in (checkpoint.FORMAT_KEY, "kind")}
     unused = dict.fromkeys(("val", "test", "predict"))
-    pipeline = cls(
-        **saved_arguments(cls, header | {"settings": period["settings"]}, {**overrides, **unused})
-    ).make_pipeline()
+    pipeline = cls(**saved_arguments(cls, {**state, **period}, {**overrides, **unused})).make_pipeline()
     record = Record(pipeline)
     # Its messages were logged when that period ran.
     pipeline.notices.silence()
@@ -70,7 +67,7 @@ def _rebuilt(
 
 
 def position_to_continue_from(pipeline: Pipeline, state: dict[str, Any], changes: str) -> Position:
-    served = state.get("served") or _counted_again(pipeline, state, changes)
+    served = state["served"] or _counted_again(pipeline, state, changes)
     if not served["entries"]:
         pipeline.notices.tell(f"Epoch {served['epoch']} starts under the new settings: {changes}.")
         return Position(served["epoch"])

@@ -1,4 +1,4 @@
-"""What a checkpoint records of an pipeline, and how it differs from the pipeline that is to resume it."""
+"""What a checkpoint records of a pipeline, and how it differs from the pipeline that is to resume it."""
 
 from typing import Any
 
@@ -6,20 +6,18 @@ import numpy as np
 
 from speech_datamodule.config.settings import Mark
 from speech_datamodule.corpus.stages import stage
-from speech_datamodule.features.normalize import FAIRSEQ_EPSILON
 from speech_datamodule.pipeline.pipeline import Pipeline
-from speech_datamodule.plan.training import PLAN_VERSION
+from speech_datamodule.plan.training import OLDEST_PLAN_VERSION, PLAN_VERSION
 from speech_datamodule.state.checkpoint import describe
-from speech_datamodule.state.fingerprint import (
-    differences,
-    of_evaluation,
-    of_training,
-    table_fingerprint,
-    upgraded,
-)
+from speech_datamodule.state.fingerprint import differences, of_evaluation, of_training, table_fingerprint
 from speech_datamodule.state.own_settings import own_settings
 from speech_datamodule.state.served import pack_counts
+from speech_datamodule.state.upgrade import as_compared_under, with_wide_lengths
 from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.errors import CheckpointError
+
+# The one change that needs no data.on_change, since the user cannot undo it.
+REMOVED_PLAN = "the checkpoint has the first release's plan, which missed data.mixing.epoch_hours and is now corrected"
 
 
 class Record:
@@ -61,18 +59,24 @@ class Record:
         """
         if saved is None:
             return ""
-        saved = upgraded(saved, self._pipeline.training())
+        version = saved["plan"]["version"]
+        if version > PLAN_VERSION:
+            raise CheckpointError(
+                "This checkpoint was made by a later release of speech_datamodule, whose batches this one cannot "
+                "reproduce. Upgrade speech_datamodule."
+            )
+        saved = with_wide_lengths(saved, self._pipeline.training().lengths)
         now = self.fingerprint("train")
         # Another version of the plan can explain these, and nothing else.
         sizes = {name: now["plan"][name] for name in ("kept", "draws", "batches")}
-        if (
-            not differences(saved | {"plan": saved["plan"] | sizes}, now)
-            and saved["plan"]["version"] != now["plan"]["version"]
-        ):
-            self._use_plan_version(saved["plan"]["version"])
-        if changes := "; ".join(differences(saved, self.fingerprint("train"))):
+        is_removed = False
+        if version != now["plan"]["version"] and not differences(saved | {"plan": saved["plan"] | sizes}, now):
+            self._use_plan_version(max(version, OLDEST_PLAN_VERSION))
+            is_removed = self._pipeline.training().version > version
+        changes = REMOVED_PLAN if is_removed else "; ".join(differences(saved, self.fingerprint("train")))
+        if changes:
             self._use_plan_version(PLAN_VERSION)
-        self._pipeline.resumes_unchanged = not changes
+        self._pipeline.resumes_unchanged = is_removed or not changes
         return changes
 
     @stage
@@ -84,12 +88,7 @@ class Record:
 
     def compared_settings(self) -> dict[str, Any]:
         kept = self._config.values(without=Mark.UNSAVED | Mark.FREE | Mark.ASSET_SOURCE)
-        described = describe(kept, with_files=False)
-        # Before there was such an option, every run had the value that from_fairseq now states.
-        is_earlier = self._pipeline.front_end is not None and self._pipeline.assets.input_version == 1
-        if is_earlier and described["normalize"].get("epsilon") == FAIRSEQ_EPSILON:
-            described["normalize"]["epsilon"] = None
-        return described
+        return as_compared_under(self._pipeline.assets.input_version, describe(kept, with_files=False))
 
     def _components(self) -> dict[str, Any]:
         components = self._config.values(only=Mark.COMPONENT)
@@ -113,7 +112,8 @@ class Record:
         data = list(map(self._table_fingerprint, tables))
         if role != "train":
             plan = of_evaluation(map(pipeline.evaluation, sets)) | reader.plan_facts(Corpus(tables))
-            return {"settings": describe({"batching": pipeline.config.batching}), "data": data, "plan": plan}
+            settings = describe({"batching": pipeline.config.batching})
+            return {"settings": settings, "data": data, "plan": plan, "components": {}, "sounds": {}}
         # Done now, since it needs the same digests, and saving a checkpoint must not depend on the cache.
         pipeline.served_rows()
         sounds = pipeline.front_end.other_sounds() if pipeline.front_end else {}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from speech_datamodule.loader.past import past_pipeline, places_of
+from speech_datamodule.loader.record import REMOVED_PLAN
 from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.schedule import Position
@@ -26,7 +27,7 @@ class Replay:
     """`given` are the user's settings. A step's own saved settings are used wherever they still find its data."""
 
     def __init__(self, cls: type[PipelineConfig], state: dict[str, Any], given: Mapping[str, Any]) -> None:
-        history = History(state.get("history"))
+        history = History(state["history"])
         self._cls, self._state, self._given, self._next_step = cls, state, given, history.next_step
         self._stretches, self._periods = history.stretches(), [*history.past_periods, period_of(state)]
         self._pipeline = functools.cache(self._make_pipeline)
@@ -77,6 +78,8 @@ class Replay:
         choices = [*(own | one for one in places), given]
         distinct = [one for place, one in enumerate(choices) if one not in choices[:place]]
         pipeline, changes = past_pipeline(self._cls, period, self._state, distinct)
+        if changes == REMOVED_PLAN:
+            raise CheckpointError(f"Its batches cannot be made again, because {changes}. Use release 36481c7.")
         if changes:
             raise CheckpointError(
                 f"The data of that step has since changed: {changes}. Put the earlier files back, or give a copy of "

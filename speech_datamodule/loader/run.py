@@ -7,12 +7,13 @@ from speech_datamodule.loader.as_trained import AsTrained
 from speech_datamodule.loader.cursor import Pass
 from speech_datamodule.loader.loop import Loop
 from speech_datamodule.loader.past import position_to_continue_from
-from speech_datamodule.loader.record import Record
+from speech_datamodule.loader.record import REMOVED_PLAN, Record
 from speech_datamodule.loader.skips import SkipLedger
 from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.plan.schedule import Position
 from speech_datamodule.state import agreement, checkpoint
 from speech_datamodule.state.history import History, period_of
+from speech_datamodule.state.upgrade import upgraded
 from speech_datamodule.util.errors import CheckpointError
 
 FIT_ROLES = ("train", "val")
@@ -100,31 +101,32 @@ class Run:
         return header | state | self.loop.to_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.use_assets(state_dict)
+        state = upgraded(state_dict)
+        self.use_assets(state)
         self.unchecked_state = None
         # Evaluating a checkpoint needs its assets, and neither its training data nor its position in them.
         if self.loop.is_evaluating or not self.pipeline.reader.splits["train"]:
-            self.as_trained.load(state_dict)
+            self.as_trained.load(state)
         else:
-            self.as_trained.resume(state_dict)
-            self._restore(state_dict, self.record.changes_since(state_dict["fingerprint"]))
+            self.as_trained.resume(state)
+            self._restore(state, self.record.changes_since(state["fingerprint"]))
 
     def use_assets(self, state: dict[str, Any]) -> None:
-        checkpoint.require_format(state, self.pipeline.config.kind)
+        checkpoint.require_kind(state, self.pipeline.config.kind)
         self.pipeline.assets.restore(state)
 
     def adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
         """Takes the assets of the checkpoint that the settings came from, and perhaps its position. Reads no corpus."""
         self.as_trained.adopt(state, overrides)
         if "batching" not in overrides:
-            self.pipeline.config.has_default_cap = state.get("has_default_cap", False)
+            self.pipeline.config.has_default_cap = state["has_default_cap"]
         if with_position:
             self._restore(state, changes="")
             self.unchecked_state = state
 
     def allow_new_epoch(self, reason: str, *, can_continue: bool = False) -> None:
         """Raises unless data.on_change allows a new epoch to start for this reason."""
-        if self.pipeline.config.on_change != "new_epoch":
+        if self.pipeline.config.on_change != "new_epoch" and reason != REMOVED_PLAN:
             offer = ""
             if can_continue:
                 offer = "data.on_change=continue to finish the saved epoch under the new settings, or set "
@@ -137,9 +139,9 @@ class Run:
     def _restore(self, state: dict[str, Any], changes: str) -> None:
         position = Position.from_state(state["place"])
         self.ledger = SkipLedger(state, position.epoch)
-        self.history = History(state.get("history"))
+        self.history = History(state["history"])
         self.changes = changes
-        self.has_continued = bool(changes) and self.pipeline.config.on_change == "continue"
+        self.has_continued = changes not in ("", REMOVED_PLAN) and self.pipeline.config.on_change == "continue"
         if self.has_continued:
             position = position_to_continue_from(self.pipeline, state, changes)
         elif changes:

@@ -32,7 +32,7 @@ class SkipLedger:
     def __init__(self, state: Mapping[str, Any] | None = None, epoch: int = 0) -> None:
         self.name, self._counts, self._passes = next(_ledger_numbers), Counter[str](), Counter[str]()
         self._restored, self._run = Counter[str](state["skipped"] if state else {}), 0
-        self._restored_in_epoch = {epoch: state.get("skipped_in_epoch", 0)} if state else {}
+        self._restored_in_epoch = {epoch: state["skipped_in_epoch"]} if state else {}
 
     def start_run(self) -> None:
         """Another Trainer may go through the same epochs again."""

@@ -1,5 +1,6 @@
 """The training plan of rows that each have a length: they are filtered, grouped, mixed and then batched."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +48,7 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
     elif ambiguity := ambiguous_weight(strata, weighted):
         reader.notices.refusals(None).append(ambiguity)
 
-    mix = _Mix(costs, strata, rows, reader, version)
+    mix = _Mix(costs, strata, rows, reader)
     warnings = [dropped_warning(dropped, len(kept))]
     plan: Plan
     if len(mix.stages) > 1:
@@ -63,7 +64,7 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
     warning = " ".join(filter(None, warnings)) or None
     training = Training(plan, rows, costs.lengths, report, warning, shares, row_multiple=costs.caps.row_multiple)
     if mix.has_strayed:
-        training = training.corrected_in(2, "epochs can differ from data.mixing.epoch_hours in length", version)
+        training = dataclasses.replace(training, version=2)
     if were_misnamed:
         training = training.corrected_in(3, "mix misreads a language with a hyphen in its name", version)
     return training
@@ -72,11 +73,10 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
 class _Mix:
     """How often each stratum is drawn in each stage of the schedule."""
 
-    def __init__(self, costs: Costs, strata: list[Stratum], rows: np.ndarray, reader: Reader, version: int) -> None:
+    def __init__(self, costs: Costs, strata: list[Stratum], rows: np.ndarray, reader: Reader) -> None:
         self._costs = costs
         self._config = reader.config
         self._share = reader.share
-        self._version = version
         self.stages = self._config.mixing.stages()
         # Whether a fixed number of slots for each stratum would miss data.mixing.epoch_hours.
         self.has_strayed = False
@@ -129,8 +129,6 @@ class _Mix:
         if not hours or slots.keeps_to(scale * hours * costs.unit_length, costs.lengths):
             return slots
         self.has_strayed = True
-        if self._version < 2:
-            return slots
         order = costs.lengths if self._sort_keys is None else self._sort_keys
         return PooledSlots(order, costs.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], self._config.seed)
 

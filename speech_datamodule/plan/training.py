@@ -20,6 +20,8 @@ from speech_datamodule.util.shared_arrays import ShareArray, narrowed
 # 2: `PooledSlots`, where `StratumSlots` would miss data.mixing.epoch_hours.
 # 3: languages with a hyphen in their names, and limits that count sampled subwords and a row's last, partial frame.
 PLAN_VERSION = 3
+# A run whose plan needs an earlier version goes on from a new epoch.
+OLDEST_PLAN_VERSION = 2
 # Each copy of a row should be in a different batch, but beyond this many batches that costs too much padding.
 _MOST_BATCHES_FOR_COPIES = 8
 

@@ -139,7 +139,7 @@ def rebuild(described: Any, argument: str) -> Any:
     fields = {name: rebuild(item, argument) for name, item in described.items() if name != "_group"}
     if "_group" not in described:
         return fields
-    return _our_groups()[described["_group"]].of(fields)
+    return our_groups()[described["_group"]].of(fields)
 
 
 def require_harmless(saved: Any, argument: str, name: object = None) -> None:
@@ -157,24 +157,12 @@ def require_harmless(saved: Any, argument: str, name: object = None) -> None:
 
 def _harmless_targets() -> list[str]:
     groups = [
-        f"{module}.{name}" for name, cls in _our_groups().items() for module in ("speech_datamodule", cls.__module__)
+        f"{module}.{name}" for name, cls in our_groups().items() for module in ("speech_datamodule", cls.__module__)
     ]
     return [*groups, "lightning.pytorch.cli.instantiate_module"]
 
 
-def with_later_options(described: Any) -> Any:
-    """Adds the options that our groups have gained since the checkpoint. Their defaults are the old behaviour."""
-    if isinstance(described, list):
-        return list(map(with_later_options, described))
-    if not isinstance(described, dict):
-        return described
-    group = _our_groups().get(described.get("_group", ""))
-    fields = [field for field in dataclasses.fields(group) if field.name not in group.files] if group else []
-    defaults = {field.name: describe(field.default) for field in fields if field.default is not dataclasses.MISSING}
-    return defaults | {name: with_later_options(item) for name, item in described.items()}
-
-
-def _our_groups() -> dict[str, Any]:
+def our_groups() -> dict[str, Any]:
     return {cls.__name__: cls for cls in descendants(Options) if is_built_in_option_group(cls)}
 
 
@@ -206,7 +194,7 @@ def descendants(cls: type) -> list[Any]:
     return [found for child in children for found in (child, *descendants(child))]
 
 
-def require_format(state: Mapping[str, Any], kind: str) -> None:
+def require_format(state: Mapping[str, Any]) -> None:
     if FORMAT_KEY not in state:
         raise CheckpointError("This state was not made by speech_datamodule. Give what state_dict() returned.")
     if state[FORMAT_KEY] > FORMAT_VERSION:
@@ -214,5 +202,8 @@ def require_format(state: Mapping[str, Any], kind: str) -> None:
             f"This checkpoint's data state has format {state[FORMAT_KEY]}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade speech_datamodule."
         )
+
+
+def require_kind(state: Mapping[str, Any], kind: str) -> None:
     if state["kind"] != kind:
         raise CheckpointError(f"This checkpoint was made with {state['kind']}, not {kind}. Load it with that class.")

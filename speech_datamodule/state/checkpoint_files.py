@@ -12,6 +12,7 @@ import torch
 
 from speech_datamodule.config.options import PathLike
 from speech_datamodule.state.checkpoint import FORMAT_KEY, require_harmless
+from speech_datamodule.state.upgrade import upgraded
 from speech_datamodule.storage.remote import Remote, RemoteFiles, remote_of
 from speech_datamodule.util.errors import CheckpointError
 from speech_datamodule.util.reporting import watched
@@ -112,7 +113,7 @@ def states_in(content: Any) -> list[dict[str, Any]]:
 
     def search(value: Any, levels: int) -> Iterator[dict[str, Any]]:
         if isinstance(value, dict) and FORMAT_KEY in value:
-            yield value
+            yield upgraded(value)
         elif levels and isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 yield from search(item, levels - 1)
@@ -133,4 +134,4 @@ def require_states(content: Any, path: object) -> list[dict[str, Any]]:
 def state_in(content: Any, path: object, kind: str) -> dict[str, Any]:
     """Returns the first state from that kind of DataModule, or else the first of any kind."""
     states = require_states(content, path)
-    return next((state for state in states if state.get("kind") == kind), states[0])
+    return next((state for state in states if state["kind"] == kind), states[0])

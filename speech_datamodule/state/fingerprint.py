@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speech_datamodule.plan.results import Evaluation, Training
-from speech_datamodule.plan.training import PLAN_VERSION
-from speech_datamodule.state.checkpoint import with_later_options
 from speech_datamodule.state.secrets import HIDDEN
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import checksum, digest
-from speech_datamodule.util.errors import CheckpointError
 
 
 class Wording(NamedTuple):
@@ -50,26 +47,7 @@ def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:
 def identity(fingerprint: Mapping[str, Any]) -> str:
     """Returns a digest that is the same for two DataModules with the same settings and manifests."""
     tables = [[table["rows"], *map(table["columns"].get, ("id", "text", "target"))] for table in fingerprint["data"]]
-    return digest([_with_later_settings(fingerprint["settings"]), tables])
-
-
-def upgraded(saved: dict[str, Any], training: Training) -> dict[str, Any]:
-    """Returns a checkpoint's fingerprint as this release would have written it."""
-    plan = {"version": 1} | saved["plan"]
-    if plan["version"] > PLAN_VERSION:
-        raise CheckpointError(
-            "This checkpoint was made by a later release of speech_datamodule, whose batches this one cannot "
-            "reproduce. Upgrade speech_datamodule."
-        )
-    # Under NumPy 1, the first release took the lengths of text as 32-bit numbers.
-    if "kept" not in plan and plan["lengths"] == checksum(training.lengths, "<i4"):
-        plan["lengths"] = checksum(training.lengths)
-    return saved | {"plan": plan, "settings": _with_later_settings(saved["settings"])}
-
-
-def _with_later_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint from before a setting existed ran without it."""
-    return {"prompt": None} | with_later_options(settings)
+    return digest([fingerprint["settings"], tables])
 
 
 def differences(
@@ -82,9 +60,9 @@ def differences(
         found.append("the file in data.filter.exclude names other rows, or data.on_leak drops others")
     found += setting_differences(first["settings"], second["settings"], wording)
     if not found:
-        for key in sorted(first.get("sounds", {}).keys() & second.get("sounds", {}).keys()):
+        for key in sorted(first["sounds"].keys() & second["sounds"].keys()):
             found += _of_manifests(first["sounds"][key], second["sounds"][key], key, wording)
-        for key, value in first.get("components", {}).items():
+        for key, value in first["components"].items():
             found += _of_values(value, second["components"].get(key, value), key, wording)
     return found or list(_of_plans(first, second, wording))
 

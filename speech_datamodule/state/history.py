@@ -85,7 +85,7 @@ class History:
 
 def period_of(state: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the parts of a DataModule's state that, with the assets, are enough to make its batches again."""
-    return {name: state.get(name) for name in ("settings", "fingerprint", "excluded")}
+    return {name: state[name] for name in ("settings", "fingerprint", "excluded")}
 
 
 def taken_at(stretches: list[Stretch], step: int) -> list[BatchIndex]:

@@ -213,7 +213,7 @@ def _marks(table: Table, index: int) -> list[str]:
 
 def _is_row_for_row(table: Table, entry: dict[str, Any]) -> bool:
     """Whether the sampled places hold the same audio and spans. Ids that we made change with a manifest's name."""
-    saved = [marks[1:] for marks in entry.get("marks", ())]
+    saved = [marks[1:] for marks in entry["marks"]]
     return any(audio for audio, _ in saved) and saved == [_marks(table, index)[1:] for index in _sampled(table)]
 
 
@@ -221,8 +221,7 @@ def _has_any(table: Table, entry: dict[str, Any]) -> bool:
     samples = entry["samples"]
     if not samples:
         return False
-    # The checkpoints of earlier releases have no marks.
-    marks = dict(zip(samples, entry.get("marks", ()), strict=False))
+    marks = dict(zip(samples, entry["marks"], strict=False))
     found = pc.indices_nonzero(pc.is_in(table.columns["id"], pa.array(list(samples), pa.large_string())))
     for index in found.to_pylist():
         name = table.value("id", index)

@@ -6,7 +6,6 @@ from typing import Any
 
 from speech_datamodule.config.options import PathLike, checked
 from speech_datamodule.loader.replay import Replay, Seen
-from speech_datamodule.state.checkpoint import require_format
 from speech_datamodule.state.checkpoint_files import read_plain, require_states, with_tied_remote
 from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, write_outputs
 from speech_datamodule.tasks.audio.config import AudioConfig
@@ -82,7 +81,6 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
     states = require_states(read_plain(ckpt_path, given.get("remote")), ckpt_path)
     # A checkpoint that is saved after a fit has the loader's copy of the state too.
     for state in (one for place, one in enumerate(states) if one not in states[:place]):
-        require_format(state, state["kind"])
         replays.append(Replay(_CONFIGS[state["kind"]], state, given))
     if seen := [one for found in replays for one in found.seen_at(step)]:
         return seen

@@ -58,7 +58,7 @@ SETUPS = {
         "TextDataModule",
         {"train": "text", "val": "text", "pairs": "en-fr", "tokenizer": CHARACTERS, "batching": {"max_tokens": 90}},
     ),
-    # The first release planned this one differently, and its checkpoint must finish as it was planned.
+    # The first release planned this one differently.
     "short epochs": (
         "SpeechToTextDataModule",
         SPEECH
