@@ -102,6 +102,11 @@ def require_plannable(count: float, rows: int, most_per_row: int, subject: str, 
         )
 
 
+def is_built_in(cls: type) -> bool:
+    """Whether the class is this package's own, and not a user's subclass."""
+    return cls.__module__.startswith("speech_datamodule.")
+
+
 _hints: Any = functools.cache(typing.get_type_hints)
 
 
@@ -115,7 +120,7 @@ class Options:
 
     def __new__(cls: type[AnyGroup], *unnamed: Any, **given: Any) -> AnyGroup:
         # Python's own error for an unknown argument suggests nothing.
-        if cls.__module__.startswith("speech_datamodule."):
+        if is_built_in(cls):
             fields = dataclasses.fields(cls)
             refuse_unknown(cls.key, given, [field.name for field in fields])
             if len(unnamed) > sum(not field.kw_only for field in fields):

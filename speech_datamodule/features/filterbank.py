@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from speech_datamodule import native
-from speech_datamodule.config.options import Options
+from speech_datamodule.config.options import Options, is_built_in
 from speech_datamodule.features.fbank_kernels import NativeFbank, TorchFbank, is_supported
 from speech_datamodule.features.mel import FbankSpec
 from speech_datamodule.features.normalize import Normalize
@@ -92,7 +92,7 @@ class Filterbank(Options):
 
 def is_built_in_filterbank(extractor: object) -> bool:
     """Whether the fast paths apply. A user's subclass may compute something else, so it is called as a function."""
-    return isinstance(extractor, Filterbank) and type(extractor).__module__.startswith("speech_datamodule.")
+    return isinstance(extractor, Filterbank) and is_built_in(type(extractor))
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.config.options import Options
+from speech_datamodule.config.options import Options, is_built_in
 from speech_datamodule.state.secrets import HIDDEN, hiding_secrets, is_secret_field
 from speech_datamodule.util.errors import CheckpointError, SettingsError
 from speech_datamodule.util.urls import is_url, without_secrets, without_signature
@@ -32,7 +32,7 @@ class SavedByFields:
 
 def is_built_in_option_group(cls: type) -> bool:
     """Whether the class is one of this package's option groups or components, and not a user's subclass."""
-    return issubclass(cls, Options) and cls.__module__.startswith("speech_datamodule.")
+    return issubclass(cls, Options) and is_built_in(cls)
 
 
 def describe(value: Any, *, with_files: bool = True) -> Any:

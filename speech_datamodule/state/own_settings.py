@@ -1,4 +1,4 @@
-"""The settings of a user's own extractor, transform or function, as far as they can be seen from outside."""
+"""The settings of a user's own extractor, transform or function, which are its fields and plain attributes."""
 
 import dataclasses
 import enum
@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from speech_datamodule.config.options import is_built_in
 from speech_datamodule.state.checkpoint import is_built_in_option_group
 from speech_datamodule.state.secrets import is_secret_field
 from speech_datamodule.util.cache import digest
@@ -25,10 +26,11 @@ from speech_datamodule.util.urls import is_url, without_secrets
 
 _MOST_LEVELS, _MOST_VALUES_READ = 5, 10_000
 _MOST_ITEMS_KEPT, _LONGEST_TEXT_KEPT = 200, 24
+_MOST_KEYS_OF_A_CONFIG = 1000
 # A component may hold these to look at the run, but they are not its settings.
 _PARTS_OF_A_RUN = ("Trainer", "LightningModule", "LightningDataModule")
-# Class attributes from these libraries are not the user's settings, and may change with an upgrade.
-_LIBRARIES = ("torch.", "speech_datamodule.")
+# A mapping with such a key is a whole program's config, much of which differs at every resume.
+_NAMES_A_CHECKPOINT = re.compile("ckpt|checkpoint|resume|restore", re.IGNORECASE)
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth", re.IGNORECASE)
 
 
@@ -49,8 +51,8 @@ def own_settings(setting: Any, key: str) -> dict[str, Any]:
     return {name: value for inner_key, item in inner.items() for name, value in own_settings(item, inner_key).items()}
 
 
-def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozenset()) -> dict[str, Any]:
-    """Flattens a value to plain values by key. `mentioned` are the names used by the code that holds the value."""
+def _flattened(value: Any, key: str, levels: int) -> dict[str, Any]:
+    """Flattens a value to plain values by key."""
     if isinstance(value, np.generic | enum.Enum):
         value = value.item() if isinstance(value, np.generic) else value.name
     if value is None or isinstance(value, bool | int):
@@ -61,13 +63,10 @@ def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozense
         return _of_text(value, key)
     if isinstance(value, np.ndarray | torch.Tensor):
         return {key: _of_array(value)}
-    if levels == 0 or inspect.ismodule(value):
+    if levels == 0 or inspect.ismodule(value) or _is_whole_config(value, levels):
         return {}
     if isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
-    if isinstance(value, Mapping) and (used := [name for name in value if name in mentioned]):
-        # A whole program's config also holds what differs on every resume, such as the checkpoint's path.
-        value = {name: value[name] for name in used}
     if isinstance(value, Sequence | Set | Mapping):
         items = sorted(value, key=str) if isinstance(value, Set) else value
         named = itertools.islice(items.items() if isinstance(items, Mapping) else enumerate(items), _MOST_VALUES_READ)
@@ -77,14 +76,24 @@ def _flattened(value: Any, key: str, levels: int, mentioned: Set[str] = frozense
     else:
         # Objects from the standard library, such as a logger, a file or a lock, hold no settings.
         is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not callable(value)
-        found, mentioned = getattr(value, "__name__", type(value).__name__), names_in_code(value)
-        inner = (
-            {} if is_standard else {f"{key}.{name}": item for name, item in _public(value, _attributes(value)).items()}
-        )
+        found = getattr(value, "__name__", type(value).__name__)
+        attributes = {} if is_standard else _public(value, _attributes(value))
+        inner = {f"{key}.{name}": item for name, item in attributes.items()}
     flat: dict[str, Any] = {}
     for inner_key, item in inner.items():
-        flat |= _flattened(item, inner_key, levels - 1, mentioned)
+        flat |= _flattened(item, inner_key, levels - 1)
     return {key: f"{found} with the digest {digest(flat)[:8]}"} if len(flat) > _MOST_ITEMS_KEPT else {key: found} | flat
+
+
+def _is_whole_config(value: Any, levels: int) -> bool:
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    # A longer mapping is data, such as a vocabulary with the word "resume".
+    if levels == 0 or not isinstance(value, Mapping) or len(value) > _MOST_KEYS_OF_A_CONFIG:
+        return False
+    if any(_NAMES_A_CHECKPOINT.search(str(name)) for name in value):
+        return True
+    return any(_is_whole_config(item, levels - 1) for item in value.values())
 
 
 def _public(owner: Any, named: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -110,15 +119,6 @@ def _of_array(value: np.ndarray | torch.Tensor) -> str:
     return f"an array of shape {tuple(value.shape)} with the checksum {weighted:.4g}"
 
 
-def names_in_code(value: Any) -> set[str]:
-    owner = getattr(value, "__self__", value)
-    functions = (
-        [value] if inspect.isfunction(value) else [one for cls in type(owner).__mro__ for one in vars(cls).values()]
-    )
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
-    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-
-
 def _attributes(value: Any) -> dict[str, Any]:
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, **value.keywords}
@@ -126,23 +126,23 @@ def _attributes(value: Any) -> dict[str, Any]:
         return _attributes(value.__self__)
     if inspect.isfunction(value):
         parameters = inspect.signature(value).parameters.values()
-        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return defaults | {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith(": empty>")}
+        return {one.name: one.default for one in parameters if one.default is not one.empty}
     if inspect.isclass(value) or inspect.isbuiltin(value):
         return {}
     if any(cls.__name__ in _PARTS_OF_A_RUN for cls in type(value).__mro__):
         return {}
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if hasattr(value, name)]
+    # The constants of our classes and torch's are not the user's settings, and may change with an upgrade.
+    classes = [cls for cls in type(value).__mro__ if not is_built_in(cls) and not cls.__module__.startswith("torch.")]
     constants = {
         name: item
-        for cls in reversed(type(value).__mro__)
+        for cls in reversed(classes)
         for name, item in vars(cls).items()
-        if isinstance(item, int | float | str | tuple) and not cls.__module__.startswith(_LIBRARIES)
+        if isinstance(item, int | float | str | tuple)
     }
     stored = constants | {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
     # A private attribute counts if it is named after an argument. Others are mostly caches.
-    arguments = getattr(getattr(type(value).__init__, "__code__", None), "co_varnames", ())
+    arguments = inspect.signature(type(value).__init__).parameters
     found = {name.lstrip("_"): item for name, item in stored.items() if name[0] != "_" or name[1:] in arguments}
     if isinstance(value, torch.nn.Module):
         found.pop("training", None)

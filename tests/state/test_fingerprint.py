@@ -165,8 +165,12 @@ class ArrayScale:
         return values * self.factor
 
 
-def holding(setting):
-    return lambda values: values * setting.value
+class Holding:
+    def __init__(self, setting):
+        self.setting = setting
+
+    def __call__(self, values):
+        return values
 
 
 class Strength(enum.Enum):
@@ -184,14 +188,14 @@ def scale(values, factor):
         (SlottedScale, "factor was 0.2 and is 0.3"),
         (ArrayScale, "factor was 'an array"),
         (lambda factor: functools.partial(scale, factor=factor), "factor was 0.2 and is 0.3"),
-        (lambda factor: lambda values: values * factor, "factor was 0.2 and is 0.3"),
+        (lambda given: lambda values, factor=given: values * factor, "factor was 0.2 and is 0.3"),
         (lambda factor: Scale(factor).__call__, "factor was 0.2 and is 0.3"),
         (lambda share: torch.nn.Sequential(torch.nn.Dropout(share)), "0.p was 0.2 and is 0.3"),
         (lambda factor: Scale(np.float32(factor)), "factor was 0.2000"),
-        (lambda factor: holding(Strength(factor)), "setting was 'WEAK' and is 'STRONG'"),
-        (lambda factor: holding(argparse.Namespace(value=factor, ckpt_path=str(factor))), "setting[value] was 0.2"),
+        (lambda factor: Holding(Strength(factor)), "setting was 'WEAK' and is 'STRONG'"),
+        (lambda factor: Holding(argparse.Namespace(value=factor)), "setting[value] was 0.2"),
     ],
-    ids=["class", "slots", "array", "partial", "closure", "method", "module", "numpy", "enum", "namespace"],
+    ids=["class", "slots", "array", "partial", "default", "method", "module", "numpy", "enum", "namespace"],
 )
 def test_a_users_component_is_known_by_its_settings(root, component, key):
     write_rows(root)
@@ -208,17 +212,30 @@ class Drawing:
         return values * self.gains.sample()
 
 
-@pytest.mark.parametrize("kind", [dict, omegaconf.OmegaConf.create])
-def test_of_a_captured_config_the_keys_that_the_code_names_count(root, kind):
-    def make(gain, ckpt_path):
-        config = kind({"augment": {"gain": gain}, "ckpt_path": ckpt_path})
-        return module(root, augment=[lambda values: values * config["augment"]["gain"], Drawing(gain)])
+@pytest.mark.parametrize("kind", [dict, omegaconf.OmegaConf.create, lambda keys: argparse.Namespace(**keys)])
+def test_a_whole_programs_config_is_neither_compared_nor_stored(root, kind):
+    def make(gain, **trainer):
+        config = kind({"augment": {"gain": gain}, "trainer": trainer, "database": "me:hunter2@db"})
+        return module(root, augment=[Holding(config), Drawing(gain)])
 
     write_rows(root)
-    state = state_of(make(2, None))
-    make(2, "last").load_state_dict(state)
-    message = refusal(make(3, None), state)
-    assert "data.augment[0].config[augment][gain] was 2 and is 3" in message and "data.augment[1].gains.high" in message
+    state = state_of(make(2, ckpt_path=None, max_epochs=1))
+    assert "hunter2" not in json.dumps(state)
+    make(2, ckpt_path="last", max_epochs=2).load_state_dict(state)
+    assert "data.augment[1].gains.high" in refusal(make(3, ckpt_path=None, max_epochs=1), state)
+
+
+def test_a_released_state_is_compared_by_the_keys_that_it_holds(root):
+    def make(gain):
+        return module(root, augment=Holding({"gain": gain, "unused": 1}))
+
+    write_rows(root)
+    state = state_of(make(2))
+    del state["input_version"]
+    key = "data.augment[0]"
+    state["fingerprint"]["components"] = {key: "Holding", f"{key}.setting": "1 items", f"{key}.setting[gain]": 2}
+    make(2).load_state_dict(state)
+    assert "setting[gain] was 2 and is 3" in refusal(make(3), state)
 
 
 def test_a_counter_inside_a_component_is_no_setting(root):
