@@ -19,6 +19,8 @@ RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record[
 CORRECTED = {(FIRST, "short epochs")}
 # Both releases trained this set-up's tokenizer on its excluded rows too.
 OF_TOKENS = {"recognition": ("targets", "target_lengths", "prev_output_tokens")}
+# These mean what the released defaults meant.
+NEW_DEFAULTS = {"Batching": {"max_seconds": "'auto'"}}
 # The record has every member whose name was in any page. These were only in architecture.md, as free to change.
 NEVER_PUBLIC = {
     "Task": "check_split check_transcript costliest_settings files_beside_pack plan_evaluation plan_training "
@@ -129,7 +131,7 @@ def test_a_released_name_keeps_its_arguments_and_members(name):
     # Users are handed these, and never construct them.
     if name not in ("Row", "Split"):
         today = release.arguments_of(value)
-        assert_holds(recorded["arguments"], today, name)
+        assert_holds(recorded["arguments"] | NEW_DEFAULTS.get(name, {}), today, name)
         assert [new for new in today if today[new] == "required" and new not in recorded["arguments"]] == []
     members = set(recorded["members"]) - set(NEVER_PUBLIC.get(name, "").split())
     assert [member for member in members if not hasattr(value, member)] == []

@@ -40,6 +40,10 @@ def split_setting(description: str, marks: Mark = Mark.NONE) -> Any:
     return setting(description, default=None, convert=as_given, saved_as=saved_sources, marks=SPLIT | marks)
 
 
+def _batching(given: Any) -> Batching:
+    return Batching.of(given).capped_by_seconds()
+
+
 class RunConfig(Config):
     """It also has the `cache`, and the `paths` that know the credentials which were taken out of the settings."""
 
@@ -69,7 +73,7 @@ class RunConfig(Config):
     batching: Setting[Batching | Group, Batching] = setting(
         "The size, order and shape of batches: a `Batching`, or a mapping of its options.",
         default=None,
-        convert=Batching.of,
+        convert=_batching,
     )
     filter: Setting[Filter | Group, Filter] = setting(
         "Which rows to leave out: a `Filter`, or a mapping of its options.", default=None, convert=Filter.of

@@ -41,15 +41,18 @@ class Leaks:
         self._reader = reader
         self.on_leak = reader.config.on_leak
         self._listed = listed
-        # Those of the checkpoint that is evaluated or resumed.
-        self.periods: list[Period] = []
+        self._periods: list[Period] = []
+
+    def follow(self, periods: list[Period]) -> None:
+        """Holds evaluation to what the run of a checkpoint has trained on too."""
+        self._periods = periods
 
     def require_none(self, evaluation: Corpus | None = None) -> None:
         """Refuses training rows that this evaluation set has too. None stands for every set, before training."""
         reader = self._reader
         if self.on_leak == "keep" or reader.is_lenient:
             return
-        for training in self._trainings(self.periods if evaluation else []):
+        for training in self._trainings(self._periods if evaluation else []):
             for held_out in evaluation.tables if evaluation else [one.table for one in reader.readable(_EVALUATION)]:
                 for table, start in zip(training.corpus.tables, training.corpus.starts, strict=False):
                     rows = self.shared_rows(table, held_out, training.reader)

@@ -107,7 +107,7 @@ class SpeechReader(SpeechTables):
         if (size := self.config.windows.size_for(table, self.config.batching)) is None:
             counts, unit = self.declared_lengths(table)
             if self.config.windows.seconds == "auto" and counts.max() * unit > (
-                self.config.batching.max_seconds or math.inf
+                self.config.batching.seconds_cap or math.inf
             ):
                 self.notices.tell(f"To cut the long rows of {table.name} into windows, set data.windows.seconds.")
             return table

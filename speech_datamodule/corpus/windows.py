@@ -70,7 +70,7 @@ class Windows(Options):
         # An overlap shows that windows are wanted.
         if not (table.facts.rows_are == "files" or self.overlap_seconds):
             return None
-        size = min(filter(None, [_USUAL_SECONDS, batching.max_seconds, batching.pad_to_seconds]))
+        size = min(filter(None, [_USUAL_SECONDS, batching.seconds_cap, batching.pad_to_seconds]))
         self.require_overlap_within(size)
         return size
 

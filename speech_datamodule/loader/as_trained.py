@@ -63,7 +63,7 @@ class AsTrained:
     def forget(self) -> None:
         self._differences = []
         if self._pipeline.is_speech and not self._is_resumed:
-            self._pipeline.speech.left_out.leaks.periods = []
+            self._pipeline.speech.left_out.leaks.follow([])
 
     def require_same_inputs(self) -> None:
         if self._differences:
@@ -91,7 +91,7 @@ class AsTrained:
             if period["fingerprint"]:
                 left_out = functools.partial(_left_out_of, period["fingerprint"]["data"], period["excluded"])
                 periods.append(Period(left_out, self._other_sources(period["settings"])))
-        self._pipeline.speech.left_out.leaks.periods = periods
+        self._pipeline.speech.left_out.leaks.follow(periods)
 
     def _other_sources(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
         saved = {name: settings[name] for name in self._config.names(Mark.SOURCE) if name in settings}

@@ -1,5 +1,6 @@
 """Rebuilds a pipeline as it was in an earlier part of a run, and continues an epoch under new settings."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,11 @@ def saved_arguments(cls: type[Config], state: Mapping[str, Any], overrides: Mapp
     """Returns the arguments that a checkpoint's DataModule was made with, apart from those that are replaced."""
     checkpoint.require_kind(state, cls.kind)
     saved = {name: value for name, value in state["settings"].items() if name not in overrides}
-    return {name: checkpoint.rebuild(value, name) for name, value in saved.items()} | dict(overrides)
+    arguments = {name: checkpoint.rebuild(value, name) for name, value in saved.items()}
+    if state["has_default_cap"] and "batching" in arguments:
+        # As in a config, where a cap that is spelled out at its default does not count as the user's choice.
+        arguments["batching"] = dataclasses.asdict(arguments["batching"])
+    return arguments | dict(overrides)
 
 
 def places_of(cls: type[Config], settings: Mapping[str, Any]) -> dict[str, Any]:

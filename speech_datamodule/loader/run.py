@@ -118,8 +118,6 @@ class Run:
     def adopt(self, state: dict[str, Any], overrides: Mapping[str, Any], *, with_position: bool) -> None:
         """Takes the assets of the checkpoint that the settings came from, and perhaps its position. Reads no corpus."""
         self.as_trained.adopt(state, overrides)
-        if "batching" not in overrides:
-            self.pipeline.config.has_default_cap = state["has_default_cap"]
         if with_position:
             self._restore(state, changes="")
             self.unchecked_state = state

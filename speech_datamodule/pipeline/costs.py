@@ -52,7 +52,7 @@ class Costs:
             longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
         with_spare = longest + ticks(spare_seconds) if spare_seconds else longest
         costs = batching.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
-        cap = ticks(batching.max_seconds) if batching.max_seconds else None
+        cap = ticks(batching.seconds_cap) if batching.seconds_cap else None
         too_long = {f"longer than data.batching.max_seconds={batching.max_seconds:g}": costs > cap} if cap else {}
         if fixed := batching.pad_to_seconds:
             too_long[f"longer than data.batching.pad_to_seconds={fixed:g}"] = longest > ticks(fixed)

@@ -137,7 +137,7 @@ class Planner:
         """
         batching = self._config.batching
         cost = int(batching.padded_lengths(np.array([ticks(seconds)]), self._step_seconds() * TICKS_PER_SECOND)[0])
-        cap = ticks(batching.max_seconds) if batching.max_seconds else None
+        cap = ticks(batching.seconds_cap) if batching.seconds_cap else None
         if cost > (cap or cost) or seconds > (batching.pad_to_seconds or seconds):
             raise SettingsError(f"{subject} exceeds data.batching.max_seconds or pad_to_seconds. Raise that limit.")
         return Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1).rows_within(cost)

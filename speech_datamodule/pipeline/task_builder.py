@@ -78,7 +78,7 @@ class GuardedBuilder(TaskBuilder):
 
     def __init__(self, context: BuildContext, task: Task, source: RowSource, config: FrontEndConfig) -> None:
         super().__init__(context, task, source)
-        self._cap = config.batching.max_seconds
+        self._cap = config.batching.seconds_cap
         self._lazy_setting = _setting_of_lazy_inputs(config)
         self._expects_features = config.has_transforms and context.is_training
         self._loads_on_threads = context.concurrent_reads > 1

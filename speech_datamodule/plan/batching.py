@@ -11,8 +11,8 @@ from speech_datamodule.config.options import Options
 
 # Durations are whole nanoseconds, so that "rows times the longest" is compared with a cap exactly.
 TICKS_PER_SECOND = 10**9
-# Marks max_seconds as unset. Chunks and text have other defaults, so they must distinguish it from an explicit 200.
-_DEFAULT_SECONDS = float("200")
+# What max_seconds="auto" means for speech.
+DEFAULT_SECONDS = 200.0
 # Our configs spell out every default, so a mapping with all these keys does not show which values the user chose.
 _KEYS_OF_A_CONFIG = frozenset({"max_seconds", "max_tokens", "order", "row_multiple", "balance_ranks"})
 
@@ -35,8 +35,8 @@ class Batching(Options):
     the audio a little more. The options that count tokens are refused by DataModules that have no text.
 
     Args:
-        max_seconds: The most padded audio in a batch: its rows times its longest row. None is no limit. For chunks
-            there is no limit unless you set one, and text does not accept it.
+        max_seconds: The most padded audio in a batch: its rows times its longest row. None is no limit. `auto` is
+            200, but no limit for chunks and text. Text accepts no number.
         max_rows: The most rows in a batch. None is no limit. For chunks it counts chunks, and is 128 if you give
             neither this nor `max_seconds`.
         max_tokens: The most padded tokens in a batch: its rows times its longest target, in speech to text and text to
@@ -68,7 +68,7 @@ class Batching(Options):
 
     key = "data.batching"
 
-    max_seconds: float | None = _DEFAULT_SECONDS
+    max_seconds: float | Literal["auto"] | None = "auto"
     max_rows: int | None = None
     max_tokens: int | None = None
     max_joint_size: int | None = None
@@ -82,16 +82,17 @@ class Batching(Options):
     costliest_first: bool | Literal["tokens", "joint"] = False
 
     def check(self) -> None:
-        self.require_positive(
-            "max_seconds", "max_rows", "max_tokens", "row_multiple", "pad_to_multiple", "pad_to_seconds"
-        )
+        if self.max_seconds != "auto":
+            self.require_positive("max_seconds")
+        self.require_positive("max_rows", "max_tokens", "row_multiple", "pad_to_multiple", "pad_to_seconds")
         self.require_positive("quadratic_seconds", "token_groups", "max_joint_size")
-        if self.max_seconds and self.pad_to_seconds:
-            self.require("pad_to_seconds", self.pad_to_seconds <= self.max_seconds, "max_seconds or less")
+        if self.seconds_cap and self.pad_to_seconds:
+            self.require("pad_to_seconds", self.pad_to_seconds <= self.seconds_cap, "max_seconds or less")
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Unpickling would turn the marker into an ordinary 200. If it is left out, the class's value is used.
-        return {name: value for name, value in vars(self).items() if value is not _DEFAULT_SECONDS}
+    @property
+    def seconds_cap(self) -> float | None:
+        """`max_seconds`, with `auto` as it is for speech."""
+        return DEFAULT_SECONDS if self.max_seconds == "auto" else self.max_seconds
 
     @property
     def caps_tokens(self) -> bool:
@@ -106,14 +107,17 @@ class Batching(Options):
         self.require_unset(reason, "max_tokens", "max_joint_size", "token_groups")
         self.require("costliest_first", isinstance(self.costliest_first, bool), f"true or false; {reason}")
 
+    def capped_by_seconds(self) -> "Batching":
+        return dataclasses.replace(self, max_seconds=self.seconds_cap)
+
     def capped_by_rows(self, rows: int) -> "Batching":
         """Returns a copy whose default cap is on rows instead of seconds."""
-        if self.max_seconds is not _DEFAULT_SECONDS:
+        if self.max_seconds != "auto":
             return self
         return dataclasses.replace(self, max_seconds=None, max_rows=self.max_rows or rows)
 
     def capped_by_tokens(self, tokens: int) -> "Batching":
-        if self.max_seconds is not _DEFAULT_SECONDS:
+        if self.max_seconds != "auto":
             return self
         return dataclasses.replace(self, max_seconds=None, max_tokens=self.max_tokens or tokens)
 
@@ -136,11 +140,11 @@ class Batching(Options):
         return lengths
 
 
-def leaves_default(given: Any, cap: str, default: float = _DEFAULT_SECONDS) -> bool:
+def leaves_default(given: Any, cap: str, default: float = DEFAULT_SECONDS) -> bool:
     """Whether the user's `batching` argument leaves that cap at its default."""
     if isinstance(given, Mapping) and given.keys() >= _KEYS_OF_A_CONFIG and given[cap] == default:
         return True
-    return getattr(Batching.of(given), cap) is getattr(Batching, cap)
+    return getattr(Batching.of(given), cap) == getattr(Batching, cap)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -142,7 +142,8 @@ def _attributes(value: Any) -> dict[str, Any]:
     }
     stored = constants | {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
     # A private attribute counts if it is named after an argument. Others are mostly caches.
-    arguments = inspect.signature(type(value).__init__).parameters
+    constructor = type(value).__init__
+    arguments = inspect.signature(constructor).parameters if inspect.isfunction(constructor) else {}
     found = {name.lstrip("_"): item for name, item in stored.items() if name[0] != "_" or name[1:] in arguments}
     if isinstance(value, torch.nn.Module):
         found.pop("training", None)

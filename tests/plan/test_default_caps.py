@@ -1,11 +1,13 @@
 """A cap that the user never set may drop only a little of the training data."""
 
+import dataclasses
+import json
 import re
 
 import numpy as np
 import pytest
 
-from speech_datamodule import Batching, DataError, TextDataModule, compose_datamodule
+from speech_datamodule import Batching, DataError, KaldiChunkDataModule, TextDataModule, compose_datamodule
 from tests.support.corpora import module, write_split
 from tests.support.jobs import fit
 from tests.support.plans import planned
@@ -61,6 +63,15 @@ def test_text_has_the_same_rule_for_its_tokens(tmp_path):
     with pytest.raises(DataError, match=r"default data\.batching\.max_tokens=4096"):
         TextDataModule(**options).plan()
     assert len(TextDataModule(**options, batching={"max_tokens": 4096}).plan()) == 1
+
+
+def test_a_default_and_a_chosen_cap_stay_apart_in_a_file_and_on_the_command_line():
+    def caps(data):
+        return data.batching.max_seconds, data.batching.max_rows
+
+    for given, expected in [(Batching(), (None, 128)), (Batching(max_seconds=200), (200, None))]:
+        assert caps(KaldiChunkDataModule(batching=json.loads(json.dumps(dataclasses.asdict(given))))) == expected
+    assert caps(compose_datamodule("data=kaldi_chunks", "data.train=a", "data.batching.max_seconds=200")) == (200, 128)
 
 
 def test_a_run_cannot_take_on_such_rows_from_a_checkpoint(tmp_path):
