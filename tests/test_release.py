@@ -90,6 +90,14 @@ def test_a_checkpoint_of_the_removed_plan_goes_on_from_the_next_epoch_of_the_cor
     assert caplog.text.count("Starting a new epoch, because the checkpoint has the first release's plan") == 1
 
 
+def test_a_step_of_the_removed_plan_is_not_replayed_with_other_rows():
+    content = torch.load(checkpoint_of(LATEST, "short epochs"))
+    content["SpeechToTextDataModule"]["fingerprint"]["plan"]["version"] = 1
+    torch.save(content, "first.ckpt")
+    with pytest.raises(speech_datamodule.DataError, match=r"cannot be made again.*Use release 36481c7"):
+        speech_datamodule.replay("first.ckpt", step=0)
+
+
 def test_a_released_checkpoint_of_a_changed_epoch_finishes_it():
     data, checkpoint = release.make("waveform", **release.CONTINUED), checkpoint_of(LATEST, "continued")
     assert torch.load(checkpoint)["SpeechToTextDataModule"]["speech_datamodule_format"] == 2

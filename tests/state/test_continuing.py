@@ -146,8 +146,8 @@ def test_an_epoch_of_a_fixed_number_of_steps_keeps_them(root, tmp_path, max_rows
 
 def test_a_new_length_of_epoch_is_not_taken_for_an_earlier_releases_plan(root, caplog):
     _, state = take(data(root), count=1)
-    _, state = take(data(root, mixing={"epoch_hours": 2 / 3600, "by": "speaker", "weights": {"s0": 2}}), state)
-    assert state["fingerprint"]["plan"]["version"] == 2 and "earlier release" not in caplog.text
+    take(data(root, mixing={"epoch_hours": 2 / 3600, "by": "speaker", "weights": {"s0": 2}}), state)
+    assert "earlier release" not in caplog.text and "first release" not in caplog.text
     assert "data.mixing.weights was {} and is {s0: 2.0}" in caplog.text
 
 
