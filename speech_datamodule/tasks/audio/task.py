@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL, RowLabels, numbers_of, require_one_class
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, number_labels, numbers_of
 from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span
 from speech_datamodule.formats.parsers import label_files
 from speech_datamodule.frontend.inputs import SpeechItem
@@ -21,6 +21,7 @@ from speech_datamodule.storage.sources import as_float
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
+from speech_datamodule.tasks.audio.labels import RowLabels, require_one_class
 from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.util.errors import DataError
 from speech_datamodule.util.reporting import name_some
@@ -81,10 +82,10 @@ class AudioTask(BuiltInTask):
     def _prepare_labels(self, split: Split, header: str) -> None:
         corpus = split.corpus
         self._numbers = split.assets["labels"]
-        labels = RowLabels(corpus, header, is_header=True)
+        labels = RowLabels(corpus, header)
         if labels.distinct():
             self._labels = labels
-        unknown = RowLabels(split.kept.corpus, header, is_header=True).unknown(self._numbers)
+        unknown = [label for label in RowLabels(split.kept.corpus, header).distinct() if label not in self._numbers]
         # A speaker is a label by default, also for a model that has no use for one.
         is_asked_for = header != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
         if unknown and split.is_training and is_asked_for:
@@ -239,7 +240,7 @@ class AudioTask(BuiltInTask):
         if self._label != "auto":
             for table in split.corpus.tables:
                 table.require_column(self._label)
-        return {"labels": RowLabels(split.corpus, self._label, is_header=True).numbered("by_value")}
+        return {"labels": number_labels(RowLabels(split.corpus, self._label).distinct(), "by_value")}
 
     def make_report(self, split: Split) -> Report:
         return _AudioReport(split)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL, RowLabels, count_classes, numbers_of
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, count_classes, number_labels, numbers_of, unknown_labels
 from speech_datamodule.corpus.lengths import frame_seconds
 from speech_datamodule.corpus.sounds import fitted
 from speech_datamodule.features.waveform_augment import Speed
@@ -54,7 +54,7 @@ class Chunking(BuiltInTask):
         unknown = None
         if split.corpus.has("label"):
             self._labels = label_numbers(split)
-            unknown = RowLabels(split.kept.corpus, "label").describe_unknown(self._labels)
+            unknown = unknown_labels(split.kept.corpus, "label", self._labels)
         if unknown and split.is_training:
             split.refuse(f"{unknown} The checkpoint has no class for them. Drop them, or start anew.")
         elif unknown:
@@ -213,7 +213,7 @@ class _ChunkReport(Report):
 def label_numbers(split: Split) -> Mapping[str, int]:
     def number(training: Split) -> dict[str, int]:
         are_numbers = all(table.facts.has_numbered_labels for table in training.corpus.tables)
-        numbers = RowLabels(training.corpus, "label").numbered("as_written" if are_numbers else "by_text")
+        numbers = number_labels(training.corpus.distinct("label"), "as_written" if are_numbers else "by_text")
         if split.config.chunks.new_speaker_per_speed:
             return _with_speeds(numbers, _speeds(split))
         return numbers

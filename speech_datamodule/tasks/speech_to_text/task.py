@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL, RowLabels, numbers_of
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, number_labels, numbers_of, unknown_labels
 from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.filterbank import Filterbank
 from speech_datamodule.formats.mapping import problem_of_empty_texts
@@ -276,14 +276,14 @@ def speaker_numbers(split: Split) -> Mapping[str, int]:
         source = split.config.speakers
         if isinstance(source, str):
             return read_name_list(split.file(source))
-        return RowLabels(training.corpus, "speaker").numbered() if source else {}
+        return number_labels(training.corpus.distinct("speaker")) if source else {}
 
     return split.asset("speakers", number)
 
 
 def _checked_speakers(split: Split) -> Mapping[str, int]:
     speakers = speaker_numbers(split)
-    if unknown := RowLabels(split.kept.corpus, "speaker").describe_unknown(speakers):
+    if unknown := unknown_labels(split.kept.corpus, "speaker", speakers):
         if isinstance(split.config.speakers, str):
             raise ManifestError(f"{unknown} Add them to {split.config.speakers}, or set data.speakers=false.")
         split.warn(f"{unknown} They are given {UNKNOWN_LABEL}.")

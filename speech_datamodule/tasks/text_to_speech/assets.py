@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from speech_datamodule.corpus.labels import RowLabels
+from speech_datamodule.corpus.labels import number_labels
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.features.normalize import Moments
 from speech_datamodule.formats.parsers.label_files import read_id_map
@@ -44,8 +44,8 @@ class SynthesisAssets:
         def number() -> dict[str, int]:
             if path := self.file("speakers"):
                 return read_id_map(path)
-            speakers = RowLabels(self.reader.asset_corpus(), "speaker")
-            return speakers.numbered("as_written" if self.stage == "normalised" else "by_text")
+            speakers = self.reader.asset_corpus().distinct("speaker")
+            return number_labels(speakers, "as_written" if self.stage == "normalised" else "by_text")
 
         return self.reader.assets.get("speakers", number)
 
