@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import speech_datamodule
+from speech_datamodule.state.fingerprint import identity
 from tests.support import release
 
 FIRST, LATEST = RELEASES = "ccc7275", "36481c7"
@@ -27,6 +28,17 @@ NEVER_PUBLIC = {
     "preview_batch reads_only_mono_audio sampled_coverage summary_sections tokenizer_coverage unsaved_settings",
     "Row": "source",
     "Split": "plan_evaluation plan_training",
+}
+# What 36481c7's checkpoints call each set-up, when corpora take turns and one is waiting for its next epoch.
+IDENTITIES = {
+    "recognition": "95d839847a3d9585ff31ecd9",
+    "waveform": "928e496769720e1dd97c78da",
+    "chunks": "0459a396c9b8ab0bf1ebbfe6",
+    "synthesis": "ab32fd5b15d7ef153089006d",
+    "translation": "739c712aa36c86e0d2c6a058",
+    "short epochs": "2fec70482a8200b98480a55c",
+    "crops": "ee4ded5a3c366a986ab6c532",
+    "prompts": "f27e99a48123d732ce7f0e1d",
 }
 
 
@@ -96,6 +108,13 @@ def test_a_step_of_the_removed_plan_is_not_replayed_with_other_rows():
     torch.save(content, "first.ckpt")
     with pytest.raises(speech_datamodule.DataError, match=r"cannot be made again.*Use release 36481c7"):
         speech_datamodule.replay("first.ckpt", step=0)
+
+
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_a_corpus_that_awaits_its_turn_is_known_as_in_the_release(name):
+    data = release.make(name)
+    data.setup("fit")
+    assert identity(data.state_dict()["fingerprint"]) == IDENTITIES[name]
 
 
 def test_a_released_checkpoint_of_a_changed_epoch_finishes_it():

@@ -10,6 +10,7 @@ import numpy as np
 
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.state.secrets import HIDDEN
+from speech_datamodule.state.upgrade import in_form_for_digest
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import checksum, digest
 
@@ -47,7 +48,7 @@ def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:
 def identity(fingerprint: Mapping[str, Any]) -> str:
     """Returns a digest that is the same for two DataModules with the same settings and manifests."""
     tables = [[table["rows"], *map(table["columns"].get, ("id", "text", "target"))] for table in fingerprint["data"]]
-    return digest([fingerprint["settings"], tables])
+    return digest([in_form_for_digest(fingerprint["settings"]), tables])
 
 
 def differences(

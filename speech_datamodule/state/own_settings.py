@@ -126,7 +126,9 @@ def _attributes(value: Any) -> dict[str, Any]:
         return _attributes(value.__self__)
     if inspect.isfunction(value):
         parameters = inspect.signature(value).parameters.values()
-        return {one.name: one.default for one in parameters if one.default is not one.empty}
+        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return defaults | {name: cell.cell_contents for name, cell in cells if not repr(cell).endswith(": empty>")}
     if inspect.isclass(value) or inspect.isbuiltin(value):
         return {}
     if any(cls.__name__ in _PARTS_OF_A_RUN for cls in type(value).__mro__):

@@ -27,6 +27,8 @@ from speech_datamodule.util.cache import checksum
 _LATER_KEYS = {"excluded": None, "served": None, "skipped_in_epoch": 0, "has_default_cap": False, "input_version": 1}
 # The compared arguments that each DataModule has gained, with the value that earlier runs had in effect.
 _LATER_SETTINGS: dict[str, dict[str, Any]] = {"SpeechToTextDataModule": {"prompt": None}}
+# The compared options that our groups have gained since the second release.
+_LATER_OPTIONS = {"Filter": ["unknown_tokens"], "Normalize": ["epsilon"], "Spectrogram": ["framing"]}
 
 
 def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,6 +82,24 @@ def _without_summaries(components: Mapping[str, Any]) -> dict[str, Any]:
         is_digest = re.fullmatch(r"(?!text ).+ with the digest \w+", str(value))
         if not is_of_mapping and not is_digest:
             kept[key] = value
+    return kept
+
+
+def in_form_for_digest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored digest cannot be migrated, so it is always taken of the settings as the second release wrote them."""
+    return {"prompt": None} | _without_later_defaults(settings)
+
+
+def _without_later_defaults(described: Any) -> Any:
+    if isinstance(described, list):
+        return list(map(_without_later_defaults, described))
+    if not isinstance(described, dict):
+        return described
+    kept = {name: _without_later_defaults(item) for name, item in described.items()}
+    group = described.get("_group", "")
+    for name in _LATER_OPTIONS.get(group, ()):
+        if kept[name] == getattr(our_groups()[group], name):
+            del kept[name]
     return kept
 
 

@@ -188,6 +188,7 @@ def scale(values, factor):
         (SlottedScale, "factor was 0.2 and is 0.3"),
         (ArrayScale, "factor was 'an array"),
         (lambda factor: functools.partial(scale, factor=factor), "factor was 0.2 and is 0.3"),
+        (lambda factor: lambda values: values * factor, "factor was 0.2 and is 0.3"),
         (lambda given: lambda values, factor=given: values * factor, "factor was 0.2 and is 0.3"),
         (lambda factor: Scale(factor).__call__, "factor was 0.2 and is 0.3"),
         (lambda share: torch.nn.Sequential(torch.nn.Dropout(share)), "0.p was 0.2 and is 0.3"),
@@ -195,7 +196,7 @@ def scale(values, factor):
         (lambda factor: Holding(Strength(factor)), "setting was 'WEAK' and is 'STRONG'"),
         (lambda factor: Holding(argparse.Namespace(value=factor)), "setting[value] was 0.2"),
     ],
-    ids=["class", "slots", "array", "partial", "default", "method", "module", "numpy", "enum", "namespace"],
+    ids=["class", "slots", "array", "partial", "closure", "default", "method", "module", "numpy", "enum", "namespace"],
 )
 def test_a_users_component_is_known_by_its_settings(root, component, key):
     write_rows(root)
