@@ -92,7 +92,10 @@ class Pipeline:
         """Runs every stage. That fills the cache, and raises any error that the settings and the manifests show."""
         has_training = "train" in roles and bool(self.reader.splits["train"])
         if has_training:
-            self.make_assets()
+            self.reader.training_corpus()
+            self._make_assets_of_corpus()
+            self.training()
+            self._make_statistics()
             self.training_builder()
         for role in roles:
             if role == "train":
@@ -137,12 +140,14 @@ class Pipeline:
 
     def make_assets(self) -> None:
         """Makes all that a checkpoint holds. Statistics need the plan, so that is made on the way."""
+        self._make_assets_of_corpus()
+        self._make_statistics()
+
+    def _make_assets_of_corpus(self) -> None:
         if self.tokenizers:
             self.tokenizers.make_assets()
         self.config.make_assets(self)
         self.task_assets()
-        if self.front_end:
-            self.front_end.make_assets()
 
     def task_assets(self) -> Mapping[str, Any]:
         if _TASK_ASSETS not in self.assets.values and self._made_assets():
@@ -217,6 +222,7 @@ class Pipeline:
 
     @stage
     def _training(self) -> Training:
+        self.reader.training_corpus()
         self.reader.require_no_leak()
         split = self.first_split()
         self._require_no_bad_row(split)
@@ -272,7 +278,13 @@ class Pipeline:
                 raise SettingsError(refusal)
             self.notices.tell(f"This run goes on as it was saved, but a new one would be refused: {refusal}")
 
-    # 4. The statistics, which the front end computes as it makes a split's inputs, and 5. the builder
+    # 4. The statistics
+
+    def _make_statistics(self) -> None:
+        if self.front_end:
+            self.front_end.make_assets()
+
+    # 5. The builder
 
     @stage
     def training_builder(self) -> TaskBuilder:
