@@ -1,6 +1,7 @@
 """From a config to batch builders, in stages. This file has them in the order in which they run."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,8 +19,9 @@ from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.pipeline.planner import Planner
 from speech_datamodule.pipeline.row import RowSource
 from speech_datamodule.pipeline.split import EarlierStages, Split, first_split
-from speech_datamodule.pipeline.task import Task
+from speech_datamodule.pipeline.task import Task, counts_tokens
 from speech_datamodule.pipeline.task_builder import GuardedBuilder, TaskBuilder
+from speech_datamodule.pipeline.task_tokens import TaskTokens
 from speech_datamodule.pipeline.tokenizers import Tokenizers
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
@@ -134,7 +136,23 @@ class Pipeline:
 
     def columns_read(self, table: Table) -> list[str]:
         of_task = self.task.columns_read(self.evaluation_split(Corpus([table])))
+        if self.task.is_guarded:
+            self._require_columns(of_task, table)
         return [*self.config.extras, *self.config.mixing.columns, *of_task]
+
+    def _require_columns(self, names: list[str], table: Table) -> None:
+        """A resume would never notice a change to a column whose name was mistyped here."""
+        subject = f"{type(self.task).__name__}.columns_read"
+        if isinstance(names, str):
+            raise SettingsError(f"{subject} returned {names!r}. Return a list of names.")
+        if table.key not in self.reader.splits["train"]:
+            return
+        for name in names:
+            if not any(one.column_for(name) for one in self.reader.tables("train")):
+                raise SettingsError(
+                    f"{subject} names {name!r}, which no training manifest has. The columns of {table.manifest} are: "
+                    f"{', '.join(table.headers())}."
+                )
 
     # 2. The assets
 
@@ -226,14 +244,28 @@ class Pipeline:
         self.reader.require_no_leak()
         split = self.first_split()
         self._require_no_bad_row(split)
-        planner = Planner(split, self._earlier, self._plan_version)
+        planner = self._planner(split)
         return planner._with_corrections(self._planned(split, planner, Training))
 
     @stage
     def _evaluation(self, corpus: Corpus) -> Evaluation:
         split = self.evaluation_split(corpus)
         self._require_no_bad_row(split)
-        return self._planned(split, Planner(split, self._earlier, self._plan_version), Evaluation)
+        return self._planned(split, self._planner(split), Evaluation)
+
+    def _planner(self, split: Split) -> Planner:
+        task_tokens = None
+        if self._has_task_tokens(split):
+            task_tokens = functools.partial(self._task_tokens, split.corpus, split.is_training)
+        return Planner(split, self._earlier, self._plan_version, task_tokens)
+
+    def _has_task_tokens(self, split: Split) -> bool:
+        return counts_tokens(self.task) and (split.needs_targets or split.corpus.has("text"))
+
+    @stage
+    def _task_tokens(self, corpus: Corpus, is_training: bool) -> TaskTokens:
+        split = self.first_split() if is_training else self.evaluation_split(corpus)
+        return TaskTokens(self.task, split, self._earlier)
 
     def _planned(self, split: Split, planner: Planner, kind: type[Result]) -> Result:
         planned = self.task.plan_batches(split, planner)
@@ -331,6 +363,14 @@ class Pipeline:
             inputs=split.inputs if self.front_end else None,
         )
         task = self.task.for_split(split)
-        if task.is_guarded and self.front_end:
-            return GuardedBuilder(context, task, source, self.front_end.config)
-        return TaskBuilder(context, task, source)
+        if not isinstance(task, Task):
+            raise SettingsError(f"{type(self.task).__name__}.for_split returned {task!r}. Return a task, such as self.")
+        if not (task.is_guarded and self.front_end):
+            return TaskBuilder(context, task, source)
+        uncounted: frozenset[int] = frozenset()
+        if self._has_task_tokens(split) and self._planner(split).needs_tokens:
+            tokens = self._task_tokens(split.corpus, split.is_training)
+            uncounted = tokens.bad_rows()
+            if task is not self.task:
+                tokens.require_same_from(task)
+        return GuardedBuilder(context, task, source, self.front_end.config, uncounted)

@@ -1,31 +1,21 @@
 """Turns what a task says about a split's rows into batches: filters, then mixing, then caps."""
 
-import contextlib
-import dataclasses
-import inspect
-import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.pipeline.costs import Costs, duration_rules, exclusion_note, token_rules, window_batches
-from speech_datamodule.pipeline.counting import as_columns, counted
 from speech_datamodule.pipeline.mixed_plan import plan_training
-from speech_datamodule.pipeline.row import Row, RowSource
 from speech_datamodule.pipeline.split import EarlierStages, Split
+from speech_datamodule.pipeline.task_tokens import TaskTokens
 from speech_datamodule.pipeline.unknown_tokens import MOST_SHARE_OF_ROWS, mask_of
 from speech_datamodule.plan.batching import TICKS_PER_SECOND, Caps, ticks
 from speech_datamodule.plan.results import Evaluation, Training
-from speech_datamodule.state.checkpoint import describe
-from speech_datamodule.state.own_settings import own_settings
-from speech_datamodule.table.table import Table
-from speech_datamodule.util.cache import checksum, digest
-from speech_datamodule.util.errors import RowError, SettingsError
+from speech_datamodule.util.errors import SettingsError
 
 _LONGEST_PLANNED_SECONDS = 1e9
-_ROWS_IN_KEY = 100
 
 
 class Planner:
@@ -40,8 +30,11 @@ class Planner:
             return planner.by_length(self.lengths(split), drop={"too quiet": is_quiet})
     """
 
-    def __init__(self, split: Split, stages: EarlierStages, version: int) -> None:
+    def __init__(
+        self, split: Split, stages: EarlierStages, version: int, task_tokens: Callable[[], TaskTokens] | None
+    ) -> None:
         self._split = split
+        self._task_tokens = task_tokens
         self._stages = stages
         self._reader = stages.reader
         self._config = stages.reader.config
@@ -61,18 +54,22 @@ class Planner:
 
         Args:
             seconds: What each row takes up in a batch. None is the whole row.
-            tokens: Each row's number of tokens, which is needed if `needs_tokens` is true.
+            tokens: Each row's number of tokens, which is needed if `needs_tokens` is true. None asks `Task.tokens`.
             drop: Masks of further rows to leave out of training. A key is the reason that the log gives.
             filtered_tokens: The numbers that `filter.max_tokens` applies to, if they are not `tokens`.
             rounds_up: Whether the features may have one frame more than fits whole in a row.
         """
+        if tokens is not None:
+            tokens = self._whole_numbers(tokens, "tokens")
+        elif self.needs_tokens and (self._task_tokens or self._split.is_training):
+            tokens = self.count_tokens()
         costs = self._costs(seconds, tokens, rounds_up)
         if not self._split.is_training:
             return self._evaluation(costs)
         rules = self.filter_rules() | self._unknown_token_rules()
         if tokens is not None:
             rules |= token_rules(tokens if filtered_tokens is None else filtered_tokens, self._config.filter)
-        return self._training(costs, self.sparing_bad_rows(rules | dict(drop or {})))
+        return self._training(costs, self.sparing_bad_rows(rules | self._masks({} if drop is None else drop)))
 
     @property
     def needs_tokens(self) -> bool:
@@ -81,30 +78,14 @@ class Planner:
             return bool(self._config.filter.max_tokens) or self._config.batching.needs_tokens
         return self._config.batching.caps_tokens
 
-    def count_tokens(self, task: Any) -> np.ndarray:
-        """Returns what the task's `tokens` gives for each row. It is computed on the workers, and cached.
-
-        Args:
-            task: The task.
-        """
-        split = self._split
-        tokenizers = self._stages.tokenizers
-        identity = tokenizers.identity() if tokenizers else []
-        source = RowSource(
-            corpus=split.corpus,
-            assets=split.assets,
-            tokenizer=tokenizers.for_rows() if tokenizers else None,
-            extras=self._config.extras,
-            rows=split.audio,
-        )
-        excluded = split.excluded
-        is_excluded = np.zeros(len(split), dtype=bool) if excluded is None else excluded
-        counts = []
-        for table, start in zip(split.corpus.tables, split.corpus.starts, strict=False):
-            count = _TokenCounter(task, source, start, is_excluded[start : start + len(table)])
-            key = None if identity is None else [table.version, identity, count.key(table)]
-            counts.append(counted(table, count, self._config.loader, self._config.cache, key))
-        return as_columns(counts)[0]
+    def count_tokens(self) -> np.ndarray:
+        """Returns what the task's `tokens` gives for each row. It is computed on the workers, and cached."""
+        if self._task_tokens is None:
+            raise SettingsError(
+                "The plan needs each row's number of tokens. Give your task a method tokens(row), or pass tokens= to "
+                "planner.by_length."
+            )
+        return self._task_tokens().counts()
 
     def by_tokens(self, lengths: np.ndarray) -> Training | Evaluation:
         """Batches rows that have no audio, under `batching.max_tokens`.
@@ -118,13 +99,23 @@ class Planner:
         return self._training(costs, token_rules(lengths, self._config.filter) | self._unknown_token_rules())
 
     def in_windows(self, counts: np.ndarray, seconds: float, subject: str = "A window") -> Evaluation:
-        """Serves each row of an evaluation set once for each of its windows. `draw.number` counts all the windows.
+        """Serves each row of an evaluation set once for each of its windows.
+
+        `draw.number` counts all the set's windows. So a window's place in its row is that, less the sum of the counts
+        of the rows before. Work those sums out in `for_split`.
 
         Args:
             counts: Each row's number of windows, which must be 0 for an excluded row.
             seconds: The length of a window.
             subject: What an error calls a window.
         """
+        counts = self._whole_numbers(counts, "counts")
+        excluded = self._split.excluded
+        if excluded is not None and counts[excluded].any():
+            raise SettingsError(
+                "planner.in_windows was given windows for rows that are left out. Where split.excluded is not None, "
+                "set counts[split.excluded] = 0."
+            )
         orders = window_batches(counts, self.rows_per_batch(seconds, subject), seconds)
         return Evaluation(orders, exclusion_note(self._split.corpus, self._split.excluded))
 
@@ -200,6 +191,29 @@ class Planner:
         costs = Costs.in_seconds(self._split.corpus, lengths, batching, step, stretch, spare)
         return costs if tokens is None else costs.with_targets(tokens, batching, step)
 
+    def _whole_numbers(self, given: Any, argument: str) -> np.ndarray:
+        values = np.asarray(given)
+        if values.dtype.kind == "f" and (values % 1 == 0).all():
+            values = values.astype(np.int64)
+        if values.shape != (len(self._split),) or values.dtype.kind not in "iu" or values.min(initial=0) < 0:
+            raise SettingsError(
+                f"The planner's `{argument}` is {values.dtype} of shape {values.shape}. Give a whole number of 0 or "
+                f"more for each of the {len(self._split)} rows."
+            )
+        return values
+
+    def _masks(self, given: Any) -> dict[str, np.ndarray]:
+        if not isinstance(given, Mapping):
+            raise SettingsError('The planner\'s `drop` needs a reason for each mask, as in {"too quiet": is_quiet}.')
+        masks = {reason: np.asarray(mask) for reason, mask in given.items()}
+        for reason, mask in masks.items():
+            if mask.shape != (len(self._split),) or mask.dtype != bool:
+                raise SettingsError(
+                    f"The planner's drop[{reason!r}] is {mask.dtype} of shape {mask.shape}. Give True or False for "
+                    f"each of the {len(self._split)} rows."
+                )
+        return masks
+
     def _as_ticks(self, given: Any) -> np.ndarray:
         seconds = np.asarray(given, dtype=np.float64)
         rows = len(self._split)
@@ -256,41 +270,3 @@ class Planner:
             f"no longer batch. {remedy}"
         )
         return Evaluation(evaluation.orders)
-
-
-@dataclasses.dataclass(frozen=True)
-class _TokenCounter:
-    """Calls a task's `tokens` on the table whose first row has the number `start`."""
-
-    task: Any
-    source: RowSource
-    start: int
-    is_excluded: np.ndarray
-
-    def __call__(self, table: Table, rows: range) -> np.ndarray:
-        return np.array(list(map(self._count, rows)))
-
-    def key(self, table: Table) -> list[Any]:
-        """Stands for the task's settings and code. Some rows' counts stand for any other code that it calls."""
-        code = ""
-        with contextlib.suppress(OSError, TypeError):
-            code = inspect.getsource(inspect.getmodule(self.task) or type(self.task))
-        sample = range(0, len(table), -(-len(table) // _ROWS_IN_KEY))
-        settings = [describe(self.task), own_settings(self.task, "task"), digest(code), repr(self.source.assets)]
-        return [settings, checksum(np.flatnonzero(self.is_excluded)), list(map(self._count, sample))]
-
-    def _count(self, index: int) -> int:
-        number = self.start + index
-        if self.is_excluded[index] or self.source.corpus.problem(number, needs_text=self.task.needs_text):
-            return 0
-        try:
-            count = self.task.tokens(Row(self.source, number))
-        except RowError:
-            # It is counted as bad when `load` finds the same.
-            return 0
-        if not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**31:
-            raise SettingsError(
-                f"{type(self.task).__name__}.tokens returned {str(count)[:40]} for "
-                f"{self.source.corpus.describe(number)}. Return the number of tokens, as a whole number."
-            )
-        return int(count)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from speech_datamodule.pipeline.split import Split
+from speech_datamodule.util.errors import SettingsError
 
 
 class Report:
@@ -31,11 +32,11 @@ class Report:
         return []
 
     def problems(self) -> list[tuple[Literal["error", "warning"], str, str]]:
-        """Returns `check`'s findings about one manifest as a whole, as (severity, kind, message)."""
+        """Returns `check`'s findings about one manifest as a whole, as (`"error"` or `"warning"`, kind, message)."""
         return []
 
     def problem_of_text(self, text: str, seconds: float) -> tuple[Literal["error", "warning"], str, str] | None:
-        """Returns `check`'s finding about one row's text, or None.
+        """Returns `check`'s finding about one row's text, in that same form, or None.
 
         Args:
             text: The row's text, which is not empty.
@@ -58,3 +59,9 @@ class Problem(NamedTuple):
     severity: Literal["error", "warning"]
     kind: str
     message: str
+
+
+def checked_problem(given: Any) -> Problem:
+    if not (isinstance(given, tuple | list) and len(given) == 3 and given[0] in ("error", "warning")):
+        raise SettingsError(f'A task\'s report gave the finding {given!r}. Give ("error" or "warning", kind, message).')
+    return Problem(*given)

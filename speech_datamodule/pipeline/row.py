@@ -61,7 +61,8 @@ class Trace:
     # The column, the sample rate and the channels of each call of `audio`.
     sounds: list[tuple[str, int, ChannelChoice]] = dataclasses.field(default_factory=list)
     has_features: bool = False
-    has_lazy_inputs: bool = False
+    # The length of the longest result of `inputs`, or 0 if it was not called.
+    lazy_steps: int = 0
 
 
 class Row:
@@ -247,8 +248,9 @@ class Row:
             view: As for `features`.
         """
         signal, draw = self._signal("inputs", draw, waveform, sample_rate, view)
-        self.trace.has_lazy_inputs = True
-        return self._inputs().item(self.number, signal, draw)
+        item = self._inputs().item(self.number, signal, draw)
+        self.trace.lazy_steps = max(self.trace.lazy_steps, len(item))
+        return item
 
     def _signal(
         self, method: str, draw: Draw, waveform: torch.Tensor | None, sample_rate: int, view: int

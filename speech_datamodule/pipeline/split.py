@@ -192,7 +192,11 @@ class Split:
 
     @functools.cached_property
     def corpus(self) -> Corpus:
-        """The rows as Arrow columns, with one of its `tables` for each manifest, for work on whole columns."""
+        """The rows as Arrow columns, with one of its `tables` for each manifest, for work on whole columns.
+
+        A table's `column_for(name)` turns a manifest's name for a column into the key for `columns[key]`, which is an
+        Arrow array, and for `value(key, index)`, which is one cell.
+        """
         return self._read()
 
     @property

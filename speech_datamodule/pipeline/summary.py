@@ -12,7 +12,8 @@ def summary(pipeline: Pipeline) -> str:
     if reader.splits["train"]:
         sections += _of_training(pipeline)
     sections += _of_tokenizers(pipeline)
-    sections += pipeline.task.make_report(pipeline.first_split()).summary()
+    of_task = pipeline.task.make_report(pipeline.first_split()).summary()
+    sections += [of_task] if isinstance(of_task, str) else of_task
     return "\n\n".join([*sections, f"Cache: {pipeline.config.cache.folder}"])
 
 

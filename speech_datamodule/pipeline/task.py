@@ -27,7 +27,7 @@ class Task(SavedByFields, ABC):
     `build_batch`, `measure_batch`, `make_report`.
 
     Attributes:
-        needs_text: Set it to true on your class to make a row with no text a bad row, except in prediction.
+        needs_text: Set it to true on your class to make a row that lacks the text field bad, except in prediction.
         is_guarded: While this is true, the global generators are seeded for each row, and what `load` returns is
             checked against the caps and the settings. Set it to false on a tested class to save that time. It must then
             take every random number from the draw.
@@ -84,7 +84,7 @@ class Task(SavedByFields, ABC):
         """Returns the row's number of tokens. Define it to use `batching.max_tokens`, `filter.max_tokens` and the like.
 
         It is called once for each row, on the workers, and the results are cached. If `load` chooses its tokens at
-        random, return the most that it can give.
+        random, return the most that it can give. This comes before `for_split`, and cannot use what that adds.
 
         Args:
             row: The row. It has its cells, its `seconds`, the `assets` and the `tokenizer`, but no features.
@@ -119,10 +119,7 @@ class Task(SavedByFields, ABC):
             split: The training data, or one evaluation set.
             planner: Makes the plan.
         """
-        tokens = None
-        if planner.needs_tokens and (split.needs_targets or split.corpus.has("text")):
-            tokens = planner.count_tokens(self)
-        return planner.by_length(self.lengths(split), tokens=tokens, rounds_up=True)
+        return planner.by_length(self.lengths(split), rounds_up=True)
 
     def columns_read(self, split: Split) -> list[str]:
         """Returns the manifest's own columns that the task reads. A resume compares those, and `pack` keeps them.
@@ -152,7 +149,8 @@ class Task(SavedByFields, ABC):
             batch: What `collate` returned.
 
         Returns:
-            The rows' numbers, their lengths, the padded length, and the seconds in one step, or None for tokens.
+            A list of the rows' numbers, a list of their lengths, the padded length, and the seconds in one step, which
+            is None for tokens.
         """
         return None
 
@@ -163,3 +161,8 @@ class Task(SavedByFields, ABC):
             split: The rows to report on.
         """
         return Report(split)
+
+
+def counts_tokens(task: Task) -> bool:
+    """Whether the task has its own `tokens` method. It may have a field of that name instead."""
+    return callable(task.tokens) and type(task).tokens is not Task.tokens

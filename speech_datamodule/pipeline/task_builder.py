@@ -53,8 +53,28 @@ class TaskBuilder(BatchBuilder[Loaded]):
             rows, result.batch = [row for row, _ in loaded], self.collate(order, loaded)
         if isinstance(result.batch, Batch):
             result.batch.skipped = [self.corpus.value("id", row) for row, _ in result.problems]
-        measured = self.task.measure_batch(result.batch)
-        result.usage = Usage(*measured) if measured else _usage_of(rows)
+        result.usage = self.usage(result.batch, rows)
+
+    def usage(self, batch: Any, rows: list[Row]) -> Usage:
+        measured = self.task.measure_batch(batch)
+        if measured is None:
+            return self._usage_of(rows)
+        if not (isinstance(measured, tuple) and len(measured) == 4 and all(map(_is_sized, measured[:2]))):
+            raise SettingsError(
+                f"{type(self.task).__name__}.measure_batch returned {str(measured)[:80]}. Return None, or (a list of "
+                "the rows' numbers, a list of their lengths, the padded length, the seconds in one step)."
+            )
+        return Usage(*measured)
+
+    def _usage_of(self, rows: list[Row]) -> Usage:
+        numbers = [row.number for row in rows]
+        inputs = self.source.inputs
+        if inputs and rows and all(row.trace.lazy_steps for row in rows):
+            steps = [row.trace.lazy_steps for row in rows]
+            padded = inputs.padded_steps(max(steps))
+            return Usage(numbers, [count * inputs.step_seconds for count in steps], padded * inputs.step_seconds, 1.0)
+        seconds = [row.trace.seconds for row in rows]
+        return Usage(numbers, seconds, max(seconds, default=0), 1.0)
 
     def finished(self, order: WorkOrder) -> Any:
         """Builds the batch in this process. Any work that is normally left to the device is done on the CPU."""
@@ -76,8 +96,13 @@ def computed_here(batch: Any) -> Any:
 class GuardedBuilder(TaskBuilder):
     """For a task that may draw from the global generators, overlook a setting, or return a batch of any shape."""
 
-    def __init__(self, context: BuildContext, task: Task, source: RowSource, config: FrontEndConfig) -> None:
+    def __init__(
+        self, context: BuildContext, task: Task, source: RowSource, config: FrontEndConfig, uncounted: frozenset[int]
+    ) -> None:
+        """`uncounted` are the rows for which the task's `tokens` raised `RowError`."""
         super().__init__(context, task, source)
+        self._uncounted = uncounted
+        self._fixed_seconds = config.batching.pad_to_seconds
         self._cap = config.batching.seconds_cap
         self._lazy_setting = _setting_of_lazy_inputs(config)
         self._expects_features = config.has_transforms and context.is_training
@@ -87,6 +112,8 @@ class GuardedBuilder(TaskBuilder):
         if not self._loads_on_threads:
             seed_globals(draw.generator("global generators"))
         try:
+            if row in self._uncounted:
+                self.task.tokens(Row(self.source, row))
             return super().load(row, draw)
         except DataError:
             raise
@@ -117,10 +144,11 @@ class GuardedBuilder(TaskBuilder):
         name = type(self.task).__name__
         self._require_settings_used(order, [row.trace for row, _ in loaded])
         self._require_within_cap(loaded)
+        self._require_within_padding(loaded)
         seed_globals(next(self.context.draws(order))[1].generator("global generators of the batch"))
         if (batch := super().collate(order, loaded)) is None:
             raise SettingsError(f"{name}.collate returned None. Return the batch.")
-        if any(row.trace.has_lazy_inputs for row, _ in loaded):
+        if any(row.trace.lazy_steps for row, _ in loaded):
             map_tensors(batch, self._refuse_unpadded, kind=LazyInput)
         return map_tensors(batch, in_shared_memory) if get_worker_info() else batch
 
@@ -134,12 +162,12 @@ class GuardedBuilder(TaskBuilder):
         name = type(self.task).__name__
         every = itertools.chain(traces, self._other_traces(order))
         if self._lazy_setting:
-            if not any(one.has_lazy_inputs for one in every):
+            if not any(one.lazy_steps for one in every):
                 raise SettingsError(
                     f"{self._lazy_setting} does nothing unless {name}.load calls row.inputs, and collate gives the "
                     "results to pad. Do that, or remove the setting."
                 )
-        elif self._expects_features and not any(one.has_features or one.has_lazy_inputs for one in every):
+        elif self._expects_features and not any(one.has_features or one.lazy_steps for one in every):
             raise SettingsError(
                 f"data.augment and data.transforms do nothing unless {name}.load calls row.features or row.inputs. "
                 "Call one there, or remove those settings."
@@ -164,7 +192,7 @@ class GuardedBuilder(TaskBuilder):
             return
         room = cap / len(loaded)
         for row, item in loaded:
-            if not row.trace.has_lazy_inputs and all(one.steps * one.step_seconds <= room for one in row.trace.reads):
+            if not row.trace.lazy_steps and all(one.steps * one.step_seconds <= room for one in row.trace.reads):
                 continue
             # A task may read a whole row and crop it, so only what it returned counts.
             seconds = _seconds_returned(row, item)
@@ -174,6 +202,20 @@ class GuardedBuilder(TaskBuilder):
                     f"{name}.load returned {seconds:.2f} s of {self.corpus.describe(row.number)}, so its batch of "
                     f"{len(loaded)} would exceed data.batching.max_seconds={cap:g}. Make {name}.lengths return the "
                     "most seconds that load can return, or crop in load."
+                )
+
+    def _require_within_padding(self, loaded: list[Loaded]) -> None:
+        most = self._fixed_seconds
+        if not (most and self.context.is_training and self.source.inputs):
+            return
+        for row, _ in loaded:
+            seconds = row.trace.lazy_steps * self.source.inputs.step_seconds
+            if seconds > most and not are_as_declared(seconds, most):
+                name = type(self.task).__name__
+                raise SettingsError(
+                    f"{name}.load returned {seconds:.2f} s of {self.corpus.describe(row.number)}, which exceeds "
+                    f"data.batching.pad_to_seconds={most:g}. Make {name}.lengths return the most seconds that load "
+                    "can return, or crop in load."
                 )
 
 
@@ -203,6 +245,5 @@ def _seconds_returned(row: Row, item: Any) -> float:
     return max(found)
 
 
-def _usage_of(rows: list[Row]) -> Usage:
-    seconds = [row.trace.seconds for row in rows]
-    return Usage([row.number for row in rows], seconds, max(seconds, default=0), 1.0)
+def _is_sized(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray | torch.Tensor)

@@ -98,7 +98,8 @@ def _rebuild_task(described: dict[str, Any], argument: str) -> Any:
     if len({cls.__module__ for cls in classes}) != 1:
         problem = "is defined in several modules" if classes else f"has not been imported from {module}"
         raise CheckpointError(
-            f"This checkpoint's task is {name}, which {problem}. Import it from {module} first, or {remedy}"
+            f"This checkpoint's task is {name}, which {problem}. Import it from {module} first, or {remedy} "
+            f"In a command, add data=task data.task._target_={module}.{name}, with its fields."
         )
     try:
         return classes[-1](

@@ -10,7 +10,7 @@ from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
-from speech_datamodule.pipeline.task import Task
+from speech_datamodule.pipeline.task import Task, counts_tokens
 from speech_datamodule.pipeline.tokenizers import TranscriptTokenizer
 from speech_datamodule.pipeline.tokenizing import TokenizerArgument, TokenizerSource, tokenizer_argument
 from speech_datamodule.util.errors import SettingsError
@@ -80,6 +80,4 @@ class TaskConfig(FrontEndConfig, PipelineConfig):
 
     @property
     def _counts_tokens(self) -> bool:
-        task = type(self.task)
-        has_method = callable(self.task.tokens) and task.tokens is not Task.tokens
-        return has_method or task.plan_batches is not Task.plan_batches
+        return counts_tokens(self.task) or type(self.task).plan_batches is not Task.plan_batches

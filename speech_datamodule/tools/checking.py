@@ -12,6 +12,7 @@ from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.corpus.exclude_file import exclusion_line
 from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.pipeline.pipeline import Pipeline
+from speech_datamodule.pipeline.report import checked_problem
 from speech_datamodule.state.agreement import summarize_assets
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.state.own_settings import own_settings
@@ -144,7 +145,7 @@ class _Check:
         problems = pipeline.task.make_report(pipeline.evaluation_split(Corpus([table]))).problems()
         if pipeline.tokenizers:
             problems = [*problems, *pipeline.tokenizers.problems(table)]
-        for severity, kind, message in problems:
+        for severity, kind, message in map(checked_problem, problems):
             yield Finding(severity, kind, table.name, None, message)
         speakers = set(Corpus([table]).distinct("speaker"))
         if is_training:

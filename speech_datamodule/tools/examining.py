@@ -11,7 +11,7 @@ import xxhash
 
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.pipeline.pipeline import Pipeline
-from speech_datamodule.pipeline.report import Problem
+from speech_datamodule.pipeline.report import Problem, checked_problem
 from speech_datamodule.pipeline.task_builder import TaskBuilder
 from speech_datamodule.plan.orders import Lazy, WorkOrder
 from speech_datamodule.storage.clips import AlteredSound, Clip, ResampledSound
@@ -178,4 +178,4 @@ class Examination:
         if not _CHARACTERS_PER_SECOND[0] <= (pace := len(text) / seconds) <= _CHARACTERS_PER_SECOND[1]:
             yield Problem("warning", "characters per second", f"It has {pace:.1f} characters a second.")
         if problem := self._report.problem_of_text(text, seconds):
-            yield Problem(*problem)
+            yield checked_problem(problem)

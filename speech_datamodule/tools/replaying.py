@@ -38,7 +38,7 @@ def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any
         step: The Trainer's `global_step` during those batches, which is the step that loggers show. The first is 0.
             Only the steps of a Trainer's `fit` are recorded, and not with `overfit_batches` or in older checkpoints.
         overrides: Arguments of the DataModule. Give `root` if the corpus has moved, and give any component or task of
-            your own again.
+            your own again. `features_on_device` is not saved, so give that too for the device's own rounding.
 
     Returns:
         A list of batches for each rank. A rank has several under gradient accumulation.

@@ -30,9 +30,10 @@ class Draw(NamedTuple):
 
     A row that is used twice in an epoch has two draws, which give different random numbers.
 
-    Members: `generator`, `is_training`.
+    Members: `generator`, `is_training`, `number`.
 
     Attributes:
+        number: The draw's place in its epoch, or in its pass over an evaluation set.
         is_training: False in validation, test and prediction, where every pass gets the same random numbers.
 
     Example:

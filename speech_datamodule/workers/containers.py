@@ -35,6 +35,12 @@ class DeviceFeatures:
     placeholder: torch.Tensor
     work: DeviceWork
 
+    @property
+    def shape(self) -> torch.Size:
+        """The shape that the features will have."""
+        rows, _, width = self.placeholder.shape
+        return torch.Size((rows, self.work.padded_steps, width))
+
     def with_tensors(self, change: Callable[[torch.Tensor], Any]) -> "DeviceFeatures":
         return DeviceFeatures(change(self.placeholder), self.work.with_tensors(change))
 

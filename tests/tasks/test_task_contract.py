@@ -321,3 +321,89 @@ def test_a_mistake_is_named(root, task, options, message):
 
 def test_a_field_may_be_called_tokens(root):
     assert len(made(root, WithTokensField()).batch_at()) > 0
+
+
+def with_methods(**methods):
+    return type("Mine", (Transcribe,), methods)()
+
+
+def planning(**arguments):
+    return with_methods(plan_batches=lambda self, split, planner: planner.by_length(**arguments))
+
+
+def in_windows(counts):
+    def plan_batches(self, split, planner):
+        return planner.by_length() if split.is_training else planner.in_windows(counts, 1.0)
+
+    return with_methods(plan_batches=plan_batches)
+
+
+def test_a_plan_of_ones_own_still_keeps_to_the_limits_on_tokens(root):
+    task = planning(drop={"that start with b": [text[0] == "b" for text in TEXTS]})
+    batches = list(made(root, task, batching={"max_tokens": 10}, filter={"max_tokens": 8}).train_dataloader())
+    assert served(batches) == ["train0", "train2", "train7"]
+    assert max(batch["targets"].numel() for batch in batches) <= 10
+
+
+def test_a_row_whose_tokens_cannot_be_counted_is_bad(root):
+    (root / "exclude.txt").write_text("train1\n")
+    options = {"filter": {"max_tokens": 100, "exclude": "exclude.txt"}}
+    with pytest.raises(RowError, match=r"'train2'.*it is odd"):
+        list(made(root, Picky(), **options).train_dataloader())
+    data = made(root, Picky(), on_error="skip", **options)
+    assert "train2" not in served(data.train_dataloader()) and data.skipped["training"] == 1
+
+
+def test_each_window_is_served_once(root):
+    data = made(root, in_windows(np.ceil(np.array(SECONDS) / 0.5)), val="train", on_leak="keep")
+    assert served(data.val_dataloader()) == [f"train{k}" for k in (0, 1, 2, 3, 3, 4, 4, 5, 6, 6, 7, 7)]
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        (planning(drop=np.ones(8, bool)), {}, "needs a reason for each mask"),
+        (planning(drop={"odd": [1, 3]}), {}, r"drop\['odd'\] is int64 of shape \(2,\)"),
+        (planning(tokens=[1.5] * 8), {}, "`tokens` is float64"),
+        (in_windows([1] * 4), {}, "for each of the 8 rows"),
+        (in_windows([1] * 8), {"filter": {"exclude": "exclude.txt"}}, r"counts\[split.excluded\] = 0"),
+        (
+            with_methods(tokens=Task.tokens, plan_batches=lambda self, split, planner: planner.by_length()),
+            {"batching": {"max_tokens": 99}},
+            r"Give your task a method tokens\(row\)",
+        ),
+        (
+            with_methods(for_split=lambda self, split: Transcribe(added=9)),
+            {"batching": {"max_tokens": 99}},
+            "planned before for_split",
+        ),
+        (with_methods(for_split=lambda self, split: None), {}, "for_split returned None"),
+        (with_methods(columns_read=lambda self, split: "topic"), {}, "Return a list of names"),
+        (with_methods(columns_read=lambda self, split: ["topc"]), {}, "names 'topc'.*topic"),
+        (with_methods(measure_batch=lambda self, batch: (3, [1], 1, 1)), {}, "measure_batch returned"),
+        (Understating(), {"batching": {"pad_to_seconds": 0.5}}, "exceeds data.batching.pad_to_seconds=0.5"),
+    ],
+)
+def test_a_mistake_in_a_further_member_is_named(root, task, options, message):
+    (root / "exclude.txt").write_text("train1\n")
+    data = made(root, task, val="train", on_leak="keep", **options)
+    with pytest.raises(DataError, match=message):
+        data.setup("fit")
+        list(data.train_dataloader())
+
+
+@pytest.mark.parametrize("finding", ["too long", ("Error", "kind", "It is wrong.")])
+@pytest.mark.parametrize("method", ["problems", "problem_of_text"])
+def test_a_finding_of_another_form_is_refused(root, tmp_path, finding, method):
+    report = type("Mine", (Report,), {method: lambda self, *text: finding if text else [finding]})
+    check(made(root, with_methods(make_report=lambda self, split: report(split))), tmp_path / "check")
+    assert "gave the finding" in (tmp_path / "check/report.json").read_text()
+
+
+@pytest.mark.parametrize("features_on_device", [False, True])
+def test_the_padding_that_is_measured_is_the_batchs_own(root, features_on_device):
+    loader = made(root, batching={"pad_to_seconds": 2}, features_on_device=features_on_device).train_dataloader()
+    batch = next(iter(loader))
+    assert batch["inputs"].shape == (8, 200, 80)
+    assert loader.usage.padded_length * loader.usage.step_seconds == pytest.approx(2)
+    assert sum(loader.usage.lengths) * loader.usage.step_seconds == pytest.approx(batch["lengths"].sum() / 100)
