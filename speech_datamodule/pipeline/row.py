@@ -52,14 +52,16 @@ class Read(NamedTuple):
         return axes[0] * self.step_seconds
 
 
-@dataclasses.dataclass(slots=True)
 class Trace:
-    """What `load` has asked one row for, so that the guards, `DataMonitor` and `pack` need not look inside a task."""
+    """What `load` has asked one row for, so that the guards, `DataMonitor` and `pack` need not look inside a task.
+
+    It has no constructor, since one is made for every row.
+    """
 
     seconds: float = 0.0
-    reads: list[Read] = dataclasses.field(default_factory=list)
+    reads: tuple[Read, ...] = ()
     # The column, the sample rate and the channels of each call of `audio`.
-    sounds: list[tuple[str, int, ChannelChoice]] = dataclasses.field(default_factory=list)
+    sounds: tuple[tuple[str, int, ChannelChoice], ...] = ()
     has_features: bool = False
     # The length of the longest result of `inputs`, or 0 if it was not called.
     lazy_steps: int = 0
@@ -199,7 +201,7 @@ class Row:
         sounds, chosen = RowSounds(self._rows, self.number, sample_rate), checked_channels(channels)
         key, corpus = (start or 0, seconds, sample_rate), self._source.corpus
         own_column = corpus.tables[corpus.locate(self.number)[0]].require_column(column)
-        self.trace.sounds.append((own_column, sample_rate, chosen))
+        self.trace.sounds += ((own_column, sample_rate, chosen),)
         if own_column == "audio":
             samples, self._main_parts[key] = sounds.main(choose, chosen)
         elif aligned:
@@ -208,7 +210,7 @@ class Row:
             samples = sounds.separate(column, choose, chosen)
         self.trace.seconds = max(self.trace.seconds, len(samples) / sample_rate if aligned else 0)
         if aligned:
-            self.trace.reads.append(Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate))
+            self.trace.reads += (Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate),)
         return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
 
     def features(
@@ -230,7 +232,9 @@ class Row:
         inputs = self._inputs()
         features = torch.from_numpy(inputs.finished(self.number, signal, draw))
         self.trace.has_features = True
-        self.trace.reads.append(Read(len(features), math.prod(features.shape[1:]), inputs.step_seconds))
+        if waveform is None:
+            self.trace.seconds = max(self.trace.seconds, self.seconds)
+        self.trace.reads += (Read(len(features), math.prod(features.shape[1:]), inputs.step_seconds),)
         return features
 
     def inputs(
@@ -249,7 +253,7 @@ class Row:
         """
         signal, draw = self._signal("inputs", draw, waveform, sample_rate, view)
         item = self._inputs().item(self.number, signal, draw)
-        self.trace.lazy_steps = max(self.trace.lazy_steps, len(item))
+        self.trace.lazy_steps = max(self.trace.lazy_steps, item.shape[0])
         return item
 
     def _signal(
@@ -262,9 +266,7 @@ class Row:
         if view:
             draw = draw._replace(seed=keyed_integer(draw.seed, "view", view))
         if waveform is None:
-            signal = self._rows.read(self.number)
-            self.trace.seconds = max(self.trace.seconds, self.seconds)
-            return signal, draw
+            return self._rows.read(self.number), draw
         samples = torch.as_tensor(waveform).detach()
         if samples.ndim != 1 or not samples.is_floating_point():
             raise SettingsError(

@@ -69,10 +69,10 @@ class TaskBuilder(BatchBuilder[Loaded]):
     def _usage_of(self, rows: list[Row]) -> Usage:
         numbers = [row.number for row in rows]
         inputs = self.source.inputs
-        if inputs and rows and all(row.trace.lazy_steps for row in rows):
-            steps = [row.trace.lazy_steps for row in rows]
-            padded = inputs.padded_steps(max(steps))
-            return Usage(numbers, [count * inputs.step_seconds for count in steps], padded * inputs.step_seconds, 1.0)
+        if inputs and any(row.trace.lazy_steps for row in rows):
+            step = inputs.step_seconds
+            padded = inputs.padded_steps(max(row.trace.lazy_steps for row in rows))
+            return Usage(numbers, [row.trace.lazy_steps * step for row in rows], padded * step, 1.0)
         seconds = [row.trace.seconds for row in rows]
         return Usage(numbers, seconds, max(seconds, default=0), 1.0)
 

@@ -54,8 +54,9 @@ def pad(
         assert labels.tolist() == [[4, 5, 6], [7, -100, -100]] and lengths.tolist() == [3, 1]
     """
     given = list(tensors)
-    if any(isinstance(one, LazyInput) for one in given):
-        if (dim, value, multiple) != (None, 0, 1) or not all(isinstance(one, LazyInput) for one in given):
+    are_lazy = {issubclass(kind, LazyInput) for kind in set(map(type, given))}
+    if True in are_lazy:
+        if (dim, value, multiple) != (None, 0, 1) or False in are_lazy:
             raise DataError(
                 "pad was given the results of row.inputs with something else. Give them alone, and choose their "
                 "padding in data.batching.pad_to_multiple or pad_to_seconds."

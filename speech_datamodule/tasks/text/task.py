@@ -43,7 +43,7 @@ class _Tags(NamedTuple):
         return len(self.before) + len(self.after)
 
     def around(self, ids: np.ndarray) -> np.ndarray:
-        if not self.length:
+        if not (self.before or self.after):
             return ids
         return np.concatenate([np.array(self.before, np.int64), ids, np.array(self.after, np.int64)])
 
