@@ -4,6 +4,7 @@ python scripts/benchmark_scale.py [--rows 1000000] [--rounds 5] [--only tsv nemo
 """
 
 import argparse
+import logging
 import shutil
 import tempfile
 from functools import partial
@@ -132,6 +133,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     given = parser.parse_args()
+    logging.getLogger("speech_datamodule").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as temporary:
         write_recordings(folder := Path(temporary))
         if {"kaldi", "tsv", "sources"} & set(given.only):
