@@ -1,5 +1,6 @@
 """Training a tokenizer on a sample, and the passes that take a table in blocks."""
 
+import functools
 import random
 import sys
 import tracemalloc
@@ -14,8 +15,9 @@ from speech_datamodule import DataError, TextDataModule, Tokenizer, train_tokeni
 from speech_datamodule.config.loading import Loader
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.reading import read_speech_manifest
+from speech_datamodule.pipeline.counting import counted
 from speech_datamodule.pipeline.text_checks import table_coverage
-from speech_datamodule.tasks.speech_to_text.token_counts import token_counts
+from speech_datamodule.tasks.speech_to_text.token_counts import count_tokens
 from speech_datamodule.text import cached_training, scanning, sentences
 from speech_datamodule.text.coverage import coverage_table
 from speech_datamodule.text.normalizers import TextSteps
@@ -209,7 +211,7 @@ def test_no_pass_holds_as_much_as_a_number_for_each_row(tmp_path, trained_on, mo
     monkeypatch.setattr(sentences, "_LEAST_CHARACTERS", 10_000)
     monkeypatch.setattr(sentences, "_CHARACTERS_FOR_PIECE", 1)
     # Small blocks, so that what one of them takes does not count as memory for each row.
-    for name in ("text.scanning", "manifests.blocks"):
+    for name in ("text.scanning", "table.blocks"):
         monkeypatch.setattr(f"speech_datamodule.{name}.BLOCK_ROWS", 1 << 14)
     rows = 2_000_000
     with (tmp_path / "train.tsv").open("w") as file:
@@ -227,7 +229,8 @@ def test_no_pass_holds_as_much_as_a_number_for_each_row(tmp_path, trained_on, mo
         tokenizer = Tokenizer(cached_training.trained_model(texts, options, 0.5, cache, prompts))
         table_coverage(table, tokenizer, 2000)
         (encoder := PromptEncoder(prompt, tokenizer)).check(table)
-        token_counts(table, Targets(tokenizer, "ctc", "none"), encoder, {}, cache, Loader(num_workers=0))
+        count = functools.partial(count_tokens, Targets(tokenizer, "ctc", "none"), encoder)
+        assert counted(table, count, Loader(num_workers=0), cache, "counts", width=2).shape == (rows, 2)
         assert tracemalloc.get_traced_memory()[1] < 4 * rows
     finally:
         tracemalloc.stop()
