@@ -8,7 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from speech_datamodule import DataError, Dictionary, TextToSpeechDataModule, binarize, normalize, train_tokenizer
+from speech_datamodule import (
+    DataError,
+    Dictionary,
+    TextToSpeechDataModule,
+    Tokenizer,
+    binarize,
+    normalize,
+    train_tokenizer,
+)
 from speech_datamodule.recipes import training
 from tests.cli.test_recipes import fit
 from tests.lightning.test_prediction_writer import written
@@ -50,7 +58,7 @@ def predict(root, path, version=0):
 
 # Each writes to out/, and another version gives another result.
 WRITERS = {
-    "tokenizer": lambda root, version: train_tokenizer(text(version), model_type="char").save("out/a"),
+    "tokenizer": lambda root, version: Tokenizer(dictionary=Dictionary.build(text(version))).save("out/a"),
     "dictionary": lambda root, version: Dictionary.build(text(version)).save("out/a.txt"),
     "binarize": lambda root, version: binarize(text(version), "out/a", dictionary=Dictionary([("a", 1)])),
     "normalize": lambda root, version: normalize(raw_metadata(version), "out"),
@@ -76,6 +84,21 @@ def test_a_writer_replaces_its_own_output_and_no_other_file(root, write):
         with pytest.raises(DataError, match=f"{name} would be overwritten"):
             write(root, 0)
         assert contents("out") == {name: b"chapter 1\nThe user's own.\n"}
+
+
+def test_a_model_that_is_saved_under_the_name_of_its_text_keeps_that_text(caplog):
+    Path("a.txt").write_text("chapter one\n")
+    for add_dummy_prefix in (True, False):
+        tokenizer = train_tokenizer("a.txt", model_type="char", add_dummy_prefix=add_dummy_prefix)
+        tokenizer.save("a")
+        assert Tokenizer(model="a.model", dictionary="a.dict.txt").encode("one") == tokenizer.encode("one")
+    assert Path("a.txt").read_text() == "chapter one\n" and "the dictionary is a.dict.txt" in caplog.text
+    for name in ("a.model", "a.dict.txt"):
+        earlier = Path(name).read_bytes()
+        Path(name).write_text("chapter two\n")
+        with pytest.raises(DataError, match=f"{name} would be overwritten"):
+            tokenizer.save("a")
+        Path(name).write_bytes(earlier)
 
 
 def test_an_input_is_kept_even_if_it_is_of_the_outputs_kind(root):

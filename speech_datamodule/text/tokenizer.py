@@ -11,7 +11,7 @@ import numpy as np
 import sentencepiece
 
 from speech_datamodule.config.options import PathLike
-from speech_datamodule.storage.outputs import Kind, Output, readable_by, write_outputs
+from speech_datamodule.storage.outputs import Kind, Output, readable_by, require_replaceable, write_outputs
 from speech_datamodule.text.coverage import Coverage, measure_coverage
 from speech_datamodule.text.dictionary import SPECIALS, Dictionary
 from speech_datamodule.text.normalizers import Normalizer, PreTokenizer, TextSteps, moses_join
@@ -275,7 +275,8 @@ class Tokenizer(OwnTokenizer):
         """Writes the SentencePiece model as `<prefix>.model`, and a fairseq dictionary as `<prefix>.txt`.
 
         Args:
-            prefix: The path of the two files, without a suffix. Only a model and a dictionary are replaced.
+            prefix: The path of the two files, without a suffix. Only a model and a dictionary are replaced. If
+                `<prefix>.txt` is another file, such as the training text, a model's dictionary is `<prefix>.dict.txt`.
         """
         if self._steps != TextSteps():
             log.warning(
@@ -283,11 +284,17 @@ class Tokenizer(OwnTokenizer):
                 "load it.",
                 prefix,
             )
-        outputs = [(self._dictionary or self._model_as_dictionary()).as_output(Path(f"{prefix}.txt"))]
-        if self._processor is not None:
-            kind = Kind("a SentencePiece model", readable_by(_load_processor))
-            outputs.append(Output(Path(f"{prefix}.model"), kind, self._processor.serialized_model_proto()))
-        write_outputs(*outputs)
+        dictionary = (self._dictionary or self._model_as_dictionary()).as_output(Path(f"{prefix}.txt"))
+        if self._processor is None:
+            write_outputs(dictionary)
+            return
+        try:
+            require_replaceable(dictionary.path, dictionary.kind, content=dictionary.content)
+        except SettingsError:
+            log.warning("%s.txt is not a dictionary and is kept, so the dictionary is %s.dict.txt.", prefix, prefix)
+            dictionary = dictionary._replace(path=Path(f"{prefix}.dict.txt"))
+        kind = Kind("a SentencePiece model", readable_by(_load_processor))
+        write_outputs(dictionary, Output(Path(f"{prefix}.model"), kind, self._processor.serialized_model_proto()))
 
     def to_state(self) -> dict[str, Any]:
         processor, dictionary = self._processor, self._dictionary
