@@ -81,10 +81,12 @@ def count_row_by_row(table, targets, cache):
 
 def compare_counting(folder, rounds):
     # It imports torch, whose memory would count towards the peak of training.
-    from speech_datamodule.tasks.speech_to_text.token_counts import token_counts
+    from speech_datamodule.pipeline.counting import counted
+    from speech_datamodule.tasks.speech_to_text.token_counts import count_tokens
 
     def count(workers, table, targets, cache):
-        return token_counts(table, targets, None, {}, cache, Loader(num_workers=workers))
+        counter = functools.partial(count_tokens, targets, None)
+        return counted(table, counter, Loader(num_workers=workers), cache, "counts", width=2)
 
     model = in_spawned_process(train, folder, TokenizerOptions())[0]
     table, targets = table_in(folder), Targets(Tokenizer(model), "ctc", "none")
