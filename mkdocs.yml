@@ -46,6 +46,7 @@ nav:
   - Large runs:
       - scale.md
       - long-runs.md
+      - loops.md
   - Reference:
       - configuration.md
       - api.md

@@ -16,6 +16,7 @@ from large_corpora import in_new_process
 from timing import race, times_as_long
 
 from speech_datamodule import SpeechToTextDataModule
+from speech_datamodule.state.sealed import unsealed
 
 
 def speech(folder, max_seconds):
@@ -33,10 +34,10 @@ def first_batch(data, state=None):
 def saved_after(data, state, steps):
     """The state after that many more steps, which are not taken since that would take hours."""
     data.load_state_dict(state)
-    state = data.state_dict()
+    state = unsealed(data.state_dict())
     data.load_state_dict(state | {"place": state["place"] | {"legs": [[1, steps]]}})
     for which in ("first", "next"):
-        start, state = time.perf_counter(), data.state_dict()
+        start, state = time.perf_counter(), unsealed(data.state_dict())
         print(f"  the {which} state_dict takes {time.perf_counter() - start:.2f} s")
     torch.save({name: state[name] for name in ("place", "served", "history", "excluded")}, file := io.BytesIO())
     print(f"  the position and the counts take {file.tell() / 1e6:.2f} MB")
@@ -54,7 +55,7 @@ def main():
         in_new_process(lambda: write_corpus(folder, given.rows))
         steps = len((data := speech(folder, 200)).plan())
         print("A third of the way through an epoch:")
-        state = saved_after(data, data.state_dict(), steps // 3)
+        state = saved_after(data, unsealed(data.state_dict()), steps // 3)
         print("Another third on, under half the cap:")
         saved_after(speech(folder, 100), state, 2 * steps // 3)
         contenders = {

@@ -39,6 +39,7 @@ SECTIONS = {
     "Text": ["TokenizerOptions", "Tokenizer", "train_tokenizer", "Dictionary", "binarize"],
     "Your own task": ["Task", "Row", "Draw", "Split", "Planner", "Report", "pad", "assert_exact"],
     "Callbacks and tools": ["PredictionWriter", "DataMonitor", "find_max_batch", "replay", "normalize"],
+    "Other training loops": ["TransformersMixin"],
     "Errors": ["DataError", "RowError"],
 }
 # An option class's heading is its config key, unless it shares that key or has none.

@@ -22,6 +22,7 @@ import torch
 
 import speech_datamodule
 from speech_datamodule import Task, pad
+from speech_datamodule.state.sealed import unsealed
 
 release = runpy.run_path(str(Path(__file__).parents[1] / "tests/support/release.py"))
 SPEECH, CHARACTERS, FEW_BINS = release["SPEECH"], release["CHARACTERS"], release["FEW_BINS"]
@@ -121,7 +122,7 @@ def record(kind, options):
         yield "prediction", list(data.predict_dataloader())
     data = make()
     list(itertools.islice(data.train_dataloader(), 1))
-    state = data.state_dict()
+    state = unsealed(data.state_dict())
     for name, value in state.items():
         yield f"state {name}", value
     resumed = make(loader={"num_workers": 1})
@@ -131,7 +132,7 @@ def record(kind, options):
         changed = make(seed=11, on_change="continue")
         changed.load_state_dict(state)
         yield "continued", list(changed.train_dataloader())
-        yield "continued state", changed.state_dict()
+        yield "continued state", unsealed(changed.state_dict())
 
 
 def main():

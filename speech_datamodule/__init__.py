@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from speech_datamodule.features.waveform_augment import Reverb as Reverb
     from speech_datamodule.features.waveform_augment import Speed as Speed
     from speech_datamodule.features.whisper import WhisperLogMel as WhisperLogMel
+    from speech_datamodule.huggingface.mixin import TransformersMixin as TransformersMixin
     from speech_datamodule.lightning.datamodules.audio import AudioDataModule as AudioDataModule
     from speech_datamodule.lightning.datamodules.chunks import KaldiChunkDataModule as KaldiChunkDataModule
     from speech_datamodule.lightning.datamodules.custom import TaskDataModule as TaskDataModule

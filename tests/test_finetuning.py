@@ -12,6 +12,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from tests.support.corpora import write_tsv
 from tests.support.jobs import CHECKOUT, run_python
+from tests.support.loop_setups import needs_trainer
 
 pytestmark = pytest.mark.long
 
@@ -63,6 +64,19 @@ def test_whisper_starts_at_the_word_error_rate_of_its_own_processor(rows, tmp_pa
     before, after = run_from_the_manual("finetune_whisper")
     assert before == pytest.approx(word_error_rate(plain[: len(rows)], plain[len(rows) :]).item(), abs=1e-4)
     assert 0 < after < before
+
+
+@needs_trainer
+def test_seq2seq_trainer_starts_at_the_word_error_rate_under_lightning_and_lowers_it(rows):
+    corpus = ["data.root=corpus", "data.train=asr", "data.val=asr"]
+    result = run_python(CHECKOUT / "examples/whisper_seq2seq_trainer.py", *corpus)
+    assert result.returncode == 0, result.stderr
+    before, after = map(float, re.search(r"went from (\S+) to (\S+) in", result.stdout).groups())
+    source = "{path: asr, constants: {task: transcribe}}"
+    lightning = run_python(
+        CHECKOUT / "examples/finetune_whisper.py", corpus[0], f"data.train={source}", f"data.val={source}", "--steps=1"
+    )
+    assert f"went from {before:.4f} to" in lightning.stdout and after < before
 
 
 @pytest.mark.parametrize(("name", "steps"), [("finetune_wav2vec2", 15), ("speech_llm", 3)])

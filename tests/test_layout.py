@@ -12,7 +12,7 @@ PACKAGE = Path(speech_datamodule.__file__).parent
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["recipes", "tools"],
+    ["recipes", "tools", "huggingface"],
     ["lightning"],
     ["loader"],
     ["tasks"],

@@ -11,6 +11,7 @@ import torch
 import speech_datamodule
 from speech_datamodule.state.fingerprint import identity
 from tests.support import release
+from tests.support.corpora import open_state
 
 FIRST, LATEST = RELEASES = "ccc7275", "36481c7"
 SAMPLES = {commit: Path(__file__).parent / f"samples/release-{commit}" for commit in RELEASES}
@@ -114,7 +115,7 @@ def test_a_step_of_the_removed_plan_is_not_replayed_with_other_rows():
 def test_a_corpus_that_awaits_its_turn_is_known_as_in_the_release(name):
     data = release.make(name)
     data.setup("fit")
-    assert identity(data.state_dict()["fingerprint"]) == IDENTITIES[name]
+    assert identity(open_state(data)["fingerprint"]) == IDENTITIES[name]
 
 
 def test_a_released_checkpoint_of_a_changed_epoch_finishes_it():

@@ -89,7 +89,9 @@ COMMANDS = {
 EXTRAS = {
     "ffmpeg": ["av"],
     "pretrained": ["transformers"],
-    "examples": ["transformers"],
+    "accelerate": ["accelerate"],
+    "transformers": ["accelerate", "transformers"],
+    "examples": ["accelerate", "transformers"],
     "remote": ["aiohttp", "s3fs"],
     "lilcom": ["lilcom"],
     "moses": ["sacremoses"],

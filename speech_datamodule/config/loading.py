@@ -8,7 +8,7 @@ from speech_datamodule.config.options import Options
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loader(Options):
-    """Sets how batches are fetched. None of these options changes what is in a batch.
+    """Sets how batches are fetched, and which process takes which. None of these options changes the plan.
 
     Unlike the other settings, `data.loader` may be assigned after the DataModule is made. It may also change at a
     resume.
@@ -24,6 +24,10 @@ class Loader(Options):
         pin_memory: Puts batches in pinned memory, for a faster copy to the GPU. None is true when feeding a GPU.
         multiprocessing_context: How workers are started: `fork`, `spawn` or `forkserver`. None is Python's default,
             but `spawn` in place of `fork` once `gcsfs` is in use, since it can hang in a forked process.
+        rank: Which of `world_size` shares of the batches this process takes, counted from 0. Processes that hold parts
+            of one model give the same number. None follows the training loop, or else the default process group. See
+            docs/loops.md.
+        world_size: The number of shares, which is the number of replicas of the model. Give it with `rank`.
 
     Example:
         data = SpeechToTextDataModule(root="corpus", train="train_en", loader=Loader(num_workers=4))
@@ -36,10 +40,16 @@ class Loader(Options):
     persistent_workers: bool = True
     pin_memory: bool | None = None
     multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None
+    rank: int | None = None
+    world_size: int | None = None
 
     def check(self) -> None:
         self.require_not_negative("num_workers")
-        self.require_positive("prefetch_factor")
+        self.require_positive("prefetch_factor", "world_size")
+        if self.world_size is None:
+            self.require_unset("it needs data.loader.world_size too", "rank")
+        else:
+            self.require("rank", self.rank in range(self.world_size), f"a number from 0 to {self.world_size - 1}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -144,7 +144,8 @@ class Follower(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step = trainer.global_step
-        self._seed_model(trainer, "step")
+        for tracker in self._training:
+            tracker.step_starts()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         for tracker in self._training:
@@ -197,7 +198,7 @@ class Follower(Callback):
 
     def _seed_model(self, trainer: Trainer, purpose: str) -> None:
         for tracker in self._training:
-            tracker.run.seed_model(purpose)
+            tracker.seed_model(purpose)
 
     def _given_datamodule(self, trainer: Trainer) -> Tracker | None:
         tracker = self._of_datamodule

@@ -15,6 +15,7 @@ import lightning
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from speech_datamodule.loader.frameworks.base import is_sharding
 from speech_datamodule.util.errors import VersionError
 from speech_datamodule.workers.ranks import Ranks
 
@@ -41,10 +42,6 @@ _USED_NAMES = (
     "_checkpoint_connector._parse_ckpt_path",
     "_signal_connector._original_handlers",
     "_signal_connector._slurm_sigusr_handler_fn",
-)
-_SHARDING_CLASSES = (
-    *("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"),
-    *("FSDPModule", "FullyShardedDataParallel"),
 )
 _USED_SAVER_NAMES = ("_every_n_train_steps", "_last_global_step_saved")
 _USED_FETCHER_NAMES = ("_data_fetcher.fetched", "_data_fetcher.done", "_combined_loader._mode")
@@ -104,7 +101,7 @@ def shards_model(trainer: Trainer) -> bool:
     if trainer.lightning_module is not None:
         # A model may also shard itself, under a strategy of the user's own.
         classes.update(map(type, trainer.lightning_module.modules()))
-    return any(parent.__name__ in _SHARDING_CLASSES for kind in classes for parent in kind.__mro__)
+    return any(map(is_sharding, classes))
 
 
 def running_stage(trainer: Trainer | None) -> str | None:

@@ -12,9 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speech_datamodule.config.options import PathLike, absolute
 from speech_datamodule.corpus.windows import source_key
-from speech_datamodule.loader.batch_loader import BatchLoader
+from speech_datamodule.loader.batch_loader import BatchLoader, windows_in
 from speech_datamodule.storage.outputs import Kind, explained, replacing, require_replaceable, starts_with
-from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.util.errors import DataError, SettingsError
 from speech_datamodule.util.urls import is_url, without_secrets
 from speech_datamodule.workers.ranks import is_distributed
@@ -95,10 +94,13 @@ class PredictionWriter(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         loaders = _loaders(trainer)
-        corpus, rows = loaders[dataloader_idx].rank_sampler.builder().corpus, _rows_of(batch)
-        starts = _member(batch, "start_seconds")
-        if starts is None and corpus.has(WINDOW_START):
-            starts = [corpus.value(WINDOW_START, row) or 0.0 for row in rows]
+        corpus = loaders[dataloader_idx].rank_sampler.builder().corpus
+        rows, starts = windows_in(batch, corpus)
+        if not rows:
+            raise SettingsError(
+                "PredictionWriter cannot tell which rows the batch holds. Keep row.number in your task's load, and put "
+                'those numbers in the batch as "rows".'
+            )
         for place, (row, result) in enumerate(zip(rows, _results(outputs, len(rows)), strict=True)):
             ours = {}
             if len(corpus.tables) > 1:
@@ -107,7 +109,7 @@ class PredictionWriter(Callback):
             elif len(loaders) > 1:
                 ours["source"] = corpus.tables[0].name
             ours["id"] = corpus.value("id", row)
-            start = 0.0 if starts is None else float(starts[place])
+            start = 0.0 if starts is None else starts[place]
             record = ours | ({} if starts is None else {"start_seconds": start})
             if taken := sorted(record.keys() & result.keys()):
                 raise SettingsError(f"predict_step returned {taken[0]!r}, which PredictionWriter adds. Leave it out.")
@@ -145,20 +147,6 @@ def _loaders(trainer: Trainer) -> list[BatchLoader]:
             "predict_dataloader() unwrapped."
         )
     return loaders
-
-
-def _member(batch: Any, name: str) -> Any:
-    return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
-
-
-def _rows_of(batch: Any) -> list[int]:
-    """A task may sort its batch, so only the batch can say which row is where."""
-    if (rows := _member(batch, "rows")) is None:
-        raise SettingsError(
-            "PredictionWriter cannot tell which rows the batch holds. Keep row.number in your task's load, and put "
-            'those numbers in the batch as "rows".'
-        )
-    return torch.as_tensor(rows).tolist()
 
 
 def _results(outputs: Any, count: int) -> Iterator[dict[str, Any]]:

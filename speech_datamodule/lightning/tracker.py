@@ -1,5 +1,6 @@
 """Where a Trainer is in one DataModule's data."""
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +11,13 @@ from speech_datamodule.lightning import internals, logged
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart, ranks_of, running_stage
 from speech_datamodule.lightning.preemption import shield_worker
 from speech_datamodule.loader.cursor import Cursor, Pass
+from speech_datamodule.loader.frameworks.base import require_accumulation
 from speech_datamodule.loader.loop import Loop
 from speech_datamodule.loader.run import Run
 from speech_datamodule.plan.schedule import Position, Schedule
 from speech_datamodule.state import agreement
 from speech_datamodule.state.fingerprint import differences, identity
-from speech_datamodule.util.errors import CheckpointError
-from speech_datamodule.util.global_random import seed_model
+from speech_datamodule.util.errors import CheckpointError, SettingsError
 from speech_datamodule.workers.ranks import Ranks
 
 # Settles Lightning's counters for a tracker that takes its position from the checkpoint.
@@ -64,10 +65,9 @@ class Tracker(Loop):
     """
 
     def __init__(self, module: LightningDataModule, run: Run) -> None:
-        super().__init__(run.pipeline.schedule)
+        super().__init__(run.pipeline)
         self.module = module
         self.run = run
-        self.pipeline = run.pipeline
         # For each role, the Trainer's call in which the ranks last compared it.
         self.compared_in: dict[str, str] = {}
         self._has_unused_position = False
@@ -77,7 +77,7 @@ class Tracker(Loop):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is not being trained, and must not take the Trainer along.
-        state = vars(self) | {"_trainer_cursor": None, "_asking_trainer": None}
+        state = super().__getstate__() | {"_trainer_cursor": None, "_asking_trainer": None}
         if self._trainer_cursor:
             position = self._trainer_cursor.position()
             state |= {"_origin": position, "_cursor": Cursor(self._schedule, position)}
@@ -90,7 +90,7 @@ class Tracker(Loop):
 
     def ranks(self) -> Ranks:
         trainer = self.running_trainer()
-        return ranks_of(trainer) if trainer else super().ranks()
+        return self.with_named_share(ranks_of(trainer)) if trainer else super().ranks()
 
     @property
     def is_running(self) -> bool:
@@ -121,6 +121,7 @@ class Tracker(Loop):
     def compare_ranks(self, trainer: Trainer, role: str, *, is_early: bool = False) -> None:
         """Every rank must call this."""
         if trainer.world_size > 1 and self.pipeline.reader.splits[role]:
+            self.run.require_share_of_its_own()
             ledger = self.run.ledger
             summary = self.run.summary_for_ranks(role, is_early=is_early) | {"ledger": ledger.name}
             ledger.name = agreement.require_same_on_all_ranks(summary, trainer.strategy)["ledger"]
@@ -130,7 +131,7 @@ class Tracker(Loop):
     @property
     def shards_model(self) -> bool:
         trainer = self.running_trainer()
-        return trainer is not None and internals.shards_model(trainer)
+        return internals.shards_model(trainer) if trainer else super().shards_model
 
     def step_limit(self, role: str) -> int | None:
         limit = getattr(self.running_trainer(), f"limit_{role}_batches", None)
@@ -171,31 +172,66 @@ class Tracker(Loop):
             position = earlier.position() if earlier else self._origin
             start = Position(position.next_whole_epoch)
         self.run.ledger.start_run()
-        self._trainer_cursor = TrainerCursor(FitLoop(trainer), self._schedule, ranks_of(trainer).world_size, start)
+        world_size = self.with_named_share(ranks_of(trainer)).world_size
+        self._trainer_cursor = TrainerCursor(FitLoop(trainer), self._schedule, world_size, start)
         return self._trainer_cursor
 
     def begin_training_pass(self, is_own: bool) -> Pass:
         if not self.is_fitting:
             self._has_unused_position = False
             return super().begin_training_pass(is_own)
+        self.is_pass_pending = False
         cursor = self.trainer_cursor
         if is_own or self._is_on_prefetch_thread:
             return cursor.begin()
         return cursor.peek(is_epoch_over=cursor.trained > 0 and cursor.loop.is_epoch_over)
 
-    def seed_model(self, seed: int, *key: object) -> None:
+    def seed_model(self, *key: object) -> None:
+        steps = self.trainer_cursor.loop.steps_ever if self.is_fitting else None
+        self._seed(self.ranks().rank, steps, *key)
+
+    def _seed(self, *key: object) -> None:
         if not self._is_on_prefetch_thread:
-            steps = self.trainer_cursor.loop.steps_ever if self.is_fitting else None
-            seed_model(seed, self.ranks().rank, steps, *key)
+            super()._seed(*key)
+
+    def step_starts(self) -> None:
+        if self.pipeline.config.batching.batches_per_step:
+            self._require_fitting_accumulation()
+            self.seed_for_next_batch()
+        else:
+            self.seed_model("step")
+
+    def _require_fitting_accumulation(self) -> None:
+        cursor = self.trainer_cursor
+        loop = cursor.loop
+        needed = self.needed_accumulation(cursor.start)
+        # A model that steps its own optimizer, or takes several batches at once, is checked after its step.
+        if not needed or loop.step_takes_iterator or not loop.trainer.lightning_module.automatic_optimization:
+            return
+        found = loop.trainer.accumulate_grad_batches
+        require_accumulation("accumulate_grad_batches", found, needed.batches, cursor.world_size)
+        if loop.length < math.inf and loop.length % needed.batches and not getattr(loop.trainer, "fast_dev_run", 0):
+            raise SettingsError(
+                f"The Trainer's epoch has {loop.length} batches, so its last step would have fewer than "
+                f"data.batching.batches_per_step. Set limit_train_batches to a multiple of {needed.batches}, such as "
+                f"{max(loop.length - loop.length % needed.batches, needed.batches)}."
+            )
 
     def step_finished(self, first_step: int) -> None:
         cursor = self.trainer_cursor
         before = cursor.position()
         cursor.step_finished()
+        after = cursor.position()
+        next_step = cursor.loop.trainer.global_step
+        needed = self.needed_accumulation(after)
+        if needed and needed.taken and next_step > first_step and not cursor.loop.is_epoch_over:
+            raise SettingsError(
+                f"The model took an optimizer step after {needed.taken} batch(es), but data.batching.batches_per_step "
+                f"on {cursor.world_size} rank(s) needs one after every {needed.batches}. Accumulate that many."
+            )
         # When overfitting, the position does not say which batches were served.
         if not cursor.loop.overfits:
-            next_step = cursor.loop.trainer.global_step
-            self.run.history.add(before, cursor.position(), cursor.world_size, first_step, next_step)
+            self.history.add(before, after, cursor.world_size, first_step, next_step)
 
     def to_state(self) -> dict[str, Any]:
         return {"trainer": self._trainer_cursor.to_state()} if self._trainer_cursor else {}

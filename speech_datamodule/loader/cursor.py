@@ -1,11 +1,16 @@
 """How far training has come. Batches are counted as they are used, never as workers prefetch them."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.schedule import Position, Schedule
+from speech_datamodule.state.history import History
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +24,14 @@ class Pass:
     finished: Callable[[], None] = lambda: None
     # True when a callback iterates over the training loader. That does not move the position.
     is_peek: bool = False
+
+
+class Accumulation(NamedTuple):
+    """How many batches each rank takes for an optimizer step, and how many of the first were taken before the pass."""
+
+    batches: int = 1
+    taken: int = 0
+    ends_with_epoch: bool = True
 
 
 class Cursor:
@@ -51,6 +64,16 @@ class Cursor:
 
     def position(self) -> Position:
         return self._position_at(self.trained)
+
+    def at(self, trained: int) -> "Cursor":
+        """Returns a copy that has trained on that many batches."""
+        earlier = copy.copy(self)
+        earlier.trained = trained
+        return earlier
+
+    def added_to(self, history: History) -> History:
+        """Returns the history with this cursor's steps. A Trainer's are there already."""
+        return history
 
     def start_epoch(self) -> None:
         position = self.position()
@@ -98,3 +121,26 @@ class Cursor:
             batch_number -= room
             room = self._schedule().steps(self.world_size)
         return position.after(min(batch_number, room), self.world_size)
+
+
+class PlainCursor(Cursor):
+    """One pass of a plain loop. Nothing tells us of its optimizer steps, so they follow from the accumulation."""
+
+    def __init__(
+        self, schedule: Callable[[], Schedule], start: Position, world_size: int, accumulation: Accumulation | None
+    ) -> None:
+        super().__init__(schedule, start, world_size)
+        self._accumulation = accumulation
+
+    def train(self, batch_number: int) -> None:
+        self.handed_over = batch_number
+        self.trained = batch_number
+
+    def added_to(self, history: History) -> History:
+        if not (self.trained and self._accumulation):
+            return history
+        batches, taken, ends_with_epoch = self._accumulation
+        ends_a_step = (np.arange(1, self.trained + 1) + taken) % batches == 0
+        if ends_with_epoch and self.trained == self.steps_left:
+            ends_a_step[-1] = True
+        return history.extended(self.start, self.world_size, ends_a_step.astype(np.int32))

@@ -50,6 +50,8 @@ def _split(built: BatchResult, order: WorkOrder, parts: int, builder: BatchBuild
     good = np.flatnonzero(~np.isin(order.rows, [row for row, _ in built.problems]))
     edges = [0, *(int(good[len(good) * part // parts]) for part in range(1, parts)), len(order.rows)]
     for start, stop in itertools.pairwise(edges):
-        if (piece := builder[order.part(start, stop)]).error:
+        piece = builder[order.part(start, stop)]
+        if piece.error:
             raise piece.error
+        piece.order = order.part(start, stop)
         yield piece

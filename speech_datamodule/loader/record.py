@@ -44,8 +44,9 @@ class Record:
             kept = {key: value for key, value in fingerprint["components"].items() if key not in moved}
             fingerprint = fingerprint | {"components": kept}
             excluded = self._excluded()
-        settings, assets = self.saved_settings(), dict(self._pipeline.assets.values)
-        state = {"settings": settings, "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
+        # Sorted, so that the state's text does not depend on which asset was made first.
+        assets = dict(sorted(self._pipeline.assets.values.items()))
+        state = {"settings": self.saved_settings(), "assets": assets, "fingerprint": fingerprint, "excluded": excluded}
         # The saved settings spell out every default, so they do not show whether the user chose the cap.
         return state | {
             "has_default_cap": self._config.has_default_cap,

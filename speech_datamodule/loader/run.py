@@ -1,10 +1,11 @@
 """One run over a pipeline: how far training has come, what was skipped, and the state that holds all that."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from speech_datamodule.loader.as_trained import AsTrained
-from speech_datamodule.loader.cursor import Pass
+from speech_datamodule.loader.cursor import Cursor, Pass
 from speech_datamodule.loader.loop import Loop
 from speech_datamodule.loader.past import position_to_continue_from
 from speech_datamodule.loader.record import REMOVED_PLAN, Record
@@ -26,17 +27,18 @@ class Stateful(Protocol):
 
 
 class Run:
-    """It starts in a plain loop. An adapter replaces `loop`."""
+    """It starts in a plain loop. The adapter for Lightning replaces `loop`."""
 
     def __init__(self, pipeline: Pipeline, owner: Stateful | None = None) -> None:
         """A loader saves and loads the state through `owner`, which may add to it."""
         self.pipeline = pipeline
         self.owner: Stateful = owner or self
-        self.loop = Loop(pipeline.schedule)
+        self.loop = Loop(pipeline)
         self.record = Record(pipeline)
         self.as_trained = AsTrained(pipeline, self.record)
         self.ledger = SkipLedger()
-        self.history = History()
+        # The position to save, while that is not the loop's own.
+        self._cursor_to_save: Cursor | None = None
         # A state whose position was restored before the corpus was read, and is still to be checked against it.
         self.unchecked_state: dict[str, Any] | None = None
         # The changes that the latest resume found, and whether it continued in the saved epoch despite them.
@@ -62,16 +64,22 @@ class Run:
 
     def begin_training_pass(self) -> Pass:
         is_own = self.loop.notice("train")
-        if self.unchecked_state and not self.loop.is_fitting:
-            self.owner.load_state_dict(self.unchecked_state)
+        self._check_state()
         # The builder checks the data against the assets, which may now be a checkpoint's.
         self.pipeline.training_builder()
         self.pipeline.require_sound_plan()
         return self.loop.begin_training_pass(is_own)
 
-    def seed_model(self, *key: object) -> None:
-        if self.pipeline.config.seed_model:
-            self.loop.seed_model(self.pipeline.config.seed, *key)
+    def set_epoch(self, epoch: int) -> None:
+        self._check_state()
+        self.loop.set_epoch(epoch)
+
+    def start_over(self) -> None:
+        """Forgets the position and the steps, and keeps the assets."""
+        self.unchecked_state = None
+        self.ledger.start_run()
+        self.loop.history = History()
+        self.loop.restore(Position(), {"trainer": {}})
 
     # Ranks
 
@@ -85,20 +93,35 @@ class Run:
 
     def compare_ranks_in_plain_loop(self) -> None:
         if not self.loop.is_fitting and self.loop.ranks().world_size > 1:
+            self.require_share_of_its_own()
             agreement.require_same_as_first_rank_here(self.summary_for_ranks("train"))
+
+    def require_share_of_its_own(self) -> None:
+        if self.pipeline.config.loader.rank is not None:
+            agreement.require_share_is_free(self.loop.ranks())
 
     # The state
 
     def state_dict(self) -> dict[str, Any]:
         state = self.record.to_state()
-        position = self.position()
+        cursor = self._cursor_to_save or self.loop.cursor
+        position = cursor.position()
         state["place"] = position.to_state()
-        state |= self.ledger.to_state(position.epoch, self.loop.cursor.untrained_batches)
-        state["history"] = self.history.to_state()
+        state |= self.ledger.to_state(position.epoch, cursor.untrained_batches)
+        state["history"] = cursor.added_to(self.loop.history).to_state()
         if self.pipeline.has_planned:
             state["served"] = self.pipeline.served_rows().to_state(self.pipeline.schedule(), position)
         header = {checkpoint.FORMAT_KEY: 2 if "earlier" in state["place"] else 1, "kind": self.pipeline.config.kind}
         return header | state | self.loop.to_state()
+
+    @contextlib.contextmanager
+    def saving_after(self, batches: int) -> Iterator[None]:
+        """In the block, the state is that after this many batches of the present pass."""
+        self._cursor_to_save = self.loop.cursor_after(batches)
+        try:
+            yield
+        finally:
+            self._cursor_to_save = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = upgraded(state_dict)
@@ -110,6 +133,13 @@ class Run:
         else:
             self.as_trained.resume(state)
             self._restore(state, self.record.changes_since(state["fingerprint"]))
+
+    def load_to_evaluate(self, state: dict[str, Any]) -> None:
+        """Takes the assets. The position is checked and used only if a training pass follows."""
+        self.use_assets(state)
+        self.as_trained.load(state)
+        self._restore(state, changes="")
+        self.unchecked_state = state
 
     def use_assets(self, state: dict[str, Any]) -> None:
         checkpoint.require_kind(state, self.pipeline.config.kind)
@@ -134,10 +164,14 @@ class Run:
             )
         self.pipeline.notices.tell(f"Starting a new epoch, because {reason}.")
 
+    def _check_state(self) -> None:
+        if self.unchecked_state and not self.loop.is_fitting:
+            self.owner.load_state_dict(self.unchecked_state)
+
     def _restore(self, state: dict[str, Any], changes: str) -> None:
         position = Position.from_state(state["place"])
         self.ledger = SkipLedger(state, position.epoch)
-        self.history = History(state["history"])
+        self.loop.history = History(state["history"])
         self.changes = changes
         self.has_continued = changes not in ("", REMOVED_PLAN) and self.pipeline.config.on_change == "continue"
         if self.has_continued:
@@ -146,7 +180,7 @@ class Run:
             self.allow_new_epoch(changes, can_continue=True)
             position = Position(position.next_whole_epoch)
         if changes:
-            self.history.past_periods.append(period_of(state))
+            self.loop.history.past_periods.append(period_of(state))
         self.loop.restore(position, state)
 
     def _is_first_rank(self) -> bool:

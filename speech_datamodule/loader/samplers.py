@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from speech_datamodule.loader.cursor import Pass
+from speech_datamodule.loader.frameworks.base import Framework
 from speech_datamodule.loader.run import Run
 from speech_datamodule.loader.skips import SetPass
 from speech_datamodule.plan.dealing import deal_evaluation
@@ -49,16 +50,21 @@ class RankSampler(DistributedSampler):
     def num_replicas(self) -> int:  # type: ignore[override]
         return self.ranks.world_size
 
+    @property
+    def set_name(self) -> str:
+        """The name of its first source, as in `split_names`."""
+        return str(self.run.pipeline.reader.sources[self.builder().corpus.tables[0].key].name)
+
     def __len__(self) -> int:
         self._notice_loop()
         return self.steps()
 
     def __iter__(self) -> Iterator[Any]:
         raise DataError(
-            "This loader has been rebuilt from its dataset and sampler, as Accelerate's prepare and "
-            "skip_first_batches do, and the copy cannot serve its batches. Iterate over the loader that the DataModule "
-            "returned, which already takes its rank's share and resumes by load_state_dict. Leave it out of prepare, "
-            "and move each batch with batch.to(device)."
+            "This loader has been rebuilt from its dataset and sampler, as skip_first_batches does, and the copy "
+            "cannot serve its batches. No batch needs skipping: after Accelerate's load_state, or load_state_dict, "
+            "the loader itself goes on from the saved batch. For Hugging Face's Trainer, use "
+            "speech_datamodule.TransformersMixin. See docs/loops.md."
         )
 
     def steps(self) -> int:
@@ -66,7 +72,13 @@ class RankSampler(DistributedSampler):
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
-        """Ignored: Lightning calls it only after workers have begun to fetch."""
+        """Ignored: Lightning calls it only after workers have begun to fetch, and Fabric counts from 0 at a resume."""
+
+    def join(self, framework: Framework) -> None:
+        self.run.loop.framework = framework
+
+    def require_equal_steps(self, reason: str) -> None:
+        """Raises if the ranks take different numbers of steps in a pass."""
 
     def begin(self) -> tuple[Pass, SetPass]:
         """Starts a pass, and returns this rank's part of it."""
@@ -100,9 +112,17 @@ class EvaluationSampler(RankSampler):
 
     @property
     def ranks(self) -> Ranks:
-        """A loader that was made before there were ranks stays whole, unless it is handed to the Trainer."""
+        """A loader that was made before there were ranks stays whole, unless a Trainer or a framework is given it."""
         is_sharded_now = self._is_used_by_framework and self.run.loop.is_running
         return self.run.loop.ranks() if is_sharded_now else self._ranks_when_made
+
+    def join(self, framework: Framework) -> None:
+        super().join(framework)
+        self._ranks_when_made = self.run.loop.ranks()
+
+    def require_equal_steps(self, reason: str) -> None:
+        if len(self._dealt()) % self.num_replicas:
+            raise self._unequal_steps(reason)
 
     def steps(self) -> int:
         return len(self._dealt()[self.rank :: self.num_replicas])

@@ -212,8 +212,7 @@ class Pipeline:
                 "world_size of 1 or more."
             )
         self.require_sound_plan()
-        training = self.training()
-        return Schedule(training.plan, training.row_multiple).rest(Position(epoch), world_size).orders
+        return self._new_schedule().rest(Position(epoch), world_size).orders
 
     @stage
     def served_rows(self) -> ServedRows:
@@ -278,8 +277,11 @@ class Pipeline:
 
     @stage
     def _schedule(self) -> Schedule:
+        return self._new_schedule()
+
+    def _new_schedule(self) -> Schedule:
         training = self._training()
-        return Schedule(training.plan, training.row_multiple, self._counts_of)
+        return Schedule(training.plan, training.row_multiple, self._counts_of, self.config.batching.batches_per_step)
 
     def _counts_of(self, served: dict[str, Any]) -> np.ndarray:
         return self.served_rows().counts_of(served)

@@ -56,7 +56,11 @@ class Batching(Options):
             `quadratic_seconds` against `max_seconds`.
         token_groups: Splits each bucket into this many groups of similar target length, so that targets need less
             padding.
-        balance_ranks: Gives the ranks batches of similar length at each step, so that no rank waits for another.
+        batches_per_step: The number of batches in one optimizer step, over all ranks. Each step then has the same
+            batches on any number of ranks that divides this, and the ranks make up the rest by accumulation. See
+            docs/loops.md. With None, the epoch is dealt for the ranks that there are.
+        balance_ranks: Gives the ranks batches of similar length at each step, so that no rank waits for another. With
+            `batches_per_step`, that is all the batches of an optimizer step.
         costliest_first: Starts each epoch with its costliest batch, so that a job that will run out of memory does so
             at once. True means the batch with the most padded seconds; if `max_joint_size` or `max_tokens` is set, the
             largest batch by that measure comes before it. `joint` or `tokens` chooses that one measure, and does not
@@ -78,6 +82,7 @@ class Batching(Options):
     pad_to_seconds: float | None = None
     quadratic_seconds: float | None = None
     token_groups: int | None = None
+    batches_per_step: int | None = None
     balance_ranks: bool = False
     costliest_first: bool | Literal["tokens", "joint"] = False
 
@@ -85,7 +90,7 @@ class Batching(Options):
         if self.max_seconds != "auto":
             self.require_positive("max_seconds")
         self.require_positive("max_rows", "max_tokens", "row_multiple", "pad_to_multiple", "pad_to_seconds")
-        self.require_positive("quadratic_seconds", "token_groups", "max_joint_size")
+        self.require_positive("quadratic_seconds", "token_groups", "max_joint_size", "batches_per_step")
         if self.seconds_cap and self.pad_to_seconds:
             self.require("pad_to_seconds", self.pad_to_seconds <= self.seconds_cap, "max_seconds or less")
 

@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,6 +51,19 @@ def steps_per_epoch(plan: Plan, world_size: int) -> int:
             "each. Add data, or use fewer devices."
         )
     return min(-(-plan.batch_count // world_size), plan.draw_count // world_size)
+
+
+def accumulation_for(batches_per_step: int, world_size: int) -> int:
+    """Returns how many of an optimizer step's batches each rank takes."""
+    if batches_per_step % world_size:
+        small = [count for count in range(1, math.isqrt(batches_per_step) + 1) if batches_per_step % count == 0]
+        fitting = sorted({*small, *(batches_per_step // count for count in small)})
+        raise SettingsError(
+            f"{world_size} ranks cannot share the {batches_per_step} batches of data.batching.batches_per_step. Use "
+            f"one of these numbers of ranks: {', '.join(map(str, fitting))}. For a new run, you can also set it to "
+            f"{batches_per_step + -batches_per_step % world_size}."
+        )
+    return batches_per_step // world_size
 
 
 def deal_epoch(plan: Plan, epoch: int, world_size: int, row_multiple: int) -> Sequence[WorkOrder]:

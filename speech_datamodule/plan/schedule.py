@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.plan.dealing import deal_epoch, split_to, steps_per_epoch
+from speech_datamodule.plan.dealing import accumulation_for, deal_epoch, split_to, steps_per_epoch
 from speech_datamodule.plan.orders import Batches, Plan, WorkOrder, joined
+from speech_datamodule.util.errors import CheckpointError, SettingsError
 
 
 class EpochSegment(NamedTuple):
@@ -22,7 +23,7 @@ class Position:
     """How far training has come. `segments` says what this epoch has served.
 
     `carried` holds the batches that an earlier epoch could not share among the ranks. If the settings changed within
-    the epoch, `earlier` says what it had served by then, in the form that resume/served.py writes, and `segments`
+    the epoch, `earlier` says what it had served by then, in the form that state/served.py writes, and `segments`
     counts from that change.
     """
 
@@ -42,6 +43,11 @@ class Position:
     @property
     def steps(self) -> int:
         return sum(segment.steps for segment in self.segments)
+
+    @property
+    def batches(self) -> int:
+        """The number of batches in those steps, over all ranks."""
+        return sum(segment.steps * segment.world_size for segment in self.segments)
 
     def is_at_same_step(self, other: "Position") -> bool:
         """Compares the epoch and the steps taken in it, but not `carried` or `earlier`."""
@@ -80,29 +86,59 @@ class Rest(NamedTuple):
 class Schedule:
     """Finds the batches before and after a position.
 
-    `counts_of` turns a position's `earlier` into the number of times that each row was served.
+    `counts_of` turns a position's `earlier` into the number of times that each row was served. With
+    `batches_per_step`, an epoch is dealt as if for that many ranks, and the real ranks take its batches in turn.
     """
 
     def __init__(
-        self, plan: Plan, row_multiple: int = 1, counts_of: Callable[[dict[str, Any]], np.ndarray] | None = None
+        self,
+        plan: Plan,
+        row_multiple: int = 1,
+        counts_of: Callable[[dict[str, Any]], np.ndarray] | None = None,
+        batches_per_step: int | None = None,
     ) -> None:
-        self.plan, self._row_multiple, self._counts_of = plan, row_multiple, counts_of
+        self.plan = plan
+        self.batches_per_step = batches_per_step
+        self._row_multiple = row_multiple
+        self._counts_of = counts_of
         # These cache the latest results, since every checkpoint asks for them again.
         self._remainder: tuple[object, Batches | None] = (None, None)
         self._epoch: tuple[object, object, Sequence[WorkOrder]] = (None, None, ())
 
     def steps(self, world_size: int) -> int:
-        """The length of every whole epoch."""
-        return steps_per_epoch(self.plan, world_size)
+        """The number of batches that each rank takes in every whole epoch."""
+        if self.batches_per_step is None:
+            return steps_per_epoch(self.plan, world_size)
+        if self.plan.draw_count < self.batches_per_step:
+            raise SettingsError(
+                f"data.train gives {self.plan.draw_count} row(s) an epoch, too few for one step of "
+                f"{self.batches_per_step} batches. Add data, or lower data.batching.batches_per_step."
+            )
+        accumulation = accumulation_for(self.batches_per_step, world_size)
+        return steps_per_epoch(self.plan, self.batches_per_step) * accumulation
 
     def rest(self, position: Position, world_size: int) -> Rest:
-        return self._deal(self._divide(position, world_size)[1], world_size)
+        rest = self._divide(position, world_size)[1]
+        if self.batches_per_step is None:
+            return self._deal(rest, world_size)
+        accumulation_for(self.batches_per_step, world_size)
+        left_in_step = len(rest.orders) % self.batches_per_step
+        if left_in_step % world_size:
+            raise CheckpointError(
+                f"The checkpoint was saved inside an optimizer step, and {world_size} ranks cannot share the "
+                f"{left_in_step} batch(es) that are left of it. Resume from a checkpoint that was saved at the end of "
+                f"a step, or on {position.segments[-1].world_size} rank(s)."
+            )
+        return rest
 
     def served(self, position: Position) -> Sequence[WorkOrder]:
         """Returns the batches that the position's segments have served."""
         return self._divide(position, 1)[0] if position.segments else ()
 
     def next_epoch(self, position: Position, world_size: int) -> Position:
+        if self.batches_per_step:
+            # The epoch was dealt for the steps, so the ranks change nothing.
+            world_size = 1
         is_uneven = position.carried or position.earlier or {one.world_size for one in position.segments} - {world_size}
         return Position(
             position.epoch + 1, carried=tuple(self.rest(position, world_size).overflow if is_uneven else ())
@@ -118,6 +154,10 @@ class Schedule:
 
     def _divide(self, position: Position, world_size: int) -> tuple[Sequence[WorkOrder], Rest]:
         """Returns the batches that have been served, and the rest."""
+        if self.batches_per_step:
+            whole = Rest(joined(position.carried, self._orders(position, self.batches_per_step)), ())
+            dealt = self._deal(whole, self.batches_per_step)
+            return dealt.orders[: position.batches], Rest(dealt.orders[position.batches :], dealt.overflow)
         first_world_size = position.segments[0].world_size if position.segments else world_size
         served: Sequence[WorkOrder] = ()
         rest = Rest(joined(position.carried, self._orders(position, first_world_size)), ())

@@ -14,7 +14,7 @@ from speech_datamodule.state.fingerprint import BETWEEN_RANKS, differences
 from speech_datamodule.util.cache import digest
 from speech_datamodule.util.errors import RanksDifferError
 from speech_datamodule.util.reporting import name_some
-from speech_datamodule.workers.ranks import is_distributed, job_store
+from speech_datamodule.workers.ranks import Ranks, is_distributed, job_store
 
 _MOST_DIFFERENCES_SHOWN = 4
 
@@ -55,6 +55,22 @@ def require_same_as_first_rank_here(summary: dict[str, Any]) -> None:
     first = json.loads(store.compare_set(key, "", own))
     if text := _difference(first, json.loads(own)):
         raise _error({text: [rank]}, first_rank=first["rank"])
+
+
+def require_share_is_free(ranks: Ranks) -> None:
+    """Raises if too many processes name this share, since another is then left out. It waits for no rank."""
+    store = job_store()
+    if store is None:
+        return
+    processes = torch.distributed.get_world_size()
+    turn = store.add(f"shares named by rank {torch.distributed.get_rank()}", 1)
+    takers = store.add(f"turn {turn}/takers of share {ranks.rank}", 1)
+    if takers > -(-processes // ranks.world_size):
+        raise RanksDifferError(
+            f"{takers} of the {processes} processes have data.loader.rank={ranks.rank}, so some of the "
+            f"{ranks.world_size} shares would never be served. Give each replica of the model its own rank, or unset "
+            "data.loader.rank and data.loader.world_size."
+        )
 
 
 def _difference(first: dict[str, Any], own: dict[str, Any]) -> str:

@@ -18,7 +18,9 @@ from speech_datamodule.util.urls import is_url, without_secrets, without_signatu
 FORMAT_KEY = "speech_datamodule_format"
 # A state is marked with the earliest format that can hold it.
 # 2: a position in an epoch whose settings have changed, which a reader of format 1 would misread.
-FORMAT_VERSION = 2
+# 3: a state of either of those, as one text. See sealed.py.
+SEALED_FORMAT = 3
+FORMAT_VERSION = 3
 
 
 # For a task's field: the function that restores its type from the saved plain value.

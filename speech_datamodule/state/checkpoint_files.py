@@ -11,17 +11,24 @@ from typing import IO, Any
 import torch
 
 from speech_datamodule.config.options import PathLike
-from speech_datamodule.state.checkpoint import FORMAT_KEY, require_harmless
+from speech_datamodule.state.checkpoint import FORMAT_KEY, SEALED_FORMAT, require_harmless
+from speech_datamodule.state.sealed import TEXT_KEY
 from speech_datamodule.state.upgrade import upgraded
 from speech_datamodule.storage.remote import Remote, RemoteFiles, remote_of
+from speech_datamodule.util.cache import atomic
 from speech_datamodule.util.errors import CheckpointError
 from speech_datamodule.util.reporting import watched
 from speech_datamodule.util.urls import is_url
 
 # Holds the states of the DataModules whose loaders were given to the Trainer in some other way than as datamodule=.
 STATES_KEY = "speech_datamodule_states"
-# Where a checkpoint that is a folder keeps all but the weights: FSDP's, and DeepSpeed's.
-_FILES_IN_FOLDERS = ("meta.pt", "checkpoint/*_model_states.pt")
+# What we add to the folders that Accelerate and Hugging Face's Trainer save.
+FILE_IN_FOLDER = "speech_datamodule.pt"
+_FILE_FORMAT = 1
+# Where a checkpoint that is a folder keeps all but the weights: those, FSDP's, and DeepSpeed's.
+_FILES_IN_FOLDERS = (FILE_IN_FOLDER, "meta.pt", "checkpoint/*_model_states.pt")
+# The index of a folder that torch.distributed.checkpoint wrote.
+_INDEX_OF_PIECES = ".metadata"
 _MOST_LEVELS_SEARCHED = 5
 
 
@@ -46,6 +53,36 @@ class _PlainUnpickler(pickle.Unpickler):
 
     def persistent_load(self, _: Any) -> _Unread:
         return _Unread()
+
+
+class _Fields(_Unread):
+    """Stands for an object, and keeps its attributes as `fields`."""
+
+    def __setstate__(self, fields: Any) -> None:  # type: ignore[override]
+        self.fields = fields
+
+
+class _FieldsUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type("_Fields", (_Fields,), {})
+
+
+def write_own_file(folder: PathLike, content: dict[str, Any]) -> None:
+    """`content` has the DataModules' states as a list, under "states"."""
+    with atomic(Path(folder, FILE_IN_FOLDER)) as partial, partial.open("wb") as file:
+        torch.save({"format": _FILE_FORMAT, **content}, file)
+
+
+def read_own_file(folder: PathLike) -> dict[str, Any]:
+    """Unlike `read_plain`, it keeps any tensors that a user's DataModule has added to its state."""
+    path = Path(folder, FILE_IN_FOLDER)
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise CheckpointError(f"Cannot read {path}: {error}. Resume from an earlier checkpoint.") from error
+    if content["format"] > _FILE_FORMAT:
+        raise CheckpointError(f"{path} was made by a later release. Upgrade speech_datamodule.")
+    return content
 
 
 def with_tied_remote(path: object, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,14 +113,33 @@ def read_plain(
         if isinstance(source, PathLike):
             inside = (file for pattern in _FILES_IN_FOLDERS for file in sorted(Path(source).glob(pattern)))
             source = next(inside, source)
-        with zipfile.ZipFile(source) as archive:
-            member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return _PlainUnpickler(io.BytesIO(archive.read(member))).load()
+            if Path(source, _INDEX_OF_PIECES).exists():
+                return _states_among_pieces(Path(source))
+        return _unpickled(source)
     except Exception as error:  # A damaged pickle can fail in any way.
         raise CheckpointError(
             f"Cannot read the checkpoint {name or path}: {str(error) or 'it has no data.pkl'}. "
             "Check the path, and that it is a complete file that a Trainer or torch.save wrote."
         ) from error
+
+
+def _unpickled(source: Any) -> Any:
+    with zipfile.ZipFile(source) as archive:
+        member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return _PlainUnpickler(io.BytesIO(archive.read(member))).load()
+
+
+def _states_among_pieces(folder: Path) -> list[dict[str, Any]]:
+    """Reads only our part of what torch.distributed.checkpoint wrote. Its own reader would unpickle any code."""
+    index = _FieldsUnpickler(io.BytesIO((folder / _INDEX_OF_PIECES).read_bytes())).load()
+    states = []
+    for key, place in index.fields["storage_data"].items():
+        if key.fields["fqn"].endswith(TEXT_KEY):
+            with (folder / Path(place.fields["relative_path"]).name).open("rb") as file:
+                file.seek(place.fields["offset"])
+                text = _unpickled(io.BytesIO(file.read(place.fields["length"])))
+            states.append({FORMAT_KEY: SEALED_FORMAT, TEXT_KEY: text})
+    return states
 
 
 def part_for_lightning(file: Any, name: object, cls: Any, overrides: Mapping[str, Any]) -> IO[bytes]:
@@ -126,7 +182,7 @@ def require_states(content: Any, path: object) -> list[dict[str, Any]]:
     if not (states := states_in(content)):
         raise CheckpointError(
             f"{path} holds no DataModule state. "
-            "Give a checkpoint from a Trainer that trained on speech_datamodule's loaders."
+            "Give a checkpoint of a run that trained on speech_datamodule's loaders, and saved their state."
         )
     return states
 

@@ -18,7 +18,7 @@ _MOST_KEPT_CHARACTERS = 1 << 16
 class Stretch:
     """Consecutive batches of one epoch and one launch.
 
-    `advances` says how far each moved the Trainer's `global_step`.
+    `advances` says how far each moved the count of optimizer steps, which is a Trainer's `global_step`.
     """
 
     period: int
@@ -73,6 +73,17 @@ class History:
         if batches := after.steps - before.steps:
             stretch.advances.extend([0] * (batches - 1) + [next_step - first_step])
             self.next_step = next_step
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._closed or self._open)
+
+    def extended(self, start: Position, world_size: int, advances: np.ndarray) -> "History":
+        """Returns a copy that has one more stretch."""
+        longer = History(self.to_state())
+        longer._closed.append(Stretch(len(self.past_periods), start, world_size, self.next_step, advances).to_state())
+        longer.next_step += int(advances.sum())
+        return longer
 
     def to_state(self) -> dict[str, Any]:
         stretches = [*self._closed, *([self._open.to_state()] if self._open else [])]

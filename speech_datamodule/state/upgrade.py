@@ -21,6 +21,7 @@ import numpy as np
 from speech_datamodule.features.normalize import FAIRSEQ_EPSILON
 from speech_datamodule.state.checkpoint import describe, our_groups, require_format
 from speech_datamodule.state.history import History
+from speech_datamodule.state.sealed import unsealed
 from speech_datamodule.util.cache import checksum
 
 # What a state stands for if it lacks one of these keys.
@@ -28,11 +29,18 @@ _LATER_KEYS = {"excluded": None, "served": None, "skipped_in_epoch": 0, "has_def
 # The compared arguments that each DataModule has gained, with the value that earlier runs had in effect.
 _LATER_SETTINGS: dict[str, dict[str, Any]] = {"SpeechToTextDataModule": {"prompt": None}}
 # The compared options that our groups have gained since the second release.
-_LATER_OPTIONS = {"Filter": ["unknown_tokens"], "Normalize": ["epsilon"], "Spectrogram": ["framing"]}
+_LATER_OPTIONS = {
+    "Batching": ["batches_per_step"],
+    "Filter": ["unknown_tokens"],
+    "Normalize": ["epsilon"],
+    "Spectrogram": ["framing"],
+}
 
 
 def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a copy of the state in today's form. Applying it again changes nothing."""
+    require_format(state)
+    state = unsealed(state)
     require_format(state)
     today = {**_LATER_KEYS, "history": History().to_state(), **state}
 

@@ -132,7 +132,8 @@ def _highest(start: int, does_fit: Callable[[int], bool], can_grow: Callable[[in
 def _with_cap(data: BaseDataModule, name: str, value: float) -> BaseDataModule:
     pipeline = pipeline_of(data)
     groups = pipeline.config.costliest()
-    groups["batching"] = groups.get("batching", {}) | {name: value}
+    # A trial has its own accumulation.
+    groups["batching"] = groups.get("batching", {}) | {name: value, "batches_per_step": None}
     changed = {key: dataclasses.replace(getattr(pipeline.config, key), **options) for key, options in groups.items()}
     module = with_settings(data, changed | {"handle_signals": False})
     # Its warnings are about a cap that is only being tried.

@@ -36,7 +36,7 @@ def replay(ckpt_path: PathLike, *, step: int, **overrides: Any) -> list[list[Any
     Args:
         ckpt_path: Any checkpoint that was saved after that step, whatever resumes and changes came between.
         step: The Trainer's `global_step` during those batches, which is the step that loggers show. The first is 0.
-            Only the steps of a Trainer's `fit` are recorded, and not with `overfit_batches` or in older checkpoints.
+            docs/loops.md says how other loops count. Nothing is recorded with `overfit_batches`.
         overrides: Arguments of the DataModule. Give `root` if the corpus has moved, and give any component or task of
             your own again. `features_on_device` is not saved, so give that too for the device's own rounding.
 
@@ -86,8 +86,8 @@ def _seen_at(ckpt_path: PathLike, step: int, given: Mapping[str, Any]) -> list[S
         return seen
     if not (steps := replays[0].recorded_steps()):
         raise CheckpointError(
-            f"{ckpt_path} has no record of steps. Steps are recorded only by a Trainer's fit without overfit_batches, "
-            "and older checkpoints have none. Use data.batch_at to build a batch from its epoch and index."
+            f"{ckpt_path} has no record of steps. It was saved before the first, or with overfit_batches, or its run "
+            "began under a release that kept none. Use data.batch_at to build a batch from its epoch and index."
         )
     raise CheckpointError(
         f"{ckpt_path} has no record of step {step}. Its steps are from {steps[0]} to {steps[-1]}. Give a checkpoint "

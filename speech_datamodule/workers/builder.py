@@ -73,6 +73,8 @@ class BatchResult:
     problems: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     substituted: bool = False
     error: DataError | None = None
+    # The loader adds this, so that it need not travel back from the worker.
+    order: WorkOrder | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"batch": map_tensors(self.batch, sendable)}

@@ -12,7 +12,7 @@ from speech_datamodule import (
     compose_datamodule,
 )
 from speech_datamodule.cli.compose import compose_config
-from tests.support.corpora import only_batch, write_split
+from tests.support.corpora import only_batch, open_state, write_split
 
 MODULES = {
     "speech_to_text": SpeechToTextDataModule,
@@ -26,7 +26,7 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 def test_the_configs_defaults_are_the_constructors(name):
     composed, plain = compose_datamodule(f"data={name}"), MODULES[name]()
-    assert composed.state_dict()["settings"] == plain.state_dict()["settings"] and composed.loader == plain.loader
+    assert open_state(composed)["settings"] == open_state(plain)["settings"] and composed.loader == plain.loader
 
 
 @pytest.mark.parametrize("value", ["[a,b]", "a,b", "'a, b'"])

@@ -15,7 +15,7 @@ from speech_datamodule import (
     TaskDataModule,
     TextToSpeechDataModule,
 )
-from tests.support.corpora import assert_same_batches, module, write_split, write_tsv
+from tests.support.corpora import assert_same_batches, module, open_state, write_split, write_tsv
 from tests.support.jobs import Recorder, ids_of, trainer
 
 QUICK = {"loader": {"num_workers": 0}}
@@ -111,7 +111,7 @@ def test_excluded_rows_leave_no_trace(tmp_path, name):
     for data in (listed, clean):
         data.setup("fit")
         list(data.train_dataloader())
-    assert listed.state_dict()["assets"] == clean.state_dict()["assets"] != {}
+    assert open_state(listed)["assets"] == open_state(clean)["assets"] != {}
     if name != "task":
         assert_same_batches(listed.val_dataloader(), clean.val_dataloader())
 
@@ -135,6 +135,6 @@ def test_statistics_skip_an_excluded_row_although_others_are_cached(root):
     def mean(text):
         data = excluding(root, text, normalize="global")
         data.setup("fit")
-        return torch.tensor(data.state_dict()["assets"]["statistics"]["mean"])
+        return torch.tensor(open_state(data)["assets"]["statistics"]["mean"])
 
     assert not torch.equal(mean("a2\n"), mean("a\t0\n"))

@@ -47,6 +47,20 @@ def test_the_code_on_evaluation_runs():
     )
 
 
+def run_blocks_on_loops():
+    scope = {}
+    for block in blocks("loops", "python"):
+        exec(block, scope)
+    return sorted(scope["ids"]), len(scope["data"].plan()) % 4
+
+
+def test_the_code_on_other_loops_runs():
+    Path("corpus").symlink_to(demo_corpus())
+    # In a process of its own, since Accelerate keeps its state.
+    result = run_python("-c", f"from {__name__} import run_blocks_on_loops; print(run_blocks_on_loops())")
+    assert result.stdout == f"{sorted(read_manifest('corpus/dev')['id'].to_pylist()), 0}\n", result.stderr
+
+
 def save_checkpoint(data):
     (runner := trainer(max_steps=1)).fit(AnyModel(), datamodule=data)
     runner.save_checkpoint("last.ckpt")

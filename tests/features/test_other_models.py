@@ -22,7 +22,7 @@ from speech_datamodule import (
     compose_datamodule,
 )
 from tests.frontend.test_device_features import DEVICES, assert_close
-from tests.support.corpora import module, noise, only_batch, write_split, write_tsv
+from tests.support.corpora import module, noise, only_batch, open_state, write_split, write_tsv
 from tests.support.jobs import fit
 
 PADDED = {"pad_to_seconds": 30, "max_seconds": 600}
@@ -209,13 +209,13 @@ def test_a_released_run_keeps_its_scale_of_waveforms(tmp_path, is_fairseq):
 
     first = make()
     first.setup("fit")
-    state, expected = as_released(first.state_dict()), torch.nn.functional.layer_norm(torch.from_numpy(clip), [4000])
+    state, expected = as_released(open_state(first)), torch.nn.functional.layer_norm(torch.from_numpy(clip), [4000])
     for _ in range(2):
         resumed = make()
         resumed.setup("fit")
         resumed.load_state_dict(state)
         torch.testing.assert_close(resumed.batch_at(0, 0).inputs[0], expected)
-        state = resumed.state_dict()
+        state = open_state(resumed)
     torch.save({"SpeechToTextDataModule": state}, tmp_path / "last.ckpt")
     torch.testing.assert_close(
         SpeechToTextDataModule.from_checkpoint(tmp_path / "last.ckpt").inputs_from(clip, 16000), expected

@@ -8,7 +8,7 @@ import torch
 
 from speech_datamodule import DataError, Fbank, NemoLogMel, Source, SpeechToTextDataModule, WhisperLogMel
 from tests.features.test_other_models import as_released, whispers
-from tests.support.corpora import module, noise, only_batch, write_split, write_tsv
+from tests.support.corpora import module, noise, only_batch, open_state, write_split, write_tsv
 from tests.support.kaldi_data import write_archive, write_table
 from tests.support.tools import pack
 
@@ -63,7 +63,7 @@ def test_a_released_run_goes_on_with_its_stored_features(root, caplog):
     first.setup("fit")
     resumed = module(root, **options)
     resumed.setup("fit")
-    resumed.load_state_dict(as_released(first.state_dict()))
+    resumed.load_state_dict(as_released(open_state(first)))
     assert only_batch(resumed.train_dataloader()).inputs.eq(1).all()
     assert only_batch(resumed.val_dataloader()).inputs.eq(1).all()
     assert "a new one would be refused" in caplog.text

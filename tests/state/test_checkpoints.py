@@ -9,7 +9,7 @@ import torch
 import speech_datamodule
 from speech_datamodule import DataError, SpeechToTextDataModule, compose_datamodule
 from tests.features.test_features import jitter
-from tests.support.corpora import assert_same_batches, module, only_batch, varied, write_split
+from tests.support.corpora import assert_same_batches, module, only_batch, open_state, varied, write_split
 from tests.support.jobs import Recorder, fit, trainer
 from tests.support.resuming import SaveAt
 from tests.text.test_tokenizer_training import Bytes
@@ -133,9 +133,9 @@ def test_a_users_objects_are_asked_for_again_and_checked(root, tmp_path):
 
 
 def test_what_is_not_our_checkpoint_is_refused_by_name(root, tmp_path):
-    state = module(root).state_dict()
+    state = open_state(module(root))
     cases = {
-        "Upgrade": state | {"speech_datamodule_format": 3},
+        "Upgrade": state | {"speech_datamodule_format": 4},
         "holds no DataModule state": {"state_dict": {}},
         "cannot hold": state | {"settings": {"features": {"_target_": "builtins.print"}}},
     }
@@ -155,7 +155,7 @@ def test_a_stored_state_still_resumes_with_the_same_batches(tmp_path, path):
     assert [{name: _listed(getattr(b, name)) for name in sample["next"][0]} for b in batches] == sample["next"]
     torch.save(sample["state"], tmp_path / "a.ckpt")
     restored = getattr(speech_datamodule, sample["state"]["kind"]).from_checkpoint(tmp_path / "a.ckpt")
-    assert restored.state_dict()["assets"] == sample["state"]["assets"]
+    assert open_state(restored)["assets"] == sample["state"]["assets"]
 
 
 def test_a_stored_history_still_replays_the_same_rows(tmp_path):

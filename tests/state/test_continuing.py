@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from speech_datamodule import DataError, KaldiChunkDataModule, Source, TextDataModule
 from speech_datamodule.state.served import pack_counts, unpack_counts
-from tests.support.corpora import assert_same_batches, module, varied, write_split, write_tsv
+from tests.support.corpora import assert_same_batches, module, open_state, varied, write_split, write_tsv
 from tests.support.jobs import Recorder, fit, ids_of, trainer
 from tests.support.pairs import audio_module, write_jsonl, write_pairs
 from tests.support.resuming import EVERY_HOOK, SaveAt
@@ -35,7 +35,7 @@ def take(datamodule, state=None, count=None):
     if state:
         datamodule.load_state_dict(json.loads(json.dumps(state)))
     batches = list(itertools.islice(datamodule.train_dataloader(), count))
-    return batches, datamodule.state_dict()
+    return batches, open_state(datamodule)
 
 
 def test_the_error_for_a_change_offers_to_continue(root):

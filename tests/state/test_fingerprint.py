@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, Noise, TextDataModule, TextToSpeechDataModule
-from tests.support.corpora import module, varied, write_split, write_tsv
+from tests.support.corpora import module, open_state, varied, write_split, write_tsv
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def write_rows(root, **columns):
 
 def state_of(data):
     next(iter(data.train_dataloader()))
-    return json.loads(json.dumps(data.state_dict()))
+    return json.loads(json.dumps(open_state(data)))
 
 
 def refusal(data, state):
@@ -60,7 +60,7 @@ def test_the_exclude_file_may_move_and_gain_ids_of_other_sets(root):
     (resumed := module(root, filter={"exclude": "b.txt"})).load_state_dict(
         state_of(module(root, filter={"exclude": "a.txt"}))
     )
-    assert resumed.state_dict()["place"]["legs"] == [[1, 1]]
+    assert open_state(resumed)["place"]["legs"] == [[1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ def test_a_counter_inside_a_component_is_no_setting(root):
     write_rows(root)
     state = state_of(module(root, transforms=(used := Scale(2))))
     (resumed := module(root, transforms=used)).load_state_dict(state)
-    assert used.calls and resumed.state_dict()["place"] == state["place"]
+    assert used.calls and open_state(resumed)["place"] == state["place"]
 
 
 def test_a_components_paths_may_change_and_its_secrets_are_not_stored(root):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, Task, TaskDataModule
-from tests.support.corpora import module, varied, write_split
+from tests.support.corpora import module, open_state, varied, write_split
 from tests.support.pairs import Calling, audio_module, task_module
 
 
@@ -19,7 +19,7 @@ def root(tmp_path):
 
 def state_of(data):
     next(iter(data.train_dataloader()))
-    return data.state_dict()
+    return open_state(data)
 
 
 def test_a_state_of_something_else_is_refused(root):

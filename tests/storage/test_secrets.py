@@ -26,7 +26,7 @@ from speech_datamodule.cli import commands
 from speech_datamodule.storage.remote import RemoteFiles, remote_of
 from speech_datamodule.util.urls import safe_to_show, without_signature
 from tests.lightning.test_settings import RunsCode
-from tests.support.corpora import module, varied, write_split
+from tests.support.corpora import module, open_state, varied, write_split
 from tests.support.jobs import Recorder, trainer
 from tests.support.remote_data import put, table_of, wav
 from tests.support.servers import Handler, serving
@@ -266,7 +266,7 @@ def test_a_tasks_keys_may_be_renewed_and_its_other_fields_are_still_compared(tmp
         return TaskDataModule(Scored(key, key, service, key, **fields), train="train", **HERE)
 
     list((data := made("hunter2")).train_dataloader())
-    torch.save(state := data.state_dict(), "a.ckpt")
+    torch.save(state := open_state(data), "a.ckpt")
     assert "hunter2" not in f"{state} {data.hparams} {data.hparams_initial}"
     made("renewed-3").load_state_dict(state)
     for name, value in {"text_key": "words", "pad_token": "<blank>", "max_tokens": 6}.items():
@@ -311,8 +311,8 @@ def test_a_components_key_may_be_renewed(tmp_path):
 
     write_split(tmp_path / "corpus", "train", varied(2))
     (data := made("hunter2")).setup("fit")
-    (renewed := made("renewed")).load_state_dict(data.state_dict())
-    assert renewed.state_dict()["fingerprint"] == data.state_dict()["fingerprint"]
+    (renewed := made("renewed")).load_state_dict(open_state(data))
+    assert open_state(renewed)["fingerprint"] == open_state(data)["fingerprint"]
 
 
 def test_the_train_command_resumes_from_a_signed_url_without_showing_it(tmp_path, servers, caplog, capsys):

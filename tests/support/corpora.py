@@ -7,6 +7,7 @@ import soundfile
 import torch
 
 from speech_datamodule import SpeechToTextDataModule
+from speech_datamodule.state.sealed import unsealed
 
 WORDS = ["red", "green", "blue", "one", "two", "three", "north", "south", "little", "tall"]
 
@@ -46,6 +47,11 @@ def module(root, **options):
     """A DataModule that is quick to prepare."""
     defaults = {"train": "train", "tokenizer": {"model_type": "char"}, "loader": {"num_workers": 0}}
     return SpeechToTextDataModule(root=root, **{"cache_dir": root.parent / "cache", **defaults, **options})
+
+
+def open_state(data):
+    """The state as Lightning's checkpoints hold it, for a test that looks inside."""
+    return unsealed(data.state_dict())
 
 
 def only_batch(loader):

@@ -6,6 +6,16 @@ import math
 from tests.support.setups import BAD_VALIDATION_ROWS, LONGER_LOADER, VALIDATION_ROWS
 
 
+def queues_after(setup, queue, rows, skipped):
+    """What is left of the queue, if the batch is its start. A batch of only bad rows has one substitute."""
+    for good in [rows, []] if skipped and len(rows) == 1 else [rows]:
+        drawn = queue[: (count := len(good) + len(skipped))]
+        is_bad = setup.bad_rows.__contains__
+        found = list(itertools.filterfalse(is_bad, drawn)), sorted(filter(is_bad, drawn))
+        if found == (good, skipped) and 0 < count <= setup.max_rows:
+            yield queue[count:]
+
+
 class ExpectedRun:
     """`plans[e]` is all the rows of data epoch e, in order. `check` is given each launch in turn."""
 
@@ -112,19 +122,10 @@ class ExpectedRun:
         if not self.steps_left:
             self._begin_data_epoch()
         for rows, skipped in batches:
-            fitting = {rest for queue in self.queues for rest in self._after(queue, rows, skipped)}
+            fitting = {rest for queue in self.queues for rest in queues_after(self.setup, queue, rows, skipped)}
             assert fitting, f"{rows} and the bad rows {skipped} are not the start of {self.queues}"
             self.queues, self.skipped = fitting, self.skipped + len(skipped)
         self.steps_left -= 1
-
-    def _after(self, queue, rows, skipped):
-        """What is left of the queue, if the batch is its start. A batch of only bad rows has one substitute."""
-        for good in [rows, []] if skipped and len(rows) == 1 else [rows]:
-            drawn = queue[: (count := len(good) + len(skipped))]
-            is_bad = self.setup.bad_rows.__contains__
-            found = list(itertools.filterfalse(is_bad, drawn)), sorted(filter(is_bad, drawn))
-            if found == (good, skipped) and 0 < count <= self.setup.max_rows:
-                yield queue[count:]
 
     def _begin_data_epoch(self):
         """Rows are left over only after a change of ranks, and come first. A limit drops all but a last few."""

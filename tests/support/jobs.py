@@ -27,6 +27,7 @@ _CONTEXT.set_forkserver_preload(
         "tests.support.resuming",
         "tests.support.setups",
         "tests.support.changes",
+        "tests.support.loop_setups",
         "torch._dynamo",
     ]
 )

@@ -23,6 +23,7 @@ from speech_datamodule import (
     pad,
 )
 from speech_datamodule.workers.containers import pinned
+from tests.support.corpora import open_state
 from tests.support.jobs import Recorder, command, run_ranks, trainer
 from tests.support.pairs import Calling, Enhance, task_module, varied_samples, write_jsonl, write_pairs
 from tests.support.resuming import SaveAt
@@ -165,7 +166,7 @@ def test_a_task_that_a_checkpoint_cannot_hold_must_be_passed_again(root, tmp_pat
 def test_a_checkpoint_makes_nothing_be_imported(root, tmp_path, monkeypatch):
     (tmp_path / "elsewhere.py").write_text("open('the code was run', 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
-    state = task_module(root).state_dict()
+    state = open_state(task_module(root))
     state["settings"]["task"] |= {"_task": "Other", "_rebuild": {"module": "elsewhere", "types": {}}}
     torch.save(state, tmp_path / "a.ckpt")
     with pytest.raises(DataError, match="Other, which has not been imported from elsewhere"):

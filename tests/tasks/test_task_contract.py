@@ -20,7 +20,7 @@ from speech_datamodule import (
     compose_datamodule,
     pad,
 )
-from tests.support.corpora import write_split
+from tests.support.corpora import open_state, write_split
 from tests.support.jobs import trainer
 from tests.support.tools import check, inspect, pack
 
@@ -232,7 +232,7 @@ class Letters(Report):
 def test_a_task_plans_prepares_and_reports_as_a_built_in_one_does(root, tmp_path):
     data = made(root, Planned())
     assert served(data.train_dataloader()) == [f"train{k}" for k, text in enumerate(TEXTS) if text[0] == "a"]
-    assert list(data.batch_at()["topics"]) == data.state_dict()["assets"]["topics"] != []
+    assert list(data.batch_at()["topics"]) == open_state(data)["assets"]["topics"] != []
     assert "3 that start with b" in data.summary() and f"Letters: {len(''.join(TEXTS))}." in data.summary()
     inspect(data, tmp_path / "page.html")
     assert "ids [" in (tmp_path / "page.html").read_text()

@@ -7,7 +7,7 @@ import pytest
 
 from speech_datamodule import DataError, SpeechToTextDataModule, TextDataModule, Tokenizer, compose_datamodule
 from speech_datamodule.cli.main import main
-from tests.support.corpora import module, only_batch, write_split, write_tsv
+from tests.support.corpora import module, only_batch, open_state, write_split, write_tsv
 from tests.support.jobs import fit
 from tests.support.resuming import SaveAt
 
@@ -217,9 +217,9 @@ def test_a_stored_tokenizer_keeps_the_steps_that_it_was_made_with(tmp_path):
     write_split(tmp_path, "train", [0.5])
     options = {"tokenizer": {"model_type": "char", "normalizer": ["lower", "remove_punctuation"]}}
     (data := module(tmp_path, **options)).setup("fit")
-    state = data.state_dict()
+    state = open_state(data)
     assert data.tokenizer.normalize("I l·l l’a", "tr") == "ı l·l l'a"
     state["assets"]["tokenizer"] = {k: v for k, v in state["assets"]["tokenizer"].items() if k != "steps_version"}
     (data := module(tmp_path, **options)).load_state_dict(state)
     assert data.tokenizer.normalize("I l·l l’a", "tr") == "i l l l’a"
-    assert data.state_dict()["assets"] == state["assets"]
+    assert open_state(data)["assets"] == state["assets"]

@@ -9,7 +9,7 @@ import torch
 from speech_datamodule import DataError, KaldiChunkDataModule, Task, TaskDataModule, TextDataModule, pad, replay
 from speech_datamodule.state import history
 from speech_datamodule.tools.replaying import write_replay
-from tests.support.corpora import assert_same_batches, module, varied, write_split, write_tsv
+from tests.support.corpora import assert_same_batches, module, open_state, varied, write_split, write_tsv
 from tests.support.jobs import Recorder, ids_of, trainer
 
 
@@ -43,7 +43,7 @@ def test_batch_at_is_the_batch_that_training_gets(root, tmp_path, options):
     batches, fresh = run(data(root, **options), tmp_path / "a.ckpt", max_epochs=2), data(root, **options)
     assert_same_batches([fresh.batch_at(epoch=n // 8, index=n % 8) for n in range(16)], batches)
     assert sorted(fresh.batch_at(1, 8, 3).rows.tolist()) == sorted(fresh.plan(1, 3)[8])
-    assert fresh.state_dict()["place"]["legs"] == []
+    assert open_state(fresh)["place"]["legs"] == []
     with pytest.raises(DataError, match=r"no batch 8.*has 8"):
         fresh.batch_at(index=8)
 

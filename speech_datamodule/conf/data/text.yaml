@@ -12,6 +12,7 @@ batching:
   order: bucketed
   row_multiple: null
   pad_to_multiple: null
+  batches_per_step: null
   balance_ranks: false
   costliest_first: false
 filter:

@@ -18,6 +18,7 @@ from speech_datamodule.loader.run import FIT_ROLES
 from speech_datamodule.pipeline.summary import summary
 from speech_datamodule.plan.orders import Lazy
 from speech_datamodule.state.checkpoint_files import read_plain, state_in
+from speech_datamodule.state.sealed import sealed
 from speech_datamodule.util.errors import DataError, ManifestError, SettingsError
 
 _ROLES_OF_STAGE = {"fit": FIT_ROLES, "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -82,11 +83,16 @@ class BaseDataModule(ConfiguredDataModule):
         return self._evaluation_loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the position in training, the settings and the assets, as plain values."""
-        return self._run.state_dict()
+        """Returns the position in training, the settings and the assets, as plain values.
+
+        Outside Lightning's Trainer, its keys never change, so `torch.distributed.checkpoint` can hold it too.
+        """
+        state = self._run.state_dict()
+        # Lightning stores a state whole, so it need not be turned into text.
+        return state if self.trainer or "trainer" in state else sealed(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Goes on from a saved state. A Trainer calls this when it resumes; call it yourself in a plain loop.
+        """Goes on from a saved state. A Trainer or Accelerate calls this at a resume; call it yourself in a plain loop.
 
         Args:
             state_dict: What `state_dict()` returned, on any rank.
@@ -147,7 +153,7 @@ class BaseDataModule(ConfiguredDataModule):
 
     @property
     def epoch(self) -> int:
-        """The epoch that training is in, or was last in. With no Trainer, each pass over the loader is a new epoch."""
+        """The epoch that training is in, or was last in. In a plain loop, each pass over the loader is a new epoch."""
         return self._run.position().epoch
 
     @property

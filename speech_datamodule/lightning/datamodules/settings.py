@@ -56,6 +56,10 @@ def pipeline_of(module: "ConfiguredDataModule") -> Pipeline:
     return module._run.pipeline
 
 
+def run_of(module: "ConfiguredDataModule") -> Run:
+    return module._run
+
+
 def with_settings(module: Module, changed: Mapping[str, Any]) -> Module:
     """A copy that keeps the module's class, attributes and assets, and has no position in training."""
     other = copy.copy(module)

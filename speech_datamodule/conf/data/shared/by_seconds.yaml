@@ -10,6 +10,7 @@ batching:
   pad_to_seconds: null
   quadratic_seconds: null
   token_groups: null
+  batches_per_step: null
   balance_ranks: false
   costliest_first: false
 filter:

@@ -22,4 +22,6 @@ loader:
   persistent_workers: true
   pin_memory: null
   multiprocessing_context: null
+  rank: null
+  world_size: null
 cache_dir: null
