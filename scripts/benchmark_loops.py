@@ -10,6 +10,7 @@ from timing import REFERENCE_DATA, times_as_long, use_one_thread
 use_one_thread()
 
 import argparse
+import gc
 import itertools
 import logging
 import random
@@ -116,6 +117,8 @@ def main():
             seconds = {name: [] for name in LOOPS}
             for number in range(options.rounds):
                 for name in random.Random(number).sample(list(LOOPS), len(LOOPS)):
+                    # Otherwise a forked worker would collect the loader of an earlier run.
+                    gc.collect()
                     model = Model()
                     data = SpeechToTextDataModule(train=[kind] * COPIES, loader={"num_workers": workers}, **shared)
                     LOOPS[name](model, data, temporary)

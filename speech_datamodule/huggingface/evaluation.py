@@ -62,7 +62,7 @@ class Evaluation:
         if self._args.eval_do_concat_batches:
             order = sorted(range(len(windows)), key=windows.__getitem__)
             windows.sort()
-            arrays = {name: _joined(parts, order) for name, parts in arrays.items()}
+            arrays = {name: _joined(parts, order, self._padding(name)) for name, parts in arrays.items()}
         trainer.evaluated = [Evaluated(self._corpus.value("id", row), start) for row, start in windows]
 
         metrics = {}
@@ -72,6 +72,13 @@ class Evaluation:
             metrics["loss"] = self._mean_loss(results)
         named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": one for name, one in metrics.items()}
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, len(windows))
+
+    def _padding(self, name: str) -> int:
+        """As in Seq2SeqTrainer, generated ids can be decoded with their padding."""
+        if self._generates and name == "predictions":
+            pad_id = getattr(self._trainer.model.config, "pad_token_id", None)
+            return IGNORED if pad_id is None else pad_id
+        return IGNORED
 
     def _of_this_rank(self, model: Any) -> dict[tuple[int, int], _Result]:
         """The keys say which part of the set a result is of, whichever ranks were given it."""
@@ -120,15 +127,15 @@ class Evaluation:
         trainer = self._trainer
         inputs = trainer.model_inputs(batch)
         prompt = prompt_of(batch) if self._generates else None
-        options: dict[str, Any] = {}
-        # Given labels, Seq2SeqTrainer leaves out the decoder's input, and the model would choose its own prompt.
-        if prompt is not None and "labels" in inputs:
-            options = getattr(trainer, "_gen_kwargs", {}) | {"decoder_input_ids": prompt}
+        options = {} if prompt is None else self._options_for(prompt, inputs)
         loss, predictions, labels = trainer.prediction_step(
             model, inputs, self._loss_only, ignore_keys=self._ignore_keys, **options
         )
         if prompt is not None and torch.equal(predictions[:, : prompt.shape[1]], prompt):
             predictions = predictions[:, prompt.shape[1] :]
+        if self._generates and labels is not None:
+            # Seq2SeqTrainer has made them longer with a token that is not ignored.
+            labels = inputs["labels"]
         if predictions is not None and trainer.preprocess_logits_for_metrics is not None:
             predictions = trainer.preprocess_logits_for_metrics(predictions, labels)
 
@@ -143,6 +150,18 @@ class Evaluation:
         if loss is None:
             return _Result(windows, None, 0, arrays)
         return _Result(windows, *self._weighted(loss.item(), inputs, len(windows)), arrays)
+
+    def _options_for(self, prompt: torch.Tensor, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        options = dict(getattr(self._trainer, "_gen_kwargs", {}))
+        if options.keys() & {"language", "task"}:
+            raise SettingsError(
+                "generate would ignore its language and task, since data.prompt names them. Leave them out, and choose "
+                "them in the prompt or its columns."
+            )
+        # Given labels, Seq2SeqTrainer leaves out the decoder's input, and the model would choose its own prompt.
+        if "labels" in inputs:
+            options["decoder_input_ids"] = prompt
+        return options
 
     def _windows(self, batch: Any, served: Served) -> list[tuple[int, float]]:
         drawn = [row for row in served.order.rows.tolist() if row not in served.skipped_rows]
@@ -182,15 +201,15 @@ def _copied(value: Any) -> Any:
     return np.atleast_1d(value).copy()
 
 
-def _joined(parts: list[Any], order: list[int]) -> Any:
-    """Joins the batches' arrays, padded with -100 as the Trainer does, and puts their rows in that order."""
+def _joined(parts: list[Any], order: list[int], padding: int) -> Any:
+    """Joins the batches' arrays, pads them, and puts their rows in that order."""
     first = parts[0]
     if isinstance(first, dict):
-        return {name: _joined([part[name] for part in parts], order) for name in first}
+        return {name: _joined([part[name] for part in parts], order, padding) for name in first}
     if isinstance(first, tuple):
-        return tuple(_joined(list(same), order) for same in zip(*parts, strict=True))
+        return tuple(_joined(list(same), order, padding) for same in zip(*parts, strict=True))
     sizes = np.array([part.shape for part in parts])
-    whole = np.full((sizes[:, 0].sum(), *sizes[:, 1:].max(axis=0)), np.array(IGNORED).astype(first.dtype))
+    whole = np.full((sizes[:, 0].sum(), *sizes[:, 1:].max(axis=0)), np.array(padding).astype(first.dtype))
     # An output that is not one for each row, such as a second loss, stays in the order of the batches.
     places = np.argsort(order) if len(whole) == len(order) else np.arange(len(whole))
     for part, own in zip(parts, np.split(places, np.cumsum(sizes[:-1, 0])), strict=True):

@@ -1,6 +1,7 @@
 """Our batches under the names that Hugging Face's speech models take."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,9 @@ _WHISPER_FRAMES_PER_POSITION = 2
 
 def inputs_for(model: Any, batch: Any) -> Mapping[str, Any]:
     if isinstance(batch, Mapping):
-        return batch
+        if "rows" not in batch or _takes_rows(model):
+            return batch
+        return {name: value for name, value in batch.items() if name != "rows"}
     if isinstance(batch, SpeechToTextBatch):
         return _speech(model, batch) | _text(model, batch)
     if isinstance(batch, AudioBatch) and batch.frame_labels is None and not batch.audio:
@@ -77,6 +80,13 @@ def by_prompt_length(batch: Any) -> list[Any]:
         return [batch]
     groups = [[place for place, own in enumerate(lengths) if own == length] for length in sorted(set(lengths))]
     return [_some_rows(batch, places) for places in groups]
+
+
+def _takes_rows(model: Any) -> bool:
+    """A task may add "rows" only to say which row is where. A transformers model takes any name, until it generates."""
+    parameters = inspect.signature(model.forward).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return "rows" in parameters or (takes_any and not hasattr(model, "generate"))
 
 
 def _some_rows(batch: SpeechToTextBatch, places: list[int]) -> SpeechToTextBatch:

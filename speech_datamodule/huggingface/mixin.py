@@ -234,8 +234,24 @@ class TransformersMixin(_Trainer):
         for loader in loaders:
             if loader.rank_sampler.is_training:
                 raise SettingsError("A training loader cannot be evaluated. Name its data in data.val or data.test.")
+            self._require_same_assets(loader)
             loader.join(self._data_framework)
         return loaders
+
+    def _require_same_assets(self, loader: BatchLoader) -> None:
+        own = self._data_run.pipeline
+        other = loader.rank_sampler.run.pipeline
+        if other is own:
+            return
+        if own.reader.splits["train"] and not own.assets.are_restored:
+            own.make_assets()
+        for name, asset in other.assets.values.items():
+            # The speakers' numbers are only a further field of the batch.
+            if name != "speakers" and own.assets.values.get(name, asset) != asset:
+                raise SettingsError(
+                    f"The data to evaluate does not have the {name} of the Trainer's own data. Make its DataModule "
+                    "with from_checkpoint, or call use_checkpoint on it, with a folder that save_model wrote."
+                )
 
 
 class _TrainingInputs:

@@ -78,7 +78,7 @@ class Progress(TrainerCallback):
             epoch, steps = divmod(self._first_step, math.ceil(run.steps() / accumulation))
             run.loop.restore(Position(epoch).after(steps * accumulation, run.loop.ranks().world_size), {"trainer": {}})
         run.loop.history.next_step = self._first_step
-        run.loop.records_steps = True
+        run.loop.history.knows_step = True
 
     def batches_left(self) -> int:
         """Returns how many batches each rank takes in the next pass."""

@@ -64,8 +64,8 @@ class AccelerateState:
             run.owner.load_state_dict(state)
         # Accelerate restores this only on the ranks that the saved run had too.
         self._accelerator.step = content.get("step", 0)
-        if content.get("ranks_with_gradients"):
-            self._restore_gradients(folder, content["ranks_with_gradients"])
+        if not shards_model(self._accelerator):
+            self._restore_gradients(folder, content.get("ranks_with_gradients", 0))
 
     def _load_to_evaluate(self, content: dict[str, Any]) -> None:
         for run in self._runs(is_training=False):

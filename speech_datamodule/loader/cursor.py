@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class Cursor:
         self.world_size = world_size
         self.trained = 0
         self.handed_over = 0
+        self.fetched_in_next_pass = 0
         self._end_of_last_pass = 0
 
     @property
@@ -54,6 +56,12 @@ class Cursor:
     def untrained_batches(self) -> range:
         """The batches that have been handed over to a step that has not finished."""
         return range(self.trained, self.handed_over)
+
+    def maybe_fetched(self) -> list[tuple[int, int]]:
+        """Returns the epoch and number of each batch that some rank may have taken beyond the position."""
+        epoch = self.position().epoch
+        # A loader that is cycled may have begun its next epoch.
+        return list(itertools.product((epoch, epoch + 1), self.untrained_batches))
 
     @functools.cached_property
     def steps_left(self) -> int:
@@ -127,17 +135,25 @@ class PlainCursor(Cursor):
     """One pass of a plain loop. Nothing tells us of its optimizer steps, so they follow from the accumulation."""
 
     def __init__(
-        self, schedule: Callable[[], Schedule], start: Position, world_size: int, accumulation: Accumulation | None
+        self, schedule: Callable[[], Schedule], start: Position, world_size: int, accumulation: Accumulation
     ) -> None:
         super().__init__(schedule, start, world_size)
         self._accumulation = accumulation
+
+    def maybe_fetched(self) -> list[tuple[int, int]]:
+        # While one rank saves, the others go on until they need its gradients.
+        lead = self._accumulation.batches
+        batches = [(self.start.epoch, number) for number in range(self.trained, self.handed_over + lead)]
+        if self.handed_over == self.steps_left:
+            batches += [(self.start.epoch + 1, number) for number in range(self.fetched_in_next_pass + lead)]
+        return batches
 
     def train(self, batch_number: int) -> None:
         self.handed_over = batch_number
         self.trained = batch_number
 
     def added_to(self, history: History) -> History:
-        if not (self.trained and self._accumulation):
+        if not (self.trained and history.knows_step):
             return history
         batches, taken, ends_with_epoch = self._accumulation
         ends_a_step = (np.arange(1, self.trained + 1) + taken) % batches == 0

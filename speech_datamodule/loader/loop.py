@@ -30,8 +30,6 @@ class Loop:
         self.framework = Framework()
         # It lacks the latest pass of a plain loop, which the cursor adds.
         self.history = History()
-        # False after a state that has no count of its steps, since replay would then number them wrongly.
-        self.records_steps = True
         # Whether a training pass was asked for and has served nothing yet.
         self.is_pass_pending = False
         self._schedule = pipeline.schedule
@@ -39,6 +37,8 @@ class Loop:
         self._origin = Position()
         self._cursor = Cursor(self._schedule, self._origin)
         self._is_epoch_chosen = False
+        # The pass before the present one, and the history before that.
+        self._last_pass = (self._cursor, self.history)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy must not take the framework's model along.
@@ -109,7 +109,7 @@ class Loop:
                 "call use_checkpoint on a new DataModule, which takes no position."
             )
         else:
-            self.history = cursor.added_to(self.history)
+            self._end_pass()
             start = Position(epoch)
             if epoch == position.epoch + 1:
                 start = self._schedule().next_epoch(position, self.ranks().world_size)
@@ -124,25 +124,32 @@ class Loop:
         start = self.next_start()
         world_size = self.ranks().world_size
         accumulation = self.framework.accumulation(self.needed_accumulation(start))
-        self.history = self._cursor.added_to(self.history)
+        self._end_pass()
         self._is_epoch_chosen = False
-        cursor = PlainCursor(self._schedule, start, world_size, accumulation if self.records_steps else None)
+        cursor = PlainCursor(self._schedule, start, world_size, accumulation)
         self._cursor = cursor
         if self.framework.is_training:
             return cursor.begin()
         return dataclasses.replace(cursor.begin(), reached=cursor.train)
 
-    def cursor_after(self, batches: int) -> Cursor:
-        """Returns the position after that many batches of the present pass, for a loop that has fetched more."""
+    def after_batches(self, batches: int) -> tuple[Cursor, History]:
+        """Returns the position after that many batches of a pass, for a loop that has fetched more."""
         cursor = self.cursor
-        handed_over = 0 if self.is_pass_pending else cursor.handed_over
-        if not 0 <= batches <= handed_over:
-            raise SettingsError(
-                f"state_dict was given steps={batches}, but this pass over the loader has served {handed_over} "
-                "batch(es). Count the batches that this rank has trained on since the pass began, and not since the "
-                "epoch or the run did."
-            )
-        return cursor if self.is_pass_pending else cursor.at(batches)
+        if batches == 0 and self.is_pass_pending:
+            return cursor, self.history
+        if 0 <= batches <= cursor.handed_over:
+            return cursor.at(batches), self.history
+        # The fetching may have run on into the next pass.
+        last, history = self._last_pass
+        if 0 <= batches <= last.handed_over:
+            earlier = last.at(batches)
+            earlier.fetched_in_next_pass = cursor.handed_over
+            return earlier, history
+        raise SettingsError(
+            f"state_dict was given steps={batches}, but this pass over the loader has served {cursor.handed_over} "
+            "batch(es). Count the batches that this rank has trained on since the pass began, and not since the epoch "
+            "or the run did."
+        )
 
     def needed_accumulation(self, position: Position) -> Accumulation | None:
         """Returns what data.batching.batches_per_step calls for on these ranks, if it is set."""
@@ -157,11 +164,17 @@ class Loop:
         self._origin = position
         self._cursor = Cursor(self._schedule, position)
         self._is_epoch_chosen = False
-        self.records_steps = not self.history.is_empty or not (position.epoch or position.has_begun)
+        self._last_pass = (self._cursor, self.history)
+        self.history.knows_step = not self.history.is_empty or not (position.epoch or position.has_begun)
 
     def to_state(self) -> dict[str, Any]:
         """Returns what a Trainer needs in the state, besides the position."""
         return {}
+
+    def _end_pass(self) -> None:
+        if self._cursor.trained:
+            self._last_pass = (self._cursor, self.history)
+            self.history = self._cursor.added_to(self.history)
 
     def _is_at_end_of_epoch(self, position: Position) -> bool:
         return position.has_begun and not self._schedule().rest(position, self.ranks().world_size).orders

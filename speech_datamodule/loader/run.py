@@ -38,7 +38,7 @@ class Run:
         self.as_trained = AsTrained(pipeline, self.record)
         self.ledger = SkipLedger()
         # The position to save, while that is not the loop's own.
-        self._cursor_to_save: Cursor | None = None
+        self._to_save: tuple[Cursor, History] | None = None
         # A state whose position was restored before the corpus was read, and is still to be checked against it.
         self.unchecked_state: dict[str, Any] | None = None
         # The changes that the latest resume found, and whether it continued in the saved epoch despite them.
@@ -104,11 +104,11 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         state = self.record.to_state()
-        cursor = self._cursor_to_save or self.loop.cursor
+        cursor, history = self._to_save or (self.loop.cursor, self.loop.history)
         position = cursor.position()
         state["place"] = position.to_state()
-        state |= self.ledger.to_state(position.epoch, cursor.untrained_batches)
-        state["history"] = cursor.added_to(self.loop.history).to_state()
+        state |= self.ledger.to_state(position.epoch, cursor.maybe_fetched())
+        state["history"] = cursor.added_to(history).to_state()
         if self.pipeline.has_planned:
             state["served"] = self.pipeline.served_rows().to_state(self.pipeline.schedule(), position)
         header = {checkpoint.FORMAT_KEY: 2 if "earlier" in state["place"] else 1, "kind": self.pipeline.config.kind}
@@ -117,11 +117,11 @@ class Run:
     @contextlib.contextmanager
     def saving_after(self, batches: int) -> Iterator[None]:
         """In the block, the state is that after this many batches of the present pass."""
-        self._cursor_to_save = self.loop.cursor_after(batches)
+        self._to_save = self.loop.after_batches(batches)
         try:
             yield
         finally:
-            self._cursor_to_save = None
+            self._to_save = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = upgraded(state_dict)

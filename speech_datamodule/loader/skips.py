@@ -76,12 +76,11 @@ class SkipLedger:
     def totals(self) -> dict[str, int]:
         return {name: self._restored[name] + self._add(name, 0) for name in _TOTALS}
 
-    def to_state(self, epoch: int, untrained_batches: Iterable[int]) -> dict[str, Any]:
+    def to_state(self, epoch: int, untrained_batches: Iterable[tuple[int, int]]) -> dict[str, Any]:
         """Leaves out the batches that were fetched but not trained on, since a resume serves them again."""
         totals = self.totals()
         in_epoch = self._restored_in_epoch.get(epoch, 0) + self._add(self._key(None, epoch), 0)
-        # A loader that is cycled may have begun its next epoch.
-        for number, batch_number in itertools.product((epoch, epoch + 1), untrained_batches):
+        for number, batch_number in untrained_batches if totals["training"] else ():
             for name in ("training", "substitutes"):
                 totals[name] -= (count := self._add(f"{self._key(None, number)}/{name} at {batch_number}", 0))
                 in_epoch -= count if (name, number) == ("training", epoch) else 0

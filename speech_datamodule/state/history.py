@@ -58,6 +58,8 @@ class History:
         self.next_step: int = saved["next_step"]
         self._closed: list[dict[str, Any]] = list(saved["stretches"])
         self._open: Stretch | None = None
+        # False after a state that has no count of a plain loop's steps, since replay would number later ones wrongly.
+        self.knows_step = True
 
     def add(self, before: Position, after: Position, world_size: int, first_step: int, next_step: int) -> None:
         """Records a step that moved the position from `before` to `after`, and `global_step` on to `next_step`."""

@@ -97,6 +97,10 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
     def build(self, order: WorkOrder, result: BatchResult) -> None:
         result.batch = self.load_all(order, result) or None
 
+    def __len__(self) -> int:
+        """The number of rows, which programs read as `len(loader.dataset)`."""
+        return len(self.corpus)
+
     def __getitem__(self, order: WorkOrder) -> BatchResult:
         result = BatchResult(len(order.rows))
         try:

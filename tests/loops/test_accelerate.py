@@ -110,9 +110,25 @@ def gathered(root, name, max_rows):
     return sorted(rows)
 
 
+def gathered_afterwards(root):
+    accelerator = Accelerator(cpu=True)
+    rows = [batch.rows for batch in accelerator.prepare(small(root, batching={"max_rows": 1}).val_dataloader())]
+    return sorted(accelerator.gather_for_metrics(torch.cat(rows)).tolist())
+
+
+def test_going_back_inside_a_step_drops_its_gradients(root, tmp_path):
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), torch.nn.Linear(1, 1)
+    model, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), small(root).train_dataloader())
+    accelerator.save_state(tmp_path / "saved")
+    accelerator.backward(model(torch.ones(1)).sum())
+    accelerator.load_state(tmp_path / "saved")
+    assert model.weight.grad is None and len(loader.dataset) == 37
+
+
 def test_gather_for_metrics_gives_each_row_once_or_refuses_on_every_rank(root):
     write_split(root, "one", [0.3])
     assert run_ranks(2, gathered, root, "dev", 4) == [list(range(11))] * 2
+    assert run_ranks(2, gathered_afterwards, root) == [list(range(11))] * 2
     assert run_ranks(2, gathered, root, "one", 4) == [[0]] * 2
     assert all("call gather_for_metrics at each step" in one for one in run_ranks(2, gathered, root, "dev", 1))
 

@@ -183,6 +183,11 @@ def test_a_loop_that_fetches_ahead_saves_the_batches_that_it_has_trained_on(root
     resumed.load_state_dict(loader.state_dict(steps=0))
     assert_same_batches(resumed.train_dataloader(), whole.train_dataloader())
 
+    list(itertools.islice(loader, 7))
+    resumed.load_state_dict(loader.state_dict(steps=8))
+    assert resumed.skipped["training"] == sum(len(batch.skipped) for batch in expected[:8])
+    assert_same_batches(resumed.train_dataloader(), expected[8:])
+
 
 @pytest.mark.parametrize("batches_per_step", [None, 4])
 def test_replay_counts_a_plain_loops_steps_over_epochs_and_resumes(root, tmp_path, batches_per_step):

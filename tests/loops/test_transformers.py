@@ -141,7 +141,7 @@ def test_whispers_loss_and_transcripts_are_those_of_each_row_alone_on_any_ranks(
     results = [whispers_results(prompted, tmp_path, 4), *run_ranks(2, whispers_results, prompted, tmp_path, 1)]
     for loss, predictions, ids in results:
         assert loss == pytest.approx(np.mean(losses), rel=1e-5)
-        assert [data.tokenizer.decode(row[row >= 0]) for row in predictions] == written
+        assert [data.tokenizer.decode(row) for row in predictions] == written
         assert ids == [f"dev{row}" for row in range(11)]
 
     (prompted / "bare.tsv").write_text(
@@ -150,7 +150,7 @@ def test_whispers_loss_and_transcripts_are_those_of_each_row_alone_on_any_ranks(
     bare = for_whisper(prompted, prompt="{hint}<|go|>", predict="bare")
     options = arguments(tmp_path, predict_with_generate=True, generation_max_length=12)
     predictions = Seq2SeqTrainer(model, options, data=bare).predict().predictions
-    assert [data.tokenizer.decode(row[row >= 0]) for row in predictions] == written
+    assert [data.tokenizer.decode(row) for row in predictions] == written
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
@@ -260,6 +260,29 @@ def test_dicts_go_to_the_model_as_they_are_and_each_set_counts_each_row_once(roo
         assert (metrics["eval_dev_rows"], metrics["eval_one_rows"]) == (11, 1)
         assert metrics["eval_dev_loss"] == pytest.approx(5)
         assert [set(row) - {-100} for row in predictions.tolist()] == [{row} for row in range(11)]
+
+
+class Reversed(Numbers):
+    def collate(self, items):
+        return {"labels": torch.tensor(items[::-1]), "rows": items[::-1]}
+
+
+def test_a_collate_that_reorders_names_its_rows(root, tmp_path):
+    data = TaskDataModule(Reversed(), root=root, test="dev", loader={"num_workers": 0})
+    assert Trainer(Recorder(), arguments(tmp_path), data=data).predict().label_ids.tolist() == list(range(11))
+
+
+def test_another_datamodule_must_have_the_same_tokenizer_and_a_prompt_is_not_contradicted(root, tmp_path):
+    data = for_whisper(root, prompt="<|go|>")
+    trainer = Seq2SeqTrainer(whisper(data), arguments(tmp_path, predict_with_generate=True), data=data)
+    assert trainer.evaluate(for_whisper(root, 2, prompt="<|go|>"))["eval_loss"] == pytest.approx(
+        trainer.evaluate()["eval_loss"]
+    )
+    write_split(root, "other", varied(3), texts=["xyz"] * 3)
+    with pytest.raises(DataError, match="does not have the tokenizer"):
+        trainer.evaluate(for_whisper(root, train="other", val="other"))
+    with pytest.raises(DataError, match="would ignore its language"):
+        trainer.predict("val", language="fr")
 
 
 def test_a_change_of_settings_is_refused_or_finishes_the_epoch(root, tmp_path):

@@ -87,13 +87,18 @@ class _ActivePass:
 def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
     """Accelerate's own needs as many rows on every rank, and would count a batch again for each rank that has it."""
     active = accelerator.gradient_state.active_dataloader
-    if not isinstance(active, _ActivePass) or accelerator.num_processes == 1:
+    is_ours = isinstance(active, _ActivePass)
+    if accelerator.num_processes == 1 or not (is_ours or active is None):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
-    active.require_equal_steps("The ranks call gather_for_metrics at each step")
+    # After a pass, each replica has gathered results of its own.
+    own_key: object = accelerator.process_index // accelerate_peers()
+    if is_ours:
+        active.require_equal_steps("The ranks call gather_for_metrics at each step")
+        own_key = active.batch_key
     of_ranks: list[Any] = [None] * accelerator.num_processes
     own = map_tensors(input_data, lambda tensor: tensor.detach().to("cpu", copy=True))
-    torch.distributed.all_gather_object(of_ranks, (active.batch_key, own))
-    of_batches: dict[tuple[int, int], Any] = {}
+    torch.distributed.all_gather_object(of_ranks, (own_key, own))
+    of_batches: dict[object, Any] = {}
     for key, value in of_ranks:
         of_batches.setdefault(key, value)
     parts = list(of_batches.values())
