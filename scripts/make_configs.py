@@ -37,7 +37,7 @@ OPTIONS_OF_MODE = {"auto": [], "speaker": [], "global": ["stats"], "utterance": 
 SHOWN = {"SpecAugment": ["preset"], "WhisperLogMel": ["num_mel_bins"]}
 # Options that TextDataModule refuses, so its config does not offer them.
 NOT_FOR_TEXT = {
-    "batching": ["max_joint_size", "pad_to_seconds", "quadratic_seconds", "token_groups"],
+    "batching": ["max_joint_size", "pad_to_seconds", "quadratic_seconds", "token_groups", "packed", "fixed_length"],
     "filter": ["min_seconds", "max_seconds", "ctc_subsampling", "exclude"],
 }
 # Choices of config groups give these their keys.

@@ -37,7 +37,7 @@ SECTIONS = {
     "Features": ["Fbank", "Waveform", "WhisperLogMel", "NemoLogMel", "Spectrogram", "Normalize", "Deltas"],
     "Augmentation": ["SpecAugment", "Speed", "Gain", "Noise", "Reverb", "BandLimit", "MuLaw", "OneOf", "OnWaveform"],
     "Text": ["TokenizerOptions", "Tokenizer", "train_tokenizer", "Dictionary", "binarize"],
-    "Your own task": ["Task", "Row", "Draw", "Split", "Planner", "Report", "pad", "assert_exact"],
+    "Your own task": ["Task", "Row", "Draw", "Split", "Planner", "Report", "pad", "concatenate", "assert_exact"],
     "Callbacks and tools": ["PredictionWriter", "DataMonitor", "find_max_batch", "replay", "normalize"],
     "Other training loops": ["TransformersMixin"],
     "Errors": ["DataError", "RowError"],

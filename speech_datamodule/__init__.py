@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from speech_datamodule.util.errors import DataError as DataError
     from speech_datamodule.util.errors import RowError as RowError
     from speech_datamodule.util.rng import Draw as Draw
+    from speech_datamodule.workers.padding import concatenate as concatenate
     from speech_datamodule.workers.padding import pad as pad
 else:
     import ast

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from speech_datamodule.config.loading import BadRows, Loader
 from speech_datamodule.config.options import PathLike, absolute, local_path
@@ -46,6 +46,10 @@ def _batching(given: Any) -> Batching:
 
 class RunConfig(Config):
     """It also has the `cache`, and the `paths` that know the credentials which were taken out of the settings."""
+
+    can_pack: ClassVar[bool] = False
+    # The cap that has a value unless the user sets another.
+    default_cap: ClassVar[str] = "max_seconds"
 
     root: Setting[PathLike | None, Path | str | None] = setting(
         "The corpus's folder or URL. Relative manifest paths start here. Paths inside a manifest are tried here, and "
@@ -143,6 +147,8 @@ class RunConfig(Config):
             self.hold(role, sources_of(role, self.given[role], self.paths))
         # Whether the user left the cap on a batch's cost at its default.
         self.has_default_cap = leaves_default(self.given["batching"], "max_seconds")
+        if not self.can_pack:
+            self.batching.require("packed", not self.batching.packed, "false; this DataModule's batches are padded")
 
 
 class SpeechConfig(RunConfig):

@@ -50,6 +50,9 @@ class DeviceInputs(SpeechInputs):
         item = self.item(row, signal, draw)
         return self.chains[0].compute(item.values, draw, item.speaker)
 
+    def concatenated(self, items: Sequence[SpeechItem]) -> torch.Tensor:
+        raise _refuse("rows that are put end to end, since it computes a padded batch")
+
     def padded(self, items: Sequence[SpeechItem]) -> DeviceFeatures:
         chain = self.chains[0]
         fbank = chain.extractor

@@ -50,6 +50,9 @@ class SpeechItem(LazyInput):
     def padded(self, items: Sequence[Any]) -> torch.Tensor | DeviceFeatures:
         return self.inputs.padded(items)
 
+    def concatenated(self, items: Sequence[Any]) -> torch.Tensor:
+        return self.inputs.concatenated(items)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeechInputs:
@@ -146,6 +149,30 @@ class SpeechInputs:
                 out[: len(item.values)], out[len(item.values) :] = item.values, 0
             else:
                 item.chain.fill(out, item.values, item.draw, item.speaker)
+        return inputs
+
+    def concatenated(self, items: Sequence[SpeechItem]) -> torch.Tensor:
+        batching = self.batching
+        if batching.pad_to_seconds:
+            raise SettingsError(
+                "data.batching.pad_to_seconds pads each row, but these are put end to end. Set it to null. For one "
+                "length, set data.batching.fixed_length=true."
+            )
+        total = sum(map(len, items))
+        steps = total + -total % (batching.pad_to_multiple or 1)
+        if batching.fixed_length and batching.seconds_cap:
+            steps = max(steps, round(batching.seconds_cap / self.step_seconds))
+        inputs = allocate((steps, *items[0].shape[1:]))
+        values = inputs.numpy()
+        start = 0
+        for item in items:
+            out = values[start : start + len(item)]
+            start += len(item)
+            if item.chain is None:
+                out[:] = item.values[: len(item)]
+            else:
+                item.chain.fill(out, item.values, item.draw, item.speaker)
+        values[total:] = 0
         return inputs
 
     def stored_places(self, rows: np.ndarray) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:

@@ -22,7 +22,7 @@ def inputs_for(model: Any, batch: Any) -> Mapping[str, Any]:
         if "rows" not in batch or _takes_rows(model):
             return batch
         return {name: value for name, value in batch.items() if name != "rows"}
-    if isinstance(batch, SpeechToTextBatch):
+    if isinstance(batch, SpeechToTextBatch) and batch.offsets is None:
         return _speech(model, batch) | _text(model, batch)
     if isinstance(batch, AudioBatch) and batch.frame_labels is None and not batch.audio:
         labels = {} if batch.labels is None else {"labels": batch.labels}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from speech_datamodule.plan.buckets import Bucket
 from speech_datamodule.plan.dealing import evaluation_batches
 from speech_datamodule.plan.filtering import Filter, list_dropped
 from speech_datamodule.plan.orders import WorkOrder, cut
+from speech_datamodule.plan.packed import evaluation_packs
 from speech_datamodule.plan.results import Evaluation
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import SettingsError
@@ -31,8 +33,11 @@ class Costs:
     costs: np.ndarray
     caps: Caps
     too_long: Mapping[str, np.ndarray]
+    # "hours" if the lengths are in ticks, or else "tokens".
     unit: str
-    unit_length: float
+    is_packed: bool
+    # Where the lengths are in tokens, the ticks of each row's audio, if the rows have any.
+    audio: np.ndarray | None = None
     # The length of each row's target, where the settings need it.
     tokens: np.ndarray | None = None
 
@@ -51,13 +56,16 @@ class Costs:
             # A declared number of frames leaves out the last window's overhang, which is stretched too.
             longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
         with_spare = longest + ticks(spare_seconds) if spare_seconds else longest
-        costs = batching.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
         cap = ticks(batching.seconds_cap) if batching.seconds_cap else None
+        if batching.packed and batching.pad_to_multiple:
+            # A pack is padded once, at its end.
+            cap = cap and max(cap - cap % ticks(batching.pad_to_multiple * step_seconds), 1)
+            batching = dataclasses.replace(batching, pad_to_multiple=None)
+        costs = batching.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
         too_long = {f"longer than data.batching.max_seconds={batching.max_seconds:g}": costs > cap} if cap else {}
         if fixed := batching.pad_to_seconds:
             too_long[f"longer than data.batching.pad_to_seconds={fixed:g}"] = longest > ticks(fixed)
         caps = Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1)
-        hour = 3600 * TICKS_PER_SECOND
         return cls(
             corpus=corpus,
             lengths=lengths,
@@ -65,22 +73,64 @@ class Costs:
             caps=caps,
             too_long=too_long,
             unit="hours",
-            unit_length=hour,
+            is_packed=batching.packed,
         )
 
     @classmethod
     def in_tokens(cls, corpus: Corpus, lengths: np.ndarray, batching: Batching) -> "Costs":
         cap = batching.max_tokens
-        costs = batching.padded_lengths(lengths, 1)
+        multiple = batching.pad_to_multiple or 1
+        costs = lengths
+        if batching.packed and cap:
+            # A pack is padded once, at its end.
+            cap = max(cap - cap % multiple, 1)
+        elif multiple > 1:
+            costs = lengths.astype(np.int64) + -lengths % multiple
         return cls(
             corpus=corpus,
             lengths=lengths,
             costs=costs,
             caps=Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1),
-            too_long={f"longer than data.batching.max_tokens={cap}": costs > cap} if cap else {},
-            unit="M tokens",
-            unit_length=1e6,
+            too_long={f"longer than data.batching.max_tokens={batching.max_tokens}": costs > cap} if cap else {},
+            unit="tokens",
+            is_packed=batching.packed,
         )
+
+    def with_audio(self, audio: np.ndarray, padded: np.ndarray, batching: Batching) -> "Costs":
+        """Adds the cap on seconds to costs in tokens. `audio` and `padded` are in ticks."""
+        costs = dataclasses.replace(self, audio=audio)
+        if not batching.seconds_cap or not padded.any():
+            return costs
+        cap = ticks(batching.seconds_cap)
+        too_long = {
+            **self.too_long,
+            f"with more audio than data.batching.max_seconds={batching.seconds_cap:g}": padded > cap,
+        }
+        return dataclasses.replace(costs._also_capped(padded, cap), too_long=too_long)
+
+    def for_batches(self) -> "Costs":
+        """Returns costs that packing can add up, which stand for the cap on tokens too."""
+        if not (self.is_packed and self.caps.tokens and self.tokens is not None):
+            return self
+        costs = self._also_capped(self.tokens, self.caps.tokens)
+        return dataclasses.replace(costs, caps=dataclasses.replace(costs.caps, tokens=None))
+
+    def measure(self, unit: str) -> np.ndarray | None:
+        """Returns how much of that unit each row has, if that is known."""
+        if unit == "rows":
+            return np.broadcast_to(np.int8(1), len(self.lengths))
+        if unit == self.unit:
+            return self.lengths
+        return self.audio if unit == "hours" else self.tokens
+
+    def _also_capped(self, amounts: np.ndarray, cap: int) -> "Costs":
+        """A row then costs the greater of its shares of the two caps, so one cap keeps to both."""
+        own_cap = self.caps.cost
+        if own_cap is None:
+            return dataclasses.replace(self, costs=amounts, caps=dataclasses.replace(self.caps, cost=cap))
+        # An amount that equals its cap must give exactly the other cap, so the division comes first.
+        scaled = np.ceil(np.minimum(amounts / cap, 2) * own_cap).astype(np.int64)
+        return dataclasses.replace(self, costs=np.maximum(self.costs, scaled))
 
     def with_targets(self, tokens: np.ndarray, batching: Batching, step_seconds: float) -> "Costs":
         tokens, too_long, joint = tokens.astype(np.int64), dict(self.too_long), None
@@ -96,7 +146,8 @@ class Costs:
         lengths = share(self.lengths)
         costs = lengths if self.costs is self.lengths else share(self.costs)
         tokens = None if self.tokens is None else share(self.tokens)
-        return dataclasses.replace(self, lengths=lengths, costs=costs, tokens=tokens)
+        audio = None if self.audio is None else share(self.audio)
+        return dataclasses.replace(self, lengths=lengths, costs=costs, tokens=tokens, audio=audio)
 
     def default_cap_refusal(self, rules: Mapping[str, np.ndarray], whole_lengths: np.ndarray) -> str | None:
         """Returns a refusal if the cap on cost drops much of what the user's own limits keep."""
@@ -130,18 +181,23 @@ class Costs:
         rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
             warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
-        tokens = self.tokens if self.caps.counts_tokens else None
-        orders = evaluation_batches(self.costs, rows, self.caps, tokens)
+        if self.is_packed:
+            packed = self.for_batches()
+            orders = evaluation_packs(packed.costs, rows, packed.caps)
+        else:
+            orders = evaluation_batches(self.costs, rows, self.caps, self.tokens if self.caps.counts_tokens else None)
         self.require_small_batches(lambda: orders)
         return Evaluation(orders, " ".join(warnings).strip())
 
     def require_small_batches(self, orders: Callable[[], Sequence[WorkOrder]]) -> None:
         """The batches are looked at only if the caps allow one that is too large."""
+        if self.unit != "hours":
+            return
         longest = int(self.lengths.max(initial=0))
-        allowed = min(self.caps.cost or math.inf, self.caps.rows_within(0) * longest)
-        if self.unit == "hours" and allowed > ticks(MAX_BATCH_SECONDS):
-            for order in orders():
-                require_small_batch(len(order.rows), self.lengths[order.rows].max() / TICKS_PER_SECOND)
+        allowed = min(self.caps.cost or math.inf, (self.caps.rows or sys.maxsize) * longest)
+        for order in orders() if allowed > ticks(MAX_BATCH_SECONDS) else ():
+            seconds = self.lengths[order.rows] / TICKS_PER_SECOND
+            require_small_batch(len(order.rows), seconds.mean() if self.is_packed else seconds.max())
 
 
 def require_small_batch(rows: int, seconds: float) -> None:

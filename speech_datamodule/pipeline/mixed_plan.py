@@ -13,6 +13,7 @@ from speech_datamodule.formats.splits import short_name
 from speech_datamodule.pipeline.costs import Costs, dropped_warning
 from speech_datamodule.plan.filtering import apply_rules
 from speech_datamodule.plan.mixing import (
+    UNITS,
     Mixing,
     Share,
     Stratum,
@@ -25,6 +26,7 @@ from speech_datamodule.plan.mixing import (
     total_lengths,
 )
 from speech_datamodule.plan.orders import Plan
+from speech_datamodule.plan.packed import PackedPlan
 from speech_datamodule.plan.results import Training
 from speech_datamodule.plan.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.plan.stages import StagedPlan
@@ -41,14 +43,16 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
     rows = reader.share(narrowed(np.flatnonzero(kept)))
     mixing = reader.config.mixing
     weighted = {name for mix in mixing.stages().values() for name in mix.weights}
-    strata, earlier = _strata(costs.corpus, kept, mixing)
+    strata, earlier = _strata(costs.corpus, kept, mixing.levels[0])
     were_misnamed = _mix_of(strata, weighted) != _mix_of(earlier, weighted)
     if version < 3:
         strata = earlier
-    elif ambiguity := ambiguous_weight(strata, weighted):
+    if len(mixing.levels) > 1:
+        strata = _nested(strata, _strata(costs.corpus, kept, mixing.levels[1])[0], len(kept))
+    if version >= 3 and (ambiguity := ambiguous_weight(strata, weighted)):
         reader.notices.refusals(None).append(ambiguity)
 
-    mix = _Mix(costs, strata, rows, reader)
+    mix = _Mix(costs.for_batches(), strata, rows, reader)
     warnings = [dropped_warning(dropped, len(kept))]
     plan: Plan
     if len(mix.stages) > 1:
@@ -62,7 +66,18 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
 
     report, shares = mix.report(scales)
     warning = " ".join(filter(None, warnings)) or None
-    training = Training(plan, rows, costs.lengths, report, warning, shares, row_multiple=costs.caps.row_multiple)
+    training = Training(
+        plan,
+        rows,
+        costs.lengths,
+        report,
+        warning,
+        shares,
+        row_multiple=costs.caps.row_multiple,
+        unit=costs.unit,
+        unit_of_shares=mix.unit,
+        measures=mix.further_measures(),
+    )
     if mix.has_strayed:
         training = dataclasses.replace(training, version=2)
     if were_misnamed:
@@ -83,13 +98,18 @@ class _Mix:
         if len(self.stages) > 1:
             strata = [stratum._replace(rows=reader.share(stratum.rows)) for stratum in strata]
         self._strata = strata
-        self._sizes = total_lengths(strata, costs.lengths)
+        self.unit: str = self._config.mixing.unit
+        if self.unit == "auto":
+            self.unit = costs.unit
+        self._sizes = self._totals(self.unit, f"data.mixing.unit={self.unit}")
+        hours = self._totals("hours", "data.mixing.epoch_hours") if self._config.mixing.epoch_hours else None
         self._ratios: list[np.ndarray] = []
         for epoch, mix in self.stages.items():
             key = f"the weights of data.mixing.schedule at epoch {epoch}"
             if not self._ratios and mix.weights == self._config.mixing.weights:
                 key = "data.mixing.weights"
-            self._ratios.append(draw_ratios(strata, self._sizes, mix, key))
+            self._require_sizes(mix)
+            self._ratios.append(draw_ratios(strata, self._sizes, mix, key, hours))
             require_few_draws(strata, self._ratios[-1])
         self._classes = None
         self._sort_keys = None
@@ -102,7 +122,8 @@ class _Mix:
         slots = self._slots(number, scale)
         slots.share(self._share)
         config = self._config
-        plan = LengthPlan(costs.costs, slots, costs.caps, config.batching, config.seed, costs.tokens, self._classes)
+        kind = PackedPlan if costs.is_packed else LengthPlan
+        plan = kind(costs.costs, slots, costs.caps, config.batching, config.seed, costs.tokens, self._classes)
         plan.share(self._share)
         return plan
 
@@ -115,9 +136,38 @@ class _Mix:
             when = f" from epoch {epoch}" if len(self.stages) > 1 else ""
             shares["group", when] = shares_by([one.group for one in strata], strata, self._sizes, ratios * scale)
             shares["source", when] = shares_by([one.split for one in strata], strata, self._sizes, ratios * scale)
-            table = share_table(shares["group", when], self._costs.unit, self._costs.unit_length)
-            reports.append(f"Training mix{when}, with alpha={mix.alpha:g}:\n{table}")
+            table = share_table(shares["group", when], UNITS[self.unit])
+            alphas = " and ".join(f"{alpha:g}" for alpha in mix.alphas)
+            reports.append(f"Training mix{when}, with alpha={alphas}:\n{table}")
         return "\n\n".join(reports), shares
+
+    def further_measures(self) -> list[np.ndarray]:
+        """Returns what a resume must compare besides the lengths, since a small change in it moves every row."""
+        costs = self._costs
+        measures = [costs.costs] if costs.is_packed or costs.audio is not None else []
+        of_mix = costs.measure(self.unit)
+        if of_mix is not None and self.unit not in (costs.unit, "rows"):
+            measures.append(of_mix)
+        return measures
+
+    def _totals(self, unit: str, subject: str) -> np.ndarray:
+        amounts = self._costs.measure(unit)
+        if amounts is None or (unit != self._costs.unit and not amounts.any()):
+            lacking = "audio" if unit == "hours" else "count of tokens"
+            raise SettingsError(f"{subject} cannot apply, since the training rows have no {lacking}. Leave it unset.")
+        return total_lengths(self._strata, amounts)
+
+    def _require_sizes(self, mix: Mixing) -> None:
+        """A group of text has no hours, so no power of its share says how much of it to draw."""
+        if self.unit != "hours" or set(mix.alphas) == {1}:
+            return
+        sizes = shares_by([one.group for one in self._strata], self._strata, self._sizes, np.ones(len(self._strata)))
+        for group, share in sizes.items():
+            if share.length <= len(self._strata) and len(sizes) > 1:
+                raise SettingsError(
+                    f"data.mixing counts shares in hours, but the group {group} has no audio. Set data.mixing.unit to "
+                    "tokens or rows."
+                )
 
     def _slots(self, number: int, scale: float) -> Slots:
         costs = self._costs
@@ -126,39 +176,57 @@ class _Mix:
         counts = [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn]
         slots = StratumSlots(costs.costs if self._sort_keys is None else self._sort_keys, counts)
         hours = self._config.mixing.epoch_hours
-        if not hours or slots.keeps_to(scale * hours * costs.unit_length, costs.lengths):
+        audio = costs.measure("hours")
+        if not hours or audio is None or slots.keeps_to(scale * hours * UNITS["hours"].size, audio):
             return slots
         self.has_strayed = True
         order = costs.lengths if self._sort_keys is None else self._sort_keys
+        if costs.is_packed or costs.unit == "tokens":
+            # These costs do not rise with the lengths.
+            order = costs.costs
         return PooledSlots(order, costs.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], self._config.seed)
 
 
-def _strata(corpus: Corpus, kept: np.ndarray, mixing: Mixing) -> tuple[list[Stratum], list[Stratum]]:
+def _strata(corpus: Corpus, kept: np.ndarray, by: str) -> tuple[list[Stratum], list[Stratum]]:
     """Returns the strata, and the same rows under the names that plans before version 3 gave them."""
-    if mixing.columns and not any(table.column_for(mixing.by) for table in corpus.tables):
+    if by not in ("language", "split") and not any(table.column_for(by) for table in corpus.tables):
         raise SettingsError(
-            f"data.mixing.by is {mixing.by!r}, but no training manifest has such a column. Set it to language, "
+            f"data.mixing.by is {by!r}, but no training manifest has such a column. Set it to language, "
             "split or the name of a column."
         )
     found = []
     for table, start in zip(corpus.tables, corpus.starts, strict=False):
-        for pair, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), mixing.by):
+        for pair, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), by):
             found.append((table.name, pair, narrowed(np.add(rows, start, dtype=np.int64))))
     spellings = Counter(map(_spelled, {pair for _, pair, _ in found}))
     strata, earlier = [], []
     for split, (source, target), rows in found:
         spelled = _spelled((source, target)) or f"split {split}"
         names = [(split, "a split"), (short_name(Path(split)), "a split's file")]
-        old_target = spelled.rpartition("-")[2] if mixing.by == "language" else spelled
+        old_target = spelled.rpartition("-")[2] if by == "language" else spelled
         earlier.append(Stratum(spelled, rows, split, (*names, (spelled, ""), (old_target, ""))))
         # The pair of zh and CN is not the language zh-CN.
         group = f"{source}>{target}" if source and spellings[spelled] > 1 else spelled
         if target:
-            names.append((target, "a target language" if mixing.by == "language" else f"a {mixing.by}"))
+            names.append((target, "a target language" if by == "language" else f"a {by}"))
         if source or not target:
             names += [(name, f"the group {group}") for name in {spelled, group}]
         strata.append(Stratum(group, rows, split, tuple(names)))
     return strata, earlier
+
+
+def _nested(outer: Sequence[Stratum], inner: Sequence[Stratum], row_count: int) -> list[Stratum]:
+    """Divides each of the outer strata among the inner ones."""
+    inner_of_row = np.zeros(row_count, np.min_scalar_type(len(inner)))
+    for number, stratum in enumerate(inner):
+        inner_of_row[stratum.rows] = number
+    nested = []
+    for stratum in outer:
+        for number, rows in _by_code(inner_of_row[stratum.rows], stratum.rows):
+            names = tuple(dict.fromkeys([*stratum.names, *inner[number].names]))
+            group = f"{stratum.group} / {inner[number].group}"
+            nested.append(Stratum(group, rows, stratum.split, names, outer=stratum.group))
+    return nested
 
 
 def _spelled(pair: tuple[str, str]) -> str:
@@ -188,9 +256,16 @@ def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[tuple[str
     # Only the pairs that occur are named, since there may be as many languages as rows.
     kind = np.min_scalar_type(pair_count)
     codes = (sources.astype(kind) * kind.type(len(target_names)) + targets.astype(kind))[rows]
+    for code, own in _by_code(codes, rows):
+        source, target = divmod(code, len(target_names))
+        yield (source_names[source], target_names[target]), own
+
+
+def _by_code(codes: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each code that occurs, with its rows."""
     order = np.argsort(codes, kind="stable")
-    codes, rows = codes[order], rows[order]
+    codes = codes[order]
+    rows = rows[order]
     edges = np.flatnonzero(codes[1:] != codes[:-1]) + 1
     for start, stop in itertools.pairwise([0, *edges.tolist(), len(rows)]):
-        source, target = divmod(int(codes[start]), len(target_names))
-        yield (source_names[source], target_names[target]), rows[start:stop]
+        yield int(codes[start]), rows[start:stop]

@@ -16,6 +16,7 @@ from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.util.errors import SettingsError
 
 _LONGEST_PLANNED_SECONDS = 1e9
+_CAP_OF_UNIT = {"hours": "max_seconds", "tokens": "max_tokens"}
 
 
 class Planner:
@@ -73,9 +74,10 @@ class Planner:
 
     @property
     def needs_tokens(self) -> bool:
-        """Whether the settings cap, group or filter this split by its tokens."""
+        """Whether the settings cap, group, mix or filter this split by its tokens."""
         if self._split.is_training:
-            return bool(self._config.filter.max_tokens) or self._config.batching.needs_tokens
+            config = self._config
+            return bool(config.filter.max_tokens) or config.batching.needs_tokens or config.mixing.unit == "tokens"
         return self._config.batching.caps_tokens
 
     def count_tokens(self) -> np.ndarray:
@@ -87,16 +89,34 @@ class Planner:
             )
         return self._task_tokens().counts()
 
-    def by_tokens(self, lengths: np.ndarray) -> Training | Evaluation:
-        """Batches rows that have no audio, under `batching.max_tokens`.
+    def by_tokens(
+        self, lengths: np.ndarray, seconds: Any = None, *, padded_seconds: Any = None
+    ) -> Training | Evaluation:
+        """Batches rows by their tokens, under `batching.max_tokens`. `pad_to_multiple` then counts tokens too.
 
         Args:
             lengths: Each row's number of tokens.
+            seconds: How much audio each row has in all, for `data.filter` and for mixing in hours. None is no audio.
+            padded_seconds: What each row's audio takes up against `batching.max_seconds`. None is `seconds`.
         """
-        costs = Costs.in_tokens(self._split.corpus, lengths, self._config.batching)
+        batching = self._config.batching
+        costs = Costs.in_tokens(self._split.corpus, self._whole_numbers(lengths, "lengths"), batching)
+        if seconds is not None:
+            audio = self._as_ticks(seconds)
+            costs = costs.with_audio(
+                audio, audio if padded_seconds is None else self._as_ticks(padded_seconds), batching
+            )
+        self._require_a_cap(costs)
         if not self._split.is_training:
-            return costs.evaluation()
-        return self._training(costs, token_rules(lengths, self._config.filter) | self._unknown_token_rules())
+            return costs.evaluation(self._split.excluded)
+        rules = token_rules(costs.lengths, self._config.filter) | self._unknown_token_rules()
+        if isinstance(self._reader, SpeechReader):
+            rules = self._reader.left_out.by_reason(self._split.corpus) | rules
+        if costs.audio is not None:
+            # A row of text alone is not too short.
+            for reason, broken in duration_rules(costs.audio, self._config.filter).items():
+                rules[reason] = broken & (costs.audio > 0)
+        return self._training(costs, rules)
 
     def in_windows(self, counts: np.ndarray, seconds: float, subject: str = "A window") -> Evaluation:
         """Serves each row of an evaluation set once for each of its windows.
@@ -186,10 +206,30 @@ class Planner:
         if self._stages.front_end and self._split.is_training:
             stretch = self._stages.front_end.config.stretches()[1]
         spare = 0.0
+        if rounds_up and batching.fixed_length:
+            spare = step
         if rounds_up and batching.max_joint_size and self.corrects("batches can exceed data.batching.max_joint_size"):
             spare = step
-        costs = Costs.in_seconds(self._split.corpus, lengths, batching, step, stretch, spare)
-        return costs if tokens is None else costs.with_targets(tokens, batching, step)
+        if tokens is not None and not lengths.any():
+            # With no audio, rows of similar numbers of tokens belong together.
+            costs = Costs.in_tokens(self._split.corpus, tokens, batching)
+        else:
+            costs = Costs.in_seconds(self._split.corpus, lengths, batching, step, stretch, spare)
+            costs = costs if tokens is None else costs.with_targets(tokens, batching, step)
+        self._require_a_cap(costs)
+        return costs
+
+    def _require_a_cap(self, costs: Costs) -> None:
+        """The default cap is on seconds, and would put all the rows that have none into one batch."""
+        caps = costs.caps
+        if caps.rows or caps.tokens or (caps.cost and costs.costs.any()) or not self._config.batching.seconds_cap:
+            return
+        if self._config.has_default_cap or costs.unit == "tokens":
+            raise SettingsError(
+                f"The rows of {costs.corpus.tables[0].manifest} have no audio, so data.batching.max_seconds cannot "
+                "size their batches. Set data.batching.max_rows, or give the task a method tokens(row) and set "
+                "data.batching.max_tokens."
+            )
 
     def _whole_numbers(self, given: Any, argument: str) -> np.ndarray:
         values = np.asarray(given)
@@ -246,7 +286,8 @@ class Planner:
     def _training(self, costs: Costs, rules: Mapping[str, np.ndarray]) -> Training:
         costs = costs.shared(self._reader.share)
         training = plan_training(costs, rules, self._reader, self._version)
-        if self._config.has_default_cap and len(training.rows) < len(self._split):
+        has_default_cap = self._config.has_default_cap and self._config.default_cap == _CAP_OF_UNIT[costs.unit]
+        if has_default_cap and len(training.rows) < len(self._split):
             whole_lengths = self._split.audio.lengths() if costs.unit == "hours" else costs.lengths
             self._split.refuse(costs.default_cap_refusal(rules, whole_lengths))
         return training
@@ -255,7 +296,7 @@ class Planner:
         excluded = self._split.excluded
         evaluation = costs.evaluation(excluded)
         most = self._stages.front_end.config.most_seconds if self._stages.front_end else None
-        if not most:
+        if not most or costs.unit != "hours":
             return evaluation
         is_long = costs.lengths > ticks(most)
         rows = np.flatnonzero(is_long if excluded is None else is_long & ~excluded)

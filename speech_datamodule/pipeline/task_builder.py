@@ -58,7 +58,10 @@ class TaskBuilder(BatchBuilder[Loaded]):
     def usage(self, batch: Any, rows: list[Row]) -> Usage:
         measured = self.task.measure_batch(batch)
         if measured is None:
-            return self._usage_of(rows)
+            usage = self._usage_of(rows)
+            if self.source.inputs and self.source.inputs.batching.packed and usage.lengths:
+                return usage._replace(padded_length=sum(usage.lengths) / len(usage.lengths))
+            return usage
         if not (isinstance(measured, tuple) and len(measured) == 4 and all(map(_is_sized, measured[:2]))):
             raise SettingsError(
                 f"{type(self.task).__name__}.measure_batch returned {str(measured)[:80]}. Return None, or (a list of "
@@ -104,6 +107,7 @@ class GuardedBuilder(TaskBuilder):
         self._uncounted = uncounted
         self._fixed_seconds = config.batching.pad_to_seconds
         self._cap = config.batching.seconds_cap
+        self._is_packed = config.batching.packed
         self._lazy_setting = _setting_of_lazy_inputs(config)
         self._expects_features = config.has_transforms and context.is_training
         self._loads_on_threads = context.concurrent_reads > 1
@@ -165,7 +169,7 @@ class GuardedBuilder(TaskBuilder):
             if not any(one.lazy_steps for one in every):
                 raise SettingsError(
                     f"{self._lazy_setting} does nothing unless {name}.load calls row.inputs, and collate gives the "
-                    "results to pad. Do that, or remove the setting."
+                    "results to pad or concatenate. Do that, or remove the setting."
                 )
         elif self._expects_features and not any(one.has_features or one.lazy_steps for one in every):
             raise SettingsError(
@@ -190,6 +194,9 @@ class GuardedBuilder(TaskBuilder):
         cap = self._cap
         if cap is None or (len(loaded) == 1 and not self.context.is_training):
             return
+        if self._is_packed:
+            self._require_sum_within(cap, loaded)
+            return
         room = cap / len(loaded)
         for row, item in loaded:
             if not row.trace.lazy_steps and all(one.steps * one.step_seconds <= room for one in row.trace.reads):
@@ -203,6 +210,17 @@ class GuardedBuilder(TaskBuilder):
                     f"{len(loaded)} would exceed data.batching.max_seconds={cap:g}. Make {name}.lengths return the "
                     "most seconds that load can return, or crop in load."
                 )
+
+    def _require_sum_within(self, cap: float, loaded: list[Loaded]) -> None:
+        seconds = sum(_seconds_returned(row, item) for row, item in loaded)
+        # Each row's length in the manifest may have been rounded.
+        if seconds > cap and not are_as_declared(seconds / len(loaded), cap / len(loaded)):
+            name = type(self.task).__name__
+            raise SettingsError(
+                f"{name}.load returned {seconds:.2f} s for a pack of {len(loaded)} rows, which exceeds "
+                f"data.batching.max_seconds={cap:g}. Make {name}.lengths return the most seconds that load can return, "
+                "or crop in load."
+            )
 
     def _require_within_padding(self, loaded: list[Loaded]) -> None:
         most = self._fixed_seconds
@@ -223,7 +241,7 @@ def _setting_of_lazy_inputs(config: FrontEndConfig) -> str | None:
     """Returns the key of a setting that only `pad` can apply."""
     if config.features_on_device:
         return "data.features_on_device"
-    for name in ("pad_to_multiple", "pad_to_seconds"):
+    for name in ("pad_to_multiple", "pad_to_seconds", "fixed_length"):
         if getattr(config.batching, name):
             return f"data.batching.{name}"
     return None

@@ -101,7 +101,9 @@ def make_tokenizer_asset(
         if options.trains:
             sources = texts()
             prompts = Prompts(prompt, reader.asset_corpus().tables) if prompt else None
-            model = trained_model(sources, options, reader.config.mixing.alpha, reader.config.cache, prompts)
+            model = trained_model(
+                sources, options, reader.config.mixing.alpha_of_languages, reader.config.cache, prompts
+            )
         source = load_tokenizer(model, options.dictionary and reader.paths.file(options.dictionary), options.steps)
         if options.model:
             source = with_own_blank(source, options.blank_id, for_ctc=for_ctc)

@@ -44,6 +44,9 @@ class Batching(Options):
             this nor `max_seconds`.
         max_joint_size: A cap on rows times the longest input's steps times the longest target, which is what a
             transducer's memory grows with. None is no limit.
+        packed: Puts a batch's rows end to end, so that `max_seconds` and `max_tokens` cap their sum. A batch then has
+            both long and short rows. It is for speech to text, chat and your own task. See docs/concepts.md.
+        fixed_length: With `packed`, pads every batch to its cap, so that `torch.compile` meets one length.
         order: The order of training batches. `bucketed` batches rows of similar length together, and shuffles the
             batches. `sorted` serves the longest rows first, with ties shuffled. `random` ignores length, so it sizes
             every batch for the corpus's longest row.
@@ -76,6 +79,8 @@ class Batching(Options):
     max_rows: int | None = None
     max_tokens: int | None = None
     max_joint_size: int | None = None
+    packed: bool = False
+    fixed_length: bool = False
     order: Literal["bucketed", "sorted", "random"] = "bucketed"
     row_multiple: int | None = None
     pad_to_multiple: int | None = None
@@ -93,6 +98,13 @@ class Batching(Options):
         self.require_positive("quadratic_seconds", "token_groups", "max_joint_size", "batches_per_step")
         if self.seconds_cap and self.pad_to_seconds:
             self.require("pad_to_seconds", self.pad_to_seconds <= self.seconds_cap, "max_seconds or less")
+        if not self.packed:
+            self.require("fixed_length", not self.fixed_length, "false, or set data.batching.packed=true")
+            return
+        reason = "data.batching.packed fills each batch with rows of all lengths"
+        self.require_unset(reason, "max_joint_size", "row_multiple", "token_groups")
+        self.require("order", self.order != "sorted", f"bucketed; {reason}")
+        self.require("packed", bool(self.seconds_cap or self.max_tokens), "false, or set max_seconds or max_tokens")
 
     @property
     def seconds_cap(self) -> float | None:
@@ -157,7 +169,7 @@ class Caps:
     """The caps in the unit of the lengths: ticks for speech, tokens for text.
 
     `cost` caps rows times the longest length. For speech, `tokens` caps rows times the longest target, and `joint` caps
-    that times the longest length.
+    that times the longest length. For packs, `cost` caps the sum of the lengths, and stands for the cap on tokens too.
     """
 
     cost: int | None

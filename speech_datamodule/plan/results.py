@@ -24,6 +24,11 @@ class Training:
     version: int = 1
     # Where a batch is split among ranks, its parts keep a multiple of this many rows.
     row_multiple: int = 1
+    # What `lengths` counts, and what the shares do. Both are keys of `UNITS`.
+    unit: str = "hours"
+    unit_of_shares: str = "hours"
+    # Any further numbers of each row that decide the plan.
+    measures: Sequence[np.ndarray] = ()
 
     def corrected_in(self, version: int, fault: str, planned_by: int) -> "Training":
         """Notes that plans before `version` have a fault with these settings, which a resumed run may have kept."""

@@ -200,10 +200,7 @@ class LengthPlan:
 
     def _shuffled(self, rows: np.ndarray, epoch: int, number: int) -> np.ndarray:
         bucket = self._buckets[number]
-        # Keyed by row, so that copies of a row are adjacent, and are then dealt to different batches.
-        row_mask = np.uint64((1 << len(self._lengths).bit_length()) - 1)
-        keys = hashed(rows, seed=self._seed, epoch=epoch, purpose="rows") & ~row_mask | rows.astype(np.uint64)
-        shuffled = (np.sort(keys) & row_mask).astype(np.int64)
+        shuffled = in_random_order(rows, len(self._lengths), self._seed, epoch)
         return np.concatenate([_deal_in_turn(part, bucket.batch_rows) for part in self._by_tokens(shuffled, bucket)])
 
     def _by_tokens(self, rows: np.ndarray, bucket: Bucket) -> list[np.ndarray]:
@@ -214,6 +211,13 @@ class LengthPlan:
             return [rows]
         edges = np.arange(1, parts) * batches // parts * bucket.batch_rows
         return [rows[np.sort(places)] for places in np.split(np.argsort(self._tokens[rows], kind="stable"), edges)]
+
+
+def in_random_order(rows: np.ndarray, row_count: int, seed: int, epoch: int) -> np.ndarray:
+    """The order is keyed by row, so that copies of a row are adjacent, and can then be dealt to different batches."""
+    row_mask = np.uint64((1 << row_count.bit_length()) - 1)
+    keys = hashed(rows, seed=seed, epoch=epoch, purpose="rows") & ~row_mask | rows.astype(np.uint64)
+    return (np.sort(keys) & row_mask).astype(np.int64)
 
 
 def _deal_in_turn(rows: np.ndarray, batch_rows: int) -> np.ndarray:

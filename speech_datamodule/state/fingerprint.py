@@ -29,7 +29,8 @@ def table_fingerprint(table: Table, further_columns: Mapping[str, str | None]) -
 
 
 def of_training(training: Training) -> dict[str, Any]:
-    return {
+    measures = {"measures": list(map(checksum, training.measures))} if training.measures else {}
+    return measures | {
         "version": training.version,
         "draws": training.plan.draw_count,
         "batches": training.plan.batch_count,
@@ -89,6 +90,8 @@ def _of_plans(first: Mapping[str, Any], second: Mapping[str, Any], wording: Word
         )
     elif _differ(before, now, "kept"):
         yield "data.filter keeps other rows, which happens when the tokenizer gives other numbers of tokens"
+    elif _differ(before, now, "measures"):
+        yield "the rows' numbers of tokens, or the lengths of their clips, are not the same"
     elif _differ(before, now, "draws") or _differ(before, now, "batches"):
         sizes = [f"{plan['draws']} rows in {plan['batches']} batches" for plan in (before, now)]
         changed = wording.value.format(key="an epoch", before=sizes[0], now=sizes[1])

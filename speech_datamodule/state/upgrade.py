@@ -30,7 +30,8 @@ _LATER_KEYS = {"excluded": None, "served": None, "skipped_in_epoch": 0, "has_def
 _LATER_SETTINGS: dict[str, dict[str, Any]] = {"SpeechToTextDataModule": {"prompt": None}}
 # The compared options that our groups have gained since the second release.
 _LATER_OPTIONS = {
-    "Batching": ["batches_per_step"],
+    "Batching": ["batches_per_step", "packed", "fixed_length"],
+    "Mixing": ["unit"],
     "Filter": ["unknown_tokens"],
     "Normalize": ["epsilon"],
     "Spectrogram": ["framing"],

@@ -36,6 +36,7 @@ def _task_from(given: Any) -> Task:
 
 class TaskConfig(FrontEndConfig, PipelineConfig):
     kind = "TaskDataModule"
+    can_pack = True
 
     task: Setting[Task | Mapping[str, Any], Task] = setting(
         "An instance of your subclass of `Task`. In a config, name the class in `data.task._target_`, and set its "
@@ -61,6 +62,7 @@ class TaskConfig(FrontEndConfig, PipelineConfig):
             reason = f"or give {name} a method tokens(row) that returns a row's number of tokens"
             self.filter.require_unset(reason, "max_tokens")
             self.batching.require_no_tokens(reason)
+            self.mixing.require("unit", self.mixing.unit != "tokens", f"hours or rows, {reason}")
         if getattr(self.tokenizer, "sampling", None) is not None:
             raise SettingsError(
                 f"data.tokenizer.sampling cannot apply, since {name} does the encoding. Set it to null."

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from speech_datamodule.pipeline.pipeline import Pipeline
-from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.chunks import ChunkPlan
+from speech_datamodule.plan.mixing import UNITS
 from speech_datamodule.storage.outputs import Output, require_replaceable, write_outputs
 from speech_datamodule.tools import page, previews
 from speech_datamodule.util.errors import SettingsError
@@ -29,22 +29,28 @@ def inspect(pipeline: Pipeline, output: Path) -> None:
 
 
 def _mix(pipeline: Pipeline) -> Iterator[page.Html]:
-    hour = 3600 * TICKS_PER_SECOND
-    for (by, when), shares in pipeline.training().shares.items():
-        rows = [[name, s.rows, f"{s.length / hour:.3f}", f"{s.drawn / hour:.3f}"] for name, s in shares.items()]
-        yield page.section(f"Hours by {by}{when}", page.table([by, "rows", "in the corpus", "in an epoch"], rows))
+    training = pipeline.training()
+    unit = UNITS[training.unit_of_shares]
+    for (by, when), shares in training.shares.items():
+        rows = [
+            [name, s.rows, f"{s.length / unit.size:.3f}", f"{s.drawn / unit.size:.3f}"] for name, s in shares.items()
+        ]
+        title = f"{unit.name.replace('hours', 'Hours')} by {by}{when}"
+        yield page.section(title, page.table([by, "rows", "in the corpus", "in an epoch"], rows))
 
 
 def _shapes(pipeline: Pipeline) -> Iterator[page.Html]:
     training, plan = pipeline.training(), [order.rows for order in pipeline.training().plan.epoch(0)[:_MOST_BATCHES]]
-    seconds = pipeline.first_split().seconds
-    yield page.section(
-        "Row lengths, in seconds", page.histogram(seconds[training.rows]), page.tag("p", training.warning or "")
-    )
+    title = "Row lengths, in tokens"
+    whole_lengths = training.lengths
+    if training.unit == "hours":
+        title = "Row lengths, in seconds"
+        whole_lengths = pipeline.first_split().seconds
+    yield page.section(title, page.histogram(whole_lengths[training.rows]), page.tag("p", training.warning or ""))
     yield page.section("Rows in a batch", page.histogram(np.array(list(map(len, plan)))))
-    if not isinstance(training.plan, ChunkPlan):
+    if not isinstance(training.plan, ChunkPlan) and not pipeline.config.batching.packed:
         # These are the planned lengths, after any crop.
-        lengths = training.lengths / TICKS_PER_SECOND
+        lengths = training.lengths.astype(float)
         real, area = np.array([(lengths[rows].sum(), lengths[rows].max() * len(rows)) for rows in plan]).T
         overall = page.tag("p", f"{1 - real.sum() / area.sum():.1%} in all, over {len(plan)} batches")
         yield page.section(

@@ -26,6 +26,10 @@ class LazyInput(ABC):
     def padded(self, items: Sequence[Any]) -> "torch.Tensor | DeviceFeatures":
         """Returns the batch of these inputs, which are all of this one's split."""
 
+    @abstractmethod
+    def concatenated(self, items: Sequence[Any]) -> torch.Tensor:
+        """Returns these inputs end to end."""
+
 
 @dataclasses.dataclass(eq=False)
 class DeviceFeatures:

@@ -1,6 +1,7 @@
 """The padded tensors of a batch."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -54,34 +55,13 @@ def pad(
         assert labels.tolist() == [[4, 5, 6], [7, -100, -100]] and lengths.tolist() == [3, 1]
     """
     given = list(tensors)
-    are_lazy = {issubclass(kind, LazyInput) for kind in set(map(type, given))}
-    if True in are_lazy:
-        if (dim, value, multiple) != (None, 0, 1) or False in are_lazy:
-            raise DataError(
-                "pad was given the results of row.inputs with something else. Give them alone, and choose their "
-                "padding in data.batching.pad_to_multiple or pad_to_seconds."
-            )
+    if _are_lazy(given, "pad", has_options=(dim, value, multiple) != (None, 0, 1)):
         return given[0].padded(given), long_tensor(map(len, given))
-    rows = [torch.as_tensor(tensor).detach() for tensor in given]
-    if not rows or any(row.ndim == 0 or row.ndim != rows[0].ndim for row in rows) or multiple < 1:
-        raise DataError(
-            f"pad was given the shapes {_shapes(rows)} and multiple={multiple}. Give one or more tensors with the same "
-            "number of axes, and a multiple of 1 or more. For single numbers, use torch.tensor."
-        )
-    if dim is not None and not -rows[0].ndim <= dim < rows[0].ndim:
-        raise DataError(
-            f"pad was given dim={dim}, but the shapes are {_shapes(rows)}. Give an axis that each tensor has."
-        )
-    axis = _time_axis(rows) if dim is None else range(rows[0].ndim)[dim]
-    if len({row.shape[:axis] + row.shape[axis + 1 :] for row in rows}) > 1:
-        raise DataError(
-            f"The tensors given to pad may differ only along axis {axis}, but their shapes are {_shapes(rows)}. "
-            "If another axis is time, name it in dim=."
-        )
+    if multiple < 1:
+        raise DataError(f"pad was given multiple={multiple}. Give 1 or more.")
+    rows, axis, dtype = _alike(given, dim, "pad")
     lengths, shape = [row.shape[axis] for row in rows], list(rows[0].shape)
     shape[axis] = max(lengths) + -max(lengths) % multiple
-    # An empty list has no type of its own, and must not turn a batch of ids into floats.
-    dtype = functools.reduce(torch.promote_types, {row.dtype for row in rows if row.numel()} or {rows[0].dtype})
     padded = allocate((len(rows), *shape), storage_type(dtype)).view(dtype)
     for out, row, length in zip(padded, rows, lengths, strict=True):
         if length < shape[axis]:
@@ -91,7 +71,78 @@ def pad(
     return padded, long_tensor(lengths)
 
 
-def _time_axis(rows: Sequence[torch.Tensor]) -> int:
+def concatenate(
+    tensors: Iterable[Any], *, dim: int | None = None, value: float = 0, length: int = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Puts tensors of different lengths end to end, for `data.batching.packed`. It takes what `pad` takes.
+
+    Args:
+        tensors: Tensors, arrays or lists of numbers, which may differ in length along one axis. They may also be what
+            `row.inputs` returned. Those follow `data.batching.fixed_length`, and take none of the other arguments.
+        dim: That axis, as for `pad`.
+        value: What fills the end, up to `length`.
+        length: The least length of the result. Give the cap here to have one length for `torch.compile`.
+
+    Returns:
+        The values, and int32 offsets with one more item than there are tensors. Tensor `i` is from `offsets[i]` to
+        `offsets[i + 1]`. Attention kernels call these `cu_seqlens`.
+
+    Example:
+        ids, offsets = concatenate([torch.tensor([4, 5, 6]), torch.tensor([7])])
+        assert ids.tolist() == [4, 5, 6, 7] and offsets.tolist() == [0, 3, 4]
+    """
+    given = list(tensors)
+    if _are_lazy(given, "concatenate", has_options=(dim, value, length) != (None, 0, 0)):
+        return given[0].concatenated(given), offsets_of(map(len, given))
+    rows, axis, dtype = _alike(given, dim, "concatenate")
+    offsets = offsets_of(row.shape[axis] for row in rows)
+    total = int(offsets[-1])
+    shape = list(rows[0].shape)
+    shape[axis] = max(total, length)
+    values = allocate(shape, storage_type(dtype)).view(dtype)
+    torch.cat([row.to(dtype) for row in rows], axis, out=values.narrow(axis, 0, total))
+    values.narrow(axis, total, shape[axis] - total).fill_(value)
+    return values, offsets
+
+
+def offsets_of(lengths: Iterable[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array([0, *itertools.accumulate(lengths)], dtype=np.int32))
+
+
+def _are_lazy(given: list[Any], name: str, *, has_options: bool) -> bool:
+    are_lazy = {issubclass(kind, LazyInput) for kind in set(map(type, given))}
+    if True in are_lazy and (has_options or False in are_lazy):
+        raise DataError(
+            f"{name} was given the results of row.inputs with something else. Give them alone, and choose their "
+            "padding in data.batching."
+        )
+    return True in are_lazy
+
+
+def _alike(given: list[Any], dim: int | None, name: str) -> tuple[list[torch.Tensor], int, torch.dtype]:
+    """Returns the rows as tensors, the axis on which they may differ, and a type that holds them all."""
+    rows = [torch.as_tensor(tensor).detach() for tensor in given]
+    if not rows or any(row.ndim == 0 or row.ndim != rows[0].ndim for row in rows):
+        raise DataError(
+            f"{name} was given the shapes {_shapes(rows)}. Give one or more tensors with the same number of axes. For "
+            "single numbers, use torch.tensor."
+        )
+    if dim is not None and not -rows[0].ndim <= dim < rows[0].ndim:
+        raise DataError(
+            f"{name} was given dim={dim}, but the shapes are {_shapes(rows)}. Give an axis that each tensor has."
+        )
+    axis = _time_axis(rows, name) if dim is None else range(rows[0].ndim)[dim]
+    if len({row.shape[:axis] + row.shape[axis + 1 :] for row in rows}) > 1:
+        raise DataError(
+            f"The tensors given to {name} may differ only along axis {axis}, but their shapes are {_shapes(rows)}. "
+            "If another axis is time, name it in dim=."
+        )
+    # An empty list has no type of its own, and must not turn a batch of ids into floats.
+    dtype = functools.reduce(torch.promote_types, {row.dtype for row in rows if row.numel()} or {rows[0].dtype})
+    return rows, axis, dtype
+
+
+def _time_axis(rows: Sequence[torch.Tensor], name: str) -> int:
     """Returns the first axis, unless the rows may be (channels, samples). Then only an axis that varies is certain."""
     if rows[0].ndim != 2:
         return 0
@@ -101,7 +152,7 @@ def _time_axis(rows: Sequence[torch.Tensor]) -> int:
     if len(lasts) > 1:
         return 1
     raise DataError(
-        f"pad cannot tell which axis of {_shapes(rows)} is time. Give dim=0 for (frames, features), or dim=-1 for "
+        f"{name} cannot tell which axis of {_shapes(rows)} is time. Give dim=0 for (frames, features), or dim=-1 for "
         "(channels, samples)."
     )
 

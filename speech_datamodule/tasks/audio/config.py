@@ -73,6 +73,7 @@ class AudioConfig(FrontEndConfig, PipelineConfig):
         super().resolve()
         self.filter.require_unset("these rows have no text", "max_tokens", "ctc_subsampling")
         self.batching.require_no_tokens("these rows have no text")
+        self.mixing.require("unit", self.mixing.unit != "tokens", "hours or rows; these rows have no text")
         is_plain = isinstance(self.features, Waveform) and self.normalize.mode == "none" and not self.has_transforms
         if isinstance(self.channels, list | str) and not is_plain:
             raise SettingsError(

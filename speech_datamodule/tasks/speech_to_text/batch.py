@@ -22,7 +22,8 @@ class SpeechToTextBatch(SpeechBatch):
         rows: (B,) each row's number. Rows are counted through the set's manifests in order, before filtering.
         extras: A list of the rows' values for each column in `data.extras`.
         skipped: The ids of the rows that could not be read, with `data.on_error=skip`.
-        inputs: (B, T, F) features, or (B, samples) for waveforms. It is padded with 0.
+        inputs: (B, T, F) features, or (B, samples) for waveforms. It is padded with 0. With `data.batching.packed`, the
+            rows are end to end, as (total, F) or (total,).
         input_lengths: (B,) each row's number of frames or samples.
         start_seconds: Where each window starts in its row, in seconds, as a list. It is 0 for a whole row.
         targets: (B, U) token ids, padded with the tokenizer's `pad_id`. With `data.targets=seq2seq` they include the
@@ -38,6 +39,8 @@ class SpeechToTextBatch(SpeechBatch):
         speaker_ids: (B,) each row's speaker, numbered as in `data.speakers`. A speaker that the training data lacks
             is -100.
         prompt_lengths: (B,) how many of each row's `targets` are its prompt, or None without `data.prompt`.
+        offsets: (B + 1,) where each row starts in packed `inputs`, and where the last one ends, as int32. It is None
+            without `data.batching.packed`.
 
     Example:
         data = SpeechToTextDataModule.from_checkpoint("last.ckpt", loader={"num_workers": 0})
@@ -54,6 +57,7 @@ class SpeechToTextBatch(SpeechBatch):
     target_languages: list[str] | None = None
     speaker_ids: Tensor | None = None
     prompt_lengths: Tensor | None = None
+    offsets: Tensor | None = None
 
     def as_fairseq(self) -> dict[str, Any]:
         """Returns the batch as the dict that fairseq's speech-to-text models and criteria take."""

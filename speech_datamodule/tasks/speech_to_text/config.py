@@ -20,6 +20,7 @@ from speech_datamodule.util.errors import SettingsError
 
 class SpeechToTextConfig(FrontEndConfig, PipelineConfig):
     kind = "SpeechToTextDataModule"
+    can_pack = True
 
     tokenizer: Setting[TokenizerArgument, TokenizerSource] = tokenizer_argument(
         "A `TokenizerOptions` or a mapping of its options, the path of a SentencePiece model, or a tokenizer object. "
@@ -58,6 +59,14 @@ class SpeechToTextConfig(FrontEndConfig, PipelineConfig):
         marks=Mark.SIGNAL,
     )
     windows: Setting[Windows | Group, Windows] = WINDOWS
+
+    def resolve(self) -> None:
+        super().resolve()
+        if not self.batching.packed:
+            return
+        self.batching.require_unset("packed rows are not padded. For one length, set fixed_length", "pad_to_seconds")
+        if self.batching.fixed_length:
+            self.batching.require("max_seconds", bool(self.batching.seconds_cap), "the length that packs are padded to")
 
     def make_pipeline(self) -> Pipeline:
         prompt = self._checked_prompt()

@@ -34,7 +34,7 @@ from speech_datamodule.util.errors import DataError, ManifestError, SettingsErro
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Usage
 from speech_datamodule.workers.containers import LazyInput
-from speech_datamodule.workers.padding import decoder_inputs, long_tensor, pad, pad_ids
+from speech_datamodule.workers.padding import concatenate, decoder_inputs, long_tensor, pad, pad_ids
 
 _USUAL_CTC_SUBSAMPLING = 4
 
@@ -52,6 +52,7 @@ class SpeechToText(BuiltInTask):
     def prepare(self, split: Split) -> None:
         corpus = split.corpus
         self._inputs = split.inputs
+        self._is_packed = split.config.batching.packed
         self._encodes_text = corpus.has("text") and not (self._prompt and split.is_prediction)
         self._targets = None
         if self._encodes_text or self._prompt:
@@ -71,15 +72,23 @@ class SpeechToText(BuiltInTask):
 
     def collate(self, items: list[tuple[LazyInput, int, Draw]]) -> SpeechToTextBatch:
         items.sort(key=lambda item: -len(item[0]))
-        inputs, lengths = pad(one for one, _, _ in items)
-        return self._batch([(row, draw) for _, row, draw in items], inputs, lengths)
+        drawn = [(row, draw) for _, row, draw in items]
+        if not self._is_packed:
+            return self._batch(drawn, *pad(one for one, _, _ in items))
+        inputs, offsets = concatenate(one for one, _, _ in items)
+        batch = self._batch(drawn, inputs, offsets.diff().long())
+        batch.offsets = offsets
+        return batch
 
     def measure_batch(self, batch: SpeechToTextBatch) -> Usage:
+        if self._is_packed:
+            lengths = batch.input_lengths.tolist()
+            return Usage(batch.rows.tolist(), lengths, len(batch.inputs) / len(batch), self._inputs.step_seconds)
         return batch.measure(self._inputs.step_seconds)
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> SpeechToTextBatch | None:
         """Reads stored features straight into the batch. Returns None if the rows must go through `load`."""
-        if not (stored := self._inputs.stored_places(order.rows)):
+        if self._is_packed or not (stored := self._inputs.stored_places(order.rows)):
             return None
         (files, places), drawn = stored, list(draws)
         longest_first = np.argsort(-places[:, 2], kind="stable")
@@ -265,10 +274,11 @@ class _SpeechToTextReport(Report):
         return "error" if is_fatal else "warning", "too short for CTC", message
 
     def preview(self, batch: SpeechToTextBatch) -> tuple[torch.Tensor | None, str]:
+        first = batch.inputs[0] if batch.offsets is None else batch.inputs[: batch.offsets[1]]
         if batch.targets is None:
-            return batch.inputs[0], ""
+            return first, ""
         pieces = getattr(self.split.tokenizer, "pieces", None)
-        return batch.inputs[0], " ".join(pieces[token] if pieces else str(token) for token in batch.targets[0].tolist())
+        return first, " ".join(pieces[token] if pieces else str(token) for token in batch.targets[0].tolist())
 
 
 def speaker_numbers(split: Split) -> Mapping[str, int]:

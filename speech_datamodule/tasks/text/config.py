@@ -25,6 +25,7 @@ def _batching(given: Any) -> Batching:
 
 class TextConfig(PipelineConfig):
     kind = "TextDataModule"
+    default_cap = "max_tokens"
 
     train: Setting[Names, list[Source]] = split_setting(
         "The name that the training files start with, as in fairseq: `train` finds `train.en` and `train.fr`, raw or "
@@ -83,6 +84,7 @@ class TextConfig(PipelineConfig):
         counts_tokens = isinstance(batching.costliest_first, bool)
         batching.require("costliest_first", counts_tokens, "true, which counts tokens here")
         self.mixing.require_unset("text has no seconds", "epoch_hours")
+        self.mixing.require("unit", self.mixing.unit != "hours", "tokens or rows; text has no seconds")
         self.filter.require_unset("lines have no ids of their own", "exclude")
         self.filter.require_unset("text has no seconds", "min_seconds", "max_seconds", "ctc_subsampling")
 

@@ -4,6 +4,8 @@ batching:
   max_rows: null
   max_tokens: null
   max_joint_size: null
+  packed: false
+  fixed_length: false
   order: bucketed
   row_multiple: null
   pad_to_multiple: null

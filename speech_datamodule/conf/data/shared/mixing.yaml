@@ -2,6 +2,7 @@
 mixing:
   alpha: 1.0
   by: language
+  unit: auto
   weights: {}
   epoch_hours: null
   schedule: []
