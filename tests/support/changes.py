@@ -49,6 +49,8 @@ def _draw_settings(rng):
     schedule = [{"epoch": epoch, **_draw_mix(rng, sources)} for epoch in (1, 2) if rng.random() < 0.3]
     batching = rng.choice([{"max_rows": rng.randint(3, 5)}, {"max_seconds": rng.choice([0.6, 0.8])}])
     batching |= rng.choice([{}, {}, {"order": "sorted"}, {"balance_ranks": True}, {"max_tokens": 30}])
+    if "order" not in batching and rng.random() < 0.35:
+        batching["packed"] = True
     return {
         "train": sources,
         "mixing": _draw_mix(rng, sources) | {"schedule": schedule},
