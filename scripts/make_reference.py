@@ -37,7 +37,18 @@ SECTIONS = {
     "Features": ["Fbank", "Waveform", "WhisperLogMel", "NemoLogMel", "Spectrogram", "Normalize", "Deltas"],
     "Augmentation": ["SpecAugment", "Speed", "Gain", "Noise", "Reverb", "BandLimit", "MuLaw", "OneOf", "OnWaveform"],
     "Text": ["TokenizerOptions", "Tokenizer", "train_tokenizer", "Dictionary", "binarize"],
-    "Your own task": ["Task", "Row", "Draw", "Split", "Planner", "Report", "pad", "concatenate", "assert_exact"],
+    "Your own task": [
+        "Task",
+        "Row",
+        "Clip",
+        "Draw",
+        "Split",
+        "Planner",
+        "Report",
+        "pad",
+        "concatenate",
+        "assert_exact",
+    ],
     "Callbacks and tools": ["PredictionWriter", "DataMonitor", "find_max_batch", "replay", "normalize"],
     "Other training loops": ["TransformersMixin"],
     "Errors": ["DataError", "RowError"],
@@ -54,7 +65,7 @@ HEADINGS = {
     "OnWaveform": "OnWaveform",
 }
 # Users are handed these, and never construct them.
-HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Draw", "Split", "Planner"}
+HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Clip", "Draw", "Split", "Planner"}
 
 SHARED = {name: one.description for name, one in (FrontEndConfig.settings | {"windows": WINDOWS}).items()}
 COMMON = [name for name in RunConfig.settings if name != "mixing"]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from speech_datamodule.config.loading import Loader as Loader
     from speech_datamodule.config.source import Manifest as Manifest
     from speech_datamodule.config.source import Source as Source
+    from speech_datamodule.corpus.clip import Clip as Clip
     from speech_datamodule.corpus.read_manifest import read_manifest as read_manifest
     from speech_datamodule.corpus.windows import Windows as Windows
     from speech_datamodule.features.contracts import Waveform as Waveform

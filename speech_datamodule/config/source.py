@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import pyarrow as pa
 
@@ -93,6 +93,8 @@ class Manifest(Options):
     """
 
     key = "data.manifest"
+    # Whether a row with no audio is good. That is for the DataModule to say, so it is not an option.
+    audio_is_optional: ClassVar[bool] = False
 
     format: Format | Callable[[Path], Iterable[Mapping[str, Any]]] = "auto"
     columns: Mapping[str, str] | Sequence[str] | None = dataclasses.field(default_factory=dict)
@@ -128,6 +130,13 @@ class Manifest(Options):
     def positions(self) -> tuple[str, ...]:
         """`columns` if it is a list, and otherwise empty."""
         return self.columns if isinstance(self.columns, tuple) else ()
+
+    def with_optional_audio(self) -> "Manifest":
+        return _WithOptionalAudio(**{field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
+
+
+class _WithOptionalAudio(Manifest):
+    audio_is_optional = True
 
 
 @dataclasses.dataclass(frozen=True)

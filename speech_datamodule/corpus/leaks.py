@@ -81,7 +81,7 @@ class Leaks:
         none = np.zeros(0, dtype=np.int64)
 
         def find() -> np.ndarray:
-            if not (trained.has("audio") and held_out.has("audio")) or self.is_trained_on_whole(held_out, trainer):
+            if not (trained.has_audio and held_out.has_audio) or self.is_trained_on_whole(held_out, trainer):
                 return none
             evaluated = np.flatnonzero(~self._listed(held_out))
 

@@ -72,7 +72,10 @@ def read_header(table: Table, locator: Locator, index: int) -> Header:
 def probe_rows(table: Table, locator: Locator, cache: Cache) -> dict[int, Header]:
     """Returns the headers of a few rows, spread over the table."""
 
-    spread = np.unique(np.linspace(0, len(table) - 1, _MOST_ROWS_TRIED).astype(int))
+    rows: np.ndarray | range = range(len(table))
+    if table.facts.lacks_audio and table.has_audio:
+        rows = np.flatnonzero(~table.without_audio())
+    spread = np.unique([rows[place] for place in np.linspace(0, len(rows) - 1, _MOST_ROWS_TRIED).astype(int)])
     order = spread[np.argsort(np.arange(len(spread)) * 13 % len(spread), kind="stable")]
     failures: list[RowError] = []
 
@@ -140,7 +143,7 @@ def read_lengths_together(table: Table, locator: Locator, cache: Cache, job: Job
 
 
 def _has_only_counts(table: Table) -> bool:
-    return table.has("n_frames") and not table.has("duration")
+    return table.has("n_frames") and table.has_audio and not table.has("duration")
 
 
 def _stated_spans(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -153,6 +156,8 @@ def _stated_spans(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     # A span in samples has no length in seconds until its file's rate is known.
     if firsts.any() or lasts.any():
         seconds = np.where((firsts > 0) | (lasts > 0), np.nan, seconds)
+    if table.facts.lacks_audio:
+        seconds = np.where(table.without_audio(), np.nan_to_num(seconds), seconds)
     return seconds, firsts, lasts
 
 
@@ -163,7 +168,7 @@ def _seconds_per_count(
     if unit == "samples":
         return 1 / extractor.sample_rate
     if unit == "frames":
-        return FRAME_SECONDS if is_named_as_sound(table.value("audio", 0)) else frame_seconds(extractor, table)
+        return FRAME_SECONDS if is_named_as_sound(table.first_location) else frame_seconds(extractor, table)
 
     def reading(index: int, header: Header) -> float:
         if header.width:

@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from speech_datamodule.corpus.lengths import Lengths, frame_seconds
 from speech_datamodule.features.contracts import Extractor, Waveform
+from speech_datamodule.formats.mapping import missing_audio
+from speech_datamodule.formats.parsers.parts import NO_AUDIO
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.clips import (
     AlteredSound,
@@ -27,7 +29,7 @@ from speech_datamodule.table.blocks import first_where
 from speech_datamodule.table.facts import PROBLEM, VIEW_START
 from speech_datamodule.table.row_audio import RowAudio
 from speech_datamodule.table.table import Corpus, Table
-from speech_datamodule.util.errors import LengthError, SettingsError
+from speech_datamodule.util.errors import DataError, LengthError, RowError, SettingsError
 from speech_datamodule.util.limits import MAX_CLIP_SECONDS
 from speech_datamodule.util.shared_arrays import by_reference
 from speech_datamodule.util.urls import without_secrets
@@ -100,6 +102,8 @@ class SpeechRows:
         number, index = self.corpus.locate(row)
         table = self.corpus.tables[number]
         audio = self.audio(number, index)
+        if not audio.location:
+            raise no_audio(table, index)
 
         def clip(source: Sound | Matrix) -> Clip:
             if isinstance(source, Sound):
@@ -154,11 +158,20 @@ class SpeechRows:
         return without_secrets(self.corpus.value("audio", row))
 
     def _frames_if_stored(self, table: Table, declared: Lengths) -> np.ndarray | None:
-        if is_named_as_sound(table.value("audio", 0)) or table.has(VIEW_START) or table.has(PROBLEM):
+        if is_named_as_sound(table.first_location) or table.has(VIEW_START) or table.has(PROBLEM):
             return None
         if declared.unit == frame_seconds(self.extractor, table):
             return declared.counts
         return table.columns["n_frames"].to_numpy() if table.has("n_frames") and table.has("duration") else None
+
+
+def no_audio(table: Table, index: int) -> DataError:
+    """Returns the error for reading the audio of a row that has none. A whole manifest of them is never skipped."""
+    if isinstance(table.value(table.column_for("audio") or "", index), list):
+        return SettingsError(f'{table.describe(index)}: its audio is a list. Read it with row.audios("audio").')
+    if not table.has_audio:
+        return missing_audio(table)
+    return RowError(f"{NO_AUDIO}.")
 
 
 def sound_clip(sound: Sound, audio: RowAudio, sample_rate: int) -> SoundClip | View:

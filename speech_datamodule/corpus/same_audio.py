@@ -38,7 +38,7 @@ class Side:
         self, table: Table, locator: Locator, lengths: Callable[[], Lengths], *, follows_links: bool = True
     ) -> None:
         self.table, self.locator, self.lengths = table, locator, lengths
-        is_remote = any(map(is_url, [*locator.folders, table.value("audio", 0)]))
+        is_remote = any(map(is_url, [*locator.folders, table.first_location]))
         self._follows_links = follows_links and not is_remote and len(table) <= MOST_FILES_LOOKED_AT
 
     @functools.cached_property

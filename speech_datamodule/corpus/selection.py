@@ -1,7 +1,7 @@
 """Selects the rows of a table that a `Source` asks for, and adds its constant columns."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from speech_datamodule.config.source import Source
 from speech_datamodule.corpus.where import Condition
 from speech_datamodule.table.blocks import Column, blocks, gathered
 from speech_datamodule.table.caching import derived_table, some_rows
-from speech_datamodule.table.columns import Kind, extra_column, holds_json, is_extra
+from speech_datamodule.table.columns import Kind, Owner, extra_column, holds_json, is_extra
 from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading, plain_name
 from speech_datamodule.table.strings import joined, unsigned
 from speech_datamodule.table.table import Table
@@ -76,7 +76,23 @@ def identities(table: Table) -> Column:
         return columns["id"]
     parts = [blocks(unsigned(columns["audio"]))]
     parts += [blocks(columns[name]) for name in ("start", "first_sample") if name in columns]
-    return gathered(joined(*some, separator=" ") for some in zip(*parts, strict=True))
+    spans = gathered(joined(*some, separator=" ") for some in zip(*parts, strict=True))
+    if not table.facts.lacks_audio:
+        return spans
+    return pc.if_else(table.without_audio(), _content_hashes(table), spans)
+
+
+def _content_hashes(table: Table) -> Column:
+    """A row with no audio is known by its other cells. It must never change."""
+    names = sorted(name for name in (*table.columns_of(Owner.MANIFEST), "text", "source_text") if table.has(name))
+
+    def hashes(cells: Sequence[pa.Array]) -> pa.Array:
+        rows = zip(*(some.cast(pa.large_binary()).to_pylist() for some in cells), strict=True)
+        # A column that other rows add does not count.
+        filled = ([cell for cell in row if cell not in (b"", b"null")] for row in rows)
+        return pa.array((xxhash.xxh3_64_hexdigest(b"\0".join(row)) for row in filled), pa.large_string())
+
+    return gathered(map(hashes, zip(*(blocks(table.columns[name]) for name in names or ["id"]), strict=True)))
 
 
 def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:

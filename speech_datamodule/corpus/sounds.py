@@ -1,21 +1,22 @@
 """Reads parts of a row's audio columns, so that they all line up with the main one."""
 
 import contextlib
+import operator
 import re
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from speech_datamodule.corpus.derived import READING_THREADS, ROWS_PER_TASK
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
-from speech_datamodule.corpus.rows import SpeechRows, sound_clip
+from speech_datamodule.corpus.rows import SpeechRows, no_audio, sound_clip
 from speech_datamodule.formats.readers.speechbrain import PATH_VARIABLE
 from speech_datamodule.storage.clips import SoundClip
 from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.util.cache import Cache, checksum
-from speech_datamodule.util.errors import LengthError, RowError
+from speech_datamodule.util.errors import LengthError, RowError, SettingsError
 from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.reporting import progress
 
@@ -124,12 +125,14 @@ class RowSounds:
         return self._rows.locators[self._number].read(self._location(column), with_channels, partly=partly)
 
     def _location(self, column: str) -> str:
-        location = self._audio.location
-        if column != "audio":
-            location = self._table.value(self._table.require_column(column), self._index)
+        if column == "audio":
+            if not self._audio.location:
+                raise no_audio(self._table, self._index)
+            return self._audio.location
+        location = self._table.value(self._table.require_column(column), self._index)
         if not isinstance(location, str) or not location.strip():
             raise RowError(f"its column {column!r} holds {location!r}. Put the path of an audio file there.")
-        return location if column == "audio" else re.sub(PATH_VARIABLE, "", location.strip())
+        return re.sub(PATH_VARIABLE, "", location.strip())
 
 
 def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarray:
@@ -169,3 +172,17 @@ def fitted(samples: np.ndarray, count: int) -> np.ndarray:
     """Trims or zero-pads to `count` samples. A lossy file may end a little before its header says."""
     missing = count - len(samples)
     return samples[:count] if missing <= 0 else np.pad(samples, [(0, missing)] + [(0, 0)] * (samples.ndim - 1))
+
+
+def checked_channels(given: Any) -> ChannelChoice:
+    if given is None:
+        return None
+    if isinstance(given, str) and given == "all":
+        return "all"
+    try:
+        numbers = list(map(operator.index, given if np.ndim(given) else [given]))
+    except TypeError:
+        numbers = []
+    if not numbers or min(numbers) < 0:
+        raise SettingsError(f'channels is {given!r}. Give a number from 0 up, a list of such numbers, or "all".')
+    return numbers if np.ndim(given) else numbers[0]

@@ -65,13 +65,18 @@ class SpeechTables(Reader):
         needs_audio: bool = False,
         needs_text: bool = False,
         is_for_use: bool = True,
+        audio_is_optional: bool = False,
     ) -> None:
-        """Without `is_for_use`, tables are only looked at, so repeated ids and commands are no error."""
+        """Without `is_for_use`, tables are only looked at, so repeated ids and commands are no error.
+
+        With `audio_is_optional`, a row with no audio is good. It lasts 0 seconds, unless it states a duration.
+        """
         super().__init__(config)
         self.extractor = extractor
         self._needs_audio = needs_audio or isinstance(extractor, Waveform)
         self._needs_text = needs_text
         self._is_for_use = is_for_use
+        self._audio_is_optional = audio_is_optional
         self._known: dict[tuple[Path | str, ...], KnownFiles] = {}
         self._lists: dict[tuple[Path | str, int], Table] = {}
 
@@ -83,7 +88,9 @@ class SpeechTables(Reader):
             unused = dict.fromkeys(("val", "test", "predict", "remote", "filter"))
             arguments: dict[str, Any] = {**own, **unused, **sources, "allow_commands": False, "on_leak": "keep"}
             config = SpeechConfig(**arguments)
-            reader = SpeechTables(config, self.extractor, needs_audio=self._needs_audio)
+            reader = SpeechTables(
+                config, self.extractor, needs_audio=self._needs_audio, audio_is_optional=self._audio_is_optional
+            )
             reader.notices.silence()
             reader.assets.input_version = self.assets.input_version
             return reader
@@ -188,7 +195,7 @@ class SpeechTables(Reader):
         return SpeechRows(corpus, self.locators(corpus), lengths, self.extractor)
 
     def concurrent_reads(self, corpus: Corpus) -> int:
-        places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.value("audio", 0))]
+        places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.first_location)]
         return self.paths.remote.options.concurrency if any(map(is_url, places)) else 1
 
     def require_clear_text(self, table: Table, options: Manifest) -> None:
@@ -237,7 +244,10 @@ class SpeechTables(Reader):
         return self.config.on_error == "skip" or self.is_lenient or self.config.filter.exclude is not None
 
     def _options(self, key: str) -> Manifest:
-        return Manifest.of(self.sources[key].manifest or self.config.manifest)
+        options = Manifest.of(self.sources[key].manifest or self.config.manifest)
+        if self._audio_is_optional and any(key in keys for keys in self.splits.values()):
+            return options.with_optional_audio()
+        return options
 
     def _require_read_alike(self, table: Table) -> None:
         """Lists in one folder, with as many cells and no header, are splits of one corpus."""

@@ -25,7 +25,7 @@ _BYTES_COMPARED = 1 << 12
 
 def require_one_place(table: Table, locator: Locator, likely: Sequence[str], cache: Cache) -> None:
     """`likely` are the last of the locator's folders. Any before them were named by the user or by the format."""
-    if len(likely) < 2 or not table.has("audio") or table.facts.is_text_only:
+    if len(likely) < 2 or not table.has_audio or table.facts.is_text_only:
         return
 
     def compare_ends() -> None:

@@ -79,7 +79,7 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
     """Returns the table of windows, or the original table if no row is longer than `size` seconds."""
     (table,), (declared,), rate = rows.corpus.tables, rows.declared, rows.extractor.sample_rate
     seconds = declared.counts * float(declared.unit)
-    if len(long := np.flatnonzero(seconds > size + 1e-9)) == 0:
+    if len(long := np.flatnonzero((seconds > size + 1e-9) & ~table.without_audio())) == 0:
         return table
     # Windows start at a whole sample, or at a whole frame of stored features.
     is_sound = any(header.sample_rate for header in probe_rows(table, rows.locators[0], cache).values())

@@ -56,7 +56,9 @@ class Request:
             raise ManifestError(f"{self.path} holds no {self.format} files. Check the path, and data.manifest.format.")
         options = self.options
         key = [self.format, options.quoting, options.mapping, options.positions, options.ignore, options.lhotse_source]
-        return cached_table(self.cache, self.name, self.path, read, [key, surroundings], files)
+        return cached_table(
+            self.cache, self.name, self.path, read, [key, options.audio_is_optional, surroundings], files
+        )
 
 
 def _never(*_: object) -> Any:

@@ -100,14 +100,14 @@ def _guesses(row: Mapping[str, Any]) -> dict[str, list[str]]:
     return guesses
 
 
-def unknown_manifest(path: Path, first_row: Mapping[str, Any]) -> ManifestError:
+def unknown_manifest(path: Path | str, first_row: Mapping[str, Any]) -> ManifestError:
     """Returns the error for a table with no known audio column, with a way to read it if its first row shows one."""
     require_few_columns(path, len(first_row))
     row = {name: cell for name, cell in first_row.items() if name.strip()}
     for suffix, (_, pattern) in _ANNOTATIONS.items():
         if re.fullmatch(pattern, " ".join(" ".join(row).split())) and not any(map(is_named_as_sound, row)):
             return _not_a_manifest(path, suffix)
-    if any(map(is_named_as_sound, row)):
+    if any(map(is_named_as_sound, row)) and isinstance(path, Path):
         return headless.unnamed_cells(path, headless.first_row(path))
     found = f"{path} is in no format that we know, and names no audio. Its columns are: "
     found += f"{name_some((name[:60] for name in row), most=30)}."
@@ -136,7 +136,7 @@ def require_no_annotation(path: Path) -> None:
         raise _not_a_manifest(path, suffix)
 
 
-def _not_a_manifest(path: Path, suffix: str) -> ManifestError:
+def _not_a_manifest(path: Path | str, suffix: str) -> ManifestError:
     return ManifestError(
         f"{path} is {_ANNOTATIONS[suffix][0]}. It has no paths of audio, so it is not a manifest. Make a table from "
         "it with a row for each utterance, and the columns audio, start, end and text."

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from speech_datamodule.config.options import suggestion
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.catalogue import FORMATS
-from speech_datamodule.formats.guessing import ignoring, override
+from speech_datamodule.formats.guessing import ignoring, override, unknown_manifest
+from speech_datamodule.formats.parsers.records import leaves
 from speech_datamodule.storage.locations import is_named_as_sound, parse_location
 from speech_datamodule.table.blocks import blocks, first_where
 from speech_datamodule.table.columns import Owner, holds_json, is_extra
@@ -64,6 +65,21 @@ def problem_of_empty_texts(corpus: Corpus) -> str | None:
     )
 
 
+def missing_audio(table: Table) -> ManifestError:
+    """Returns the error for a manifest with no audio, once something asks for it. A field is likely to be unmapped."""
+    cells = {}
+    for header, column in table.facts.headers.items():
+        row = 0
+        if holds_json(column):
+            row = first_where(table.columns[column], lambda some: pc.not_equal(some, "null")) or 0
+        if column != "audio" and not (header == "id" and table.facts.ids == "made"):
+            cells[header] = table.value(column, row)
+    return ManifestError(
+        f"{unknown_manifest(table.manifest, leaves(cells))}\n"
+        "A task reads any other column with row.audio(NAME, aligned=False), and a list with row.audios(NAME)."
+    )
+
+
 def _first_other_text(table: Table, column: str) -> int | None:
     start = 0
     for texts, others in zip(blocks(table.columns["text"]), blocks(table.columns[column]), strict=True):
@@ -90,7 +106,7 @@ def require_mapped(table: Table, options: Manifest, others: Iterable[Table], *, 
         if column := _column(table, theirs):
             _require_in_every_row(table, ours, theirs, column)
         # `audio` may name the extension of a tar's members.
-        elif ours != "audio" or _has_other_audio(table):
+        elif ours != "audio" or not table.has_audio or _has_other_audio(table):
             absent[ours] = theirs
     others = list(others) if absent else []
     for ours, theirs in absent.items():
@@ -131,5 +147,5 @@ def _has_other_audio(table: Table) -> bool:
         return parse_location(location)[2] is not None
 
     cells = (table.value(column, 0) for column in table.columns_of(Owner.MANIFEST))
-    is_audio = is_member if is_member(table.value("audio", 0)) else is_named_as_sound
+    is_audio = is_member if is_member(table.first_location) else is_named_as_sound
     return any(isinstance(cell, str) and is_audio(cell) for cell in cells)

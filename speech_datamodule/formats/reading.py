@@ -36,7 +36,11 @@ def read_speech_manifest(
     if callable(options.format):
         # Nothing says which files a user's reader opens, or whether it changed, so it is run at every start.
         records = [(f"row {number}", dict(row)) for number, row in enumerate(options.format(path), start=1)]
-        return cached_table(cache, name, path, lambda _: from_records(path, records), digest(repr(records)), [])
+        is_optional = options.audio_is_optional
+        key = [digest(repr(records)), is_optional]
+        return cached_table(
+            cache, name, path, lambda _: from_records(path, records, audio_is_optional=is_optional), key, []
+        )
     path, kind = _manifest_and_format(path, options)
     if is_named_as_sound(path.name):
         kind = "audio"

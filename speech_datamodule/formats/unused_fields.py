@@ -76,7 +76,7 @@ def _first_match(cells: Column, pattern: str) -> int | None:
 
 
 def require_fields_used(table: Table, options: Manifest, locator: Locator) -> None:
-    if table.facts.rows_are in ("packed", "text") or FORMATS[table.facts.format].is_closed:
+    if table.facts.rows_are in ("packed", "text") or FORMATS[table.facts.format].is_closed or not table.has_audio:
         return
     unused = unused_columns(table, options)
     _refuse_unsupported(table, options, unused)
@@ -138,7 +138,8 @@ def _refuse_parts(table: Table, options: Manifest, found: Sequence[_Field], loca
 def _two_rows_of_one_file(table: Table) -> list[int]:
     audio = next(iter(blocks(table.columns["audio"]))).cast(pa.large_string())
     counts = pc.value_counts(audio)
-    shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    values = counts.field("values")
+    shared = values.filter(pc.and_(pc.greater(counts.field("counts"), 1), pc.not_equal(values, "")))
     return pc.indices_nonzero(pc.is_in(audio, shared[:1])).to_pylist()[:2]
 
 

@@ -164,6 +164,12 @@ def corpus_statistics(
     reader: SpeechReader, corpus: Corpus, rows: np.ndarray, width: int | None, by: str | None = None
 ) -> dict[str, Any]:
     """Returns the statistics of the extracted features, grouped as in `cached_moments`."""
+    rows = rows[~corpus.without_audio()[rows]]
+    if not len(rows):
+        raise ManifestError(
+            f"{corpus.tables[0].manifest} has no audio column to compute statistics from. Choose "
+            "data/normalize=utterance, or name a file of statistics in data.normalize.stats."
+        )
     source, extraction = reader.rows(corpus), FeatureChain(reader.extractor)
     inputs = SpeechInputs(rows=source, chains=[extraction] * len(corpus.tables), width=width, batching=Batching())
     # The cache key identifies a user's extractor by its output for a second of noise that fades in from silence.

@@ -16,7 +16,7 @@ def probed_widths(reader: SpeechReader, table: Table) -> list[int]:
     """Returns the width of a few rows' stored features, with 0 for audio."""
 
     def probe() -> list[int]:
-        if is_named_as_sound(table.value("audio", 0)):
+        if not table.has_audio or is_named_as_sound(table.first_location):
             return [0]
         return [header.width for header in probe_rows(table, reader.locator(table), reader.config.cache).values()]
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from speech_datamodule.corpus.clip import Clip
+from speech_datamodule.corpus.references import reference_of, references_in
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span
+from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span, checked_channels
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.pipeline.tokenizers import required
 from speech_datamodule.storage.clips import resampled
@@ -62,6 +63,8 @@ class Trace:
     reads: tuple[Read, ...] = ()
     # The column, the sample rate and the channels of each call of `audio`.
     sounds: tuple[tuple[str, int, ChannelChoice], ...] = ()
+    # All that `clips` returned. Each knows whether its audio was read.
+    clips: tuple[Clip, ...] = ()
     has_features: bool = False
     # The length of the longest result of `inputs`, or 0 if it was not called.
     lazy_steps: int = 0
@@ -74,8 +77,8 @@ class Row:
     `id`, `speaker`, `label` and the languages are always text, and so are a CSV's other cells. In JSON and Parquet,
     other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
 
-    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `tokenizer`, `extras`, `get`, `audio`, `features`,
-    `inputs`.
+    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `tokenizer`, `extras`, `get`, `audio`, `audios`,
+    `clips`, `features`, `inputs`.
 
     Attributes:
         number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
@@ -126,7 +129,7 @@ class Row:
 
     @property
     def seconds(self) -> float:
-        """The row's length in seconds, from the manifest or else from the audio's header."""
+        """The row's length in seconds, from the manifest or else from the audio's header. With neither, it is 0."""
         return self._rows.declared_seconds(*self._source.corpus.locate(self.number))
 
     @property
@@ -200,7 +203,9 @@ class Row:
 
         sounds, chosen = RowSounds(self._rows, self.number, sample_rate), checked_channels(channels)
         key, corpus = (start or 0, seconds, sample_rate), self._source.corpus
-        own_column = corpus.tables[corpus.locate(self.number)[0]].require_column(column)
+        own_column = column
+        if column != "audio":
+            own_column = corpus.tables[corpus.locate(self.number)[0]].require_column(column)
         self.trace.sounds += ((own_column, sample_rate, chosen),)
         if own_column == "audio":
             samples, self._main_parts[key] = sounds.main(choose, chosen)
@@ -212,6 +217,41 @@ class Row:
         if aligned:
             self.trace.reads += (Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate),)
         return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
+
+    def audios(
+        self,
+        column: str,
+        *,
+        sample_rate: int = 16000,
+        channels: int | Sequence[int] | Literal["all"] | None = None,
+    ) -> list[torch.Tensor]:
+        """Returns the audio of each clip in a cell that holds a list. An empty cell gives an empty list.
+
+        Args:
+            column: A column whose cells are what `clips` takes.
+            sample_rate: As for `audio`.
+            channels: As for `audio`.
+
+        Raises:
+            RowError: A clip cannot be read.
+        """
+        return [clip.audio(sample_rate, channels) for clip in self.clips(self[column])]
+
+    def clips(self, references: Any) -> list[Clip]:
+        """Returns a `Clip` for each audio in a list, from any place in the row's cells. No file is opened yet.
+
+        Args:
+            references: A list, a single item, or None. An item is a path or URL in any kind of storage, or a mapping.
+                A mapping has one of `path`, `audio` and `bytes`. It may have a `start` or `offset` and a `duration` or
+                `end`, in seconds, and a `channel`.
+
+        Raises:
+            RowError: An item names no audio, or its span makes no sense.
+        """
+        locator = self._rows.locators[self._source.corpus.locate(self.number)[0]]
+        clips = [Clip(reference_of(given), locator) for given in references_in(references)]
+        self.trace.clips += tuple(clips)
+        return clips
 
     def features(
         self, draw: Draw, waveform: torch.Tensor | None = None, *, sample_rate: int = 16000, view: int = 0
@@ -283,17 +323,3 @@ class Row:
     def _rows(self) -> SpeechRows:
         assert self._source.rows is not None
         return self._source.rows
-
-
-def checked_channels(given: Any) -> ChannelChoice:
-    if given is None:
-        return None
-    if isinstance(given, str) and given == "all":
-        return "all"
-    try:
-        numbers = list(map(operator.index, given if np.ndim(given) else [given]))
-    except TypeError:
-        numbers = []
-    if not numbers or min(numbers) < 0:
-        raise SettingsError(f'channels is {given!r}. Give a number from 0 up, a list of such numbers, or "all".')
-    return numbers if np.ndim(given) else numbers[0]

@@ -38,6 +38,10 @@ def resampled(samples: np.ndarray, source_rate: float, target_rate: float) -> np
     return samples if source_rate == target_rate else soxr.resample(as_float(samples), source_rate, target_rate)
 
 
+def resampled_count(count: int, source_rate: float, target_rate: float) -> int:
+    return int(count * target_rate / source_rate + 0.5)
+
+
 class SoundClip:
     """A sound, or its span from `start` seconds, as samples at `sample_rate`: int16, or float32 from -1 to 1."""
 
@@ -60,7 +64,7 @@ class SoundClip:
     @property
     def whole_length(self) -> int:
         """The number of samples that `whole` returns. Resampling rounds it, so it may be one more than `length`."""
-        return int(self._count * self._rate / self.sound.sample_rate + 0.5)
+        return resampled_count(self._count, self.sound.sample_rate, self._rate)
 
     def accept_length(self) -> None:
         """Uses the actual length in place of the one that the manifest declares."""

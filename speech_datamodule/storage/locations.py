@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from speech_datamodule.storage.arrays import LilcomMatrix, NpyMatrix, SomeRows, is_lilcom, is_npy, parse_range
-from speech_datamodule.storage.blob import Blob, EmbeddedAudio, FileBlob, PartBlob
+from speech_datamodule.storage.blob import Blob, EmbeddedAudio, FileBlob, MemoryBlob, PartBlob
 from speech_datamodule.storage.commands import command_output, is_command
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.known_files import KnownFiles
@@ -135,6 +135,15 @@ class Locator:
                 source.close()
 
         return self.retrying(location, attempt)
+
+    def read_bytes(self, content: bytes, use: Callable[[Sound | Matrix], Result]) -> Result:
+        """Like `read`, for a file that is in memory."""
+
+        def attempt() -> Result:
+            with MemoryBlob(content) as blob, contextlib.closing(_recognise(blob, None, self._indexes)) as source:
+                return use(source)
+
+        return self.retrying(f"a file of {len(content):,} bytes", attempt)
 
     def checked(self, location: str, blob: Blob, use: Callable[[Opened], Result], opened: Opened) -> Result:
         """Returns `use(opened)`, if the file is the one that cached values came from. A damaged one is only bad."""

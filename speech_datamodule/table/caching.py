@@ -22,7 +22,7 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 13
+_TABLE_VERSION = 14
 _THREADS = 8
 
 
@@ -96,6 +96,8 @@ def _write(path: Path, given: dict[str, Any], facts: Facts) -> None:
     facts.are_labels_speakers = "speaker" in columns and "label" not in columns
     if "audio" in columns:
         facts.first_command = first_where(columns["audio"], lambda some: pc.ends_with(some, "|"))
+        facts.first_audio = first_where(columns["audio"], lambda some: pc.not_equal(some, ""))
+        facts.lacks_audio = first_where(columns["audio"], lambda some: pc.equal(some, "")) is not None
     # Hashing releases the GIL, so it runs while the file is written.
     with ThreadPoolExecutor(_THREADS) as pool, TableWriter(path) as writer:
         hashing = {name: pool.submit(digest_of, columns[name]) for name in CONTENT_COLUMNS if name in columns}

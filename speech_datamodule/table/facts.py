@@ -61,6 +61,9 @@ class Facts:
     implied_header: list[str] = dataclasses.field(default_factory=list)
     # The first row whose audio is a command.
     first_command: int | None = None
+    # The first row that has audio, and whether any has none. Such a row's cell is empty.
+    first_audio: int | None = 0
+    lacks_audio: bool = False
 
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False

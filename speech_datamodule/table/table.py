@@ -100,6 +100,22 @@ class Table:
         """Returns which audio the row is. `seconds` is its declared length, which may come from its file's header."""
         return self._audio_columns.row(index, self.columns["audio"][index].as_py(), seconds)
 
+    @property
+    def has_audio(self) -> bool:
+        return self.has("audio") and self.facts.first_audio is not None
+
+    @property
+    def first_location(self) -> str:
+        """The audio of the first row that has any, or else empty text."""
+        return self.value("audio", self.facts.first_audio or 0) or ""
+
+    def without_audio(self) -> np.ndarray:
+        """Returns a mask of the good rows that have no audio."""
+        if not self.facts.lacks_audio:
+            return np.broadcast_to(False, len(self))
+        names = filter(self.has, ("audio", PROBLEM))
+        return np.all([pc.equal(self.columns[name], "").to_numpy(False) for name in names], axis=0)
+
     @functools.cached_property
     def _audio_columns(self) -> AudioColumns:
         return AudioColumns(self.columns, self.facts.conventions)
@@ -171,8 +187,10 @@ class Table:
         return name if name in self.columns else None
 
     def own_column(self, header: str) -> str | None:
-        """Like `column_for`, but speakers do not stand in for labels."""
+        """Like `column_for`, but speakers do not stand in for labels, nor empty cells for audio."""
         column = self.column_for(header)
+        if column == "audio" and not self.has_audio:
+            return None
         return None if column == "label" and self.facts.are_labels_speakers else column
 
     def require_column(self, header: str, *, is_own: bool = False) -> str:
@@ -288,6 +306,10 @@ class Corpus:
 
     def has(self, column: str) -> bool:
         return any(table.has(column) for table in self.tables)
+
+    def without_audio(self) -> np.ndarray:
+        """Returns a mask of the good rows that have no audio."""
+        return np.concatenate([table.without_audio() for table in self.tables])
 
     def distinct(self, column: str) -> list[str]:
         """Returns the column's distinct values that are not empty, sorted."""

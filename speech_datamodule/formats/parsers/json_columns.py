@@ -89,13 +89,23 @@ def further_column(block: Block, name: str, cells: pa.Array, path: tuple[str | i
 
 def finished(block: Block, part: Part) -> Part:
     """Adds each row's place and id to the part."""
-    require("audio" in part and not part["audio"].null_count and pc.min(pc.binary_length(part["audio"])).as_py())
+    audio = part.get("audio", pa.nulls(len(block), pa.large_string()))
+    if audio.null_count:
+        audio = audio.fill_null("")
     ids = part.get("id")
     is_made = pa.repeat(True, len(block)) if ids is None else pc.equal(pc.binary_length(ids), 0).fill_null(True)
     if is_made.true_count:
-        made = _names_of_spans(unsigned(part["audio"]), part.get("start"))
+        made = _made_ids(block, audio, part.get("start"))
         ids = made if ids is None else pc.if_else(is_made, made, ids)
-    return part | {"id": ids, PLACE: block.places, IS_MADE: is_made}
+    return part | {"audio": audio, "id": ids, PLACE: block.places, IS_MADE: is_made}
+
+
+def _made_ids(block: Block, audio: pa.Array, starts: pa.Array | None) -> pa.Array:
+    is_empty = pc.equal(audio, "")
+    if not is_empty.true_count:
+        return _names_of_spans(unsigned(audio), starts)
+    # Any name keeps such a row on the fast path.
+    return pc.if_else(is_empty, block.places, _names_of_spans(unsigned(pc.if_else(is_empty, "a", audio)), starts))
 
 
 def _names_of_spans(audio: pa.Array, starts: pa.Array | None) -> pa.Array:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.formats.parsers.cells import repeated_ids
 from speech_datamodule.formats.parsers.delimited import require_few_columns
-from speech_datamodule.table.blocks import Part, first_where, gathered, release, spilled
+from speech_datamodule.table.blocks import BLOCK_ROWS, Part, blocks, first_where, gathered, release, spilled
 from speech_datamodule.table.columns import STANDARD, Kind, extra_column, type_of
 from speech_datamodule.table.facts import INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
 from speech_datamodule.table.strings import earlier_uses, joined, unsigned
@@ -25,19 +25,27 @@ from speech_datamodule.util.errors import ManifestError
 PLACE, IS_MADE = "place", "is made"
 TEXT, JSON = "text of ", "json of "
 _ORIGIN = "origin of "
+# A list in the place of the audio is kept as a further field, and its row has no audio of its own.
+LISTED_AUDIO = extra_column("audio")
+NO_AUDIO = "it names no audio. Fix that row, or set data.manifest.columns"
+_NOT_ONE_AUDIO = "its audio is a list, which only a task of your own or data=chat can read. Give each item a row"
 
 
 def origin_key(name: str, field: str) -> str:
     return f"{_ORIGIN}{name} {field}"
 
 
-def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool = False) -> Reading:
+def from_parts(
+    path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool = False, audio_is_optional: bool = False
+) -> Reading:
     """Ids that were made up or may repeat are numbered: a, a#2, a#3."""
     fields: set[str] = set()
 
     def checked(part: Part) -> Part:
         fields.update(_further_names(part))
         require_few_columns(path, len(fields))
+        if not audio_is_optional:
+            part = _with_audio_required(part)
         return part | {"id": unsigned(part["id"])}
 
     parts = spilled(checked(part) for part in read if len(part[PLACE]))
@@ -56,12 +64,50 @@ def from_parts(path: Path | str, read: Iterable[Part], *, ids_may_repeat: bool =
     if not _has_gaps(parts, PROBLEM):
         raise ManifestError(f"{path}, {parts[0][PROBLEM][0].as_py()}.")
     columns, headers = _columns(parts)
+    if audio_is_optional:
+        _settle_optional_audio(path, parts, columns, headers)
     facts = Facts(headers=headers, repeated_ids=None if are_distinct else repeated_ids(columns["id"], error_at))
     origins = {key for part in parts for key in part if key.startswith(_ORIGIN)}
     for name, _, field in sorted(key.removeprefix(_ORIGIN).partition(" ") for key in origins):
         facts.origins.setdefault(field, name)
     facts.ids = "made" if has_made_ids else "numbered" if ids_may_repeat else "given"
     return columns, facts
+
+
+def counted_ids(path: Path | str, count: int) -> pa.ChunkedArray:
+    """Names the rows of train.tsv train-1, train-2 and so on."""
+    counted = (pa.array(np.arange(start, min(start + BLOCK_ROWS, count)) + 1) for start in range(0, count, BLOCK_ROWS))
+    stem = Path(Path(path).name.removesuffix(".gz")).stem
+    return gathered(joined(f"{stem}-", some) for some in counted)
+
+
+def _is_empty(cells: pa.Array) -> pa.Array:
+    return pc.equal(cells, "")
+
+
+def _with_audio_required(part: Part) -> Part:
+    is_empty = _is_empty(part["audio"])
+    if not is_empty.true_count:
+        return part
+    is_list = pc.starts_with(_cells(part, JSON + LISTED_AUDIO), "[").fill_null(False)
+    said = joined(part[PLACE], pc.if_else(is_list, _NOT_ONE_AUDIO, NO_AUDIO), separator=": ")
+    return part | {PROBLEM: pc.coalesce(_cells(part, PROBLEM), pc.if_else(is_empty, said, None))}
+
+
+def _settle_optional_audio(
+    path: Path | str, parts: list[Part], columns: dict[str, pa.ChunkedArray], headers: dict[str, str]
+) -> None:
+    audio = columns["audio"]
+    if first_where(audio, lambda some: pc.not_equal(some, "")) is None:
+        if not any(part[IS_MADE].false_count for part in parts):
+            columns["id"] = counted_ids(path, len(audio))
+    elif headers["audio"] == extra_column("audio", Kind.JSON) and first_where(audio, _is_empty) is not None:
+        # Some rows have a list and others one path, and the field must give either.
+        pairs = zip(blocks(columns[headers["audio"]]), blocks(audio), strict=True)
+        columns[headers["audio"]] = gathered(
+            pc.if_else(pc.and_(pc.equal(listed, "null"), pc.not_equal(one, "")), quoted(one), listed)
+            for listed, one in pairs
+        )
 
 
 def _further_names(keys: Iterable[str]) -> set[str]:
@@ -143,7 +189,7 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
                 columns[extra_column(field)] = pa.chunked_array([part[text] for part in parts])
                 return extra_column(field)
         column = extra_column(field, Kind.JSON)
-        columns[column] = whole(key, lambda part: part[key] if key in part else _quoted(_cells(part, text)))
+        columns[column] = whole(key, lambda part: part[key] if key in part else quoted(_cells(part, text)))
         return column
 
     columns = {name: ours(name) for name in sorted(keys & STANDARD.keys())}
@@ -155,7 +201,7 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
     return columns, headers
 
 
-def _quoted(texts: pa.Array) -> pa.Array:
+def quoted(texts: pa.Array) -> pa.Array:
     encoded = pc.dictionary_encode(texts)
     distinct = pa.array(map(json.dumps, encoded.dictionary.to_pylist()), pa.large_string())
     return distinct.take(encoded.indices).fill_null("null")

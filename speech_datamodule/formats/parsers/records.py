@@ -17,7 +17,7 @@ from speech_datamodule.formats.parsers.cells import (
     SECONDS,
 )
 from speech_datamodule.formats.parsers.delimited import require_few_columns
-from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, PLACE, TEXT, from_parts, origin_key
+from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, LISTED_AUDIO, PLACE, TEXT, from_parts, origin_key
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.columns import STANDARD, extra_column, type_of
 from speech_datamodule.table.facts import INTERNAL, PROBLEM, Reading, plain_name
@@ -90,12 +90,14 @@ def renamed(record: Mapping[str, Any], names: Mapping[str, Sequence[str]]) -> di
     return row
 
 
-def from_records(path: Path | str, records: Records, *, ids_may_repeat: bool = False) -> Reading:
+def from_records(
+    path: Path | str, records: Records, *, ids_may_repeat: bool = False, audio_is_optional: bool = False
+) -> Reading:
     """A row with no id is named after its file, and its start.
 
     A row that cannot be used is kept with its problem, since it may be left out or skipped later.
     """
-    return from_parts(path, parts_of(path, records), ids_may_repeat=ids_may_repeat)
+    return from_parts(path, parts_of(path, records), ids_may_repeat=ids_may_repeat, audio_is_optional=audio_is_optional)
 
 
 def parts_of(path: Path | str, records: Records) -> Iterator[Part]:
@@ -131,6 +133,11 @@ def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in record.items():
         if value is None:
             continue
+        if name == "audio" and isinstance(value, list):
+            row.setdefault(LISTED_AUDIO, value)
+            if any(record.get(key) is not None for key in ("start", "end", "channel")):
+                problem = problem or "its audio is a list, so it cannot have one span. Give each item its own"
+            continue
         rule = RULES.get(name)
         try:
             row[name] = value if rule is None else rule.of_value(name, value)
@@ -145,8 +152,7 @@ def _checked_row(place: str, record: Mapping[str, Any]) -> dict[str, Any]:
                 problem = problem or OTHER_DURATION
         except ValueError as error:
             problem = problem or f"{error}. Write both as seconds from the start of the file"
-    if not row.setdefault("audio", ""):
-        problem = problem or "it names no audio. Fix that row, or set data.manifest.columns"
+    row.setdefault("audio", "")
     # The message may quote half a surrogate pair, which Arrow cannot hold.
     return row | {PROBLEM: f"{place}: {problem}".encode(errors="backslashreplace").decode()} if problem else row
 

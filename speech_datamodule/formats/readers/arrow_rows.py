@@ -66,7 +66,7 @@ def read_shards(origin: Path, shards: Iterable[Shard], options: Manifest, embedd
     """One row cannot be read without its whole page or batch, so the audio is copied once to `embedded`."""
     rows = (row for shard in shards for row in _rows(_with_nested_audio(shard, options), options, embedded))
     # In FLEURS, `id` is the sentence, which several people read.
-    columns, facts = from_records(origin, rows, ids_may_repeat=True)
+    columns, facts = from_records(origin, rows, ids_may_repeat=True, audio_is_optional=options.audio_is_optional)
     if not pc.any(pc.starts_with(columns["audio"], EMBEDDED)).as_py():
         facts.audio_folders = [""] if "file_name" in facts.headers else []
     return columns, facts
@@ -101,15 +101,16 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
     audio = _audio_column(shard, options)
     names = dict(with_users(_NAMES, options))
     # Such audio is already the clip, so a `start` only says where it was cut from.
-    is_clip = pa.types.is_struct(schema.field(audio).type) or holds_audio(schema.field(audio)) or audio == "file_name"
+    main = schema.field(audio) if audio else pa.field("", pa.null())
+    is_clip = pa.types.is_struct(main.type) or holds_audio(main) or audio == "file_name"
     if is_clip and "start" not in options.mapping:
         del names["start"]
     further = [field.name for field in schema if field.name != audio and _is_sound(shard, field)]
     columns = [field.name for field in schema if field.name in (audio, *further) or not holds_audio(field)]
     for number, record in enumerate(progress(shard.records(columns), f"Reading {file.name}"), start=1):
-        sound = record.pop(audio)
+        sound = record.pop(audio, None)
         try:
-            location = _location(sound, schema.field(audio), embedded)
+            location = _location(sound, main, embedded)
             record |= {name: _location(record[name], schema.field(name), embedded) for name in further}
             problem = None
         except ValueError as error:
@@ -121,11 +122,14 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
         row = renamed(record, names)
         row |= {"audio": location, extra_column("id"): record.get("id"), PROBLEM: problem}
         # So that a task can ask for this column by the file's own name for it.
-        if further or audio == "file_name":
+        if audio and (further or audio == "file_name"):
             row[extra_column(audio.lower())] = location
             row[ORIGINS].append(("audio", plain_name(audio)))
         if row["id"] is None:
-            row["id"], row[IDENTITY] = f"{file.stem}-{number}", _identity(sound, row.get("start"))
+            row["id"], row[IDENTITY] = (
+                f"{file.stem}-{number}",
+                _identity(sound if audio else [record], row.get("start")),
+            )
         yield f"row {number} of {file.name}", row
 
 
@@ -197,6 +201,7 @@ def _is_sound(shard: Shard, field: pa.Field) -> bool:
 
 
 def _audio_column(shard: Shard, options: Manifest) -> str:
+    """Returns empty text if there is none, and none is needed."""
     columns, sounds = shard.schema.names, shard.features("Audio")
     if chosen := [name for name, feature in sounds.items() if feature.get("stream_index")]:
         raise ManifestError(f"{shard.path}: {chosen[0]!r} has a stream_index. Save that stream as audio of its own.")
@@ -205,6 +210,8 @@ def _audio_column(shard: Shard, options: Manifest) -> str:
         if name in by_name:
             return by_name[name]
     first = next(iter(sounds), "file_name")
+    if options.audio_is_optional and (len(sounds) > 1 or first not in columns):
+        return ""
     if len(sounds) > 1:
         raise ManifestError(
             f"{shard.path}: which of {name_some(sounds)} is the audio? Name it, as in {override({'audio': first})}."

@@ -47,7 +47,7 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
         shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
         return read_shards(origin, [shard], options, embedded)
 
-    key = ["arrow", name, table_hash(given), options.mapping, options.ignore]
+    key = ["arrow", name, table_hash(given), options.mapping, options.ignore, options.audio_is_optional]
     return cached_table(cache, name, origin, read, key, [])
 
 
@@ -57,25 +57,26 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
         given = given.flatten()
     arrays = {plain_name(name): column for name, column in zip(given.column_names, given.columns, strict=True)}
     internal = {name: arrays.pop(name) for name in INTERNAL if name in arrays}
-    if not arrays.keys() & names["audio"]:
+    audio = next((name for name in names["audio"] if name in arrays), None)
+    if not (audio or options.audio_is_optional):
         raise unknown_manifest(origin, given.slice(0, 1).to_pylist()[0])
 
     def place(row: int) -> str:
         return f"row {row + 1}"
 
     cells = {name: _as_text(column) for name, column in arrays.items()}
-    is_bad = pc.equal(cells[audio := next(name for name in names["audio"] if name in cells)], "")
-    cells[audio] = pc.if_else(is_bad, "(none)", cells[audio])
-    columns, facts = from_cells(Cells(origin, cells, place), names)
+    columns, facts = from_cells(Cells(origin, cells, place), names, audio_is_optional=True)
     for header, column in list(facts.headers.items()):
         if is_extra(column) and not _is_text(arrays[header].type):
             del columns[column]
             facts.headers[header] = extra_column(header, Kind.JSON)
             columns[facts.headers[header]] = _as_json(arrays[header])
     columns |= {name: column.fill_null(type_of(name).kind.blank) for name, column in internal.items()}
-    if pc.any(is_bad).as_py():
-        columns["audio"] = pc.if_else(is_bad, "", columns["audio"])
-        columns.setdefault(PROBLEM, _problems(is_bad, "it names no audio"))
+    is_bad = pc.equal(columns["audio"], "")
+    if not options.audio_is_optional and pc.any(is_bad).as_py():
+        problems = _problems(is_bad, "it names no audio")
+        earlier_problems = columns.get(PROBLEM, problems)
+        columns[PROBLEM] = pc.if_else(pc.equal(earlier_problems, ""), problems, earlier_problems)
     text = next((arrays[name] for name in names["text"] if name in arrays), None)
     if text is not None and text.null_count:
         columns[TEXT_PROBLEM] = _problems(text.is_null(), "it has no text, though other rows do")

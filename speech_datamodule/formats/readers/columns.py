@@ -1,11 +1,11 @@
 """Reads any CSV, TSV or JSON through a map from our column names to its own. Most formats add little to this."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -23,12 +23,13 @@ from speech_datamodule.formats.parsers.delimited import DelimitedFile, header_na
 from speech_datamodule.formats.parsers.headless import first_row
 from speech_datamodule.formats.parsers.json_columns import renamed_parts
 from speech_datamodule.formats.parsers.json_records import is_json, json_records
-from speech_datamodule.formats.parsers.parts import from_parts
+from speech_datamodule.formats.parsers.parts import counted_ids, from_parts
 from speech_datamodule.formats.parsers.records import leaves, renamed
-from speech_datamodule.table.blocks import BLOCK_ROWS, converted, first_where, gathered
+from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.table.blocks import converted, first_where
 from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra
 from speech_datamodule.table.facts import Facts, Reading, plain_name
-from speech_datamodule.table.strings import joined, unsigned
+from speech_datamodule.table.strings import unsigned
 
 Names = Mapping[str, Sequence[str]]
 
@@ -39,6 +40,8 @@ USUAL_NAMES: Names = {
     "speaker": ["speaker", "speaker_id", "client_id"],
     "target_language": ["target_language", "language", "lang", "locale"],
 }
+# A column's name has a letter, and at most four words.
+_NAME = r"(?=.*[^\W\d])[\w.:()-]+( [\w.:()-]+){0,3}"
 
 
 class Lines(NamedTuple):
@@ -66,25 +69,27 @@ def with_users(names: Names, options: Manifest) -> Names:
     return chosen
 
 
-def from_cells(file: NamedCells, names: Names) -> Reading:
+def from_cells(file: NamedCells, names: Names, *, audio_is_optional: bool = False) -> Reading:
     file.columns = without_spaces_after_separators(file)
     chosen = {name: next((field for field in fields if field in file.columns), None) for name, fields in names.items()}
     end = chosen.pop("end", None)
     headers = {header: extra_column(header) for header in file.columns}
     headers |= {header: name for name, header in chosen.items() if header}
     columns = {name: file.columns[header] for header, name in headers.items() if is_extra(name)}
+    rules = RULES
+    if audio_is_optional:
+        rules = RULES | {"audio": Text()}
+        if not chosen["audio"]:
+            columns["audio"] = pa.repeat(pa.scalar("", pa.large_string()), len(next(iter(file.columns.values()))))
     for name, header in chosen.items():
         if header:
-            columns[name] = RULES.get(name, Text()).of_text(file, header)
+            columns[name] = rules.get(name, Text()).of_text(file, header)
     if end:
         columns |= spans(columns, SECONDS.of_text(file, end), end, file.error)
     if "id" in columns:
         columns["id"] = unsigned(columns["id"])
         return columns, Facts(headers=headers, repeated_ids=repeated_ids(columns["id"], file.error))
-    count = len(columns["audio"])
-    counted = (pa.array(np.arange(start, min(start + BLOCK_ROWS, count)) + 1) for start in range(0, count, BLOCK_ROWS))
-    stem = Path(file.path.name.removesuffix(".gz")).stem
-    return columns | {"id": gathered(joined(f"{stem}-", some) for some in counted)}, Facts(headers=headers, ids="made")
+    return columns | {"id": counted_ids(file.path, len(columns["audio"]))}, Facts(headers=headers, ids="made")
 
 
 def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
@@ -100,17 +105,26 @@ def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
 def read_columns(path: Path, options: Manifest) -> Reading:
     names = with_users(USUAL_NAMES, options)
     if is_json(path):
-        return _read_json(path, names)
+        return _read_json(path, names, options.audio_is_optional)
     required = [plain_name(column) for column in {"audio": "audio", **options.mapping}.values()]
     if not header_names(path, required[:1]) and (first := first_row(path)).line:
-        raise unknown_manifest(
-            path, dict.fromkeys(first.cells, "") | dict(zip(first.cells, first.next_cells, strict=False))
-        )
-    return from_cells(DelimitedFile(path, required, options.quoting), names)
+        if not (options.audio_is_optional and _are_names(first.cells)):
+            raise unknown_manifest(
+                path, dict.fromkeys(first.cells, "") | dict(zip(first.cells, first.next_cells, strict=False))
+            )
+        required = list(map(plain_name, filter(None, first.cells)))
+    file = DelimitedFile(path, required, options.quoting)
+    return from_cells(file, names, audio_is_optional=options.audio_is_optional)
 
 
-def _read_json(path: Path, names: Names) -> Reading:
-    for _, first in itertools.islice(json_records(path), 1):
-        if renamed(first, names)["audio"] is None and not set(map(plain_name, first)) & set(names["audio"]):
-            raise unknown_manifest(path, leaves(first))
-    return from_parts(path, renamed_parts(path, names))
+def _are_names(cells: list[str]) -> bool:
+    """Whether a line could be a header. If a row is taken for one, the task finds none of its columns."""
+    return all(re.fullmatch(_NAME, cell) and not is_named_as_sound(cell) for cell in filter(None, cells))
+
+
+def _read_json(path: Path, names: Names, audio_is_optional: bool) -> Reading:
+    if not audio_is_optional:
+        for _, first in itertools.islice(json_records(path), 1):
+            if renamed(first, names)["audio"] is None and not set(map(plain_name, first)) & set(names["audio"]):
+                raise unknown_manifest(path, leaves(first))
+    return from_parts(path, renamed_parts(path, names), audio_is_optional=audio_is_optional)

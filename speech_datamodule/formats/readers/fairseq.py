@@ -42,20 +42,21 @@ def has_mistyped_header(lines: Lines) -> bool:
         return False
     if lines.audio_header:
         return any(name.startswith(("tgt_", "n_frames")) for name in lines.audio_header)
-    return lines.has_header("n_frames")
+    return lines.has_header("n_frames") and not lines.options.audio_is_optional
 
 
 def read_fairseq_tsv(path: Path, options: Manifest) -> Reading:
     header = find_header(path, REQUIRED, _remedy)
     if VERSION_COLUMN not in header.names:
-        return from_cells(DelimitedFile(path, REQUIRED, options.quoting), with_users(_NAMES, options))
+        file = DelimitedFile(path, REQUIRED, options.quoting)
+        return from_cells(file, with_users(_NAMES, options), audio_is_optional=options.audio_is_optional)
     # The options describe the corpus that was packed. They apply only if another program has re-saved the pack with
     # ambiguous quotes.
     file = DelimitedFile(path, REQUIRED, "spreadsheet" if header.is_quoted else "none")
     if not header.is_quoted and file.first_doubtful_quote() is not None:
         file = DelimitedFile(path, REQUIRED, options.quoting)
     require_version(file)
-    return with_packs_columns(file, from_cells(file, _NAMES | NAMES))
+    return with_packs_columns(file, from_cells(file, _NAMES | NAMES, audio_is_optional=options.audio_is_optional))
 
 
 def _remedy(names: list[str]) -> str:

@@ -254,7 +254,7 @@ LAYOUTS = {
 def read_layout(layout: Layout, path: Path, options: Manifest) -> Reading:
     names = with_users(layout.names, options)
     if is_json(path):
-        columns, facts = from_parts(path, renamed_parts(path, names))
+        columns, facts = from_parts(path, renamed_parts(path, names), audio_is_optional=options.audio_is_optional)
     else:
         header = layout.header_of(path) or _expected_header(layout, path, names)
         file = DelimitedFile(path, header, options.quoting, layout.quoting)

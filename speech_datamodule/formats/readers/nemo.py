@@ -154,7 +154,9 @@ def read_nemo(path: Path, options: Manifest, folder: str | None = None, opener: 
             yield from json_parts(file, functools.partial(from_block, file), functools.partial(rows, file), prefix)
 
     # The count of -sub names starts again in each shard.
-    columns, facts = from_parts(path, parts(), ids_may_repeat="id" not in options.mapping)
+    columns, facts = from_parts(
+        path, parts(), ids_may_repeat="id" not in options.mapping, audio_is_optional=options.audio_is_optional
+    )
     if indices.cache_info().currsize:
         facts.audio_folders = ["" if tar_folder(folder) == folder else ".."]
     if sum(left_out):

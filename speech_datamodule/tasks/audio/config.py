@@ -5,12 +5,11 @@ from typing import Any, Literal
 
 from speech_datamodule.config.options import checked
 from speech_datamodule.config.settings import Group, Mark, Plain, Setting, setting
-from speech_datamodule.corpus.sounds import ChannelChoice
+from speech_datamodule.corpus.sounds import ChannelChoice, checked_channels
 from speech_datamodule.features.components import extractor_from
 from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
-from speech_datamodule.pipeline.row import checked_channels
 from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.audio.crops import Crop
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels
