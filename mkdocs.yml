@@ -32,6 +32,7 @@ nav:
   - Train a model:
       - speech-to-text.md
       - pretrained-models.md
+      - chat.md
       - audio.md
       - text-to-speech.md
       - text.md

@@ -6,8 +6,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics.text import WordErrorRate
 
-from speech_datamodule import compose_datamodule
+from speech_datamodule import compose_datamodule, demo_corpus
 
+AS_IN_THE_DEMO = ["data.batching.max_seconds=25", "data.mixing.alpha=0.5"]
 ENGLISH_DEMO = ["data.train=train_en", "data.val={path: dev, where: \"src_lang == 'en'\"}"]
 
 
@@ -22,7 +23,7 @@ def command_line(description, model):
 def make_data(given, settings, demo=ENGLISH_DEMO):
     """With no data.train on the command line, it uses the demo corpus."""
     has_corpus = any(override.startswith("data.train=") for override in given.overrides)
-    corpus = [] if has_corpus else ["data=demo", *demo]
+    corpus = [] if has_corpus else [f"data.root={demo_corpus()}", *AS_IN_THE_DEMO, *demo]
     return compose_datamodule(*corpus, f"data.tokenizer.pretrained={given.model}", *settings, *given.overrides)
 
 

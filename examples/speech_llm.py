@@ -1,18 +1,12 @@
 """A small speech LLM. It trains one layer between Whisper's encoder and a chat model, which both stay frozen."""
 
 import torch
-from finetuning import FineTuned, command_line, finetune, is_answer, make_data
+from finetuning import FineTuned, command_line, finetune, make_data
 from transformers import AutoModelForCausalLM, WhisperModel
 
-INSTRUCTION = "Write down this speech in the language {target_language}."
-SETTINGS = [
-    "data/features=whisper",
-    "data.batching.pad_to_seconds=30",
-    "data.batching.max_seconds=120",
-    f"data.prompt=<|im_start|>user\n{INSTRUCTION}<|im_end|>\n<|im_start|>assistant\n",
-]
-# Whisper's encoder gives 50 vectors a second, and the language model gets 10.
-JOINED = 5
+# Whisper's encoder gives 50 vectors a second, and we join each 5. SmolLM2 does not use <file_sep> in a chat.
+SETTINGS = ["data=chat", "data.audio_tokens.token=<file_sep>", "data.audio_tokens.per_second=10"]
+SETTINGS += ["data/features=whisper", "data.batching.pad_to_seconds=30", "data.batching.max_seconds=120"]
 
 
 class SpeechLlm(FineTuned):
@@ -22,27 +16,21 @@ class SpeechLlm(FineTuned):
         super().__init__()
         self.encoder = WhisperModel.from_pretrained("openai/whisper-tiny").encoder.requires_grad_(False)
         self.llm = AutoModelForCausalLM.from_pretrained(name).float().requires_grad_(False)
-        self.project = torch.nn.Linear(JOINED * self.encoder.config.d_model, self.llm.config.hidden_size)
+        self.project = torch.nn.Conv1d(self.encoder.config.d_model, self.llm.config.hidden_size, 5, stride=5)
 
-    def loss(self, batch):
-        """The model reads the speech, the instruction and the answer. Only the answer is scored."""
-        counts = -(-batch.input_lengths // (2 * JOINED))
-        encoded = self.encoder(batch.inputs.mT).last_hidden_state[:, : JOINED * counts.max()]
-        speech = self.project(encoded.reshape(len(batch), counts.max(), -1))
-        is_speech = torch.arange(speech.shape[1], device=self.device) < counts[:, None]
-        mask = torch.cat([is_speech, torch.ones_like(batch.targets)], dim=1)
-        scores = self.llm(
-            inputs_embeds=torch.cat([speech, self.llm.get_input_embeddings()(batch.targets)], dim=1),
-            attention_mask=mask,
-            position_ids=mask.cumsum(dim=1) - 1,
-        ).logits[:, speech.shape[1] - 1 : -1]
-        return torch.nn.functional.cross_entropy(scores[is_answer(batch)], batch.targets[is_answer(batch)])
+    def training_step(self, batch):
+        # Whisper refuses a batch with no clip, so that gets a blank one, of which nothing is used.
+        inputs = batch.inputs if len(batch.inputs) else batch.inputs.new_zeros(1, *batch.inputs.shape[1:])
+        speech = self.project(self.encoder(inputs.mT).last_hidden_state.mT).mT[: len(batch.inputs)]
+        is_speech = torch.arange(speech.shape[1], device=self.device) < batch.audio_token_counts[:, None]
+        is_audio_token = batch.input_ids[..., None] == self.trainer.datamodule.audio_token_id
+        embedded = self.llm.get_input_embeddings()(batch.input_ids).masked_scatter(is_audio_token, speech[is_speech])
+        # Padding comes last, and the positions keep packed rows apart, so no mask is needed.
+        output = self.llm(inputs_embeds=embedded, position_ids=batch.position_ids, labels=batch.labels, use_cache=False)
+        return output.loss
 
-    def training_step(self, batch, batch_index):
-        return self.loss(batch)
-
-    def validation_step(self, batch, batch_index):
-        self.log("validation loss", self.loss(batch), batch_size=int(is_answer(batch).sum()))
+    def validation_step(self, batch):
+        self.log("validation loss", self.training_step(batch), batch_size=int((batch.labels != -100).sum()))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ HEADER = "# scripts/make_reference.py writes this file from the typed config. Do
 # Each DataModule's name after `data=`.
 DATAMODULES = {
     "SpeechToTextDataModule": "speech_to_text",
+    "ChatDataModule": "chat",
     "KaldiChunkDataModule": "kaldi_chunks",
     "AudioDataModule": "audio",
     "TextToSpeechDataModule": "text_to_speech",

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from speech_datamodule.features.whisper import WhisperLogMel as WhisperLogMel
     from speech_datamodule.huggingface.mixin import TransformersMixin as TransformersMixin
     from speech_datamodule.lightning.datamodules.audio import AudioDataModule as AudioDataModule
+    from speech_datamodule.lightning.datamodules.chat import ChatDataModule as ChatDataModule
     from speech_datamodule.lightning.datamodules.chunks import KaldiChunkDataModule as KaldiChunkDataModule
     from speech_datamodule.lightning.datamodules.custom import TaskDataModule as TaskDataModule
     from speech_datamodule.lightning.datamodules.speech_to_text import SpeechToTextDataModule as SpeechToTextDataModule
@@ -54,6 +55,8 @@ if TYPE_CHECKING:
     from speech_datamodule.tasks.audio.batch import AudioBatch as AudioBatch
     from speech_datamodule.tasks.audio.crops import Crop as Crop
     from speech_datamodule.tasks.audio.frame_labels import FrameLabels as FrameLabels
+    from speech_datamodule.tasks.chat.audio_tokens import AudioTokens as AudioTokens
+    from speech_datamodule.tasks.chat.batch import ChatBatch as ChatBatch
     from speech_datamodule.tasks.chunks.batch import ChunkBatch as ChunkBatch
     from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch as SpeechToTextBatch
     from speech_datamodule.tasks.text.batch import TextBatch as TextBatch

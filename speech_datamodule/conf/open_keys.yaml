@@ -1,5 +1,6 @@
 # scripts/make_reference.py writes this file from the typed config. Do not edit it.
 keys:
+- data.instructions
 - data.manifest.columns
 - data.mixing.weights
 - data.predict

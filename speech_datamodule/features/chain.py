@@ -151,6 +151,9 @@ class FeatureChain:
         The draws must be from one epoch. The worker, the C reader and the device all mask with these numbers.
         """
         count, seed, epoch = self.steps[place].numbers_needed, draws[0].seed, draws[0].epoch
+        # Each view of a row has a seed of its own.
+        if any(draw.seed != seed for draw in draws):
+            return np.concatenate([self.numbers(place, [draw]) for draw in draws])
         counters = np.array([draw.number for draw in draws])[:, None] * count + np.arange(count)
         return uniform(counters, seed=seed, epoch=epoch, purpose=_purpose(place))
 

@@ -20,6 +20,7 @@ from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.features.waveform_augment import OnWaveform, Speed, WaveformAugment
 from speech_datamodule.features.whisper import WhisperLogMel
+from speech_datamodule.plan.batching import Batching
 from speech_datamodule.util.errors import SettingsError
 
 
@@ -115,6 +116,11 @@ class FrontEndConfig(SpeechConfig):
     def step_seconds(self) -> float:
         """The duration of one step of the model's input."""
         return step_seconds(self.features) * self.n_frames_per_step
+
+    @property
+    def input_batching(self) -> Batching:
+        """The options that shape a batch's `inputs`."""
+        return self.batching
 
     @property
     def most_seconds(self) -> float | None:

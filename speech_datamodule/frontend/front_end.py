@@ -122,7 +122,7 @@ class FrontEnd:
             rows=self._reader.rows(corpus),
             chains=chains,
             width=width,
-            batching=self.config.batching,
+            batching=self.config.input_batching,
             speaker_statistics=self._speaker_statistics(corpus, is_training) if by_speaker else None,
             augmenter=self.augmenter() if is_training else None,
             stored_refusals=stored_refusals,

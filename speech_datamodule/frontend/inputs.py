@@ -43,6 +43,8 @@ class SpeechItem(LazyInput):
     chain: FeatureChain | None
     draw: Draw
     speaker: Statistics | None
+    # The length of the signal after augmentation.
+    seconds: float = 0.0
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -98,13 +100,18 @@ class SpeechInputs:
         try:
             if self.most_seconds:
                 signal = self._within_limit(row, signal, self.most_seconds)
-            return self._item(row, signal, draw, speaker)
+            item = self._item(row, signal, draw, speaker)
         except RowError as error:
             raise RowError(f"{self.rows.location(row)}: {error}") from error
+        item.seconds = len(signal) / self._rate_of(signal)
+        return item
+
+    def _rate_of(self, signal: np.ndarray) -> float:
+        return self.rows.extractor.sample_rate if signal.ndim == 1 else 1 / step_seconds(self.rows.extractor)
 
     def _within_limit(self, row: int, signal: np.ndarray, most: float) -> np.ndarray:
         """Deals with a row that is longer than its manifest says. The plan has dealt with any other."""
-        rate = self.rows.extractor.sample_rate if signal.ndim == 1 else 1 / step_seconds(self.rows.extractor)
+        rate = self._rate_of(signal)
         seconds = len(signal) / rate
         if seconds <= most or self.rows.declared_seconds(*self.rows.corpus.locate(row)) > most + 1e-6:
             return signal
@@ -137,6 +144,10 @@ class SpeechInputs:
     @property
     def step_seconds(self) -> float:
         return step_seconds(self.rows.extractor) * self.chains[0].stack
+
+    def step_shape(self) -> tuple[int, ...]:
+        """The shape of one step of the model's input."""
+        return () if self.width is None else (self.chains[0].output_width(self.width),)
 
     def padded_steps(self, longest: int) -> int:
         return self.batching.padded_steps(longest, self.step_seconds)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from speech_datamodule.tasks.audio.batch import AudioBatch
+from speech_datamodule.tasks.chat.batch import ChatBatch
 from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.util.errors import SettingsError
@@ -24,6 +25,8 @@ def inputs_for(model: Any, batch: Any) -> Mapping[str, Any]:
         return {name: value for name, value in batch.items() if name != "rows"}
     if isinstance(batch, SpeechToTextBatch) and batch.offsets is None:
         return _speech(model, batch) | _text(model, batch)
+    if isinstance(batch, ChatBatch):
+        return _chat(batch) | _clips(model, batch)
     if isinstance(batch, AudioBatch) and batch.frame_labels is None and not batch.audio:
         labels = {} if batch.labels is None else {"labels": batch.labels}
         return _speech(model, batch) | labels
@@ -58,6 +61,13 @@ def require_fitting_targets(model: Any, targets: str, tokenizer: TokenizerLike) 
 
 def prompt_of(batch: Any) -> Tensor | None:
     """Returns what the decoder is given before it writes. The rows' prompts must be equally long."""
+    if isinstance(batch, ChatBatch):
+        if not batch.is_prompt:
+            raise SettingsError(
+                "These conversations hold their answers, so there is nothing to generate. Give them as data.predict "
+                "and call predict, or unset predict_with_generate."
+            )
+        return batch.input_ids
     if not isinstance(batch, SpeechToTextBatch) or batch.prompt_lengths is None:
         return None
     assert batch.prev_output_tokens is not None and batch.targets is not None
@@ -134,6 +144,29 @@ def _text(model: Any, batch: SpeechToTextBatch) -> dict[str, Any]:
     if batch.prev_output_tokens is not None:
         text["decoder_input_ids"] = batch.prev_output_tokens
     return text
+
+
+def _chat(batch: ChatBatch) -> dict[str, Any]:
+    inputs: dict[str, Any] = {"input_ids": batch.input_ids}
+    if not batch.is_prompt:
+        inputs["labels"] = batch.labels
+    if batch.attention_mask is not None:
+        return inputs | {"attention_mask": batch.attention_mask}
+    # transformers finds packed rows by their positions, but only if it is given no mask and keeps no cache.
+    return inputs | {"position_ids": batch.position_ids, "use_cache": False}
+
+
+def _clips(model: Any, batch: ChatBatch) -> dict[str, Tensor]:
+    if not len(batch.inputs):
+        return {}
+    config: Any = getattr(model, "config", None)
+    if getattr(config, "model_type", None) != "qwen2_audio":
+        raise SettingsError(
+            f"The names that {type(model).__name__} has for the clips of a conversation are not known. Override "
+            "model_inputs(self, batch) in your Trainer, and return a dict of the model's arguments."
+        )
+    mask = _within(batch.input_lengths, batch.inputs.shape[1]).long()
+    return {"input_features": batch.inputs.mT, "feature_attention_mask": mask}
 
 
 def _within(lengths: Tensor, size: int) -> Tensor:

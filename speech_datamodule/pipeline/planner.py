@@ -1,5 +1,6 @@
 """Turns what a task says about a split's rows into batches: filters, then mixing, then caps."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -90,7 +91,13 @@ class Planner:
         return self._task_tokens().counts()
 
     def by_tokens(
-        self, lengths: np.ndarray, seconds: Any = None, *, padded_seconds: Any = None
+        self,
+        lengths: np.ndarray,
+        seconds: Any = None,
+        *,
+        padded_seconds: Any = None,
+        drop: Mapping[str, np.ndarray] | None = None,
+        may_pack: bool = True,
     ) -> Training | Evaluation:
         """Batches rows by their tokens, under `batching.max_tokens`. `pad_to_multiple` then counts tokens too.
 
@@ -98,8 +105,12 @@ class Planner:
             lengths: Each row's number of tokens.
             seconds: How much audio each row has in all, for `data.filter` and for mixing in hours. None is no audio.
             padded_seconds: What each row's audio takes up against `batching.max_seconds`. None is `seconds`.
+            drop: Masks of further rows to leave out of training. A key is the reason that the log gives.
+            may_pack: False plans for padded batches, even with `batching.packed`. Their sums keep to the caps too.
         """
         batching = self._config.batching
+        if not may_pack:
+            batching = dataclasses.replace(batching, packed=False, fixed_length=False)
         costs = Costs.in_tokens(self._split.corpus, self._whole_numbers(lengths, "lengths"), batching)
         if seconds is not None:
             audio = self._as_ticks(seconds)
@@ -116,7 +127,7 @@ class Planner:
             # A row of text alone is not too short.
             for reason, broken in duration_rules(costs.audio, self._config.filter).items():
                 rules[reason] = broken & (costs.audio > 0)
-        return self._training(costs, rules)
+        return self._training(costs, rules | self._masks({} if drop is None else drop))
 
     def in_windows(self, counts: np.ndarray, seconds: float, subject: str = "A window") -> Evaluation:
         """Serves each row of an evaluation set once for each of its windows.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.pipeline.counting import as_columns, counted
+from speech_datamodule.pipeline.row import Row, RowSource
+from speech_datamodule.pipeline.row_counts import row_counts
 from speech_datamodule.pipeline.tokenizers import Tokenizers, Use, required
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.results import Training
@@ -45,7 +47,7 @@ class Split:
     `filter.exclude` or `on_leak` leaves out. Most tasks need only the first five members.
 
     Members: `seconds`, `column`, `is_training`, `assets`, `tokenizer`, `source_tokenizer`, `config`, `is_prediction`,
-    `needs_targets`, `has_checkpoint`, `kept`, `excluded`, `asset`, `file`, `count`, `warn`, `refuse`,
+    `needs_targets`, `has_checkpoint`, `kept`, `excluded`, `asset`, `file`, `count`, `count_rows`, `warn`, `refuse`,
     `refuse_training`, `corpus`, `audio`, `exact_lengths`, `inputs`, `training_plan`.
 
     Attributes:
@@ -161,6 +163,31 @@ class Split:
             whole_key = None if identity is None else [table.version, identity, key]
             counts.append(counted(table, count, self.config.loader, self.config.cache, whole_key, width=width))
         return self._spread(as_columns(counts))
+
+    def count_rows(
+        self, count: Callable[[Row], Sequence[int]], key: Any, *, width: int, stops: bool = False
+    ) -> np.ndarray:
+        """Like `count`, for a function of one `Row`, which may read the headers of its clips.
+
+        A row for which it raises `RowError` has zeros, and is tried again at each start.
+
+        Args:
+            count: Takes a row that has no features, and returns whole numbers of 0 or more.
+            key: Plain values that stand for all that `count` depends on, apart from the rows and the tokenizer.
+            width: How many numbers each row has.
+            stops: Whether to raise the first such error instead.
+        """
+        tokenizers = self._stages.tokenizers
+        identity = tokenizers.identity() if tokenizers else []
+        source = RowSource(
+            corpus=self.corpus,
+            assets=self.assets,
+            tokenizer=tokenizers.for_rows() if tokenizers else None,
+            extras=self.config.extras,
+            rows=self.audio,
+        )
+        whole_key = None if identity is None else [identity, key]
+        return row_counts(self._reader, source, count, whole_key, width=width, stops=stops)
 
     def warn(self, message: str | None) -> None:
         """Logs a warning, once and on the first rank only.

@@ -22,6 +22,11 @@ def are_as_declared(actual: Any, declared: Any) -> Any:
     return (gap <= _TOLERANCE_SECONDS) | (gap <= _TOLERANCE_SHARE * declared)
 
 
+def longest_as_declared(declared: float) -> float:
+    """Returns the most seconds that a row of this declared length may turn out to have."""
+    return declared + max(_TOLERANCE_SECONDS, _TOLERANCE_SHARE * declared)
+
+
 def require_length(actual: float, declared: float) -> None:
     if actual > MAX_CLIP_SECONDS:
         raise RowError(

@@ -1,12 +1,13 @@
 """Fetches a Hugging Face tokenizer once, as plain values that the cache and a checkpoint can hold."""
 
 import base64
+import contextlib
 import importlib
 import json
 import re
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,27 +44,46 @@ def fetch_tokenizer(
     name: str, folder: Path, symbols: Sequence[str], cache: Cache, *, is_source: bool
 ) -> dict[str, Any]:
     """Loads from `folder` if it exists, and otherwise from the hub by `name`. A cached name is not looked up again."""
-    if folder.is_dir():
-        key: Any = [[file.name, file_version(file)] for file in sorted(folder.iterdir()) if file.is_file()]
-    elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise SettingsError(
-            f"data.tokenizer.pretrained is {name!r}, which is not a folder. Give a folder that save_pretrained wrote, "
-            "or a name such as openai/whisper-tiny."
-        )
-    else:
-        key = name
-    place = str(folder) if folder.is_dir() else name
+    place, key = _located(name, folder)
     saved = cache.value("pretrained", [STATE_VERSION, key, list(symbols)], lambda: _fetch(place, symbols))
     if is_source and "side" in saved:
         return saved | {"side": "source"}
     return saved
 
 
-def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
-    log.info("Loading the tokenizer of %s.", name)
-    transformers = imported("transformers")
+def fetch_chat_templates(name: str, folder: Path, cache: Cache) -> dict[str, Any]:
+    """Returns a model's `templates` by name, which may be none, and the `special_tokens` that they can use."""
+    place, key = _located(name, folder)
+    return cache.value("chat-templates", key, lambda: _fetch_chat_templates(place))
+
+
+def _located(name: str, folder: Path) -> tuple[str, Any]:
+    """Returns what transformers is to load, and a cache key for it."""
+    if folder.is_dir():
+        return str(folder), [[file.name, file_version(file)] for file in sorted(folder.iterdir()) if file.is_file()]
+    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise SettingsError(
+            f"data.tokenizer.pretrained is {name!r}, which is not a folder. Give a folder that save_pretrained wrote, "
+            "or a name such as openai/whisper-tiny."
+        )
+    return name, name
+
+
+def _fetch_chat_templates(name: str) -> dict[str, Any]:
+    with _loading(name):
+        tokenizer = load_with_transformers(name)
+        processor, others = imported("transformers").ProcessorMixin.get_processor_dict(name)
+    # An audio model keeps its template with its processor, and its tokenizer may have one that knows only text.
+    found = processor.get("chat_template") or others.get("chat_template") or tokenizer.chat_template or {}
+    templates = {"default": found} if isinstance(found, str) else found
+    return {"templates": templates, "special_tokens": tokenizer.special_tokens_map}
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    imported("transformers")
     try:
-        tokenizer, config = load_with_transformers(name), transformers.PretrainedConfig.get_config_dict(name)[0]
+        yield
     except Exception as error:  # The hub's client and each kind of tokenizer have errors of their own.
         cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
@@ -71,6 +91,14 @@ def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
         elif not Path(name).is_dir():
             cause = f"There is no such folder, and Hugging Face's client says: {cause}"
         raise SettingsError(f"Cannot load the tokenizer {name!r} of data.tokenizer.pretrained. {cause}") from error
+
+
+def _fetch(name: str, symbols: Sequence[str]) -> dict[str, Any]:
+    log.info("Loading the tokenizer of %s.", name)
+    transformers = imported("transformers")
+    with _loading(name):
+        tokenizer = load_with_transformers(name)
+        config = transformers.PretrainedConfig.get_config_dict(name)[0]
     if not isinstance(tokenizer, transformers.PreTrainedTokenizer | transformers.PreTrainedTokenizerFast):
         raise SettingsError(
             f"The tokenizer of {name} is a {type(tokenizer).__name__}, which data.tokenizer.pretrained cannot hold: it "

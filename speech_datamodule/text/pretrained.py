@@ -13,7 +13,7 @@ from speech_datamodule.text.hub import FAST_FILE, STATE_VERSION, imported, load_
 from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.protocol import OwnTokenizer, any_of, checked_ids
 from speech_datamodule.text.unicode_steps import in_language
-from speech_datamodule.util.errors import CheckpointError
+from speech_datamodule.util.errors import CheckpointError, SettingsError
 
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
 # One of Whisper's timestamps, or what is left of it after a normalizer.
@@ -30,10 +30,10 @@ class _Fast:
 
     def __init__(self, content: bytes) -> None:
         self._content = content
-        self._theirs = self._loaded()
+        self._theirs = self.loaded()
         self._theirs.encode_special_tokens = True
 
-    def _loaded(self) -> Any:
+    def loaded(self) -> Any:
         theirs = imported("tokenizers").Tokenizer.from_buffer(self._content)
         theirs.no_padding()
         theirs.no_truncation()
@@ -42,7 +42,7 @@ class _Fast:
     @functools.cached_property
     def _with_control(self) -> Any:
         """A second copy, since threads would race to switch the option of one."""
-        return self._loaded()
+        return self.loaded()
 
     def vocabulary(self) -> dict[str, int]:
         return self._theirs.get_vocab()
@@ -216,6 +216,15 @@ class PretrainedTokenizer(OwnTokenizer):
 
     def control_ids(self) -> dict[str, int]:
         return self._control_ids
+
+    def own_copy(self) -> Any:
+        """Returns a new object of the `tokenizers` library, which the caller may change."""
+        if not isinstance(self._backend, _Fast):
+            raise SettingsError(
+                f"The tokenizer of data.tokenizer.pretrained has no {FAST_FILE}, so it cannot say which tokens are an "
+                "answer's. Convert it with transformers.convert_slow_tokenizer, and save it to a folder."
+            )
+        return self._backend.loaded()
 
     def other_names(self) -> dict[str, str]:
         return {

@@ -27,24 +27,24 @@ Values = tuple[str, ...]
 class Prompt:
     """A parsed template. Whatever is between braces is a column's name; nothing is formatted or run."""
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, key: str = "data.prompt") -> None:
         if len(template) > MAX_PROMPT_CHARACTERS:
             raise SettingsError(
-                f"data.prompt has {len(template):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it."
+                f"{key} has {len(template):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it."
             )
         # Literal text and columns alternate, so there is one more literal than there are columns.
-        self.template, self.columns, self._literals = template, list[str](), [""]
+        self.template, self.columns, self.literals = template, list[str](), [""]
         for part in _PART.findall(template):
             if part in ("{", "}"):
                 raise SettingsError(
-                    f"data.prompt is {template!r}, which has a stray {part}. Write a column as {{name}}, and a "
+                    f"{key} is {template!r}, which has a stray {part}. Write a column as {{name}}, and a "
                     f"literal brace as {part * 2}."
                 )
             if part.startswith("{") and part != "{{":
                 self.columns.append(part[1:-1])
-                self._literals.append("")
+                self.literals.append("")
             else:
-                self._literals[-1] += part[0] if part in ("{{", "}}") else part
+                self.literals[-1] += part[0] if part in ("{{", "}}") else part
 
     def columns_in(self, table: Table) -> list[str]:
         """Returns the table's own name for each column of the template."""
@@ -73,8 +73,8 @@ class Prompt:
 
         Both ends of a token must come from the template. So a column can choose a token, but can never insert one.
         """
-        text, is_literal = self._literals[0], [True] * len(self._literals[0])
-        for value, literal in zip(values, self._literals[1:], strict=True):
+        text, is_literal = self.literals[0], [True] * len(self.literals[0])
+        for value, literal in zip(values, self.literals[1:], strict=True):
             text += value + literal
             is_literal += [False] * len(value) + [True] * len(literal)
         done = 0

@@ -9,6 +9,7 @@ from speech_datamodule.loader.replay import Replay, Seen
 from speech_datamodule.state.checkpoint_files import read_plain, require_states, with_tied_remote
 from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, write_outputs
 from speech_datamodule.tasks.audio.config import AudioConfig
+from speech_datamodule.tasks.chat.config import ChatConfig
 from speech_datamodule.tasks.chunks.config import ChunksConfig
 from speech_datamodule.tasks.custom import TaskConfig
 from speech_datamodule.tasks.speech_to_text.config import SpeechToTextConfig
@@ -22,7 +23,8 @@ from speech_datamodule.util.errors import CheckpointError
 _MOST_SECONDS_SHOWN = 1200
 _PAGE = page.kind("replay", "Step ")
 _CONFIGS = {
-    cls.kind: cls for cls in (AudioConfig, ChunksConfig, SpeechToTextConfig, TaskConfig, TextConfig, TextToSpeechConfig)
+    cls.kind: cls
+    for cls in (AudioConfig, ChatConfig, ChunksConfig, SpeechToTextConfig, TaskConfig, TextConfig, TextToSpeechConfig)
 }
 _IDS = Kind("a list of ids as replay wrote it", is_signed=True)
 

@@ -91,6 +91,18 @@ def test_the_code_on_synthesis_runs():
     assert len(scope["ids"]) == len("Good morning.")
 
 
+@pytest.mark.long
+def test_the_code_on_conversations_runs():
+    write_split(Path("corpus"), "asr", [0.3, 0.2], language="en")
+    soundfile.write("corpus/a.wav", noise(16000), 16000)
+    Path("corpus/chat.jsonl").write_text(*blocks("chat", "json"))
+    scope, counts = {}, []
+    for block in blocks("chat", "python"):
+        exec(block, scope)
+        counts.append(len(ids_of(scope["data"].train_dataloader())))
+    assert counts == [2, 4]
+
+
 def test_the_code_on_fairseq_runs():
     write_split(folder := Path("must-c/en-de").absolute(), "train_st", [0.3, 0.2], texts=["b a", "a"])
     (folder / "dict.txt").write_text("a 2\nb 1\n")
