@@ -48,6 +48,8 @@ class Evaluation:
         self._generates = getattr(self._args, "predict_with_generate", False) and not loss_only
         self._is_ctc = is_ctc(trainer.model)
         self._has_known_loss = any(isinstance(module, PreTrainedModel) for module in trainer.model.modules())
+        if trainer.get_cp_size() > 1:
+            raise SettingsError("With context parallelism, no rank has a whole row's results. Evaluate with cp_size=1.")
         if self._args.batch_eval_metrics:
             raise SettingsError(
                 "batch_eval_metrics does not work with TransformersMixin, whose ranks meet only at the end. Unset it, "
@@ -105,12 +107,15 @@ class Evaluation:
     @contextlib.contextmanager
     def _counting_labels_alone(self) -> Iterator[None]:
         """The Trainer would add up the ranks' labels at each step, and scale each one's loss by that."""
-        averages = self._args.average_tokens_across_devices
+        trainer = self._trainer
+        before = (self._args.average_tokens_across_devices, trainer.model_accepts_loss_kwargs)
         self._args.average_tokens_across_devices = False
+        # A model that is given no count takes the mean over its own batch.
+        trainer.model_accepts_loss_kwargs = False
         try:
             yield
         finally:
-            self._args.average_tokens_across_devices = averages
+            self._args.average_tokens_across_devices, trainer.model_accepts_loss_kwargs = before
 
     def _parts(self, batch: Any) -> list[Any]:
         if not (self._generates or is_prompt_alone(batch)):

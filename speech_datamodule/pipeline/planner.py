@@ -15,8 +15,10 @@ from speech_datamodule.pipeline.unknown_tokens import MOST_SHARE_OF_ROWS, mask_o
 from speech_datamodule.plan.batching import TICKS_PER_SECOND, Caps, ticks
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.reporting import name_some
 
 _LONGEST_PLANNED_SECONDS = 1e9
+_MOST_ROWS_UNCAPPED = 1000
 _CAP_OF_UNIT = {"hours": "max_seconds", "tokens": "max_tokens"}
 
 
@@ -233,13 +235,17 @@ class Planner:
     def _require_a_cap(self, costs: Costs) -> None:
         """The default cap is on seconds, and would put all the rows that have none into one batch."""
         caps = costs.caps
-        if caps.rows or caps.tokens or (caps.cost and costs.costs.any()) or not self._config.batching.seconds_cap:
+        if caps.rows or caps.tokens or not self._config.batching.seconds_cap:
             return
-        if self._config.has_default_cap or costs.unit == "tokens":
+        uncapped = len(costs.costs)
+        if caps.cost:
+            uncapped = np.count_nonzero(costs.costs[costs.corpus.without_audio()] == 0)
+        if uncapped > _MOST_ROWS_UNCAPPED:
             raise SettingsError(
-                f"The rows of {costs.corpus.tables[0].manifest} have no audio, so data.batching.max_seconds cannot "
-                "size their batches. Set data.batching.max_rows, or give the task a method tokens(row) and set "
-                "data.batching.max_tokens."
+                f"{uncapped:,} rows of {name_some(table.manifest for table in costs.corpus.tables)} have no audio, so "
+                "data.batching.max_seconds cannot size their batches. Set data.batching.max_rows, or give the task a "
+                "method tokens(row) and set data.batching.max_tokens. If they do have audio, name its field in "
+                "data.manifest.columns.audio."
             )
 
     def _whole_numbers(self, given: Any, argument: str) -> np.ndarray:

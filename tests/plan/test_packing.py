@@ -228,3 +228,37 @@ def test_concatenate_keeps_the_type_and_takes_any_axis():
     assert values.tolist() == [1, 2, 3] and values.dtype == torch.int64 and offsets.tolist() == [0, 2, 2, 3]
     with pytest.raises(DataError, match="concatenate may differ only along axis 0"):
         concatenate(codes)
+
+
+def write_text_rows(root, name, count):
+    sizes = np.random.default_rng(count).lognormal(3.5, 0.8, count).astype(int).clip(1, 500)
+    write_tsv(root / f"{name}.tsv", [{"id": f"{name}{row}", "size": size} for row, size in enumerate(sizes)])
+    return sizes
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_rows_with_no_audio_are_batched_by_their_tokens(tmp_path, packed):
+    sizes = write_text_rows(root := tmp_path / "corpus", "train", 5000)
+    plan = TaskDataModule(Ids(), root=root, train="train", batching={"max_tokens": 512, "packed": packed}).plan()
+    costs = [sizes[rows].sum() if packed else len(rows) * sizes[rows].max() for rows in plan]
+    assert max(costs) <= 512 and sizes.sum() / sum(costs) > 0.97
+    assert sizes.sum() / 512 / len(plan) > (0.98 if packed else 0.85)
+
+
+def test_rows_with_no_audio_need_a_cap_and_a_unit_that_they_have(tmp_path):
+    sizes = write_text_rows(root := tmp_path / "corpus", "text", 1200)
+    sizes = np.append(sizes, write_sized(root, "speech", 100, 0))
+
+    def plan(train=("text", "speech"), **options):
+        return TaskDataModule(Ids(), root=root, train=list(train), **options).plan()
+
+    for train in (["text"], ["text", "speech"]):
+        with pytest.raises(DataError, match=r"1,200 rows .* have no audio.* Set data.batching.max_rows"):
+            plan(train)
+    batching = {"max_tokens": 512, "packed": True}
+    with pytest.raises(DataError, match="the group split text has no audio"):
+        plan(batching=batching, mixing={"alpha": 0})
+    with pytest.raises(DataError, match="epoch_hours cannot apply"):
+        plan(["text"], batching=batching, mixing={"epoch_hours": 1})
+    rows = np.concatenate(list(plan(batching=batching, mixing={"alpha": 0, "unit": "tokens"})))
+    assert sizes[rows[rows < 1200]].sum() == pytest.approx(sizes.sum() / 2, rel=0.02)
