@@ -16,6 +16,8 @@ from speech_datamodule.util.errors import SettingsError
 
 IGNORED = -100
 _WHISPER_FRAMES_PER_POSITION = 2
+# In low precision, a mixture of experts may round one row differently beside another.
+_ROUNDING_SHARE = 0.05
 
 
 def inputs_for(model: Any, batch: Any) -> Mapping[str, Any]:
@@ -57,6 +59,28 @@ def require_fitting_targets(model: Any, targets: str, tokenizer: TokenizerLike) 
             f"{name} takes its config's pad_token_id, {blank}, as the CTC blank, but that id is text to the tokenizer. "
             f"Make the model with pad_token_id={tokenizer.blank_id}, which is data.tokenizer.blank_id."
         )
+
+
+def require_rows_kept_apart(model: Any, device: torch.device) -> None:
+    """Tries a tiny pack, since a model that ignores where the positions restart would train on it with no error."""
+    ids = torch.tensor([[1, 2, 3, 4]], device=device)
+    other_first_row = torch.tensor([[5, 6, 3, 4]], device=device)
+
+    def change_in_second_row(positions: list[int]) -> float:
+        options = {"position_ids": torch.tensor([positions], device=device), "use_cache": False}
+        one, other = (model(input_ids=given, **options).logits[:, 2:].float() for given in (ids, other_first_row))
+        return float((one - other).abs().max())
+
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            leaks = change_in_second_row([0, 1, 0, 1]) > _ROUNDING_SHARE * change_in_second_row([0, 1, 2, 3])
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    if leaks:
+        raise SettingsError(f"{type(model).__name__} lets packed rows see each other. Set data.batching.packed=false.")
 
 
 def prompt_of(batch: Any) -> Tensor | None:

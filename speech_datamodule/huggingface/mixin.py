@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from speech_datamodule.huggingface.inputs import inputs_for, require_fitting_targets
+from speech_datamodule.huggingface.inputs import inputs_for, require_fitting_targets, require_rows_kept_apart
 from speech_datamodule.lightning.datamodules.base import BaseDataModule
 from speech_datamodule.lightning.datamodules.settings import run_of
 from speech_datamodule.lightning.datamodules.speech_to_text import SpeechToTextDataModule
 from speech_datamodule.loader.batch_loader import BatchLoader
 from speech_datamodule.loader.frameworks.base import moved
 from speech_datamodule.state.checkpoint_files import write_own_file
+from speech_datamodule.tasks.chat.batch import ChatBatch
 from speech_datamodule.util.errors import SettingsError, VersionError
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class TransformersMixin(_Trainer):
         # First, so that another callback sees the finished step in the state.
         self.callback_handler.callbacks.insert(0, self._data_progress)
         self._has_checked_targets = False
+        self._has_checked_packs = False
 
     def model_inputs(self, batch: Any) -> Mapping[str, Any]:
         """Returns the model's keyword arguments for a batch. Override it for a model that takes others.
@@ -91,7 +93,14 @@ class TransformersMixin(_Trainer):
         if isinstance(self.data, SpeechToTextDataModule) and not self._has_checked_targets:
             require_fitting_targets(self.model, self.data.targets, self.data.tokenizer)
             self._has_checked_targets = True
-        return inputs_for(self.accelerator.unwrap_model(self.model), batch)
+        model = self.accelerator.unwrap_model(self.model)
+        inputs = inputs_for(model, batch)
+        if isinstance(batch, ChatBatch) and batch.offsets is not None and not self._has_checked_packs:
+            # A sharded model can be called only through its wrapper, and on all ranks at once.
+            if hasattr(model, "generate") and not self._data_run.loop.shards_model:
+                require_rows_kept_apart(model, batch.input_ids.device)
+            self._has_checked_packs = True
+        return inputs
 
     # Training
 

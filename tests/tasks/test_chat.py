@@ -1,10 +1,13 @@
 """data=chat, against transformers' own templates, processor and models."""
 
+import glob
 import json
 import math
 import pickle
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,7 +16,16 @@ import torch
 import transformers
 from lightning.pytorch import LightningModule, Trainer
 
-from speech_datamodule import ChatDataModule, DataError, Fbank, Source, assert_exact, compose_datamodule, replay
+from speech_datamodule import (
+    ChatDataModule,
+    DataError,
+    Fbank,
+    Source,
+    TransformersMixin,
+    assert_exact,
+    compose_datamodule,
+    replay,
+)
 from speech_datamodule.huggingface.inputs import inputs_for
 from tests.support.chats import (
     AUDIO,
@@ -28,6 +40,8 @@ from tests.support.chats import (
     write_rows,
 )
 from tests.support.corpora import WORDS, only_batch, write_tsv
+from tests.support.jobs import run_ranks
+from tests.support.loop_setups import needs_trainer
 
 WHISPER = {"features": "whisper", "batching": {"pad_to_seconds": 30}}
 
@@ -152,8 +166,11 @@ def test_a_clip_that_appears_is_counted_and_one_that_grows_is_refused(root, mode
     write_rows(root, [*rows, rows[0]])
     chat_module(root, model).plan()
     write_clip(root, "late.wav", 32000)
-    with pytest.raises(DataError, match=r"id '1'.* was planned with .* rm .*tokens-\*"):
+    with pytest.raises(DataError, match=r"id '1'.* was planned with .*`rm .*tokens-\*`") as refusal:
         list(chat_module(root, model).train_dataloader())
+    for file in glob.glob(str(refusal.value).split("`")[1].removeprefix("rm ")):
+        Path(file).unlink()
+    assert sum(batch.audio_token_counts.sum() for batch in chat_module(root, model).train_dataloader()) == 25
 
 
 def test_a_transcript_gets_an_instruction_for_each_draw_and_the_first_in_evaluation(root, model, theirs):
@@ -169,6 +186,13 @@ def test_a_transcript_gets_an_instruction_for_each_draw_and_the_first_in_evaluat
     assert tokens_by_id(data.val_dataloader())["s"][0] == first
     usual = tokens_by_id(chat_module(root, model, **options).val_dataloader())["s"][0]
     assert "Write down the speech in the language <audio>." in theirs.decode(usual)
+
+
+@pytest.mark.parametrize(("column", "remedy"), [("question", "{question}"), ("source_text", "target_language")])
+def test_the_default_instruction_is_not_given_to_a_row_that_may_need_another(root, model, column, remedy):
+    write_rows(root, [{"audio": "a.wav", "text": "red", column: "Rot?"}])
+    with pytest.raises(DataError, match=remedy):
+        chat_module(root, model).batch_at()
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -188,6 +212,13 @@ def test_caps_hold_and_tokens_follow_the_clips_under_speed_perturbation(root, mo
     assert sum(map(len, batches)) == 24
     # The two clips of a row have their own factors.
     assert pairs & {(16000, 2560), (4000, 10240)}
+
+
+def test_stored_features_take_the_tokens_of_their_frames(root, model):
+    np.save(root / "a.npy", np.random.default_rng(0).random((81, 80), dtype=np.float32))
+    write_tsv(root / "asr.tsv", [{"id": "a", "audio": "a.npy", "n_frames": 81, "tgt_text": "red"}])
+    batch = chat_module(root, model, train="asr.tsv").batch_at()
+    assert batch.inputs.shape == (1, 81, 80) and batch.audio_token_counts.tolist() == [11]
 
 
 def test_features_on_the_device_have_the_same_masks(root, model):
@@ -350,6 +381,56 @@ def test_it_is_exact_with_workers_and_resumes(root, model):
     write_mixed(root, 12)
     options = {"val": "train.jsonl", "augment": ["speed", "specaugment"]}
     assert_exact(lambda: chat_module(root, model, batching={"max_tokens": 200, "packed": True}, **options))
+
+
+def hugging_face_trainer(llm, data, **options):
+    class Mine(TransformersMixin, transformers.Seq2SeqTrainer):
+        pass
+
+    arguments = transformers.Seq2SeqTrainingArguments("out", use_cpu=True, max_steps=2, save_strategy="no", **options)
+    return Mine(llm, arguments, data=data)
+
+
+@needs_trainer
+def test_transformers_trainer_learns_from_packs_and_generates_from_prompts(root, model, theirs):
+    write_rows(root, [{"messages": said(word * (1 + place), word)} for place, word in enumerate(WORDS[:4])])
+    sets = {"val": "train.jsonl", "predict": "train.jsonl"}
+    data = chat_module(root, model, batching={"packed": True}, **sets)
+    torch.manual_seed(0)
+    llm = transformers.AutoModelForCausalLM.from_config(small_llm(theirs))
+    llm.generation_config.update(pad_token_id=theirs.pad_token_id, max_new_tokens=3)
+    trainer = hugging_face_trainer(llm, data, learning_rate=1e-2)
+    before = trainer.evaluate()["eval_loss"]
+    padded = hugging_face_trainer(llm, chat_module(root, model, **sets)).evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before == pytest.approx(padded, abs=1e-4)
+
+    generating = hugging_face_trainer(llm, chat_module(root, model, **sets), predict_with_generate=True)
+    for place, answer in enumerate(generating.predict().predictions):
+        prompt = ids_of(theirs, said(WORDS[place] * (1 + place)), add_generation_prompt=True)
+        assert answer.tolist() == llm.generate(torch.tensor([prompt]))[0, len(prompt) :].tolist()
+
+    blind = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=len(theirs), hidden_size=8, n_layer=1))
+    with pytest.raises(DataError, match="lets packed rows see each other"):
+        hugging_face_trainer(blind, chat_module(root, model, batching={"packed": True})).train()
+
+
+def train_with_a_rank_that_hears_nothing(root, model):
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    encoder = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv1d(80, 4, 5))
+    clips = []
+    for batch in chat_module(root, model, batching={"max_rows": 1}).train_dataloader():
+        encoder(batch.inputs.mT).square().sum().backward()
+        clips.append(len(batch.inputs))
+    return clips, encoder.module.weight.grad.abs().sum().item()
+
+
+@pytest.mark.long
+def test_ranks_agree_when_one_has_no_clip(root, model):
+    write_rows(root, [{"messages": said(question, "red")} for question in ("a", "b", "c", [clip("a.wav")])])
+    (clips, gradient), (other_clips, other) = run_ranks(2, train_with_a_rank_that_hears_nothing, root, model)
+    assert sorted(clips + other_clips) == [0, 0, 0, 1] and gradient == other > 0
 
 
 @pytest.mark.long

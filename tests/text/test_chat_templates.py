@@ -1,6 +1,7 @@
 """Ids against transformers' apply_chat_template, and which of them are learnt."""
 
 import itertools
+import json
 
 import pytest
 
@@ -12,6 +13,7 @@ from speech_datamodule.text.normalizers import TextSteps
 from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.util.cache import Cache
 from tests.support.chats import AUDIO, CHATML, SPECIAL, chat_tokenizer, said
+from tests.support.jobs import CHECKOUT
 from tests.support.pretrained import save_first_marked
 
 TRIMMING = CHATML.replace("m.content", "m.content | trim")
@@ -150,7 +152,9 @@ def test_a_template_that_is_unclear_or_unsafe_is_refused(tokenizers, template, c
         encoder_of(tokenizers, template, AUDIO)
 
 
-def test_the_date_is_that_of_the_asset(tokenizers):
-    asset = template_asset({"default": "{{ strftime_now('%Y') }}" + CHATML}, {}) | {"date": "1999-01-02"}
+def test_a_saved_template_of_format_1_keeps_its_date(tokenizers):
+    asset = json.loads((CHECKOUT / "tests/samples/chat-template-1.json").read_text())
     encoded = ChatEncoder(tokenizers[0], asset, None).encode(turns_of(said("a", "b")))
-    assert tokenizers[1].decode(encoded.ids).startswith("1999<|im_start|>")
+    assert tokenizers[1].decode(encoded.ids) == "1999a<|im_end|>b<|im_end|>"
+    with pytest.raises(DataError, match="A later release"):
+        ChatEncoder(tokenizers[0], asset | {"version": 2}, None)

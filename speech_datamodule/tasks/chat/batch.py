@@ -23,7 +23,7 @@ class ChatBatch(SpeechBatch):
         inputs: (N, T, F) features, or (N, samples) for waveforms: the clips in the order of their tokens. They are
             padded, even if the tokens are packed.
         input_lengths: (N,) each clip's number of frames or samples.
-        start_seconds: It is empty, since conversations are not cut into windows.
+        start_seconds: 0 for each row, since conversations are not cut into windows.
         input_ids: The tokens. Each clip is a run of the audio token.
         labels: `input_ids`, not shifted, with -100 outside the answers and their end tokens.
         position_ids: Each token's place in its own row. It is 0 in padding.

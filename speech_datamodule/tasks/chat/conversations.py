@@ -219,4 +219,7 @@ def _parsed(cell: Any, column: str) -> Any:
     try:
         return json.loads(cell)
     except (ValueError, RecursionError) as error:
-        raise RowError(f"its `{column}` is text, but not JSON: {error}. Write it as a list.") from error
+        remedy = "Write it as a list"
+        if cell.startswith('"'):
+            remedy = "If a spreadsheet has quoted it, set data.manifest.quoting=spreadsheet"
+        raise RowError(f"its `{column}` is text, but not JSON: {error}. {remedy}.") from error

@@ -14,6 +14,7 @@ _KEY = "data.instructions"
 # Both are true of recognition and of translation.
 _PLAIN = Prompt("Write down the speech.")
 _WITH_LANGUAGE = Prompt("Write down the speech in the language {target_language}.")
+_QUESTION_COLUMNS = ("instruction", "question", "prompt", "context")
 
 GivenInstructions = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 
@@ -50,7 +51,17 @@ class Instructions:
             return self._by_task[task]
         if "audio" not in row:
             raise RowError("it has no `messages`, no `conversations` and no `audio`. Give it one of those.")
-        return [_WITH_LANGUAGE if "target_language" in row else _PLAIN]
+        for column in _QUESTION_COLUMNS:
+            if column in row:
+                raise RowError(
+                    f"its `{column}` may be what the user says. To use it, set \"{_KEY}='{{{column}}}'\". Otherwise "
+                    f"set {_KEY} to a text of your own."
+                )
+        if "target_language" in row:
+            return [_WITH_LANGUAGE]
+        if "text" in row and row.get("source_text", row["text"]) != row["text"]:
+            raise RowError(f"it is a translation, into no stated language. Give it a `target_language`, or set {_KEY}.")
+        return [_PLAIN]
 
 
 def instructed(row: Row, instruction: Prompt, answer: str | None) -> Conversation:
