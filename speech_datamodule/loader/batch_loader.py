@@ -239,7 +239,7 @@ def training_loader(run: Run) -> BatchLoader:
         pipeline.require_sound_plan()
         # The first validation may be hours away.
         for corpus in pipeline.evaluation_sets("val") if run.loop.is_fitting else ():
-            pipeline.require_sound_evaluation(corpus)
+            pipeline.require_sound_evaluation(corpus, "val")
     return loader
 
 
@@ -248,9 +248,10 @@ def evaluation_loaders(run: Run, role: str) -> list[BatchLoader]:
     run.as_trained.require_same_inputs()
     loaders = []
     for corpus in pipeline.evaluation_sets(role):
-        pipeline.require_sound_evaluation(corpus)
+        pipeline.require_sound_evaluation(corpus, role)
         builder = functools.partial(pipeline.evaluation_builder, corpus, role)
-        loaders.append(_loader(EvaluationSampler(run, builder, role, corpus.key, pipeline.evaluation(corpus).orders)))
+        orders = pipeline.evaluation(corpus, role).orders
+        loaders.append(_loader(EvaluationSampler(run, builder, role, corpus.key, orders)))
     return loaders
 
 

@@ -112,7 +112,8 @@ class Record:
         tables = [table for corpus in sets for table in corpus.tables]
         data = list(map(self._table_fingerprint, tables))
         if role != "train":
-            plan = of_evaluation(map(pipeline.evaluation, sets)) | reader.plan_facts(Corpus(tables))
+            plan = of_evaluation(pipeline.evaluation(corpus, role) for corpus in sets)
+            plan |= reader.plan_facts(Corpus(tables))
             settings = describe({"batching": pipeline.config.batching})
             return {"settings": settings, "data": data, "plan": plan, "components": {}, "sounds": {}}
         # Done now, since it needs the same digests, and saving a checkpoint must not depend on the cache.

@@ -103,7 +103,7 @@ class Pipeline:
             if role == "train":
                 continue
             for corpus in self.evaluation_sets(role):
-                self.evaluation(corpus)
+                self.evaluation(corpus, role)
                 # With no training data, a checkpoint may still supply the assets that a builder needs.
                 if has_training:
                     self.evaluation_builder(corpus, role)
@@ -218,8 +218,8 @@ class Pipeline:
     def served_rows(self) -> ServedRows:
         return ServedRows(self.reader.training_corpus())
 
-    def evaluation(self, corpus: Corpus) -> Evaluation:
-        evaluation = self._evaluation(corpus)
+    def evaluation(self, corpus: Corpus, role: str) -> Evaluation:
+        evaluation = self._evaluation(corpus, _as_served(role))
         self.notices.tell(evaluation.warning)
         return evaluation
 
@@ -229,9 +229,9 @@ class Pipeline:
         self._refuse(list(self.reader.doubts.values()))
         self._refuse([*self._input_refusals(self.reader.training_corpus()), *self.notices.refusals(None)])
 
-    def require_sound_evaluation(self, corpus: Corpus) -> None:
+    def require_sound_evaluation(self, corpus: Corpus, role: str) -> None:
         """Refuses a set that the model cannot be given. Only a run that began before these checks may go on."""
-        self.evaluation(corpus)
+        self.evaluation(corpus, role)
         refusals = [*self._input_refusals(corpus), *self.notices.refusals(corpus.key)]
         if refusals and self.assets.input_version > 1:
             raise SettingsError(refusals[0])
@@ -247,8 +247,8 @@ class Pipeline:
         return planner._with_corrections(self._planned(split, planner, Training))
 
     @stage
-    def _evaluation(self, corpus: Corpus) -> Evaluation:
-        split = self.evaluation_split(corpus)
+    def _evaluation(self, corpus: Corpus, role: str) -> Evaluation:
+        split = self.evaluation_split(corpus, role)
         self._require_no_bad_row(split)
         return self._planned(split, self._planner(split), Evaluation)
 
@@ -327,7 +327,7 @@ class Pipeline:
         return self._builder(self.first_split())
 
     def evaluation_builder(self, corpus: Corpus, role: str = "val") -> TaskBuilder:
-        return self._evaluation_builder(corpus, "predict" if role == "predict" else "val")
+        return self._evaluation_builder(corpus, _as_served(role))
 
     def context(self, split: Split) -> BuildContext:
         for name in self.config.extras:
@@ -376,3 +376,8 @@ class Pipeline:
             if task is not self.task:
                 tokens.require_same_from(task)
         return GuardedBuilder(context, task, source, self.front_end.config, uncounted)
+
+
+def _as_served(role: str) -> str:
+    """A set has the same plan and builder in `val` and in `test`."""
+    return "predict" if role == "predict" else "val"

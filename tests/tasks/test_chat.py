@@ -245,6 +245,18 @@ def test_prediction_pads_prompts_on_the_left_even_if_training_is_packed(root, mo
         assert positions[padding:].tolist() == list(range(len(expected)))
 
 
+def test_a_set_is_packed_when_it_is_scored_and_keeps_to_the_cap_when_it_is_predicted(root, model, theirs):
+    conversations = [said("x" * length, "red") for length in (1, 2, 3, 90)]
+    write_rows(root, [{"messages": messages} for messages in conversations])
+    total = sum(len(ids_of(theirs, messages)) for messages in conversations)
+    sets = dict.fromkeys(("val", "test", "predict"), "train.jsonl")
+    data = chat_module(root, model, batching={"packed": True, "max_tokens": total}, **sets)
+    for loader in (data.val_dataloader(), data.test_dataloader()):
+        assert only_batch(loader).input_ids.shape == (1, total)
+    prompts = list(data.predict_dataloader())
+    assert sum(map(len, prompts)) == 4 and max(batch.input_ids.numel() for batch in prompts) <= total
+
+
 def test_long_rows_and_long_clips_are_never_cut(root, model, caplog):
     write_clip(root, "long.wav", 16001)
     short = {"messages": said([clip("a.wav")], "red")}

@@ -82,7 +82,7 @@ class RowEncoder:
         choices = self.choices(row)
         first = choices[0]
         forms = [False]
-        # An evaluation set has one plan, whether it is scored or predicted.
+        # An evaluation set is counted once, whether it is scored or predicted.
         if not self.is_training:
             forms = [True, False] if first.has_answer else [True]
         tokens = max(len(self.encode(one, is_prompt=is_prompt).ids) for one in choices for is_prompt in forms)

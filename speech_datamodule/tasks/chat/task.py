@@ -152,8 +152,8 @@ class Chat(BuiltInTask):
             sizes.milliseconds / 1000,
             padded_seconds=sizes.padded_milliseconds / 1000,
             drop=drop,
-            # Prediction pads its prompts, and shares its plan with scoring.
-            may_pack=split.is_training,
+            # Prediction pads its prompts.
+            may_pack=not split.is_prediction,
         )
 
     def columns_read(self, split: Split) -> list[str]:
