@@ -11,11 +11,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.corpus.labels import column_of_label_lists
 from speech_datamodule.corpus.selection import identities
+from speech_datamodule.formats.parsers.parts import quoted
+from speech_datamodule.formats.readers.arrow_rows import JSON_MARK
 from speech_datamodule.formats.readers.arrow_tables import METADATA_KEY
 from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
-from speech_datamodule.table.columns import holds_json, is_extra, type_of
-from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM
+from speech_datamodule.table.array_cells import as_lists
+from speech_datamodule.table.columns import Kind, holds_json, is_extra, type_of
+from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, PACKED_FILES, TEXT_PROBLEM
 from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import DeniedError
@@ -30,16 +34,17 @@ _NOT_RELATIVE = r"^$|^/|^[\w+.:-]+://|\|$"
 def as_arrow(table: Table, locator: Locator) -> pa.Table:
     """Returns the table as a user sees it. Audio paths are absolute, so that it can be saved or joined to others."""
     shown: dict[str, Any] = {}
-    for column, cells in table.columns.items():
+    left_out = _left_out(table)
+    for column in table.columns:
         name = type_of(column).field
-        if column in _NOT_SHOWN or (column == "label" and table.facts.are_labels_speakers):
+        if column in left_out:
             continue
-        if is_extra(column) and name in table.columns and name not in _NOT_SHOWN:
+        if is_extra(column) and name in table.columns and name not in left_out:
             name = f"original_{name}"
-        cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
-        if table.is_text(column) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
-            cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
-        shown[name] = absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
+        if holds_json(column):
+            shown |= _nested(table, column, name, locator)
+            continue
+        shown[name] = _flat(table, column, locator)
     # A column outlives the metadata, which is lost in pandas and when tables are joined.
     channel = table.facts.conventions.channel
     if channel is not None and not table.has("archive"):
@@ -55,17 +60,54 @@ def as_arrow(table: Table, locator: Locator) -> pa.Table:
     )
 
 
+def _left_out(table: Table) -> set[str]:
+    """Lists in the place of the audio or the label are a further column, which is shown under that name."""
+    names = set(_NOT_SHOWN)
+    if not table.has_audio or (table.facts.lacks_audio and holds_json(table.column_for("audio") or "")):
+        names.add("audio")
+    if table.facts.are_labels_speakers or column_of_label_lists(table):
+        names.add("label")
+    return names
+
+
+def _flat(table: Table, column: str, locator: Locator) -> pa.Array:
+    cells = table.columns[column]
+    if isinstance(cells, pa.DictionaryArray):
+        cells = cells.dictionary_decode()
+    # In a pack, such a cell only names one of the row's stored files.
+    if table.is_text(column) and not table.has(PACKED_FILES) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
+        cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
+    return absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
+
+
+def _nested(table: Table, column: str, name: str, locator: Locator) -> dict[str, Any]:
+    """Returns the column with Arrow's types, or as JSON text and its mark if those would change a cell."""
+    if table.kind(column) is Kind.ARRAY and (lists := as_lists(table.columns[column])) is not None:
+        return {name: lists}
+    cells = table.cells(column)
+    has_single = {"audio": table.has_audio, "label": table.has("label") and not table.facts.are_labels_speakers}
+    if has_single.get(name):
+        single = _flat(table, name, locator)
+        cells = pc.if_else(pc.equal(single, ""), cells, quoted(single))
+    if not table.has(PACKED_FILES):
+        cells = pc.replace_substring(cells, f'"{EMBEDDED}:', json.dumps(f"{table.embedded.path}:").removesuffix('"'))
+    with contextlib.suppress(pa.ArrowException, OverflowError, RecursionError):
+        values = list(map(json.loads, cells.to_pylist()))
+        if not pc.match_substring(cells, "{").true_count:
+            return {name: pa.array(values)}
+        if len(set(_key_paths(values))) <= MAX_TYPED_KEYS:
+            typed = pa.array(values)
+            # Arrow gives every mapping every key, in one order and with one type.
+            if json.dumps(typed.to_pylist()) == json.dumps(values):
+                return {name: typed}
+    return {name: cells, JSON_MARK + name: pa.repeat(True, len(table))}
+
+
 def _typed(column: str, cells: pa.Array) -> pa.Array:
     """Converts numeric text to numbers, and missing values to null."""
     if not pa.types.is_large_string(cells.type):
         return pc.if_else(pc.less(cells, 0) if pa.types.is_integer(cells.type) else pc.is_nan(cells), None, cells)
-    if holds_json(column):
-        # A column of mixed types stays as JSON text. So does one of varying keys, as Arrow gives every row every key.
-        with contextlib.suppress(pa.ArrowException, OverflowError, RecursionError):
-            values = list(map(json.loads, cells.to_pylist()))
-            if not pc.match_substring(cells, "{").true_count or len(set(_key_paths(values))) <= MAX_TYPED_KEYS:
-                return pa.array(values)
-    elif is_extra(column) and pc.any(is_filled := pc.not_equal(cells, "")).as_py():
+    if is_extra(column) and pc.any(is_filled := pc.not_equal(cells, "")).as_py():
         # An id such as 007 must keep its zeros, and a long one its digits.
         for kind, decimals in ((pa.int64(), ""), (pa.float64(), r"(\.\d+([eE][-+]?\d+)?)?")):
             if pc.all(pc.match_substring_regex(cells, rf"^(-?(0|[1-9]\d{{0,14}}){decimals})?$")).as_py():

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.references import Reference, shown
+from speech_datamodule.corpus.references import Reference, location_in_pack, shown
 from speech_datamodule.corpus.sounds import checked_channels, fitted
 from speech_datamodule.storage.clips import SoundClip, are_as_declared, resampled_count
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import Matrix, Sound, as_float
+from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import LengthError, RowError, SettingsError
 from speech_datamodule.util.urls import safe_to_show
 
@@ -35,7 +36,9 @@ class Clip:
             return sum(clip.samples(16000) // 320 for clip in row.clips(row["audios"]))
     """
 
-    def __init__(self, reference: Reference, locator: Locator) -> None:
+    def __init__(self, named: Reference, reference: Reference, locator: Locator) -> None:
+        # What the cell says, and what is read. They differ in a pack.
+        self.named = named
         self.reference = reference
         # How long the result of `audio` was, or 0 if that has not been called.
         self.seconds_read = 0.0
@@ -43,7 +46,7 @@ class Clip:
         self._size: _Size | None = None
 
     def __repr__(self) -> str:
-        return f"Clip({safe_to_show(shown(self.reference))})"
+        return f"Clip({safe_to_show(shown(self.named))})"
 
     @property
     def seconds(self) -> float:
@@ -89,7 +92,7 @@ class Clip:
 
         samples = self.use(read, sample_rate)
         self.seconds_read = len(samples) / sample_rate
-        return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
+        return as_tensor(samples)
 
     def use(self, use: Callable[[SoundClip], Result], sample_rate: int | None = None, partly: bool = False) -> Result:
         """Calls `use` while the file is open. None keeps the file's own rate."""
@@ -111,6 +114,19 @@ class Clip:
             self.use(lambda _: None, partly=True)
         assert self._size
         return self._size
+
+
+def clip_of(named: Reference, table: Table, index: int, locator: Locator) -> Clip:
+    """Takes what the table's row at `index` names."""
+    copy = location_in_pack(named, table, index)
+    if copy is None:
+        return Clip(named, named, locator)
+    return Clip(named, Reference(copy, channel=named.channel), locator)
+
+
+def as_tensor(samples: np.ndarray) -> torch.Tensor:
+    """Returns float32, with any channels first."""
+    return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
 
 
 def _span_of(sound: Sound, reference: Reference, sample_rate: int) -> SoundClip:

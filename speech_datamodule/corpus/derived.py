@@ -107,7 +107,7 @@ class DerivedColumn:
                 receipts.add(number, result)
 
 
-def on_threads(read: Callable[[int], Sequence[int]], description: str) -> Compute:
+def on_threads(read: Callable[[int], Sequence[float]], description: str) -> Compute:
     """For a function of one row that mostly waits for storage."""
 
     def tasks_of(piece: Rows) -> list[Rows]:

@@ -168,7 +168,7 @@ def _name_of(role: str, table: Table) -> str:
 
 
 def _id_cells(table: Table, column: str) -> pa.Array:
-    cells = table.columns[column]
+    cells = table.cells(column)
     return pc.utf8_trim(cells, '"') if holds_json(column) else cells
 
 

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from speech_datamodule.corpus.references import location_in
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.known_files import Watch, packed
-from speech_datamodule.storage.locations import Locator, parse_location
+from speech_datamodule.storage.locations import Locator, is_named_as_sound, parse_location
 from speech_datamodule.table.blocks import release
+from speech_datamodule.table.columns import Kind, Owner
+from speech_datamodule.table.facts import PACKED_FILES
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.cache import Cache, checksum, despite_deletion, discard
 from speech_datamodule.util.errors import RowError
@@ -27,6 +31,11 @@ from speech_datamodule.util.parallel import map_in_order
 # Every rank looks their files up at every start, so their number has a bound.
 _MOST_ROWS_LOOKED_UP = 20_000
 _ROWS_SHOWING_ARCHIVES = 5_000
+# Fewer, since their cells must be parsed, and each may name several files.
+_MOST_ROWS_OF_CELLS = 5_000
+_ROWS_SHOWING_FILES = 100
+_ARCHIVES_AND_ARRAYS = (".npy", ".ark", ".zip", ".tar")
+_PATH = re.compile(r".{1,1024}\.\w{1,5}(\?\S*)?")
 # On a network file system, a look-up mostly waits.
 _THREADS, _FILES_PER_TASK = 16, 256
 
@@ -42,10 +51,57 @@ class Derived:
 
 def files_key(table: Table, locator: Locator, indices: np.ndarray) -> list[Any]:
     """Returns a cache key for those rows' files. It stays the same for as long as the DataModule is used."""
-    name = (table.cached.name, checksum(indices))
+    return _stamped(locator, (table.cached.name, checksum(indices)), lambda: _paths_of(table, indices))
+
+
+def cell_files_key(table: Table, locator: Locator, columns: Sequence[str]) -> list[Any]:
+    """Like `files_key`, for whatever is named like a file anywhere in those columns' cells."""
+
+    def paths() -> list[str]:
+        found = paths_in_cells(table, [*columns, PACKED_FILES], _MOST_ROWS_OF_CELLS)
+        return list(dict.fromkeys(path for _, path in found))
+
+    return _stamped(locator, (table.cached.name, repr(columns)), paths)
+
+
+def paths_in_cells(table: Table, columns: Sequence[str], most_rows: int) -> Iterator[tuple[int, str]]:
+    """Yields a row and a path for whatever is named like a file, at any depth, in some evenly spread rows."""
+    for column in columns:
+        if table.has(column) and table.kind(column) is not Kind.ARRAY:
+            for row in range(0, len(table), -(-len(table) // most_rows)):
+                for path in _paths_in(_parsed(table.value(column, row))):
+                    yield row, path
+
+
+def further_files(table: Table) -> list[tuple[int, str]]:
+    """Returns a sample of the clips and arrays that a table names, if it has rows with no audio of their own."""
+    if not table.facts.lacks_audio:
+        return []
+    found = paths_in_cells(table, table.columns_of(Owner.MANIFEST), _ROWS_SHOWING_FILES)
+    return [(row, path) for row, path in found if is_named_as_sound(path) or path.endswith(_ARCHIVES_AND_ARRAYS)]
+
+
+def _parsed(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(item)
+    elif isinstance(value, str) and "." in value:
+        path = parse_location(location_in(value))[0]
+        if _PATH.fullmatch(path):
+            yield path
+
+
+def _stamped(locator: Locator, name: tuple[str, str], paths: Callable[[], list[str]]) -> list[Any]:
     if name not in locator.known.stamps:
         stamp = xxhash.xxh3_128()
-        for status in _statuses(locator, _paths_of(table, indices)):
+        for status in _statuses(locator, paths()):
             stamp.update(repr(status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         locator.known.stamps[name] = stamp.hexdigest()
     return [*name, locator.folders, locator.known.stamps[name]]

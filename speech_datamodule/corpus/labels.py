@@ -4,7 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from speech_datamodule.table.table import Corpus
+import pyarrow.compute as pc
+
+from speech_datamodule.table.blocks import first_where
+from speech_datamodule.table.columns import Kind, holds_json
+from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.reporting import name_some
 
 # torch's losses ignore this index, so an unknown label is never trained or scored as another one.
@@ -28,6 +32,21 @@ def numbers_of(labels: Iterable[str], numbers: Mapping[str, int]) -> list[int]:
 def count_classes(numbers: Mapping[str, int]) -> int:
     """A file of labels may leave gaps in the numbers."""
     return max(numbers.values(), default=-1) + 1
+
+
+def column_of_other_labels(table: Table) -> str | None:
+    """Returns the column of a field `label` that is not text, unless the user has mapped another field as the label."""
+    column = table.column_for("label") or ""
+    is_mapped = any(ours == "label" and field != "label" for field, ours in table.facts.origins.items())
+    return column if holds_json(column) and not is_mapped else None
+
+
+def column_of_label_lists(table: Table) -> str | None:
+    """A reader keeps such lists apart from the column `label`, which has the rows with a single class."""
+    column = column_of_other_labels(table)
+    if column is None or table.kind(column) is Kind.ARRAY:
+        return column
+    return None if first_where(table.columns[column], lambda some: pc.starts_with(some, "[")) is None else column
 
 
 def unknown_labels(corpus: Corpus, column: str, numbers: Mapping[str, int]) -> str | None:

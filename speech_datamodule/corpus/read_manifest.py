@@ -8,6 +8,8 @@ from speech_datamodule.corpus.arrow_export import as_arrow
 from speech_datamodule.corpus.config import SpeechConfig
 from speech_datamodule.corpus.speech_tables import SpeechTables
 from speech_datamodule.features.fbank import Fbank
+from speech_datamodule.formats.mapping import missing_audio
+from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.util.errors import SettingsError
 
 
@@ -34,10 +36,17 @@ def read_manifest(path: Splits, *, root: PathLike | None = None, cache_dir: Path
         short = table.filter(pc.field("n_frames") < 200)
         data = SpeechToTextDataModule(train=Source(short, name="short"))
     """
-    reader = SpeechTables(SpeechConfig(train=path, root=root, cache_dir=cache_dir), Fbank(), is_for_use=False)
+    config = SpeechConfig(train=path, root=root, cache_dir=cache_dir)
+    reader = SpeechTables(config, Fbank(), is_for_use=False, audio_is_optional=True)
     if len(reader.splits["train"]) != 1:
         raise SettingsError(f"read_manifest was given {len(reader.splits['train'])} splits. Give it one.")
     # Repeated ids and commands are refused when the rows are used, so that they can be looked at and fixed here.
     table = reader.table(reader.splits["train"][0])
     reader.require_found(table)
+    if not table.has_audio and any(map(_is_sound, (table.value(column, 0) for column in table.columns))):
+        raise missing_audio(table)
     return as_arrow(table, reader.locator(table))
+
+
+def _is_sound(cell: object) -> bool:
+    return isinstance(cell, str) and is_named_as_sound(cell.strip())

@@ -1,13 +1,20 @@
 """Understands what a cell may hold for one audio: a location, or a mapping that also has its span."""
 
+import contextlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import xxhash
+
 from speech_datamodule.formats.guessing import SPAN_NAMES
 from speech_datamodule.formats.parsers.cells import OTHER_DURATION, ROUNDING_SECONDS, RULES, SECONDS
 from speech_datamodule.formats.readers.speechbrain import PATH_VARIABLE
+from speech_datamodule.table.facts import PACKED_FILES
+from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.urls import without_signature
 
 _SOURCES = ("bytes", "path", "audio")
 _SPAN_KEYS = ("start", "offset", "duration", "end", "channel")
@@ -30,8 +37,12 @@ def reference_of(given: Any) -> Reference:
     if isinstance(given, bytes) and given:
         return Reference(given)
     if isinstance(given, str) and given.strip():
-        return Reference(re.sub(PATH_VARIABLE, "", given.strip()))
+        return Reference(location_in(given))
     raise RowError(f"{str(given)[:60]!r} names no audio. {_REMEDY}")
+
+
+def location_in(text: str) -> str:
+    return re.sub(PATH_VARIABLE, "", text.strip())
 
 
 def _of_mapping(given: Mapping[str, Any]) -> Reference:
@@ -79,11 +90,36 @@ def _span_in(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def references_in(cell: Any) -> list[Any]:
     """Returns a cell as a list: an empty cell has no audio, and one that is not a list has one."""
+    cell = with_list_parsed(cell)
     if cell is None or cell == "":
         return []
     if isinstance(cell, list | tuple):
         return list(cell)
     return [cell]
+
+
+def with_list_parsed(cell: Any) -> Any:
+    """A CSV has only text, so a list is written there as JSON."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def key_in_pack(reference: Reference) -> str:
+    """Stands for the file and the span. Packs hold it, so it must never change."""
+    assert isinstance(reference.source, str)
+    return xxhash.xxh3_64_hexdigest(
+        json.dumps([without_signature(reference.source), reference.start, reference.seconds]).encode()
+    )
+
+
+def location_in_pack(reference: Reference, table: Table, index: int) -> str | None:
+    """Returns where the row's pack has a copy of just that span, if the row is in one."""
+    files = table.value(PACKED_FILES, index)
+    if not files or not isinstance(reference.source, str):
+        return None
+    return json.loads(files).get(key_in_pack(reference))
 
 
 def shown(reference: Reference) -> str:

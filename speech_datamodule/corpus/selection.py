@@ -98,7 +98,7 @@ def _content_hashes(table: Table) -> Column:
 def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
     """Returns the XXH3 hash of each row's value, as a number from 0 up to 1. It must never change."""
     column = table.require_column(by, is_own=True)
-    cells = identities(table) if column == "id" else table.columns[column]
+    cells = identities(table) if column == "id" else table.cells(column)
     if isinstance(cells, pa.DictionaryArray):
         return _hashed(cells.dictionary)[cells.indices.to_numpy()[rows]]
     return np.concatenate([_places_of(some, is_json=holds_json(column)) for some in blocks(cells)])[rows]

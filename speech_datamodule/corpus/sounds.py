@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -10,8 +9,8 @@ import numpy as np
 
 from speech_datamodule.corpus.derived import READING_THREADS, ROWS_PER_TASK
 from speech_datamodule.corpus.from_files import Derived, cached_from_files
+from speech_datamodule.corpus.references import Reference, location_in, location_in_pack
 from speech_datamodule.corpus.rows import SpeechRows, no_audio, sound_clip
-from speech_datamodule.formats.readers.speechbrain import PATH_VARIABLE
 from speech_datamodule.storage.clips import SoundClip
 from speech_datamodule.storage.known_files import Sighting, recording
 from speech_datamodule.storage.sources import Matrix, Sound
@@ -122,9 +121,12 @@ class RowSounds:
             return use(source)
 
         partly = follows_row and self._rows.is_read_in_part(self._number, self._audio)
-        return self._rows.locators[self._number].read(self._location(column), with_channels, partly=partly)
+        location = self.location(column)
+        if not follows_row:
+            location = location_in_pack(Reference(location), self._table, self._index) or location
+        return self._rows.locators[self._number].read(location, with_channels, partly=partly)
 
-    def _location(self, column: str) -> str:
+    def location(self, column: str) -> str:
         if column == "audio":
             if not self._audio.location:
                 raise no_audio(self._table, self._index)
@@ -132,7 +134,7 @@ class RowSounds:
         location = self._table.value(self._table.require_column(column), self._index)
         if not isinstance(location, str) or not location.strip():
             raise RowError(f"its column {column!r} holds {location!r}. Put the path of an audio file there.")
-        return re.sub(PATH_VARIABLE, "", location.strip())
+        return location_in(location)
 
 
 def true_lengths(rows: SpeechRows, wanted: np.ndarray, cache: Cache) -> np.ndarray:

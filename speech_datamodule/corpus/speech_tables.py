@@ -1,6 +1,7 @@
 """Opens speech manifests as tables, checks them, and knows how long their rows are and where their audio is."""
 
 import contextlib
+import functools
 import json
 import operator
 import shlex
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.config.source import Manifest, Source
+from speech_datamodule.corpus.clip_lengths import clip_seconds
 from speech_datamodule.corpus.config import ROLES, SpeechConfig
 from speech_datamodule.corpus.exclude_file import Candidate
-from speech_datamodule.corpus.from_files import note_archives
+from speech_datamodule.corpus.from_files import further_files, note_archives
 from speech_datamodule.corpus.lengths import (
     Lengths,
     declared_lengths,
@@ -176,6 +178,11 @@ class SpeechTables(Reader):
             table, self.locator(table), self.config.cache, self.extractor, self.config.n_frames_unit, skips=skips
         )
 
+    @stage
+    def clip_seconds(self, table: Table, column: str) -> np.ndarray:
+        skips = self._skips_bad_headers()
+        return self.share(clip_seconds(table, column, self.locator(table), self.config.cache, skips=skips))
+
     def read_lengths_together(self, key: str, job: Job) -> None:
         """Reads the source's lengths across the job, so that each rank then finds them in its cache."""
         if needs_seconds(self.sources[key]):
@@ -196,6 +203,9 @@ class SpeechTables(Reader):
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.first_location)]
+        for table in corpus.tables:
+            found = self.stages.once(("further files", table.key), functools.partial(further_files, table))
+            places += [path for _, path in found]
         return self.paths.remote.options.concurrency if any(map(is_url, places)) else 1
 
     def require_clear_text(self, table: Table, options: Manifest) -> None:

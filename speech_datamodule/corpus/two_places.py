@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.corpus.from_files import further_files
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
 from speech_datamodule.table.blocks import blocks
@@ -25,7 +26,13 @@ _BYTES_COMPARED = 1 << 12
 
 def require_one_place(table: Table, locator: Locator, likely: Sequence[str], cache: Cache) -> None:
     """`likely` are the last of the locator's folders. Any before them were named by the user or by the format."""
-    if len(likely) < 2 or not table.has_audio or table.facts.is_text_only:
+    if len(likely) < 2 or table.facts.is_text_only:
+        return
+    if not any(map(is_url, likely)):
+        for row, path in further_files(table):
+            with contextlib.suppress(RowError):
+                _compare(table, row, locator, likely, path)
+    if not table.has_audio:
         return
 
     def compare_ends() -> None:
@@ -81,8 +88,8 @@ def _rows_in_two(table: Table, folders: list[str]) -> np.ndarray:
     return np.flatnonzero(np.concatenate(masks))
 
 
-def _compare(table: Table, row: int, locator: Locator, likely: Sequence[str]) -> None:
-    location = table.value("audio", row)
+def _compare(table: Table, row: int, locator: Locator, likely: Sequence[str], location: str = "") -> None:
+    location = location or table.value("audio", row)
     path = parse_location(location)[0]
     if not path or "\0" in path or path == EMBEDDED or os.path.isabs(path) or is_url(path) or is_command(location):
         return

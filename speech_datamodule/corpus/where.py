@@ -79,7 +79,7 @@ class Condition:
             raise ManifestError(
                 f"{error} Source.where names it; if it is meant as text, put it in quotes. A row's length is `seconds`."
             ) from None
-        return _Column(table.columns[found], is_json=holds_json(found))
+        return _Column(table.cells(found), is_json=holds_json(found))
 
     # From the syntax tree to a function of the columns
 

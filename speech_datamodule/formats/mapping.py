@@ -13,7 +13,7 @@ from speech_datamodule.formats.guessing import ignoring, override, unknown_manif
 from speech_datamodule.formats.parsers.records import leaves
 from speech_datamodule.storage.locations import is_named_as_sound, parse_location
 from speech_datamodule.table.blocks import blocks, first_where
-from speech_datamodule.table.columns import Owner, holds_json, is_extra
+from speech_datamodule.table.columns import Kind, Owner, holds_json, is_extra
 from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError
@@ -70,7 +70,7 @@ def missing_audio(table: Table) -> ManifestError:
     cells = {}
     for header, column in table.facts.headers.items():
         row = 0
-        if holds_json(column):
+        if table.kind(column) is Kind.JSON:
             row = first_where(table.columns[column], lambda some: pc.not_equal(some, "null")) or 0
         if column != "audio" and not (header == "id" and table.facts.ids == "made"):
             cells[header] = table.value(column, row)
@@ -82,7 +82,7 @@ def missing_audio(table: Table) -> ManifestError:
 
 def _first_other_text(table: Table, column: str) -> int | None:
     start = 0
-    for texts, others in zip(blocks(table.columns["text"]), blocks(table.columns[column]), strict=True):
+    for texts, others in zip(blocks(table.columns["text"]), blocks(table.cells(column)), strict=True):
         if holds_json(column):
             values = map(json.loads, others.to_pylist())
             others = pa.array((value if isinstance(value, str) else "" for value in values), pa.large_string())
@@ -135,7 +135,7 @@ def _require_in_every_row(table: Table, ours: str, theirs: str, column: str) -> 
     others = [field for field in origins(table, ours) if field != plain_name(theirs)]
     if not others or not holds_json(column):
         return
-    if (row := first_where(table.columns[column], lambda some: pc.equal(some, "null"))) is not None:
+    if (row := first_where(table.cells(column), lambda some: pc.equal(some, "null"))) is not None:
         raise ManifestError(
             f"{table.describe(row)}: it has no {theirs}, which manifest.columns names as the {ours}. Fill it in. "
             f"To skip such rows, add: {ignoring(Manifest(), others)} data.on_error=skip"

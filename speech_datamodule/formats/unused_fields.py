@@ -90,7 +90,7 @@ def require_fields_used(table: Table, options: Manifest, locator: Locator) -> No
 def _refuse_unsupported(table: Table, options: Manifest, unused: Mapping[str, str]) -> None:
     places = dict.fromkeys(set(table.facts.unapplied_files) - set(options.ignore), str(table.manifest))
     for field in _UNSUPPORTED.keys() & unused.keys():
-        if (row := _first_match(table.columns[unused[field]], _SOMETHING)) is not None:
+        if (row := _first_match(table.cells(unused[field]), _SOMETHING)) is not None:
             places[field] = table.describe(row)
     # NeMo reads that file only for a row that has no text.
     if next(origins(table, "text"), None) == "text" and not table.has(TEXT_PROBLEM):
@@ -248,7 +248,7 @@ def _by_name(table: Table, unused: Mapping[str, str]) -> Iterator[_Field]:
     for ours, field in named:
         if not is_open[ours]:
             continue
-        cells = table.columns[unused[field]]
+        cells = table.cells(unused[field])
         if ours == "channel":
             row = _first_match(cells, _CHANNEL)
             if row is not None and 2 * _count(cells, _CHANNEL) >= _count(cells, _SOMETHING):

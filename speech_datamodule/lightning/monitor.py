@@ -1,6 +1,7 @@
 """A callback that tells whether the model is waiting for its data."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class _Moment:
 
 class _Step(NamedTuple):
     usage: Usage
+    audio: Sequence[tuple[int, float]]
     fetch_seconds: float
     previous_end: _Moment
     start: _Moment
@@ -52,8 +54,8 @@ class DataMonitor(Callback):
     that is padding. `hours/<source>` is the audio that the rank has had from each source so far, and `skipped` is the
     number of training rows skipped so far.
 
-    For your own task, it counts the audio that `load` read. It logs nothing if the training loader is wrapped or
-    combined with others.
+    For your own task, it counts the audio that `load` read, in any column. It logs nothing if the training loader is
+    wrapped or combined with others.
 
     Args:
         every_n_batches: The number of batches between two reports.
@@ -102,7 +104,7 @@ class DataMonitor(Callback):
             return
         end = _Moment(pl_module.device)
         moments = self._previous_end or self._start, self._start, end
-        self._steps.append(_Step(loader.usage, loader.fetch_seconds, *moments))
+        self._steps.append(_Step(loader.usage, loader.audio_read, loader.fetch_seconds, *moments))
         self._previous_end = end
         if len(self._steps) >= self._every:
             self._report(trainer)
@@ -143,15 +145,27 @@ class DataMonitor(Callback):
             "padding": 1 - served / padded if padded else 0.0,
             "skipped": run.ledger.totals()["training"],
         }
-        if step_seconds := usages[0].step_seconds:
-            figures["audio_seconds_per_second"] = served * step_seconds / elapsed
+        if audio := self._audio():
+            figures["audio_seconds_per_second"] = sum(seconds for _, seconds in audio) / elapsed
         return figures | {f"hours/{name}": hours for name, hours in self._hours_so_far().items()}
 
+    def _audio(self) -> list[tuple[int, float]]:
+        """Returns the number and the seconds of each row with audio since the last report."""
+        audio: list[tuple[int, float]] = []
+        for step in self._steps:
+            rows, lengths, _, step_seconds = step.usage
+            if step_seconds:
+                audio += [(row, length * step_seconds) for row, length in zip(rows, lengths, strict=True)]
+            else:
+                audio += step.audio
+        return audio
+
     def _hours_so_far(self) -> dict[str, float]:
-        hours, usages = dict(self._hours), [step.usage for step in self._steps]
-        if self._run and usages and (step_seconds := usages[0].step_seconds):
-            rows = np.concatenate([usage.rows for usage in usages])
-            seconds = np.concatenate([usage.lengths for usage in usages]) * step_seconds
+        hours = dict(self._hours)
+        audio = self._audio()
+        if self._run and audio:
+            rows = np.array([int(row) for row, _ in audio])
+            seconds = np.array([float(seconds) for _, seconds in audio])
             corpus = self._run.pipeline.reader.training_corpus()
             for number, places, _ in corpus.by_table(rows):
                 name = corpus.tables[number].name

@@ -5,7 +5,7 @@ import functools
 import operator
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class BatchLoader(DataLoader):
         # How long the latest batch kept its caller waiting, and how much data it held.
         self.fetch_seconds = 0.0
         self.usage: Usage | None = None
+        self.audio_read: Sequence[tuple[int, float]] = ()
         self._has_worker_start = False
         self._framework = Framework()
         arguments |= {
@@ -86,6 +87,7 @@ class BatchLoader(DataLoader):
                 run.loop.seed_for_batch(built.order)
             current.reached(current.first_batch + step + 1)
             self.fetch_seconds, self.usage = time.perf_counter() - asked_at, built.usage
+            self.audio_read = built.audio
             skipped_rows = [row for row, _ in built.problems]
             yield Served(built.batch, built.order, skipped_rows, is_last=step + 1 == len(current.orders))
             asked_at = time.perf_counter()

@@ -13,7 +13,7 @@ from speech_datamodule.state.fingerprint import differences, of_evaluation, of_t
 from speech_datamodule.state.own_settings import own_settings
 from speech_datamodule.state.served import pack_counts
 from speech_datamodule.state.upgrade import as_compared_under, with_wide_lengths
-from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.table.table import ARRAY_DIGEST, Corpus, Table
 from speech_datamodule.util.errors import CheckpointError
 
 # The one change that needs no data.on_change, since the user cannot undo it.
@@ -68,6 +68,7 @@ class Record:
             )
         saved = with_wide_lengths(saved, self._pipeline.training().lengths)
         now = self.fingerprint("train")
+        saved = self._with_array_digests(saved, now)
         # Another version of the plan can explain these, and nothing else.
         sizes = {name: now["plan"][name] for name in ("kept", "draws", "batches")}
         is_removed = False
@@ -79,6 +80,23 @@ class Record:
             self._use_plan_version(PLAN_VERSION)
         self._pipeline.resumes_unchanged = is_removed or not changes
         return changes
+
+    def _with_array_digests(self, saved: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+        """Arrays that were hashed as JSON are unchanged if they still give that JSON."""
+        tables = [table for corpus in self._pipeline.reader.served_sets("train") for table in corpus.tables]
+        if len(tables) != len(saved["data"]):
+            return saved
+        data = []
+        for table, before, after in zip(tables, saved["data"], now["data"], strict=True):
+            columns = dict(before["columns"])
+            for key, digest in after["columns"].items():
+                earlier = columns.get(key)
+                if digest and earlier and digest.startswith(ARRAY_DIGEST) and not earlier.startswith(ARRAY_DIGEST):
+                    column = table.column_for(key) or table.require_column(key.removeprefix("original "))
+                    if earlier == table.digest_as_json(column, self._config.cache):
+                        columns[key] = digest
+            data.append(before | {"columns": columns})
+        return saved | {"data": data}
 
     @stage
     def _excluded(self) -> list[str] | None:

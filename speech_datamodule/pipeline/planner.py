@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.corpus.speech_reader import SpeechReader
+from speech_datamodule.formats.mapping import missing_audio
 from speech_datamodule.pipeline.costs import Costs, duration_rules, exclusion_note, token_rules, window_batches
 from speech_datamodule.pipeline.mixed_plan import plan_training
 from speech_datamodule.pipeline.split import EarlierStages, Split
@@ -70,7 +71,7 @@ class Planner:
         costs = self._costs(seconds, tokens, rounds_up)
         if not self._split.is_training:
             return self._evaluation(costs)
-        rules = self.filter_rules() | self._unknown_token_rules()
+        rules = self._filter_rules(costs) | self._unknown_token_rules()
         if tokens is not None:
             rules |= token_rules(tokens if filtered_tokens is None else filtered_tokens, self._config.filter)
         return self._training(costs, self.sparing_bad_rows(rules | self._masks({} if drop is None else drop)))
@@ -168,8 +169,7 @@ class Planner:
 
     def filter_rules(self) -> dict[str, np.ndarray]:
         """Returns masks of the rows that `data.filter` drops for their id or their whole length, by reason."""
-        by_name = self._speech().left_out.by_reason(self._split.corpus)
-        return by_name | duration_rules(self._split.audio.lengths(), self._config.filter)
+        return self._filter_rules(None)
 
     def sparing_bad_rows(self, rules: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Returns the masks without the rows that cannot be measured. Those are counted as bad when they are read.
@@ -197,6 +197,20 @@ class Planner:
         """
         self._corrected.append(fault)
         return self._version >= 3 or not self._split.is_training
+
+    def _filter_rules(self, costs: Costs | None) -> dict[str, np.ndarray]:
+        corpus = self._split.corpus
+        by_name = self._speech().left_out.by_reason(corpus)
+        lengths = self._split.audio.lengths()
+        if not any(table.facts.lacks_audio for table in corpus.tables):
+            return by_name | duration_rules(lengths, self._config.filter)
+        # A row with no length of its own has the one that the task gives it. With none at all, it is not too short.
+        is_unmeasured = corpus.without_audio() & (lengths == 0)
+        if costs is not None and costs.unit == "hours":
+            lengths = np.where(is_unmeasured, costs.lengths, lengths)
+            is_unmeasured &= lengths == 0
+        rules = duration_rules(lengths, self._config.filter)
+        return by_name | {reason: broken & ~is_unmeasured for reason, broken in rules.items()}
 
     def _with_corrections(self, training: Training) -> Training:
         for fault in self._corrected:
@@ -239,14 +253,19 @@ class Planner:
             return
         uncapped = len(costs.costs)
         if caps.cost:
-            uncapped = np.count_nonzero(costs.costs[costs.corpus.without_audio()] == 0)
+            uncapped = int(np.count_nonzero(costs.costs[costs.corpus.without_audio()] == 0))
         if uncapped > _MOST_ROWS_UNCAPPED:
-            raise SettingsError(
-                f"{uncapped:,} rows of {name_some(table.manifest for table in costs.corpus.tables)} have no audio, so "
+            tables = costs.corpus.tables
+            message = (
+                f"{uncapped:,} rows of {name_some(table.manifest for table in tables)} have no audio, so "
                 "data.batching.max_seconds cannot size their batches. Set data.batching.max_rows, or give the task a "
-                "method tokens(row) and set data.batching.max_tokens. If they do have audio, name its field in "
-                "data.manifest.columns.audio."
+                "method tokens(row) and set data.batching.max_tokens. For lists of clips, have its `lengths` return "
+                "split.clip_seconds(column)."
             )
+            silent = next((table for table in tables if not table.has_audio), None)
+            if silent is not None:
+                message += f"\nIf the rows should have audio: {missing_audio(silent)}"
+            raise SettingsError(message)
 
     def _whole_numbers(self, given: Any, argument: str) -> np.ndarray:
         values = np.asarray(given)

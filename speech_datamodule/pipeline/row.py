@@ -1,5 +1,6 @@
 """One row of a manifest, as a task's `load` sees it."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,23 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.clip import Clip
-from speech_datamodule.corpus.references import reference_of, references_in
+from speech_datamodule.corpus.clip import Clip, as_tensor, clip_of
+from speech_datamodule.corpus.from_files import cell_files_key
+from speech_datamodule.corpus.references import (
+    Reference,
+    location_in,
+    location_in_pack,
+    reference_of,
+    references_in,
+    with_list_parsed,
+)
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span, checked_channels
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.pipeline.tokenizers import required
+from speech_datamodule.storage.array_files import read_array
 from speech_datamodule.storage.clips import resampled
-from speech_datamodule.storage.sources import as_float
+from speech_datamodule.table.columns import Owner
 from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.text.protocol import TokenizerLike
@@ -34,6 +44,14 @@ class RowSource:
     extras: Sequence[str] = ()
     rows: SpeechRows | None = None
     inputs: SpeechInputs | None = None
+
+    def files_key(self, sample: Sequence["Row"]) -> list[Any]:
+        """Returns a cache key for the files in one table's cells, if these rows of it were asked for any."""
+        if self.rows is None or not any(row.trace.clips or row.trace.arrays for row in sample):
+            return []
+        number, _ = self.corpus.locate(sample[0].number)
+        table = self.corpus.tables[number]
+        return cell_files_key(table, self.rows.locators[number], ["audio", *table.columns_of(Owner.MANIFEST)])
 
 
 class Read(NamedTuple):
@@ -61,13 +79,20 @@ class Trace:
 
     seconds: float = 0.0
     reads: tuple[Read, ...] = ()
-    # The column, the sample rate and the channels of each call of `audio`.
+    # The column, the sample rate and the channels of each call of `audio` that lines up with the main audio.
     sounds: tuple[tuple[str, int, ChannelChoice], ...] = ()
-    # All that `clips` returned. Each knows whether its audio was read.
+    # All that `clips` returned, and the other files that `audio` read. Each knows whether its audio was read.
     clips: tuple[Clip, ...] = ()
+    # The location of each file that `array` read.
+    arrays: tuple[str, ...] = ()
     has_features: bool = False
     # The length of the longest result of `inputs`, or 0 if it was not called.
     lazy_steps: int = 0
+
+    @property
+    def all_seconds(self) -> float:
+        """How much was read of the main audio and of the clips."""
+        return self.seconds + sum(clip.seconds_read for clip in self.clips)
 
 
 class Row:
@@ -78,7 +103,7 @@ class Row:
     other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
 
     Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `tokenizer`, `extras`, `get`, `audio`, `audios`,
-    `clips`, `features`, `inputs`.
+    `clips`, `array`, `features`, `inputs`.
 
     Attributes:
         number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
@@ -206,17 +231,20 @@ class Row:
         own_column = column
         if column != "audio":
             own_column = corpus.tables[corpus.locate(self.number)[0]].require_column(column)
+        if own_column != "audio" and not aligned:
+            samples = sounds.separate(column, choose, chosen)
+            (clip,) = self._clips([Reference(sounds.location(column))])
+            clip.seconds_read = len(samples) / sample_rate
+            return as_tensor(samples)
         self.trace.sounds += ((own_column, sample_rate, chosen),)
         if own_column == "audio":
             samples, self._main_parts[key] = sounds.main(choose, chosen)
-        elif aligned:
-            samples = sounds.aligned(column, self._main_parts.get(key) or sounds.locate(choose), chosen)
         else:
-            samples = sounds.separate(column, choose, chosen)
-        self.trace.seconds = max(self.trace.seconds, len(samples) / sample_rate if aligned else 0)
+            samples = sounds.aligned(column, self._main_parts.get(key) or sounds.locate(choose), chosen)
+        self.trace.seconds = max(self.trace.seconds, len(samples) / sample_rate)
         if aligned:
             self.trace.reads += (Read(len(samples), math.prod(samples.shape[1:]), 1 / sample_rate),)
-        return torch.from_numpy(np.require(as_float(samples).T, requirements=["C", "W"]))
+        return as_tensor(samples)
 
     def audios(
         self,
@@ -248,10 +276,33 @@ class Row:
         Raises:
             RowError: An item names no audio, or its span makes no sense.
         """
-        locator = self._rows.locators[self._source.corpus.locate(self.number)[0]]
-        clips = [Clip(reference_of(given), locator) for given in references_in(references)]
-        self.trace.clips += tuple(clips)
-        return clips
+        return self._clips(list(map(reference_of, references_in(references))))
+
+    def array(self, column: str) -> torch.Tensor:
+        """Returns a cell as a tensor of the type and the shape that it was stored with.
+
+        JSON has no types, so its numbers become int64, or float64 if any of them has a decimal point.
+
+        Args:
+            column: A column whose cells are lists of numbers, nested to any depth. Or each is the location of a `.npy`
+                file or of an entry in a Kaldi archive, in any kind of storage.
+
+        Raises:
+            RowError: The cell is empty, its lists differ in length, or its file cannot be read.
+        """
+        number, index = self._source.corpus.locate(self.number)
+        table = self._source.corpus.tables[number]
+        own_column = table.require_column(column, is_own=True)
+        stored = table.array(own_column, index)
+        if stored is not None:
+            return torch.from_numpy(stored.copy())
+        cell = with_list_parsed(table.value(own_column, index))
+        if not isinstance(cell, str) or not cell.strip():
+            return torch.from_numpy(_numbers_in(cell, column))
+        location = location_in(cell)
+        self.trace.arrays += (location,)
+        location = location_in_pack(Reference(location), table, index) or location
+        return torch.from_numpy(read_array(self._rows.locators[number], location))
 
     def features(
         self, draw: Draw, waveform: torch.Tensor | None = None, *, sample_rate: int = 16000, view: int = 0
@@ -293,8 +344,17 @@ class Row:
         """
         signal, draw = self._signal("inputs", draw, waveform, sample_rate, view)
         item = self._inputs().item(self.number, signal, draw)
+        if waveform is None:
+            self.trace.seconds = max(self.trace.seconds, self.seconds)
         self.trace.lazy_steps = max(self.trace.lazy_steps, item.shape[0])
         return item
+
+    def _clips(self, references: list[Reference]) -> list[Clip]:
+        number, index = self._source.corpus.locate(self.number)
+        table = self._source.corpus.tables[number]
+        clips = [clip_of(reference, table, index, self._rows.locators[number]) for reference in references]
+        self.trace.clips += tuple(clips)
+        return clips
 
     def _signal(
         self, method: str, draw: Draw, waveform: torch.Tensor | None, sample_rate: int, view: int
@@ -323,3 +383,15 @@ class Row:
     def _rows(self) -> SpeechRows:
         assert self._source.rows is not None
         return self._source.rows
+
+
+def _numbers_in(cell: Any, column: str) -> np.ndarray:
+    with contextlib.suppress(ValueError):
+        values = np.array(cell)
+        if values.dtype.kind in "biuf":
+            # Whole numbers can be joined to either kind without changing it.
+            return values if values.size else values.astype(np.int64)
+    raise RowError(
+        f"its column {column!r} holds {str(cell)[:60] or 'nothing'}. Put lists of numbers there, all of one length at "
+        "each depth, or the path of a .npy file."
+    )

@@ -33,9 +33,7 @@ def row_counts(
         counter = _Counter(source, count, width, start, own, reader.concurrent_reads(corpus))
         whole_key = None
         if key is not None:
-            # The sample stands for code that the key does not cover, and for files that were all made again.
-            sample = counter(table, range(0, len(table), -(-len(table) // _ROWS_IN_SAMPLE)))
-            whole_key = [table.version, key, checksum(np.flatnonzero(own)), sample.tolist()]
+            whole_key = [table.version, key, checksum(np.flatnonzero(own)), counter.sample_key(table)]
         counts = counted(table, counter, config.loader, config.cache, whole_key, width=width)
         parts.append(counter.without_bad_rows(counts, stops=stops))
     return as_columns(parts)
@@ -54,6 +52,17 @@ class _Counter:
 
     def __call__(self, table: Table, rows: range) -> np.ndarray:
         return np.array(list(map_in_order(self._tried, rows, self.threads)))
+
+    def sample_key(self, table: Table) -> list[Any]:
+        """The sample's counts stand for code that the key does not cover, and show whether files are read."""
+        rows: list[Row] = []
+
+        def noted(row: Row) -> Sequence[int]:
+            rows.append(row)
+            return self.count(row)
+
+        counts = dataclasses.replace(self, count=noted)(table, range(0, len(table), -(-len(table) // _ROWS_IN_SAMPLE)))
+        return [counts.tolist(), *self.source.files_key(rows)]
 
     def without_bad_rows(self, counts: np.ndarray, *, stops: bool) -> np.ndarray:
         """Tries them again, since a file that was missing may be there now."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,7 +21,6 @@ from speech_datamodule.pipeline.row_counts import row_counts
 from speech_datamodule.pipeline.tokenizers import Tokenizers, Use, required
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.results import Training
-from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.text.protocol import TokenizerLike
 
@@ -46,9 +44,9 @@ class Split:
     `len(split)` is its number of rows, before any filter. `make_assets` alone is not shown the rows that
     `filter.exclude` or `on_leak` leaves out. Most tasks need only the first five members.
 
-    Members: `seconds`, `column`, `is_training`, `assets`, `tokenizer`, `source_tokenizer`, `config`, `is_prediction`,
-    `needs_targets`, `has_checkpoint`, `kept`, `excluded`, `asset`, `file`, `count`, `count_rows`, `warn`, `refuse`,
-    `refuse_training`, `corpus`, `audio`, `exact_lengths`, `inputs`, `training_plan`.
+    Members: `seconds`, `column`, `is_training`, `assets`, `tokenizer`, `clip_seconds`, `source_tokenizer`, `config`,
+    `is_prediction`, `needs_targets`, `has_checkpoint`, `kept`, `excluded`, `asset`, `file`, `count`, `count_rows`,
+    `warn`, `refuse`, `refuse_training`, `corpus`, `audio`, `exact_lengths`, `inputs`, `training_plan`.
 
     Attributes:
         is_training: Whether this is the training data.
@@ -84,10 +82,26 @@ class Split:
         """
         values: list[Any] = []
         for table in self.corpus.tables:
-            column = table.require_column(name, is_own=True)
-            cells = table.values(column)
-            values += map(json.loads, cells) if holds_json(column) else cells
+            values += table.values(table.require_column(name, is_own=True))
         return values
+
+    def clip_seconds(self, column: str) -> np.ndarray:
+        """Returns an array of each row's total seconds in a column of clips, which is 0 for an empty cell.
+
+        A clip's length is the one that it states, or else its header's. The result is cached until the files change.
+
+        Args:
+            column: A column that `Row.audios` reads. A manifest that lacks it has zeros, if another has it.
+        """
+        assert isinstance(self._reader, SpeechReader)
+        tables = self.corpus.tables
+        if not any(table.own_column(column) for table in tables):
+            tables[0].require_column(column, is_own=True)
+        parts = []
+        for table in tables:
+            own_column = table.own_column(column)
+            parts.append(self._reader.clip_seconds(table, own_column) if own_column else np.zeros(len(table)))
+        return np.concatenate(parts)
 
     @property
     def assets(self) -> Mapping[str, Any]:

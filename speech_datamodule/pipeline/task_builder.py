@@ -54,6 +54,8 @@ class TaskBuilder(BatchBuilder[Loaded]):
         if isinstance(result.batch, Batch):
             result.batch.skipped = [self.corpus.value("id", row) for row, _ in result.problems]
         result.usage = self.usage(result.batch, rows)
+        if result.usage.step_seconds is None and self.source.rows:
+            result.audio = [(row.number, row.trace.all_seconds) for row in rows if row.trace.all_seconds]
 
     def usage(self, batch: Any, rows: list[Row]) -> Usage:
         measured = self.task.measure_batch(batch)
@@ -72,12 +74,27 @@ class TaskBuilder(BatchBuilder[Loaded]):
     def _usage_of(self, rows: list[Row]) -> Usage:
         numbers = [row.number for row in rows]
         inputs = self.source.inputs
+        if any(row.trace.clips for row in rows):
+            return self._usage_of_clips(rows)
         if inputs and any(row.trace.lazy_steps for row in rows):
             step = inputs.step_seconds
             padded = inputs.padded_steps(max(row.trace.lazy_steps for row in rows))
             return Usage(numbers, [row.trace.lazy_steps * step for row in rows], padded * step, 1.0)
         seconds = [row.trace.seconds for row in rows]
         return Usage(numbers, seconds, max(seconds, default=0), 1.0)
+
+    def _usage_of_clips(self, rows: list[Row]) -> Usage:
+        """Clips are likely to be padded one by one, unless they go with a main audio."""
+        if any(row.trace.seconds for row in rows):
+            read = [(row.number, row.trace.all_seconds) for row in rows]
+        else:
+            read = [(row.number, clip.seconds_read) for row in rows for clip in row.trace.clips if clip.seconds_read]
+        lengths = [seconds for _, seconds in read]
+        padded = max(lengths, default=0.0)
+        lazy_steps = max(row.trace.lazy_steps for row in rows)
+        if self.source.inputs and lazy_steps:
+            padded = max(padded, self.source.inputs.padded_steps(lazy_steps) * self.source.inputs.step_seconds)
+        return Usage([number for number, _ in read], lengths, padded, 1.0)
 
     def finished(self, order: WorkOrder) -> Any:
         """Builds the batch in this process. Any work that is normally left to the device is done on the CPU."""

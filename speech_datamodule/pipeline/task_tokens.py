@@ -78,19 +78,25 @@ class _Counter:
         return np.array(list(map(self.count, rows)))
 
     def key(self, sample: range) -> list[Any]:
-        """Stands for the task's settings and code. The sample's counts stand for any other code that it calls."""
+        """Stands for the task's settings and code, and the files that it reads. The sample stands for other code."""
         code = ""
         with contextlib.suppress(OSError, TypeError):
             code = inspect.getsource(inspect.getmodule(self.task) or type(self.task))
         settings = [describe(self.task), own_settings(self.task, "task"), digest(code), repr(self.source.assets)]
-        return [settings, checksum(np.flatnonzero(self.is_excluded)), list(map(self.count, sample))]
+        rows = [Row(self.source, self.start + index) for index in sample]
+        counts = list(map(self._count, rows))
+        return [settings, checksum(np.flatnonzero(self.is_excluded)), counts, *self.source.files_key(rows)]
 
     def count(self, index: int) -> int:
-        number = self.start + index
+        return self._count(Row(self.source, self.start + index))
+
+    def _count(self, row: Row) -> int:
+        number = row.number
+        index = number - self.start
         if self.is_excluded[index] or self.source.corpus.problem(number, needs_text=self.task.needs_text):
             return 0
         try:
-            count = self.task.tokens(Row(self.source, number))
+            count = self.task.tokens(row)
         except RowError:
             return _BAD_ROW
         if not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**31:

@@ -29,8 +29,10 @@ def is_npy(blob: Blob) -> bool:
 
 
 class NpyArray:
-    def __init__(self, blob: Blob) -> None:
+    def __init__(self, blob: Blob, kinds: str = "fiu") -> None:
+        """`kinds` are NumPy's letters for the types that are allowed."""
         self._blob = blob
+        self._kinds = kinds
         self.shape: tuple[int, ...]
         if usual := _USUAL_HEADER.match(blob.head):
             self.shape, self._is_fortran = (int(usual[2]), int(usual[3])), False
@@ -59,7 +61,7 @@ class NpyArray:
             self.shape, self._is_fortran, self.dtype = read(header)
         except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
             raise RowError(f"its .npy header is damaged ({error}). Make the file again") from error
-        if self.dtype.kind not in "fiu" or not self.shape or min(self.shape) < 0:
+        if self.dtype.kind not in self._kinds or not self.shape or min(self.shape) < 0:
             raise RowError(
                 f"it holds {self.dtype} of shape {self.shape}, and pickled objects are never loaded. "
                 "Save an array of numbers"

@@ -118,6 +118,18 @@ class Locator:
         With `partly`, a remote file is fetched as it is read, and not all at once.
         """
 
+        def used(blob: Blob, ranges: str | None) -> Result:
+            source = _recognise(blob, ranges, self._indexes)
+            try:
+                return self.checked(location, blob, use, source)
+            finally:
+                source.close()
+
+        return self.read_blob(location, used, partly=partly)
+
+    def read_blob(self, location: str, used: Callable[[Blob, str | None], Result], *, partly: bool = False) -> Result:
+        """Like `read`, but `used` is given the bytes, and the text between the location's brackets."""
+
         def attempt() -> Result:
             path, offset, size, ranges = parse_location(location)
             with self._run(location) if is_command(location) else self.blob(path, offset, size, partly) as blob:
@@ -126,13 +138,6 @@ class Locator:
                     return used(blob, ranges)
             with self.blob(path, offset + wrapped[0], wrapped[1], partly) as blob:
                 return used(blob, ranges)
-
-        def used(blob: Blob, ranges: str | None) -> Result:
-            source = _recognise(blob, ranges, self._indexes)
-            try:
-                return self.checked(location, blob, use, source)
-            finally:
-                source.close()
 
         return self.retrying(location, attempt)
 

@@ -22,7 +22,7 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 14
+_TABLE_VERSION = 15
 _THREADS = 8
 
 

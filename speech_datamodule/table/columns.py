@@ -22,6 +22,8 @@ class Kind(enum.Enum):
     NUMBER = enum.auto()
     WHOLE_NUMBER = enum.auto()
     JSON = enum.auto()
+    # See array_cells.py.
+    ARRAY = enum.auto()
 
     @property
     def arrow_type(self) -> pa.DataType:
@@ -73,7 +75,7 @@ _KINDS = {
     **dict.fromkeys(("offset", MANIFEST_ROW), Kind.WHOLE_NUMBER),
     **dict.fromkeys((*ALTERATIONS, FILE_SECONDS, WINDOW_START), Kind.NUMBER),
 }
-_PREFIXES = {Kind.TEXT: "extra:", Kind.JSON: "json:"}
+_PREFIXES = {Kind.TEXT: "extra:", Kind.JSON: "json:", Kind.ARRAY: "array:"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -95,4 +97,5 @@ def is_extra(column: str) -> bool:
 
 
 def holds_json(column: str) -> bool:
-    return type_of(column).kind is Kind.JSON
+    """Whether `Table.cells` gives JSON text for it."""
+    return type_of(column).kind in (Kind.JSON, Kind.ARRAY)

@@ -20,9 +20,11 @@ FILE_SECONDS = "_file_seconds"
 WINDOW_START = "_window_start"
 # A selected row's index in its manifest.
 MANIFEST_ROW = "_manifest_row"
+# In a pack, JSON that says where the row's clips and arrays are stored. The cells that name them stay as they were.
+PACKED_FILES = "_packed_files"
 ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
 # Those that a reader may fill.
-INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS, FILE_SECONDS)
+INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS, FILE_SECONDS, PACKED_FILES)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 
 from speech_datamodule.config.options import absolute, suggestion
 from speech_datamodule.storage.blob import EmbeddedAudio
-from speech_datamodule.table.blocks import blocks
+from speech_datamodule.table.array_cells import array_in, as_json, value_in
+from speech_datamodule.table.blocks import blocks, converted, spilling_in
 from speech_datamodule.table.columns import Kind, Owner, holds_json, type_of
 from speech_datamodule.table.facts import PROBLEM, TEXT_PROBLEM, plain_name
 from speech_datamodule.table.row_audio import AudioColumns, RowAudio
@@ -41,6 +42,9 @@ CONTENT_COLUMNS = (
     "source_language",
     "target_language",
 )
+# What the digest of a column of arrays starts with.
+ARRAY_DIGEST = "array "
+_DECODERS: dict[Kind, Callable[[Any], Any]] = {Kind.JSON: json.loads, Kind.ARRAY: value_in}
 
 
 class Table:
@@ -68,7 +72,7 @@ class Table:
         self._joined = joined
         if joined:
             self.columns |= joined.columns
-        self._json_columns = set(filter(holds_json, self.columns))
+        self._decoders = {name: _DECODERS[self.kind(name)] for name in self.columns if holds_json(name)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         put_back(self.cached, self._content)
@@ -94,7 +98,18 @@ class Table:
         if column not in self.columns:
             return None
         value = self.columns[column][index].as_py()
-        return json.loads(value) if column in self._json_columns else value
+        return self._decoders[column](value) if column in self._decoders else value
+
+    def array(self, column: str, index: int) -> np.ndarray | None:
+        """Returns a view of a cell that is stored as an array, or None for any other."""
+        if self.kind(column) is not Kind.ARRAY:
+            return None
+        return array_in(self.columns[column][index].as_buffer())
+
+    def cells(self, column: str) -> pa.Array:
+        """Returns a column for code that compares cells. Arrays become JSON text, which is slow if they are large."""
+        cells = self.columns[column]
+        return as_json(cells) if self.kind(column) is Kind.ARRAY else cells
 
     def audio(self, index: int, seconds: float) -> RowAudio:
         """Returns which audio the row is. `seconds` is its declared length, which may come from its file's header."""
@@ -148,13 +163,16 @@ class Table:
     def values(self, column: str) -> Iterator[Any]:
         """Yields a whole column, without holding a Python object for every row."""
         for block in blocks(self.columns[column]):
-            yield from block.to_pylist()
+            if column in self._decoders:
+                yield from map(self._decoders[column], block.to_pylist())
+            else:
+                yield from block.to_pylist()
 
     def categories(self, column: str) -> tuple[np.ndarray, list[str]]:
         """Returns a code for each row, and the value of each code. An absent column is empty text throughout."""
         if column not in self.columns:
             return np.broadcast_to(np.int32(0), len(self)), [""]
-        encoded = self.columns[column]
+        encoded = self.cells(column)
         if not pa.types.is_dictionary(encoded.type):
             encoded = pc.dictionary_encode(encoded)
         return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
@@ -226,10 +244,21 @@ class Table:
 
         def compute() -> str:
             cells = self.columns[column]
+            if self.kind(column) is Kind.ARRAY:
+                return ARRAY_DIGEST + digest_of(cells)
             # A URL's signature may be renewed between a checkpoint and its resume.
             return digest_of(unsigned(cells, without_signatures) if pa.types.is_large_string(cells.type) else cells)
 
         return cache.value("digest", [self.cached.name, column], compute)
+
+    def digest_as_json(self, column: str, cache: Cache) -> str:
+        """Returns the digest that a column of arrays has in a JSON manifest, and had in release 0.1.0."""
+
+        def compute() -> str:
+            return digest_of(converted(pa.chunked_array([self.columns[column]]), as_json))
+
+        with spilling_in(cache.folder):
+            return cache.value("digest", [self.cached.name, column, "json"], compute)
 
     def content_digests(self) -> dict[str, str | None]:
         """Returns the digests of the columns that decide what is trained on.

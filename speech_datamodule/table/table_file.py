@@ -58,7 +58,7 @@ class TableWriter:
         assert not column.null_count
         if _is_text(column):
             return {
-                "type": "large_string",
+                "type": "large_binary" if column.type == pa.large_binary() else "large_string",
                 "rows": len(column),
                 "buffers": [self._put(_edges(column)), self._put(_text(column))],
             }
@@ -101,11 +101,13 @@ def digest_of(column: Column) -> str:
 
 
 def _is_text(column: Column) -> bool:
-    return column.type in (pa.string(), pa.large_string()) or pa.types.is_dictionary(column.type)
+    return column.type in (pa.string(), pa.large_string(), pa.large_binary()) or pa.types.is_dictionary(column.type)
 
 
 def _as_text(block: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    return edges_and_bytes(block.cast(pa.large_string()))
+    if block.type != pa.large_binary():
+        block = block.cast(pa.large_string())
+    return edges_and_bytes(block)
 
 
 def _edges(column: Column) -> Iterator[np.ndarray]:

@@ -42,7 +42,7 @@ from speech_datamodule.util.reporting import format_table, name_some
 from speech_datamodule.util.textfile import filled_lines
 
 # Part of each receipt file's name. Raise it when a row's result changes.
-_RECEIPT_VERSION = 1
+_RECEIPT_VERSION = 2
 _REPORT = Kind("a report that check wrote", starts_with(rb'\{\n "rows": \d+,\n "errors": '))
 _EXCLUSIONS = Kind("a list that check wrote", is_signed=True)
 

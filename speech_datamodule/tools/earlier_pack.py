@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.formats.readers import fairseq
 from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.storage.outputs import Kind, Output, require_replaceable, starts_with
+from speech_datamodule.table.facts import PACKED_FILES
 from speech_datamodule.table.table import Table
 from speech_datamodule.tools.normalizing import BESIDE_METADATA
 from speech_datamodule.util.errors import SettingsError
@@ -63,11 +65,11 @@ def _files_in_the_way(manifest: Path, table: Table) -> dict[Path, Kind]:
 
 
 def _manifest_kind(stem: str, suffix: str) -> Kind:
-    """Its first row, if it has one, is in a shard of its own name."""
+    """Its first row, if it has one, has no audio or is in a shard of its own name."""
     shard = rf"{stem}-\d{{9}}\.zip:"
     pattern = rf'\{{.*"feats": "{shard}'
     if suffix == ".tsv":
-        pattern = rf'"?id"?\t.*\t"?{fairseq.VERSION_COLUMN}"?\n(\Z|[^\t]*\t"?{shard})'
+        pattern = rf'"?id"?\t.*\t"?{fairseq.VERSION_COLUMN}"?\n(\Z|[^\t]*\t("?{shard}|("")?\t))'
     return Kind("the manifest of a pack as it was written", starts_with(pattern.encode()), is_signed=True)
 
 
@@ -76,6 +78,10 @@ def _files_read(pipeline: Pipeline, table: Table) -> Iterator[Path]:
     yield Path(table.manifest)
     audio = getattr(table.columns["audio"], "dictionary", table.columns["audio"])
     shards = pc.extract_regex(audio, r"^(?P<shard>.*-\d{9}\.zip)").drop_null().field("shard")
+    if table.has(PACKED_FILES):
+        # A row's files are all in one shard.
+        further = pc.extract_regex(table.columns[PACKED_FILES], r'"(?P<shard>[^"]*-\d{9}\.zip)')
+        shards = pa.concat_arrays([shards, further.drop_null().field("shard")])
     for shard in pc.unique(shards).to_pylist():
         for folder in pipeline.speech.locator(table).folders:
             yield Path(folder, shard)

@@ -9,18 +9,22 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from speech_datamodule.corpus.references import shown
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.pipeline.report import Problem, checked_problem
+from speech_datamodule.pipeline.row import Trace
 from speech_datamodule.pipeline.task_builder import TaskBuilder
 from speech_datamodule.plan.orders import Lazy, WorkOrder
 from speech_datamodule.storage.clips import AlteredSound, Clip, ResampledSound
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.table.facts import TEXT_PROBLEM
 from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.tools.row_clips import clips_used, other_clips
 from speech_datamodule.util.errors import LengthError, RowError
 from speech_datamodule.util.job import Job, Receipts, rows_per_piece
 from speech_datamodule.util.rng import Draw
+from speech_datamodule.util.urls import safe_to_show
 from speech_datamodule.workers.builder import BatchBuilder, BuildContext
 from speech_datamodule.workers.processes import each_order
 
@@ -88,13 +92,32 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
         try:
             if problem := self.corpus.problem(row, needs_text=False):
                 raise RowError(problem)
-            found = self._rows.use(row, self._examine) if self._rows else _Row([])
+            found = _Row([])
+            if self._rows and self.corpus.value("audio", row):
+                found = self._rows.use(row, self._examine)
             if self._builder:
-                self._builder.load(row, draw)
+                found = self._with_clips(found, row, self._builder.load(row, draw)[0].trace)
             return row, found
         except RowError as error:
             kind = _WRONG_LENGTH if isinstance(error, LengthError) else _UNREADABLE
             return row, _Row([Problem("error", kind, str(error))])
+
+    def _with_clips(self, found: _Row, row: int, trace: Trace) -> _Row:
+        """A row with no audio of its own is known by its clips' samples."""
+        if not (self._rows and trace.clips):
+            return found
+        used = clips_used([trace])
+        problems = list(found.problems)
+        contents = []
+        for clip in (*used, *other_clips(self.corpus.tables[0], row, self._rows.locators[0], used)):
+            examined = clip.use(self._examine, self._rows.extractor.sample_rate)
+            name = safe_to_show(shown(clip.named))
+            problems += [problem._replace(message=f"{name}: {problem.message}") for problem in examined.problems]
+            contents.append(examined.content or b"")
+        content = found.content
+        if not found.seconds and all(contents):
+            content = contents[0] if len(contents) == 1 else _hash(b"".join(contents))
+        return _Row(problems, found.seconds, content)
 
     def _examine(self, clip: Clip) -> _Row:
         assert self._rows
@@ -111,7 +134,11 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
                 return _Row([*problems, Problem("error", "silent", "Its peak is below -60 dB.")], clip.seconds)
             if (share := np.mean(levels >= _CLIPPED_LEVEL)) > _CLIPPED_SHARE:
                 problems.append(Problem("warning", "clipped", f"{share:.0%} of its samples are at full scale."))
-        return _Row(problems, clip.seconds, hashlib.blake2b(values.tobytes(), digest_size=_AUDIO_HASH_BYTES).digest())
+        return _Row(problems, clip.seconds, _hash(values.tobytes()))
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=_AUDIO_HASH_BYTES).digest()
 
 
 class Examination:
@@ -170,7 +197,10 @@ class Examination:
         """Checks the row's length against the batch settings and against its text."""
         if seconds > (most := self._pipeline.config.batching.pad_to_seconds or seconds):
             yield Problem("warning", "too long", f"It is longer than data.batching.pad_to_seconds={most:g}.")
-        if (text := self._table.value("text", index)) is not None and not text.strip():
+        text = self._table.value("text", index)
+        # A conversation may share a manifest with rows that have transcripts.
+        needs_text = self._pipeline.task.needs_text or self._table.value("audio", index) != ""
+        if needs_text and text is not None and not text.strip():
             cause = self._table.has(TEXT_PROBLEM) and self._table.value(TEXT_PROBLEM, index)
             yield Problem("error", "empty text", f"{cause}." if cause else "Its transcript is empty.")
         if not (text and text.strip() and seconds):

@@ -1,5 +1,6 @@
 """The TSV of a pack. formats/readers/fairseq.py reads the columns that are not fairseq's."""
 
+import base64
 import csv
 import json
 import struct
@@ -20,11 +21,13 @@ from speech_datamodule.frontend.stored import MAKER_COLUMN
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.kaldi_files import whole_matrix
-from speech_datamodule.table.columns import Owner, type_of
+from speech_datamodule.table.columns import Kind, Owner, type_of
 from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Table
 from speech_datamodule.tools.shards import Placed
 from speech_datamodule.util.cache import Cache, atomic
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.limits import MAX_LINE_BYTES
 
 # From a row's index to its cell.
 Column = Callable[[int], str]
@@ -36,12 +39,19 @@ _OWN_HEADERS = (
     fairseq.STATISTICS_COLUMN,
     fairseq.LABEL_FILE_COLUMN,
     fairseq.FRAME_SECONDS_COLUMN,
+    fairseq.FILES_COLUMN,
 )
 _RESERVED = (*REQUIRED, *OPTIONAL.values(), *_OWN_HEADERS)
 
 
 def write_tsv(
-    path: Path, rows: SpeechRows, placed: Iterable[Placed], asked_for: Sequence[str], cache: Cache, maker: str
+    path: Path,
+    rows: SpeechRows,
+    placed: Iterable[Placed],
+    asked_for: Sequence[str],
+    cache: Cache,
+    maker: str,
+    has_further_files: bool,
 ) -> None:
     """`asked_for` are the columns that the settings use, which must work in the pack too. `maker` made its features."""
     (table,), ((counts, unit),) = rows.corpus.tables, rows.declared
@@ -61,13 +71,22 @@ def write_tsv(
         columns.setdefault(MAKER_COLUMN, lambda row: maker)
     if label_file := table.facts.label_file:
         columns[fairseq.LABEL_FILE_COLUMN] = lambda row: label_file
-    columns[fairseq.VERSION_COLUMN] = lambda row: fairseq.VERSION
+    last_headers = [fairseq.VERSION_COLUMN]
+    if has_further_files:
+        last_headers.insert(0, fairseq.FILES_COLUMN)
+    # A pack that needs nothing new can still be read by earlier releases.
+    is_new = has_further_files or any(header.startswith(fairseq.ARRAY_PREFIX) for header in columns)
+    version = fairseq.VERSIONS[-1] if is_new else fairseq.VERSIONS[0]
 
     def lines() -> Iterator[Sequence[object]]:
-        yield [*REQUIRED, *columns]
-        for row, locations, length in placed:
-            first = [table.value("id", row), *locations.values(), counts[row] if counts_frames else length]
-            yield [*first, *(column(row) for column in columns.values())]
+        yield [*REQUIRED, *columns, *last_headers]
+        for row, locations, length, further in placed:
+            cells = [table.value("id", row), "".join(locations.values()), str(counts[row] if counts_frames else length)]
+            cells += [column(row) for column in columns.values()]
+            if has_further_files:
+                cells.append(json.dumps({name.partition(".")[0]: place for name, place in further.items()}))
+            _require_short(table, row, cells)
+            yield [*cells, version]
 
     # fairseq's TSV cannot hold separators, so then every cell is quoted.
     is_quoted = _has_text(table, "[\t\r\n]")
@@ -75,6 +94,15 @@ def write_tsv(
         has_rows = _write_lines(partial, lines(), is_quoted) > 1
         if has_rows and not is_quoted and _has_text(table, '^"'):
             _quote_if_in_doubt(partial)
+
+
+def _require_short(table: Table, row: int, cells: list[str]) -> None:
+    size = sum(len(cell.encode(errors="replace")) + 1 for cell in cells)
+    if size >= MAX_LINE_BYTES:
+        raise SettingsError(
+            f"{table.describe(row)} would take {size:,} bytes in the pack's manifest, over the limit of "
+            f"{MAX_LINE_BYTES:,} for a line. Train on this manifest as it is, or save its arrays as .npy files."
+        )
 
 
 def _trimmed_lengths(rows: SpeechRows, cache: Cache) -> np.ndarray:
@@ -108,11 +136,19 @@ def _as_text(table: Table, column: str) -> Column:
 
 def _as_json(table: Table, column: str) -> Column:
     def cell(row: int) -> str:
-        text = json.dumps(table.value(column, row), ensure_ascii=False)
+        value = table.value(column, row)
+        text = json.dumps(value, ensure_ascii=False)
+        # UTF-8 cannot hold half a surrogate pair.
+        if text != text.encode(errors="replace").decode():
+            text = json.dumps(value)
         # After a space, no reader takes a string's quotes for a spreadsheet's.
         return f" {text}" if text.startswith('"') else text
 
     return cell
+
+
+def _as_base64(table: Table, column: str) -> Column:
+    return lambda row: base64.b64encode(table.columns[column][row].as_py()).decode()
 
 
 def _fairseq_columns(table: Table) -> dict[str, Column]:
@@ -132,7 +168,10 @@ def _extra_columns(table: Table, asked_for: Sequence[str]) -> dict[str, Column]:
         header = plain_name(name)
         if header == OPTIONAL.get(column) or (header == column and column in ("id", "n_frames", *OPTIONAL)):
             continue
-        if table.is_text(column) and header not in _RESERVED and not header.startswith(fairseq.JSON_PREFIX):
+        has_prefix = header.startswith((fairseq.JSON_PREFIX, fairseq.ARRAY_PREFIX))
+        if table.kind(column) is Kind.ARRAY:
+            columns[fairseq.ARRAY_PREFIX + header] = _as_base64(table, column)
+        elif table.is_text(column) and header not in _RESERVED and not has_prefix:
             columns[header] = _as_text(table, column)
         else:
             columns[fairseq.JSON_PREFIX + header] = _as_json(table, column)

@@ -1,51 +1,41 @@
 """Writes any speech corpus as a few uncompressed zips, with a fairseq TSV or PaddleSpeech's metadata for each split."""
 
 import functools
-import io
 import itertools
 import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePath
-from typing import Literal
 
 import numpy as np
-import soundfile
 
 from speech_datamodule.config.options import checked
-from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.features.chain import FeatureChain
 from speech_datamodule.features.components import extractor_name
 from speech_datamodule.formats.readers import fairseq
-from speech_datamodule.formats.readers.paddle_tts import ARRAY_FIELDS
 from speech_datamodule.formats.splits import short_name
 from speech_datamodule.frontend.stored import maker_refusal, probed_widths
 from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.pipeline.pipeline import Pipeline
-from speech_datamodule.pipeline.task_builder import TaskBuilder
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.state.own_settings import own_settings
-from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.storage.outputs import explained, move_into_place, staged
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.text_to_speech.records import record_of
 from speech_datamodule.tools.earlier_pack import files_beside, replaced_files
+from speech_datamodule.tools.pack_files import Content, record_files, signal_file, with_files_of_task
 from speech_datamodule.tools.pack_tsv import write_tsv
 from speech_datamodule.tools.preparing import read_lengths, require_same, require_same_data, require_same_lengths
 from speech_datamodule.tools.shards import Packed, Placed, ShardWriter, remove_receipts
 from speech_datamodule.util.cache import atomic, checksum, digest
-from speech_datamodule.util.errors import RowError, SettingsError
-from speech_datamodule.util.global_random import globals_put_back
+from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.job import Job
 from speech_datamodule.util.reporting import name_some
 from speech_datamodule.util.rng import Draw
-from speech_datamodule.util.urls import without_signature
 
-Content = Literal["audio", "flac", "features"]
-
-_WAV_HEADER_BYTES = 128
+# What a row with no audio of its own counts for in a shard. It may have clips, which are not known yet.
+_TICKS_WITHOUT_AUDIO = 10 * TICKS_PER_SECOND
 
 
 def pack(
@@ -129,12 +119,15 @@ def _pack_table(
     kept = pipeline.speech.kept_rows(corpus)
     require_same_lengths(rows, job)
     require_same(job, {f"the rows that data.filter.exclude leaves of {table.name}": checksum(kept)})
-    lengths = rows.lengths()[kept]
+    lengths = np.where(table.without_audio(), _TICKS_WITHOUT_AUDIO, rows.lengths())[kept]
     sizes = np.unique((np.cumsum(lengths) - lengths) // (shard_hours * 3600 * TICKS_PER_SECOND), return_counts=True)[1]
+    has_further_files = pipeline.config.reads_only_mono_audio(table) is None
     settings = [content, pipeline.config.seed, describe(rows.extractor), own_settings(rows.extractor, "data.features")]
+    if has_further_files:
+        settings += [describe(pipeline.task), own_settings(pipeline.task, "task")]
     source = [table.cached.name, rows.locators[0].folders, rows.declared[0].unit]
     # Each node may have a copy of the manifest, which its cache knows by another name.
-    key = job.broadcast(digest([fairseq.VERSION, source, settings]))
+    key = job.broadcast(digest([fairseq.VERSIONS, source, settings]))
     context = pipeline.context(pipeline.evaluation_split(corpus))
     # A pack says what made its features, so that they are never served as another extractor's.
     maker = table.facts.features_from
@@ -143,99 +136,23 @@ def _pack_table(
         maker = extractor_name(rows.extractor)
         refusal = maker_refusal(pipeline.speech, table)
     files: Callable[[int, Draw], Packed] = (
-        functools.partial(_record_files, table, rows.locators[0])
+        functools.partial(record_files, table, rows.locators[0])
         if is_metadata
-        else functools.partial(_signal_file, rows, content, context.needs_text, refusal)
+        else functools.partial(signal_file, rows, content, context.needs_text, refusal)
     )
-    if pipeline.config.reads_only_mono_audio(table) is None:
-        files = functools.partial(_if_task_can_use, pipeline.evaluation_builder(corpus), content, files)
+    if has_further_files:
+        files = functools.partial(with_files_of_task, pipeline.evaluation_builder(corpus), content, files)
     placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, pipeline.config, job)
     if job.rank > 0:
         deque(placed, maxlen=0)
     elif is_metadata:
         _write_metadata(manifest, table, placed)
     else:
-        write_tsv(manifest, rows, placed, pipeline.columns_read(table), pipeline.config.cache, maker)
-
-
-def _if_task_can_use(
-    builder: TaskBuilder, content: Content, files: Callable[[int, Draw], Packed], row: int, draw: Draw
-) -> Packed:
-    """Loads the row as training and as evaluation would, and refuses if the task reads what the pack would not hold."""
-    assert builder.source.rows
-    rate = builder.source.rows.extractor.sample_rate
-    with globals_put_back():
-        traces = [builder.load(row, draw._replace(is_training=flag))[0].trace for flag in (True, False)]
-    for column, sample_rate, channels in (sound for trace in traces for sound in trace.sounds):
-        reads = f"{type(builder.task).__name__}.load reads"
-        where = builder.corpus.describe(row)
-        if column != "audio" or channels is not None:
-            raise SettingsError(
-                f"{reads} another audio column or chooses channels for {where}, and a pack holds one channel of each "
-                "row's main audio. Use tar shards or Parquet for such data."
-            )
-        if content == "features":
-            raise SettingsError(
-                f"{reads} the audio of {where}, which a pack of features lacks. Set pack.content=audio."
-            )
-        if sample_rate != rate:
-            raise SettingsError(
-                f"{reads} {where} at {sample_rate} Hz, and the pack would be at {rate} Hz. Add "
-                f"data/features=waveform data.features.sample_rate={sample_rate} to this command."
-            )
-    return files(row, draw)
-
-
-def _signal_file(
-    rows: SpeechRows, content: Content, needs_text: bool, stored_refusal: str | None, row: int, draw: Draw
-) -> Packed:
-    if problem := rows.corpus.problem(row, needs_text=needs_text):
-        raise RowError(problem)
-    values, file = rows.read(row), io.BytesIO()
-    if values.ndim == 2 and stored_refusal:
-        raise SettingsError(stored_refusal)
-    if content == "features":
-        values = FeatureChain(rows.extractor).compute(values, draw, None)
-    if values.ndim == 2:
-        np.save(file, values)
-        return Packed({"npy": file.getvalue()}, len(values))
-    if content == "flac" and values.dtype != np.int16:
-        values = np.rint(values * 32768).clip(-32768, 32767).astype(np.int16)
-    # FLAC holds 16 bits exactly. Floats stay floats unless FLAC was asked for, so that nothing is rounded.
-    kind, subtype = ("FLAC", "PCM_16") if values.dtype == np.int16 else ("WAV", "FLOAT")
-    soundfile.write(file, values, rows.extractor.sample_rate, subtype, format=kind)
-    if kind == "WAV":
-        _clear_time(file)
-    # fairseq's n_frames counts what the model is given.
-    return Packed({kind.lower(): file.getvalue()}, FeatureChain(rows.extractor).extracted_shape(values)[0])
-
-
-def _clear_time(wav: io.BytesIO) -> None:
-    """libsndfile puts the time of writing in a float WAV's PEAK chunk, so no two packs would be the same."""
-    wav.seek(0)
-    if (place := wav.read(_WAV_HEADER_BYTES).partition(b"data")[0].find(b"PEAK")) >= 0:
-        # After the chunk's name, size and version.
-        wav.seek(place + 12)
-        wav.write(bytes(4))
-
-
-def _record_files(table: Table, locator: Locator, row: int, draw: Draw) -> Packed:
-    """Copies each file that the record names, byte for byte."""
-
-    def copied(location: str) -> bytes:
-        with locator.blob(*parse_location(location)[:3]) as blob:
-            return blob.bytes_at(0, blob.size)
-
-    record, files = record_of(table, row, "auto"), {}
-    for field in ARRAY_FIELDS:
-        if isinstance(location := record.get(field), str):
-            suffix = PurePath(without_signature(parse_location(location)[0])).suffix
-            files[field + suffix] = locator.retrying(location, functools.partial(copied, location))
-    return Packed(files, record["feats_lengths"])
+        write_tsv(manifest, rows, placed, pipeline.columns_read(table), pipeline.config.cache, maker, has_further_files)
 
 
 def _write_metadata(path: Path, table: Table, placed: Iterable[Placed]) -> None:
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for row, locations, _ in placed:
+        for row, locations, _, _ in placed:
             moved = {ending.partition(".")[0]: location for ending, location in locations.items()}
             file.write(json.dumps(record_of(table, row, "auto") | moved, ensure_ascii=False) + "\n")

@@ -4,7 +4,7 @@ import functools
 import json
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,18 +24,20 @@ from speech_datamodule.workers.processes import each_order
 
 
 class Packed(NamedTuple):
-    """A row's files, by file extension, and its number of samples or frames."""
+    """A row's files, by file extension, and its number of samples or frames. `further` files go by their names."""
 
     files: dict[str, bytes]
     length: int
+    further: Mapping[str, bytes] = {}
 
 
 class Placed(NamedTuple):
-    """`locations` are `shard:offset:size`, by the same names."""
+    """Each file's `shard:offset:size`, by the same names."""
 
     row: int
     locations: dict[str, str]
     length: int
+    further: dict[str, str]
 
 
 def remove_receipts(folder: Path) -> None:
@@ -133,11 +135,19 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
 
     def _write(self, order: WorkOrder, shard: Path, built: BatchResult) -> list[Placed]:
         placed, at_once = [], self.context.concurrent_reads
+        # A clip that several rows name is stored once.
+        shared: dict[str, str] = {}
         with atomic(shard) as partial, partial.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+
+            def add(name: str, content: bytes) -> str:
+                archive.writestr(zipfile.ZipInfo(name), content)
+                return f"{shard.name}:{file.tell() - len(content)}:{len(content)}"
+
             for first in range(0, len(order.rows), at_once):
-                for row, (files, length) in self.load_all(order.part(first, first + at_once), built):
-                    placed.append(Placed(row, {}, length))
-                    for ending, content in files.items():
-                        archive.writestr(zipfile.ZipInfo(f"{row}.{ending}"), content)
-                        placed[-1].locations[ending] = f"{shard.name}:{file.tell() - len(content)}:{len(content)}"
+                for row, (files, length, further) in self.load_all(order.part(first, first + at_once), built):
+                    locations = {ending: add(f"{row}.{ending}", content) for ending, content in files.items()}
+                    for name, content in further.items():
+                        if name not in shared:
+                            shared[name] = add(f"{row}.{name}", content)
+                    placed.append(Placed(row, locations, length, {name: shared[name] for name in further}))
         return placed

@@ -70,6 +70,8 @@ class BatchResult:
     drawn: int
     batch: Any = None
     usage: Usage | None = None
+    # Where `usage` counts tokens, the number and the seconds of each row that had audio.
+    audio: Sequence[tuple[int, float]] = ()
     problems: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     substituted: bool = False
     error: DataError | None = None

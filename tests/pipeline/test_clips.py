@@ -1,5 +1,6 @@
 """Cells that hold lists of audio."""
 
+import threading
 import zipfile
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import soundfile
 import soxr
 
-from speech_datamodule import DataError
-from tests.support.pairs import RATE, as_float, audio_module, loaded, ramp, write_jsonl
+from speech_datamodule import DataError, DataMonitor, Task
+from tests.support.jobs import Recorder, trainer
+from tests.support.pairs import RATE, as_float, audio_module, loaded, ramp, task_module, write_jsonl
 from tests.support.servers import serving
 
 WHOLE = as_float(ramp(16000))
@@ -94,3 +96,95 @@ def test_the_audio_field_may_hold_a_list(root):
         loaded(root, lambda row, draw: row.audio(), on_error="skip")
     with pytest.raises(DataError, match="line 1: its audio is a list"):
         audio_module(root).setup("fit")
+
+
+def test_a_clip_that_is_two_different_files_is_refused(root):
+    (root / "lists").mkdir()
+    soundfile.write(root / "lists/a.wav", ramp(100), RATE)
+    write_jsonl(root / "lists/train.jsonl", [{"turns": [{"audio": "a.wav"}]}])
+    with pytest.raises(DataError, match=r"a\.wav is one file under .* and another under"):
+        loaded(root, lambda row, draw: row.id, "lists/train.jsonl")
+
+
+def test_clips_by_url_are_read_concurrently(root):
+    both = threading.Barrier(2, timeout=10)
+
+    def load(row, draw):
+        both.wait()
+        return len(row.audios("audios")[0])
+
+    with serving(root) as server:
+        write_jsonl(root / "train.jsonl", [{"id": name, "audios": [f"{server.url}/a.wav"]} for name in "ab"])
+        assert loaded(root, load) == {"a": 16000, "b": 16000}
+
+
+class Lists(Task):
+    def load(self, row, draw):
+        row.audios("audios")
+        return row.id
+
+    def collate(self, items):
+        return items
+
+    def lengths(self, split):
+        return split.clip_seconds("audios")
+
+
+class Counted(Lists):
+    def tokens(self, row):
+        return sum(clip.samples() // 1000 for clip in row.clips(row["audios"]))
+
+
+def planned_rows(root, task, **options):
+    return sorted({name for batch in task_module(root, task, **options).train_dataloader() for name in batch})
+
+
+def test_rows_are_planned_and_filtered_by_the_sum_of_their_clips(root):
+    span = {"path": "a.wav", "start": 0.25}
+    cells = {"none": [], "short": [span], "fits": ["a.wav", span], "long": ["a.wav"] * 3, "bad": ["b.wav"]}
+    write_jsonl(root / "train.jsonl", [{"id": name, "audios": cell} for name, cell in cells.items()])
+    with pytest.raises(DataError, match=r"id 'bad': b\.wav: there is no such file.*on_error=skip"):
+        planned_rows(root, Lists())
+    options = {"filter": {"min_seconds": 1, "max_seconds": 2}, "batching": {"max_seconds": 4}, "on_error": "skip"}
+    assert planned_rows(root, Lists(), **options) == ["fits", "none"]
+    soundfile.write(root / "b.wav", ramp(24000), RATE)
+    assert planned_rows(root, Lists(), **options) == ["bad", "fits", "none"]
+
+
+@pytest.mark.parametrize(("task", "limit"), [(Lists(), {"max_seconds": 1.5}), (Counted(), {"max_tokens": 24})])
+def test_lengths_follow_a_clip_that_is_replaced(root, task, limit):
+    # The changed row is not among those that are counted at every start.
+    soundfile.write(root / "b.wav", ramp(16000), RATE)
+    cells = [[{"path": "a.wav", "end": 0.1}], ["b.wav"], *[[]] * 100]
+    write_jsonl(root / "train.jsonl", [{"id": number, "audios": cell} for number, cell in enumerate(cells)])
+    assert "1" in planned_rows(root, task, filter=limit)
+    soundfile.write(root / "b.wav", ramp(32000), RATE)
+    assert "1" not in planned_rows(root, task, filter=limit)
+
+
+class Enrolled(Lists):
+    def load(self, row, draw):
+        row.audio("enrolment", aligned=False, seconds=0.5)
+        return super().load(row, draw)
+
+
+class InTokens(Lists):
+    def measure_batch(self, batch):
+        return [0], [3], 4, None
+
+
+@pytest.mark.parametrize(
+    ("task", "seconds", "padding"), [(Lists(), 1.25, 0.375), (Enrolled(), 2.25, 0.4375), (InTokens(), 1.25, 0.25)]
+)
+def test_the_monitor_counts_every_clip_that_was_read(root, task, seconds, padding):
+    cells = [["a.wav", {"path": "a.wav", "end": 0.25}], []]
+    write_jsonl(root / "train.jsonl", [{"audios": cell, "enrolment": "a.wav"} for cell in cells])
+    runner = trainer(max_epochs=1, callbacks=[DataMonitor()])
+    runner.fit(Idle(), datamodule=task_module(root, task))
+    assert float(runner.callback_metrics["data/hours/train"]) * 3600 == pytest.approx(seconds)
+    assert float(runner.callback_metrics["data/padding"]) == pytest.approx(padding)
+
+
+class Idle(Recorder):
+    def training_step(self, batch, index):
+        return sum(weight.sum() for weight in self.parameters())

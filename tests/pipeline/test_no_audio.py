@@ -54,6 +54,8 @@ def test_a_manifest_needs_no_audio_unless_it_is_read(root, form):
     with pytest.raises(DataError, match=remedy):
         loaded(root, lambda row, draw: row.features(draw), split, on_error="skip")
     with pytest.raises(DataError, match=remedy):
+        loaded(root, lambda row, draw: row.audio(), split, batching={})
+    with pytest.raises(DataError, match=remedy):
         audio_module(root, train=split).setup("fit")
     with pytest.raises(DataError, match="has no column 'recordng'"):
         loaded(root, lambda row, draw: 0, split, manifest={"columns": {"audio": "recordng"}})
@@ -69,6 +71,11 @@ def test_an_empty_cell_is_bad_only_for_a_task_that_reads_it(root, form):
     assert loaded(root, lambda row, draw: len(row.audio()), split, on_error="skip") == {"speech": 8000}
     with pytest.raises(DataError, match=r"names no audio|audio is empty"):
         audio_module(root, train=split).setup("fit")
+
+
+def test_spaces_after_separators_are_dropped_beside_quoted_cells(root):
+    (root / "rows.csv").write_text('question, answer\nwhy,"air, mostly"\nwhere, here\n')
+    assert loaded(root, lambda row, draw: row["answer"], "rows.csv") == {"rows-1": "air, mostly", "rows-2": "here"}
 
 
 def test_a_stated_duration_is_kept(root):

@@ -234,8 +234,8 @@ def test_a_stored_pack_still_opens():
 
 
 def test_a_pack_of_a_later_format_is_refused(tmp_path):
-    (tmp_path / "train.tsv").write_text((SAMPLE / "kaldi.tsv").read_text().replace("\t1\n", "\t2\n"))
-    with pytest.raises(DataError, match=r"train.tsv, line 2: the pack has format '2'.*Upgrade"):
+    (tmp_path / "train.tsv").write_text((SAMPLE / "kaldi.tsv").read_text().replace("\t1\n", "\t3\n"))
+    with pytest.raises(DataError, match=r"train.tsv, line 2: the pack has format '3'.*Upgrade"):
         chunk_module(tmp_path).setup("fit")
 
 

@@ -1,8 +1,8 @@
 """Joins the parts in which a manifest was read, and settles what depends on all its rows: ids, gaps and column types.
 
 A part has our columns under their own names, with nulls where a row lacks one. Each further field is under
-`TEXT + name` if all of that part's values are text, and otherwise under `JSON + name`. A key from
-`origin_key` says that one of our columns was filled from a field.
+`TEXT + name` if all of that part's values are text, under `ARRAY + name` if any is an array, and otherwise under
+`JSON + name`. A key from `origin_key` says that one of our columns was filled from a field.
 """
 
 import json
@@ -23,7 +23,7 @@ from speech_datamodule.util.errors import ManifestError
 
 # Every part also has each row's place, such as "line 3", and whether its id was made up.
 PLACE, IS_MADE = "place", "is made"
-TEXT, JSON = "text of ", "json of "
+TEXT, JSON, ARRAY = "text of ", "json of ", "array of "
 _ORIGIN = "origin of "
 # A list in the place of the audio is kept as a further field, and its row has no audio of its own.
 LISTED_AUDIO = extra_column("audio")
@@ -111,7 +111,7 @@ def _settle_optional_audio(
 
 
 def _further_names(keys: Iterable[str]) -> set[str]:
-    return {key.removeprefix(mark) for key in keys for mark in (TEXT, JSON) if key.startswith(mark)}
+    return {key.removeprefix(mark) for key in keys for mark in (TEXT, JSON, ARRAY) if key.startswith(mark)}
 
 
 def _each(parts: list[Part]) -> Iterator[Part]:
@@ -181,6 +181,17 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
     def further(name: str, field: str) -> str:
         text = TEXT + name
         key = JSON + name
+        array = ARRAY + name
+
+        def as_json(part: Part) -> pa.Array:
+            return part[key] if key in part else quoted(_cells(part, text))
+
+        if array in keys:
+            column = extra_column(field, Kind.ARRAY)
+            columns[column] = whole(
+                array, lambda part: part[array] if array in part else as_json(part).cast("large_binary")
+            )
+            return column
         if key not in keys:
             for one in STANDARD:
                 if origin_key(one, plain_name(field)) in keys and is_same(text, one):
@@ -189,7 +200,7 @@ def _columns(parts: list[Part]) -> tuple[dict[str, pa.ChunkedArray], dict[str, s
                 columns[extra_column(field)] = pa.chunked_array([part[text] for part in parts])
                 return extra_column(field)
         column = extra_column(field, Kind.JSON)
-        columns[column] = whole(key, lambda part: part[key] if key in part else quoted(_cells(part, text)))
+        columns[column] = whole(key, as_json)
         return column
 
     columns = {name: ours(name) for name in sorted(keys & STANDARD.keys())}

@@ -17,7 +17,17 @@ from speech_datamodule.formats.parsers.cells import (
     SECONDS,
 )
 from speech_datamodule.formats.parsers.delimited import require_few_columns
-from speech_datamodule.formats.parsers.parts import IS_MADE, JSON, LISTED_AUDIO, PLACE, TEXT, from_parts, origin_key
+from speech_datamodule.formats.parsers.parts import (
+    ARRAY,
+    IS_MADE,
+    JSON,
+    LISTED_AUDIO,
+    PLACE,
+    TEXT,
+    from_parts,
+    origin_key,
+)
+from speech_datamodule.table.array_cells import ArrayCell
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.columns import STANDARD, extra_column, type_of
 from speech_datamodule.table.facts import INTERNAL, PROBLEM, Reading, plain_name
@@ -123,6 +133,9 @@ def _column(name: str, values: list[Any]) -> Part:
         # Half a surrogate pair can only be kept as JSON.
         with contextlib.suppress(UnicodeError):
             return {TEXT + name: pa.array(values, pa.large_string())}
+    if any(type(value) is ArrayCell for value in values):
+        cells = [value if type(value) is ArrayCell else json.dumps(value, default=str) for value in values]
+        return {ARRAY + name: pa.array(cells, pa.large_binary())}
     texts = ["null" if value is None else json.dumps(value, default=str) for value in values]
     return {JSON + name: pa.array(texts, pa.large_string())}
 

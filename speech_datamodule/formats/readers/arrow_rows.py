@@ -2,24 +2,33 @@
 
 import contextlib
 import dataclasses
-import io
+import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import soundfile
 import xxhash
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import override, unknown_manifest
 from speech_datamodule.formats.parsers.delimited import require_few_columns
-from speech_datamodule.formats.parsers.records import ORIGINS, Records, from_records, leaves, renamed
-from speech_datamodule.formats.readers.columns import USUAL_NAMES, with_users
+from speech_datamodule.formats.parsers.records import ORIGINS, Records, from_records, is_entered, leaves, renamed
+from speech_datamodule.formats.readers.columns import USUAL_NAMES, Names, with_users
+from speech_datamodule.formats.readers.embedded_audio import (
+    Embed,
+    Embedder,
+    files_in,
+    holds_audio,
+    is_one_audio,
+    is_sound,
+    location_of,
+    with_locations,
+)
 from speech_datamodule.storage.locations import EMBEDDED
+from speech_datamodule.table.array_cells import encoded, is_array_type
 from speech_datamodule.table.columns import extra_column
 from speech_datamodule.table.facts import IDENTITY, PROBLEM, Reading, plain_name
 from speech_datamodule.util.errors import ManifestError
@@ -27,6 +36,8 @@ from speech_datamodule.util.reporting import name_some, progress
 from speech_datamodule.util.urls import without_signature
 
 BATCH_ROWS = 64
+# `read_manifest` gives cells that Arrow would change as JSON text. A column of this name and theirs marks those rows.
+JSON_MARK = "_json:"
 # GigaSpeech's audio_id is the recording that a segment was cut from, and VoxPopuli's is the segment.
 _NAMES = {**USUAL_NAMES, "id": ["id", "segment_id", "audio_id"]}
 _UNITS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -40,21 +51,37 @@ class Shard:
     schema: pa.Schema
     batches: Callable[[list[str]], Iterable[pa.RecordBatch]]
 
-    def records(self, columns: list[str]) -> Iterator[dict[str, Any]]:
+    def records(self, columns: list[str], arrays: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+        """Those columns that are in `arrays` are given as `ArrayCell`."""
+        marks = [name for name in columns if name.startswith(JSON_MARK)]
+        others = [name for name in columns if name not in arrays]
         try:
             for batch in self.batches(columns):
-                yield from with_plain_times(pa.Table.from_batches([batch])).to_pylist()
+                cells = {name: encoded(batch.column(name)) for name in arrays}
+                records = with_plain_times(pa.Table.from_batches([batch]).select(others)).to_pylist()
+                for row in range(len(batch)):
+                    record = records[row] if others else {}
+                    for name in arrays:
+                        record[name] = cells[name][row]
+                    for mark in marks:
+                        name = mark.removeprefix(JSON_MARK)
+                        if record.pop(mark) and isinstance(record.get(name), str):
+                            record[name] = json.loads(record[name])
+                    yield record
         except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
             raise unreadable(self.path, error) from error
 
-    def features(self, kind: str) -> dict[str, dict[str, Any]]:
-        """Returns what the dataset declares of each column of this kind."""
+    def declared(self) -> dict[str, Any]:
+        """Returns what the dataset declares of each column."""
         try:
             declared = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
         except ValueError as error:
             raise unreadable(self.path, error) from error
-        features = declared.get("info", {}).get("features") or {}
-        return {name: one for name, one in features.items() if isinstance(one, dict) and one.get("_type") == kind}
+        return declared.get("info", {}).get("features") or {}
+
+    def features(self, kind: str) -> dict[str, dict[str, Any]]:
+        features = self.declared().items()
+        return {name: one for name, one in features if isinstance(one, dict) and one.get("_type") == kind}
 
 
 def unreadable(path: Path, cause: object, problem: str = "is damaged") -> ManifestError:
@@ -64,9 +91,11 @@ def unreadable(path: Path, cause: object, problem: str = "is damaged") -> Manife
 
 def read_shards(origin: Path, shards: Iterable[Shard], options: Manifest, embedded: BinaryIO) -> Reading:
     """One row cannot be read without its whole page or batch, so the audio is copied once to `embedded`."""
-    rows = (row for shard in shards for row in _rows(_with_nested_audio(shard, options), options, embedded))
+    embedder = Embedder(embedded)
+    rows = (row for shard in shards for row in _rows(_with_nested_audio(shard, options), options, embedder))
     # In FLEURS, `id` is the sentence, which several people read.
     columns, facts = from_records(origin, rows, ids_may_repeat=True, audio_is_optional=options.audio_is_optional)
+    embedder.finish(columns)
     if not pc.any(pc.starts_with(columns["audio"], EMBEDDED)).as_py():
         facts.audio_folders = [""] if "file_name" in facts.headers else []
     return columns, facts
@@ -94,7 +123,7 @@ def _with_nested_audio(shard: Shard, options: Manifest) -> Shard:
     return shard
 
 
-def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
+def _rows(shard: Shard, options: Manifest, embedder: Embedder) -> Records:
     file, schema = shard.path, shard.schema
     require_distinct_columns(file, schema.names)
     classes = {name: dict(enumerate(one["names"])) for name, one in shard.features("ClassLabel").items()}
@@ -102,16 +131,19 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
     names = dict(with_users(_NAMES, options))
     # Such audio is already the clip, so a `start` only says where it was cut from.
     main = schema.field(audio) if audio else pa.field("", pa.null())
-    is_clip = pa.types.is_struct(main.type) or holds_audio(main) or audio == "file_name"
+    is_clip = pa.types.is_struct(main.type) or holds_audio(main.type) or audio == "file_name"
     if is_clip and "start" not in options.mapping:
         del names["start"]
     further = [field.name for field in schema if field.name != audio and _is_sound(shard, field)]
-    columns = [field.name for field in schema if field.name in (audio, *further) or not holds_audio(field)]
-    for number, record in enumerate(progress(shard.records(columns), f"Reading {file.name}"), start=1):
+    columns = [field.name for field in schema if field.name in (audio, *further) or not holds_audio(field.type)]
+    has_single_files = any(is_one_audio(schema.field(name).type) for name in further)
+    embeds = embedder.add, embedder.hold_back if has_single_files else embedder.add
+    arrays = [field.name for field in schema if field.name != audio and is_further_array(field, names)]
+    for number, record in enumerate(progress(shard.records(columns, arrays), f"Reading {file.name}"), start=1):
         sound = record.pop(audio, None)
         try:
-            location = _location(sound, main, embedded)
-            record |= {name: _location(record[name], schema.field(name), embedded) for name in further}
+            location = _placed(sound, main.type, *embeds, is_main=True)
+            record |= {name: _placed(record[name], schema.field(name).type, *embeds) for name in further}
             problem = None
         except ValueError as error:
             record |= dict.fromkeys(further)
@@ -122,8 +154,8 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
         row = renamed(record, names)
         row |= {"audio": location, extra_column("id"): record.get("id"), PROBLEM: problem}
         # So that a task can ask for this column by the file's own name for it.
-        if audio and (further or audio == "file_name"):
-            row[extra_column(audio.lower())] = location
+        if audio and (further or audio == "file_name" or isinstance(location, list)):
+            row[extra_column(audio.lower())] = "" if location is None else location
             row[ORIGINS].append(("audio", plain_name(audio)))
         if row["id"] is None:
             row["id"], row[IDENTITY] = (
@@ -131,6 +163,24 @@ def _rows(shard: Shard, options: Manifest, embedded: BinaryIO) -> Records:
                 _identity(sound if audio else [record], row.get("start")),
             )
         yield f"row {number} of {file.name}", row
+
+
+def _placed(cell: Any, kind: pa.DataType, embed: Embed, embed_nested: Embed, *, is_main: bool = False) -> Any:
+    is_one = is_main or is_one_audio(kind) or not holds_audio(kind)
+    if is_one and not isinstance(cell, list):
+        return location_of(cell, kind, embed)
+    return with_locations(cell, kind, embed_nested)
+
+
+def is_further(name: str, names: Names) -> bool:
+    """Whether no column of ours can be filled from this one. Lists that are called `label` are kept apart."""
+    plain = plain_name(name)
+    is_named = any(plain in fields for fields in names.values()) and plain != "label"
+    return not is_named and not is_entered(name, names)
+
+
+def is_further_array(field: pa.Field, names: Names) -> bool:
+    return is_array_type(field.type) and is_further(field.name, names)
 
 
 def require_distinct_columns(path: Path, columns: list[str]) -> None:
@@ -177,27 +227,24 @@ def _identity(audio: Any, start: Any) -> str:
     return f"{xxhash.xxh3_64_hexdigest(content if isinstance(content, bytes) else repr(content).encode())} {start}"
 
 
-def holds_audio(field: pa.Field) -> bool:
-    """Whether the column has bytes, or samples with their rate."""
-    inner = [field.type.field(place) for place in range(field.type.num_fields)]
-    if field.type in (pa.binary(), pa.large_binary(), pa.binary_view()):
-        return True
-    return {"array", "sampling_rate"} <= {one.name for one in inner} or any(map(holds_audio, inner))
-
-
 def _is_sound(shard: Shard, field: pa.Field) -> bool:
-    """Goes by what the dataset declares, or else by the column's first file. Other bytes are not worth copying."""
-    if not holds_audio(field):
-        return field.name in shard.features("Audio")
-    content = next(filter(None, (record[field.name] for record in shard.records([field.name]))), None)
-    if field.name in shard.features("Audio") or (isinstance(content, dict) and "array" in content):
+    """Goes by what the dataset declares, or else by the column's first files. Other bytes are not worth copying."""
+    if field.name in shard.features("Audio"):
         return True
-    if isinstance(content, dict):
-        content = content.get("bytes")
-    try:
-        return isinstance(content, bytes) and bool(soundfile.info(io.BytesIO(content)))
-    except soundfile.SoundFileError:
+    if not holds_audio(field.type) or "map<" in str(field.type):
         return False
+    cells = filter(None, (record[field.name] for record in shard.records([field.name])))
+    if is_one_audio(field.type):
+        first = next(cells, None)
+        return (isinstance(first, dict) and "array" in first) or any(map(is_sound, files_in(first)))
+    # A conversation may have pictures too, or only paths.
+    some = list(itertools.islice(itertools.chain.from_iterable(map(files_in, cells)), BATCH_ROWS))
+    return not some or any(map(is_sound, some)) or _may_have_sound(shard, field.name)
+
+
+def _may_have_sound(shard: Shard, column: str) -> bool:
+    """For a format that only FFmpeg reads."""
+    return '"_type": "Audio"' in json.dumps(shard.declared().get(column))
 
 
 def _audio_column(shard: Shard, options: Manifest) -> str:
@@ -219,38 +266,3 @@ def _audio_column(shard: Shard, options: Manifest) -> str:
     if first not in columns:
         raise unknown_manifest(shard.path, leaves(next(shard.records(columns), {})))
     return first
-
-
-def _location(audio: Any, field: pa.Field, embedded: BinaryIO) -> Any:
-    """Takes a path, a file's bytes, or a struct of `bytes` and `path` or of `array` and `sampling_rate`."""
-    if isinstance(audio, dict):
-        if audio.get("array") is not None and not audio.get("bytes"):
-            # `Dataset.map` leaves decoded samples. It may have changed them, so the path cannot stand in.
-            audio = _wav_of(audio["array"], audio.get("sampling_rate"), field.type.field("array").type)
-        else:
-            audio = audio.get("bytes") or audio.get("path")
-    if isinstance(audio, bytes):
-        return f"{EMBEDDED}:{embedded.tell()}:{embedded.write(audio)}"
-    return audio
-
-
-def _wav_of(values: list[Any], rate: Any, kind: pa.DataType) -> bytes:
-    # Several channels are stored one after the other.
-    samples = np.array(values).T
-    if not isinstance(rate, int | float) or not 1 <= rate < 2**31:
-        raise ValueError(f"its sampling_rate is {rate!r}")
-    if samples.dtype.kind not in "fi" or samples.ndim not in (1, 2) or len(samples) <= samples[:1].size:
-        raise ValueError("it is not numbers in the shape (samples,) or (channels, samples)")
-    while kind.num_fields:
-        kind = kind.field(0).type
-    if samples.dtype.kind == "i":
-        # A list of 16-bit samples is widened on its way through Python.
-        if kind not in (pa.int16(), pa.int32(), pa.int64()) or (samples != samples.astype(np.int16)).any():
-            raise ValueError("it holds integers that are not 16-bit samples, so their full scale is unknown")
-        samples = samples / 32768
-    wav = io.BytesIO()
-    try:
-        soundfile.write(wav, samples, int(rate), format="WAV", subtype="FLOAT")
-    except soundfile.SoundFileError as error:
-        raise ValueError(f"it has the shape {samples.T.shape}") from error
-    return wav.getvalue()

@@ -12,16 +12,21 @@ import pyarrow.compute as pc
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import unknown_manifest
 from speech_datamodule.formats.parsers.cells import Cells
+from speech_datamodule.formats.parsers.parts import quoted
 from speech_datamodule.formats.parsers.records import is_entered
 from speech_datamodule.formats.readers.arrow_rows import (
     BATCH_ROWS,
+    JSON_MARK,
     Shard,
-    holds_audio,
+    is_further,
     read_shards,
     require_distinct_columns,
     with_plain_times,
 )
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
+from speech_datamodule.formats.readers.embedded_audio import holds_audio
+from speech_datamodule.table.array_cells import encoded, is_array_type
+from speech_datamodule.table.blocks import blocks, gathered
 from speech_datamodule.table.caching import cached_table, table_hash
 from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra, type_of
 from speech_datamodule.table.facts import INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
@@ -42,7 +47,7 @@ def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> T
     require_distinct_columns(origin, given.column_names)
 
     def read(embedded: BinaryIO) -> Reading:
-        if not any(map(holds_audio, given.schema)):
+        if not any(map(holds_audio, given.schema.types)):
             return _read_cells(origin, with_plain_times(given), options)
         shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
         return read_shards(origin, [shard], options, embedded)
@@ -57,6 +62,7 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
         given = given.flatten()
     arrays = {plain_name(name): column for name, column in zip(given.column_names, given.columns, strict=True)}
     internal = {name: arrays.pop(name) for name in INTERNAL if name in arrays}
+    texts_of_json = _take_marked(origin, arrays)
     audio = next((name for name in names["audio"] if name in arrays), None)
     if not (audio or options.audio_is_optional):
         raise unknown_manifest(origin, given.slice(0, 1).to_pylist()[0])
@@ -64,13 +70,37 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     def place(row: int) -> str:
         return f"row {row + 1}"
 
-    cells = {name: _as_text(column) for name, column in arrays.items()}
+    blank = pa.chunked_array([pa.repeat(pa.scalar("", pa.large_string()), len(given))])
+    cells = {}
+    for name, column in arrays.items():
+        is_nested = pa.types.is_nested(column.type) or is_array_type(column.type)
+        # Such a column is filled in below.
+        cells[name] = blank if is_nested and is_further(name, names) else _as_text(column)
+    if "label" in arrays and (cells["label"] is blank or "label" in texts_of_json):
+        names = {**names, "label": [field for field in names["label"] if field != "label"]}
+    listed = None
+    if audio and (
+        audio in texts_of_json or pa.types.is_list(arrays[audio].type) or pa.types.is_large_list(arrays[audio].type)
+    ):
+        listed = texts_of_json[audio] if audio in texts_of_json else _as_json(arrays[audio])
+        cells[audio] = gathered(map(_single_paths, blocks(listed)))
     columns, facts = from_cells(Cells(origin, cells, place), names, audio_is_optional=True)
     for header, column in list(facts.headers.items()):
-        if is_extra(column) and not _is_text(arrays[header].type):
+        if is_extra(column) and (header in texts_of_json or not _is_text(arrays[header].type)):
             del columns[column]
-            facts.headers[header] = extra_column(header, Kind.JSON)
-            columns[facts.headers[header]] = _as_json(arrays[header])
+            kind = Kind.JSON
+            if header in texts_of_json:
+                stored = texts_of_json[header]
+            elif is_array_type(arrays[header].type):
+                kind = Kind.ARRAY
+                stored = _as_arrays(arrays[header])
+            else:
+                stored = _as_json(arrays[header])
+            facts.headers[header] = extra_column(header, kind)
+            columns[facts.headers[header]] = stored
+    if listed is not None:
+        facts.headers |= dict.fromkeys((audio or "", "audio"), extra_column("audio", Kind.JSON))
+        columns[facts.headers["audio"]] = listed
     columns |= {name: column.fill_null(type_of(name).kind.blank) for name, column in internal.items()}
     is_bad = pc.equal(columns["audio"], "")
     if not options.audio_is_optional and pc.any(is_bad).as_py():
@@ -88,6 +118,40 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
         if facts.conventions.channel is not None and "channel" in columns:
             _settle_channel(columns, facts)
     return columns, facts
+
+
+def _take_marked(origin: Path, arrays: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+    """Removes the marks of `read_manifest`, and returns the cells of the columns that they mark."""
+    found = {}
+    for mark in [name for name in arrays if name.startswith(JSON_MARK)]:
+        is_json = arrays.pop(mark).fill_null(False)
+        name = mark.removeprefix(JSON_MARK)
+        if name not in arrays or not _is_text(arrays[name].type):
+            continue
+        texts = arrays[name].cast(pa.large_string()).combine_chunks()
+        if is_json.combine_chunks().false_count:
+            texts = pc.if_else(is_json.combine_chunks(), texts, quoted(texts))
+        found[name] = pa.chunked_array([texts.fill_null("null")])
+        for row, cell in enumerate(found[name], start=1):
+            try:
+                json.loads(cell.as_py())
+            except ValueError:
+                raise ManifestError(
+                    f"{origin}, row {row}: its {name} is not JSON. Write it as JSON, or remove the column {mark}."
+                ) from None
+    return found
+
+
+def _single_paths(cells: pa.Array) -> pa.Array:
+    values = map(json.loads, cells.to_pylist())
+    return pa.array((value if isinstance(value, str) else "" for value in values), pa.large_string())
+
+
+def _as_arrays(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    pieces = (
+        chunk[start : start + BATCH_ROWS] for chunk in column.chunks for start in range(0, len(chunk), BATCH_ROWS)
+    )
+    return gathered(pa.array(encoded(piece), pa.large_binary()) for piece in pieces)
 
 
 def _settle_channel(columns: dict[str, Any], facts: Facts) -> None:
@@ -108,7 +172,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_nested(column.type):
+    if pa.types.is_nested(column.type) or is_array_type(column.type):
         return _as_json(column)
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)

@@ -99,6 +99,10 @@ def without_spaces_after_separators(file: NamedCells) -> dict[str, Any]:
     )
     if file.separator == "\t" or None not in unspaced:
         return file.columns
+    return _unspaced(file)
+
+
+def _unspaced(file: NamedCells) -> dict[str, Any]:
     return {header: converted(cells, lambda some: pc.utf8_ltrim(some, " ")) for header, cells in file.columns.items()}
 
 
@@ -107,13 +111,16 @@ def read_columns(path: Path, options: Manifest) -> Reading:
     if is_json(path):
         return _read_json(path, names, options.audio_is_optional)
     required = [plain_name(column) for column in {"audio": "audio", **options.mapping}.values()]
-    if not header_names(path, required[:1]) and (first := first_row(path)).line:
-        if not (options.audio_is_optional and _are_names(first.cells)):
-            raise unknown_manifest(
-                path, dict.fromkeys(first.cells, "") | dict(zip(first.cells, first.next_cells, strict=False))
-            )
-        required = list(map(plain_name, filter(None, first.cells)))
-    file = DelimitedFile(path, required, options.quoting)
+    if header_names(path, required[:1]) or not (first := first_row(path)).line:
+        file = DelimitedFile(path, required, options.quoting)
+    elif options.audio_is_optional and _are_names(first.cells):
+        file = DelimitedFile(path, list(map(plain_name, filter(None, first.cells))), options.quoting)
+        # With no paths, every column may have quoted cells, so only the header shows how the file was typed.
+        if file.separator != "\t" and f"{file.separator} " in first.line:
+            file.columns = _unspaced(file)
+    else:
+        cells = dict.fromkeys(first.cells, "") | dict(zip(first.cells, first.next_cells, strict=False))
+        raise unknown_manifest(path, cells)
     return from_cells(file, names, audio_is_optional=options.audio_is_optional)
 
 

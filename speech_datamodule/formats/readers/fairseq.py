@@ -1,6 +1,8 @@
 """fairseq's speech-to-text TSV, and the columns that `pack` adds for what that format has no place for."""
 
+import base64
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,9 +13,10 @@ from speech_datamodule.formats.guessing import override
 from speech_datamodule.formats.parsers.cells import numbers
 from speech_datamodule.formats.parsers.delimited import DelimitedFile, find_header
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, Lines, from_cells, with_users
-from speech_datamodule.table.blocks import first_true
+from speech_datamodule.table.array_cells import is_cell
+from speech_datamodule.table.blocks import blocks, first_true, gathered
 from speech_datamodule.table.columns import Kind, extra_column
-from speech_datamodule.table.facts import Reading
+from speech_datamodule.table.facts import PACKED_FILES, Reading
 
 REQUIRED = ("id", "audio", "n_frames")
 # Our name for each optional column, and fairseq's.
@@ -27,11 +30,16 @@ OPTIONAL = {
 }
 _NAMES = {name: [name] for name in REQUIRED} | {name: [header] for name, header in OPTIONAL.items()}
 
-VERSION_COLUMN, VERSION = "pack_version", "1"
+VERSION_COLUMN = "pack_version"
+# The second adds rows with no audio, FILES_COLUMN and ARRAY_PREFIX.
+VERSIONS = ("1", "2")
+FILES_COLUMN = "packed_files"
 SECONDS_COLUMN, NUMBERED_LABEL_COLUMN, STATISTICS_COLUMN = "declared_seconds", "numbered_label", "cmvn_stats"
 LABEL_FILE_COLUMN, FRAME_SECONDS_COLUMN = "label_file", "stored_frame_seconds"
 # The prefix of an extra column whose cells are JSON.
 JSON_PREFIX = "json:"
+# The prefix of one whose cells are those of table/array_cells.py, in base 64.
+ARRAY_PREFIX = "array:"
 
 NAMES = {"duration": [SECONDS_COLUMN], "label": [NUMBERED_LABEL_COLUMN, "label"], "cmvn": [STATISTICS_COLUMN]}
 
@@ -75,10 +83,10 @@ def _remedy(names: list[str]) -> str:
 
 def require_version(file: DelimitedFile) -> None:
     versions = file.columns[VERSION_COLUMN]
-    if (row := first_true(pc.not_equal(versions, VERSION))) is not None:
+    if (row := first_true(pc.invert(pc.is_in(versions, pa.array(VERSIONS, versions.type))))) is not None:
         raise file.error(
             row,
-            f"the pack has format {versions[row].as_py()!r}, and this release reads {VERSION}. Upgrade "
+            f"the pack has format {versions[row].as_py()!r}, and this release reads up to {VERSIONS[-1]}. Upgrade "
             "speech_datamodule, or undo what was changed in this row.",
         )
 
@@ -93,6 +101,8 @@ def with_packs_columns(file: DelimitedFile, read: Reading) -> Reading:
             column = extra_column(field, Kind.JSON)
             columns[column] = columns.pop(facts.headers.pop(header))
             facts.headers[field] = column
+    if file.columns[VERSION_COLUMN][0].as_py() != VERSIONS[0]:
+        _take_files_and_arrays(file, read)
     is_numbered = NUMBERED_LABEL_COLUMN in file.columns
     if is_numbered and (row := first_true(pc.match_substring_regex(columns["label"], r"\D"))) is not None:
         raise file.error(row, f"{NUMBERED_LABEL_COLUMN} is not a whole number. Pack the corpus again.")
@@ -105,6 +115,34 @@ def with_packs_columns(file: DelimitedFile, read: Reading) -> Reading:
     facts.rows_are = "packed"
     facts.has_numbered_labels = is_numbered
     return columns, facts
+
+
+def _take_files_and_arrays(file: DelimitedFile, read: Reading) -> None:
+    columns, facts = read
+    if FILES_COLUMN in file.columns:
+        _require_json(file, FILES_COLUMN)
+        columns[PACKED_FILES] = columns.pop(facts.headers.pop(FILES_COLUMN))
+    for header in file.columns:
+        if header.startswith(ARRAY_PREFIX):
+            del columns[facts.headers.pop(header)]
+            field = header.removeprefix(ARRAY_PREFIX)
+            facts.headers[field] = extra_column(field, Kind.ARRAY)
+            columns[facts.headers[field]] = gathered(_arrays(file, header))
+
+
+def _arrays(file: DelimitedFile, header: str) -> Iterator[pa.Array]:
+    row = 0
+    for block in blocks(file.columns[header]):
+        cells = []
+        for text in block.to_pylist():
+            try:
+                cells.append(base64.b64decode(text, validate=True))
+            except ValueError:
+                cells.append(b"")
+            if not is_cell(cells[-1]):
+                raise file.error(row, f"{header} is not an array. Pack the corpus again.")
+            row += 1
+        yield pa.array(cells, pa.large_binary())
 
 
 def _require_json(file: DelimitedFile, header: str) -> None:

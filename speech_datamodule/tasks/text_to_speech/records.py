@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
@@ -16,7 +17,7 @@ from speech_datamodule.features.spectrogram import Spectrogram
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import Matrix, Sound, as_float
 from speech_datamodule.table.blocks import first_where
-from speech_datamodule.table.columns import extra_column, is_extra
+from speech_datamodule.table.columns import Kind, extra_column, is_extra
 from speech_datamodule.table.facts import plain_name
 from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.text_to_speech.utterances import UtteranceMaker, read_array
@@ -45,9 +46,14 @@ def aligned_columns(table: Table, ignored: Sequence[str]) -> dict[str, str]:
         if not column or not is_extra(column) or field in map(plain_name, ignored):
             continue
         # A mean pitch, or a word such as "high", only describes the row.
-        if first_where(table.columns[column], lambda some: pc.match_substring_regex(some, _ARRAY)) is not None:
+        is_array = table.kind(column) is Kind.ARRAY
+        if is_array or first_where(table.columns[column], _look_like_arrays) is not None:
             columns[field] = column
     return columns
+
+
+def _look_like_arrays(cells: pa.Array) -> pa.Array:
+    return pc.match_substring_regex(cells, _ARRAY)
 
 
 def _array_in(cell: Any, field: str) -> Any:

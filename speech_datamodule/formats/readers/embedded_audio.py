@@ -1,0 +1,141 @@
+"""Copies the audio that is inside Arrow's cells to one file, and gives its locations there."""
+
+import functools
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import soundfile
+
+from speech_datamodule.storage.locations import EMBEDDED
+from speech_datamodule.table.blocks import converted
+from speech_datamodule.table.columns import Kind, type_of
+
+# Stores a file's bytes, and returns their location.
+Embed = Callable[[bytes], str]
+
+# The keys of Hugging Face's Audio, as it is stored and as it is decoded.
+_AUDIO_KEYS = {"bytes", "path", "array", "sampling_rate"}
+# Further than any file reaches.
+_FAR = 10**17
+
+
+class Embedder:
+    """Writes files' bytes one after another. Those that are held back follow all the others in the end.
+
+    A checkpoint's digest of a column of single files covers their offsets, and release 0.1.0 copied no others.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._held: IO[bytes] | None = None
+
+    def add(self, content: bytes) -> str:
+        return f"{EMBEDDED}:{self._file.tell()}:{self._file.write(content)}"
+
+    def hold_back(self, content: bytes) -> str:
+        if self._held is None:
+            self._held = tempfile.TemporaryFile(dir=Path(self._file.name).parent)  # noqa: SIM115
+        return f"{EMBEDDED}:{_FAR + self._held.tell()}:{self._held.write(content)}"
+
+    def finish(self, columns: dict[str, Any]) -> None:
+        """Appends the files that were held back, and corrects their locations in the columns."""
+        if self._held is None:
+            return
+        shift = self._file.tell() - _FAR
+        with self._held as held:
+            held.seek(0)
+            shutil.copyfileobj(held, self._file)
+
+        def moved(cell: str) -> str:
+            return re.sub(rf'(?<="{EMBEDDED}:)\d{{18}}', lambda offset: str(int(offset[0]) + shift), cell)
+
+        for name, cells in columns.items():
+            if type_of(name).kind is Kind.JSON:
+                columns[name] = converted(cells, lambda some: pa.array(map(moved, some.to_pylist()), some.type))
+
+
+@functools.lru_cache(maxsize=1024)
+def holds_audio(kind: pa.DataType) -> bool:
+    """Whether it has bytes, or samples with their rate."""
+    inner = [kind.field(place) for place in range(kind.num_fields)]
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        return True
+    return {"array", "sampling_rate"} <= {one.name for one in inner} or any(holds_audio(one.type) for one in inner)
+
+
+def is_one_audio(kind: pa.DataType) -> bool:
+    """Whether it is a file's bytes or a struct of one file, as opposed to something with those inside."""
+    return not kind.num_fields or any(kind.field(place).name in ("bytes", "array") for place in range(kind.num_fields))
+
+
+def files_in(value: Any) -> Iterator[bytes | dict[str, Any]]:
+    """Yields each file's bytes in a cell, and each struct of decoded samples."""
+    if (isinstance(value, bytes) and value) or (isinstance(value, dict) and value.get("array") is not None):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from files_in(item)
+
+
+def is_sound(file: bytes | dict[str, Any]) -> bool:
+    try:
+        return isinstance(file, dict) or bool(soundfile.info(io.BytesIO(file)))
+    except soundfile.SoundFileError:
+        return False
+
+
+def with_locations(value: Any, kind: pa.DataType, embed: Embed) -> Any:
+    """Returns a cell with a location in the place of each audio. One with more keys, such as a span, keeps those."""
+    if not holds_audio(kind) or not isinstance(value, list | dict | bytes):
+        return value
+    if isinstance(value, list):
+        return [with_locations(item, kind.field(0).type, embed) for item in value]
+    if isinstance(value, bytes) or value.keys() <= _AUDIO_KEYS:
+        return location_of(value, kind, embed)
+    if is_one_audio(kind):
+        others = {key: item for key, item in value.items() if key not in _AUDIO_KEYS}
+        inner = {key: with_locations(item, kind.field(key).type, embed) for key, item in others.items()}
+        return inner | {"path": location_of(value, kind, embed)}
+    return {key: with_locations(item, kind.field(key).type, embed) for key, item in value.items()}
+
+
+def location_of(audio: Any, kind: pa.DataType, embed: Embed) -> Any:
+    """Takes a path, a file's bytes, or a struct of `bytes` and `path` or of `array` and `sampling_rate`."""
+    if isinstance(audio, dict):
+        if audio.get("array") is not None and not audio.get("bytes"):
+            # `Dataset.map` leaves decoded samples. It may have changed them, so the path cannot stand in.
+            audio = _wav_of(audio["array"], audio.get("sampling_rate"), kind.field("array").type)
+        else:
+            audio = audio.get("bytes") or audio.get("path")
+    if isinstance(audio, bytes):
+        return embed(audio)
+    return audio
+
+
+def _wav_of(values: list[Any], rate: Any, kind: pa.DataType) -> bytes:
+    # Several channels are stored one after the other.
+    samples = np.array(values).T
+    if not isinstance(rate, int | float) or not 1 <= rate < 2**31:
+        raise ValueError(f"its sampling_rate is {rate!r}")
+    if samples.dtype.kind not in "fi" or samples.ndim not in (1, 2) or len(samples) <= samples[:1].size:
+        raise ValueError("it is not numbers in the shape (samples,) or (channels, samples)")
+    while kind.num_fields:
+        kind = kind.field(0).type
+    if samples.dtype.kind == "i":
+        # A list of 16-bit samples is widened on its way through Python.
+        if kind not in (pa.int16(), pa.int32(), pa.int64()) or (samples != samples.astype(np.int16)).any():
+            raise ValueError("it holds integers that are not 16-bit samples, so their full scale is unknown")
+        samples = samples / 32768
+    wav = io.BytesIO()
+    try:
+        soundfile.write(wav, samples, int(rate), format="WAV", subtype="FLOAT")
+    except soundfile.SoundFileError as error:
+        raise ValueError(f"it has the shape {samples.T.shape}") from error
+    return wav.getvalue()
