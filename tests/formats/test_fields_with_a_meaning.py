@@ -479,7 +479,7 @@ def test_training_needs_some_text(root, call):
         module(root, train="noise.csv", tokenizer=mixed.tokenizer).batch_at()
 
 
-@pytest.mark.parametrize("labels", [(["dog", "music"], ["car"]), ("dog", ["car"]), (0.5, 1.5)])
+@pytest.mark.parametrize("labels", [([0.5], [1.5]), ("dog", [0, 1, 0]), (0.5, 1.5)])
 def test_labels_that_are_not_classes_do_not_give_way_to_speakers(root, call, labels):
     write(root / "m.jsonl", *({"audio": "call.wav", "speaker": "s", "label": label} for label in labels))
     options = {"root": root, "train": "m.jsonl", "cache_dir": root / "cache"}

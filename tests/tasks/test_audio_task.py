@@ -262,7 +262,7 @@ def test_the_tools(root, rows, tmp_path):
         ({"channels": "all", "features": "fbank"}, "take one channel"),
         ({"columns": ["cleen"]}, "Did you mean 'clean'"),
         ({"label": "topik"}, "Did you mean 'topic'"),
-        ({"label": "units"}, "which is not one class"),
+        ({"label": "duration"}, "which is not one class"),
         ({"frame_labels": {"column": "units"}}, r"data\.frame_labels\.rate is None"),
         ({"frame_labels": {"column": "snr", "rate": 50}}, "Give a list"),
     ],

@@ -24,7 +24,8 @@ class AudioBatch(SpeechBatch):
         audio: A tensor for each name in `data.columns`, with the same samples of that column. These are never
             normalised or augmented.
         labels: (B,) each row's class, or None if there are no labels. A row with no label, or with one that the
-            training data lacks, has -100.
+            training data lacks, has -100. For a column of lists it is (B, classes) of float32, with 1 for each of the
+            row's classes.
         frame_labels: (B, frames) the labels that go with each crop, or None without `data.frame_labels`. It is padded
             with -100, which torch's losses ignore.
         frame_label_lengths: (B,) each crop's number of frame labels, or None.

@@ -51,8 +51,8 @@ class AudioConfig(FrontEndConfig, PipelineConfig):
         marks=Mark.SIGNAL,
     )
     label: Plain[str | None] = setting(
-        "The column that holds each row's class, or None for no labels. `auto` is the column `label`, or else the "
-        "speaker, if the manifest has one.",
+        "The column that holds each row's class or list of classes, or None for no labels. `auto` is the column "
+        "`label`, or else the speaker, if the manifest has one.",
         default="auto",
         marks=Mark.REQUEST,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.labels import UNKNOWN_LABEL, number_labels, numbers_of
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL, column_of_label_lists, number_labels, numbers_of
 from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span
 from speech_datamodule.formats.parsers import label_files
 from speech_datamodule.frontend.inputs import SpeechItem
@@ -21,13 +21,16 @@ from speech_datamodule.storage.sources import as_float
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
-from speech_datamodule.tasks.audio.labels import RowLabels, require_one_class
+from speech_datamodule.tasks.audio.labels import RowLabels, classes_of, require_classes
 from speech_datamodule.tasks.built_in import BuiltInTask
-from speech_datamodule.util.errors import DataError
+from speech_datamodule.util.errors import DataError, ManifestError, RowError
 from speech_datamodule.util.reporting import name_some
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Usage
 from speech_datamodule.workers.padding import long_tensor, pad, pad_ids
+
+# The asset that says that the training rows have lists of classes.
+_LISTS = "has lists of labels"
 
 
 class _Item(NamedTuple):
@@ -74,7 +77,7 @@ class AudioTask(BuiltInTask):
             for name in (*self._columns, *([self._frame_column] if self._cutter and self._frame_column else [])):
                 table.require_column(name)
             if self._label == "auto" and "label" not in split.config.extras and split.needs_targets:
-                require_one_class(table)
+                require_classes(table)
         self._labels: RowLabels | None = None
         if self._label:
             self._prepare_labels(split, self._label)
@@ -82,24 +85,47 @@ class AudioTask(BuiltInTask):
     def _prepare_labels(self, split: Split, header: str) -> None:
         corpus = split.corpus
         self._numbers = split.assets["labels"]
-        labels = RowLabels(corpus, header)
-        if labels.distinct():
+        self._is_multi_hot = split.assets.get(_LISTS, False)
+        self._needs_labels = self._is_multi_hot and split.needs_targets
+        lists = self._is_multi_hot or self._lists_in(split)
+        labels = RowLabels(corpus, header, lists=lists)
+        if labels.has_lists and not self._is_multi_hot:
+            if not split.needs_targets:
+                return
+            raise ManifestError(
+                f"{corpus.tables[0].manifest} has lists of classes, but each training row has one class. Make both "
+                "alike, or set data.label to another column or null."
+            )
+        if labels.distinct() or labels.has_lists:
             self._labels = labels
-        unknown = [label for label in RowLabels(split.kept.corpus, header).distinct() if label not in self._numbers]
+        kept = RowLabels(split.kept.corpus, header, lists=lists)
+        unknown = [label for label in kept.distinct() if label not in self._numbers]
         # A speaker is a label by default, also for a model that has no use for one.
-        is_asked_for = header != "auto" or any("label" in table.facts.headers.values() for table in corpus.tables)
+        is_asked_for = (
+            header != "auto"
+            or self._is_multi_hot
+            or any("label" in table.facts.headers.values() for table in corpus.tables)
+        )
         if unknown and split.is_training and is_asked_for:
             split.refuse(
                 f"{name_some(table.name for table in corpus.tables)} has {len(unknown)} label(s) that the checkpoint "
                 f"has no class for: {name_some(unknown)}. Leave those rows out, or start a new run."
             )
         elif unknown:
+            outcome = "left out" if self._is_multi_hot else f"given {UNKNOWN_LABEL}"
             split.warn(
                 f"{corpus.tables[0].manifest} has {len(unknown)} label(s) that training lacks: "
-                f"{name_some(unknown)}. They are given {UNKNOWN_LABEL}."
+                f"{name_some(unknown)}. They are {outcome}."
             )
 
+    def _lists_in(self, split: Split) -> bool | None:
+        """A field `label` that is asked for in data.extras is not taken for the classes."""
+        return False if self._label == "auto" and "label" in split.config.extras else None
+
     def load(self, row: Row, draw: Draw) -> _Item:
+        # No loss ignores a row of a multi-hot target, and zeros would say that it has no class.
+        if self._labels and self._needs_labels and self._labels.of(row.number) == "":
+            raise RowError("it has no labels, though other rows have lists. Write [] if it has none of the classes.")
         reader = RowSounds(self._inputs.rows, row.number, self._rate)
         samples, part = reader.main(functools.partial(self._span, row.number, draw), self._channels)
         others = [reader.aligned(name, part, self._channels, allows_mono=True) for name in self._columns]
@@ -142,8 +168,19 @@ class AudioTask(BuiltInTask):
             start_seconds=[item.start / self._rate for item in items],
             sample_lengths=long_tensor(sample_lengths),
             audio={name: self._padded(items, place, samples) for place, name in enumerate(self._columns, start=1)},
-            labels=long_tensor(numbers_of(self._labels.of(rows), self._numbers)) if self._labels else None,
+            labels=self._labels_of(rows),
         )
+
+    def _labels_of(self, rows: list[int]) -> torch.Tensor | None:
+        if self._labels is None:
+            return None
+        labels = list(map(self._labels.of, rows))
+        if not self._is_multi_hot:
+            return long_tensor(numbers_of(map(str, labels), self._numbers))
+        marks = torch.zeros(len(rows), len(self._numbers))
+        for place, label in enumerate(labels):
+            marks[place, [self._numbers[name] for name in classes_of(label) if name in self._numbers]] = 1
+        return marks
 
     def _span(self, row: int, draw: Draw, length: int) -> Span | None:
         if draw.is_training:
@@ -230,6 +267,8 @@ class AudioTask(BuiltInTask):
         (table,) = split.corpus.tables
         movable = set(map(table.column_for, table.movable_columns()))
         names = [name for name in self._columns if table.column_for(name) in movable]
+        if self._label == "auto" and self._lists_in(split) is None and column_of_label_lists(table):
+            names.append("label")
         return [*names, *(name for name in (self._label, self._frame_column) if name and name != "auto")]
 
     # Assets and tools
@@ -240,7 +279,11 @@ class AudioTask(BuiltInTask):
         if self._label != "auto":
             for table in split.corpus.tables:
                 table.require_column(self._label)
-        return {"labels": number_labels(RowLabels(split.corpus, self._label).distinct(), "by_value")}
+        labels = RowLabels(split.corpus, self._label, lists=self._lists_in(split))
+        assets: dict[str, Any] = {"labels": number_labels(labels.distinct(), "by_value")}
+        if labels.has_lists:
+            assets[_LISTS] = True
+        return assets
 
     def make_report(self, split: Split) -> Report:
         return _AudioReport(split)
