@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from speech_datamodule.corpus.references import Reference, location_in_pack, shown
+from speech_datamodule.corpus.references import Reference, as_stored, shown
 from speech_datamodule.corpus.sounds import checked_channels, fitted
 from speech_datamodule.storage.clips import SoundClip, are_as_declared, resampled_count
 from speech_datamodule.storage.locations import Locator
@@ -118,10 +118,7 @@ class Clip:
 
 def clip_of(named: Reference, table: Table, index: int, locator: Locator) -> Clip:
     """Takes what the table's row at `index` names."""
-    copy = location_in_pack(named, table, index)
-    if copy is None:
-        return Clip(named, named, locator)
-    return Clip(named, Reference(copy, channel=named.channel), locator)
+    return Clip(named, as_stored(named, table, index), locator)
 
 
 def as_tensor(samples: np.ndarray) -> torch.Tensor:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from speech_datamodule.corpus.clip_table import clip_table
 from speech_datamodule.corpus.from_files import files_key
-from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side, rows_also_in
+from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side
+from speech_datamodule.corpus.same_clips import Sides, rows_with_same_audio
 from speech_datamodule.corpus.speech_tables import SpeechTables
+from speech_datamodule.storage.locations import Locator
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.cache import checksum
 from speech_datamodule.util.errors import DataError, ManifestError
@@ -73,7 +76,7 @@ class Leaks:
         return all(frozenset().union(*(source for source in trained if source <= one)) == one for one in sets)
 
     def shared_rows(self, trained: Table, held_out: Table, trainer: SpeechTables | None = None) -> np.ndarray:
-        """Returns the rows of `trained` that have the audio and the span of a row that is evaluated.
+        """Returns the rows of `trained` that have just the files and the spans of a row that is evaluated.
 
         `trainer` is the reader of `trained`, if that is not this run's.
         """
@@ -81,19 +84,39 @@ class Leaks:
         none = np.zeros(0, dtype=np.int64)
 
         def find() -> np.ndarray:
-            if not (trained.has_audio and held_out.has_audio) or self.is_trained_on_whole(held_out, trainer):
+            if self.is_trained_on_whole(held_out, trainer):
+                return none
+            theirs = self._sides(self._reader, held_out)
+            if not theirs.has_audio:
+                return none
+            ours = self._sides(trainer, trained)
+            if not ours.has_audio:
                 return none
             evaluated = np.flatnonzero(~self._listed(held_out))
 
             @functools.cache
             def compare() -> np.ndarray:
-                return rows_also_in(_side(trainer, trained), _side(self._reader, held_out), evaluated)
+                return rows_with_same_audio(ours, theirs, evaluated)
 
-            key = _version(trainer, trained), _version(self._reader, held_out), checksum(evaluated)
+            key = _versions(ours), _versions(theirs), checksum(evaluated)
             # Only the absence of a leak is cached, since a leak can be mended by moving files.
             return compare() if trainer.config.cache.value("leak", key, lambda: len(compare()) > 0) else none
 
         return trainer.stages.once(("shared rows", trained.key, held_out.key), find)
+
+    def _sides(self, reader: SpeechTables, table: Table) -> Sides:
+        def find_clips() -> Table | None:
+            return clip_table(table, self._reader.clip_finder, reader.config.cache)
+
+        def make() -> Sides:
+            peers = reader.tables("train") if is_trained else [table]
+            follows_links = sum(map(len, peers)) <= MOST_FILES_LOOKED_AT
+            clips = reader.stages.once(("clips", table.key), find_clips)
+            return Sides(_side(reader, table, follows_links), _side(reader, clips, follows_links) if clips else None)
+
+        # A training table is compared with few sets, and its names are too large to keep.
+        is_trained = table.key in reader.splits["train"]
+        return make() if is_trained else reader.stages.once(("sides", table.key), make)
 
     def _trainings(self, periods: Sequence[Period]) -> Iterator[_Training]:
         """Yields the checkpoint's training data, wherever it can still be read, and then this run's."""
@@ -118,7 +141,7 @@ class Leaks:
         return np.concatenate(masks)
 
     def _leak_error(self, training: _Training, trained: Table, rows: np.ndarray, held_out: Table) -> DataError:
-        own = rows_also_in(_side(self._reader, held_out), _side(training.reader, trained), rows)
+        own = rows_with_same_audio(self._sides(self._reader, held_out), self._sides(training.reader, trained), rows)
         own = own[~self._listed(held_out)[own]]
         remedy = "Set data.on_leak=drop to leave them out of training, or data.on_leak=keep to train on them."
         if training.is_past:
@@ -157,19 +180,17 @@ def _source_identities(reader: SpeechTables, roles: Sequence[str]) -> dict[tuple
     return reader.stages.once(("identities", *roles), make)
 
 
-def _version(reader: SpeechTables, table: Table) -> object:
-    locator = reader.locator(table)
+def _versions(sides: Sides) -> list[object]:
+    return [_version(side.table, side.locator) for side in (sides.main, sides.clips) if side]
+
+
+def _version(table: Table, locator: Locator) -> object:
     if len(table) > MOST_FILES_LOOKED_AT:
         return table.version, locator.folders
     # Its links are followed, and one may have been pointed at another file.
     return table.version, files_key(table, locator, np.arange(len(table)))
 
 
-def _side(reader: SpeechTables, table: Table) -> Side:
-    def make() -> Side:
-        peers = reader.tables("train") if table.key in reader.splits["train"] else [table]
-        lengths = functools.cache(functools.partial(reader.declared_lengths, table, skips=True))
-        return Side(table, reader.locator(table), lengths, follows_links=sum(map(len, peers)) <= MOST_FILES_LOOKED_AT)
-
-    # A training table is compared with few sets, and its names are too large to keep.
-    return make() if table.key in reader.splits["train"] else reader.stages.once(("side", table.key), make)
+def _side(reader: SpeechTables, table: Table, follows_links: bool) -> Side:
+    lengths = functools.cache(functools.partial(reader.declared_lengths, table, skips=True))
+    return Side(table, reader.locator(table), lengths, follows_links=follows_links)

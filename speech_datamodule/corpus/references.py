@@ -122,6 +122,12 @@ def location_in_pack(reference: Reference, table: Table, index: int) -> str | No
     return json.loads(files).get(key_in_pack(reference))
 
 
+def as_stored(named: Reference, table: Table, index: int) -> Reference:
+    """Returns what is read for a row's clip, which in a pack is its copy."""
+    copy = location_in_pack(named, table, index)
+    return named if copy is None else Reference(copy, channel=named.channel)
+
+
 def shown(reference: Reference) -> str:
     if isinstance(reference.source, bytes):
         return f"a clip of {len(reference.source):,} bytes"

@@ -29,6 +29,8 @@ _MOST_PATH_PARTS = 3
 _STEP_SECONDS = 0.005
 # Audio that was inside a manifest is in a cache file with this suffix, which a table from read_manifest names.
 _CACHED_AUDIO = ".audio"
+# It comes after every row.
+_NO_ROW = np.iinfo(np.int64).max
 
 
 class Side:
@@ -88,22 +90,30 @@ class Side:
 
 def rows_also_in(side: Side, other: Side, other_rows: np.ndarray) -> np.ndarray:
     """Returns the rows of `side` that have the audio and the span of one of `other_rows`."""
+    return matches(side, other, other_rows)[0]
+
+
+def matches(side: Side, other: Side, other_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Like `rows_also_in`, but also returns the first such other row for each."""
+    if not len(other_rows):
+        return other_rows, other_rows
     wanted = pa.concat_arrays([names.take(other_rows).combine_chunks() for names in other.names])
     rows = np.flatnonzero(_has_any(side.names, wanted) & pc.not_equal(side.names[0], "").to_numpy())
     if not len(rows):
-        return rows
+        return rows, rows
     found = pa.concat_arrays([pc.unique(names.take(rows)) for names in side.names])
     other_rows = other_rows[_has_any(other.names, found)[other_rows]]
     rows = _in_same_folders(side.table.columns["audio"], rows, other.table.columns["audio"].take(other_rows))
     if not len(rows):
-        return rows
+        return rows, rows
 
     files = pc.dictionary_encode(other.resolved(other_rows))
     codes = pc.index_in(side.resolved(rows), files.dictionary).fill_null(-1).to_numpy()
     rows, codes = rows[codes >= 0], codes[codes >= 0]
     if not len(rows):
-        return rows
-    return rows[_have_same_span(side, rows, codes, other, other_rows, files.indices.to_numpy())]
+        return rows, rows
+    twins = _first_with_same_span(side, rows, codes, other, other_rows, files.indices.to_numpy())
+    return rows[twins != _NO_ROW], twins[twins != _NO_ROW]
 
 
 def _has_any(names: list[pa.ChunkedArray], wanted: pa.Array) -> np.ndarray:
@@ -130,7 +140,7 @@ def _in_same_folders(locations: pa.Array, rows: np.ndarray, others: pa.Array) ->
     return rows
 
 
-def _have_same_span(
+def _first_with_same_span(
     side: Side, rows: np.ndarray, files: np.ndarray, other: Side, other_rows: np.ndarray, other_files: np.ndarray
 ) -> np.ndarray:
     is_whole, other_is_whole = _is_whole(side.table, rows), _is_whole(other.table, other_rows)
@@ -140,20 +150,28 @@ def _have_same_span(
     if has_spans:
         keys = _keys(files, *_steps(side, rows))
         starts, lengths = _steps(other, other_rows)
-    is_same = np.zeros(len(rows), dtype=bool)
+    firsts = np.full(len(rows), _NO_ROW)
     for channel in np.unique(other_channels).tolist():
         some = other_channels == channel
-        is_found = is_whole & np.isin(files, other_files[some & other_is_whole])
+        whole = some & other_is_whole
+        found = np.where(is_whole, _first_with_key(files, other_files[whole], other_rows[whole]), _NO_ROW)
         if has_spans:
             near = [
                 _keys(other_files[some], starts[some] + earlier, lengths[some] + longer)
                 for earlier in (-1, 0, 1)
                 for longer in (-1, 0, 1)
             ]
-            is_found |= pc.is_in(keys, pa.array(np.concatenate(near))).to_numpy(False)
+            of_spans = _first_with_key(keys, np.stack(near, axis=1).ravel(), other_rows[some].repeat(len(near)))
+            found = np.minimum(found, of_spans)
         # A row that names no channel has the mean of all of them.
-        is_same |= is_found & ((channels == channel) | (channels < 0) | (channel < 0))
-    return is_same
+        is_heard = (channels == channel) | (channels < 0) | (channel < 0)
+        firsts = np.where(is_heard, np.minimum(firsts, found), firsts)
+    return firsts
+
+
+def _first_with_key(keys: np.ndarray, other_keys: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
+    places = pc.index_in(keys, pa.array(other_keys)).fill_null(len(other_rows))
+    return np.append(other_rows, _NO_ROW)[places.to_numpy()]
 
 
 def _is_whole(table: Table, rows: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from speech_datamodule.config.source import Manifest, Source
 from speech_datamodule.corpus.clip_lengths import clip_seconds
+from speech_datamodule.corpus.clip_table import ClipFinder
 from speech_datamodule.corpus.config import ROLES, SpeechConfig
 from speech_datamodule.corpus.exclude_file import Candidate
 from speech_datamodule.corpus.from_files import further_files, note_archives
@@ -68,6 +69,7 @@ class SpeechTables(Reader):
         needs_text: bool = False,
         is_for_use: bool = True,
         audio_is_optional: bool = False,
+        clip_finder: ClipFinder | None = None,
     ) -> None:
         """Without `is_for_use`, tables are only looked at, so repeated ids and commands are no error.
 
@@ -75,6 +77,7 @@ class SpeechTables(Reader):
         """
         super().__init__(config)
         self.extractor = extractor
+        self.clip_finder = clip_finder or ClipFinder()
         self._needs_audio = needs_audio or isinstance(extractor, Waveform)
         self._needs_text = needs_text
         self._is_for_use = is_for_use

@@ -13,6 +13,7 @@ from speech_datamodule.pipeline.tokenizers import TranscriptTokenizer
 from speech_datamodule.pipeline.tokenizing import TokenizerArgument, TokenizerSource, tokenizer_argument
 from speech_datamodule.plan.batching import Batching, leaves_default
 from speech_datamodule.tasks.chat.audio_tokens import AudioTokens
+from speech_datamodule.tasks.chat.clip_finder import ConversationClips
 from speech_datamodule.tasks.chat.instructions import GivenInstructions, Instructions
 from speech_datamodule.tasks.chat.task import Chat
 from speech_datamodule.tasks.chat.template import TEMPLATE_ASSET, chat_template
@@ -85,7 +86,7 @@ class ChatConfig(FrontEndConfig, PipelineConfig):
         return dataclasses.replace(self.batching, pad_to_multiple=None, packed=False, fixed_length=False)
 
     def make_pipeline(self) -> Pipeline:
-        reader = SpeechReader(self, self.features, audio_is_optional=True)
+        reader = SpeechReader(self, self.features, audio_is_optional=True, clip_finder=ConversationClips())
         return Pipeline(self, reader, Chat(Instructions(self.instructions)), _ChatTokenizer(self.tokenizer, reader))
 
     def make_assets(self, pipeline: Pipeline) -> None:
