@@ -17,7 +17,6 @@ from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.native import warn_if_no_kernels
 from speech_datamodule.pipeline.planner import Planner
-from speech_datamodule.pipeline.row import RowSource
 from speech_datamodule.pipeline.split import EarlierStages, Split, first_split
 from speech_datamodule.pipeline.task import Task, counts_tokens
 from speech_datamodule.pipeline.task_builder import GuardedBuilder, TaskBuilder
@@ -264,7 +263,7 @@ class Pipeline:
     @stage
     def _task_tokens(self, corpus: Corpus, is_training: bool) -> TaskTokens:
         split = self.first_split() if is_training else self.evaluation_split(corpus)
-        return TaskTokens(self.task, split, self._earlier)
+        return TaskTokens(self.task, split)
 
     def _planned(self, split: Split, planner: Planner, kind: type[Result]) -> Result:
         planned = self.task.plan_batches(split, planner)
@@ -356,14 +355,9 @@ class Pipeline:
         if self.is_speech and self.notices.is_speaker():
             warn_if_no_kernels()
         context = self.context(split)
-        source = RowSource(
-            corpus=split.corpus,
-            assets=self.task_assets(),
-            tokenizer=self.tokenizers.for_rows() if self.tokenizers else None,
-            extras=self.config.extras,
-            rows=split.audio if self.is_speech else None,
-            inputs=split.inputs if self.front_end else None,
-        )
+        source = split._row_source()
+        if self.front_end:
+            source = dataclasses.replace(source, inputs=split.inputs)
         task = self.task.for_split(split)
         if not isinstance(task, Task):
             raise SettingsError(f"{type(self.task).__name__}.for_split returned {task!r}. Return a task, such as self.")

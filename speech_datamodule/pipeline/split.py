@@ -17,7 +17,7 @@ from speech_datamodule.frontend.front_end import FrontEnd
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.pipeline.counting import as_columns, counted
 from speech_datamodule.pipeline.row import Row, RowSource
-from speech_datamodule.pipeline.row_counts import row_counts
+from speech_datamodule.pipeline.row_counts import Count, RowCounts
 from speech_datamodule.pipeline.tokenizers import Tokenizers, Use, required
 from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.results import Training
@@ -191,17 +191,7 @@ class Split:
             width: How many numbers each row has.
             stops: Whether to raise the first such error instead.
         """
-        tokenizers = self._stages.tokenizers
-        identity = tokenizers.identity() if tokenizers else []
-        source = RowSource(
-            corpus=self.corpus,
-            assets=self.assets,
-            tokenizer=tokenizers.for_rows() if tokenizers else None,
-            extras=self.config.extras,
-            rows=self.audio,
-        )
-        whole_key = None if identity is None else [identity, key]
-        return row_counts(self._reader, source, count, whole_key, width=width, stops=stops)
+        return self._row_counts(count, key, width=width, stops=stops, needs_text=False).values
 
     def warn(self, message: str | None) -> None:
         """Logs a warning, once and on the first rank only.
@@ -266,6 +256,24 @@ class Split:
     def training_plan(self) -> Training:
         """Returns what `plan_batches` gave for the training data. Its `rows` are those that the filters keep."""
         return self._stages.training()
+
+    def _row_source(self) -> RowSource:
+        """Its rows have no features, since those need the plan."""
+        tokenizers = self._stages.tokenizers
+        return RowSource(
+            corpus=self.corpus,
+            assets=self.assets,
+            tokenizer=tokenizers.for_rows() if tokenizers else None,
+            extras=self.config.extras,
+            rows=self.audio if isinstance(self._reader, SpeechReader) else None,
+        )
+
+    def _row_counts(self, count: Count, key: Any, *, width: int, stops: bool, needs_text: bool) -> RowCounts:
+        tokenizers = self._stages.tokenizers
+        identity = tokenizers.identity() if tokenizers else []
+        whole_key = None if identity is None else [identity, key]
+        source = self._row_source()
+        return RowCounts(self._reader, source, count, whole_key, width=width, stops=stops, needs_text=needs_text)
 
     def _ticks(self) -> np.ndarray:
         return self.audio.lengths()

@@ -1,6 +1,7 @@
 """A user's task gets all that the built-in ones have: tokens, padding, the device, plans, reports and packs."""
 
 import dataclasses
+import json
 import os
 from pathlib import Path
 
@@ -116,6 +117,24 @@ def test_excluded_and_bad_rows_do_not_stop_the_count(root):
     (root / "exclude.txt").write_text("train1\n")
     data = made(root, Picky(), filter={"max_tokens": 100, "exclude": "exclude.txt"})
     assert sorted(np.concatenate(data.plan())) == [0, *range(2, 8)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Waiting(Transcribe):
+    def tokens(self, row):
+        if row.id == "1" and not Path("arrived").exists():
+            raise RowError("its file is missing")
+        return 50 if row.id == "1" else 1
+
+
+def test_a_row_that_could_not_be_counted_is_counted_at_the_next_start(root):
+    # It is not among the rows that are counted at every start.
+    rows = [{"id": str(number), "text": "a"} for number in range(102)]
+    (root / "many.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"train": "many.jsonl", "filter": {"max_tokens": 10}}
+    assert 1 in np.concatenate(made(root, Waiting(), **options).plan())
+    Path("arrived").touch()
+    assert 1 not in np.concatenate(made(root, Waiting(), **options).plan())
 
 
 def test_the_tokenizer_is_the_built_in_tasks_own_and_comes_back_from_a_checkpoint(root, tmp_path):
