@@ -23,16 +23,16 @@ class ArrayCell(bytes):
     """Tells such a cell from other bytes in a record."""
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def is_array_type(kind: pa.DataType) -> bool:
     """Whether it is lists of numbers, to any depth."""
     kind = getattr(kind, "storage_type", kind)
-    if not _is_list(kind):
+    if not is_list(kind):
         return False
-    while _is_list(kind):
+    while is_list(kind):
         kind = kind.value_type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
@@ -66,7 +66,7 @@ def _arrays(column: pa.Array) -> Iterator[np.ndarray | None]:
     """Yields each row's numbers, or None if it has a null or lists of several lengths."""
     levels = []
     leaves = column
-    while _is_list(leaves.type):
+    while is_list(leaves.type):
         sizes = pc.list_value_length(leaves).fill_null(-1).to_numpy()
         levels.append((sizes, np.concatenate([[0], sizes.clip(0).cumsum()])))
         leaves = leaves.flatten()

@@ -158,10 +158,10 @@ def _rows(shard: Shard, options: Manifest, embedder: Embedder) -> Records:
             row[extra_column(audio.lower())] = "" if location is None else location
             row[ORIGINS].append(("audio", plain_name(audio)))
         if row["id"] is None:
-            row["id"], row[IDENTITY] = (
-                f"{file.stem}-{number}",
-                _identity(sound if audio else [record], row.get("start")),
-            )
+            row["id"] = f"{file.stem}-{number}"
+            if sound is None and options.audio_is_optional:
+                sound = [record]
+            row[IDENTITY] = _identity(sound, row.get("start"))
         yield f"row {number} of {file.name}", row
 
 

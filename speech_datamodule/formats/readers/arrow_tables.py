@@ -25,7 +25,7 @@ from speech_datamodule.formats.readers.arrow_rows import (
 )
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.formats.readers.embedded_audio import holds_audio
-from speech_datamodule.table.array_cells import encoded, is_array_type
+from speech_datamodule.table.array_cells import encoded, is_array_type, is_list
 from speech_datamodule.table.blocks import blocks, gathered
 from speech_datamodule.table.caching import cached_table, table_hash
 from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra, type_of
@@ -79,9 +79,7 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     if "label" in arrays and (cells["label"] is blank or "label" in texts_of_json):
         names = {**names, "label": [field for field in names["label"] if field != "label"]}
     listed = None
-    if audio and (
-        audio in texts_of_json or pa.types.is_list(arrays[audio].type) or pa.types.is_large_list(arrays[audio].type)
-    ):
+    if audio and (audio in texts_of_json or is_list(arrays[audio].type)):
         listed = texts_of_json[audio] if audio in texts_of_json else _as_json(arrays[audio])
         cells[audio] = gathered(map(_single_paths, blocks(listed)))
     columns, facts = from_cells(Cells(origin, cells, place), names, audio_is_optional=True)

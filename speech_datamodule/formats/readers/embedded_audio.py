@@ -61,9 +61,14 @@ class Embedder:
                 columns[name] = converted(cells, lambda some: pa.array(map(moved, some.to_pylist()), some.type))
 
 
-@functools.lru_cache(maxsize=1024)
 def holds_audio(kind: pa.DataType) -> bool:
     """Whether it has bytes, or samples with their rate."""
+    # Not every extension type can be hashed.
+    return not isinstance(kind, pa.BaseExtensionType) and _holds_audio(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _holds_audio(kind: pa.DataType) -> bool:
     inner = [kind.field(place) for place in range(kind.num_fields)]
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
         return True
