@@ -47,7 +47,6 @@ def _batching(given: Any) -> Batching:
 class RunConfig(Config):
     """It also has the `cache`, and the `paths` that know the credentials which were taken out of the settings."""
 
-    can_pack: ClassVar[bool] = False
     # The cap that has a value unless the user sets another.
     default_cap: ClassVar[str] = "max_seconds"
 
@@ -147,8 +146,6 @@ class RunConfig(Config):
             self.hold(role, sources_of(role, self.given[role], self.paths))
         # Whether the user left the cap on a batch's cost at its default.
         self.has_default_cap = leaves_default(self.given["batching"], "max_seconds")
-        if not self.can_pack:
-            self.batching.require("packed", not self.batching.packed, "false; this DataModule's batches are padded")
 
 
 class SpeechConfig(RunConfig):

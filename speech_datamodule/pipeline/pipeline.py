@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow.compute as pc
@@ -39,6 +39,13 @@ _TASK_ASSETS = "task assets"
 
 class PipelineConfig(RunConfig):
     """The base of each DataModule's own config. Its methods are what follows from the settings, and not from a task."""
+
+    can_pack: ClassVar[bool] = False
+
+    def resolve(self) -> None:
+        super().resolve()
+        if not self.can_pack:
+            self.batching.require("packed", not self.batching.packed, "false; this DataModule's batches are padded")
 
     def make_pipeline(self) -> "Pipeline":
         raise NotImplementedError
