@@ -38,6 +38,7 @@ from speech_datamodule.formats.splits import held_out_marks
 from speech_datamodule.formats.unused_fields import require_fields_used
 from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.locations import Locator
+from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.util.job import Job
@@ -279,6 +280,12 @@ class SpeechTables(Reader):
             return selected(self.config.cache, table, source, None, keeps_seconds=False)
         # The selection may leave out an unreadable row, so that is not an error yet.
         counts, unit = self.declared_lengths(table, skips=True)
+        is_unknown = table.without_audio() & (counts == 0)
+        if is_unknown.any() and (not table.has_audio or any(map(holds_json, table.columns))):
+            raise ManifestError(
+                f"{table.describe(int(is_unknown.argmax()))} has no main audio, so its Source cannot choose it by its "
+                "seconds. Give such rows a duration, or use data.filter.min_seconds and max_seconds."
+            )
         seconds = np.where(counts > 0, np.round(counts * unit, 9), np.nan)
         return selected(self.config.cache, table, source, seconds, keeps_seconds=unit == 1)
 

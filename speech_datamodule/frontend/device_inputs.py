@@ -77,7 +77,7 @@ class DeviceInputs(SpeechInputs):
                 statistics = [chain.statistics_for(step, item.speaker, width) for item in items]
                 for name in ("mean", "std"):
                     tensors[f"{name} {place}"] = torch.from_numpy(np.stack([getattr(one, name) for one in statistics]))
-        steps = self.padded_steps(max(item.shape[0] for item in items))
+        steps = self.batch_steps(items)
         waiting = torch.empty(len(items), 0, width * chain.stack, dtype=torch.float32)
         work = BatchSteps(fbank, chain.steps, chain.stack, steps, bool(chain.silent_frames))
         return DeviceFeatures(waiting, DeviceWork(work, tensors))

@@ -152,8 +152,21 @@ class SpeechInputs:
     def padded_steps(self, longest: int) -> int:
         return self.batching.padded_steps(longest, self.step_seconds)
 
-    def padded(self, items: Sequence[SpeechItem]) -> torch.Tensor | DeviceFeatures:
+    def batch_steps(self, items: Sequence[SpeechItem]) -> int:
+        """Returns the length that these are padded to. A pack was planned by its sum, so it may not fit."""
         steps = self.padded_steps(max(item.shape[0] for item in items))
+        cap = self.batching.seconds_cap
+        seconds = steps * self.step_seconds
+        if self.batching.packed and cap and len(items) > 1 and seconds > cap / len(items) + _ROUNDING_SECONDS:
+            raise SettingsError(
+                f"pad would make {len(items) * seconds:.0f} s of a pack, which exceeds data.batching.max_seconds="
+                f"{cap:g}. With data.batching.packed, give the results of row.inputs to concatenate. To pad them all "
+                "the same, set max_seconds to null, and cap the packs by max_tokens."
+            )
+        return steps
+
+    def padded(self, items: Sequence[SpeechItem]) -> torch.Tensor | DeviceFeatures:
+        steps = self.batch_steps(items)
         inputs = allocate((len(items), steps, *items[0].shape[1:]))
         for out, item in zip(inputs.numpy(), items, strict=True):
             if item.chain is None:

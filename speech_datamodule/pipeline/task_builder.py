@@ -125,6 +125,11 @@ class GuardedBuilder(TaskBuilder):
         self._fixed_seconds = config.batching.pad_to_seconds
         self._cap = config.batching.seconds_cap
         self._is_packed = config.batching.packed
+        # The default cap on seconds need not hold for clips if the user has sized the batches in another way.
+        has_other_cap = config.has_default_cap and (config.batching.max_rows or config.batching.max_tokens)
+        self._plans_clips = bool(has_other_cap) or any(
+            getattr(type(task), name) is not getattr(Task, name) for name in ("lengths", "plan_batches")
+        )
         self._lazy_setting = _setting_of_lazy_inputs(config)
         self._expects_features = config.has_transforms and context.is_training
         self._loads_on_threads = context.concurrent_reads > 1
@@ -211,6 +216,8 @@ class GuardedBuilder(TaskBuilder):
         cap = self._cap
         if cap is None or (len(loaded) == 1 and not self.context.is_training):
             return
+        if not self._plans_clips:
+            self._require_few_clips(cap, loaded)
         if self._is_packed:
             self._require_sum_within(cap, loaded)
             return
@@ -227,6 +234,16 @@ class GuardedBuilder(TaskBuilder):
                     f"{len(loaded)} would exceed data.batching.max_seconds={cap:g}. Make {name}.lengths return the "
                     "most seconds that load can return, or crop in load."
                 )
+
+    def _require_few_clips(self, cap: float, loaded: list[Loaded]) -> None:
+        """A row with no main audio is planned at 0 seconds, whatever clips it has."""
+        seconds = sum(row.trace.all_seconds for row, _ in loaded if row.trace.clips and not row.seconds)
+        if seconds > cap and len(loaded) > 1:
+            name = type(self.task).__name__
+            raise SettingsError(
+                f"{name}.load read {seconds:.0f} s of clips for one batch, which exceeds data.batching.max_seconds="
+                f"{cap:g}. Give {name} a method lengths(split) that returns split.clip_seconds of their column."
+            )
 
     def _require_sum_within(self, cap: float, loaded: list[Loaded]) -> None:
         seconds = sum(_seconds_returned(row, item) for row, item in loaded)

@@ -86,7 +86,7 @@ def _of_plans(first: Mapping[str, Any], second: Mapping[str, Any], wording: Word
     elif _differ(before, now, "lengths"):
         yield (
             "the rows' lengths differ (either an audio file is missing, unreadable or changed, or data.n_frames_unit "
-            "reads the lengths in another unit)"
+            "reads the lengths in another unit, or tokens are counted in another way)"
         )
     elif _differ(before, now, "kept"):
         yield "data.filter keeps other rows, which happens when the tokenizer gives other numbers of tokens"

@@ -188,3 +188,18 @@ def test_the_monitor_counts_every_clip_that_was_read(root, task, seconds, paddin
 class Idle(Recorder):
     def training_step(self, batch, index):
         return sum(weight.sum() for weight in self.parameters())
+
+
+class Unplanned(Task):
+    def load(self, row, draw):
+        return row.audios("audios")
+
+    def collate(self, items):
+        return items
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_clips_that_the_plan_does_not_know_of_may_not_pass_the_cap(root, packed):
+    write_jsonl(root / "train.jsonl", [{"id": str(row), "audios": ["a.wav"]} for row in range(12)])
+    with pytest.raises(DataError, match=r"read 12 s of clips for one batch.* split.clip_seconds"):
+        task_module(root, Unplanned(), batching={"max_seconds": 5, "packed": packed}).batch_at()

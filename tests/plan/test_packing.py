@@ -19,6 +19,7 @@ from speech_datamodule import (
     TaskDataModule,
     assert_exact,
     concatenate,
+    pad,
     replay,
 )
 from speech_datamodule.plan.batching import Caps
@@ -194,6 +195,20 @@ class Understated(Task):
 
     def collate(self, items):
         return concatenate(items)
+
+
+class StillPadded(Task):
+    def load(self, row, draw):
+        return row.inputs(draw)
+
+    def collate(self, items):
+        return pad(items)
+
+
+def test_a_task_that_pads_its_packs_past_the_cap_is_refused(tmp_path):
+    write_split(root := tmp_path / "corpus", "train", [0.2] * 5 + [2])
+    with pytest.raises(DataError, match=r"give the results of row.inputs to concatenate"):
+        TaskDataModule(StillPadded(), root=root, train="train", batching={"packed": True, "max_seconds": 4}).batch_at()
 
 
 def test_what_cannot_be_packed_is_refused(root):

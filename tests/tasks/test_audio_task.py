@@ -270,3 +270,10 @@ def test_the_tools(root, rows, tmp_path):
 def test_a_mistake_is_named(root, options, message):
     with pytest.raises(DataError, match=message):
         list(audio_module(root, **options).train_dataloader())
+
+
+def test_lists_of_classes_in_a_tsv_are_multi_hot(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(8000), 16000)
+    (tmp_path / "train.tsv").write_text('audio\ttags\na.wav\t["dog"]\na.wav\t["dog", "rain"]\na.wav\t[]\n')
+    batch = AudioDataModule(root=tmp_path, train="train", label="tags").batch_at()
+    assert batch.labels[batch.rows.argsort()].tolist() == [[1, 0], [1, 1], [0, 0]]

@@ -214,6 +214,33 @@ def test_caps_hold_and_tokens_follow_the_clips_under_speed_perturbation(root, mo
     assert pairs & {(16000, 2560), (4000, 10240)}
 
 
+def test_a_transcript_may_have_a_system_message_several_clips_or_no_text_yet(root, model, theirs):
+    names = [write_clip(root, "first.wav", 16000), write_clip(root, "second.wav", 8000)]
+    rows = [{"audio": names, "text": "red", "system": "blue"}, {"messages": said("red", "blue")}]
+    write_rows(root, rows)
+    write_rows(root, [*rows, {"audio": names[0]}], "new")
+    data = chat_module(root, model, instructions="green", predict="new.jsonl")
+    batch = only_batch(data.train_dataloader())
+    place = batch.ids.index("0")
+    asked = AUDIO * int(batch.audio_token_counts.sum()) + "green"
+    expected = ids_of(theirs, [{"role": "system", "content": "blue"}, *said(asked, "red")])
+    assert batch.input_ids[place, : batch.lengths[place]].tolist() == expected and batch.clip_counts[place] == 2
+    assert sorted(only_batch(data.predict_dataloader()).clip_counts.tolist()) == [0, 1, 2]
+
+
+def test_audio_that_would_be_taken_for_text_or_chosen_by_no_length_is_refused(root, model):
+    name = write_clip(root, "first.wav", 16000)
+    typed = [{"role": "user", "message_type": "audio", "content": name}, {"role": "assistant", "content": "red"}]
+    for row, source, message in [
+        ({"messages": typed}, "train", "message_type"),
+        ({"messages": said("<speech>red", "blue"), "speech": name}, "train", "would not be heard"),
+        ({"messages": said([clip(name)], "blue")}, {"path": "train", "where": "seconds > 5"}, "has no main audio"),
+    ]:
+        write_rows(root, [row])
+        with pytest.raises(DataError, match=message):
+            chat_module(root, model, train=[source]).batch_at()
+
+
 def test_stored_features_take_the_tokens_of_their_frames(root, model):
     np.save(root / "a.npy", np.random.default_rng(0).random((81, 80), dtype=np.float32))
     write_tsv(root / "asr.tsv", [{"id": "a", "audio": "a.npy", "n_frames": 81, "tgt_text": "red"}])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.corpus.labels import column_of_label_lists, column_of_other_labels
+from speech_datamodule.corpus.references import with_list_parsed
 from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError
@@ -80,7 +81,7 @@ def _columns_of(table: Table, header: str, lists: bool) -> list[str]:
 def _labels_in(table: Table, column: str, header: str) -> list[Label]:
     """Returns the label of each of the column's codes."""
     codes, cells = table.coded(column)
-    values = [json.loads(cell) if holds_json(column) else cell for cell in cells]
+    values = [json.loads(cell) if holds_json(column) else with_list_parsed(cell) for cell in cells]
 
     def refusal(code: int, problem: str) -> ManifestError:
         name = "label" if header == "auto" else header

@@ -96,10 +96,25 @@ def read_conversation(row: Row, *, expects_tags: bool) -> Conversation:
             f"it has {taken} {AUDIO_TAG} tag(s) or audio part(s) with no file, but lists {len(listed)} clip(s) in "
             f'`audios` or `audio`. Give each clip one tag. To keep {AUDIO_TAG} as text, put it in a "text" part.'
         )
+    if not clips and "speech" in row and any("<speech>" in str(turn.parts) for turn in turns):
+        raise RowError(
+            f"its `speech` would not be heard. Set data.manifest.columns.audio=speech, and tag it as {AUDIO_TAG}."
+        )
+    return Conversation(with_system(row, turns), clips, _parsed(row.get("tools"), "tools") or None)
+
+
+def with_system(row: Row, turns: list[Turn]) -> list[Turn]:
     system = row.get("system")
     if isinstance(system, str) and turns[0].role != "system":
-        turns.insert(0, Turn("system", [system]))
-    return Conversation(turns, clips, _parsed(row.get("tools"), "tools") or None)
+        return [Turn("system", [system]), *turns]
+    return turns
+
+
+def main_clips(row: Row) -> list[Any]:
+    main = row.get("audio")
+    if not main:
+        return []
+    return main if isinstance(main, list) else [MAIN_AUDIO]
 
 
 class _BareText(str):
@@ -138,6 +153,8 @@ def _turn(message: Mapping[str, Any], number: int) -> Turn:
         raise RowError(f"message {number} has the unknown role {name!r}. Use one of: {', '.join(_ROLES)}.")
     if named := [key for key in message if key in ("audio", "audio_url", "audios", "wav")]:
         raise RowError(f'message {number} has a field `{named[0]}`. Move it into its content, as an "audio" part.')
+    if message.get("message_type", "text") != "text":
+        raise RowError(f'message {number} has a `message_type` that is not text. Write its content as an "audio" part.')
     fields = {key: message[key] for key in _TEMPLATE_KEYS if message.get(key)}
     content = message.get("content", message.get("value", "" if "tool_calls" in fields else None))
     parts: list[Any]
@@ -192,10 +209,7 @@ def _listed_clips(row: Row, has_own_clips: bool) -> list[Any]:
         audios = _parsed(audios, "audios")
     if audios:
         return audios if isinstance(audios, list) else [audios]
-    main = row.get("audio")
-    if not main or has_own_clips:
-        return []
-    return main if isinstance(main, list) else [MAIN_AUDIO]
+    return [] if has_own_clips else main_clips(row)
 
 
 def _split_at_tags(part: Any) -> list[Any]:

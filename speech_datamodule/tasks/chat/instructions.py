@@ -5,7 +5,7 @@ from typing import Any
 
 from speech_datamodule.config.options import checked
 from speech_datamodule.pipeline.row import Row
-from speech_datamodule.tasks.chat.conversations import AUDIO_TAG, MAIN_AUDIO, Conversation
+from speech_datamodule.tasks.chat.conversations import AUDIO_TAG, Conversation, main_clips, with_system
 from speech_datamodule.text.chat_encoder import Turn
 from speech_datamodule.text.prompts import Prompt
 from speech_datamodule.util.errors import RowError, SettingsError
@@ -74,17 +74,20 @@ def instructed(row: Row, instruction: Prompt, answer: str | None) -> Conversatio
         if tag:
             parts += [None, after]
         parts[-1] = f"{parts[-1]}{value}"
-    clips = [MAIN_AUDIO] if "audio" in row else []
+    clips = main_clips(row)
     if None in parts and not clips:
         raise RowError(f"its instruction has {AUDIO_TAG}, but it names no audio. Fill in its `audio`.")
     if clips and None not in parts:
         parts.insert(0, None)
+    if clips:
+        place = parts.index(None)
+        parts[place : place + 1] = [None] * len(clips)
     if not clips and not instruction.columns:
         raise RowError("it names no audio, and its instruction uses no column. Fill in its `audio`.")
     turns = [Turn("user", [part for part in parts if part != ""])]
     if answer is not None:
         turns.append(Turn("assistant", [answer]))
-    return Conversation(turns, clips)
+    return Conversation(with_system(row, turns), clips)
 
 
 def _value(row: Row, column: str) -> str:

@@ -51,7 +51,8 @@ class RowEncoder:
     def choices(self, row: Row, draw: Draw | None = None) -> list[Conversation]:
         """Returns all the conversations that a row can become, or with a draw only that draw's."""
         table = bisect.bisect_right(self.starts, row.number) - 1
-        is_transcript = "text" in row and "messages" not in row and "conversations" not in row
+        has_turns = "messages" in row or "conversations" in row
+        is_transcript = not has_turns and ("text" in row or "audio" in row)
         if self.have_conversations[table] and not is_transcript:
             return [read_conversation(row, expects_tags=self.expect_tags[table])]
         instructions = self.instructions.choices(row)
