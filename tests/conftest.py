@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Our own servers are never reached through the machine's proxy.
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,9 @@ def either_arithmetic(request, monkeypatch):
         request.getfixturevalue("kernels")
     else:
         monkeypatch.setattr(native, "kernels", lambda: None)
+
+
+def pytest_collection_finish():
+    # The libraries hold a million objects, which every collection and every forked worker would go through.
+    gc.collect()
+    gc.freeze()

@@ -88,7 +88,7 @@ COMMANDS = {
 # The extras that add a feature, and their packages. A test compares this with pyproject.toml.
 EXTRAS = {
     "ffmpeg": ["av"],
-    "pretrained": ["transformers"],
+    "pretrained": ["jinja2", "transformers"],
     "accelerate": ["accelerate"],
     "transformers": ["accelerate", "transformers"],
     "examples": ["accelerate", "transformers"],

@@ -113,6 +113,7 @@ def trained(*overrides, is_terminal=False, ranks=1):
     return run_ranks(ranks, run_into, Path.cwd(), [*TRAIN, *overrides], is_terminal)
 
 
+@pytest.mark.long
 def test_into_a_pipe_rank_0_prints_a_line_for_each_epoch_and_one_about_the_kernels(monkeypatch):
     monkeypatch.setenv("SPEECH_DATAMODULE_KERNELS", "0")
     options = ["trainer.devices=2", "trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2"]

@@ -54,6 +54,7 @@ def run_blocks_on_loops():
     return sorted(scope["ids"]), len(scope["data"].plan()) % 4
 
 
+@pytest.mark.long
 def test_the_code_on_other_loops_runs():
     Path("corpus").symlink_to(demo_corpus())
     # In a process of its own, since Accelerate keeps its state.
@@ -112,6 +113,7 @@ def test_the_code_on_fairseq_runs():
 
 
 @pytest.mark.parametrize("page", ["tasks", "audio"])
+@pytest.mark.long
 def test_the_code_on_pairs_of_audio_runs(tmp_path, page):
     rows = write_pairs(tmp_path / "corpus", "pairs", [70_000, 20_000, 9000])
     write_jsonl(tmp_path / "corpus/pairs.jsonl", [row | {"room": row["topic"]} for row in rows])

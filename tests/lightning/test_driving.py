@@ -168,7 +168,7 @@ def test_a_swapped_datamodule_with_another_tokenizer_needs_a_decision(root, tmp_
     resume(module(root), None)
     path = path.rename(tmp_path / "first.ckpt")
     write_split(root, "other", varied(2), texts=["xyz", "qq"])
-    with pytest.raises(DataError, match="not trained with its tokenizer"):
+    with pytest.raises(DataError, match="not trained with its speakers and tokenizer"):
         resume(module(root, train="other"), path)
     (kept := module(root, train="other", filter={"unknown_tokens": "keep"})).use_checkpoint(path)
     for data in (kept, module(root, train="other", on_change="new_epoch")):

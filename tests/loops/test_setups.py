@@ -14,8 +14,8 @@ from tests.support.setups import BAD_VALIDATION_ROWS, VALIDATION_ROWS, write_cor
 
 LOOPS = ["accelerate", pytest.param("transformers", marks=needs_trainer)]
 # The long ones are ended with SIGKILL, a few batches after their checkpoint.
-SHORT = [(seed, False) for seed in range(3)]
-LONG = [pytest.param(seed, True, marks=pytest.mark.long) for seed in range(3, 60)]
+SHORT = [(seed, False) for seed in range(2)]
+LONG = [pytest.param(seed, True, marks=pytest.mark.long) for seed in range(2, 60)]
 
 
 def run_launches(root, setup, launches, folder):

@@ -29,6 +29,7 @@ _CONTEXT.set_forkserver_preload(
         "tests.support.changes",
         "tests.support.loop_setups",
         "torch._dynamo",
+        "tests.support.frozen",
     ]
 )
 

@@ -85,6 +85,7 @@ def test_it_resumes_on_another_number_of_ranks_with_the_same_crops(root, tmp_pat
     assert sorted(crop for served in rest for crop in served) == sorted(crop for served in first for crop in served[2:])
 
 
+@pytest.mark.long
 def test_workers_may_be_spawned(root):
     spawned = task_module(root, loader={"num_workers": 1, "multiprocessing_context": "spawn"})
     assert crops(spawned.train_dataloader()) == crops(task_module(root).train_dataloader())

@@ -43,6 +43,7 @@ def assert_equals_paddles(ours, theirs, root):
 
 @pytest.mark.parametrize("by_flags", [False, True])
 @pytest.mark.parametrize("name", ["blank", "no_blank"])
+@pytest.mark.long
 def test_the_command_gives_paddlespeechs_output(reference, tmp_path, name, by_flags):
     root = reference / "tts"
     keys = ["--metadata", "--feats-stats", "--phones-dict", "--speaker-dict"] if by_flags else ["metadata", *FILES]

@@ -57,6 +57,7 @@ def test_real_speech_has_no_error(reference, tmp_path):
     assert errors == 0 and "190 rows" in summary, summary
 
 
+@pytest.mark.long
 def test_the_command_exits_non_zero_on_errors(tmp_path):
     write_split(tmp_path, "a", [1, 1])
     (tmp_path / "a_1.wav").unlink()

@@ -47,6 +47,7 @@ def test_a_pack_gives_the_same_batches(root, tmp_path, content, rate):
     assert_same_batches(batches(tmp_path / "packed", features=features), batches(root, features=features))
 
 
+@pytest.mark.long
 def test_the_command_packs_spans_of_another_format(reference, tmp_path):
     result = command("pack", f"data.root={reference}/prompts", "data.train=formats/nemo_offsets.json", "output=out")
     assert result.returncode == 0, result.stderr

@@ -83,6 +83,7 @@ def with_small_shm(size, program):
     return subprocess.run(call, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment)
 
 
+@pytest.mark.long
 def test_batches_larger_than_dev_shm_are_served_and_a_full_one_is_explained(root):
     result = with_small_shm(
         "1m",

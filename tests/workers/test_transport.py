@@ -75,6 +75,7 @@ def test_a_forked_process_keeps_seeing_a_batch_that_its_parent_let_go(loader):
     assert child.exitcode == 0
 
 
+@pytest.mark.long
 def test_forks_for_validation_leave_no_memory_behind_in_the_worker(loader):
     # The worker is forked with whatever earlier tests' Trainers still hold.
     inherited = shared_files("self")
