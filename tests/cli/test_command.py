@@ -22,6 +22,7 @@ def test_the_demo_corpus_is_small():
     assert sum(path.stat().st_size for path in demo_corpus().rglob("*")) < 3_000_000
 
 
+@pytest.mark.long
 def test_prepare_fills_the_cache_and_prints_a_summary(tmp_path):
     result = command("prepare", "data=demo", "data.cache_dir=cache")
     assert re.search(r"de-de +60 ", result.stdout) and "Vocabulary size: 56" in result.stdout

@@ -119,6 +119,7 @@ def test_fewer_validation_rows_than_ranks_give_the_exact_mean(root):
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.long
 def test_persistent_workers_serve_what_no_workers_do(root, start_method):
     write_split(root, "train", varied(20))
     options = {"augment": "specaugment", "batching": {"max_seconds": 2}}

@@ -165,6 +165,7 @@ def test_draws_that_ranks_cannot_share_wait_for_the_next_epoch(root):
         data.plan(0, 8)
 
 
+@pytest.mark.long
 def test_each_batching_option_has_its_effect():
     _, token_padding, wait = step_figures()
     assert step_figures(token_groups=4)[1] < 0.6 * token_padding

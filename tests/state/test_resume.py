@@ -151,6 +151,7 @@ def test_the_ranks_can_change_twice_in_one_epoch(root, tmp_path, world_sizes, ho
         before += [batch for model in ranks for batch in model.batches()[:2]]
 
 
+@pytest.mark.long
 def test_ranks_can_change_at_the_end_of_an_epoch(root, tmp_path):
     first = leg(root, None, tmp_path / "one", {})
     for name in (

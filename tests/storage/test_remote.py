@@ -86,6 +86,7 @@ def remote_module(url, workers):
     return SpeechToTextDataModule(root=url, train="train", loader={"num_workers": workers}, **OPTIONS)
 
 
+@pytest.mark.long
 def test_dropped_connections_lose_nothing_and_resume_stays_exact(root, tmp_path):
     pack(module(root), tmp_path / "packed")
     with serving(tmp_path / "packed") as server:

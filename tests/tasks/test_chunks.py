@@ -331,6 +331,7 @@ def augmented(root, workers):
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.long
 def test_a_resume_from_any_step_gives_the_same_tensors(root, tmp_path, world_size):
     assert min(run_ranks(world_size, assert_resumes_from_every_step, functools.partial(augmented, root), tmp_path)) >= 8
 

@@ -175,6 +175,7 @@ def test_pairs_are_mixed_and_tagged_under_the_cap(root):
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.long
 def test_a_resume_from_any_step_gives_the_same_tensors(root, tmp_path, world_size):
     assert min(run_ranks(world_size, assert_resumes_from_every_step, functools.partial(mixed, root), tmp_path)) >= 6
 

@@ -116,6 +116,7 @@ def text_module(root, **options):
 
 @pytest.mark.parametrize("make", [parquet_module, text_module])
 @pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
+@pytest.mark.long
 def test_the_cache_can_be_deleted_during_a_run(root, tmp_path, make, start_method):
     loader = {"num_workers": int(bool(start_method)), "multiprocessing_context": start_method}
     data = make(root, cache_dir=tmp_path / "doomed", loader=loader)
