@@ -6,9 +6,8 @@ import gzip
 import os
 import posixpath
 import shutil
-import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,20 @@ import xxhash
 
 from speech_datamodule.formats.readers.nemo import SHARDED
 from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.scratch import scratch_folder, writing_in
+from speech_datamodule.storage.streams import Replaced
 from speech_datamodule.storage.versions import cut_short, stated_size
-from speech_datamodule.storage.web import Download
 from speech_datamodule.util.cache import Cache, digest, file_version, needing, write_whole
-from speech_datamodule.util.errors import CacheError, DeniedError, ManifestError, RowError
+from speech_datamodule.util.errors import DeniedError, ManifestError
 from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.reporting import log
-from speech_datamodule.util.urls import is_http, name_in
+from speech_datamodule.util.urls import name_in
 
 # Part of every copy's key. Raise it when older copies cannot be trusted.
 _COPY_VERSION = 2
 _DOWNLOADS_AT_ONCE = 8
 _BLOCK_BYTES = 1 << 20
 _GZIP_START = b"\x1f\x8b"
-
-
-class _Replaced(ManifestError):
-    pass
 
 
 class Copies:
@@ -89,11 +85,18 @@ class Copies:
         return self._fetched[url]
 
     def _fetch(self, url: str) -> Path:
-        if version := self._listings.version(url):
-            with contextlib.suppress(_Replaced):
-                return self._kept([_COPY_VERSION, url, version], functools.partial(self._download, url))
+        with contextlib.suppress(Replaced):
+            return self._fetch_as_it_is(url)
+        self._listings.forget(url)
+        return self._fetch_as_it_is(url)
+
+    def _fetch_as_it_is(self, url: str) -> Path:
+        version = self._listings.version(url)
+        if version:
+            return self._kept([_COPY_VERSION, url, version], functools.partial(self._download, url))
         # Nothing shows that the file is unchanged, so it is fetched to see.
-        with self._scratch_file() as fresh:
+        with scratch_folder(self._cache.folder) as folder, needing(folder), writing_in(self._cache.folder):
+            fresh = folder / "entry"
             self._download(url, fresh)
             return self._kept([url, _content_hash(fresh)], fresh.replace)
 
@@ -111,53 +114,16 @@ class Copies:
         write_whole(note, f"{copy.name} {file_version(copy)}".encode())
         return copy
 
-    @contextlib.contextmanager
-    def _scratch_file(self) -> Iterator[Path]:
-        try:
-            self._cache.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(".partial", ".copy-", self._cache.folder) as folder, needing(Path(folder)):
-                yield Path(folder, "entry")
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            raise CacheError(
-                f"Cannot write in {self._cache.folder}: {error}. "
-                "Free some space, or set data.cache_dir to a writable folder."
-            ) from error
-
     def _download(self, url: str, target: Path) -> None:
-        is_gzip = url.endswith(".gz")
+        if not url.endswith(".gz"):
+            self._listings.download(url, target)
+            return
         stated = stated_size(self._listings.details(url) or {})
-        over_http = Download(keeps_gzip=is_gzip)
-
-        def download(file_system: Any, path: str) -> bool:
-            if is_http(url):
-                with target.open("ab") as file:
-                    over_http.finish(file, file_system, path)
-            else:
-                file_system.get_file(path, str(target))
-            sizes = [target.stat().st_size]
-            if is_gzip:
-                _make_gzip_once(target)
-                sizes.append(target.stat().st_size)
-            if stated not in (0, *sizes):
-                raise cut_short(sizes[0], stated)
-            return True
-
-        try:
-            exists = self._listings.ask(url, download)
-        except RowError:
-            self._require_unchanged(url)
-            raise
-        if not exists:
-            raise ManifestError(f"{url} was removed while it was being read. Check what else writes there.")
-        # Other clients continue a download without asking for its version. The Hub allows too few requests to ask.
-        if over_http.starts != 1 and not url.startswith("hf://"):
-            self._require_unchanged(url)
-
-    def _require_unchanged(self, url: str) -> None:
-        if self._listings.has_changed(url):
-            raise _Replaced(f"{url} keeps changing while it is being read. Check what else writes there.")
+        self._listings.download(url, target, keeps_gzip=True)
+        received = target.stat().st_size
+        _make_gzip_once(target)
+        if stated not in (0, received, target.stat().st_size):
+            raise ManifestError(f"{url}: {cut_short(received, stated).strerror}. Check the storage, and start again.")
 
 
 def _content_hash(path: Path) -> str:

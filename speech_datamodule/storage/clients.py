@@ -15,7 +15,7 @@ from speech_datamodule.util.urls import as_sent
 # These log in to the URL's host, and their one connection serves one thread at a time.
 ONE_CONNECTION = ("ftp", "sftp", "ssh")
 _HTTP = ("http", "https")
-_S3 = ("s3", "s3a")
+S3 = ("s3", "s3a")
 _GOOGLE = ("gs", "gcs")
 # The options that say which storage is read, and not who reads it.
 _PLACES = ("host", "port", "account_name", "org", "repo", "sha")
@@ -60,7 +60,7 @@ def make_client(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any
     if "account_name" in named:
         _require_account(named["account_name"], client)
     _protocols_used.add(protocol)
-    if protocol in _S3 and hasattr(client, "s3"):
+    if protocol in S3 and hasattr(client, "s3"):
         client.s3.meta.events.register_first("needs-retry.s3", _leave_s3_throttling_to_us, unique_id=__name__)
     return client
 
@@ -90,7 +90,7 @@ def _with_ours(protocol: str, options: dict[str, Any], concurrency: int) -> dict
         return _for_http(options)
     if protocol in _GOOGLE:
         return _for_google(options)
-    if protocol in _S3:
+    if protocol in S3:
         # s3fs continues a broken download only if it is not split into parts.
         config = {"max_pool_connections": concurrency, **(options.get("config_kwargs") or {})}
         return {"max_concurrency": 1, **options, "config_kwargs": config}

@@ -1,14 +1,20 @@
-"""Asks remote storage whether a file exists, what its version is, and what a folder holds."""
+"""Asks remote storage whether a file exists, what its version is and what a folder holds, and reads whole files."""
 
 import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import functools
+import io
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
 from speech_datamodule.storage import web
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import RemoteFiles, file_info
-from speech_datamodule.storage.versions import version_of
-from speech_datamodule.util.errors import DeniedError, RowError
+from speech_datamodule.storage.responses import has_responses
+from speech_datamodule.storage.scratch import remove_abandoned, scratch_folder, writing_in
+from speech_datamodule.storage.streams import BlockFile, Stream
+from speech_datamodule.storage.versions import cut_short, stated_size, version_of
+from speech_datamodule.util.errors import DeniedError, ManifestError, RowError
 from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.urls import child_url, is_http
 
@@ -29,6 +35,7 @@ class Listings:
         self.locator = Locator(["."], retries=retries, remote=self.files)
         self._details: dict[str, Details | None] = {}
         self._entries: dict[str, dict[str, Details] | None] = {}
+        remove_abandoned(files.cache_folder)
 
     def each(self, work: Callable[[str], Result], urls: Iterable[str]) -> list[Result]:
         return list(map_in_order(work, urls, self.files.options.concurrency))
@@ -63,14 +70,82 @@ class Listings:
         """Returns None if the storage cannot show that the file is unchanged."""
         return version_of(self.details(url) or {})
 
-    def has_changed(self, url: str) -> bool:
-        """Asks for a file's version again."""
-        before = self.version(url)
+    def forget(self, url: str) -> None:
+        """Has a file's details asked for again."""
+        self._details.pop(url, None)
         if not is_http(url):
             self.ask(url, lambda file_system, path: file_system.invalidate_cache(file_system._strip_protocol(path)))
-        del self._details[url]
-        # Azure quotes an ETag, but not in a listing.
-        return str(self.version(url)).replace('"', "") != str(before).replace('"', "")
+
+    @contextlib.contextmanager
+    def streamed(self, url: str) -> Iterator[BinaryIO]:
+        """Yields a file to read from its start, with no seeking.
+
+        If what was read is not of the version that `version` gave, leaving the block raises `Replaced`.
+        """
+        with contextlib.ExitStack() as stack:
+            copy = self._kept_copy(url)
+            file: BinaryIO | None = None
+            if copy:
+                with contextlib.suppress(FileNotFoundError):
+                    file = stack.enter_context(copy.open("rb"))
+            if not file:
+                file = io.BufferedReader(BlockFile(stack.enter_context(self._blocks(url))))
+            yield file
+
+    @contextlib.contextmanager
+    def whole(self, url: str) -> Iterator[Path]:
+        """Yields a local copy, which must not be changed. FileNotFoundError means that the cache was deleted."""
+        copy = self._kept_copy(url)
+        if copy:
+            yield copy
+            return
+        with scratch_folder(self.files.cache_folder) as folder:
+            self.download(url, folder / "whole")
+            yield folder / "whole"
+
+    def download(self, url: str, target: Path, *, keeps_gzip: bool = False) -> None:
+        """With `keeps_gzip`, a gzip Content-Encoding is not undone, and it is for the caller to check the size."""
+        if has_responses(url):
+            with self._blocks(url, keeps_gzip) as next_block, writing_in(target.parent), target.open("wb") as file:
+                file.writelines(iter(next_block, b""))
+            return
+        stated = 0 if keeps_gzip else stated_size(self.details(url) or {})
+
+        def get(file_system: Any, path: str) -> None:
+            file_system.get_file(path, str(target))
+            if stated not in (0, target.stat().st_size):
+                raise cut_short(target.stat().st_size, stated)
+
+        with self._unchanged(url):
+            self.locator.retrying(url, lambda: self.files.ask(url, get))
+
+    def _kept_copy(self, url: str) -> Path | None:
+        return self.locator.retrying(url, lambda: self.files.kept_copy(url))
+
+    @contextlib.contextmanager
+    def _blocks(self, url: str, keeps_gzip: bool = False) -> Iterator[Callable[[], bytes]]:
+        details = self._details.get(url) if has_responses(url) else self.details(url)
+        size = 0 if keeps_gzip else stated_size(details or {})
+        stream = self.files.stream(url, size, keeps_gzip=keeps_gzip)
+        with self._unchanged(url, stream), stream:
+            yield functools.partial(self.locator.retrying, url, stream.next_block)
+
+    @contextlib.contextmanager
+    def _unchanged(self, url: str, stream: Stream | None = None) -> Iterator[None]:
+        """Checks the file against the version that it was seen to have, if any. A change may also explain a failure."""
+        version = version_of(self._details.get(url) or {})
+
+        def check() -> None:
+            if version:
+                self.locator.retrying(url, lambda: self.files.require_version(url, version, stream))
+
+        try:
+            yield
+        except (RowError, ManifestError):
+            with contextlib.suppress(RowError):
+                check()
+            raise
+        check()
 
     def entries(self, folder: str) -> dict[str, Details] | None:
         """Returns a folder's visible entries by name, or None if it does not exist or cannot be listed."""

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import errno
 import functools
-import io
 import os
 import posixpath
 import re
@@ -21,12 +20,14 @@ from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size,
 from speech_datamodule.storage.clients import ONE_CONNECTION, make_client, named_by
 from speech_datamodule.storage.credentials import Access, server_of, texts_in, whose_credentials
 from speech_datamodule.storage.known_files import Sightings
+from speech_datamodule.storage.remote_cache import RemoteCache, Shard
 from speech_datamodule.storage.remote_errors import plain_error, route_to, without_escaped_query
-from speech_datamodule.storage.remote_parts import RangedBlob, Retried, cached_bytes
+from speech_datamodule.storage.remote_parts import KeptBlob, RangedBlob, Retried
+from speech_datamodule.storage.responses import has_responses
+from speech_datamodule.storage.streams import Replaced, Stream, read_range, replaced
 from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
 from speech_datamodule.storage.throttling import Busy, busy_in, patiently
 from speech_datamodule.storage.versions import cut_short, stated_size, version_of
-from speech_datamodule.storage.web import Download
 from speech_datamodule.util.cache import digest
 from speech_datamodule.util.errors import RowError, SettingsError
 from speech_datamodule.util.reporting import name_some
@@ -37,8 +38,6 @@ Result = TypeVar("Result")
 _MOST_ANSWERS_KEPT = 100_000
 # How S3, Azure and Google name one version of one file.
 _VERSION_IN_QUERY = re.compile(r"(^|&)(versionId|versionid|generation)=")
-# Asked for a range, these would fetch megabytes more.
-_READING_AHEAD = ("hf://", "ftp://")
 # What follows a ? that was meant as a wildcard: no `key=`, and either nothing, another wildcard or a file's suffix.
 _REST_OF_PATTERN = re.compile(r"(?:|[^=?]*\*[^=?]*|[^=?]*\.\w{1,8})(?:\?.*)?")
 
@@ -116,7 +115,10 @@ def _require_mapping(key: str, value: Any) -> None:
 
 class RemoteFiles:
     def __init__(self, options: Remote, cache_folder: Path) -> None:
-        self.options, self._cache_folder = options, cache_folder / "remote"
+        self.options = options
+        self.cache_folder = cache_folder
+        self._cache = RemoteCache(cache_folder, int((options.cache_gigabytes or 0) * 1e9))
+        self._shards: dict[str, Shard] = {}
         self._access = Access(options.storage_options, options.credentials_for)
         self._secrets: dict[str, tuple[str, str]] = {}
         self._file_systems: dict[tuple[int, str], Any] = {}
@@ -135,22 +137,32 @@ class RemoteFiles:
         return vars(self) | {"_file_systems": {}, "_locks": {}}
 
     def afresh(self) -> "RemoteFiles":
-        """Returns a copy with the same credentials and connections, which uses no cached listing, size or content."""
-        fresh = RemoteFiles(dataclasses.replace(self.options, cache_gigabytes=None), self._cache_folder.parent)
+        """Returns a copy with the same credentials and connections, which uses no cached listing, size or row."""
+        fresh = RemoteFiles(dataclasses.replace(self.options, cache_gigabytes=None), self.cache_folder)
         fresh._secrets, fresh._file_systems = self._secrets, self._file_systems
         fresh._locks, fresh._versions, fresh._refreshed = self._locks, self._versions, set()
         fresh._tar_headers = self._tar_headers
+        fresh._shards = self._shards
+        fresh._cache = self._cache
         return fresh
 
     def note_version(self, url: str, version: str) -> None:
         """Records the version of a file or a whole folder, so that cached content of another version is not used."""
         self._versions.setdefault(url, set()).add(version)
 
+    def note_shards(self, shards: Sequence[tuple[str, str, int]]) -> None:
+        """Records the URL, version and size of all of a source's shards. If they fit the cache, each is kept whole."""
+        noted = [Shard(*shard) for shard in shards]
+        self._shards.update({shard.url: shard for shard in noted})
+        self._cache.keep(noted)
+
     def note_headers(self, tar: str, headers: Sightings) -> None:
         """Records a tar's headers as it was indexed. Each member that is read is checked against them."""
         self._tar_headers.setdefault(tar, headers)
 
     def _noted_versions(self, url: str) -> list[str]:
+        if url in self._shards:
+            return [self._shards[url].version]
         found: list[str] = []
         while self._versions and url:
             found += sorted(self._versions.get(url, ()))
@@ -228,7 +240,7 @@ class RemoteFiles:
             else:
                 named = named_by(protocol, user + host, query or "".join(path.partition("?")[1:]))
                 yield self._file_system(url, named), f"{protocol}://{user}{rest}{query}"
-        except SettingsError:
+        except (SettingsError, Replaced):
             raise
         except Exception as error:
             server = server_of(url)
@@ -275,6 +287,11 @@ class RemoteFiles:
         return self._blob(url, offset, size, partly, retried)
 
     def _blob(self, url: str, offset: int, size: int | None, partly: bool, retried: Retried) -> Blob:
+        copy = self.kept_copy(url)
+        if copy:
+            # The cache may have been deleted since.
+            with contextlib.suppress(FileNotFoundError):
+                return KeptBlob(copy, offset, size, [url, offset, *self._noted_versions(url)])
         if partly or (offset and size is None):
             try:
                 return RangedBlob(
@@ -289,7 +306,39 @@ class RemoteFiles:
         require_array_size(size or 0)
         return MemoryBlob(self.read(url, offset, size))
 
+    def kept_copy(self, url: str) -> Path | None:
+        """Returns the node's copy of a shard that is kept whole. The first process to ask for it fetches it."""
+
+        def fetch(write: Callable[[bytes], object]) -> None:
+            shard = self._shards[url]
+            with self.stream(url, shard.size) as stream:
+                received = 0
+                for block in iter(stream.next_block, b""):
+                    received += len(block)
+                    if received > shard.size:
+                        raise replaced()
+                    write(block)
+            if received != shard.size:
+                raise replaced()
+            self.require_version(url, shard.version, stream)
+
+        return self._cache.shard(url, fetch)
+
+    def stream(self, url: str, size: int = 0, *, keeps_gzip: bool = False) -> Stream:
+        return Stream(url, functools.partial(self.ask, url), size, keeps_gzip=keeps_gzip)
+
+    def require_version(self, url: str, version: str, stream: Stream | None = None) -> None:
+        """Raises if what was just read is not of that version. It asks only if the stream cannot tell."""
+        if stream and stream.shows(version):
+            return
+        now = version_of(self.ask(url, web.file_details if is_http(url) else _fresh_info))
+        # Azure quotes an ETag, but not in a listing.
+        if now and now.replace('"', "") != version.replace('"', ""):
+            raise replaced()
+
     def size(self, url: str) -> int:
+        if url in self._shards and self._shards[url].size:
+            return self._shards[url].size
         if (size := self._sizes.get(url)) is None:
             if len(self._sizes) >= _MOST_ANSWERS_KEPT:
                 self._sizes.clear()
@@ -302,7 +351,6 @@ class RemoteFiles:
     def read(self, url: str, offset: int, size: int | None) -> bytes:
         if not self.options.cache_gigabytes:
             return self._fetch(url, offset, size)
-        budget = int(self.options.cache_gigabytes * 1e9)
         name = digest([url, offset, size, self._noted_versions(url) or self._version_and_size(url)[0]])
 
         def fetch() -> bytes:
@@ -314,7 +362,7 @@ class RemoteFiles:
                 raise cut_short(len(content), stated)
             return content
 
-        return cached_bytes(self._cache_folder, budget, name, fetch)
+        return self._cache.row(name, fetch)
 
     def _version_and_size(self, url: str) -> tuple[str, int]:
         known = self._details.get(url)
@@ -327,27 +375,35 @@ class RemoteFiles:
         return known
 
     def _fetch(self, url: str, offset: int, size: int | None) -> bytes:
-        if size is None and is_http(url):
-            received = io.BytesIO()
-            self.ask(url, functools.partial(Download().finish, received))
-            return received.getvalue()
-        span: dict[str, Any] = {}
-        if size is not None:
-            span = {"start": offset, "end": offset + size}
-            if url.startswith(_READING_AHEAD):
-                span["cache_type"] = "none"
-        content = self.ask(url, lambda file_system, path: file_system.cat_file(path, **span))
-        if size is None or len(content) == size:
+        if size is None:
+            return self._fetch_whole(url)
+        content = self.ask(url, lambda file_system, path: read_range(file_system, path, url, offset, offset + size))
+        if len(content) == size:
             return content
         if len(content) > size:
             raise _RangesIgnored("the server ignores ranges. Use one that honours them, or copy the file here")
         slice_size(self.size(url), offset, size)
         raise OSError(errno.EIO, "the response was cut short")
 
+    def _fetch_whole(self, url: str) -> bytes:
+        if not has_responses(url):
+            return self.ask(url, lambda file_system, path: file_system.cat_file(path))
+        try:
+            with self.stream(url) as stream:
+                return b"".join(iter(stream.next_block, b""))
+        except Replaced:
+            # A retry reads the new version.
+            raise OSError(errno.EIO, "it changed while it was being read") from None
+
 
 def file_info(file_system: Any, path: str) -> dict[str, Any]:
     # Not with refresh=True, which makes the Hub's file system leave out the blob_id.
     return file_system.info(path)
+
+
+def _fresh_info(file_system: Any, path: str) -> dict[str, Any]:
+    file_system.invalidate_cache(file_system._strip_protocol(path))
+    return file_info(file_system, path)
 
 
 def _client_key(url: str, named: Mapping[str, Any]) -> tuple[int, str]:

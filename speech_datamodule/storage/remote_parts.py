@@ -1,25 +1,18 @@
-"""The parts of remote files that have been fetched: in memory while a file is open, and on the local disk."""
+"""Blobs of remote files: one that is fetched as it is read, and one that is read from the node's copy."""
 
-import contextlib
-import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
-from speech_datamodule.storage.blob import Blob, MemoryBlob
-from speech_datamodule.util.cache import atomic
+from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob
 
 # A request takes as long as transferring many kilobytes, so the first one fetches more than was asked for.
 _HEAD_BYTES = 1 << 12
 
 Retried = Callable[[Callable[[], bytes]], bytes]
-
-# The cache is kept in folders of about this size, so that making room never lists much of it.
-_FOLDER_BYTES = 1 << 26
 
 
 class RangedBlob(Blob):
@@ -37,33 +30,13 @@ class RangedBlob(Blob):
         MemoryBlob(content).read_into(0, values)
 
 
-def cached_bytes(cache_folder: Path, budget: int, name: str, fetch: Callable[[], bytes]) -> bytes:
-    """Returns the entry whose name is this hexadecimal digest. A missing or damaged one is fetched again."""
-    folders = max(1, budget // _FOLDER_BYTES)
-    path = cache_folder / str(folders) / str(int(name, 16) % folders) / name
-    with contextlib.suppress(OSError):
-        kept = path.read_bytes()
-        if kept[:4] == zlib.crc32(kept[4:]).to_bytes(4, "big") and len(kept) > 4:
-            os.utime(path)
-            return kept[4:]
-    content = fetch()
-    # A full disk costs only speed.
-    with contextlib.suppress(OSError):
-        _keep(path, zlib.crc32(content).to_bytes(4, "big") + content, budget // folders)
-    return content
+class KeptBlob(FileBlob):
+    """A copy may be deleted and fetched again, so it is known by `place`, and not by its own name and times."""
 
+    def __init__(self, copy: Path, offset: int, size: int | None, place: list[Any]) -> None:
+        super().__init__(str(copy), offset, size)
+        self.file_size_and_time = self.file_size_and_time[0], 0
+        self.version = [*place, self.size]
 
-def _keep(path: Path, content: bytes, budget: int) -> None:
-    """Writes a cache entry, after making room by removing the least recently used ones."""
-    if len(content) > budget:
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path.parent}.lock"):
-        entries = sorted((entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in os.scandir(path.parent))
-        excess = sum(size for _, size, _ in entries) + len(content) - budget
-        for _, size, oldest in entries:
-            if excess > 0:
-                os.unlink(oldest)
-                excess -= size
-        with atomic(path) as partial:
-            partial.write_bytes(content)
+    def for_decoder(self) -> bytes | BinaryIO:
+        return self.as_file()

@@ -26,6 +26,9 @@ def version_of(details: Mapping[str, Any]) -> str | None:
     is over. Any later change to the file then has a different time.
     """
     mark = next((str(details[name]) for name in _MARKS if details.get(name)), "")
+    if details.get("lfs"):
+        # The Hub's answer for a large file holds this hash, and not the blob_id.
+        mark = details["lfs"]["sha256"]
     written = next(filter(None, (_timestamp(details.get(name)) for name in _TIMES)), None)
     if mark and not (written and _is_only_a_time(mark, written)):
         return f"{details.get('size')} {mark} {details.get('Last-Modified', '')}"

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pytest
 
 from tests.support.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
-from tests.support.servers import Throttling, serving
+from tests.support.servers import Throttling, etag, serving
 
 constants = pytest.importorskip("huggingface_hub.constants")
 ROOT = "hf://datasets/org/speech"
@@ -18,6 +18,8 @@ ROOT = "hf://datasets/org/speech"
 class Hub(Throttling):
     def do_GET(self):
         parts, folder = urlsplit(self.path), self.server.folder
+        if parts.path.startswith("/api/"):
+            self.server.calls.append(parts.path)
         if self.server.refusals:
             super().do_GET()
         elif file := re.fullmatch(r"/datasets/org/speech/resolve/main(/.*)", parts.path):
@@ -38,6 +40,7 @@ class Hub(Throttling):
 
     def do_POST(self):
         """The details of some paths."""
+        self.server.calls.append(self.path)
         names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
         found = [self.entry(path) for name in names if (path := self.server.folder / name).exists()]
         self.send_whole(json.dumps(found).encode(), {})
@@ -63,7 +66,7 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setenv("no_proxy", "*")
-    with serving(tmp_path / "corpus", Hub) as server:
+    with serving(tmp_path / "corpus", Hub, marks=etag, calls=[]) as server:
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         server.access = {"storage_options": {"endpoint": server.url, "token": False}}

@@ -447,7 +447,7 @@ def test_workers_are_spawned_once_gcsfs_is_in_use(tmp_path, monkeypatch):
     # No client is made: this stands in for it.
     client = types.SimpleNamespace(cat_file=lambda path: b"content")
     monkeypatch.setattr(fsspec, "filesystem", lambda protocol, **options: client)
-    assert fetched("hf://datasets/a/b") == b"content" and context() is None
+    assert fetched("az://box/a") == b"content" and context() is None
     assert fetched("gs://bucket/a") == b"content" and context() == "spawn"
     assert context(multiprocessing_context="fork") == "fork"
     put(tmp_path / "a.wav", wav(1))

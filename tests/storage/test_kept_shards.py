@@ -1,0 +1,161 @@
+"""Shards that fit `cache_gigabytes` are fetched whole, once for a node."""
+
+import collections
+import errno
+import gc
+import multiprocessing
+import random
+import shutil
+
+import pytest
+
+from speech_datamodule import Remote
+from speech_datamodule.storage import remote_cache
+from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.locations import Locator
+from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.util.errors import ChangedError
+from speech_datamodule.util.parallel import map_in_order
+from tests.support.jobs import TIMEOUT_SECONDS
+from tests.support.remote_data import put
+from tests.support.servers import etag, serving
+
+SIZE = 100_000
+
+
+def content_of(name):
+    return random.Random(name).randbytes(SIZE)
+
+
+@pytest.fixture
+def server(tmp_path):
+    for name in "abcd":
+        put(tmp_path / "corpus" / name, content_of(name))
+    with serving(tmp_path / "corpus", marks=etag, cache=tmp_path / "cache") as server:
+        yield server
+
+
+class Run:
+    def __init__(self, server, names, shards_that_fit=2.5):
+        self.url = server.url
+        self.files = RemoteFiles(Remote(cache_gigabytes=shards_that_fit * SIZE / 1e9), server.cache)
+        self.listings = Listings(self.files, 1)
+        urls = [f"{server.url}/{name}" for name in names]
+        self.listings.files.note_shards([(url, self.listings.version(url), SIZE) for url in urls])
+
+    def read(self, name, offset=1000, size=5000):
+        locator = Locator([self.url], retries=1, remote=self.files)
+        return locator.read_blob(f"{name}:{offset}:{size}", lambda blob, _: blob.bytes_at(0, blob.size))
+
+    def read_all(self, name):
+        parts = map_in_order(lambda offset: self.read(name, offset), range(0, SIZE, 5000), 8)
+        assert b"".join(parts) == content_of(name)
+
+
+def bytes_kept(server):
+    """Leaves out the few bytes of bookkeeping."""
+    sizes = [path.stat().st_size for path in server.cache.rglob("*") if path.is_file()]
+    return sum(size for size in sizes if size > 1000)
+
+
+def read_as_a_rank(server):
+    run = Run(server, "ab")
+    for name in "ab":
+        run.read_all(name)
+
+
+def test_processes_threads_starts_and_the_index_share_one_request(server):
+    server.delay = 0.05
+    ranks = [multiprocessing.get_context("fork").Process(target=read_as_a_rank, args=(server,)) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(TIMEOUT_SECONDS)
+    assert [rank.exitcode for rank in ranks] == [0] * 3
+    run = Run(server, "ab")
+    run.read_all("a")
+    with run.listings.streamed(f"{server.url}/a") as file, run.listings.whole(f"{server.url}/b") as path:
+        assert (file.read(), path.read_bytes()) == (content_of("a"), content_of("b"))
+    assert server.requests == [("/a", 0), ("/b", 0)] and server.sizes == [SIZE] * 2
+    assert collections.Counter(server.asked)["HEAD", "/a"] == 4
+
+
+def test_shards_that_do_not_all_fit_are_read_by_rows(server):
+    assert Run(server, "abc").read("a") == content_of("a")[1000:6000] and server.sizes == [5000]
+
+
+def test_shards_and_rows_share_the_budget(server):
+    rows = Run(server, "abcd")
+    for name in "abc":
+        rows.read_all(name)
+    assert 2 * SIZE < bytes_kept(server) <= 2.5 * SIZE
+    shards = Run(server, "ab")
+    for name in "abc":
+        shards.read_all(name)
+        assert bytes_kept(server) <= 2.5 * SIZE
+    assert bytes_kept(server) > 2.3 * SIZE
+    # Once no run uses the shards, they give way to rows.
+    del shards
+    gc.collect()
+    rows = Run(server, "abcd")
+    for _ in range(2):
+        server.sizes.clear()
+        rows.read_all("c")
+        rows.read_all("d")
+    assert server.sizes == [] and bytes_kept(server) <= 2.5 * SIZE
+
+
+def test_only_a_finished_runs_shards_are_evicted(server):
+    first = Run(server, "ab")
+    first.read_all("a")
+    first.read_all("b")
+    Run(server, "cd").read("c")
+    first.read_all("a")
+    assert server.sizes == [SIZE, SIZE, 5000]
+    del first
+    gc.collect()
+    second = Run(server, "bc")
+    second.read_all("b")
+    second.read_all("c")
+    assert server.sizes[3:] == [SIZE] and bytes_kept(server) <= 2.5 * SIZE
+
+
+def test_a_new_version_replaces_the_old_and_is_never_kept_as_the_old(server):
+    Run(server, "a", 9).read_all("a")
+    gc.collect()
+    put(server.folder / "a", content_of("new"))
+    late = Run(server, "ab", 9)
+    assert late.read("a") == content_of("new")[1000:6000] and bytes_kept(server) == SIZE
+    put(server.folder / "b", content_of("new"))
+    with pytest.raises(ChangedError, match="b:1000:5000: it changed"):
+        late.read("b")
+    put(server.folder / "b", content_of("b"))
+    Run(server, "b", 9).read_all("b")
+
+
+def test_a_deleted_or_shortened_copy_is_fetched_again_but_not_for_ever(server):
+    run = Run(server, "a")
+    run.read_all("a")
+    next(path for path in server.cache.rglob("*") if path.stat().st_size == SIZE).write_bytes(b"short")
+    run.read_all("a")
+    for _ in range(2):
+        shutil.rmtree(server.cache)
+        run.read_all("a")
+    assert server.sizes == [SIZE] * 3 + [5000] * 20
+
+
+def test_a_full_disk_costs_only_speed(server, monkeypatch, caplog):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(remote_cache.os, "fsync", full)
+    run = Run(server, "a")
+    run.read_all("a")
+    assert server.sizes == [SIZE] + [5000] * 20 and "No space left" in caplog.text
+    with run.listings.streamed(f"{server.url}/a") as file:
+        assert file.read() == content_of("a")
+
+
+def test_a_cache_that_cannot_be_written_costs_only_speed(server):
+    put(server.cache, "a file in the folder's place")
+    Run(server, "a").read_all("a")
