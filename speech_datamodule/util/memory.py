@@ -86,5 +86,14 @@ def drop_pages(buffer: pa.Buffer) -> None:
     """Releases a buffer's pages if it is part of a large mapped file. They are read again when next used."""
     # Any other memory would lose its content.
     if mapping_at(buffer.address):
-        before = buffer.address % mmap.PAGESIZE
-        _madvise(buffer.address - before, buffer.size + before, mmap.MADV_DONTNEED)
+        advise(addresses_of(buffer), mmap.MADV_DONTNEED)
+
+
+def addresses_of(buffer: pa.Buffer) -> range:
+    return range(buffer.address, buffer.address + buffer.size)
+
+
+def advise(span: range, advice: int) -> None:
+    """Tells the system how this process will read these addresses. `advice` is one of `mmap.MADV_*`."""
+    before = span.start % mmap.PAGESIZE
+    _madvise(span.start - before, len(span) + before, advice)

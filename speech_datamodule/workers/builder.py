@@ -13,6 +13,7 @@ from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.opening_ahead import Opening, OpeningAhead
+from speech_datamodule.table.random_reads import reading_at_random
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import DataError, RowError
 from speech_datamodule.util.parallel import map_in_order
@@ -106,7 +107,11 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
     def __getitem__(self, order: WorkOrder) -> BatchResult:
         result = BatchResult(len(order.rows))
         try:
-            with _one_thread(), self._ahead.batch(self.context.openings(order)):
+            with (
+                _one_thread(),
+                reading_at_random(self.corpus, order.rows),
+                self._ahead.batch(self.context.openings(order)),
+            ):
                 self.build(order, result)
         except DataError as error:
             result.error = error
