@@ -3,13 +3,17 @@
 import pickle
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
+from speech_datamodule import Task, TaskDataModule
+from speech_datamodule.plan import slots, training
 from speech_datamodule.table import blocks
-from speech_datamodule.util import memory, shared_arrays
+from speech_datamodule.util import memo, memory, shared_arrays
 from speech_datamodule.util.cache import Cache
 from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.jobs import CHECKOUT, run_python
@@ -18,6 +22,9 @@ from tests.support.jobs import CHECKOUT, run_python
 def treat_as_large(monkeypatch):
     for owner in (memory, shared_arrays):
         monkeypatch.setattr(owner, "LARGE_BYTES", 1)
+    monkeypatch.setattr(memo, "LEAST_ROWS", 1)
+    monkeypatch.setattr(training, "_DRAWS_PER_THREAD", 1)
+    monkeypatch.setattr(slots, "_SLOTS_AT_ONCE", 3)
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 3)
     monkeypatch.setattr(blocks, "_MOST_BYTES_IN_MEMORY", 0)
 
@@ -40,10 +47,10 @@ def test_the_ways_of_a_large_corpus_change_no_batch_and_no_checkpoint(tmp_path, 
         return [batch for _ in range(2) for batch in data.train_dataloader()], data.state_dict()
 
     batches, state = run()
-    assert not list((tmp_path / "cache").glob("array-*"))
+    assert not list((tmp_path / "cache").glob("plan-*"))
     treat_as_large(monkeypatch)
     assert_same_batches((large := run())[0], batches)
-    assert large[1] == state and list((tmp_path / "cache").glob("array-*"))
+    assert large[1] == state and list((tmp_path / "cache").glob("plan-*"))
 
 
 def test_a_shared_array_is_pickled_as_its_place_and_outlives_the_cache(tmp_path):
@@ -66,6 +73,32 @@ def test_only_the_pages_of_a_file_are_given_back(tmp_path):
     for buffer in (pa.py_buffer(values.copy()), memory.mapped(tmp_path / "values")):
         memory.drop_pages(buffer)
         assert np.array_equal(np.frombuffer(buffer, np.int64), values)
+
+
+def bytes_advised_as_random():
+    """Of this process's maps of tables, as the kernel lists them."""
+    maps = re.findall(r"\.table\nSize: +(\d+) kB.*?VmFlags:([ \w]*)", Path("/proc/self/smaps").read_text(), re.DOTALL)
+    return sum(1024 * int(size) for size, flags in maps if "rr" in flags.split())
+
+
+class Advised(Task):
+    def load(self, row, draw):
+        return bytes_advised_as_random()
+
+    def collate(self, items):
+        return items
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="Only Linux lists its advice.")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_small_cells_are_read_at_random_only_while_a_batch_is_built(tmp_path, workers):
+    columns = {"id": [f"u{row}" for row in range(200)], "note": ["n" * 5_000] * 200, "book": ["b" * 40_000] * 200}
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "train.parquet")
+    options = {"cache_dir": tmp_path / "cache", "batching": {"max_rows": 1}, "loader": {"num_workers": workers}}
+    data = TaskDataModule(task=Advised(), train=tmp_path / "train.parquet", **options)
+    (advised,) = next(iter(data.train_dataloader()))
+    assert 200 * 5_000 <= advised < 200 * 6_000
+    assert bytes_advised_as_random() == 0
 
 
 @pytest.mark.long

@@ -31,6 +31,7 @@ from speech_datamodule.table.row_audio import RowAudio
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import DataError, LengthError, RowError, SettingsError
 from speech_datamodule.util.limits import MAX_CLIP_SECONDS
+from speech_datamodule.util.memo import Memo
 from speech_datamodule.util.shared_arrays import by_reference
 from speech_datamodule.util.urls import without_secrets
 
@@ -46,9 +47,16 @@ _STARTS = ("start", "first_sample", VIEW_START)
 
 class SpeechRows:
     def __init__(
-        self, corpus: Corpus, locators: Sequence[Locator], declared: Sequence[Lengths], extractor: Extractor | Waveform
+        self,
+        corpus: Corpus,
+        locators: Sequence[Locator],
+        declared: Sequence[Lengths],
+        extractor: Extractor | Waveform,
+        memo: Memo,
     ) -> None:
         self.corpus, self.locators, self.declared, self.extractor = corpus, locators, declared, extractor
+        self._memo = memo
+        self._lengths: np.ndarray | None = None
         self._stored_frames = list(map(self._frames_if_stored, corpus.tables, declared))
         self._have_spans = [
             any(table.has(name) and first_where(table.columns[name], _is_positive) is not None for name in _STARTS)
@@ -57,21 +65,18 @@ class SpeechRows:
 
     def __getstate__(self) -> dict[str, Any]:
         declared = [Lengths(by_reference(counts), unit) for counts, unit in self.declared]
-        return vars(self) | {"declared": declared, "_stored_frames": None}
+        return vars(self) | {"declared": declared, "_lengths": None, "_stored_frames": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._stored_frames = list(map(self._frames_if_stored, self.corpus.tables, self.declared))
 
     def lengths(self) -> np.ndarray:
-        """Returns each row's declared length, in ticks."""
-        lengths = np.empty(len(self.corpus), dtype=np.int64)
-        for start, (counts, unit) in zip(self.corpus.starts, self.declared, strict=False):
-            part = counts * (unit * TICKS_PER_SECOND)
-            # Clipped only so that an absurd length cannot overflow. Such a row is refused when it is read.
-            np.minimum(part, 1000 * MAX_CLIP_SECONDS * TICKS_PER_SECOND, out=part)
-            lengths[start : start + len(part)] = np.rint(part, out=part)
-        return lengths
+        """Returns each row's declared length, in ticks. The array is read-only."""
+        if self._lengths is None:
+            self._lengths = self._memo.lasting(_in_ticks, self.declared)
+            self._lengths.flags.writeable = False
+        return self._lengths
 
     def unmeasured(self) -> np.ndarray:
         """Returns the rows that have no length, since their file or their line of the manifest cannot be read."""
@@ -213,6 +218,18 @@ def _require_stated_length(sound: Sound, stated: float | None) -> None:
             f"the file is {actual:.2f} s long, but the manifest says that its recording is {stated:.2f} s. "
             "Make the manifest again from this file, or correct the recording's duration"
         )
+
+
+def _in_ticks(declared: Sequence[Lengths]) -> np.ndarray:
+    lengths = np.empty(sum(len(counts) for counts, _ in declared), dtype=np.int64)
+    start = 0
+    for counts, unit in declared:
+        part = counts * (unit * TICKS_PER_SECOND)
+        # Clipped only so that an absurd length cannot overflow. Such a row is refused when it is read.
+        np.minimum(part, 1000 * MAX_CLIP_SECONDS * TICKS_PER_SECOND, out=part)
+        lengths[start : start + len(part)] = np.rint(part, out=part)
+        start += len(part)
+    return lengths
 
 
 def _is_positive(cells: pa.Array) -> pa.Array:

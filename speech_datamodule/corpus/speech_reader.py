@@ -93,9 +93,10 @@ class SpeechReader(SpeechTables):
 
     @stage
     def _without_excluded(self, table: Table) -> Table | None:
-        rows = self.kept_rows(Corpus([table]))
-        if len(rows) == len(table):
+        excluded = self.excluded(Corpus([table]))
+        if excluded is None or not excluded.any():
             return table
+        rows = np.flatnonzero(~excluded)
         if len(rows) == 0:
             return None
         kept = derived_table(self.config.cache, table, ["kept", checksum(rows)], lambda: some_rows(table, rows))

@@ -42,6 +42,7 @@ from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.util.job import Job
+from speech_datamodule.util.memo import Memo
 from speech_datamodule.util.reporting import name_some
 from speech_datamodule.util.urls import is_url
 
@@ -203,7 +204,8 @@ class SpeechTables(Reader):
     def rows(self, corpus: Corpus) -> SpeechRows:
         declared = map(self.declared_lengths, corpus.tables)
         lengths = [Lengths(self.share(counts), unit) for counts, unit in declared]
-        return SpeechRows(corpus, self.locators(corpus), lengths, self.extractor)
+        memo = Memo.for_rows(self.config.cache, len(corpus))
+        return SpeechRows(corpus, self.locators(corpus), lengths, self.extractor, memo)
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.first_location)]

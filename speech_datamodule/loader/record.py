@@ -15,6 +15,7 @@ from speech_datamodule.state.served import pack_counts
 from speech_datamodule.state.upgrade import as_compared_under, with_wide_lengths
 from speech_datamodule.table.table import ARRAY_DIGEST, Corpus, Table
 from speech_datamodule.util.errors import CheckpointError
+from speech_datamodule.util.memo import Memo
 
 # The one change that needs no data.on_change, since the user cannot undo it.
 REMOVED_PLAN = "the checkpoint has the first release's plan, which missed data.mixing.epoch_hours and is now corrected"
@@ -136,11 +137,12 @@ class Record:
             return {"settings": settings, "data": data, "plan": plan, "components": {}, "sounds": {}}
         # Done now, since it needs the same digests, and saving a checkpoint must not depend on the cache.
         pipeline.served_rows()
+        memo = Memo.for_rows(self._config.cache, len(reader.training_corpus()))
         sounds = pipeline.front_end.other_sounds() if pipeline.front_end else {}
         return {
             "settings": self.compared_settings(),
             "data": data,
-            "plan": of_training(pipeline.training()) | reader.plan_facts(Corpus(tables)),
+            "plan": of_training(pipeline.training(), memo) | reader.plan_facts(Corpus(tables)),
             "components": self.components_at_first
             | (pipeline.tokenizers.unsaved_settings() if pipeline.tokenizers else {}),
             "sounds": {key: [table_fingerprint(table, {}) for table in found] for key, found in sounds.items()},

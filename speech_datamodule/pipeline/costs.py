@@ -18,6 +18,7 @@ from speech_datamodule.plan.results import Evaluation
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.limits import MAX_BATCH_SECONDS, MAX_WINDOWS_PER_ROW
+from speech_datamodule.util.memo import Memo
 from speech_datamodule.util.shared_arrays import ShareArray
 
 MOST_SHARE_DROPPED_BY_DEFAULT = 0.05
@@ -29,6 +30,7 @@ class Costs:
     """A corpus's lengths, what each row costs once padded, and the caps, all in one unit."""
 
     corpus: Corpus
+    memo: Memo
     lengths: np.ndarray
     costs: np.ndarray
     caps: Caps
@@ -45,29 +47,33 @@ class Costs:
     def in_seconds(
         cls,
         corpus: Corpus,
+        memo: Memo,
         lengths: np.ndarray,
         batching: Batching,
         step_seconds: float,
         stretch: float,
         spare_seconds: float,
     ) -> "Costs":
-        longest = lengths
-        if stretch != 1:
-            # A declared number of frames leaves out the last window's overhang, which is stretched too.
-            longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
-        with_spare = longest + ticks(spare_seconds) if spare_seconds else longest
         cap = ticks(batching.seconds_cap) if batching.seconds_cap else None
         if batching.packed and batching.pad_to_multiple:
             # A pack is padded once, at its end.
             cap = cap and max(cap - cap % ticks(batching.pad_to_multiple * step_seconds), 1)
             batching = dataclasses.replace(batching, pad_to_multiple=None)
-        costs = batching.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
+        # The caps are left out, so that trying other caps does not put the same costs in the cache again.
+        padding = Batching(
+            max_seconds=None,
+            pad_to_seconds=batching.pad_to_seconds,
+            pad_to_multiple=batching.pad_to_multiple,
+            quadratic_seconds=batching.quadratic_seconds,
+        )
+        costs, is_over_fixed = memo.lasting(_padded, lengths, padding, step_seconds, stretch, spare_seconds)
         too_long = {f"longer than data.batching.max_seconds={batching.max_seconds:g}": costs > cap} if cap else {}
-        if fixed := batching.pad_to_seconds:
-            too_long[f"longer than data.batching.pad_to_seconds={fixed:g}"] = longest > ticks(fixed)
+        if is_over_fixed is not None:
+            too_long[f"longer than data.batching.pad_to_seconds={batching.pad_to_seconds:g}"] = is_over_fixed
         caps = Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1)
         return cls(
             corpus=corpus,
+            memo=memo,
             lengths=lengths,
             costs=costs,
             caps=caps,
@@ -77,7 +83,7 @@ class Costs:
         )
 
     @classmethod
-    def in_tokens(cls, corpus: Corpus, lengths: np.ndarray, batching: Batching) -> "Costs":
+    def in_tokens(cls, corpus: Corpus, memo: Memo, lengths: np.ndarray, batching: Batching) -> "Costs":
         cap = batching.max_tokens
         multiple = batching.pad_to_multiple or 1
         costs = lengths
@@ -85,9 +91,10 @@ class Costs:
             # A pack is padded once, at its end.
             cap = max(cap - cap % multiple, 1)
         elif multiple > 1:
-            costs = lengths.astype(np.int64) + -lengths % multiple
+            costs = memo.lasting(_rounded_up, lengths, multiple)
         return cls(
             corpus=corpus,
+            memo=memo,
             lengths=lengths,
             costs=costs,
             caps=Caps(cost=cap, rows=batching.max_rows, row_multiple=batching.row_multiple or 1),
@@ -128,17 +135,18 @@ class Costs:
         own_cap = self.caps.cost
         if own_cap is None:
             return dataclasses.replace(self, costs=amounts, caps=dataclasses.replace(self.caps, cost=cap))
-        # An amount that equals its cap must give exactly the other cap, so the division comes first.
-        scaled = np.ceil(np.minimum(amounts / cap, 2) * own_cap).astype(np.int64)
-        return dataclasses.replace(self, costs=np.maximum(self.costs, scaled))
+        return dataclasses.replace(self, costs=self.memo.lasting(_greater_shares, self.costs, own_cap, amounts, cap))
 
     def with_targets(self, tokens: np.ndarray, batching: Batching, step_seconds: float) -> "Costs":
-        tokens, too_long, joint = tokens.astype(np.int64), dict(self.too_long), None
+        tokens = self.memo.lasting(_widened, tokens)
+        too_long = dict(self.too_long)
+        joint = None
         if most := batching.max_tokens:
             too_long[f"with more tokens than data.batching.max_tokens={most}"] = tokens > most
         if most := batching.max_joint_size:
             joint = round(most * step_seconds * TICKS_PER_SECOND)
-            too_long[f"larger than data.batching.max_joint_size={most}"] = self.costs.astype(float) * tokens > joint
+            is_larger = self.memo.lasting(_products_exceed, self.costs, tokens, joint)
+            too_long[f"larger than data.batching.max_joint_size={most}"] = is_larger
         caps = dataclasses.replace(self.caps, tokens=batching.max_tokens, joint=joint)
         return dataclasses.replace(self, tokens=tokens, too_long=too_long, caps=caps)
 
@@ -158,7 +166,7 @@ class Costs:
         is_dropped, *others = self.too_long.values()
         is_wanted = ~np.any([np.zeros_like(is_dropped), *others, *rules.values()], axis=0)
         rows = np.flatnonzero(is_wanted & is_dropped)
-        share = self.lengths[rows].sum(dtype=float) / max(self.lengths[is_wanted].sum(dtype=float), 1)
+        share = self.lengths[rows].sum(dtype=float) / max(self.lengths.sum(dtype=float, where=is_wanted), 1)
         if share <= MOST_SHARE_DROPPED_BY_DEFAULT:
             return None
         name = "max_tokens"
@@ -198,6 +206,38 @@ class Costs:
         for order in orders() if allowed > ticks(MAX_BATCH_SECONDS) else ():
             seconds = self.lengths[order.rows] / TICKS_PER_SECOND
             require_small_batch(len(order.rows), seconds.mean() if self.is_packed else seconds.max())
+
+
+def _padded(
+    lengths: np.ndarray, padding: Batching, step_seconds: float, stretch: float, spare_seconds: float
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns each row's cost, and whether it can be longer than `pad_to_seconds`, if that is set."""
+    longest = lengths
+    if stretch != 1:
+        # A declared number of frames leaves out the last window's overhang, which is stretched too.
+        longest = np.ceil((lengths + ticks(_OVERHANG_SECONDS)) * stretch).astype(np.int64)
+    with_spare = longest + ticks(spare_seconds) if spare_seconds else longest
+    costs = padding.padded_lengths(with_spare, step_seconds * TICKS_PER_SECOND)
+    if not padding.pad_to_seconds:
+        return costs, None
+    return costs, longest > ticks(padding.pad_to_seconds)
+
+
+def _widened(counts: np.ndarray) -> np.ndarray:
+    return counts.astype(np.int64)
+
+
+def _rounded_up(lengths: np.ndarray, multiple: int) -> np.ndarray:
+    return lengths.astype(np.int64) + -lengths % multiple
+
+
+def _greater_shares(costs: np.ndarray, cost_cap: int, amounts: np.ndarray, cap: int) -> np.ndarray:
+    # An amount that equals its cap must give exactly the other cap, so the division comes first.
+    return np.maximum(costs, np.ceil(np.minimum(amounts / cap, 2) * cost_cap).astype(np.int64))
+
+
+def _products_exceed(costs: np.ndarray, tokens: np.ndarray, limit: int) -> np.ndarray:
+    return costs.astype(float) * tokens > limit
 
 
 def require_small_batch(rows: int, seconds: float) -> None:

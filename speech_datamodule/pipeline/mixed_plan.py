@@ -1,5 +1,6 @@
 """The training plan of rows that each have a length: they are filtered, grouped, mixed and then batched."""
 
+import bisect
 import dataclasses
 import itertools
 from collections import Counter
@@ -34,21 +35,23 @@ from speech_datamodule.plan.token_caps import by_class_then_length, token_classe
 from speech_datamodule.plan.training import LengthPlan
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.memo import Memo
 from speech_datamodule.util.shared_arrays import narrowed
 
 
 def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader, version: int) -> Training:
     """`rules` marks the rows to drop, by reason."""
     kept, dropped = apply_rules(len(costs.lengths), {**rules, **costs.too_long})
-    rows = reader.share(narrowed(np.flatnonzero(kept)))
+    memo = costs.memo
+    rows = memo.lasting(_rows_of, kept)
     mixing = reader.config.mixing
     weighted = {name for mix in mixing.stages().values() for name in mix.weights}
-    strata, earlier = _strata(costs.corpus, kept, mixing.levels[0])
+    strata, earlier = _strata(costs.corpus, rows, mixing.levels[0], memo)
     were_misnamed = _mix_of(strata, weighted) != _mix_of(earlier, weighted)
     if version < 3:
         strata = earlier
     if len(mixing.levels) > 1:
-        strata = _nested(strata, _strata(costs.corpus, kept, mixing.levels[1])[0], len(kept))
+        strata = _nested(strata, _strata(costs.corpus, rows, mixing.levels[1], memo)[0], len(kept), memo)
     if version >= 3 and (ambiguity := ambiguous_weight(strata, weighted)):
         reader.notices.refusals(None).append(ambiguity)
 
@@ -91,12 +94,10 @@ class _Mix:
     def __init__(self, costs: Costs, strata: list[Stratum], rows: np.ndarray, reader: Reader) -> None:
         self._costs = costs
         self._config = reader.config
-        self._share = reader.share
+        self._memo = costs.memo
         self.stages = self._config.mixing.stages()
         # Whether a fixed number of slots for each stratum would miss data.mixing.epoch_hours.
         self.has_strayed = False
-        if len(self.stages) > 1:
-            strata = [stratum._replace(rows=reader.share(stratum.rows)) for stratum in strata]
         self._strata = strata
         self.unit: str = self._config.mixing.unit
         if self.unit == "auto":
@@ -114,18 +115,17 @@ class _Mix:
         self._classes = None
         self._sort_keys = None
         if costs.tokens is not None and costs.caps.counts_tokens:
-            self._classes = reader.share(token_classes(costs.costs, costs.tokens, rows, costs.caps))
-            self._sort_keys = reader.share(by_class_then_length(costs.costs, self._classes))
+            self._classes = self._memo.lasting(token_classes, costs.costs, costs.tokens, rows, costs.caps)
+            self._sort_keys = self._memo.lasting(by_class_then_length, costs.costs, self._classes)
 
     def stage_plan(self, number: int, scale: float) -> LengthPlan:
         costs = self._costs
         slots = self._slots(number, scale)
-        slots.share(self._share)
         config = self._config
         kind = PackedPlan if costs.is_packed else LengthPlan
-        plan = kind(costs.costs, slots, costs.caps, config.batching, config.seed, costs.tokens, self._classes)
-        plan.share(self._share)
-        return plan
+        return kind(
+            costs.costs, slots, costs.caps, config.batching, config.seed, costs.tokens, self._classes, self._memo
+        )
 
     def report(self, scales: Sequence[float]) -> tuple[str, dict[tuple[str, str], dict[str, Share]]]:
         """Returns the text for the log, and the shares as `Training` holds them."""
@@ -155,7 +155,7 @@ class _Mix:
         if amounts is None or (unit != self._costs.unit and not amounts.any()):
             lacking = "audio" if unit == "hours" else "count of tokens"
             raise SettingsError(f"{subject} cannot apply, since the training rows have no {lacking}. Leave it unset.")
-        return total_lengths(self._strata, amounts)
+        return self._memo.lasting(total_lengths, [stratum.rows for stratum in self._strata], amounts)
 
     def _require_sizes(self, mix: Mixing) -> None:
         """A group of text has no hours, so no power of its share says how much of it to draw."""
@@ -174,30 +174,40 @@ class _Mix:
         ratios = zip(self._strata, self._ratios[number], strict=True)
         drawn = [(stratum, float(ratio) * scale) for stratum, ratio in ratios if ratio]
         counts = [(stratum.rows, draw_count(stratum, ratio)) for stratum, ratio in drawn]
-        slots = StratumSlots(costs.costs if self._sort_keys is None else self._sort_keys, counts)
+        slots = StratumSlots(costs.costs if self._sort_keys is None else self._sort_keys, counts, self._memo)
         hours = self._config.mixing.epoch_hours
         audio = costs.measure("hours")
-        if not hours or audio is None or slots.keeps_to(scale * hours * UNITS["hours"].size, audio):
+        if not hours or audio is None:
+            return slots
+        if self._memo.lasting(StratumSlots.keeps_to, slots, scale * hours * UNITS["hours"].size, audio):
             return slots
         self.has_strayed = True
         order = costs.lengths if self._sort_keys is None else self._sort_keys
         if costs.is_packed or costs.unit == "tokens":
             # These costs do not rise with the lengths.
             order = costs.costs
-        return PooledSlots(order, costs.costs, [(stratum.rows, ratio) for stratum, ratio in drawn], self._config.seed)
+        shares = [(stratum.rows, ratio) for stratum, ratio in drawn]
+        return PooledSlots(order, costs.costs, shares, self._config.seed, self._memo)
 
 
-def _strata(corpus: Corpus, kept: np.ndarray, by: str) -> tuple[list[Stratum], list[Stratum]]:
+def _rows_of(mask: np.ndarray) -> np.ndarray:
+    return narrowed(np.flatnonzero(mask))
+
+
+def _strata(corpus: Corpus, kept_rows: np.ndarray, by: str, memo: Memo) -> tuple[list[Stratum], list[Stratum]]:
     """Returns the strata, and the same rows under the names that plans before version 3 gave them."""
     if by not in ("language", "split") and not any(table.column_for(by) for table in corpus.tables):
         raise SettingsError(
             f"data.mixing.by is {by!r}, but no training manifest has such a column. Set it to language, "
             "split or the name of a column."
         )
+    columns = [_group_columns(table, by) for table in corpus.tables]
+    codes = [[(own_codes, len(names)) for own_codes, names in of_table] for of_table in columns]
     found = []
-    for table, start in zip(corpus.tables, corpus.starts, strict=False):
-        for pair, rows in _groups(table, narrowed(np.flatnonzero(kept[start : start + len(table)])), by):
-            found.append((table.name, pair, narrowed(np.add(rows, start, dtype=np.int64))))
+    for number, source_code, target_code, rows in memo.lasting(_groups, kept_rows, codes):
+        (_, source_names), (_, target_names) = columns[number]
+        pair = source_names[source_code], target_names[target_code]
+        found.append((corpus.tables[number].name, pair, rows))
     spellings = Counter(map(_spelled, {pair for _, pair, _ in found}))
     strata, earlier = [], []
     for split, (source, target), rows in found:
@@ -215,18 +225,24 @@ def _strata(corpus: Corpus, kept: np.ndarray, by: str) -> tuple[list[Stratum], l
     return strata, earlier
 
 
-def _nested(outer: Sequence[Stratum], inner: Sequence[Stratum], row_count: int) -> list[Stratum]:
+def _nested(outer: Sequence[Stratum], inner: Sequence[Stratum], row_count: int, memo: Memo) -> list[Stratum]:
     """Divides each of the outer strata among the inner ones."""
-    inner_of_row = np.zeros(row_count, np.min_scalar_type(len(inner)))
-    for number, stratum in enumerate(inner):
-        inner_of_row[stratum.rows] = number
+    overlaps = memo.lasting(_overlaps, [one.rows for one in outer], [one.rows for one in inner], row_count)
     nested = []
-    for stratum in outer:
-        for number, rows in _by_code(inner_of_row[stratum.rows], stratum.rows):
+    for stratum, parts in zip(outer, overlaps, strict=True):
+        for number, rows in parts:
             names = tuple(dict.fromkeys([*stratum.names, *inner[number].names]))
             group = f"{stratum.group} / {inner[number].group}"
             nested.append(Stratum(group, rows, stratum.split, names, outer=stratum.group))
     return nested
+
+
+def _overlaps(outer: list[np.ndarray], inner: list[np.ndarray], row_count: int) -> list[list[tuple[int, np.ndarray]]]:
+    """Returns, for each outer set of rows, the number of each inner set that it meets and the rows that they share."""
+    inner_of_row = np.zeros(row_count, np.min_scalar_type(len(inner)))
+    for number, rows in enumerate(inner):
+        inner_of_row[rows] = number
+    return [list(_by_code(inner_of_row[rows], rows)) for rows in outer]
 
 
 def _spelled(pair: tuple[str, str]) -> str:
@@ -238,27 +254,37 @@ def _mix_of(strata: Sequence[Stratum], weighted: set[str]) -> tuple[int, list[li
     return len({stratum.group for stratum in strata}), [stratum.named_among(weighted) for stratum in strata]
 
 
-def _groups(table: Table, rows: np.ndarray, by: str) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
-    """Yields each group's source and target language, and its rows. Any other column stands in for the target."""
+def _group_columns(table: Table, by: str) -> list[tuple[np.ndarray, list[str]]]:
+    """Returns the categories of the source and the target language. Any other column stands in for the target."""
     columns = ["", ""]
     if by == "language":
         columns = ["source_language", "target_language"]
     elif by != "split":
         columns = ["", table.column_for(by) or ""]
-    sources, source_names = table.categories(columns[0])
-    targets, target_names = table.categories(columns[1])
-    pair_count = len(source_names) * len(target_names)
-    if not len(rows):
-        return
-    if pair_count == 1:
-        yield (source_names[0], target_names[0]), rows
-        return
-    # Only the pairs that occur are named, since there may be as many languages as rows.
-    kind = np.min_scalar_type(pair_count)
-    codes = (sources.astype(kind) * kind.type(len(target_names)) + targets.astype(kind))[rows]
-    for code, own in _by_code(codes, rows):
-        source, target = divmod(code, len(target_names))
-        yield (source_names[source], target_names[target]), own
+    return [table.categories(column) for column in columns]
+
+
+def _groups(rows: np.ndarray, tables: list[list[tuple[np.ndarray, int]]]) -> list[tuple[int, int, int, np.ndarray]]:
+    """Takes each table's two columns, as codes and their number. Returns each group's table, two codes and rows."""
+    groups = []
+    stop = 0
+    for number, ((sources, source_count), (targets, target_count)) in enumerate(tables):
+        start = stop
+        stop += len(sources)
+        own = rows[bisect.bisect_left(rows, start) : bisect.bisect_left(rows, stop)]
+        if not len(own):
+            continue
+        pair_count = source_count * target_count
+        if pair_count == 1:
+            groups.append((number, 0, 0, own))
+            continue
+        # Only the pairs that occur are named, since there may be as many languages as rows.
+        kind = np.min_scalar_type(pair_count)
+        codes = (sources.astype(kind) * kind.type(target_count) + targets.astype(kind))[own - start]
+        for code, of_pair in _by_code(codes, own):
+            source, target = divmod(code, target_count)
+            groups.append((number, source, target, of_pair))
+    return groups
 
 
 def _by_code(codes: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

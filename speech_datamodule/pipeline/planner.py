@@ -16,6 +16,7 @@ from speech_datamodule.pipeline.unknown_tokens import MOST_SHARE_OF_ROWS, mask_o
 from speech_datamodule.plan.batching import TICKS_PER_SECOND, Caps, ticks
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.memo import Memo
 from speech_datamodule.util.reporting import name_some
 
 _LONGEST_PLANNED_SECONDS = 1e9
@@ -43,6 +44,7 @@ class Planner:
         self._stages = stages
         self._reader = stages.reader
         self._config = stages.reader.config
+        self._memo = Memo.for_rows(self._config.cache, len(split))
         self._version = version
         self._corrected: list[str] = []
 
@@ -114,7 +116,7 @@ class Planner:
         batching = self._config.batching
         if not may_pack:
             batching = dataclasses.replace(batching, packed=False, fixed_length=False)
-        costs = Costs.in_tokens(self._split.corpus, self._whole_numbers(lengths, "lengths"), batching)
+        costs = Costs.in_tokens(self._split.corpus, self._memo, self._whole_numbers(lengths, "lengths"), batching)
         if seconds is not None:
             audio = self._as_ticks(seconds)
             costs = costs.with_audio(
@@ -239,9 +241,9 @@ class Planner:
             spare = step
         if tokens is not None and not lengths.any():
             # With no audio, rows of similar numbers of tokens belong together.
-            costs = Costs.in_tokens(self._split.corpus, tokens, batching)
+            costs = Costs.in_tokens(self._split.corpus, self._memo, tokens, batching)
         else:
-            costs = Costs.in_seconds(self._split.corpus, lengths, batching, step, stretch, spare)
+            costs = Costs.in_seconds(self._split.corpus, self._memo, lengths, batching, step, stretch, spare)
             costs = costs if tokens is None else costs.with_targets(tokens, batching, step)
         self._require_a_cap(costs)
         return costs
@@ -298,7 +300,7 @@ class Planner:
                 f"The task's lengths returned an array of shape {seconds.shape} for {rows} rows. Return one number of "
                 "seconds for each row, which is finite and not negative."
             )
-        return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)
+        return self._memo.lasting(_in_ticks, seconds)
 
     def _unknown_token_rules(self) -> dict[str, np.ndarray]:
         """Applies data.filter.unknown_tokens. Returns the rows to drop, by reason."""
@@ -347,3 +349,7 @@ class Planner:
             f"no longer batch. {remedy}"
         )
         return Evaluation(evaluation.orders)
+
+
+def _in_ticks(seconds: np.ndarray) -> np.ndarray:
+    return np.rint(seconds * TICKS_PER_SECOND).astype(np.int64)

@@ -10,6 +10,7 @@ import numpy as np
 from speech_datamodule.config.options import Options
 from speech_datamodule.plan.orders import DRAWS_PER_CHANGE, Batches, Lazy, WorkOrder
 from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.memo import NO_MEMO, Memo
 from speech_datamodule.util.rng import below, hashed
 
 _REPEATS_BY_SPEAKER = 50
@@ -108,14 +109,11 @@ class ChunkPlan:
     Batch k numbers its draws from k times `stride`.
     """
 
-    def __init__(self, rows: np.ndarray, labels: np.ndarray, options: Chunks, capacity: int, seed: int) -> None:
+    def __init__(
+        self, rows: np.ndarray, labels: np.ndarray, options: Chunks, capacity: int, seed: int, memo: Memo = NO_MEMO
+    ) -> None:
         self._seed, self._speakers_per_batch = seed, options.speakers_per_batch
-        if options.by == "speaker":
-            sizes = np.bincount(labels)
-            self._rows, self._sizes = rows[np.argsort(labels, kind="stable")], sizes[sizes > 0]
-        else:
-            self._rows, self._sizes = rows, np.ones(len(rows), dtype=np.int64)
-        self._firsts = np.cumsum(self._sizes) - self._sizes
+        self._rows, self._sizes, self._firsts = memo.lasting(_items, rows, labels if options.by == "speaker" else None)
         items = len(self._sizes)
 
         self._least, self._most = options.min_per_item, options.max_per_item
@@ -193,3 +191,14 @@ class ChunkPlan:
     def _shuffled_passes(self, epoch: int, first: int, last: int) -> np.ndarray:
         counters = np.arange(first * len(self._sizes), (last + 1) * len(self._sizes))
         return hashed(counters, seed=self._seed, epoch=epoch, purpose="items").reshape(last + 1 - first, -1).argsort()
+
+
+def _items(rows: np.ndarray, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the rows item by item, how many each item has, and where they start. With no labels, a row is an item."""
+    if labels is None:
+        sizes = np.ones(len(rows), dtype=np.int64)
+    else:
+        sizes = np.bincount(labels)
+        sizes = sizes[sizes > 0]
+        rows = rows[np.argsort(labels, kind="stable")]
+    return rows, sizes, np.cumsum(sizes) - sizes

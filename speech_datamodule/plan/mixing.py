@@ -213,8 +213,8 @@ def require_few_draws(strata: Sequence[Stratum], ratios: np.ndarray) -> None:
     require_plannable(math.fsum(rows * ratios), int(rows.sum()), MAX_DRAWS_PER_ROW, "An epoch's draws", remedy)
 
 
-def total_lengths(strata: Sequence[Stratum], lengths: np.ndarray) -> np.ndarray:
-    return np.array([max(lengths[stratum.rows].sum(dtype=np.float64), 1.0) for stratum in strata])
+def total_lengths(strata: Sequence[np.ndarray], lengths: np.ndarray) -> np.ndarray:
+    return np.array([max(lengths[rows].sum(dtype=np.float64), 1.0) for rows in strata])
 
 
 def draw_count(stratum: Stratum, ratio: float) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from speech_datamodule.plan.orders import WorkOrder, cut
 from speech_datamodule.plan.packing import SLOTS_FOR_VARIETY, Packs, packs_of
 from speech_datamodule.plan.slots import Slots, longest_first
 from speech_datamodule.plan.training import LengthPlan, in_random_order
-from speech_datamodule.util.shared_arrays import ShareArray, narrowed
+from speech_datamodule.util.shared_arrays import narrowed
 
 _GOLDEN_SHARE = (5**0.5 - 1) / 2
 
@@ -19,30 +19,26 @@ _GOLDEN_SHARE = (5**0.5 - 1) / 2
 class PackedPlan(LengthPlan):
     """The slots are packed once. An epoch shuffles the rows within each class of slots, and so among the packs."""
 
-    _places: np.ndarray
-
-    def share(self, share: ShareArray) -> None:
-        self._places = share(self._places)
-
     def _fill(self, slots: Slots, *, in_fewest_batches: bool = False) -> None:
-        packs = packs_of(slots.bounds, self._caps, self._seed, 1 if in_fewest_batches else SLOTS_FOR_VARIETY)
         self._slots = slots
-        self._bucket_starts = packs.class_starts
-        self._places = _places_of(packs)
-        self._sizes = packs.sizes
-        self.batch_count = len(packs.sizes)
-        self.draw_count = len(packs.classes)
+        least_slots = 1 if in_fewest_batches else SLOTS_FOR_VARIETY
+        packed = self._memo.lasting(_packed_slots, slots, self._caps, self._seed, least_slots)
+        self._bucket_starts, self._places, self._sizes = packed
+        self.batch_count = len(self._sizes)
+        self.draw_count = len(self._places)
 
-    def _rows(self, epoch: int) -> tuple[np.ndarray, Callable[[int], None]]:
-        """Every pack has rows of many classes, so no shuffling is left for later."""
+    def _rows(self, epoch: int) -> np.ndarray:
         in_slots = self._slots.rows(epoch)
         rows = np.empty_like(in_slots)
-        for start, stop in itertools.pairwise(self._bucket_starts):
-            shuffled = in_random_order(in_slots[start:stop], len(self._lengths), self._seed, epoch)
-            rows[self._places[start:stop]] = shuffled
-        return rows, lambda _: None
 
-    def _costs(self, rows: np.ndarray, shuffle: Callable[[int], None]) -> dict[str, np.ndarray]:
+        def shuffle(number: int) -> None:
+            own = slice(*self._bucket_starts[number : number + 2])
+            rows[self._places[own]] = in_random_order(in_slots[own], len(self._lengths), self._seed, epoch)
+
+        self._for_each_bucket(shuffle)
+        return rows
+
+    def _costs(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         def sums(values: np.ndarray) -> np.ndarray:
             return np.add.reduceat(values, self._batch_starts(), dtype=np.float64)
 
@@ -52,6 +48,12 @@ class PackedPlan(LengthPlan):
             costs["tokens"] = sums(self._tokens[rows])
             costs["joint"] = costs["tokens"] * costs["length"]
         return costs
+
+
+def _packed_slots(slots: Slots, caps: Caps, seed: int, least_slots: int) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """Returns where each class of slots starts, where each slot is among the packs, and the packs' sizes."""
+    packs = packs_of(slots.bounds, caps, seed, least_slots)
+    return packs.class_starts, _places_of(packs), packs.sizes
 
 
 def _places_of(packs: Packs) -> np.ndarray:

@@ -6,14 +6,16 @@ from typing import Protocol
 
 import numpy as np
 
+from speech_datamodule.util.memo import NO_MEMO, Memo
 from speech_datamodule.util.rng import permutation
-from speech_datamodule.util.shared_arrays import ShareArray, narrowed
+from speech_datamodule.util.shared_arrays import narrowed
 
 # How far an epoch's total length may be from the requested one, and from another epoch's.
 _MOST_ERROR, _MOST_SWING = 0.1, 0.02
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Weights are whole numbers, so that no CPU's rounding moves a row to another slot.
 _HEAVIEST = 1 << 24
+_SLOTS_AT_ONCE = 1 << 16
 
 
 class Slots(Protocol):
@@ -25,11 +27,8 @@ class Slots(Protocol):
     def bounds(self) -> np.ndarray:
         """The longest length that each slot ever takes. It is not stored, since only planning needs it."""
 
-    def share(self, share: ShareArray) -> None:
-        """Replaces each array that has a value for every row or slot with the result of `share`."""
-
     def rows(self, epoch: int) -> np.ndarray:
-        """The row in each slot, in the order of `bounds`."""
+        """Returns a new array of the row in each slot, in the order of `bounds`."""
 
     def highest(self, values: np.ndarray) -> np.ndarray:
         """Returns, for each slot, the highest value among all the rows that it may ever take."""
@@ -60,13 +59,13 @@ class StratumSlots:
     slot only ever takes a few neighbouring rows.
     """
 
-    def __init__(self, lengths: np.ndarray, strata: Sequence[tuple[np.ndarray, int]]) -> None:
-        self._strata = [(rows[longest_first(lengths[rows])], count) for rows, count in strata]
+    def __init__(self, lengths: np.ndarray, strata: Sequence[tuple[np.ndarray, int]], memo: Memo = NO_MEMO) -> None:
+        in_order = memo.lasting(_each_longest_first, lengths, [rows for rows, _ in strata])
+        self._strata = [(rows, count) for rows, (_, count) in zip(in_order, strata, strict=True)]
         self._lengths = lengths
-        self._order: np.ndarray | slice = slice(None)
+        self._order: np.ndarray | None = None
         if len(strata) > 1:
-            # The strata are each sorted already, and the stable sort merges such runs in one pass.
-            self._order = narrowed(np.argsort(np.negative(bounds := self.bounds, out=bounds), kind="stable"))
+            self._order = memo.lasting(StratumSlots._merged_order, self)
         self.most_copies = max(math.ceil(count / len(rows)) for rows, count in strata)
 
     @property
@@ -74,19 +73,12 @@ class StratumSlots:
         # Epoch 0 has no offset, so it takes the longest row that each slot ever will.
         return self._lengths[self.rows(epoch=0)]
 
-    def share(self, share: ShareArray) -> None:
-        # They are joined into one array, so that many small strata are shared too.
-        whole = share(np.concatenate([rows for rows, _ in self._strata]))
-        parts = np.split(whole, np.cumsum([len(rows) for rows, _ in self._strata])[:-1])
-        self._strata = [(rows, count) for rows, (_, count) in zip(parts, self._strata, strict=True)]
-        self._order = self._order if isinstance(self._order, slice) else share(self._order)
-
     def rows(self, epoch: int) -> np.ndarray:
-        return self._by_stratum(epoch)[self._order]
+        return self._merged(self._by_stratum(epoch))
 
     def highest(self, values: np.ndarray) -> np.ndarray:
         found = [_over_spans(np.maximum, values[rows], *_spans(len(rows), count)) for rows, count in self._strata]
-        return np.concatenate(found)[self._order]
+        return self._merged(np.concatenate(found))
 
     def keeps_to(self, wanted: float, lengths: np.ndarray) -> bool:
         """Whether every epoch's total length is near `wanted`, and near that of the other epochs.
@@ -103,17 +95,31 @@ class StratumSlots:
         is_near = max(most - wanted, wanted - least) <= _MOST_ERROR * wanted
         return is_near and most - least <= max(_MOST_SWING * wanted, longest)
 
-    def _by_stratum(self, epoch: int) -> np.ndarray:
-        def taken(rows: np.ndarray, count: int) -> np.ndarray:
-            if count == len(rows):
-                return rows
-            places = np.arange(count)
-            places *= len(rows)
-            places += epoch * count % len(rows)
-            places //= count
-            return rows[places]
+    def _merged_order(self) -> np.ndarray:
+        bounds = self.bounds
+        # The strata are each sorted already, and the stable sort merges such runs in one pass.
+        return narrowed(np.argsort(np.negative(bounds, out=bounds), kind="stable"))
 
-        return np.concatenate([taken(rows, count) for rows, count in self._strata])
+    def _merged(self, by_stratum: np.ndarray) -> np.ndarray:
+        return by_stratum if self._order is None else by_stratum[self._order]
+
+    def _by_stratum(self, epoch: int) -> np.ndarray:
+        kind = np.result_type(*{rows.dtype for rows, _ in self._strata})
+        taken = np.empty(sum(count for _, count in self._strata), kind)
+        done = 0
+        for rows, count in self._strata:
+            for first in range(0, count, _SLOTS_AT_ONCE):
+                places = np.arange(first, min(first + _SLOTS_AT_ONCE, count))
+                places *= len(rows)
+                places += epoch * count % len(rows)
+                places //= count
+                taken[done : done + len(places)] = rows[places]
+                done += len(places)
+        return taken
+
+
+def _each_longest_first(lengths: np.ndarray, strata: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [rows[longest_first(lengths[rows])] for rows in strata]
 
 
 class PooledSlots:
@@ -125,12 +131,17 @@ class PooledSlots:
     """
 
     def __init__(
-        self, lengths: np.ndarray, costs: np.ndarray, strata: Sequence[tuple[np.ndarray, float]], seed: int
+        self,
+        lengths: np.ndarray,
+        costs: np.ndarray,
+        strata: Sequence[tuple[np.ndarray, float]],
+        seed: int,
+        memo: Memo = NO_MEMO,
     ) -> None:
-        rows, highest = np.concatenate([rows for rows, _ in strata]), max(ratio for _, ratio in strata)
-        order, sizes = longest_first(lengths[rows]), [len(rows) for rows, _ in strata]
-        weights = np.repeat([max(1, round(ratio / highest * _HEAVIEST)) for _, ratio in strata], sizes)
-        self._rows, self._ends, self._seed = rows[order], np.cumsum(weights[order], dtype=np.int64), seed
+        highest = max(ratio for _, ratio in strata)
+        weights = [max(1, round(ratio / highest * _HEAVIEST)) for _, ratio in strata]
+        self._rows, self._ends = memo.lasting(_on_a_line, lengths, [rows for rows, _ in strata], weights)
+        self._seed = seed
         self._count = max(1, round(math.fsum(len(rows) * ratio for rows, ratio in strata)))
         self._spacing = int(self._ends[-1]) / self._count
         self._sweep = math.ceil(self._spacing / _HEAVIEST)
@@ -139,9 +150,6 @@ class PooledSlots:
     @property
     def bounds(self) -> np.ndarray:
         return self._costs[self._under_points(0)]
-
-    def share(self, share: ShareArray) -> None:
-        self._rows, self._ends = share(self._rows), share(self._ends)
 
     def rows(self, epoch: int) -> np.ndarray:
         sweep, within = divmod(epoch, self._sweep)
@@ -158,6 +166,14 @@ class PooledSlots:
     def _places(self, offset: float) -> np.ndarray:
         points = np.minimum(((np.arange(self._count) + offset) * self._spacing).astype(np.int64), self._ends[-1] - 1)
         return np.searchsorted(self._ends, points, side="right")
+
+
+def _on_a_line(lengths: np.ndarray, strata: Sequence[np.ndarray], weights: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns all the rows, longest first, and where each ends if it is as wide as its stratum's weight."""
+    rows = np.concatenate(strata)
+    order = longest_first(lengths[rows])
+    widths = np.repeat(weights, [len(own) for own in strata])
+    return rows[order], np.cumsum(widths[order], dtype=np.int64)
 
 
 def _spans(rows: int, count: int) -> tuple[np.ndarray, np.ndarray]:

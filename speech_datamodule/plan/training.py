@@ -1,20 +1,21 @@
 """The plan of training epochs over rows of known length."""
 
-import bisect
 import copy
 import itertools
-import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from speech_datamodule.plan.batching import Batching, Caps
 from speech_datamodule.plan.buckets import Bucket, cut_buckets, sorted_sizes
-from speech_datamodule.plan.orders import DRAWS_PER_CHANGE, Lazy, WorkOrder, cut
+from speech_datamodule.plan.orders import DRAWS_PER_CHANGE, WorkOrder, cut
 from speech_datamodule.plan.slots import Slots, StratumSlots
 from speech_datamodule.plan.token_caps import Run, runs_by_class
+from speech_datamodule.util.memo import NO_MEMO, Memo
+from speech_datamodule.util.parallel import map_in_order, usable_cores
 from speech_datamodule.util.rng import hashed, permutation
-from speech_datamodule.util.shared_arrays import ShareArray, narrowed
+from speech_datamodule.util.shared_arrays import narrowed
 
 # Raised when a correction changes what some settings plan. A resumed run keeps the version that it began with.
 # 2: `PooledSlots`, where `StratumSlots` would miss data.mixing.epoch_hours.
@@ -24,6 +25,8 @@ PLAN_VERSION = 3
 OLDEST_PLAN_VERSION = 2
 # Each copy of a row should be in a different batch, but beyond this many batches that costs too much padding.
 _MOST_BATCHES_FOR_COPIES = 8
+_DRAWS_PER_THREAD = 1 << 20
+_MOST_THREADS = 8
 
 
 class LengthPlan:
@@ -35,7 +38,6 @@ class LengthPlan:
     batch_count: int
     draw_count: int
     _sizes: np.ndarray
-    _slot_order: np.ndarray | slice
 
     def __init__(
         self,
@@ -46,41 +48,25 @@ class LengthPlan:
         seed: int,
         tokens: np.ndarray | None = None,
         classes: np.ndarray | None = None,
+        memo: Memo = NO_MEMO,
     ) -> None:
         self._lengths, self._tokens, self._classes, self._caps = lengths, tokens, classes, caps
         self._options, self._order, self._seed, self._first_draw = options, options.order, seed, 0
+        self._memo = memo
         self._fill(StratumSlots(lengths, slots) if isinstance(slots, Sequence) else slots)
 
-    def share(self, share: ShareArray) -> None:
-        if not isinstance(self._slot_order, slice):
-            self._slot_order = share(narrowed(self._slot_order))
-
     def epoch(self, epoch: int, world_size: int = 1) -> Sequence[WorkOrder]:
-        rows, shuffle = self._rows(epoch)
+        rows, leading_costs = self._memo.passing(LengthPlan._rows_and_leading_costs, self, epoch)
         if self._order == "sorted":
             order = np.argsort(-self._lengths[rows[self._batch_starts()]], kind="stable")
         else:
             order = self._shuffled_batches(epoch, world_size)
-        if leading := self._leading_measures():
-            costs = self._costs(rows, shuffle)
-            for measure in reversed(leading):
-                order = self._led_by(costs[measure], order, world_size)
-        orders = cut(rows, self._sizes, epoch, order, self._first_draw)
-
-        def batch_at(place: int) -> WorkOrder:
-            shuffle(bisect.bisect_right(self._bucket_starts, orders[place].first_draw - self._first_draw) - 1)
-            return orders[place]
-
-        return Lazy(range(self.batch_count), batch_at)
+        for costs in reversed(leading_costs):
+            order = self._led_by(costs, order, world_size)
+        return cut(rows, self._sizes, epoch, order, self._first_draw)
 
     def costliest(self, epochs: int) -> Sequence[WorkOrder]:
-        worst: dict[str, tuple[float, WorkOrder]] = {}
-        for epoch in range(epochs):
-            rows, shuffle = self._rows(epoch)
-            for measure, costs in self._costs(rows, shuffle).items():
-                if measure not in worst or costs.max() > worst[measure][0]:
-                    worst[measure] = costs.max(), cut(rows, self._sizes, epoch)[int(costs.argmax())]
-        return list({(order.epoch, order.first_draw): order for _, order in worst.values()}.values())
+        return [WorkOrder(*fields) for fields in self._memo.lasting(LengthPlan._costliest, self, epochs)]
 
     def remainder(self, epoch: int, served: np.ndarray, change: int) -> "LengthPlan | None":
         wanted = np.bincount(self._slots.rows(epoch), minlength=len(served))
@@ -89,6 +75,8 @@ class LengthPlan:
             return None
         slots, plan = StratumSlots(self._lengths, [(rows, len(rows))]), copy.copy(self)
         slots.most_copies, plan._first_draw = int(left.max()), change * DRAWS_PER_CHANGE
+        # Every change of settings has another remainder, so the cache would only grow.
+        plan._memo = NO_MEMO
         plan._fill(slots)
         if plan.batch_count > self.batch_count:
             # Buckets may be cut less well for fewer rows, and Lightning's epoch cannot grow.
@@ -102,60 +90,61 @@ class LengthPlan:
             large = np.flatnonzero(self._sizes >= 2 * unit)
             chosen = large[np.arange(wanted) * len(large) // wanted] if wanted < len(large) else large
             halves = self._sizes[chosen] // (2 * unit) * unit
-            self._sizes[chosen] -= halves
-            self._sizes = np.insert(self._sizes, chosen, halves)
+            sizes = self._sizes.copy()
+            sizes[chosen] -= halves
+            self._sizes = np.insert(sizes, chosen, halves)
             self.batch_count = len(self._sizes)
 
     def _fill(self, slots: Slots, *, in_fewest_batches: bool = False) -> None:
-        self._slot_order = slice(None)
-        if self._classes is None:
-            runs = [Run(slots.bounds, self._caps)]
-        else:
-            runs, self._slot_order = runs_by_class(slots, self._lengths, self._classes, self._caps)
+        self._slots = slots
+        self._has_fixed_batches = in_fewest_batches
         least_batches = max(min(slots.most_copies, _MOST_BATCHES_FOR_COPIES), 2 * (self._options.token_groups or 0))
-        self._slots, self._buckets, sizes = slots, list[Bucket](), list[int]()
-        for bounds, caps in runs:
-            if in_fewest_batches and self._order != "sorted":
-                buckets = [Bucket(size, size) for size in sorted_sizes(bounds, caps).tolist()]
-            elif self._order == "bucketed":
-                buckets = cut_buckets(bounds, caps, least_batches)
-            else:
-                buckets = [Bucket(len(bounds), min(len(bounds), caps.rows_within(int(bounds[0]))))]
-            self._buckets += buckets
-            if self._order == "sorted":
-                sizes += sorted_sizes(bounds, caps).tolist()
-            else:
-                sizes += itertools.chain.from_iterable(bucket.batch_sizes() for bucket in buckets)
+        self._slot_order, buckets, self._sizes = self._memo.lasting(
+            _cut_slots, slots, self._lengths, self._classes, self._caps, self._order, least_batches, in_fewest_batches
+        )
+        self._buckets = [Bucket(*fields) for fields in buckets.tolist()]
         self._bucket_starts = [0, *itertools.accumulate(bucket.slots for bucket in self._buckets)]
-        self._sizes = np.array(sizes, dtype=np.int64)
-        self.batch_count, self.draw_count = len(sizes), self._bucket_starts[-1]
+        self.batch_count = len(self._sizes)
+        self.draw_count = self._bucket_starts[-1]
 
-    def _rows(self, epoch: int) -> tuple[np.ndarray, Callable[[int], None]]:
-        """Returns the row in each slot, and a function that shuffles or sorts one bucket of them in place.
+    def _rows_and_leading_costs(self, epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        rows = self._rows(epoch)
+        measures = self._leading_measures()
+        costs = self._costs(rows) if measures else {}
+        return rows, [costs[measure] for measure in measures]
 
-        A bucket is not shuffled until its first batch is asked for, so that a large epoch starts at once.
-        """
-        rows, done, lock = self._slots.rows(epoch)[self._slot_order], set(), threading.Lock()
+    def _costliest(self, epochs: int) -> list[tuple[Any, ...]]:
+        worst: dict[str, tuple[float, WorkOrder]] = {}
+        for epoch in range(epochs):
+            rows = self._rows(epoch)
+            for measure, costs in self._costs(rows).items():
+                if measure not in worst or costs.max() > worst[measure][0]:
+                    worst[measure] = costs.max(), cut(rows, self._sizes, epoch)[int(costs.argmax())]
+        return list({(order.epoch, order.first_draw): tuple(order) for _, order in worst.values()}.values())
 
-        def shuffle(number: int) -> None:
-            with lock:
-                if number not in done:
-                    own = rows[self._bucket_starts[number] : self._bucket_starts[number + 1]]
-                    is_sorted = self._order == "sorted"
-                    own[:] = self._longest_first(own, epoch) if is_sorted else self._shuffled(own, epoch, number)
-                    done.add(number)
+    def _rows(self, epoch: int) -> np.ndarray:
+        """Returns the rows of the epoch's batches, end to end."""
+        rows = self._slots.rows(epoch)
+        if self._slot_order is not None:
+            rows = rows[self._slot_order]
 
-        for number in range(len(self._buckets)) if self._order == "sorted" else ():
-            shuffle(number)
-        return rows, shuffle
+        def arrange(number: int) -> None:
+            own = rows[self._bucket_starts[number] : self._bucket_starts[number + 1]]
+            own[:] = self._longest_first(own, epoch) if self._order == "sorted" else self._shuffled(own, epoch, number)
+
+        self._for_each_bucket(arrange)
+        return rows
+
+    def _for_each_bucket(self, work: Callable[[int], None]) -> None:
+        threads = min(self.draw_count // _DRAWS_PER_THREAD, _MOST_THREADS)
+        threads = min(threads, usable_cores()) if threads else 1
+        list(map_in_order(work, range(len(self._bucket_starts) - 1), threads))
 
     def _batch_starts(self) -> np.ndarray:
         return np.cumsum(self._sizes) - self._sizes
 
-    def _costs(self, rows: np.ndarray, shuffle: Callable[[int], None]) -> dict[str, np.ndarray]:
+    def _costs(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Returns each batch's cost, by each measure that a model's memory may grow with."""
-        for number in range(len(self._buckets)):
-            shuffle(number)
         longest = np.maximum.reduceat(self._lengths[rows], self._batch_starts())
         costs = {"length": longest * self._sizes, "rows": self._sizes, "attention": longest**2.0 * self._sizes}
         if self._tokens is not None:
@@ -200,6 +189,8 @@ class LengthPlan:
 
     def _shuffled(self, rows: np.ndarray, epoch: int, number: int) -> np.ndarray:
         bucket = self._buckets[number]
+        if self._has_fixed_batches:
+            return in_random_order(rows.reshape(-1, bucket.batch_rows), len(self._lengths), self._seed, epoch).ravel()
         shuffled = in_random_order(rows, len(self._lengths), self._seed, epoch)
         return np.concatenate([_deal_in_turn(part, bucket.batch_rows) for part in self._by_tokens(shuffled, bucket)])
 
@@ -213,11 +204,52 @@ class LengthPlan:
         return [rows[np.sort(places)] for places in np.split(np.argsort(self._tokens[rows], kind="stable"), edges)]
 
 
+def _cut_slots(
+    slots: Slots,
+    lengths: np.ndarray,
+    classes: np.ndarray | None,
+    caps: Caps,
+    order: str,
+    least_batches: int,
+    in_fewest_batches: bool,
+) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    """Returns the slots' order in the buckets if it is not their own, each bucket's fields, and each batch's size.
+
+    With `in_fewest_batches`, a bucket is a run of batches of one size, which keep their slots.
+    """
+    slot_order = None
+    if classes is None:
+        runs = [Run(slots.bounds, caps)]
+    else:
+        runs, slot_order = runs_by_class(slots, lengths, classes, caps)
+        slot_order = narrowed(slot_order)
+    all_buckets: list[Bucket] = []
+    sizes: list[int] = []
+    for bounds, own_caps in runs:
+        if in_fewest_batches and order != "sorted":
+            alike = itertools.groupby(sorted_sizes(bounds, own_caps).tolist())
+            buckets = [Bucket(sum(batches), size) for size, batches in alike]
+        elif order == "bucketed":
+            buckets = cut_buckets(bounds, own_caps, least_batches)
+        else:
+            buckets = [Bucket(len(bounds), min(len(bounds), own_caps.rows_within(int(bounds[0]))))]
+        all_buckets += buckets
+        if order == "sorted":
+            sizes += sorted_sizes(bounds, own_caps).tolist()
+        else:
+            sizes += itertools.chain.from_iterable(bucket.batch_sizes() for bucket in buckets)
+    return slot_order, np.array(all_buckets, dtype=np.int64), np.array(sizes, dtype=np.int64)
+
+
 def in_random_order(rows: np.ndarray, row_count: int, seed: int, epoch: int) -> np.ndarray:
     """The order is keyed by row, so that copies of a row are adjacent, and can then be dealt to different batches."""
     row_mask = np.uint64((1 << row_count.bit_length()) - 1)
-    keys = hashed(rows, seed=seed, epoch=epoch, purpose="rows") & ~row_mask | rows.astype(np.uint64)
-    return (np.sort(keys) & row_mask).astype(np.int64)
+    keys = hashed(rows, seed=seed, epoch=epoch, purpose="rows")
+    keys &= ~row_mask
+    keys |= rows.astype(np.uint64)
+    keys.sort()
+    keys &= row_mask
+    return keys.astype(rows.dtype)
 
 
 def _deal_in_turn(rows: np.ndarray, batch_rows: int) -> np.ndarray:

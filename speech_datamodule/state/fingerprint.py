@@ -13,6 +13,7 @@ from speech_datamodule.state.secrets import HIDDEN
 from speech_datamodule.state.upgrade import in_form_for_digest
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import checksum, digest
+from speech_datamodule.util.memo import Memo
 
 
 class Wording(NamedTuple):
@@ -28,16 +29,21 @@ def table_fingerprint(table: Table, further_columns: Mapping[str, str | None]) -
     return {"name": table.name, "rows": len(table), "columns": table.content_digests() | dict(further_columns)}
 
 
-def of_training(training: Training) -> dict[str, Any]:
-    measures = {"measures": list(map(checksum, training.measures))} if training.measures else {}
+def of_training(training: Training, memo: Memo) -> dict[str, Any]:
+    lengths, kept, *further = memo.lasting(_checksums, [training.lengths, training.rows, *training.measures])
+    measures = {"measures": further} if further else {}
     return measures | {
         "version": training.version,
         "draws": training.plan.draw_count,
         "batches": training.plan.batch_count,
         # Lengths may come from the audio's headers, which the manifests' digests do not cover.
-        "lengths": checksum(training.lengths),
-        "kept": checksum(training.rows),
+        "lengths": lengths,
+        "kept": kept,
     }
+
+
+def _checksums(arrays: list[np.ndarray]) -> list[str]:
+    return list(map(checksum, arrays))
 
 
 def of_evaluation(sets: Iterable[Evaluation]) -> dict[str, Any]:

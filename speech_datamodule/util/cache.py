@@ -187,6 +187,14 @@ class Cache:
 
         return despite_deletion(lambda: json.loads(self.file(kind, key, ".json", write).read_text()))
 
+    def keep_latest(self, kind: str, suffix: str, count: int) -> None:
+        """Deletes all but the `count` newest entries of a kind that has one file. Whoever needs one makes it again."""
+        with contextlib.suppress(OSError):
+            paths = sorted(self.folder.glob(f"{kind}-*{suffix}"), key=lambda path: path.stat().st_mtime_ns)
+            for path in paths[:-count]:
+                for ending in (".sum", ".lock", suffix):
+                    path.with_suffix(ending).unlink(missing_ok=True)
+
     def _entry(self, kind: str, key: Any, suffixes: Sequence[str]) -> tuple[str, list[Path], Path]:
         """Returns the entry's name, its files, and the file that holds their checksums."""
         name = f"{kind}-{digest([_LAYOUT_VERSION, key])}"

@@ -27,6 +27,7 @@ from speech_datamodule.tasks.built_in import BuiltInTask
 from speech_datamodule.tasks.chunks.batch import ChunkBatch
 from speech_datamodule.tasks.chunks.crops import WHOLE, Framing, RandomSpans, WindowSpans
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
+from speech_datamodule.util.memo import Memo
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.batch import Usage
 from speech_datamodule.workers.containers import DeviceFeatures
@@ -187,7 +188,7 @@ class Chunking(BuiltInTask):
         rows = np.flatnonzero(kept)
         shift = frame_seconds(config.features)
         capacity = planner.rows_per_batch(options.max_frames * shift, f"A chunk of {options.max_frames} frames")
-        plan = ChunkPlan(rows, codes[rows], options, capacity, config.seed)
+        plan = ChunkPlan(rows, codes[rows], options, capacity, config.seed, Memo.for_rows(config.cache, len(corpus)))
         longest = options.max_frames
         if not options.repeats_short:
             longest = min(longest, int(frames[rows].max()))
