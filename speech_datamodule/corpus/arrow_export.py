@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from speech_datamodule.corpus.labels import column_of_label_lists
 from speech_datamodule.corpus.selection import identities
 from speech_datamodule.formats.parsers.parts import quoted
-from speech_datamodule.formats.readers.arrow_rows import JSON_MARK
-from speech_datamodule.formats.readers.arrow_tables import METADATA_KEY
-from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
+from speech_datamodule.formats.readers.arrow_files import JSON_MARK
+from speech_datamodule.formats.readers.arrow_rows import METADATA_KEY
+from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.table.array_cells import as_lists
+from speech_datamodule.table.clip_columns import with_paths
 from speech_datamodule.table.columns import Kind, holds_json, is_extra, type_of
-from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, PACKED_FILES, TEXT_PROBLEM
+from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, SHARDS, TEXT_PROBLEM
 from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import DeniedError
@@ -71,26 +72,29 @@ def _left_out(table: Table) -> set[str]:
 
 
 def _flat(table: Table, column: str, locator: Locator) -> pa.Array:
-    cells = table.columns[column]
+    cells = _with_whole_paths(table, column, table.columns[column])
+    # Its few values are long.
+    if column == SHARDS:
+        return cells
     if isinstance(cells, pa.DictionaryArray):
         cells = cells.dictionary_decode()
-    # In a pack, such a cell only names one of the row's stored files.
-    if table.is_text(column) and not table.has(PACKED_FILES) and pc.any(pc.starts_with(cells, EMBEDDED)).as_py():
-        cells = pc.replace_substring(cells, EMBEDDED, str(table.embedded.path), max_replacements=1)
     return absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
+
+
+def _with_whole_paths(table: Table, column: str, cells: pa.Array) -> pa.Array:
+    paths = {shard.name: shard.where for shard in table.shards.shards if shard.name}
+    return with_paths(column, cells, paths) if paths and column in table.clip_columns else cells
 
 
 def _nested(table: Table, column: str, name: str, locator: Locator) -> dict[str, Any]:
     """Returns the column with Arrow's types, or as JSON text and its mark if those would change a cell."""
     if table.kind(column) is Kind.ARRAY and (lists := as_lists(table.columns[column])) is not None:
         return {name: lists}
-    cells = table.cells(column)
+    cells = _with_whole_paths(table, column, table.cells(column))
     has_single = {"audio": table.has_audio, "label": table.has("label") and not table.facts.are_labels_speakers}
     if has_single.get(name):
         single = _flat(table, name, locator)
         cells = pc.if_else(pc.equal(single, ""), cells, quoted(single))
-    if not table.has(PACKED_FILES):
-        cells = pc.replace_substring(cells, f'"{EMBEDDED}:', json.dumps(f"{table.embedded.path}:").removesuffix('"'))
     with contextlib.suppress(pa.ArrowException, OverflowError, RecursionError):
         values = list(map(json.loads, cells.to_pylist()))
         if not pc.match_substring(cells, "{").true_count:

@@ -14,6 +14,7 @@ from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.sources import Matrix, Sound, as_float
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import LengthError, RowError, SettingsError
+from speech_datamodule.util.limits import MAX_CLIP_SECONDS
 from speech_datamodule.util.urls import safe_to_show
 
 Result = TypeVar("Result")
@@ -111,9 +112,21 @@ class Clip:
 
     def _measured(self) -> _Size:
         if self._size is None:
+            self._size = self._from_index()
+        if self._size is None:
             self.use(lambda _: None, partly=True)
         assert self._size
         return self._size
+
+    def _from_index(self) -> _Size | None:
+        """A shard's index has the length of a whole clip, which saves a request."""
+        reference = self.reference
+        if not isinstance(reference.source, str) or reference.start is not None or reference.seconds is not None:
+            return None
+        known = self._locator.known_clip(reference.source)
+        if known is None or not 0 < known.samples <= MAX_CLIP_SECONDS * known.sample_rate:
+            return None
+        return _Size(known.samples, known.sample_rate)
 
 
 def clip_of(named: Reference, table: Table, index: int, locator: Locator) -> Clip:

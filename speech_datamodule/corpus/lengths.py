@@ -4,22 +4,25 @@ import dataclasses
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from speech_datamodule.corpus.derived import ROWS_PER_TASK, DerivedColumn, on_threads
+from speech_datamodule.corpus.derived import ROWS_PER_TASK, DerivedColumn, Rows, on_threads
 from speech_datamodule.corpus.from_files import files_key
 from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.storage.known_files import Watch, packed, recording
 from speech_datamodule.storage.locations import Locator, is_named_as_sound
-from speech_datamodule.storage.sources import Matrix, Sound
+from speech_datamodule.storage.sources import Header, header_of
+from speech_datamodule.table.clip_columns import known_headers
 from speech_datamodule.table.facts import PROBLEM, WINDOW_START
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, despite_deletion, discard
 from speech_datamodule.util.errors import RowError
 from speech_datamodule.util.job import Job, rows_per_piece
+from speech_datamodule.util.reporting import progress
 
 FramesUnit = Literal["auto", "frames", "samples"]
 
@@ -37,14 +40,6 @@ class Lengths(NamedTuple):
     unit: float
 
 
-class Header(NamedTuple):
-    """Stored features have a width, and audio has a sample rate. The other field is 0."""
-
-    length: int
-    width: int
-    sample_rate: int
-
-
 def step_seconds(extractor: Extractor | Waveform) -> float:
     return 1 / extractor.sample_rate if isinstance(extractor, Waveform) else extractor.frame_shift_ms / 1000
 
@@ -58,13 +53,11 @@ def frame_seconds(extractor: Extractor | Waveform, table: Table | None = None) -
 
 
 def read_header(table: Table, locator: Locator, index: int) -> Header:
-    def header(source: Sound | Matrix) -> Header:
-        if isinstance(source, Matrix):
-            return Header(source.row_count, source.width, 0)
-        return Header(source.stated_count(), 0, source.sample_rate)
-
+    location = table.value("audio", index)
+    if known := locator.known_clip(location):
+        return known.header
     try:
-        return locator.read(table.value("audio", index), header, partly=True)
+        return locator.read(location, header_of, partly=True)
     except RowError as error:
         raise RowError(f"{table.describe(index)}: {error}") from error
 
@@ -191,9 +184,20 @@ def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, 
             if not skips:
                 raise RowError(f"{error} To skip bad rows, set data.on_error=skip.") from error
             return 0, 0, 0, 0, 0
-        # Audio that is inside the manifest has no sighting.
+        # A length from a shard's index has no sighting.
         place, found = sightings[-1] if sightings else (0, 0)
         return *header, place, found
+
+    from_files = on_threads(read, f"Reading the lengths of {table.name}")
+
+    def from_indexes(pieces: Sequence[Rows]) -> Iterator[np.ndarray]:
+        for rows in progress(pieces, f"Reading the lengths of {table.name}"):
+            headers = np.zeros((len(rows), _HEADER_FIELDS + 2), np.int64)
+            headers[:, :_HEADER_FIELDS] = known_headers(table.shards, table.columns["audio"].take(np.asarray(rows)))
+            is_unknown = ~headers.any(axis=1)
+            if is_unknown.any():
+                (headers[is_unknown],) = from_files([np.asarray(rows)[is_unknown]])
+            yield headers
 
     return DerivedColumn(
         cache=cache,
@@ -203,7 +207,7 @@ def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, 
         dtype="<i8",
         width=_HEADER_FIELDS + 2,
         piece_size=rows_per_piece(len(indices), ROWS_PER_TASK),
-        compute=on_threads(read, f"Reading the lengths of {table.name}"),
+        compute=from_indexes if table.shards.has_lengths else from_files,
         beside={".seen": lambda headers: packed(headers[:, _HEADER_FIELDS:])},
     )
 

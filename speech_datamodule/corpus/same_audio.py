@@ -5,6 +5,7 @@ File names are compared first, as whole columns. Only the rows that are left hav
 
 import functools
 import os
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -15,11 +16,12 @@ import xxhash
 from speech_datamodule.corpus.arrow_export import absolute_locations
 from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.storage.commands import is_command
-from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
+from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.table.blocks import blocks
 from speech_datamodule.table.facts import VIEW_START
 from speech_datamodule.table.strings import joined, unsigned
 from speech_datamodule.table.table import Table
+from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.urls import is_url, without_signature
 
 # Looking at each file of a larger set would take too long on a network disk.
@@ -27,8 +29,9 @@ MOST_FILES_LOOKED_AT = 20_000
 _MOST_PATH_PARTS = 3
 # Times match if they round to the same or to neighbouring steps, so two decimals match the exact time.
 _STEP_SECONDS = 0.005
-# Audio that was inside a manifest is in a cache file with this suffix, which a table from read_manifest names.
-_CACHED_AUDIO = ".audio"
+# Audio that is inside a Parquet or Arrow file, or was copied from one into the cache.
+_EMBEDDED = r"\.(parquet|arrow|audio):\d+:\d+$"
+_THREADS = 16
 # It comes after every row.
 _NO_ROW = np.iinfo(np.int64).max
 
@@ -59,9 +62,9 @@ class Side:
             if is_command(location):
                 return f"{self.locator.folders[0]}/ {location}"
             location = location.removeprefix("file://")
-            path, _, size, _ = parse_location(location)
-            if written.startswith(EMBEDDED) or (path.endswith(_CACHED_AUDIO) and size):
-                return self._content_hash(written) if reads_embedded else written
+            path = parse_location(location)[0]
+            if re.search(_EMBEDDED, written):
+                return hashes.get(written, written)
             if is_url(path) or "\0" in path:
                 return without_signature(path) + location[len(path) :]
             folder, name = os.path.split(path)
@@ -70,20 +73,23 @@ class Side:
 
         coded = pc.dictionary_encode(self.table.columns["audio"].take(rows))
         locations = absolute_locations(coded.dictionary, self.locator)
+        hashes: dict[str, str] = {}
+        if reads_embedded:
+            inside = coded.dictionary.filter(pc.match_substring_regex(coded.dictionary, _EMBEDDED)).to_pylist()
+            hashes = dict(zip(inside, map_in_order(self._content_hash, inside, _THREADS), strict=True))
         found = map(resolve, coded.dictionary.to_pylist(), locations.to_pylist())
         return pa.array(found, pa.large_string()).take(coded.indices)
 
     def _content_hash(self, location: str) -> str:
-        with self.locator.blob(*parse_location(location)[:3]) as blob:
-            return xxhash.xxh3_128_hexdigest(blob.bytes_at(0, blob.size))
+        return self.locator.read_blob(location, lambda blob, _: xxhash.xxh3_128_hexdigest(blob.bytes_at(0, blob.size)))
 
     @staticmethod
     def _names_in(locations: pa.Array, ids: pa.Array) -> pa.Array:
         names = _tails(locations, 1)
         if pc.match_substring(names, ":").true_count:
-            is_embedded = pc.or_(pc.starts_with(names, EMBEDDED), pc.match_substring(names, f"{_CACHED_AUDIO}:"))
+            is_embedded = pc.match_substring_regex(names, _EMBEDDED)
             if is_embedded.true_count:
-                # Its place in the cache says nothing, so it goes by its id and its size.
+                # Another file may hold the same audio, so it goes by its id and its size.
                 names = pc.if_else(is_embedded, joined(ids, pc.replace_substring_regex(names, "^.*:", ":")), names)
         return names
 

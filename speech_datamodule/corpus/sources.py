@@ -12,6 +12,8 @@ import pyarrow as pa
 from speech_datamodule.config.source import Manifest, Source
 from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.corpus.selection import needs_seconds
+from speech_datamodule.formats.catalogue import Site
+from speech_datamodule.formats.places import LocalPlace
 from speech_datamodule.formats.readers.arrow_tables import read_arrow
 from speech_datamodule.formats.readers.nemo import first_shard, nemo_manifests, tar_folder
 from speech_datamodule.formats.readers.plain_audio import read_audio_files
@@ -104,23 +106,19 @@ def open_source(
     """`label_file` returns the file that labels the Kaldi data in a folder, or None to use the folder's own."""
     name, path, paths = str(source.name), source.path, paths if source.root is None else paths.under(str(source.root))
     find_tars = functools.partial(_tars_apart, paths, options, audio_root if source.root is None else None)
+    remote = paths.remote_manifests()
     if isinstance(path, pa.Table):
-        table = read_arrow(cache, name, path, options)
+        table = read_arrow(cache, remote.store, name, path, options)
     elif not isinstance(path, str):
         table = _files(name, list(map(str, path)), paths, cache, options)  # type: ignore[arg-type]
     elif url := paths.url(path):
-        remote = paths.remote_manifests().table(name, url, options, wants_audio, label_file, find_tars)
-        table = _files(name, [path], paths, cache, options) if remote is None else remote
+        listed = remote.table(name, url, options, wants_audio, label_file, find_tars)
+        table = _files(name, [path], paths, cache, options) if listed is None else listed
     else:
         found = paths.manifest(path)
         folder = found if found.is_dir() else found.parent
-        tars = find_tars(found, str(folder))
-        if tars and is_url(tars):
-            table = Table(
-                name, found, paths.remote_manifests().nemo_table(name, str(found), found, options, tars).cached
-            )
-        else:
-            table = read_speech_manifest(cache, name, found, options, wants_audio, label_file(folder), tars)
+        site = Site(remote.store, LocalPlace(folder), find_tars(found, str(folder)))
+        table = read_speech_manifest(cache, name, found, options, wants_audio, label_file(folder), site)
     table.root = None if source.root is None else paths.given_root
     return table
 

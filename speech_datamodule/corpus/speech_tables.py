@@ -40,6 +40,7 @@ from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.table.columns import holds_json
 from speech_datamodule.table.table import Corpus, Table
+from speech_datamodule.util.cache import despite_deletion
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
 from speech_datamodule.util.job import Job
 from speech_datamodule.util.memo import Memo
@@ -138,15 +139,8 @@ class SpeechTables(Reader):
         """Returns all the rows of the source's manifest, before any selection."""
         source, is_sound = self.sources[key], not any(key in keys for keys in self.splits.values())
         label_file = (lambda _: None) if is_sound else self.label_file
-        table = open_source(
-            source,
-            self.paths,
-            self.config.cache,
-            self._options(key),
-            self._wants_audio() or is_sound,
-            label_file,
-            self.config.audio_root,
-        )
+        settings = self.paths, self.config.cache, self._options(key), self._wants_audio() or is_sound
+        table = despite_deletion(lambda: open_source(source, *settings, label_file, self.config.audio_root))
         table.key = key
         return table
 
@@ -168,7 +162,7 @@ class SpeechTables(Reader):
             folders,
             retries=self.config.bad_rows.retries,
             allow_commands=self.config.allow_commands,
-            embedded=table.embedded,
+            shards=table.shards,
             remote=self.paths.remote,
             cache_folder=self.config.cache.folder,
             known=self._known.setdefault((table.manifest, *folders), KnownFiles(folders)),

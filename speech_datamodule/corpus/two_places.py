@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from speech_datamodule.corpus.from_files import further_files
 from speech_datamodule.storage.commands import is_command
-from speech_datamodule.storage.locations import EMBEDDED, Locator, parse_location
+from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.table.blocks import blocks
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache
@@ -91,7 +91,7 @@ def _rows_in_two(table: Table, folders: list[str]) -> np.ndarray:
 def _compare(table: Table, row: int, locator: Locator, likely: Sequence[str], location: str = "") -> None:
     location = location or table.value("audio", row)
     path = parse_location(location)[0]
-    if not path or "\0" in path or path == EMBEDDED or os.path.isabs(path) or is_url(path) or is_command(location):
+    if not path or "\0" in path or os.path.isabs(path) or is_url(path) or is_command(location):
         return
     if any(_sample(locator, folder, path) for folder in locator.folders if folder not in likely):
         return

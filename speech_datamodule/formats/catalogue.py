@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.places import LocalPlace, Place
@@ -27,8 +27,13 @@ from speech_datamodule.formats.readers import (
     speechbrain,
     tar_shards,
 )
-from speech_datamodule.formats.splits import TABLES_INSIDE, shards_in
+from speech_datamodule.formats.readers.arrow_files import open_arrow, open_parquet
+from speech_datamodule.formats.shards.published import with_present_shards
+from speech_datamodule.formats.shards.store import Sharded, ShardStore
+from speech_datamodule.formats.shards.tables import Open
+from speech_datamodule.formats.splits import TABLES_INSIDE, shard_files, shards_in
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.storage.shards import Shard
 from speech_datamodule.storage.sounds.opening import starts_as_sound
 from speech_datamodule.table.caching import cached_table
 from speech_datamodule.table.facts import Reading
@@ -37,9 +42,23 @@ from speech_datamodule.util.cache import Cache
 from speech_datamodule.util.errors import ManifestError
 
 
+class Site(NamedTuple):
+    """Where a manifest's shards are."""
+
+    store: ShardStore
+    # The manifest's own folder, also if a copy of it is read.
+    folder: Place
+    # The folder of NeMo's tars, if that is another.
+    tars: str | None = None
+    # For a remote manifest: its URL, and its shards and format if the look-up has come upon them.
+    url: str = ""
+    shards: Sequence[str] = ()
+    format: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A local manifest to read. `labels` is a label file for Kaldi data, and `tars` the folder of NeMo's tars."""
+    """A local manifest to read. `labels` is a label file for Kaldi data."""
 
     cache: Cache
     name: str
@@ -48,16 +67,33 @@ class Request:
     options: Manifest
     wants_audio: bool
     labels: Path | None
-    tars: str | None
+    site: Site
 
-    def table(self, read: Callable[[BinaryIO], Reading], files: Sequence[Path], surroundings: Any = None) -> Table:
+    @property
+    def origin(self) -> Path | str:
+        return self.site.url or self.path
+
+    def table(self, read: Callable[[], Reading], files: Sequence[Path], surroundings: Any = None) -> Table:
         """The table is made again when any of the files changes, or when `surroundings` does."""
+        self.require(files)
+        return self._cached(read, files, surroundings)
+
+    def shards(self, places: Sequence[Path | str]) -> list[Shard]:
+        self.require(places)
+        return self.site.store.look_up(places)
+
+    def table_of(self, sharded: Sharded, files: Sequence[Path] = ()) -> Table:
+        return self._cached(sharded.read, files, sharded.key)
+
+    def require(self, files: Sequence[object]) -> None:
         if not files:
             raise ManifestError(f"{self.path} holds no {self.format} files. Check the path, and data.manifest.format.")
+
+    def _cached(self, read: Callable[[], Reading], files: Sequence[Path], surroundings: Any) -> Table:
         options = self.options
         key = [self.format, options.quoting, options.mapping, options.positions, options.ignore, options.lhotse_source]
         return cached_table(
-            self.cache, self.name, self.path, read, [key, options.audio_is_optional, surroundings], files
+            self.cache, self.name, self.origin, read, [key, options.audio_is_optional, surroundings], files
         )
 
 
@@ -87,9 +123,11 @@ class Format:
     is_one_file: bool = False
 
     # By URL: the names of the files to copy with a manifest of that name, and why a folder or a copy cannot be read.
-    beside: Callable[[str], Sequence[str]] = _never
+    beside: Callable[[str, Place], Sequence[str]] = _never
     folder_refusal: str = ""
     file_refusal: Callable[[Path], str] = _never
+    # Its files with this suffix are not copied.
+    shard_suffix: str = ""
 
     # The fields that could each be the text, if the format does not say which one is. Synthesis may have more.
     rival_texts: Sequence[str] = ()
@@ -108,7 +146,7 @@ def _reader(
     """For a reader that needs only the path and the options. `has_variables` allows paths such as `$data_root/a`."""
 
     def read_table(request: Request) -> Table:
-        def read_rows(_: BinaryIO) -> Reading:
+        def read_rows() -> Reading:
             cells, facts = read(request.path, request.options)
             if has_variables and facts.rows_are != "packed":
                 cells["audio"] = speechbrain.without_path_variable(cells["audio"])
@@ -120,11 +158,39 @@ def _reader(
     return read_table
 
 
-def _embedding_reader(
-    read: Callable[[Path, Manifest, BinaryIO], Reading], files: Callable[[Path], list[Path]]
-) -> Callable[[Request], Table]:
-    """For a reader that copies audio into the cache."""
-    return lambda request: request.table(functools.partial(read, request.path, request.options), files(request.path))
+def _read_tars(request: Request) -> Table:
+    shards = request.shards(request.site.shards or shard_files(request.path, ".tar"))
+    return request.table_of(tar_shards.webdataset(request.site.store, shards, request.options))
+
+
+def _read_list(request: Request) -> Table:
+    listed = path_list.listed_shards(request.path)
+    if not listed:
+        return _reader(path_list.read_path_list, has_variables=False)(request)
+    sharded = tar_shards.webdataset(request.site.store, request.shards(listed), request.options, are_beside=False)
+    return request.table_of(sharded)
+
+
+def _read_parquet(request: Request) -> Table:
+    site = request.site
+    files = site.shards or ([site.url] if site.url else shard_files(request.path, ".parquet"))
+    return _read_tables(request, files, open_parquet)
+
+
+def _read_saved(request: Request) -> Table:
+    return _read_tables(request, datasets.saved_files(request.path, request.site.folder), open_arrow)
+
+
+def _read_tables(request: Request, files: Sequence[Path | str], open_file: Open) -> Table:
+    store = request.site.store
+    sharded = datasets.tables(store, request.origin, request.shards(files), open_file, request.options)
+    return with_present_shards(request.cache, store, request.table_of(sharded), request.site.folder)
+
+
+def _read_lhotse(request: Request) -> Table:
+    files, sharded = lhotse.manifests(request.path, request.site.store, request.site.folder, request.options)
+    request.require(files)
+    return request.table_of(sharded, files)
 
 
 def _read_audio(request: Request) -> Table:
@@ -139,17 +205,15 @@ def _read_audio(request: Request) -> Table:
 def _read_kaldi(request: Request) -> Table:
     scps = kaldi_folder.scp_names(request.options.kaldi_source, request.wants_audio)
     data = kaldi_folder.KaldiData.at(request.path, scps, request.labels)
-    return request.table(lambda _: data.read(), data.files())
+    return request.table(data.read, data.files())
 
 
 def _read_nemo(request: Request) -> Table:
-    path = request.path
-    if request.tars:
-        files = nemo.nemo_files(path, request.tars)
-        return request.table(lambda _: nemo.read_nemo(path, request.options, request.tars), files, "apart")
-    return _reader(nemo.read_nemo, nemo.nemo_files, lambda _: [path.is_dir(), path.parent.name == nemo.SHARDED])(
-        request
-    )
+    site = request.site
+    files = nemo.nemo_manifests(request.path)
+    request.require(files)
+    sharded = nemo.manifests(request.path, site.store, site.folder.where, site.tars, request.options)
+    return request.table_of(sharded, files)
 
 
 def _layout(name: str, surroundings: Callable[[Path], Any] = _never, **fields: Any) -> Format:
@@ -237,15 +301,10 @@ FORMATS = {
         file_refusal=lambda _: must_be_local("an MLS manifest"),
     ),
     "wav2vec": _layout(
-        "wav2vec", beside=lambda name: [os.path.splitext(name)[0] + suffix for suffix in layouts.LABEL_SUFFIXES]
+        "wav2vec", beside=lambda name, _: [os.path.splitext(name)[0] + suffix for suffix in layouts.LABEL_SUFFIXES]
     ),
     "list": Format(
-        _reader(
-            path_list.read_path_list,
-            lambda path: [path, *path_list.listed_shards(path)],
-            lambda path: list(map(str, path_list.listed_shards(path))),
-            has_variables=False,
-        ),
+        _read_list,
         has_lines=lambda lines: path_list.is_path_list(lines.path),
         file_refusal=path_list.refusal_by_url,
         rival_texts=_USUAL_TEXTS,
@@ -261,7 +320,7 @@ FORMATS = {
         _read_kaldi,
         has_name=kaldi_folder.is_scp,
         in_folder=lambda folder, _: list(filter(folder.has_file, kaldi_folder.scp_names("auto", True))),
-        beside=lambda name: kaldi_folder.FILES_BESIDE_SCP if kaldi_folder.is_scp(name) else (),
+        beside=lambda name, _: kaldi_folder.FILES_BESIDE_SCP if kaldi_folder.is_scp(name) else (),
     ),
     "mustc": Format(
         _reader(mustc.read_mustc, mustc.mustc_files, mustc.has_flac_talks),
@@ -272,11 +331,11 @@ FORMATS = {
         file_refusal=lambda _: must_be_local("a MuST-C manifest"),
     ),
     "lhotse": Format(
-        _reader(lhotse.read_lhotse, lhotse.lhotse_files, has_variables=False),
+        _read_lhotse,
         signatures=[["supervisions"], ["tracks"], ["sources"], ["recording_id", "start", "duration"], ["storage_type"]],
         in_folder=lhotse_shar.cuts_in,
-        beside=lambda name: [lhotse.name_of_other_half(name)],
-        folder_refusal=must_be_local("a Shar folder"),
+        beside=lambda name, folder: [lhotse.name_of_other_half(name), *lhotse_shar.small_files(name, folder)],
+        shard_suffix=".tar",
         is_closed=True,
     ),
     "nemo": Format(
@@ -294,18 +353,21 @@ FORMATS = {
         is_closed=True,
     ),
     "arrow": Format(
-        _embedding_reader(datasets.read_saved, datasets.saved_files),
+        _read_saved,
+        shard_suffix=".arrow",
         has_name=lambda name: name.endswith(".arrow"),
         in_folder=_saved_dataset_in,
     ),
     "parquet": Format(
-        _embedding_reader(datasets.read_parquet, datasets.parquet_files),
+        _read_parquet,
+        shard_suffix=".parquet",
         has_name=lambda name: name.endswith(".parquet"),
         has_start=lambda start: start.startswith(b"PAR1"),
         in_folder=lambda folder, _: shards_in(folder, ".parquet"),
     ),
     "webdataset": Format(
-        _reader(tar_shards.read_tars, tar_shards.tar_files, has_variables=False),
+        _read_tars,
+        shard_suffix=".tar",
         has_name=lambda name: name.endswith((".tar", ".tar.gz", ".tgz")),
         in_folder=lambda folder, _: shards_in(folder, ".tar"),
         rival_texts=_USUAL_TEXTS,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from speech_datamodule.config.source import Manifest
-from speech_datamodule.formats.catalogue import FORMATS, Request
+from speech_datamodule.formats.catalogue import FORMATS, Request, Site
 from speech_datamodule.formats.guessing import require_no_annotation
 from speech_datamodule.formats.parsers.json_records import is_json
 from speech_datamodule.formats.parsers.records import from_records
@@ -11,8 +11,11 @@ from speech_datamodule.formats.places import LocalPlace
 from speech_datamodule.formats.readers.kaldi_folder import is_scp
 from speech_datamodule.formats.readers.ljspeech import has_positions
 from speech_datamodule.formats.recognising import recognise, recognise_folder
+from speech_datamodule.formats.shards.store import ShardStore
 from speech_datamodule.formats.splits import SUFFIXES
+from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.locations import is_named_as_sound
+from speech_datamodule.storage.remote import Remote, RemoteFiles
 from speech_datamodule.table.caching import cached_table
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, digest
@@ -30,23 +33,30 @@ def read_speech_manifest(
     options: Manifest,
     wants_audio: bool,
     labels: Path | None,
-    tars: str | None = None,
+    site: Site | None = None,
 ) -> Table:
-    """`tars` is the folder of NeMo's tars, if they are apart from their manifest."""
     if callable(options.format):
         # Nothing says which files a user's reader opens, or whether it changed, so it is run at every start.
         records = [(f"row {number}", dict(row)) for number, row in enumerate(options.format(path), start=1)]
         is_optional = options.audio_is_optional
         key = [digest(repr(records)), is_optional]
         return cached_table(
-            cache, name, path, lambda _: from_records(path, records, audio_is_optional=is_optional), key, []
+            cache, name, path, lambda: from_records(path, records, audio_is_optional=is_optional), key, []
         )
-    path, kind = _manifest_and_format(path, options)
+    site = site or _local_site(cache, path)
+    kind = site.format
+    if not kind:
+        path, kind = _manifest_and_format(path, options)
     if is_named_as_sound(path.name):
         kind = "audio"
-    elif tars:
+    elif site.tars:
         kind = "nemo"
-    return FORMATS[kind].read(Request(cache, name, path, kind, options, wants_audio, labels, tars))
+    return FORMATS[kind].read(Request(cache, name, path, kind, options, wants_audio, labels, site))
+
+
+def _local_site(cache: Cache, path: Path) -> Site:
+    store = ShardStore(cache, Listings(RemoteFiles(Remote(), cache.folder), retries=0))
+    return Site(store, LocalPlace(path if path.is_dir() else path.parent))
 
 
 def _manifest_and_format(path: Path, options: Manifest) -> tuple[Path, str]:

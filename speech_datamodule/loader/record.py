@@ -13,7 +13,7 @@ from speech_datamodule.state.fingerprint import differences, of_evaluation, of_t
 from speech_datamodule.state.own_settings import own_settings
 from speech_datamodule.state.served import pack_counts
 from speech_datamodule.state.upgrade import as_compared_under, with_wide_lengths
-from speech_datamodule.table.table import ARRAY_DIGEST, Corpus, Table
+from speech_datamodule.table.table import ARRAY_DIGEST, CLIP_DIGEST, Corpus, Table
 from speech_datamodule.util.errors import CheckpointError
 from speech_datamodule.util.memo import Memo
 
@@ -96,6 +96,9 @@ class Record:
                     column = table.column_for(key) or table.require_column(key.removeprefix("original "))
                     if earlier == table.digest_as_json(column, self._config.cache):
                         columns[key] = digest
+                # Release 0.1.0 hashed places in its cache, which say nothing now.
+                if digest and earlier and digest.startswith(CLIP_DIGEST) and not earlier.startswith(CLIP_DIGEST):
+                    columns[key] = digest
             data.append(before | {"columns": columns})
         return saved | {"data": data}
 

@@ -185,21 +185,30 @@ def require_array_size(size: int) -> None:
         raise RowError(f"it needs {size:,} bytes, over the limit of {MAX_ARRAY_BYTES:,}. Cut it into shorter rows")
 
 
-class EmbeddedAudio:
-    """Reads from the file, which keeps no pages in this process. If the cache is deleted, it reads from a mapping."""
+class KeptFile:
+    """A file of the cache. It is read through the file, which keeps no pages here, or else from a mapping of it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._content = path, mapped(path)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self.put_back()
-        return EmbeddedAudio, (self.path,)
+        self.path = path
+        self.content = mapped(path)
 
     def put_back(self) -> None:
-        put_back(self.path, self._content)
+        put_back(self.path, self.content)
 
     def blob(self, offset: int, size: int | None) -> Blob:
         try:
             return FileBlob(str(self.path), offset, size)
         except FileNotFoundError:
-            return MemoryBlob(self._content.slice(offset, size).to_pybytes())
+            return MemoryBlob(self.content.slice(offset, size).to_pybytes())
+
+
+def narrowed(whole: Blob, offset: int, size: int) -> Blob:
+    """Returns a slice that takes the blob's place, and closes it."""
+    if isinstance(whole, MemoryBlob):
+        return MemoryBlob(whole.head[offset : offset + size])
+    return _ClosingPart(whole, offset, size)
+
+
+class _ClosingPart(PartBlob):
+    def __exit__(self, *_: object) -> None:
+        self._whole.__exit__()

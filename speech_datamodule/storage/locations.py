@@ -9,12 +9,20 @@ from pathlib import Path
 from typing import TypeVar
 
 from speech_datamodule.storage.arrays import LilcomMatrix, NpyMatrix, SomeRows, is_lilcom, is_npy, parse_range
-from speech_datamodule.storage.blob import Blob, EmbeddedAudio, FileBlob, MemoryBlob, PartBlob
+from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob, PartBlob, narrowed
 from speech_datamodule.storage.commands import command_output, is_command
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.opening_ahead import Opening, opened
 from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.storage.shards import (
+    BYTES_BEFORE,
+    KnownClip,
+    ShardMap,
+    first_member,
+    is_sample,
+    require_unchanged,
+)
 from speech_datamodule.storage.sounds.opening import open_sound
 from speech_datamodule.storage.sounds.seek_index import SeekIndexes
 from speech_datamodule.storage.sources import Matrix, Sound
@@ -26,8 +34,6 @@ from speech_datamodule.util.urls import is_http, is_url, without_secrets, withou
 Result = TypeVar("Result")
 Opened = TypeVar("Opened")
 
-# Stands for the cached copy of audio that was inside a manifest.
-EMBEDDED = "<embedded>"
 _LOCATION = re.compile(r"(.+?)(?::(\d{1,18}))?(?:\[([^\[\]/]*:[^\[\]/]*)\])?", re.DOTALL)
 # Some of these need the ffmpeg extra. A folder's files are rows even without it, so that none is silently lost.
 _SOUND_SUFFIXES = (
@@ -101,14 +107,15 @@ class Locator:
         *,
         retries: int = 0,
         allow_commands: bool = False,
-        embedded: EmbeddedAudio | None = None,
+        shards: ShardMap | None = None,
         remote: RemoteFiles | None = None,
         cache_folder: Path | None = None,
         known: KnownFiles | None = None,
     ) -> None:
         self.folders = list(dict.fromkeys(map(str, folders)))
         self._retries, self._allow_commands = retries, allow_commands
-        self._embedded, self._remote = embedded, remote
+        self._shards = shards if shards and shards.shards else None
+        self._remote = remote
         self._indexes = SeekIndexes(cache_folder)
         self.known = known or KnownFiles()
 
@@ -152,7 +159,7 @@ class Locator:
 
     def checked(self, location: str, blob: Blob, use: Callable[[Opened], Result], opened: Opened) -> Result:
         """Returns `use(opened)`, if the file is the one that cached values came from. A damaged one is only bad."""
-        if self.known.is_idle() or location.startswith(EMBEDDED):
+        if self.known.is_idle():
             return use(opened)
         if is_command(location):
             # A command may dither, so only its output's size stays the same.
@@ -188,15 +195,39 @@ class Locator:
             raise RowError("the row names no audio. Fill it in")
         if "\0" in path:
             raise RowError("a path cannot hold a NUL character. Fix the manifest")
-        if path == EMBEDDED and self._embedded:
-            return self._embedded.blob(offset, size)
+        if self._shards and path in self._shards.copies:
+            return self._shards.copies[path].blob(offset, size)
         blob = opened(self._opening(path, offset, size, partly))
-        if isinstance(blob, FileBlob):
-            try:
+        try:
+            if isinstance(blob, FileBlob):
                 self.known.check_archive(path, offset, blob.file_size_and_time)
-            except ChangedError:
-                blob.__exit__()
-                raise
+            return blob if size is None else self._clip_in(blob, path, offset, size)
+        except BaseException:
+            blob.__exit__()
+            raise
+
+    def known_clip(self, location: str) -> KnownClip | None:
+        """Returns what a shard's index holds of the clip, if it has its length."""
+        if not self._shards:
+            return None
+        path, offset, size, _ = parse_location(location)
+        clip = None if size is None else self._shards.clip(path, offset)
+        return clip if clip and any(clip.header) else None
+
+    def _bytes_before(self, path: str, offset: int, size: int | None) -> int:
+        """Returns how much more than the clip is fetched, to check it."""
+        if self._shards and size is not None and self._shards.is_checked(path):
+            return min(BYTES_BEFORE, offset)
+        return 0
+
+    def _clip_in(self, blob: Blob, path: str, offset: int, size: int) -> Blob:
+        if before := self._bytes_before(path, offset, size):
+            assert self._shards
+            require_unchanged(blob, before, self._shards.clip(path, offset))
+            return narrowed(blob, before, size)
+        named = self._shards.sample(path, offset) if self._shards else None
+        if named or is_sample(blob):
+            return narrowed(blob, *first_member(blob, named))
         return blob
 
     def status(self, path: str) -> os.stat_result | None:
@@ -210,10 +241,14 @@ class Locator:
     def opening(self, location: str) -> Opening | None:
         """Returns how `read` will open the location, or None if it is not a local file."""
         path, offset, size, _ = parse_location(location)
-        is_file = path and "\0" not in path and path != EMBEDDED and not is_command(location) and not is_url(path)
+        is_copy = self._shards and path in self._shards.copies
+        is_file = path and "\0" not in path and not is_copy and not is_command(location) and not is_url(path)
         return self._opening(path, offset, size, False) if is_file else None
 
     def _opening(self, path: str, offset: int, size: int | None, partly: bool) -> Opening:
+        if size is not None and (before := self._bytes_before(path, offset, size)):
+            offset -= before
+            size += before
         return (path, offset, size, *self.folders), functools.partial(self._find, path, offset, size, partly)
 
     def _find(self, path: str, offset: int, size: int | None, partly: bool) -> Blob:

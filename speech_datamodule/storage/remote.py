@@ -19,13 +19,11 @@ from speech_datamodule.storage import web
 from speech_datamodule.storage.blob import Blob, MemoryBlob, require_array_size, slice_size
 from speech_datamodule.storage.clients import ONE_CONNECTION, make_client, named_by
 from speech_datamodule.storage.credentials import Access, server_of, texts_in, whose_credentials
-from speech_datamodule.storage.known_files import Sightings
 from speech_datamodule.storage.remote_cache import RemoteCache, Shard
 from speech_datamodule.storage.remote_errors import plain_error, route_to, without_escaped_query
 from speech_datamodule.storage.remote_parts import KeptBlob, RangedBlob, Retried
 from speech_datamodule.storage.responses import has_responses
 from speech_datamodule.storage.streams import Replaced, Stream, read_range, replaced
-from speech_datamodule.storage.tar_headers import HEADER_BYTES, checked_member
 from speech_datamodule.storage.throttling import Busy, busy_in, patiently
 from speech_datamodule.storage.versions import cut_short, stated_size, version_of
 from speech_datamodule.util.cache import digest
@@ -129,7 +127,6 @@ class RemoteFiles:
         self._details: dict[str, tuple[str, int]] = {}
         # Stands in for a version that the storage does not give, so that such a file is kept for one start only.
         self._start = uuid.uuid4().hex
-        self._tar_headers: dict[str, Sightings] = {}
         # The file systems whose listings have been dropped. None if fsspec's cached listings are acceptable.
         self._refreshed: set[tuple[int, str]] | None = None
 
@@ -141,7 +138,6 @@ class RemoteFiles:
         fresh = RemoteFiles(dataclasses.replace(self.options, cache_gigabytes=None), self.cache_folder)
         fresh._secrets, fresh._file_systems = self._secrets, self._file_systems
         fresh._locks, fresh._versions, fresh._refreshed = self._locks, self._versions, set()
-        fresh._tar_headers = self._tar_headers
         fresh._shards = self._shards
         fresh._cache = self._cache
         return fresh
@@ -155,10 +151,6 @@ class RemoteFiles:
         noted = [Shard(*shard) for shard in shards]
         self._shards.update({shard.url: shard for shard in noted})
         self._cache.keep(noted)
-
-    def note_headers(self, tar: str, headers: Sightings) -> None:
-        """Records a tar's headers as it was indexed. Each member that is read is checked against them."""
-        self._tar_headers.setdefault(tar, headers)
 
     def _noted_versions(self, url: str) -> list[str]:
         if url in self._shards:
@@ -281,12 +273,6 @@ class RemoteFiles:
 
     def blob(self, url: str, offset: int, size: int | None, *, partly: bool, retried: Retried) -> Blob:
         """Uses one request, unless only a part is wanted or the end is unknown, as it is for a Kaldi matrix."""
-        if url in self._tar_headers and size is not None and offset >= HEADER_BYTES:
-            with_header = self._blob(url, offset - HEADER_BYTES, size + HEADER_BYTES, partly, retried)
-            return checked_member(with_header, url, offset, self._tar_headers[url])
-        return self._blob(url, offset, size, partly, retried)
-
-    def _blob(self, url: str, offset: int, size: int | None, partly: bool, retried: Retried) -> Blob:
         copy = self.kept_copy(url)
         if copy:
             # The cache may have been deleted since.

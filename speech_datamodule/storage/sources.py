@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,10 @@ class Sound(Opened, ABC):
         """Returns the number of samples to plan with. It may come from the header, if counting would need decoding."""
         return self.sample_count
 
+    def known_count(self) -> int:
+        """Returns `sample_count`, or 0 if counting would need decoding."""
+        return self.sample_count
+
 
 class Matrix(Opened, ABC):
     row_count: int
@@ -51,6 +56,20 @@ class Matrix(Opened, ABC):
         out = recycled((stop - start, self.width), np.float32)
         self.read_into(start, out)
         return out
+
+
+class Header(NamedTuple):
+    """Stored features have a width, and audio has a sample rate. The other field is 0."""
+
+    length: int
+    width: int
+    sample_rate: int
+
+
+def header_of(source: Sound | Matrix) -> Header:
+    if isinstance(source, Matrix):
+        return Header(source.row_count, source.width, 0)
+    return Header(source.stated_count(), 0, source.sample_rate)
 
 
 def as_float(samples: np.ndarray) -> np.ndarray:

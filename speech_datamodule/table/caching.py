@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from speech_datamodule.table.blocks import Column, first_where, spilling_in, taken
+from speech_datamodule.table.clip_columns import write_shard_map
 from speech_datamodule.table.columns import Kind, type_of
 from speech_datamodule.table.facts import Facts, Reading
 from speech_datamodule.table.table import CONTENT_COLUMNS, Table
@@ -22,7 +23,7 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-_TABLE_VERSION = 15
+TABLE_VERSION = 16
 _THREADS = 8
 
 
@@ -30,9 +31,11 @@ def cached_table(
     cache: Cache,
     name: str,
     manifest: Path | str,
-    read: Callable[[BinaryIO], Reading],
+    read: Callable[[], Reading],
     options: Any,
     files: Sequence[Path],
+    *,
+    is_derived: bool = False,
 ) -> Table:
     """Returns the table of `read`'s columns and facts. It is read again only when `files` or `options` change."""
 
@@ -41,16 +44,17 @@ def cached_table(
             return [[file.name, file_version(file)] for file in files]
 
     def write(stem: Path) -> None:
-        with stem.with_suffix(".audio").open("wb") as embedded, spilling_in(stem.parent):
-            columns, facts = read(embedded)
+        with spilling_in(stem.parent):
+            columns, facts = read()
         for file, before, now in zip(files, versions, current_versions(), strict=True):
             if before != now:
                 raise ManifestError(f"{file} changed while it was being read. Start again once it is complete.")
         _release_memory()
+        write_shard_map(stem.with_suffix(".clips"), {} if is_derived else columns)
         _write(stem.with_suffix(".table"), columns, facts)
 
     def opened() -> Table:
-        cached, _ = cache.files("table", [_TABLE_VERSION, versions, options], (".table", ".audio"), write)
+        cached, _ = cache.files("table", [TABLE_VERSION, versions, options], (".table", ".clips"), write)
         _release_memory()
         return Table(name, manifest, cached)
 
@@ -60,8 +64,8 @@ def cached_table(
 
 def derived_table(cache: Cache, parent: Table, options: Any, derive: Callable[[], Reading]) -> Table:
     """Returns a table that replaces `parent`. `options` must cover all that `derive` uses besides the parent."""
-    table = cached_table(cache, parent.name, parent.manifest, lambda _: derive(), [parent.version, options], [])
-    table.key, table.root, table.embedded = parent.key, parent.root, parent.embedded
+    table = cached_table(cache, parent.name, parent.manifest, derive, [parent.version, options], [], is_derived=True)
+    table.key, table.root, table.shards = parent.key, parent.root, parent.shards
     return table
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from speech_datamodule.table.facts import ALTERATIONS, FILE_SECONDS, MANIFEST_ROW, WINDOW_START
+from speech_datamodule.table.facts import ALTERATIONS, FILE_SECONDS, MANIFEST_ROW, SHARDS, WINDOW_START
 
 
 class Kind(enum.Enum):
@@ -71,7 +71,7 @@ STANDARD = {
 # Any other column of ours is text.
 _KINDS = {
     **STANDARD,
-    **dict.fromkeys(("archive", "cmvn"), Kind.CATEGORY),
+    **dict.fromkeys(("archive", "cmvn", SHARDS), Kind.CATEGORY),
     **dict.fromkeys(("offset", MANIFEST_ROW), Kind.WHOLE_NUMBER),
     **dict.fromkeys((*ALTERATIONS, FILE_SECONDS, WINDOW_START), Kind.NUMBER),
 }

@@ -22,9 +22,11 @@ WINDOW_START = "_window_start"
 MANIFEST_ROW = "_manifest_row"
 # In a pack, JSON that says where the row's clips and arrays are stored. The cells that name them stay as they were.
 PACKED_FILES = "_packed_files"
+# The shards that the row's audio is in, and what their indexes hold of it. See clip_columns.py.
+SHARDS, CLIPS = "_shards", "_clips"
 ALTERATIONS = (SPEED, GAIN, LOWEST_RATE, INNER_SECONDS, VIEW_START, FILL)
 # Those that a reader may fill.
-INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS, FILE_SECONDS, PACKED_FILES)
+INTERNAL = (PROBLEM, TEXT_PROBLEM, IDENTITY, *ALTERATIONS, FILE_SECONDS, PACKED_FILES, SHARDS, CLIPS)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -66,6 +68,8 @@ class Facts:
     # The first row that has audio, and whether any has none. Such a row's cell is empty.
     first_audio: int | None = 0
     lacks_audio: bool = False
+    # Whether its shards were indexed when `read_manifest` made the table, so that they may have moved or changed.
+    has_earlier_index: bool = False
 
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False

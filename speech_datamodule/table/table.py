@@ -14,9 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.config.options import absolute, suggestion
-from speech_datamodule.storage.blob import EmbeddedAudio
+from speech_datamodule.storage.locations import parse_location
+from speech_datamodule.storage.shards import ShardMap
 from speech_datamodule.table.array_cells import array_in, as_json, value_in
 from speech_datamodule.table.blocks import blocks, converted, spilling_in
+from speech_datamodule.table.clip_columns import as_sizes, names_clips
 from speech_datamodule.table.columns import Kind, Owner, holds_json, type_of
 from speech_datamodule.table.facts import PROBLEM, TEXT_PROBLEM, plain_name
 from speech_datamodule.table.row_audio import AudioColumns, RowAudio
@@ -44,6 +46,8 @@ CONTENT_COLUMNS = (
 )
 # What the digest of a column of arrays starts with.
 ARRAY_DIGEST = "array "
+# And of a column that names clips in shards.
+CLIP_DIGEST = "clips "
 _DECODERS: dict[Kind, Callable[[Any], Any]] = {Kind.JSON: json.loads, Kind.ARRAY: value_in}
 
 
@@ -62,11 +66,12 @@ class Table:
 
     def __init__(self, name: str, manifest: Path | str, cached: Path, joined: "Table | None" = None) -> None:
         self.name, self.key, self.manifest, self.cached = name, name, manifest, cached
-        # Both files stay mapped, so that deleting the cache does not end a run.
-        self._content, self._own_embedded = mapped(cached), EmbeddedAudio(cached.with_suffix(".audio"))
-        # A derived table is given its parent's.
-        self.embedded = self._own_embedded
+        # The files stay mapped, so that deleting the cache does not end a run.
+        self._content = mapped(cached)
         self.columns, self.facts, self._digests = read_table(self._content)
+        self._own_shards = ShardMap(cached.with_suffix(".clips"), self.facts.has_earlier_index)
+        # A derived table is given its parent's.
+        self.shards = self._own_shards
         self._length = len(next(iter(self.columns.values())))
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._joined = joined
@@ -76,13 +81,13 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         put_back(self.cached, self._content)
-        self._own_embedded.put_back()
-        state = {"key": self.key, "root": self.root, "embedded": self.embedded}
+        self._own_shards.put_back()
+        state = {"key": self.key, "root": self.root, "shards": self.shards}
         return Table, (self.name, self.manifest, self.cached, self._joined), state
 
     def with_columns_of(self, other: "Table") -> "Table":
         table = Table(self.name, self.manifest, self.cached, other)
-        table.key, table.root = self.key, self.root
+        table.key, table.root, table.shards = self.key, self.root, self.shards
         return table
 
     @property
@@ -123,6 +128,11 @@ class Table:
     def first_location(self) -> str:
         """The audio of the first row that has any, or else empty text."""
         return self.value("audio", self.facts.first_audio or 0) or ""
+
+    @functools.cached_property
+    def clip_columns(self) -> list[str]:
+        """The columns that name clips in the table's shards."""
+        return [name for name, cells in self.columns.items() if self.shards.shards and names_clips(name, cells)]
 
     def without_audio(self) -> np.ndarray:
         """Returns a mask of the good rows that have no audio."""
@@ -227,7 +237,9 @@ class Table:
         """Returns the manifest's extra columns that stay the same if the corpus is moved: all but absolute paths."""
 
         def is_fixed_path(value: Any) -> bool:
-            return isinstance(value, str) and (is_url(value) or (value.startswith("/") and "." in value))
+            if not isinstance(value, str) or parse_location(value)[0] in self.shards.numbers:
+                return False
+            return is_url(value) or (value.startswith("/") and "." in value)
 
         headers = {column: header for header, column in self.facts.headers.items()}
         extras = [column for column in self.columns_of(Owner.MANIFEST) if not is_fixed_path(self.value(column, 0))]
@@ -246,6 +258,8 @@ class Table:
             cells = self.columns[column]
             if self.kind(column) is Kind.ARRAY:
                 return ARRAY_DIGEST + digest_of(cells)
+            if column in self.clip_columns:
+                return CLIP_DIGEST + digest_of(as_sizes(cells))
             # A URL's signature may be renewed between a checkpoint and its resume.
             return digest_of(unsigned(cells, without_signatures) if pa.types.is_large_string(cells.type) else cells)
 

@@ -1,5 +1,6 @@
 """Fills the cache of every machine of a job, once their data is known to be the same."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any
 from speech_datamodule.config.settings import Mark
 from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.formats.shards.sharing import index_together
 from speech_datamodule.loader.record import Record
 from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.pipeline.summary import summary
 from speech_datamodule.state.checkpoint import describe
+from speech_datamodule.table.facts import CLIPS, SHARDS
 from speech_datamodule.util.cache import checksum, digest
 from speech_datamodule.util.errors import CacheError, DataError, RanksDifferError
 from speech_datamodule.util.job import Job
@@ -70,6 +73,8 @@ def require_same_data(pipeline: Pipeline, job: Job, command: Mapping[str, Any]) 
     require_same(job, {**command, **counts, **described})
     for keys in reader.splits.values():
         for key in keys:
+            if pipeline.is_speech:
+                index_together(functools.partial(pipeline.speech.whole_table, key), pipeline.config.cache.folder, job)
             _require_same_source(pipeline, key, job)
 
 
@@ -112,7 +117,8 @@ def _source_facts(pipeline: Pipeline, key: str) -> dict[str, Any]:
         **{
             f"the column {name!r} of {table.manifest}": table.digest(name)
             or table.column_digest(name, pipeline.config.cache)
-            for name in sorted(table.columns)
+            # These say where each machine has the shards.
+            for name in sorted(table.columns.keys() - {SHARDS, CLIPS})
         },
     }
 

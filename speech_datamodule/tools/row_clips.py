@@ -8,12 +8,12 @@ from typing import Any
 from speech_datamodule.corpus.clip import Clip, clip_of
 from speech_datamodule.corpus.references import Reference, reference_of, with_list_parsed
 from speech_datamodule.pipeline.row import Trace
-from speech_datamodule.storage.locations import EMBEDDED, Locator, is_named_as_sound
+from speech_datamodule.storage.locations import Locator, is_named_as_sound
 from speech_datamodule.table.columns import Kind, Owner
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import RowError
 
-_MEMBER = rf"({EMBEDDED}|.*\.[A-Za-z]+)(:\d+){{1,2}}"
+_MEMBER = r".*\.[A-Za-z]+(:\d+){1,2}"
 
 
 def clips_used(traces: Iterable[Trace]) -> list[Clip]:

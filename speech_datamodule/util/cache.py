@@ -179,6 +179,26 @@ class Cache:
         _, paths, sums = self._entry(kind, key, suffixes)
         return paths[0] if self._are_whole(paths, sums) else None
 
+    def paths(self, kind: str, key: Any, suffixes: Sequence[str]) -> list[Path]:
+        return self._entry(kind, key, suffixes)[1]
+
+    def has(self, kind: str, key: Any, suffixes: Sequence[str]) -> bool:
+        """Whether the entry is whole. It is read only if it has been touched since it was last checked."""
+        _, paths, sums = self._entry(kind, key, suffixes)
+        try:
+            sizes = sums.read_text().split()
+            checked = sums.stat().st_mtime_ns
+            statuses = [path.stat() for path in paths]
+        except (OSError, ValueError):
+            return False
+        if all(str(status.st_size) in sizes and status.st_mtime_ns <= checked for status in statuses):
+            return True
+        if not self._are_whole(paths, sums):
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(sums)
+        return True
+
     def value(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
         """Like `file`, for a value that JSON can hold."""
 

@@ -262,7 +262,7 @@ def test_a_tar_that_is_swapped_before_its_first_read_is_named_and_never_skipped(
         root = server.url if marks else tmp_path / "corpus"
         loader = own(root, val="s.tar", on_error="skip").val_dataloader()
         os.replace(tmp_path / "new.tar", tmp_path / "corpus/s.tar")
-        with pytest.raises(ChangedError, match=r"s\.tar.*written to during the run"):
+        with pytest.raises(ChangedError, match=r"s\.tar.*rows may have moved"):
             list(loader)
         assert levels_served(own(root, val="s.tar").val_dataloader()) == {"k1": 1, "k2": 2}
 
@@ -381,7 +381,7 @@ def test_a_manifest_that_changes_while_it_is_read_is_refused_and_not_kept(tmp_pa
     (path := tmp_path / "m.json").write_text('["old"]')
 
     def table(before_reading):
-        def read(_):
+        def read():
             before_reading()
             return {"id": json.loads(path.read_text())}, Facts()
 

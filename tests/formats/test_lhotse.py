@@ -513,7 +513,7 @@ def test_fields_that_are_added_to_a_shar_folder_are_those_that_lhotse_reads(tmp_
     cuts = add_to_shar(tmp_path, cuts, {"translation": "jsonl", "features": "numpy", "clean": "wav"}, shard_size)
     table = read_manifest(tmp_path / "shar")
     assert table["translation"].to_pylist() == [cut.translation for cut in cuts] == ["draft", "new", "new"]
-    assert all(re.fullmatch(r"clean[.\d]*tar:\d+:\d+", place) for place in table["clean"].to_pylist())
+    assert all(re.fullmatch(r"/.*/clean[.\d]*tar:\d+:\d+", place) for place in table["clean"].to_pylist())
     assert_equal_features(tmp_path, cuts, "shar", source="features")
 
 

@@ -47,7 +47,6 @@ def test_the_refusals_are_the_local_ones(url, tmp_path):
 def test_a_folder_that_must_be_local_is_not_read_as_plain_audio(url, tmp_path):
     folders = {
         "LibriSpeech": ["1/2/1-2.trans.txt", "1/2/1-2-0.wav"],
-        "Shar": ["cuts.000000.jsonl.gz", "recording.000000.tar"],
         "MLS": ["transcripts.txt", "audio/a.wav"],
         "MuST-C": ["txt/dev.yaml", "wav/a.wav"],
     }

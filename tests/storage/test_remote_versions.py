@@ -57,7 +57,7 @@ def test_a_server_that_marks_no_version_is_read_again(tmp_path, caplog):
         assert [opened(server.url, name)[0].cached for name in names] == first
         write_sources(root, "new", 1e9)
         assert [texts(server.url, name) for name in names] == [["new"]] * 5
-    assert "s.tar, so the tars of it are indexed at every start" in caplog.text
+    assert "s.tar, so such shards are read at every start" in caplog.text
 
 
 def test_a_signature_for_get_alone_costs_one_byte(tmp_path):

@@ -81,7 +81,7 @@ def opened(root, name, **remote):
     paths = Paths(root, cache := Cache(None), Remote(**remote), retries=1)
     source = Source(paths.without_credentials(name), name="it")
     table = open_source(source, paths, cache, Manifest(), True, lambda folder: None)
-    return table, Locator(paths.audio_folders(table, None), retries=1, embedded=table.embedded, remote=paths.remote)
+    return table, Locator(paths.audio_folders(table, None), retries=1, shards=table.shards, remote=paths.remote)
 
 
 def rows(root, name, **remote):

@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,51 +13,68 @@ import pyarrow.compute as pc
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.guessing import unknown_manifest
 from speech_datamodule.formats.parsers.cells import Cells
-from speech_datamodule.formats.parsers.parts import quoted
+from speech_datamodule.formats.parsers.parts import from_parts, quoted
 from speech_datamodule.formats.parsers.records import is_entered
-from speech_datamodule.formats.readers.arrow_rows import (
+from speech_datamodule.formats.readers.arrow_files import (
     BATCH_ROWS,
     JSON_MARK,
-    Shard,
-    is_further,
-    read_shards,
+    of_table,
     require_distinct_columns,
     with_plain_times,
 )
+from speech_datamodule.formats.readers.arrow_rows import METADATA_KEY, is_further
 from speech_datamodule.formats.readers.columns import USUAL_NAMES, from_cells, with_users
 from speech_datamodule.formats.readers.embedded_audio import holds_audio
+from speech_datamodule.formats.shards.published import with_present_shards
+from speech_datamodule.formats.shards.store import ShardStore
+from speech_datamodule.formats.shards.tables import in_memory
 from speech_datamodule.table.array_cells import encoded, is_array_type, is_list
-from speech_datamodule.table.blocks import blocks, gathered
+from speech_datamodule.table.blocks import Part, blocks, converted, gathered
 from speech_datamodule.table.caching import cached_table, table_hash
 from speech_datamodule.table.columns import STANDARD, Kind, extra_column, is_extra, type_of
-from speech_datamodule.table.facts import INTERNAL, PROBLEM, TEXT_PROBLEM, Facts, Reading, plain_name
+from speech_datamodule.table.facts import (
+    INTERNAL,
+    PROBLEM,
+    SHARDS,
+    TEXT_PROBLEM,
+    Facts,
+    Reading,
+    plain_name,
+)
 from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache
 from speech_datamodule.util.errors import ManifestError
 
-# `read_manifest` keeps the table's facts under this key of the schema's metadata.
-METADATA_KEY = b"speech_datamodule"
 _NAMES = {**USUAL_NAMES, **{name: [name] for name in (*STANDARD, "cmvn") if name not in USUAL_NAMES}}
 
 
-def read_arrow(cache: Cache, name: str, given: pa.Table, options: Manifest) -> Table:
+def read_arrow(cache: Cache, store: ShardStore, name: str, given: pa.Table, options: Manifest) -> Table:
     origin = Path(f"the Arrow table {name!r}")
     if given.num_rows == 0:
         raise ManifestError(f"{origin} has no rows. Add rows, or leave it out.")
     require_distinct_columns(origin, given.column_names)
+    version = table_hash(given)
+    key = ["arrow", name, version, options.mapping, options.ignore, options.audio_is_optional]
+    if any(map(holds_audio, given.schema.types)):
+        rows = in_memory(store, of_table(name, given), version, options)
+        return cached_table(
+            cache, name, origin, lambda: from_shard_parts(origin, rows.parts(), options), [key, rows.key], []
+        )
+    table = cached_table(cache, name, origin, lambda: read_cells(origin, given, options), key, [])
+    return with_present_shards(cache, store, table, None)
 
-    def read(embedded: BinaryIO) -> Reading:
-        if not any(map(holds_audio, given.schema.types)):
-            return _read_cells(origin, with_plain_times(given), options)
-        shard = Shard(Path(name), given.schema, lambda columns: given.select(columns).to_batches(BATCH_ROWS))
-        return read_shards(origin, [shard], options, embedded)
 
-    key = ["arrow", name, table_hash(given), options.mapping, options.ignore, options.audio_is_optional]
-    return cached_table(cache, name, origin, read, key, [])
+def from_shard_parts(origin: Path | str, parts: Iterable[Part], options: Manifest) -> Reading:
+    # In FLEURS, `id` is the sentence, which several people read.
+    columns, facts = from_parts(origin, parts, ids_may_repeat=True, audio_is_optional=options.audio_is_optional)
+    if "file_name" in facts.headers and SHARDS not in columns:
+        facts.audio_folders = [""]
+    return columns, facts
 
 
-def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
+def read_cells(origin: Path | str, given: pa.Table, options: Manifest) -> Reading:
+    given = with_plain_times(given)
     names = with_users(_NAMES, options)
     while any(pa.types.is_struct(field.type) and is_entered(field.name, names) for field in given.schema):
         given = given.flatten()
@@ -82,7 +100,7 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     if audio and (audio in texts_of_json or is_list(arrays[audio].type)):
         listed = texts_of_json[audio] if audio in texts_of_json else _as_json(arrays[audio])
         cells[audio] = gathered(map(_single_paths, blocks(listed)))
-    columns, facts = from_cells(Cells(origin, cells, place), names, audio_is_optional=True)
+    columns, facts = from_cells(Cells(Path(origin), cells, place), names, audio_is_optional=True)
     for header, column in list(facts.headers.items()):
         if is_extra(column) and (header in texts_of_json or not _is_text(arrays[header].type)):
             del columns[column]
@@ -99,7 +117,7 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
     if listed is not None:
         facts.headers |= dict.fromkeys((audio or "", "audio"), extra_column("audio", Kind.JSON))
         columns[facts.headers["audio"]] = listed
-    columns |= {name: column.fill_null(type_of(name).kind.blank) for name, column in internal.items()}
+    columns |= {name: _filled(name, column) for name, column in internal.items()}
     is_bad = pc.equal(columns["audio"], "")
     if not options.audio_is_optional and pc.any(is_bad).as_py():
         problems = _problems(is_bad, "it names no audio")
@@ -115,10 +133,16 @@ def _read_cells(origin: Path, given: pa.Table, options: Manifest) -> Reading:
         facts = dataclasses.replace(earlier, headers=headers, repeated_ids=facts.repeated_ids, ids=ids, notes=[])
         if facts.conventions.channel is not None and "channel" in columns:
             _settle_channel(columns, facts)
+    facts.has_earlier_index = SHARDS in columns
     return columns, facts
 
 
-def _take_marked(origin: Path, arrays: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+def _filled(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    kind = type_of(name).kind
+    return converted(column, lambda some: some.cast(kind.arrow_type).fill_null(kind.blank))
+
+
+def _take_marked(origin: Path | str, arrays: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
     """Removes the marks of `read_manifest`, and returns the cells of the columns that they mark."""
     found = {}
     for mark in [name for name in arrays if name.startswith(JSON_MARK)]:

@@ -2,51 +2,58 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.places import Place
-from speech_datamodule.formats.readers.arrow_rows import BATCH_ROWS, Shard, read_shards, unreadable
-from speech_datamodule.formats.splits import shard_files
+from speech_datamodule.formats.readers.arrow_files import unreadable
+from speech_datamodule.formats.readers.arrow_rows import is_exported, mixed_with_others
+from speech_datamodule.formats.readers.arrow_tables import from_shard_parts, read_cells
+from speech_datamodule.formats.shards.store import Sharded, ShardStore
+from speech_datamodule.formats.shards.tables import Open, TableShard, indexed
+from speech_datamodule.storage.shards import Shard
+from speech_datamodule.table.blocks import BLOCK_ROWS, spilled
 from speech_datamodule.table.facts import Reading
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.reporting import name_some
 from speech_datamodule.util.textfile import reading
 
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def parquet_files(path: Path) -> list[Path]:
-    return shard_files(path, ".parquet")
+def tables(
+    store: ShardStore, origin: Path | str, shards: Sequence[Shard], open_file: Open, options: Manifest
+) -> Sharded:
+    files = indexed(store, shards, open_file, options)
+    rows = [file.rows() for file in files]
+
+    def read() -> Reading:
+        if not is_exported(files[0].schema()):
+            return from_shard_parts(origin, store.parts(rows), options)
+        if not all(is_exported(file.schema()) for file in files):
+            raise mixed_with_others(shards[0].where)
+        return read_cells(origin, _joined(origin, files), options)
+
+    return Sharded([one.key for one in rows], read)
 
 
-def read_parquet(path: Path, options: Manifest, embedded: BinaryIO) -> Reading:
-    return read_shards(path, map(_parquet_shard, parquet_files(path)), options, embedded)
-
-
-def _parquet_shard(path: Path) -> Shard:
+def _joined(origin: Path | str, files: Sequence[TableShard]) -> pa.Table:
+    found = []
+    for one in files:
+        with one.opened() as file:
+            names = file.schema.names
+            parts = spilled(dict(zip(names, batch.columns, strict=True)) for batch in file.batches(names, BLOCK_ROWS))
+            found += [pa.table(part, metadata=file.schema.metadata) for part in parts]
+    if not found:
+        raise ManifestError(f"{origin} has no rows. Add rows, or leave this manifest out.")
     try:
-        file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
-        schema = file.schema_arrow
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise unreadable(path, error, "is not a whole Parquet file") from error
-
-    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
-        count = 0
-        for batch in file.iter_batches(BATCH_ROWS, columns=columns):
-            count += len(batch)
-            yield batch
-        # Arrow passes over a page whose type it does not know.
-        if count != file.metadata.num_rows:
-            raise unreadable(path, f"{count} of its {file.metadata.num_rows} rows can be read")
-
-    return Shard(path, schema, batches)
+        return pa.concat_tables(found, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise ManifestError(f"The files of {origin} do not fit together ({error}). Make each a source.") from error
 
 
 def saved_in(folder: Place) -> list[str]:
@@ -55,10 +62,13 @@ def saved_in(folder: Place) -> list[str]:
     return [name for name in folder.names if re.fullmatch(r"(state|data.*)\.(json|arrow)", name)]
 
 
-def saved_files(path: Path) -> list[Path]:
-    """Returns the Arrow files in order. A folder may also hold `cache-*.arrow`, which later calls of `map` left."""
+def saved_files(path: Path, folder: Place) -> list[str]:
+    """Returns the Arrow files in order. A folder may also hold `cache-*.arrow`, which later calls of `map` left.
+
+    `folder` has the files, also if `path` is a copy.
+    """
     if not path.is_dir():
-        return [path]
+        return [folder.below(path.name)]
     if (path / SPLITS).is_file():
         splits = list(map(str, _list_in(path / SPLITS, "splits")))
         if len(splits) > 1 or not (path / splits[0]).is_dir():
@@ -67,19 +77,16 @@ def saved_files(path: Path) -> list[Path]:
                 f"Name the folder of one, as in {path / splits[0]}."
             )
         path = path / splits[0]
+        folder = folder.at(folder.below(splits[0]))
     if _list_in(path / STATE, "_indices_data_files", is_required=False):
         raise ManifestError(f"{path} keeps its choice of rows apart from its Arrow files. Load it, and save it again.")
     try:
-        files = [path / entry["filename"] for entry in _list_in(path / STATE, "_data_files")]
+        names = [str(entry["filename"]) for entry in _list_in(path / STATE, "_data_files")]
     except (KeyError, TypeError) as error:
         raise unreadable(path / STATE, "an entry of _data_files has no filename") from error
-    if missing := [file.name for file in files if not file.is_file()]:
+    if missing := [name for name in names if not folder.has_file(name)]:
         raise ManifestError(f"{path} lacks {name_some(missing)}, which {STATE} lists. Copy the folder again.")
-    return files
-
-
-def read_saved(path: Path, options: Manifest, embedded: BinaryIO) -> Reading:
-    return read_shards(path, map(_arrow_shard, saved_files(path)), options, embedded)
+    return list(map(folder.below, names))
 
 
 def _list_in(path: Path, key: str, *, is_required: bool = True) -> list[Any]:
@@ -91,20 +98,3 @@ def _list_in(path: Path, key: str, *, is_required: bool = True) -> list[Any]:
     if is_required and not (found and isinstance(found, list)):
         raise ManifestError(f"{path} lists no {key}. Save a dataset that has rows, with save_to_disk.")
     return found
-
-
-def _arrow_shard(path: Path) -> Shard:
-    try:
-        content = pa.memory_map(str(path)).read_buffer()
-        if content[:6].to_pybytes() == b"ARROW1":
-            table = pa.ipc.open_file(content).read_all()
-        elif content[max(0, len(content) - len(_END_OF_STREAM)) :].to_pybytes() == _END_OF_STREAM:
-            table = pa.ipc.open_stream(content).read_all()
-        else:
-            # Arrow does not notice a stream that is cut off between two batches.
-            raise ValueError("it has no end mark")
-        # Nothing else checks the offsets before they are followed.
-        table.validate(full=True)
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise unreadable(path, error, "is not a whole Arrow file") from error
-    return Shard(path, table.schema, lambda columns: table.select(columns).to_batches(BATCH_ROWS))

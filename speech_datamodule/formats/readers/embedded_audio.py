@@ -1,64 +1,25 @@
-"""Copies the audio that is inside Arrow's cells to one file, and gives its locations there."""
+"""Finds the audio that is inside Arrow's cells, and puts locations in its place."""
 
 import functools
 import io
-import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Any, BinaryIO
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import soundfile
 
-from speech_datamodule.storage.locations import EMBEDDED
-from speech_datamodule.table.blocks import converted
-from speech_datamodule.table.columns import Kind, type_of
-
-# Stores a file's bytes, and returns their location.
-Embed = Callable[[bytes], str]
-
 # The keys of Hugging Face's Audio, as it is stored and as it is decoded.
 _AUDIO_KEYS = {"bytes", "path", "array", "sampling_rate"}
-# Further than any file reaches.
-_FAR = 10**17
 
 
-class Embedder:
-    """Writes files' bytes one after another. Those that are held back follow all the others in the end.
+class Embed(Protocol):
+    """Each method takes a file's bytes, and returns their location."""
 
-    A checkpoint's digest of a column of single files covers their offsets, and release 0.1.0 copied no others.
-    """
+    def place(self, value: bytes) -> str: ...
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._held: IO[bytes] | None = None
-
-    def add(self, content: bytes) -> str:
-        return f"{EMBEDDED}:{self._file.tell()}:{self._file.write(content)}"
-
-    def hold_back(self, content: bytes) -> str:
-        if self._held is None:
-            self._held = tempfile.TemporaryFile(dir=Path(self._file.name).parent)  # noqa: SIM115
-        return f"{EMBEDDED}:{_FAR + self._held.tell()}:{self._held.write(content)}"
-
-    def finish(self, columns: dict[str, Any]) -> None:
-        """Appends the files that were held back, and corrects their locations in the columns."""
-        if self._held is None:
-            return
-        shift = self._file.tell() - _FAR
-        with self._held as held:
-            held.seek(0)
-            shutil.copyfileobj(held, self._file)
-
-        def moved(cell: str) -> str:
-            return re.sub(rf'(?<="{EMBEDDED}:)\d{{18}}', lambda offset: str(int(offset[0]) + shift), cell)
-
-        for name, cells in columns.items():
-            if type_of(name).kind is Kind.JSON:
-                columns[name] = converted(cells, lambda some: pa.array(map(moved, some.to_pylist()), some.type))
+    def copy(self, value: bytes) -> str:
+        """For bytes that were made here."""
 
 
 def holds_audio(kind: pa.DataType) -> bool:
@@ -116,11 +77,10 @@ def location_of(audio: Any, kind: pa.DataType, embed: Embed) -> Any:
     if isinstance(audio, dict):
         if audio.get("array") is not None and not audio.get("bytes"):
             # `Dataset.map` leaves decoded samples. It may have changed them, so the path cannot stand in.
-            audio = _wav_of(audio["array"], audio.get("sampling_rate"), kind.field("array").type)
-        else:
-            audio = audio.get("bytes") or audio.get("path")
+            return embed.copy(_wav_of(audio["array"], audio.get("sampling_rate"), kind.field("array").type))
+        audio = audio.get("bytes") or audio.get("path")
     if isinstance(audio, bytes):
-        return embed(audio)
+        return embed.place(audio) if audio else ""
     return audio
 
 

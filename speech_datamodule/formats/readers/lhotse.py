@@ -1,8 +1,9 @@
 """Reads Lhotse's cuts, its Shar folders, or its supervisions with the recordings file beside them."""
 
+import contextlib
+import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,17 @@ from speech_datamodule.formats.parsers.json_blocks import Block, json_parts
 from speech_datamodule.formats.parsers.json_records import json_records
 from speech_datamodule.formats.parsers.parts import from_parts
 from speech_datamodule.formats.parsers.records import Records, renamed
+from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.formats.readers.lhotse_columns import plain_cuts
 from speech_datamodule.formats.readers.lhotse_cuts import Cut, Record, Refusal, field
-from speech_datamodule.formats.readers.lhotse_shar import SharFields, shar_files
+from speech_datamodule.formats.readers.lhotse_shar import SharFields, Tar, indexed_tars, shar_files
+from speech_datamodule.formats.shards.store import Rows, Sharded, ShardStore
 from speech_datamodule.table.blocks import Part
-from speech_datamodule.table.facts import PROBLEM, Reading
+from speech_datamodule.table.facts import PROBLEM, Facts, Reading
+from speech_datamodule.util.cache import file_version
 from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.textfile import reading
 
 _NAMES = {
     **{name: [name] for name in ("text", "source_text", "speaker", "label")},
@@ -62,71 +67,119 @@ def _beside(path: Path, ours: str, other: str) -> Path:
     return beside
 
 
-def lhotse_files(path: Path) -> list[Path]:
-    if pair := _pair(path):
-        return list(pair)
-    return [file for cuts, fields in shar_files(path).items() for file in (cuts, *fields.values())]
+def manifests(path: Path, store: ShardStore, folder: Place, options: Manifest) -> tuple[list[Path], Sharded]:
+    """Returns the files that are read whole, and what reads them. `folder` has the tars, also if `path` is a copy."""
+    pair = _pair(path)
+    files = {pair[0]: {}} if pair else shar_files(path, folder)
+    tars = indexed_tars(store, files, folder)
+
+    def read() -> Reading:
+        recordings = {str(record.get("id")): record for _, record in json_records(pair[1])} if pair else None
+        shards = [
+            _Cuts(file, path.is_dir(), fields, store, tars, recordings, options) for file, fields in files.items()
+        ]
+        uses_features = {"features": True, "recording": False}.get(options.lhotse_source)
+        if uses_features is None:
+            # The first cut decides for all.
+            uses_features = next((one for shard in shards for one in shard.lack_recordings()), False)
+        summaries: list[dict[str, Any]] = []
+        parts = store.parts([shard.rows(uses_features) for shard in shards], summaries)
+        columns, facts = from_parts(pair[0] if pair else path, parts)
+        _add_summaries(path, facts, summaries, options)
+        facts.audio_folders = [""] if tars else []
+        facts.format = "lhotse"
+        return columns, facts
+
+    whole = [file for cuts, fields in files.items() for file in (cuts, *fields.values()) if file not in tars]
+    return list(pair or whole), Sharded([[tar.shard, tar.entry.key] for tar in tars.values()], read)
 
 
-def read_lhotse(path: Path, options: Manifest) -> Reading:
-    names, pair = with_users(_NAMES, options), _pair(path)
-    recordings = {str(record.get("id")): record for _, record in json_records(pair[1])} if pair else {}
-    # With "auto", the first cut decides for all.
-    uses_features = {"features": True, "recording": False}.get(options.lhotse_source)
-    shifts, ignores_features = set[float](), False
-    makers = set[str]()
-
-    def as_cut(supervision: Record) -> Record:
-        if (recording := recordings.get(name := field(supervision, "recording_id", str))) is None:
-            raise Refusal(f"its recording {name!r} is unknown. Add it to the recordings")
-        return supervision | {"recording": recording, "supervisions": [supervision | {"start": 0}]}
-
-    def row(record: Record) -> dict[str, Any]:
-        nonlocal uses_features, ignores_features
-        cut = Cut(as_cut(record) if pair else record)
-        uses_features = not cut.has("recording") if uses_features is None else uses_features
-        if cut.has("features") and not uses_features:
-            ignores_features = True
-        signal = cut.stored_features() if uses_features else cut.audio()
-        if uses_features:
-            shifts.add(cut.frame_shift)
-            makers.add(cut.features_from)
-        return renamed(cut.annotations(), names) | signal
-
-    def rows(apart: SharFields, records: Records) -> Records:
-        for place, record in records:
-            try:
-                yield place, row(apart.added_to(dict(record))) | {"id": field(record, "id", str | int)}
-            except Refusal as refusal:
-                yield f"{place}, id {record.get('id')!r}", {"id": record.get("id"), PROBLEM: str(refusal)}
-
-    def from_block(apart: SharFields, block: Block) -> Part:
-        nonlocal ignores_features
-        require(not pair and not apart.files and uses_features is False)
-        part = plain_cuts(block, names)
-        if "features" in block.fields and block.fields["features"].null_count < len(block):
-            ignores_features = True
-        return part
-
-    def parts(file: Path) -> Iterator[Part]:
-        apart = SharFields(files[file])
-        # The first cut must have decided before blocks are read in parallel.
-        list(rows(apart, itertools.islice(json_records(file), 1)))
-        prefix = f"{file.name}, " if path.is_dir() else ""
-        return json_parts(file, functools.partial(from_block, apart), functools.partial(rows, apart), prefix)
-
-    files = {pair[0]: {}} if pair else shar_files(path)
-    columns, facts = from_parts(pair[0] if pair else path, itertools.chain.from_iterable(map(parts, files)))
+def _add_summaries(path: Path, facts: Facts, summaries: list[dict[str, Any]], options: Manifest) -> None:
+    shifts = sorted({shift for summary in summaries for shift in summary["shifts"]})
     if len(shifts) > 1:
-        raise ManifestError(f"{path} has features with the frame shifts {sorted(shifts)}. Keep one kind in a manifest.")
-    facts.counts_frames, facts.frame_seconds = bool(shifts), min(shifts, default=None)
-    facts.features_from = " and ".join(sorted(makers - {""}))
-    facts.audio_folders = (
-        [""] if any(file.suffix == ".tar" for fields in files.values() for file in fields.values()) else []
-    )
-    if ignores_features and options.lhotse_source == "auto":
+        raise ManifestError(f"{path} has features with the frame shifts {shifts}. Keep one kind in a manifest.")
+    facts.counts_frames = bool(shifts)
+    facts.frame_seconds = min(shifts, default=None)
+    facts.features_from = " and ".join(sorted({maker for one in summaries for maker in one["makers"] if maker}))
+    if any(summary["ignores_features"] for summary in summaries) and options.lhotse_source == "auto":
         facts.notes.append(
             "has stored features, which are ignored: its recordings are read. To use the features, set "
             "data.manifest.lhotse_source=features. To silence this warning, set it to recording."
         )
-    return columns, facts
+
+
+@dataclasses.dataclass
+class _Cuts:
+    """One file of cuts with its Shar fields, or of supervisions with their `recordings`."""
+
+    file: Path
+    is_one_of_several: bool
+    fields: dict[str, Path]
+    store: ShardStore
+    tars: dict[Path, Tar]
+    recordings: dict[str, Record] | None
+    options: Manifest
+
+    def lack_recordings(self) -> Iterator[bool]:
+        """Yields that for each usable cut."""
+        apart = SharFields(self.store, self.fields, self.tars)
+        for _, record in json_records(self.file):
+            with contextlib.suppress(Refusal):
+                yield not self._cut(record, apart).has("recording")
+
+    def rows(self, uses_features: bool) -> Rows:
+        shifts: set[float] = set()
+        makers: set[str] = set()
+        ignores_features = False
+        names = with_users(_NAMES, self.options)
+
+        def row(record: Mapping[str, Any], apart: SharFields) -> dict[str, Any]:
+            nonlocal ignores_features
+            cut = self._cut(record, apart)
+            if cut.has("features") and not uses_features:
+                ignores_features = True
+            signal = cut.stored_features() if uses_features else cut.audio()
+            if uses_features:
+                shifts.add(cut.frame_shift)
+                makers.add(cut.features_from)
+            return renamed(cut.annotations(), names) | signal | apart.cells(record)
+
+        def rows(apart: SharFields, records: Records) -> Records:
+            for place, record in records:
+                try:
+                    yield place, row(record, apart) | {"id": field(record, "id", str | int)}
+                except Refusal as refusal:
+                    yield f"{place}, id {record.get('id')!r}", {"id": record.get("id"), PROBLEM: str(refusal)}
+
+        def from_block(block: Block) -> Part:
+            nonlocal ignores_features
+            require(self.recordings is None and not self.fields and not uses_features)
+            part = plain_cuts(block, names)
+            if "features" in block.fields and block.fields["features"].null_count < len(block):
+                ignores_features = True
+            return part
+
+        def parts() -> Iterator[Part]:
+            apart = SharFields(self.store, self.fields, self.tars)
+            prefix = f"{self.file.name}, " if self.is_one_of_several else ""
+            return json_parts(self.file, from_block, functools.partial(rows, apart), prefix)
+
+        def summary() -> dict[str, Any]:
+            return {"shifts": list(shifts), "makers": list(makers), "ignores_features": ignores_features}
+
+        versions = [self._version(file) for file in (self.file, *self.fields.values())]
+        return Rows(["lhotse", versions, uses_features, self.options.mapping, self.options.ignore], parts, summary)
+
+    def _version(self, file: Path) -> list[Any]:
+        if file in self.tars:
+            return [self.tars[file].shard, self.tars[file].entry.key]
+        with reading(file):
+            return [file.name, file_version(file)]
+
+    def _cut(self, record: Mapping[str, Any], apart: SharFields) -> Cut:
+        if self.recordings is None:
+            return Cut(apart.added_to(dict(record)))
+        name = field(record, "recording_id", str)
+        if name not in self.recordings:
+            raise Refusal(f"its recording {name!r} is unknown. Add it to the recordings")
+        return Cut({**record, "recording": self.recordings[name], "supervisions": [{**record, "start": 0}]})

@@ -1,7 +1,6 @@
 """A text file with one path on each line: of audio, or of tar shards as in WeNet's and WeSpeaker's shard lists."""
 
 import itertools
-import os
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,7 +8,6 @@ import pyarrow as pa
 from speech_datamodule.config.options import absolute
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.cells import repeated_ids
-from speech_datamodule.formats.readers.tar_shards import read_webdataset
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.table.facts import Facts, Reading
 from speech_datamodule.table.strings import unsigned
@@ -47,8 +45,6 @@ def listed_shards(path: Path) -> list[Path]:
 
 
 def read_path_list(path: Path, options: Manifest) -> Reading:
-    if shards := listed_shards(path):
-        return read_webdataset(list(map(os.path.abspath, shards)), options, are_beside=False)
     lines = dict(filled_lines(path))
     if not lines:
         raise ManifestError(f"{path} is empty. Write the path of an audio file on each line.")

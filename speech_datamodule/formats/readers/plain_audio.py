@@ -126,7 +126,7 @@ def read_audio_files(
         listing.update(repr((one, audio, next(versions), transcript, transcript and next(versions))).encode())
     key = ["audio", listing.hexdigest(), options.mapping, options.ignore, list(notes), has_folders]
     try:
-        return cached_table(cache, name, origin, lambda _: read(), key, [])
+        return cached_table(cache, name, origin, read, key, [])
     except ManifestError as error:
         # A Path drops one of a URL's two slashes.
         raise ManifestError(str(error).replace(str(Path(origin)), str(origin))) from error

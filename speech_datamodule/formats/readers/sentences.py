@@ -47,8 +47,8 @@ def read_sentences(cache: Cache, name: str, given: Path | pa.Table, options: Man
 
     key = ["sentences", name, column, options.quoting, options.mapping, options.ignore]
     if isinstance(given, Path):
-        return cached_table(cache, name, place, lambda _: read(), key, [given])
-    return cached_table(cache, name, place, lambda _: read(), [key, digest(repr(given.to_pylist()))], [])
+        return cached_table(cache, name, place, read, key, [given])
+    return cached_table(cache, name, place, read, [key, digest(repr(given.to_pylist()))], [])
 
 
 def _is_filelist(path: Path) -> bool:

@@ -35,6 +35,9 @@ class _UnindexedSound(Sound):
     def sample_count(self) -> int:  # type: ignore[override]
         return len(self._audio) if isinstance(self._audio, np.ndarray) else self._audio.sample_count
 
+    def known_count(self) -> int:
+        return 0
+
     def stated_count(self) -> int:
         """An M4A's table of frames gives the length, so the corpus need not be decoded before training starts."""
         stream, size = self._stream, self._stream.codec_context.frame_size

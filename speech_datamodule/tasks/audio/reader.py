@@ -44,7 +44,7 @@ class AudioReader(SpeechReader):
             self.config.cache,
             key,
             path,
-            lambda _: read_label_lines(path, table.manifest, len(table)),
+            lambda: read_label_lines(path, table.manifest, len(table)),
             ["frame labels", len(table)],
             [path],
         )

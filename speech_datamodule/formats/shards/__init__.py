@@ -1,0 +1,1 @@
+"""Shards, each of which is indexed and cached on its own."""
