@@ -12,6 +12,7 @@ import pytest
 
 from speech_datamodule import Task, TaskDataModule
 from speech_datamodule.plan import slots, training
+from speech_datamodule.state import served
 from speech_datamodule.table import blocks
 from speech_datamodule.util import memo, memory, shared_arrays
 from speech_datamodule.util.cache import Cache
@@ -24,6 +25,7 @@ def treat_as_large(monkeypatch):
         monkeypatch.setattr(owner, "LARGE_BYTES", 1)
     monkeypatch.setattr(memo, "LEAST_ROWS", 1)
     monkeypatch.setattr(training, "_DRAWS_PER_THREAD", 1)
+    monkeypatch.setattr(served, "_BATCHES_AT_ONCE", 1)
     monkeypatch.setattr(slots, "_SLOTS_AT_ONCE", 3)
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 3)
     monkeypatch.setattr(blocks, "_MOST_BYTES_IN_MEMORY", 0)
@@ -108,5 +110,6 @@ def test_ten_million_rows_keep_to_their_memory(reference, tmp_path, monkeypatch)
     result = run_python(CHECKOUT / "scripts/benchmark_large_run.py", "--rows=10000000")
     assert result.returncode == 0, result.stderr
     assert int(re.search(r"A cold start.* (\d+) bytes a row", result.stdout)[1]) < 100
+    assert int(re.search(r"A warm start.* (\d+) MB of private", result.stdout)[1]) < 100
     held = list(map(float, re.findall(r"(\S+) bytes a row more", result.stdout)))
     assert len(held) == 3 and max(held) < 20

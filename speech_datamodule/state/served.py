@@ -25,6 +25,7 @@ _NAMING_COLUMNS = ("id", "n_frames", "start", "duration", "first_sample", "last_
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, ("id", "text", "n_frames", "duration")
 # A row of another manifest is taken for a sampled one if it has its id, and agrees in any one of these.
 _MARKS = (("text",), ("audio",), ("n_frames", "duration", "start"))
+_BATCHES_AT_ONCE = 1 << 14
 _RESTORE = (
     "Restore the original manifest; you can then drop rows with data.filter.exclude, and add rows as another source."
 )
@@ -141,15 +142,12 @@ class ServedRows:
         if self._counted and _leads_to(self._counted[0], position):
             _, done, counts = self._counted
         else:
-            done, counts = 0, self.counts_of(position.earlier) if position.earlier else np.zeros(1, np.int8)
-            counts = counts - self._draws(position.carried)
+            done = 0
+            counts = self.counts_of(position.earlier) if position.earlier else np.zeros(len(self._corpus), np.int8)
+            counts = _with_draws(counts, position.carried, sign=-1)
         served = schedule.served(position)
-        self._counted = position, len(served), _narrowed(counts + self._draws(served[done:]))
+        self._counted = position, len(served), _with_draws(counts, served[done:], sign=1)
         return self._counted[2]
-
-    def _draws(self, orders: Sequence[WorkOrder]) -> np.ndarray:
-        rows = np.concatenate([np.zeros(0, np.int64), *(order.rows for order in orders)])
-        return np.bincount(rows, minlength=len(self._corpus))
 
     def _span(self, number: int) -> slice:
         return slice(*self._corpus.starts[number : number + 2])
@@ -189,6 +187,18 @@ def _leads_to(before: Position, now: Position) -> bool:
     if not (before.segments and before.carried is now.carried and before.earlier is now.earlier):
         return False
     return before.after(max(now.steps - before.steps, 0), before.segments[-1].world_size).is_at_same_step(now)
+
+
+def _with_draws(counts: np.ndarray, orders: Sequence[WorkOrder], sign: int) -> np.ndarray:
+    """Returns the counts with the batches' rows added or taken away. A count stays one byte while that is enough."""
+    counts = counts.copy()
+    for first in range(0, len(orders), _BATCHES_AT_ONCE):
+        drawn = np.concatenate([order.rows for order in orders[first : first + _BATCHES_AT_ONCE]])
+        rows, times = np.unique(drawn, return_counts=True)
+        totals = _narrowed(counts[rows] + sign * times)
+        counts = counts.astype(np.promote_types(counts.dtype, totals.dtype), copy=False)
+        counts[rows] = totals
+    return counts
 
 
 def _narrowed(counts: np.ndarray) -> np.ndarray:
