@@ -3,24 +3,34 @@
 python scripts/benchmark_large_run.py [--rows 100000000] [--folder DIR] [--only workers]
 
 A hundred million rows need 70 GB of disk. Each step has a new process, and its memory is counted from that one's start.
+Private memory is what no other rank shares and the system cannot take back. The whole peak also counts mapped files.
 """
 
 import argparse
+import contextlib
+import itertools
 import logging
 import multiprocessing
+import os
 import shutil
 import tempfile
+import threading
 import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from large_corpora import in_new_process, megabytes, speech, write_manifest, write_recordings
 from lightning.pytorch import LightningModule, Trainer
 
+from speech_datamodule.table.blocks import release
+
 MANIFEST, STEPS = "nemo.json", 300
-STAGES = ("start", "workers", "resume")
+STAGES = ("cold", "start", "batches", "workers", "resume")
+COUNTED_BATCHES = 20
+RANKS = 8
 
 
 class Model(LightningModule):
@@ -42,9 +52,9 @@ class Model(LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def corpus(folder, method="fork"):
+def corpus(folder, method="fork", workers=2):
     """With the default tokenizer, which is trained."""
-    loader = {"num_workers": 2, "multiprocessing_context": method}
+    loader = {"num_workers": workers, "multiprocessing_context": method}
     return speech(folder, MANIFEST, tokenizer={"vocab_size": 40}, loader=loader, on_error="skip")
 
 
@@ -57,18 +67,61 @@ def fit(data, steps, ckpt_path=None, **options):
 
 def start(folder):
     (data := corpus(folder)).setup("fit")
-    data.plan(world_size=8)[0]
+    data.plan(world_size=RANKS)[0]
 
 
 def hold(folder, method):
     (folder / "held.txt").write_text(" ".join(map(str, fit(corpus(folder, method), STEPS)[1].held)))
 
 
+def batch_rate(folder):
+    times = fit(corpus(folder), STEPS)[1].times
+    (folder / "rate.txt").write_text(str((STEPS - 1) / (times[-1] - times[0])))
+
+
+def compare_rates(large, small):
+    """A start reads only the table's first 4 GiB, so the rest of a larger one comes from the disk."""
+    forget_pages(large)
+    rates = []
+    for folder in (small, large):
+        in_new_process(partial(batch_rate, folder))
+        rates.append(float((folder / "rate.txt").read_text()))
+    print(f"{rates[1]:.0f} batches a second, which is {rates[1] / rates[0]:.0%} of the {rates[0]:.0f} for 10,000 rows")
+
+
+def forget_pages(folder):
+    """Takes the tables out of the page cache, apart from the pages that a process has in use."""
+    for path in (folder / "cache").glob("*.table"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split("\nread_bytes:")[1].split()[0])
+
+
+def count_reads(folder):
+    """With no page of the table in memory, and the audio all there."""
+    data = corpus(folder, workers=0)
+    batches = iter(data.train_dataloader())
+    next(batches)
+    for path in (folder / "audio").iterdir():
+        path.read_bytes()
+    no_advice = mock.patch("speech_datamodule.table.random_reads.advise")
+    for title, setting in (("with", contextlib.nullcontext()), ("without", no_advice)):
+        for column in data._pipeline.reader.training_corpus().tables[0].columns.values():
+            release(column)
+        forget_pages(folder)
+        before = bytes_read()
+        with setting:
+            list(itertools.islice(batches, COUNTED_BATCHES))
+        read = (bytes_read() - before) / COUNTED_BATCHES / 1e6
+        print(f"With a cold page cache, a batch reads {read:.2f} MB {title} the advice to read at random.", flush=True)
+
+
 def save(folder):
-    trainer, model = fit(data := corpus(folder), STEPS)
-    print(
-        f"  {(STEPS - 1) / (model.times[-1] - model.times[0]):.0f} batches a second, of {len(data.plan()):,} an epoch"
-    )
+    trainer, _ = fit(corpus(folder), STEPS)
     began = time.perf_counter()
     trainer.save_checkpoint(path := folder / "saved.ckpt")
     print(f"  saving took {time.perf_counter() - began:.1f} s, for {path.stat().st_size / 1e6:.1f} MB")
@@ -88,8 +141,37 @@ def end_epoch(folder):
 
 
 def measured(title, work, rows):
-    seconds, _, peak = in_new_process(work)
-    print(f"{title}: {seconds:.1f} s, and a peak of {peak:,.0f} MB, or {peak * 1e6 / rows:.0f} bytes a row", flush=True)
+    private = multiprocessing.Value("d")
+
+    def watch(before):
+        while True:
+            private.value = max(private.value, megabytes("RssAnon") - before)
+            time.sleep(0.005)
+
+    def watched():
+        threading.Thread(target=watch, args=[megabytes("RssAnon")], daemon=True).start()
+        work()
+
+    seconds, _, peak = in_new_process(watched)
+    memory = f"{private.value:,.0f} MB of private memory, and {peak:,.0f} MB in all"
+    print(f"{title}: {seconds:.1f} s, with a peak of {memory}, or {peak * 1e6 / rows:.0f} bytes a row", flush=True)
+
+
+def delete(folder, *kinds):
+    for kind in kinds:
+        for path in (folder / "cache").glob(f"{kind}-*"):
+            path.unlink()
+
+
+def compare_starts(folder, rows):
+    delete(folder, "plan", "epoch")
+    measured("A start that makes the plan", partial(start, folder), rows)
+    delete(folder, "epoch")
+    measured("A start that shuffles its epoch", partial(start, folder), rows)
+    measured("A warm start", partial(start, folder), rows)
+    for pattern in ("*", "*.arrays"):
+        size = sum(path.stat().st_size for path in (folder / "cache").glob(pattern))
+        print(f"cache/{pattern} is {size / 1e9:.1f} GB.")
 
 
 def compare_held(large, small, rows):
@@ -122,13 +204,17 @@ def main():
         logging.getLogger(name).setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as temporary:
         folder = written(given.folder or Path(temporary, "large"), given.rows)
-        if "start" in given.only:
+        small = written(Path(temporary, "small"), 10_000)
+        if "cold" in given.only:
             shutil.rmtree(folder / "cache", ignore_errors=True)
             measured("A cold start", partial(start, folder), given.rows)
-            measured("A warm start", partial(start, folder), given.rows)
-            print(f"The cache holds {sum(path.stat().st_size for path in (folder / 'cache').iterdir()) / 1e9:.1f} GB.")
+        if "start" in given.only:
+            compare_starts(folder, given.rows)
+        if "batches" in given.only:
+            compare_rates(folder, small)
+            in_new_process(partial(count_reads, folder))
         if "workers" in given.only:
-            in_new_process(partial(start, small := written(Path(temporary, "small"), 10_000)))
+            in_new_process(partial(start, small))
             compare_held(folder, small, given.rows)
         if "resume" in given.only:
             for title, work in (("Training and saving", save), ("Resuming", resume), ("Two short epochs", end_epoch)):
