@@ -1,5 +1,8 @@
 """What only a large corpus reaches: spilling to disk, shared arrays, and the memory that each row costs."""
 
+import ctypes
+import itertools
+import mmap
 import pickle
 import re
 import shutil
@@ -13,7 +16,7 @@ import pytest
 from speech_datamodule import Task, TaskDataModule
 from speech_datamodule.plan import slots, training
 from speech_datamodule.state import served
-from speech_datamodule.table import blocks
+from speech_datamodule.table import blocks, random_reads
 from speech_datamodule.util import memo, memory, shared_arrays
 from speech_datamodule.util.cache import Cache
 from tests.support.corpora import assert_same_batches, module, varied, write_split
@@ -101,6 +104,25 @@ def test_small_cells_are_read_at_random_only_while_a_batch_is_built(tmp_path, wo
     (advised,) = next(iter(data.train_dataloader()))
     assert 200 * 5_000 <= advised < 200 * 6_000
     assert bytes_advised_as_random() == 0
+
+
+@pytest.mark.parametrize("waits_per_batch", [0, 100])
+def test_cells_are_asked_for_ahead_only_after_a_batch_has_waited(tmp_path, monkeypatch, waits_per_batch):
+    rows = write_split(tmp_path / "corpus", "train", varied(8))
+    treat_as_large(monkeypatch)
+    asked = []
+
+    def advise(span, advice):
+        if advice == mmap.MADV_WILLNEED:
+            asked.append(ctypes.string_at(span.start, len(span)))
+
+    monkeypatch.setattr(random_reads, "advise", advise)
+    monkeypatch.setattr(random_reads, "_waits_for_disk", itertools.count(0, waits_per_batch).__next__)
+    _, second = module(tmp_path / "corpus", batching={"max_rows": 4}).train_dataloader()
+    for row in rows:
+        cells = [row["id"].encode(), row["audio"].encode(), np.int64(row["n_frames"]).tobytes()]
+        is_expected = waits_per_batch > 0 and row["id"] in second.ids
+        assert [cell in asked for cell in cells] == [is_expected] * 3
 
 
 @pytest.mark.long

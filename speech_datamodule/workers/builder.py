@@ -13,7 +13,7 @@ from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.opening_ahead import Opening, OpeningAhead
-from speech_datamodule.table.random_reads import reading_at_random
+from speech_datamodule.table.random_reads import RandomReads
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import DataError, RowError
 from speech_datamodule.util.parallel import map_in_order
@@ -91,6 +91,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
 
     def __init__(self, context: BuildContext) -> None:
         self.context, self.corpus = context, context.corpus
+        self._random_reads = RandomReads(self.corpus)
         self._ahead = OpeningAhead()
 
     @abstractmethod
@@ -109,7 +110,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
         try:
             with (
                 _one_thread(),
-                reading_at_random(self.corpus, order.rows),
+                self._random_reads.batch(order.rows),
                 self._ahead.batch(self.context.openings(order)),
             ):
                 self.build(order, result)
