@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from speech_datamodule.corpus.expected_files import main_files
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.features.waveform_augment import Noise, OneOf, Reverb, Speed, WaveformAugment
 from speech_datamodule.storage.clips import Clip
+from speech_datamodule.storage.opening_ahead import Expected
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.util.errors import DataError, RowError, SettingsError
 from speech_datamodule.util.rng import Draw
@@ -24,8 +26,12 @@ class OtherSounds:
 
     rows: SpeechRows
 
+    def choose(self, generator: np.random.Generator) -> tuple[int, float]:
+        """Returns a row, and where in it a span starts, from 0 to 1."""
+        return int(generator.integers(len(self.rows.corpus))), generator.random()
+
     def __call__(self, generator: np.random.Generator, count: int | None) -> np.ndarray:
-        row, place = int(generator.integers(len(self.rows.corpus))), generator.random()
+        row, place = self.choose(generator)
 
         def read(clip: Clip) -> np.ndarray:
             return (
@@ -40,6 +46,18 @@ class OtherSounds:
             # The row that is being augmented is not at fault, so on_error=skip must not skip it.
             raise DataError(f"{self.rows.corpus.describe(row)}: {error}") from error
 
+    def rows_drawn(self, step: Noise | Reverb, generator: np.random.Generator) -> list[int]:
+        """Runs the step on one sample, since what it draws does not depend on the audio."""
+        rows = []
+        sample = np.ones(1, np.float32)
+
+        def note(generator: np.random.Generator, count: int | None) -> np.ndarray:
+            rows.append(self.choose(generator)[0])
+            return sample
+
+        step.perturb(sample, 1, generator, note)
+        return rows
+
 
 @dataclasses.dataclass(frozen=True)
 class Augmenter:
@@ -53,15 +71,29 @@ class Augmenter:
         if signal.ndim != 1:
             raise SettingsError(f"{self.steps[0].key} changes audio, but the corpus is stored features. Remove it.")
         signal = as_float(signal)
-        step: Any
-        for place, step in enumerate(self.steps):
-            generator, choice = _generator(draw, place), None
-            if isinstance(step, OneOf):
-                if (choice := step.choose(generator)) is None:
-                    continue
-                step = step.steps[choice]  # type: ignore[index]
-            signal = step.perturb(signal, self.sample_rate, generator, self.sounds.get((place, choice)))
+        for index, step, generator in self._chosen_steps(draw):
+            signal = step.perturb(signal, self.sample_rate, generator, self.sounds.get(index))
         return signal
+
+    def files(self, draw: Draw, groups: Container[Hashable] | None) -> Iterator[tuple[StepIndex, Expected]]:
+        """Yields the noises and responses that this draw will read. A file's group is its step."""
+        if not any(groups is None or index in groups for index in self.sounds):
+            return
+        for index, step, generator in self._chosen_steps(draw):
+            if index in self.sounds and (groups is None or index in groups):
+                for row in self.sounds[index].rows_drawn(step, generator):
+                    for file in main_files(self.sounds[index].rows, row):
+                        yield index, file
+
+    def _chosen_steps(self, draw: Draw) -> Iterator[tuple[StepIndex, Any, np.random.Generator]]:
+        for place, step in enumerate(self.steps):
+            generator = _generator(draw, place)
+            if not isinstance(step, OneOf):
+                yield (place, None), step, generator
+                continue
+            choice = step.choose(generator)
+            if choice is not None:
+                yield (place, choice), step.steps[choice], generator  # type: ignore[index]
 
     def speed(self, draw: Draw) -> float:
         """Returns the factor that speed perturbation will give this draw."""

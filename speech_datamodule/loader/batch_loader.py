@@ -21,13 +21,12 @@ from speech_datamodule.loader.frameworks.fabric import FabricFramework
 from speech_datamodule.loader.run import Run
 from speech_datamodule.loader.samplers import EvaluationSampler, RankSampler, TrainingSampler
 from speech_datamodule.loader.skips import SetPass
-from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import DataError, SettingsError
 from speech_datamodule.util.reporting import each_watched, name_some
 from speech_datamodule.workers.batch import Usage
-from speech_datamodule.workers.builder import BatchBuilder, BatchResult
+from speech_datamodule.workers.builder import Assignment, BatchBuilder, BatchResult, assignments
 from speech_datamodule.workers.processes import fetched, loader_arguments
 
 _MOST_IDS_NAMED = 32
@@ -133,7 +132,7 @@ class BatchLoader(DataLoader):
     @property
     def _index_sampler(self) -> "_Indices":
         """What torch's iterators read. The public samplers refuse, since a pass needs all of `__iter__`."""
-        return _Indices(self.rank_sampler)
+        return _Indices(self.rank_sampler, self.num_workers)
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """The DataModule's state. Empty under Lightning's Trainer, where it is saved elsewhere in the checkpoint.
@@ -206,12 +205,13 @@ class BatchLoader(DataLoader):
 @dataclasses.dataclass
 class _Indices:
     sampler: RankSampler
+    workers: int
 
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[list[WorkOrder]]:
-        return ([order] for order in self.sampler.orders)
+    def __iter__(self) -> Iterator[list[Assignment]]:
+        return ([assignment] for assignment in assignments(self.sampler.orders, self.workers))
 
 
 def windows_in(batch: Any, corpus: Corpus, drawn: list[int] | None = None) -> tuple[list[int], list[float] | None]:

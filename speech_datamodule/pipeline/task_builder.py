@@ -2,19 +2,21 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from speech_datamodule.corpus.expected_files import files_of_row
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.pipeline.row import Row, RowSource, Trace
 from speech_datamodule.pipeline.task import Task
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.storage.clips import are_as_declared
+from speech_datamodule.storage.opening_ahead import Expected
 from speech_datamodule.util.errors import DataError, RowError, SettingsError
 from speech_datamodule.util.global_random import globals_put_back, globals_state, seed_globals
 from speech_datamodule.util.reporting import log
@@ -41,9 +43,18 @@ class TaskBuilder(BatchBuilder[Loaded]):
             raise RowError(problem)
         return (given := Row(self.source, row)), self.task.load(given, draw)
 
+    def expected_files(
+        self, row: int, draw: Draw, groups: Container[Hashable] | None
+    ) -> Iterator[tuple[Hashable, Expected]]:
+        if self.source.rows:
+            yield from files_of_row(self.source.rows, row, groups)
+        if self.source.inputs and self.source.inputs.augmenter:
+            yield from self.source.inputs.augmenter.files(draw, groups)
+
     def build(self, order: WorkOrder, result: BatchResult) -> None:
-        # When reads wait for a network, loading the rows concurrently is quicker than the task's fast path.
-        if self.context.concurrent_reads == 1 and not self._has_bad_rows:
+        # A user's fast path would wait for a network row by row. Ours read only what is on the disk.
+        may_wait = self.context.concurrent_reads > 1 and self.task.is_guarded
+        if not may_wait and not self._has_bad_rows:
             with contextlib.suppress(RowError):
                 result.batch = self.task.build_batch(order, self.context.draws(order))
         rows: list[Row] = []
@@ -132,7 +143,8 @@ class GuardedBuilder(TaskBuilder):
         )
         self._lazy_setting = _setting_of_lazy_inputs(config)
         self._expects_features = config.has_transforms and context.is_training
-        self._loads_on_threads = context.concurrent_reads > 1
+        self._may_use_threads = True
+        self._loads_on_threads = False
 
     def load(self, row: int, draw: Draw) -> Loaded:
         if not self._loads_on_threads:
@@ -152,19 +164,24 @@ class GuardedBuilder(TaskBuilder):
         with globals_put_back():
             super().build(order, result)
 
-    def load_all(self, order: WorkOrder, result: BatchResult, threads: int | None = None) -> list[Loaded]:
-        if self._loads_on_threads:
-            before, loaded = globals_state(), super().load_all(order, result)
+    def load_on_threads(self, draws: list[tuple[int, Draw]], threads: int) -> Iterable[tuple[int, Loaded | RowError]]:
+        if self._may_use_threads:
+            before = globals_state()
+            self._loads_on_threads = True
+            try:
+                loaded = list(super().load_on_threads(draws, threads))
+            finally:
+                self._loads_on_threads = False
             if globals_state() == before:
                 return loaded
             # Threads share those generators, so their numbers would depend on which row finished first.
             log.warning(
-                "%s.load draws from a global random generator, so remote rows are now read one at a time. "
-                "Use draw.generator instead, so that they can be read concurrently.",
+                "%s.load draws from a global random generator, so remote rows that cannot be fetched ahead are now "
+                "read one at a time. Use draw.generator instead, so that they can be read concurrently.",
                 type(self.task).__name__,
             )
-            self._loads_on_threads, result.problems, result.substituted = False, [], False
-        return super().load_all(order, result, threads=1)
+            self._may_use_threads = False
+        return super().load_on_threads(draws, 1)
 
     def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
         name = type(self.task).__name__

@@ -15,12 +15,16 @@ from speech_datamodule.util.urls import as_sent
 # These log in to the URL's host, and their one connection serves one thread at a time.
 ONE_CONNECTION = ("ftp", "sftp", "ssh")
 _HTTP = ("http", "https")
-S3 = ("s3", "s3a")
+_S3 = ("s3", "s3a")
 _GOOGLE = ("gs", "gcs")
 # The options that say which storage is read, and not who reads it.
 _PLACES = ("host", "port", "account_name", "org", "repo", "sha")
 _CONNECT_SECONDS = 30
 _SILENT_SECONDS = 60
+# We limit the requests ourselves. A full pool would hang a reader that has several streams open.
+_MOST_CONNECTIONS = 1 << 16
+# With less, aiohttp pauses and resumes several times for one row.
+_BUFFER_BYTES = 1 << 19
 
 _protocols_used: set[str] = set()
 
@@ -37,7 +41,7 @@ def named_by(protocol: str, host: str, query: str) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value}
 
 
-def make_client(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any], concurrency: int) -> Any:
+def make_client(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
     """`named` are the URL's options, and `given` the user's."""
     import fsspec
 
@@ -50,7 +54,7 @@ def make_client(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any
                 "Make them the same, or leave it out of the options."
             )
     try:
-        client = fsspec.filesystem(protocol, **_with_ours(protocol, {**named, **given}, concurrency))
+        client = fsspec.filesystem(protocol, **_with_ours(protocol, {**named, **given}))
     except ImportError as error:
         remedy = "Install the `remote` extra for HTTP and S3, or else the protocol's own package"
         raise SettingsError(f"Cannot read {protocol}:// URLs: {error}. {remedy}.") from None
@@ -60,7 +64,7 @@ def make_client(protocol: str, named: Mapping[str, Any], given: Mapping[str, Any
     if "account_name" in named:
         _require_account(named["account_name"], client)
     _protocols_used.add(protocol)
-    if protocol in S3 and hasattr(client, "s3"):
+    if protocol in _S3 and hasattr(client, "s3"):
         client.s3.meta.events.register_first("needs-retry.s3", _leave_s3_throttling_to_us, unique_id=__name__)
     return client
 
@@ -85,14 +89,14 @@ def _require_account(named: str, client: Any) -> None:
         )
 
 
-def _with_ours(protocol: str, options: dict[str, Any], concurrency: int) -> dict[str, Any]:
+def _with_ours(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
     if protocol in _HTTP:
         return _for_http(options)
     if protocol in _GOOGLE:
         return _for_google(options)
-    if protocol in S3:
+    if protocol in _S3:
         # s3fs continues a broken download only if it is not split into parts.
-        config = {"max_pool_connections": concurrency, **(options.get("config_kwargs") or {})}
+        config = {"max_pool_connections": _MOST_CONNECTIONS, **(options.get("config_kwargs") or {})}
         return {"max_concurrency": 1, **options, "config_kwargs": config}
     if protocol in ONE_CONNECTION:
         return {**options, "skip_instance_cache": True}
@@ -102,11 +106,20 @@ def _with_ours(protocol: str, options: dict[str, Any], concurrency: int) -> dict
 def _for_http(options: Mapping[str, Any]) -> dict[str, Any]:
     session = dict(options.get("client_kwargs") or {})
     if "get_client" not in options:
-        session = {"timeout": _timeout(), "requote_redirect_url": False, **session}
+        session = {"timeout": _timeout(), "requote_redirect_url": False, "read_bufsize": _BUFFER_BYTES, **session}
+        options = {**options, "get_client": _new_session}
     # A request's middlewares replace the session's.
     theirs = options.get("middlewares") or session.get("middlewares", ())
     middlewares = (_escaping_redirects, *_proxying(session), *theirs)
     return {"encoded": True, **options, "client_kwargs": session, "middlewares": middlewares}
+
+
+async def _new_session(**options: Any) -> Any:
+    import aiohttp
+
+    if not options.get("connector"):
+        options["connector"] = aiohttp.TCPConnector(limit=_MOST_CONNECTIONS)
+    return aiohttp.ClientSession(**options)
 
 
 def _for_google(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob, PartBlob,
 from speech_datamodule.storage.commands import command_output, is_command
 from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.known_files import KnownFiles
-from speech_datamodule.storage.opening_ahead import Opening, opened
+from speech_datamodule.storage.opening_ahead import Expected, Opening, opened
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.storage.shards import (
     BYTES_BEFORE,
@@ -29,7 +29,7 @@ from speech_datamodule.storage.sources import Matrix, Sound
 from speech_datamodule.storage.throttling import wait_to_retry
 from speech_datamodule.util.errors import ChangedError, DeniedError, LengthError, RowError, SettingsError
 from speech_datamodule.util.reporting import watched
-from speech_datamodule.util.urls import is_http, is_url, without_secrets, without_signature
+from speech_datamodule.util.urls import child_url, is_http, is_url, without_secrets, without_signature
 
 Result = TypeVar("Result")
 Opened = TypeVar("Opened")
@@ -238,12 +238,38 @@ class Locator:
                     return os.stat(os.path.join(folder, path))
         return None
 
-    def opening(self, location: str) -> Opening | None:
-        """Returns how `read` will open the location, or None if it is not a local file."""
+    def expected(self, location: str, partly: bool) -> list[Expected]:
+        """Returns what `read` will open or fetch, as far as that can be known with no request."""
         path, offset, size, _ = parse_location(location)
         is_copy = self._shards and path in self._shards.copies
-        is_file = path and "\0" not in path and not is_copy and not is_command(location) and not is_url(path)
-        return self._opening(path, offset, size, False) if is_file else None
+        if not path or "\0" in path or is_copy or is_command(location):
+            return []
+        key, open_now = self._opening(path, offset, size, False)
+        urls = self._urls(path)
+        if not urls:
+            return [Expected(key, open=open_now)]
+        if partly or (offset and size is None):
+            return []
+        assert self._remote
+        found = []
+        for folder, url in urls.items():
+            place = url, key[1], key[2]
+            request = functools.partial(self._remote.request_ahead, *place)
+            found.append(Expected(place, request=request, folder=folder))
+        return found
+
+    def is_on_disk(self, path: str) -> bool:
+        """Whether opening the whole file costs no request."""
+        urls = self._urls(path)
+        return not urls or bool(self._remote and self._remote.has_copy(next(iter(urls.values()))))
+
+    def _urls(self, path: str) -> dict[int, str]:
+        """Returns the URLs at which a path is looked for, by the folder's number. Its escapes are not tried."""
+        if not self._remote or os.path.isabs(path):
+            return {}
+        if is_url(path):
+            return {0: path}
+        return {number: child_url(folder, path) for number, folder in enumerate(self.folders) if is_url(folder)}
 
     def _opening(self, path: str, offset: int, size: int | None, partly: bool) -> Opening:
         if size is not None and (before := self._bytes_before(path, offset, size)):

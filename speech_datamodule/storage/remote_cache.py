@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 import weakref
 import zlib
 from collections import Counter
@@ -27,6 +28,8 @@ from speech_datamodule.util.reporting import log
 _FOLDER_BYTES = 1 << 26
 # A process that has tried this often to keep a shard reads its rows one by one instead.
 _MOST_FETCHES = 3
+# While all shards are claimed, a full cache of rows looks this often whether a run has ended.
+_SECONDS_BETWEEN_LOOKS = 60
 
 
 class Shard(NamedTuple):
@@ -54,7 +57,7 @@ class RemoteCache:
         self._claim: Path | None = None
         self._release: Callable[[], object] | None = None
         self._fetches: Counter[str] = Counter()
-        self._may_free_shards = True
+        self._next_look = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_release": None}
@@ -70,7 +73,14 @@ class RemoteCache:
                 self._claim_space(self._kept | wanted)
 
     def keeps(self, url: str) -> bool:
-        return url in self._kept
+        """Whether the shard's rows are to be read from a copy, which may still have to be fetched."""
+        return url in self._kept and (self._fetches[url] < _MOST_FETCHES or self.has_shard(url))
+
+    def has_shard(self, url: str) -> bool:
+        if url not in self._kept:
+            return False
+        name, size = self._kept[url]
+        return _has_size(self._shards / name, size)
 
     def shard(self, url: str, fetch: Callable[[Callable[[bytes], object]], None]) -> Path | None:
         """Returns the node's copy, or None if it has none. `fetch` passes the file's blocks to a function."""
@@ -80,8 +90,6 @@ class RemoteCache:
         path = self._shards / name
         if _has_size(path, size):
             return path
-        if self._fetches[url] >= _MOST_FETCHES:
-            return None
         try:
             with contextlib.ExitStack() as stack:
                 with _local():
@@ -120,10 +128,14 @@ class RemoteCache:
                 return
             self._hold(kept)
             self._kept = kept
+            before = self._taken_by_shards()
             self._evict(claimed, self._budget)
             for name, _ in kept.values():
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(self._shards / name)
+        # Not under that lock, which a writer of rows may be waiting for.
+        if self._taken_by_shards() > before:
+            self._trim_rows()
 
     def _hold(self, kept: Mapping[str, tuple[str, int]]) -> None:
         """Replaces this run's claim. Runs that keep the same shards share one."""
@@ -169,11 +181,8 @@ class RemoteCache:
                 (self._shards / "locks" / entry.name).unlink(missing_ok=True)
             else:
                 is_any_left = True
-        before = self._taken_by_shards()
         with atomic(self._shards / "taken") as partial:
             partial.write_text(str(taken))
-        if taken > before:
-            self._trim_rows()
         return is_any_left
 
     def _taken_by_shards(self) -> int:
@@ -182,37 +191,49 @@ class RemoteCache:
         except (OSError, ValueError):
             return 0
 
-    def row(self, name: str, fetch: Callable[[], bytes]) -> bytes:
-        """Returns the entry whose name is this hexadecimal digest. A missing or damaged one is fetched again."""
-        path = self._rows / str(self._row_folders) / str(int(name, 16) % self._row_folders) / name
+    def has_row(self, name: str) -> bool:
+        return self._row_path(name).exists()
+
+    def row(self, name: str) -> tuple[str, bytes] | None:
+        """Returns the version and the bytes that were kept under this hexadecimal digest, unless they are damaged."""
+        path = self._row_path(name)
         with contextlib.suppress(OSError):
             kept = path.read_bytes()
             if kept[:4] == zlib.crc32(kept[4:]).to_bytes(4, "big") and len(kept) > 4:
                 os.utime(path)
-                return kept[4:]
-        content = fetch()
+                version, _, content = kept[4:].partition(b"\0")
+                return version.decode(errors="replace"), content
+        return None
+
+    def keep_row(self, name: str, version: str, content: bytes) -> None:
+        entry = version.encode(errors="replace") + b"\0" + content
         with contextlib.suppress(OSError):
-            self._keep_row(path, zlib.crc32(content).to_bytes(4, "big") + content)
-        return content
+            self._keep_row(self._row_path(name), zlib.crc32(entry).to_bytes(4, "big") + entry)
+
+    def _row_path(self, name: str) -> Path:
+        return self._rows / f"{self._row_folders}/{int(name, 16) % self._row_folders}/{name}"
 
     def _keep_row(self, path: Path, content: bytes) -> None:
         if len(content) > self._budget // self._row_folders:
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        if self._may_free_shards and self._taken_by_shards():
-            self._free_shards(sum(size for _, size, _ in _entries(path.parent)) + len(content))
         with FileLock(f"{path.parent}.lock"):
+            path.unlink(missing_ok=True)
+            entries = _entries(path.parent)
+            self._free_shards(sum(size for _, size, _ in entries) + len(content))
             room = self._row_folder_bytes() - len(content)
             if room >= 0:
-                _trim(path.parent, room)
+                _trim(entries, room)
                 with atomic(path) as partial:
                     partial.write_bytes(content)
 
     def _free_shards(self, folder_bytes: int) -> None:
         """Shards that no run uses give way to rows."""
-        if folder_bytes > self._row_folder_bytes():
-            with FileLock(self._shards / "locks" / "space"):
-                self._may_free_shards = self._evict(self._claimed(), self._budget - folder_bytes * self._row_folders)
+        if time.monotonic() < self._next_look or folder_bytes <= self._row_folder_bytes() or not self._claims.exists():
+            return
+        with FileLock(self._shards / "locks" / "space"):
+            if not self._evict(self._claimed(), self._budget - folder_bytes * self._row_folders):
+                self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     def _row_folder_bytes(self) -> int:
         return (self._budget - self._taken_by_shards()) // self._row_folders
@@ -223,16 +244,15 @@ class RemoteCache:
             if folder.is_dir():
                 with FileLock(f"{folder}.lock"):
                     # Rows that were kept under another budget are never found again.
-                    _trim(folder, room if folder.parent.name == str(self._row_folders) else 0)
+                    _trim(_entries(folder), room if folder.parent.name == str(self._row_folders) else 0)
 
 
 def _entries(folder: Path) -> list[tuple[float, int, str]]:
     return sorted((entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in os.scandir(folder))
 
 
-def _trim(folder: Path, most: int) -> None:
+def _trim(entries: Sequence[tuple[float, int, str]], most: int) -> None:
     """Removes the least recently used rows."""
-    entries = _entries(folder)
     excess = sum(size for _, size, _ in entries) - most
     for _, size, oldest in entries:
         if excess > 0:

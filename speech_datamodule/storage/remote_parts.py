@@ -10,7 +10,7 @@ import numpy as np
 from speech_datamodule.storage.blob import Blob, FileBlob, MemoryBlob
 
 # A request takes as long as transferring many kilobytes, so the first one fetches more than was asked for.
-_HEAD_BYTES = 1 << 12
+FIRST_BYTES = 1 << 12
 
 Retried = Callable[[Callable[[], bytes]], bytes]
 
@@ -18,9 +18,13 @@ Retried = Callable[[Callable[[], bytes]], bytes]
 class RangedBlob(Blob):
     """`fetch` takes an offset and a size. Each request has its own retries, since a row may take many."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int, retried: Retried, place: list[Any]) -> None:
-        self._fetch, self.size, self._retried = fetch, size, retried
-        self.head = fetch(0, min(_HEAD_BYTES, size)) if size else b""
+    def __init__(
+        self, head: bytes, size: int, fetch: Callable[[int, int], bytes], retried: Retried, place: list[Any]
+    ) -> None:
+        self.head = head
+        self.size = size
+        self._fetch = fetch
+        self._retried = retried
         self.version = [*place, size, zlib.crc32(self.head)]
 
     def read_into(self, offset: int, values: np.ndarray) -> None:

@@ -1,20 +1,25 @@
 """One GET request, whose body is read block by block. HTTP, S3 and the Hub each send it with their own client."""
 
+import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
-from urllib.parse import quote
 
-from speech_datamodule.storage.clients import S3
-from speech_datamodule.storage.web import request_options
-from speech_datamodule.util.urls import is_http
+from speech_datamodule.storage import hub, s3
+from speech_datamodule.storage.versions import stated_size, validator_of
+from speech_datamodule.storage.web import Answer, answer_from_web
 
-_BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 20
 _HEADERS = (
     *("Content-Length", "Content-Range", "Content-Encoding"),
     *("ETag", "Content-MD5", "Digest", "Last-Modified", "Date"),
 )
+# By what we use of each file system, since another package may have taken over its protocol.
+_SENDERS = {"encode_url": answer_from_web, "_call_s3": s3.answer_from_s3}
+_HUB_METHOD = "resolve_path"
+_PROTOCOLS = ("http", "https", "s3", "s3a", "hf")
 
 
 @dataclasses.dataclass
@@ -27,79 +32,100 @@ class Response:
     close: Callable[[], object]
     mark: str = ""
 
+    @property
+    def file_size(self) -> int:
+        """The size of the whole file, or 0 if that is not known."""
+        if self.status == 206:
+            return stated_size({"size": self.headers.get("Content-Range", "").rpartition("/")[2]})
+        return stated_size(self.headers | {"size": self.headers.get("Content-Length")})
+
+    @property
+    def version(self) -> str | None:
+        """Comparable only with another response's. None if it could stay the same when the file changes."""
+        mark = self.mark or validator_of(self.headers)
+        return mark and f"{self.file_size} {mark}"
+
 
 def has_responses(url: str) -> bool:
-    return is_http(url) or url.partition("://")[0] in (*S3, "hf")
+    import fsspec
+
+    protocol = url.partition("://")[0]
+    if protocol not in _PROTOCOLS:
+        return False
+    try:
+        file_system = fsspec.get_filesystem_class(protocol)
+    except ImportError:
+        # That is reported when the file system is made.
+        return False
+    return any(hasattr(file_system, name) for name in (*_SENDERS, _HUB_METHOD))
 
 
 def get(file_system: Any, url: str, headers: Mapping[str, str]) -> Response:
     """A failure is raised as the client's own error. A Content-Encoding is undone, unless `headers` ask for gzip."""
-    from fsspec.asyn import sync
+    started = start(file_system, url, headers, BLOCK_BYTES)
+    if started:
+        return started.result()
+    answer, blocks, close, mark = hub.send(file_system, url, headers)
+    return Response(answer.status_code, _chosen(answer.headers), lambda: next(blocks, b""), close, mark)
 
-    if url.startswith("hf://"):
-        return _from_hub(file_system, url, headers)
-    return sync(file_system.loop, _from_web if is_http(url) else _from_s3, file_system, url, headers)
+
+def start(
+    file_system: Any, url: str, headers: Mapping[str, str], most: int, turns: asyncio.Semaphore | None = None
+) -> Future[Response] | None:
+    """Sends the request from fsspec's event loop, and receives `most` bytes there. None if the client has no loop."""
+    send = next((send for name, send in _SENDERS.items() if hasattr(file_system, name)), None)
+    if send is None:
+        return None
+
+    async def receive() -> Response:
+        async with turns or contextlib.nullcontext():
+            answer = await send(file_system, url, headers)
+            body = _Body(file_system.loop, answer)
+            await body.fill(most)
+        return Response(answer.status, _chosen(answer.headers), body.read, body.close)
+
+    return asyncio.run_coroutine_threadsafe(receive(), file_system.loop)
 
 
 def _chosen(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: headers[name.lower()] for name in _HEADERS if name.lower() in headers}
 
 
-async def _from_web(file_system: Any, url: str, headers: Mapping[str, str]) -> Response:
-    options = request_options(file_system, headers)
-    if headers.get("Accept-Encoding") == "gzip":
-        options["auto_decompress"] = False
-    session = await file_system.set_session()
-    answer = await session.get(file_system.encode_url(url), **options)
-    answer.raise_for_status()
-    body = _Body(file_system.loop, answer.content.readany, answer.close)
-    await body.fill()
-    return Response(answer.status, _chosen(answer.headers), body.read, body.close)
-
-
-async def _from_s3(file_system: Any, url: str, headers: Mapping[str, str]) -> Response:
-    bucket, key, version = file_system.split_path(url)
-    given = {"Bucket": bucket, "Key": key, "VersionId": version, "Range": headers.get("Range"), **file_system.req_kw}
-    answer = await file_system._call_s3("get_object", **{name: value for name, value in given.items() if value})
-    body = _Body(file_system.loop, lambda: answer["Body"].read(_BLOCK_BYTES), answer["Body"].close)
-    await body.fill()
-    facts = answer["ResponseMetadata"]
-    return Response(facts["HTTPStatusCode"], _chosen(facts["HTTPHeaders"]), body.read, body.close)
-
-
 class _Body:
     """Gathers what arrives into large blocks, since each passage from the event loop's thread to ours is slow."""
 
-    def __init__(self, loop: Any, receive: Callable[[], Awaitable[bytes]], close: Callable[[], object]) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, answer: Answer) -> None:
         self._loop = loop
-        self._receive = receive
-        self._close = close
+        self._answer = answer
         self._block = b""
         self._is_over = False
         self._failure: Exception | None = None
 
-    async def fill(self) -> None:
+    async def fill(self, most: int) -> None:
         pieces = []
         size = 0
         try:
-            while size < _BLOCK_BYTES and not self._is_over:
-                piece = await self._receive()
-                pieces.append(piece)
-                size += len(piece)
+            while size < most and not self._is_over:
+                piece = await self._answer.receive()
                 self._is_over = not piece
+                if piece:
+                    pieces.append(piece)
+                    size += len(piece)
+        except asyncio.CancelledError:
+            self._answer.close()
+            raise
         except Exception as error:
-            # What came before it is still good.
             self._failure = error
             self._is_over = True
         if self._is_over:
-            self._close()
-        self._block = b"".join(pieces)
+            self._answer.close()
+        # What came before a break is still good.
+        if not isinstance(self._failure, s3.DamagedError):
+            self._block = b"".join(pieces)
 
     def read(self) -> bytes:
-        from fsspec.asyn import sync
-
         if not self._block and not self._is_over:
-            sync(self._loop, self.fill)
+            asyncio.run_coroutine_threadsafe(self.fill(BLOCK_BYTES), self._loop).result()
         block = self._block
         self._block = b""
         if self._failure and not block:
@@ -109,45 +135,4 @@ class _Body:
     def close(self) -> None:
         if not self._is_over:
             self._is_over = True
-            self._loop.call_soon_threadsafe(self._close)
-
-
-def _from_hub(file_system: Any, url: str, headers: Mapping[str, str]) -> Response:
-    """Its file system would list the folder for each file, which spends the few calls that the Hub's API allows."""
-    from huggingface_hub import constants, utils
-
-    address = _hub_address(file_system, url)
-    sent = {**utils.build_hf_headers(token=file_system.token), **headers, "Accept-Encoding": "identity"}
-    options: dict[str, Any] = {"headers": sent, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-    session: Any = utils.get_session()
-    with contextlib.ExitStack() as stack:
-        if callable(session.stream):
-            answer = stack.enter_context(session.stream("GET", address, follow_redirects=True, **options))
-            blocks = answer.iter_bytes()
-        else:
-            # Before 1.0, it used `requests`.
-            answer = stack.enter_context(session.get(address, stream=True, **options))
-            blocks = answer.iter_content(_BLOCK_BYTES)
-        utils.hf_raise_for_status(answer)
-        # A large file is on another server, and only the redirect has its hash.
-        marks = [step.headers.get("X-Linked-Etag", "") for step in (*answer.history, answer)]
-        close = stack.pop_all().close
-    return Response(answer.status_code, _chosen(answer.headers), lambda: next(blocks, b""), close, max(marks))
-
-
-def _hub_address(file_system: Any, url: str) -> str:
-    from huggingface_hub import hf_hub_url, utils
-
-    endpoint = file_system.endpoint
-    if not hasattr(utils, "parse_hf_uri"):
-        # This asks, once in each process, whether the repository exists.
-        old = file_system.resolve_path(url)
-        if not hasattr(old, "repo_id"):
-            return file_system.url(url)
-        return hf_hub_url(
-            old.repo_id, old.path_in_repo, repo_type=old.repo_type, revision=old.revision, endpoint=endpoint
-        )
-    place = utils.parse_hf_uri(url)
-    if place.is_bucket:
-        return f"{endpoint}/buckets/{place.id}/resolve/{quote(place.path_in_repo)}"
-    return hf_hub_url(place.id, place.path_in_repo, repo_type=place.type, revision=place.revision, endpoint=endpoint)
+            self._loop.call_soon_threadsafe(self._answer.close)

@@ -35,7 +35,7 @@ def read_chunks(
     Returns False if anything does not match what was declared. The caller must then read the rows one by one.
     """
     library = native.kernels_for(out)
-    if library is None:
+    if library is None or not all(locator.is_on_disk(path) for locator, path in archives):
         return False
     assert len(chunks) == len(out) and chunks[:, 4].max() <= out.shape[1] and chunks.min() >= 0
     assert (chunks[:, 3] + chunks[:, 4] <= chunks[:, 2]).all()

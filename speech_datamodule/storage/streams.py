@@ -3,23 +3,24 @@
 import contextlib
 import errno
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import xxhash
 
 from speech_datamodule.storage.responses import Response, get, has_responses
+from speech_datamodule.storage.s3 import DamagedError
 from speech_datamodule.storage.throttling import response_in
-from speech_datamodule.storage.versions import cut_short, stated_size, validator_of, version_of
-from speech_datamodule.util.errors import ChangedError
+from speech_datamodule.storage.versions import cut_short, validator_of, version_of
+from speech_datamodule.util.errors import ChangedError, RowError
 
 # Calls a function with the file system and the path, as `RemoteFiles.ask` does for one URL.
 Ask = Callable[[Callable[[Any, str], Any]], Any]
+# Makes a request, as `get` does.
+Send = Callable[[Any, str, Mapping[str, str]], Response]
 
 _RANGE_BYTES = 1 << 24
 _RANGE_REFUSED = (400, 412, 416, 501)
-# Asked for a range, these would fetch megabytes more.
-_READING_AHEAD = ("hf://", "ftp://")
 
 
 class Replaced(ChangedError):
@@ -31,7 +32,8 @@ def replaced() -> Replaced:
 
 
 def read_range(file_system: Any, path: str, url: str, start: int, end: int) -> bytes:
-    if url.startswith(_READING_AHEAD):
+    # Asked for a range, it would fetch megabytes more.
+    if url.startswith("ftp://"):
         return file_system.cat_file(path, start=start, end=end, cache_type="none")
     return file_system.cat_file(path, start=start, end=end)
 
@@ -39,9 +41,10 @@ def read_range(file_system: Any, path: str, url: str, start: int, end: int) -> b
 class Stream:
     """`size` is what the file should have, or 0. With `keeps_gzip`, a gzip Content-Encoding is not undone."""
 
-    def __init__(self, url: str, ask: Ask, size: int = 0, *, keeps_gzip: bool = False) -> None:
+    def __init__(self, url: str, ask: Ask, size: int = 0, *, keeps_gzip: bool = False, send: Send = get) -> None:
         self._url = url
         self._ask = ask
+        self._send = send
         self._size = size
         self._keeps_gzip = keeps_gzip
         self._position = 0
@@ -50,7 +53,7 @@ class Stream:
         self._response: Response | None = None
         self._response_start = 0
         # The latest response that began at the file's start. All that has been given is of its version.
-        self._origin: Response | None = None
+        self.origin: Response | None = None
         # What the rest must have, to belong to the bytes that were given. None if nothing can show that.
         self._validator: str | None = None
 
@@ -72,10 +75,10 @@ class Stream:
 
     def shows(self, version: str) -> bool:
         """Whether the response itself proved to be of that version. If not, it may still be."""
-        if not self._origin:
+        if not self.origin:
             return False
-        headers = self._origin.headers
-        mark = (self._origin.mark or validator_of(headers) or "").strip('"')
+        headers = self.origin.headers
+        mark = (self.origin.mark or validator_of(headers) or "").strip('"')
         if mark and mark in version.replace('"', "").split():
             return True
         return version_of(headers | {"size": headers.get("Content-Length")}) == version
@@ -102,8 +105,11 @@ class Stream:
                 if not block and self._size not in (0, self._position):
                     raise cut_short(self._position, self._size)
                 return block
-            except Exception:
+            except Exception as error:
                 has_advanced = self._response and self._position > self._response_start
+                if isinstance(error, DamagedError) and self._position:
+                    # Some of the damage may have been given already, so no retry can mend it.
+                    raise RowError(f"{error}. Check the storage that holds it") from None
                 self._hang_up()
                 if not has_advanced:
                     raise
@@ -114,7 +120,7 @@ class Stream:
         if self._position and self._validator:
             rest = {"Range": f"bytes={self._position}-", "If-Range": self._validator, "Accept-Encoding": "identity"}
             try:
-                self._response = get(file_system, path, rest)
+                self._response = self._send(file_system, path, rest)
             except Exception as error:
                 if response_in(error.__cause__ or error)[0] not in _RANGE_REFUSED:
                     raise
@@ -123,13 +129,15 @@ class Stream:
                     return b""
                 self._hang_up()
         if not self._response:
-            self._response = get(file_system, path, {"Accept-Encoding": "gzip"} if self._keeps_gzip else {})
-        headers = self._response.headers
+            self._response = self._send(file_system, path, {"Accept-Encoding": "gzip"} if self._keeps_gzip else {})
         self._validator = None
+        stated = self._response.file_size
+        if stated and self._size not in (0, stated):
+            raise replaced() if self._position else cut_short(stated, self._size)
         beyond = self._skip_given(self._response)
-        self._origin = self._response
-        self._validator = validator_of(headers)
-        self._size = stated_size(headers | {"size": headers.get("Content-Length")}) or self._size
+        self.origin = self._response
+        self._validator = validator_of(self._response.headers)
+        self._size = stated or self._size
         return beyond
 
     def _is_the_rest(self, response: Response) -> bool:

@@ -2,15 +2,33 @@
 
 import contextlib
 import html.parser
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 from speech_datamodule.storage.throttling import require_not_busy
-from speech_datamodule.storage.versions import stated_size
 
 _MARKS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "Date", "Content-Encoding")
 _FIRST_BYTE = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
+
+
+class Answer(NamedTuple):
+    """A response on the event loop. `receive` gives the next piece of its body, or nothing at the end."""
+
+    status: int
+    headers: Mapping[str, str]
+    receive: Callable[[], Awaitable[bytes]]
+    close: Callable[[], object]
+
+
+async def answer_from_web(file_system: Any, url: str, headers: Mapping[str, str]) -> Answer:
+    options = request_options(file_system, headers)
+    if headers.get("Accept-Encoding") == "gzip":
+        options["auto_decompress"] = False
+    session = await file_system.set_session()
+    answer = await session.get(file_system.encode_url(url), **options)
+    answer.raise_for_status()
+    return Answer(answer.status, answer.headers, answer.content.readany, answer.close)
 
 
 def file_details(file_system: Any, url: str) -> dict[str, Any]:
@@ -32,16 +50,6 @@ def _details_in(answer: Any) -> dict[str, Any]:
         size = "0"
     marks = {name: headers[name] for name in _MARKS if name in headers}
     return marks | {"type": "file", "size": size, "is_page": answer.content_type == "text/html"}
-
-
-def file_size(file_system: Any, url: str) -> int | None:
-    """Replaces fsspec's `size`, which calls every failure a missing file. None if the server does not say."""
-    details = file_details(file_system, url)
-    if not stated_size(details):
-        details = _details_in(_ask(file_system, "GET", url, _FIRST_BYTE)[0])
-    if details["size"] == "0":
-        return 0
-    return stated_size(details) or None
 
 
 def has_file(file_system: Any, url: str) -> bool:

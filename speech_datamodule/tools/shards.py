@@ -96,8 +96,8 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
     def load(self, row: int, draw: Draw) -> tuple[int, Packed]:
         return row, self._packed(row, draw)
 
-    def __getitem__(self, order: WorkOrder) -> BatchResult:
-        shard, built = self._shard(order), BatchResult(len(order.rows))
+    def build(self, order: WorkOrder, built: BatchResult) -> None:
+        shard = self._shard(order)
         receipt, key = _receipt_of(shard), [self._key, zlib.crc32(order.rows.tobytes())]
         try:
             done = json.loads(receipt.read_text()) if receipt.exists() and shard.exists() else {}
@@ -109,10 +109,7 @@ class ShardWriter(BatchBuilder[tuple[int, Packed]]):
                 write_whole(receipt, json.dumps(done).encode())
             built.batch = done["rows"]
         except OSError as error:
-            built.error = DataError(f"Cannot write {shard}: {error}. Check the folder and its free space.")
-        except DataError as error:
-            built.error = error
-        return built
+            raise DataError(f"Cannot write {shard}: {error}. Check the folder and its free space.") from error
 
     def _is_outdated(self, order: WorkOrder, shard: Path) -> bool:
         written = shard.stat().st_mtime_ns

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import torch
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.storage.opening_ahead import Opening, OpeningAhead
+from speech_datamodule.storage.opening_ahead import MAIN_AUDIO, Expected, ExpectedFiles, OpeningAhead, on_any_thread
 from speech_datamodule.table.random_reads import RandomReads
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import DataError, RowError
@@ -44,24 +45,33 @@ class BuildContext:
     @classmethod
     def of(cls, reader: Reader, corpus: Corpus) -> "BuildContext":
         """Returns the context for a pass that is not training."""
-        skips, reads = reader.config.on_error == "skip", reader.concurrent_reads(corpus)
-        # Remote rows are read concurrently anyway, so their files need not be opened ahead.
-        locators = reader.locators(corpus) if reads == 1 else []
         return cls(
-            corpus=corpus, seed=reader.config.seed, skips_bad_rows=skips, concurrent_reads=reads, locators=locators
+            corpus=corpus,
+            seed=reader.config.seed,
+            skips_bad_rows=reader.config.on_error == "skip",
+            concurrent_reads=reader.concurrent_reads(corpus),
+            locators=reader.locators(corpus),
         )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"substitutes": by_reference(self.substitutes)}
 
-    def openings(self, order: WorkOrder) -> Iterator[Opening]:
-        for number, index in map(self.corpus.locate, order.rows.tolist() if self.locators else ()):
-            if opening := self.locators[number].opening(self.corpus.tables[number].value("audio", index) or ""):
-                yield opening
-
     def draws(self, order: WorkOrder) -> Iterator[tuple[int, Draw]]:
         for number, row in enumerate(order.rows.tolist(), start=order.first_draw):
             yield row, Draw(self.seed, order.epoch, number, self.is_training)
+
+
+class Assignment(NamedTuple):
+    """A work order, and the one that the same worker will get next, whose remote files it can start to fetch."""
+
+    order: WorkOrder
+    following: WorkOrder | None = None
+
+
+def assignments(orders: Iterable[WorkOrder], workers: int) -> Iterator[Assignment]:
+    """torch deals to its workers in turn."""
+    own, later = itertools.tee(orders)
+    return itertools.starmap(Assignment, itertools.zip_longest(own, itertools.islice(later, max(workers, 1), None)))
 
 
 @dataclasses.dataclass
@@ -92,7 +102,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
     def __init__(self, context: BuildContext) -> None:
         self.context, self.corpus = context, context.corpus
         self._random_reads = RandomReads(self.corpus)
-        self._ahead = OpeningAhead()
+        self._ahead = OpeningAhead(context.concurrent_reads)
 
     @abstractmethod
     def load(self, row: int, draw: Draw) -> Item:
@@ -105,24 +115,43 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
         """The number of rows, which programs read as `len(loader.dataset)`."""
         return len(self.corpus)
 
-    def __getitem__(self, order: WorkOrder) -> BatchResult:
+    def expected_files(
+        self, row: int, draw: Draw, groups: Container[Hashable] | None
+    ) -> Iterator[tuple[Hashable, Expected]]:
+        """Yields the files that `load` may read, of those groups or of all. By default, it is the local main audio."""
+        if self.context.locators and (groups is None or MAIN_AUDIO in groups):
+            number, index = self.corpus.locate(row)
+            location = self.corpus.tables[number].value("audio", index) or ""
+            for file in self.context.locators[number].expected(location, partly=True):
+                yield MAIN_AUDIO, file
+
+    def __getitem__(self, given: WorkOrder | Assignment) -> BatchResult:
+        order, following = given if isinstance(given, Assignment) else Assignment(given)
         result = BatchResult(len(order.rows))
         try:
             with (
                 _one_thread(),
                 self._random_reads.batch(order.rows),
-                self._ahead.batch(self.context.openings(order)),
+                self._ahead.batch(self._files_of(order), self._files_of(following)),
             ):
                 self.build(order, result)
         except DataError as error:
             result.error = error
         return result
 
-    def load_all(self, order: WorkOrder, result: BatchResult, threads: int | None = None) -> list[Item]:
+    def _files_of(self, order: WorkOrder | None) -> ExpectedFiles:
+        def files(groups: Container[Hashable] | None) -> Iterator[tuple[Hashable, Expected]]:
+            for row, draw in self.context.draws(order) if order else ():
+                # A bad row is reported when it is loaded.
+                with contextlib.suppress(DataError):
+                    yield from self.expected_files(row, draw, groups)
+
+        return files
+
+    def load_all(self, order: WorkOrder, result: BatchResult) -> list[Item]:
         """Returns the good rows, and adds the bad ones to the result's problems."""
         items = []
-        threads = min(threads or self.context.concurrent_reads, len(order.rows))
-        for row, item in map_in_order(self._attempt, self.context.draws(order), threads):
+        for row, item in self._attempts(order):
             if not isinstance(item, RowError):
                 items.append(item)
                 continue
@@ -143,6 +172,18 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
             f"No row of a batch could be read, and nor could any of {tries} other rows. Check that the data is still "
             f"reachable. The first problem was: {result.problems[0][1]}"
         )
+
+    def load_on_threads(self, draws: list[tuple[int, Draw]], threads: int) -> Iterable[tuple[int, Item | RowError]]:
+        return map_in_order(on_any_thread(self._attempt), draws, min(threads, len(draws)))
+
+    def _attempts(self, order: WorkOrder) -> Iterator[tuple[int, Item | RowError]]:
+        """Loads row after row, until one has to wait for a request that could not be made ahead."""
+        draws = self.context.draws(order)
+        for drawn in draws:
+            if self._ahead.threads > 1:
+                yield from self.load_on_threads([drawn, *draws], self._ahead.threads)
+            else:
+                yield self._attempt(drawn)
 
     def _attempt(self, drawn: tuple[int, Draw]) -> tuple[int, Item | RowError]:
         try:

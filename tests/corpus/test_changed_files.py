@@ -326,9 +326,9 @@ def test_kept_remote_bytes_do_not_outlive_their_file(tmp_path, marks):
             put(tmp_path / "corpus/s.tar", tar({"a.wav": wav(level)}))
             for name in ("m.tsv", "tree", "tree/*.wav", "s.tar"):
                 assert levels(server.url, name, cache_gigabytes=1) == [level]
-        server.requests.clear()
+        server.sizes.clear()
         assert levels(server.url, "m.tsv", cache_gigabytes=1) == [2]
-        assert (server.requests == []) == (marks is etag)
+        assert (server.sizes == [1]) == (marks is etag)
 
 
 class EndingEarly(Handler):
@@ -359,7 +359,7 @@ def test_audio_whose_download_ends_early_is_not_kept(tmp_path):
             "remote": {"cache_gigabytes": 1},
             "bad_rows": {"retries": 0},
         }
-        with pytest.raises(DataError, match=r"a\.wav: the download has 1,633 bytes, but the server states 1,644"):
+        with pytest.raises(DataError, match=r"a\.wav: its header needs 1,644 bytes but there are 1,633"):
             list(own(tmp_path, **options).val_dataloader())
         server.is_broken = False
         assert seconds_served(own(tmp_path, **options).val_dataloader()) == {"a": 0.05}

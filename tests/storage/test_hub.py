@@ -3,11 +3,18 @@
 import hashlib
 import json
 import re
+import shutil
 import socket
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
+from speech_datamodule import Remote, SpeechToTextDataModule
+from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.util.cache import Cache
+from speech_datamodule.util.errors import ChangedError
+from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
 from tests.support.servers import Throttling, etag, serving
 
@@ -95,6 +102,55 @@ def test_a_row_of_a_tar_fetches_only_itself_and_its_header(hub):
     opened(ROOT, "s.tar", **hub.access)
     hub.sizes.clear()
     assert levels(ROOT, "s.tar", **hub.access) == [1] and hub.sizes == [512 + len(wav(1))]
+
+
+@pytest.mark.parametrize("gigabytes", [None, 1])
+def test_workers_make_no_call_and_one_request_for_each_row(hub, gigabytes):
+    write_split(hub.folder, "train", varied(12))
+    remote = {**hub.access, "cache_gigabytes": gigabytes}
+    options = {"tokenizer": {"model_type": "char"}, "batching": {"max_rows": 3}, "loader": {"num_workers": 2}}
+    loader = SpeechToTextDataModule(root=ROOT, train="train", remote=remote, **options).train_dataloader()
+    shutil.rmtree(Cache(None).folder / "remote", ignore_errors=True)
+    hub.calls.clear()
+    hub.asked.clear()
+    assert_same_batches(loader, module(hub.folder, batching={"max_rows": 3}).train_dataloader())
+    assert hub.calls == [] and sorted(hub.asked) == sorted(("GET", f"/train_{n}.wav") for n in range(12))
+
+
+def test_a_large_file_is_known_by_the_hash_in_its_redirect(hub, tmp_path):
+    class Large(Hub):
+        def entry(self, path):
+            size = path.stat().st_size
+            return super().entry(path) | {"lfs": {"oid": sha256(path), "size": size, "pointerSize": 130}}
+
+        def do_GET(self):
+            if "/resolve/" not in self.path:
+                super().do_GET()
+                return
+            tokens.append(self.headers["Authorization"])
+            self.send_whole(b"", {"Location": f"{store.url}/a", "X-Linked-Etag": f'"{sha256(hub.folder / "a")}"'}, 302)
+
+    class Store(Throttling):
+        def do_GET(self):
+            tokens.append(self.headers["Authorization"])
+            super().do_GET()
+
+    def sha256(path):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+
+    tokens = []
+    put(hub.folder / "a", b"old")
+    hub.RequestHandlerClass = Large
+    remote = Remote(storage_options={"endpoint": hub.url, "token": "hf_test"}, credentials_for=["hf://"])
+    listings = Listings(RemoteFiles(remote, tmp_path), 0)
+    listings.version(f"{ROOT}/a")
+    hub.calls.clear()
+    with serving(hub.folder, Store) as store:
+        with listings.whole(f"{ROOT}/a") as path:
+            assert path.read_bytes() == b"old" and hub.calls == [] and tokens == ["Bearer hf_test", None]
+        put(hub.folder / "a", b"new")
+        with pytest.raises(ChangedError), listings.whole(f"{ROOT}/a"):
+            pass
 
 
 def test_patterns_and_folders(hub):

@@ -2,7 +2,6 @@
 
 import collections
 import errno
-import gc
 import multiprocessing
 import random
 import shutil
@@ -46,6 +45,10 @@ class Run:
     def read(self, name, offset=1000, size=5000):
         locator = Locator([self.url], retries=1, remote=self.files)
         return locator.read_blob(f"{name}:{offset}:{size}", lambda blob, _: blob.bytes_at(0, blob.size))
+
+    def end(self):
+        """As when its process ends."""
+        self.files._cache._release()
 
     def read_all(self, name):
         parts = map_in_order(lambda offset: self.read(name, offset), range(0, SIZE, 5000), 8)
@@ -95,8 +98,7 @@ def test_shards_and_rows_share_the_budget(server):
         assert bytes_kept(server) <= 2.5 * SIZE
     assert bytes_kept(server) > 2.3 * SIZE
     # Once no run uses the shards, they give way to rows.
-    del shards
-    gc.collect()
+    shards.end()
     rows = Run(server, "abcd")
     for _ in range(2):
         server.sizes.clear()
@@ -112,8 +114,7 @@ def test_only_a_finished_runs_shards_are_evicted(server):
     Run(server, "cd").read("c")
     first.read_all("a")
     assert server.sizes == [SIZE, SIZE, 5000]
-    del first
-    gc.collect()
+    first.end()
     second = Run(server, "bc")
     second.read_all("b")
     second.read_all("c")
@@ -121,16 +122,18 @@ def test_only_a_finished_runs_shards_are_evicted(server):
 
 
 def test_a_new_version_replaces_the_old_and_is_never_kept_as_the_old(server):
-    Run(server, "a", 9).read_all("a")
-    gc.collect()
+    early = multiprocessing.get_context("fork").Process(target=read_as_a_rank, args=(server,))
+    early.start()
+    early.join(TIMEOUT_SECONDS)
     put(server.folder / "a", content_of("new"))
-    late = Run(server, "ab", 9)
-    assert late.read("a") == content_of("new")[1000:6000] and bytes_kept(server) == SIZE
-    put(server.folder / "b", content_of("new"))
-    with pytest.raises(ChangedError, match="b:1000:5000: it changed"):
-        late.read("b")
-    put(server.folder / "b", content_of("b"))
-    Run(server, "b", 9).read_all("b")
+    late = Run(server, "ac", 9)
+    assert late.read("a") == content_of("new")[1000:6000] and bytes_kept(server) == 2 * SIZE
+    for new in (content_of("new"), b"shorter"):
+        put(server.folder / "c", new)
+        with pytest.raises(ChangedError, match="c:1000:5000: it changed"):
+            late.read("c")
+    put(server.folder / "c", content_of("c"))
+    Run(server, "c", 9).read_all("c")
 
 
 def test_a_deleted_or_shortened_copy_is_fetched_again_but_not_for_ever(server):

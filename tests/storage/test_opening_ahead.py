@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 
+from speech_datamodule import Noise, Source
 from tests.support.corpora import assert_same_batches, module, varied, write_split, write_tsv
 
 
@@ -41,6 +42,24 @@ def test_the_batches_are_the_same_and_no_file_stays_open(tmp_path, slow_down, is
     assert_same_batches(loader, expected)
     assert len(opens) == 150 and sum(opens) <= 20
     assert len(os.listdir("/dev/fd")) <= descriptors and threading.active_count() <= threads
+
+
+def test_slow_noises_are_opened_ahead_beside_quick_speech(tmp_path, monkeypatch):
+    def open_slowly(path, *others, open_now=os.open, **named):
+        if "mount/" in str(path):
+            opens.append(threading.current_thread() is threading.main_thread())
+            time.sleep(0.003)
+        return open_now(path, *others, **named)
+
+    write_split(root := tmp_path / "corpus", "train", varied(80))
+    write_split(tmp_path / "mount", "noises", varied(9))
+    noise = Noise(manifest=Source("noises", root=tmp_path / "mount"))
+    options = {"augment": [noise], "batching": {"max_rows": 10}}
+    expected, loader = list(module(root, **options).train_dataloader()), module(root, **options).train_dataloader()
+    opens = []
+    monkeypatch.setattr(os, "open", open_slowly)
+    assert_same_batches(loader, expected)
+    assert len(opens) == 80 and sum(opens) <= 10
 
 
 def test_a_missing_file_is_the_same_bad_row(tmp_path, slow_down):

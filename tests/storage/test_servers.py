@@ -269,7 +269,7 @@ def test_a_request_for_a_tars_index_is_watched_for_a_stall(tmp_path):
     put(tmp_path / "s.tar", shard(1))
     with serving(tmp_path, Looking, marks=etag) as server:
         opened(server.url, "s.tar")
-    assert len(watched) > 1 and all(f"{server.url}/s.tar" in subjects for subjects in watched)
+    assert watched and all(f"{server.url}/s.tar" in subjects for subjects in watched)
 
 
 class Echoing(Handler):

@@ -97,6 +97,30 @@ class Throttling(Handler):
         self.end_headers()
 
 
+class Gathering(Handler):
+    """Holds requests until `server.gathers` are under way, or none has come for a while. It notes the most at once."""
+
+    def do_GET(self):
+        server = self.server
+        with server.arrival:
+            server.connections.add(self.client_address)
+            server.waiting += 1
+            server.most_at_once = max(server.most_at_once, server.waiting)
+            server.arrival.notify_all()
+            while server.most_at_once < server.gathers and server.arrival.wait(server.patience):
+                pass
+        # Further requests get the time to arrive, if the client allows more than it should.
+        time.sleep(0.002)
+        with server.arrival:
+            server.waiting -= 1
+        super().do_GET()
+
+
+def gathering(folder, **settings):
+    counts = {"arrival": threading.Condition(), "connections": set(), "waiting": 0, "most_at_once": 0}
+    return serving(folder, Gathering, **counts | {"gathers": 0, "patience": 0.5, "marks": etag} | settings)
+
+
 class _Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
     delay, drops, drops_from, query, honours_ranges = 0, False, 0, "", True
