@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from speech_datamodule.config.source import Manifest, Source
+from speech_datamodule.corpus.archives import keep_archives
 from speech_datamodule.corpus.clip_lengths import clip_seconds
 from speech_datamodule.corpus.clip_table import ClipFinder
 from speech_datamodule.corpus.config import ROLES, SpeechConfig
@@ -121,6 +122,7 @@ class SpeechTables(Reader):
         whole = self.whole_table(key)
         self._require_read_alike(whole)
         note_archives(whole, self.locator(whole), self.config.cache)
+        keep_archives(whole, self.locator(whole), self.paths.remote, self.config.cache, self.config.bad_rows.retries)
         if whole.facts.repeated_ids and self._is_for_use and not self.is_lenient:
             raise ManifestError(whole.facts.repeated_ids)
         table = self._selected(whole, self.sources[key])

@@ -1,6 +1,7 @@
 """Finds our state in a checkpoint, without loading its tensors or running anything that it names."""
 
 import collections
+import contextlib
 import io
 import pickle
 import zipfile
@@ -12,12 +13,12 @@ import torch
 
 from speech_datamodule.config.options import PathLike
 from speech_datamodule.state.checkpoint import FORMAT_KEY, SEALED_FORMAT, require_harmless
+from speech_datamodule.state.checkpoint_places import LocalCheckpoint, RemoteCheckpoint
 from speech_datamodule.state.sealed import TEXT_KEY
 from speech_datamodule.state.upgrade import upgraded
-from speech_datamodule.storage.remote import Remote, RemoteFiles, remote_of
+from speech_datamodule.storage.remote import Remote, remote_of
 from speech_datamodule.util.cache import atomic
-from speech_datamodule.util.errors import CheckpointError
-from speech_datamodule.util.reporting import watched
+from speech_datamodule.util.errors import CheckpointError, RowError, SettingsError, ThrottledError
 from speech_datamodule.util.urls import is_url
 
 # Holds the states of the DataModules whose loaders were given to the Trainer in some other way than as datamodule=.
@@ -25,8 +26,15 @@ STATES_KEY = "speech_datamodule_states"
 # What we add to the folders that Accelerate and Hugging Face's Trainer save.
 FILE_IN_FOLDER = "speech_datamodule.pt"
 _FILE_FORMAT = 1
-# Where a checkpoint that is a folder keeps all but the weights: those, FSDP's, and DeepSpeed's.
-_FILES_IN_FOLDERS = (FILE_IN_FOLDER, "meta.pt", "checkpoint/*_model_states.pt")
+# Where a checkpoint that is a folder keeps all but the weights: those, FSDP's, and DeepSpeed's. Its usual names
+# come before the pattern, which needs a server that can list folders.
+_FILES_IN_FOLDERS = (
+    FILE_IN_FOLDER,
+    "meta.pt",
+    "checkpoint/mp_rank_00_model_states.pt",
+    "checkpoint/zero_pp_rank_0_mp_rank_00_model_states.pt",
+    "checkpoint/*_model_states.pt",
+)
 # The index of a folder that torch.distributed.checkpoint wrote.
 _INDEX_OF_PIECES = ".metadata"
 _MOST_LEVELS_SEARCHED = 5
@@ -92,33 +100,35 @@ def with_tied_remote(path: object, arguments: Mapping[str, Any]) -> dict[str, An
     return dict(arguments)
 
 
-def local_checkpoint(path: Any, remote: Remote | Mapping[str, Any] | None) -> Any:
-    """Fetches a URL into memory, and returns a path or an open file as it is."""
-    if not is_url(path):
-        return path
-    files = RemoteFiles(remote_of({"checkpoint": path, "remote": remote}), Path()).afresh()
-    try:
-        url = files.hide(path)
-        return io.BytesIO(watched(lambda: files.read(url, 0, None), str, url))
-    except OSError as error:
-        raise CheckpointError(f"Cannot read the checkpoint {path}: {error}. Check the URL.") from error
+def read_plain(path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None) -> Any:
+    """Returns the dicts, lists, numbers and text in a file that `torch.save` wrote, or in a checkpoint's folder."""
+    with _reading(path):
+        if not isinstance(path, PathLike):
+            return _unpickled(path)
+        place = _place_of(path, remote)
+        name = next(filter(None, map(place.find, _FILES_IN_FOLDERS)), "")
+        if not name and place.find(_INDEX_OF_PIECES):
+            return _states_among_pieces(place)
+        with place.open(name) as file:
+            return _unpickled(file)
 
 
-def read_plain(
-    path: PathLike | IO[bytes], remote: Remote | Mapping[str, Any] | None = None, name: object = None
-) -> Any:
-    """Returns the dicts, lists, numbers and text in a file that `torch.save` wrote. Errors call it `name`, if given."""
-    source = local_checkpoint(path, remote)
+def _place_of(path: PathLike, remote: Remote | Mapping[str, Any] | None) -> LocalCheckpoint | RemoteCheckpoint:
+    return RemoteCheckpoint(str(path), remote) if is_url(path) else LocalCheckpoint(path)
+
+
+@contextlib.contextmanager
+def _reading(path: object) -> Iterator[None]:
     try:
-        if isinstance(source, PathLike):
-            inside = (file for pattern in _FILES_IN_FOLDERS for file in sorted(Path(source).glob(pattern)))
-            source = next(inside, source)
-            if Path(source, _INDEX_OF_PIECES).exists():
-                return _states_among_pieces(Path(source))
-        return _unpickled(source)
+        yield
+    except (SettingsError, ThrottledError):
+        raise
+    except RowError as error:
+        reason = str(error).replace("Check data.root and the path in the manifest", "Check the URL")
+        raise CheckpointError(f"Cannot read the checkpoint {reason}") from error
     except Exception as error:  # A damaged pickle can fail in any way.
         raise CheckpointError(
-            f"Cannot read the checkpoint {name or path}: {str(error) or 'it has no data.pkl'}. "
+            f"Cannot read the checkpoint {path}: {str(error) or 'it has no data.pkl'}. "
             "Check the path, and that it is a complete file that a Trainer or torch.save wrote."
         ) from error
 
@@ -129,28 +139,31 @@ def _unpickled(source: Any) -> Any:
         return _PlainUnpickler(io.BytesIO(archive.read(member))).load()
 
 
-def _states_among_pieces(folder: Path) -> list[dict[str, Any]]:
+def _states_among_pieces(folder: LocalCheckpoint | RemoteCheckpoint) -> list[dict[str, Any]]:
     """Reads only our part of what torch.distributed.checkpoint wrote. Its own reader would unpickle any code."""
-    index = _FieldsUnpickler(io.BytesIO((folder / _INDEX_OF_PIECES).read_bytes())).load()
+    index = _FieldsUnpickler(io.BytesIO(folder.read(_INDEX_OF_PIECES))).load()
     states = []
     for key, place in index.fields["storage_data"].items():
         if key.fields["fqn"].endswith(TEXT_KEY):
-            with (folder / Path(place.fields["relative_path"]).name).open("rb") as file:
-                file.seek(place.fields["offset"])
-                text = _unpickled(io.BytesIO(file.read(place.fields["length"])))
-            states.append({FORMAT_KEY: SEALED_FORMAT, TEXT_KEY: text})
+            name = Path(place.fields["relative_path"]).name
+            piece = folder.read(name, place.fields["offset"], place.fields["length"])
+            states.append({FORMAT_KEY: SEALED_FORMAT, TEXT_KEY: _unpickled(io.BytesIO(piece))})
     return states
 
 
-def part_for_lightning(file: Any, name: object, cls: Any, overrides: Mapping[str, Any]) -> IO[bytes]:
+def part_for_lightning(path: Any, cls: Any, overrides: Mapping[str, Any]) -> IO[bytes]:
     """Returns a checked copy without the weights, from which Lightning makes a subclass by its hyperparameters."""
+    file = path
+    if is_url(path):
+        with _reading(path):
+            file = io.BytesIO(RemoteCheckpoint(path, overrides.get("remote")).read(""))
     if hasattr(file, "seek"):
         file.seek(0)
     try:
         content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
-            f"{name} holds pickled objects, which could run any code, so they are not loaded. If you trust their "
+            f"{path} holds pickled objects, which could run any code, so they are not loaded. If you trust their "
             "classes, list them in torch.serialization.add_safe_globals first."
         ) from error
     saved = content.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})

@@ -15,6 +15,7 @@ from speech_datamodule.storage.kaldi import KaldiMatrix, is_kaldi
 from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.opening_ahead import Expected, Opening, opened
 from speech_datamodule.storage.remote import RemoteFiles
+from speech_datamodule.storage.remote_parts import KeptBlob
 from speech_datamodule.storage.shards import (
     BYTES_BEFORE,
     KnownClip,
@@ -202,7 +203,9 @@ class Locator:
             if isinstance(blob, FileBlob):
                 self.known.check_archive(path, offset, blob.file_size_and_time)
             return blob if size is None else self._clip_in(blob, path, offset, size)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(blob, KeptBlob) and isinstance(error, ChangedError):
+                blob.discard_copy()
             blob.__exit__()
             raise
 
@@ -261,7 +264,7 @@ class Locator:
     def is_on_disk(self, path: str) -> bool:
         """Whether opening the whole file costs no request."""
         urls = self._urls(path)
-        return not urls or bool(self._remote and self._remote.has_copy(next(iter(urls.values()))))
+        return not urls or bool(self._remote and self._remote.has_copy(urls.values()))
 
     def _urls(self, path: str) -> dict[int, str]:
         """Returns the URLs at which a path is looked for, by the folder's number. Its escapes are not tried."""

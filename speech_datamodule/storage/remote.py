@@ -5,7 +5,7 @@ import dataclasses
 import errno
 import functools
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,11 +56,11 @@ class Remote(Options):
         credentials_for: The servers that get the headers, cookies, token or login in `storage_options`, as in
             `["https://audio.example.org"]`. If empty, they go to the server that the other settings name. It is an
             error if those name several, or none.
-        concurrency: How many rows of a batch each worker fetches at once. Remote data gets at least 4 workers, unless
-            you set `data.loader.num_workers`.
-        cache_gigabytes: Keeps up to this much fetched data under `data.cache_dir`, dropping the least recently used.
-            Each worker asks once for a file's version, unless the start already has, so a changed file is fetched
-            again. None keeps nothing.
+        concurrency: How many requests for rows each worker has under way, each on a connection of its own. Remote data
+            gets at least 4 workers, unless you set `data.loader.num_workers`.
+        cache_gigabytes: Keeps up to this much fetched data under `data.cache_dir`. If all of a source's shards or
+            archives fit, a node fetches each one whole, once. Other rows are kept one by one in the space that is
+            left, and the least recently used are dropped. A changed file is fetched again. None keeps nothing.
         max_wait_seconds: How long a request waits in all for a server that throttles it. After that the run stops,
             even with `on_error="skip"`.
 
@@ -117,6 +117,7 @@ class RemoteFiles(Connections):
         self.cache_folder = cache_folder
         self._cache = RemoteCache(cache_folder, int((options.cache_gigabytes or 0) * 1e9))
         self._shards: dict[str, Shard] = {}
+        self._absent: set[str] = set()
         self._versions: dict[str, set[str]] = {}
         self._seen: dict[str, _Seen] = {}
         # Stands in for a version that the storage does not give, so that such a file is kept for one start only.
@@ -141,6 +142,13 @@ class RemoteFiles(Connections):
         self._shards.update({shard.url: shard for shard in noted})
         self._cache.keep(noted)
 
+    def is_shard(self, url: str) -> bool:
+        return url in self._shards
+
+    def note_absent(self, urls: Sequence[str]) -> None:
+        """Records where a kept archive was looked for in vain, or each of its rows would ask there first."""
+        self._absent.update(urls)
+
     def _noted_versions(self, url: str) -> list[str]:
         if url in self._shards:
             return [self._shards[url].version]
@@ -152,6 +160,8 @@ class RemoteFiles(Connections):
 
     def blob(self, url: str, offset: int, size: int | None, *, partly: bool, retried: Retried) -> Blob:
         """Uses one request, unless only a part is wanted or the end is unknown, as it is for a Kaldi matrix."""
+        if url in self._absent:
+            raise FileNotFoundError(errno.ENOENT, "there is no such file")
         copy = self.kept_copy(url)
         if copy:
             # The cache may have been deleted since.
@@ -178,8 +188,9 @@ class RemoteFiles(Connections):
             head = fetch(0, min(size, FIRST_BYTES))
         return RangedBlob(head, size, fetch, retried, [url, offset, *self._noted_versions(url)])
 
-    def has_copy(self, url: str) -> bool:
-        return self._cache.has_shard(url)
+    def has_copy(self, urls: Iterable[str]) -> bool:
+        """Whether the node has the first of these that may exist."""
+        return self._cache.has_shard(next((url for url in urls if url not in self._absent), ""))
 
     def kept_copy(self, url: str) -> Path | None:
         """Returns the node's copy of a shard that is kept whole. The first process to ask for it fetches it."""
@@ -228,7 +239,9 @@ class RemoteFiles(Connections):
 
     def request_ahead(self, url: str, offset: int, size: int | None) -> Future[Response] | None:
         """Starts the request that `read` will need, if it needs one and the client can. Only `read` raises."""
-        if self._cache.keeps(url) or not has_responses(url) or size == 0 or (size or 0) > MAX_ARRAY_BYTES:
+        if self._cache.keeps(url) or url in self._absent or not has_responses(url):
+            return None
+        if size is not None and not 0 < size <= MAX_ARRAY_BYTES:
             return None
         if self.options.cache_gigabytes and self._cache.has_row(_row_name(url, offset, size)):
             return None

@@ -1,5 +1,7 @@
 """Blobs of remote files: one that is fetched as it is read, and one that is read from the node's copy."""
 
+import contextlib
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -41,6 +43,11 @@ class KeptBlob(FileBlob):
         super().__init__(str(copy), offset, size)
         self.file_size_and_time = self.file_size_and_time[0], 0
         self.version = [*place, self.size]
+
+    def discard_copy(self) -> None:
+        """For a copy that is unlike its index. It may be the copy that is damaged, and not the file that changed."""
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
 
     def for_decoder(self) -> bytes | BinaryIO:
         return self.as_file()

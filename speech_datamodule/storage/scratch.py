@@ -9,7 +9,7 @@ from pathlib import Path
 
 from speech_datamodule.util.errors import CacheError
 
-_NAME = ".scratch"
+_NAME = ".speech-datamodule-scratch"
 
 
 @contextlib.contextmanager

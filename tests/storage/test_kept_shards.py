@@ -8,16 +8,22 @@ import shutil
 
 import pytest
 
-from speech_datamodule import Remote
+from speech_datamodule import Remote, SpeechToTextDataModule
 from speech_datamodule.storage import remote_cache
 from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.util.errors import ChangedError
 from speech_datamodule.util.parallel import map_in_order
+from tests.storage.test_hub import ROOT, hub  # noqa: F401
+from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.jobs import TIMEOUT_SECONDS
-from tests.support.remote_data import put
+from tests.support.kaldi_data import chunk_module
+from tests.support.pairs import Calling, task_module, varied_samples, write_jsonl, write_pairs
+from tests.support.remote_data import levels, put, shard, tar, wav
 from tests.support.servers import etag, serving
+from tests.support.tools import pack
+from tests.tools.test_pack import write_kaldi
 
 SIZE = 100_000
 
@@ -162,3 +168,66 @@ def test_a_full_disk_costs_only_speed(server, monkeypatch, caplog):
 def test_a_cache_that_cannot_be_written_costs_only_speed(server):
     put(server.cache, "a file in the folder's place")
     Run(server, "a").read_all("a")
+
+
+def gets(server, suffix):
+    return [path for method, path in server.asked if method == "GET" and path.endswith(suffix)]
+
+
+@pytest.mark.parametrize("content", ["audio", "features"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
+def test_a_pack_is_fetched_once_by_all_workers_epochs_and_starts(tmp_path, content, start):
+    def loader(root, **options):
+        shared = {"tokenizer": {"model_type": "char"}, "batching": {"max_rows": 3}}
+        return SpeechToTextDataModule(root=root, train="sub/train.tsv", **shared, **options).train_dataloader()
+
+    write_split(tmp_path / "loose", "train", varied(14))
+    pack(module(tmp_path / "loose"), tmp_path / "corpus/sub", content=content, shard_hours=2 / 3600)
+    zips = sorted(f"/sub/{path.name}" for path in tmp_path.glob("corpus/sub/*.zip"))
+    with serving(tmp_path / "corpus", marks=etag) as server:
+        for workers in (2, 0):
+            options = {"num_workers": workers, "multiprocessing_context": start if workers else None}
+            remote = loader(server.url, remote={"cache_gigabytes": 1}, loader=options)
+            local = loader(tmp_path / "corpus", loader={"num_workers": 0})
+            for _ in range(2):
+                assert_same_batches(remote, local)
+    assert len(zips) > 1 and sorted(gets(server, ".zip")) == zips
+
+
+def test_arks_and_the_archives_of_clips_are_kept_too(tmp_path):
+    write_kaldi(tmp_path / "corpus/train")
+    write_pairs(tmp_path / "pairs", "train", varied_samples(6))
+    write_jsonl(tmp_path / "pairs/train.jsonl", [{"clips": [f"train{number}.flac"]} for number in range(6)])
+    task = Calling(lambda row, draw: len(row.audios("clips")[0]))
+    pack(task_module(tmp_path / "pairs", task), tmp_path / "corpus/packed")
+    chunks = {"min_frames": 4, "max_frames": 6, "repeat": 3}
+    with serving(tmp_path / "corpus", marks=etag, lists=True) as server:
+        keeping = {"remote": {"cache_gigabytes": 1}}
+        remote = chunk_module(server.url, chunks=chunks, **keeping).train_dataloader()
+        assert_same_batches(remote, chunk_module(tmp_path / "corpus", chunks=chunks).train_dataloader())
+        batches = task_module(f"{server.url}/packed", task, **keeping).train_dataloader()
+        assert sorted(length for batch in batches for length in batch) == sorted(varied_samples(6))
+    archives = [path for path, _ in server.requests if path.endswith((".ark", ".zip"))]
+    assert archives == ["/train/feats.ark", "/packed/train-000000000.zip"]
+
+
+def test_the_hub_is_asked_once_for_each_shard_and_workers_call_no_api(hub):  # noqa: F811
+    for number in range(3):
+        members = {f"k{number}-{n}.{kind}": one for n in range(4) for kind, one in (("wav", wav(n)), ("txt", b"x"))}
+        put(hub.folder / f"s{number}.tar", tar(members))
+    options = {"tokenizer": {"model_type": "char"}, "batching": {"max_rows": 2}, "loader": {"num_workers": 2}}
+    remote = {**hub.access, "cache_gigabytes": 1}
+    loader = SpeechToTextDataModule(root=ROOT, train="*.tar", remote=remote, **options).train_dataloader()
+    hub.calls.clear()
+    assert sum(map(len, loader)) == 12
+    assert hub.calls == [] and sorted(hub.asked) == [("GET", f"/s{number}.tar") for number in range(3)]
+
+
+def test_a_copy_that_is_damaged_is_refused_and_then_fetched_again(server, tmp_path):
+    put(server.folder / "s.tar", shard(1))
+    assert levels(server.url, "s.tar", cache_gigabytes=1) == [1]
+    (copy,) = tmp_path.glob("user-cache/*/remote-shards/*-*")
+    copy.write_bytes(shard(2))
+    with pytest.raises(ChangedError):
+        levels(server.url, "s.tar", cache_gigabytes=1)
+    assert levels(server.url, "s.tar", cache_gigabytes=1) == [1] and len(gets(server, ".tar")) == 2

@@ -14,6 +14,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 from speech_datamodule import DataError, SpeechToTextDataModule
+from tests.state.test_checkpoints_by_url import deepspeed, fsdp, pieces
 from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.jobs import TIMEOUT_SECONDS, free_port
 from tests.support.kaldi_data import chunk_module
@@ -137,3 +138,14 @@ def test_a_wrong_secret_is_said_to_be_denied_and_is_not_shown(access):
     with pytest.raises(DataError, match=r"s3://speech/packed/train.*denied") as refusal:
         on_s3(access | {"secret": SECRET + "x"}, 0).setup("fit")
     assert SECRET not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("save", [fsdp, deepspeed, pieces])
+def test_a_sharded_checkpoint(access, tmp_path, save):
+    data = module(tmp_path / "corpus")
+    data.setup("fit")
+    save(data, tmp_path / "last.ckpt")
+    s3fs.S3FileSystem(**access).put(str(tmp_path / "last.ckpt"), "speech/last.ckpt", recursive=True)
+    restored = SpeechToTextDataModule.from_checkpoint("s3://speech/last.ckpt", remote={"storage_options": access})
+    assert restored.tokenizer.pieces == data.tokenizer.pieces

@@ -17,7 +17,6 @@ from speech_datamodule.loader.run import Run
 from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.state import checkpoint
 from speech_datamodule.state.checkpoint_files import (
-    local_checkpoint,
     part_for_lightning,
     read_plain,
     state_in,
@@ -125,7 +124,7 @@ class ConfiguredDataModule(LightningDataModule):
         It needs no corpus and no cache until you ask for batches.
 
         Args:
-            path: The checkpoint's path or URL, or the folder of a sharded checkpoint.
+            path: The checkpoint's path or URL. It may be the folder of a sharded checkpoint. No weights are read.
             **overrides: Arguments that replace the saved ones, such as `predict`. Objects and functions of your own
                 must be passed again. Another tokenizer, other statistics or other labels are refused, and so is
                 evaluation with other features.
@@ -157,12 +156,11 @@ class ConfiguredDataModule(LightningDataModule):
             **overrides: Arguments that replace the saved ones.
         """
         overrides = with_tied_remote(checkpoint_path, overrides)
-        file = local_checkpoint(checkpoint_path, overrides.get("remote"))
-        content = read_plain(file, name=checkpoint_path)
+        content = read_plain(checkpoint_path, overrides.get("remote"))
         has_own_constructor = not hasattr(cls.__init__, "config_class")
         if hparams_file or (has_own_constructor and cls.CHECKPOINT_HYPER_PARAMS_NAME in content):
             load: Any = super().load_from_checkpoint
-            part = part_for_lightning(file, checkpoint_path, cls, overrides)
+            part = part_for_lightning(checkpoint_path, cls, overrides)
             return load(part, map_location, hparams_file, True, **overrides)
         state = state_in(content, checkpoint_path, cls._config_class.kind)
         try:
