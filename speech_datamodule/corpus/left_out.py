@@ -24,6 +24,8 @@ class LeftOut:
         self.is_inherited = False
         # By the key of their source. The file is read once, as it may be edited during a run.
         self._listed_ids: dict[str, pa.Array] | None = None
+        # By a table's key and version, since finding them is a pass over all its ids.
+        self._listed_rows: dict[tuple[str, ...], np.ndarray] = {}
 
     def by_reason(self, corpus: Corpus) -> dict[str, np.ndarray]:
         """Returns a mask of the corpus's rows for each reason that is in force."""
@@ -38,6 +40,7 @@ class LeftOut:
         """Takes these rows in place of the file's, to rebuild an earlier part of a run."""
         parts = zip(corpus.tables, np.split(is_listed, corpus.starts[1:-1]), strict=True)
         self._listed_ids = {table.key: table.columns["id"].filter(part) for table, part in parts}
+        self._listed_rows = {}
 
     def lines_for(self, corpus: Corpus, rows: np.ndarray) -> list[str]:
         """Returns a line of the exclude file for each training row: its id alone, unless another manifest has it."""
@@ -70,4 +73,10 @@ class LeftOut:
             knows_all &= bool(reader.splits["train"]) or not self.is_inherited
             self._listed_ids = file.ids_by_source(found, knows_all_sources=knows_all)
         ids = self._listed_ids.get(source_key(table))
-        return np.zeros(len(table), dtype=bool) if ids is None else pc.is_in(table.columns["id"], ids).to_numpy(False)
+        is_listed = np.zeros(len(table), dtype=bool)
+        if ids is not None:
+            key = table.key, *table.version
+            if key not in self._listed_rows:
+                self._listed_rows[key] = pc.indices_nonzero(pc.is_in(table.columns["id"], ids)).to_numpy()
+            is_listed[self._listed_rows[key]] = True
+        return is_listed

@@ -96,10 +96,10 @@ class SpeechReader(SpeechTables):
         excluded = self.excluded(Corpus([table]))
         if excluded is None or not excluded.any():
             return table
-        rows = np.flatnonzero(~excluded)
-        if len(rows) == 0:
+        if excluded.all():
             return None
-        kept = derived_table(self.config.cache, table, ["kept", checksum(rows)], lambda: some_rows(table, rows))
+        options = ["without", checksum(np.flatnonzero(excluded))]
+        kept = derived_table(self.config.cache, table, options, lambda: some_rows(table, np.flatnonzero(~excluded)))
         kept.key = f"{table.key} (kept)"
         return kept
 
