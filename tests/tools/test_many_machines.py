@@ -20,10 +20,13 @@ from speech_datamodule.cli.launching import launched_job
 from speech_datamodule.cli.main import main
 from speech_datamodule.corpus import lengths
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.storage.listing import Listings
 from speech_datamodule.util import job
 from speech_datamodule.util.job import Receipts
+from tests.support import shards
 from tests.support.corpora import WORDS, module, noise, write_split
 from tests.support.jobs import CHECKOUT, TIMEOUT_SECONDS, free_port, run_ranks
+from tests.support.servers import etag, serving
 from tests.support.tools import pack
 
 ROWS = 300
@@ -387,3 +390,63 @@ def test_torchrun_restarts_a_killed_pack(records):
     Path("job.py").write_text(DIES_ONCE)
     assert torchrun(["job.py", *arguments("pack")], [2], "--max-restarts=1") == [(0, alone.out)]
     assert taken("packed") == expected
+
+
+def prepared_shards(split, caches):
+    """Returns how each rank ended, and the shards that it read."""
+    commands = [["prepare", "data=audio", f"data.test='{split}'", f"data.cache_dir={cache}"] for cache in caches]
+    return run_ranks(len(caches), noting_shards, Path.cwd(), commands)
+
+
+def noting_shards(folder, commands):
+    read = []
+    whole, streamed = Listings.whole, Listings.streamed
+    Listings.whole = lambda self, url: read.append(url) or whole(self, url)
+    Listings.streamed = lambda self, url: read.append(url) or streamed(self, url)
+    return as_rank(folder, commands, None, None), [url.rpartition("/")[2] for url in read]
+
+
+@pytest.mark.parametrize(
+    ("kind", "caches"),
+    [
+        ("webdataset", "aab"),
+        pytest.param("webdataset", "aaa", marks=pytest.mark.long),
+        pytest.param("parquet", "abc", marks=pytest.mark.long),
+        pytest.param("compressed", "aab", marks=pytest.mark.long),
+        pytest.param("nemo", "abb", marks=pytest.mark.long),
+        pytest.param("shar", "aab", marks=pytest.mark.long),
+    ],
+)
+def test_the_ranks_share_the_shards_and_every_cache_gets_them_all(tmp_path, kind, caches):
+    write, name = shards.KINDS[kind]
+    for number in range(7):
+        write(tmp_path / "www", number)
+    with serving(tmp_path / "www", marks=etag, lists=True) as server:
+        ends, read = zip(*prepared_shards(f"{server.url}/{name}", caches), strict=True)
+        assert [end.status for end in ends] == [0, 0, 0], ends[0].err
+        assert list(map(len, read)) == [3, 2, 2] and len(set().union(*read)) == 7
+        for cache in set(caches):
+            server.requests.clear()
+            data = shards.started(f"{server.url}/{name}", cache)
+            assert not [path for path, _ in server.requests if path.endswith((".tar", ".parquet"))]
+            assert shards.served(data) == shards.expected(range(7))
+
+
+@pytest.mark.long
+def test_a_damaged_shard_ends_every_rank_with_its_name(tmp_path):
+    for number in range(4):
+        shards.write_webdataset(tmp_path / "www", number)
+    (tmp_path / "www/s1.tar").write_bytes(b"no tar")
+    with serving(tmp_path / "www", marks=etag, lists=True) as server:
+        ends = [end for end, _ in prepared_shards(server.url, "aab")]
+    assert [end.status for end in ends] == [1, 1, 1] and "s1.tar is not a whole" in ends[0].err
+
+
+@pytest.mark.long
+def test_machines_agree_on_shards_that_each_has_in_its_own_place(tmp_path):
+    for folder in ("one", "two"):
+        for number in range(3):
+            shards.write_parquet(tmp_path / folder, number)
+    own = {0: ["data.root=one"], 1: ["data.root=two"]}
+    ends = run(["prepare", "data=audio", "data.test='s*.parquet'"], "ab", own=own)
+    assert [end.status for end in ends] == [0, 0], ends[0].err
