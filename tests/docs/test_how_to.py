@@ -18,6 +18,7 @@ from speech_datamodule import SpeechToTextDataModule, demo_corpus, read_manifest
 from speech_datamodule.cli.compose import compose_config
 from speech_datamodule.cli.main import main
 from speech_datamodule.recipes.training import reference_model
+from tests.support import shards
 from tests.support.corpora import module, noise, write_split, write_tsv
 from tests.support.jobs import CHECKOUT, ids_of, run_python, trainer
 from tests.support.pages import AnyModel, blocks
@@ -206,3 +207,11 @@ def test_every_command_in_the_manual_has_valid_overrides():
         compose_config(
             name if name in ("binarize", "normalize") else "speech_datamodule", overrides, allow_missing=True
         )
+
+
+def test_the_code_that_publishes_an_index_runs():
+    for number in range(2):
+        shards.write_webdataset(Path("corpus/shards"), number)
+    exec(*blocks("scale", "python"), {})
+    Path("corpus").rename("moved")
+    assert shards.served(shards.started("moved/train.parquet")) == shards.expected(range(2))

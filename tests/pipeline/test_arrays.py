@@ -196,11 +196,32 @@ def test_lists_of_audio_inside_parquet(tmp_path, way):
     assert not has_pictures
 
 
-def test_a_column_of_single_files_has_the_cells_that_a_released_checkpoint_hashed(tmp_path):
-    soundfile.write(tmp_path / "a.wav", ramp(800), RATE)
-    inside = {"bytes": (tmp_path / "a.wav").read_bytes()}
-    rows = [{"id": name, "audio": inside, "clips": [inside], "clean": inside} for name in "ab"]
-    split = split_of(tmp_path, pa.Table.from_pylist(rows), "parquet")
-    size = len(inside["bytes"])
-    expected = {"a": f"<embedded>:{size}:{size}", "b": f"<embedded>:{3 * size}:{size}"}
-    assert loaded(tmp_path, lambda row, draw: row["clean"], split) == expected
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_resume_follows_further_audio_inside_parquet(tmp_path, is_released):
+    def module(samples, compression):
+        soundfile.write(tmp_path / "a.wav", ramp(samples), RATE)
+        rows = [
+            {"id": name, "audio": "a.wav", "duration": 1, "clean": (tmp_path / "a.wav").read_bytes()} for name in "ab"
+        ]
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train.parquet", compression=compression)
+        return task_module(tmp_path, Calling(lambda row, draw: row.id), train="train.parquet")
+
+    data = module(800, "none")
+    next(iter(data.train_dataloader()))
+    state = open_state(data)
+    columns = state["fingerprint"]["data"][0]["columns"]
+    if is_released:
+        # Release 0.1.0 hashed the places of its own copies.
+        texts = [b"<embedded>:0:1644", b"<embedded>:1644:1644"]
+        assert "clean" in columns
+        columns["clean"] = hashlib.sha1(np.int32(list(map(len, texts))).tobytes() + b"".join(texts)).hexdigest()[:24]
+
+    def resume(*arguments):
+        data = module(*arguments)
+        data.load_state_dict(state)
+        return len(data.train_dataloader())
+
+    assert resume(800, "none") == resume(800, "zstd") == len(data.train_dataloader())
+    if not is_released:
+        with pytest.raises(DataError, match="differs in its clean column"):
+            resume(900, "none")

@@ -89,7 +89,7 @@ def test_a_killed_writer_leaves_nothing_that_is_read(tmp_path):
 def test_damaged_files_are_made_again(root, damage):
     options = {"normalize": "global", "filter": {"max_tokens": 50}}
     expected = list(module(root, **options).train_dataloader())
-    files = [path for path in (root.parent / "cache").iterdir() if path.suffix not in (".lock", ".sum", ".audio")]
+    files = [path for path in (root.parent / "cache").iterdir() if path.suffix not in (".lock", ".sum", ".clips")]
     assert {path.suffix for path in files} == {".table", ".json", ".model", ".npy", ".seen"}
     for path in files:
         path.write_bytes(damage(path.read_bytes()))
