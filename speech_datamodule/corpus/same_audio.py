@@ -4,6 +4,7 @@ File names are compared first, as whole columns. Only the rows that are left hav
 """
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from speech_datamodule.corpus.arrow_export import absolute_locations
 from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import Locator, parse_location
-from speech_datamodule.table.blocks import blocks
+from speech_datamodule.table.blocks import BLOCK_ROWS, release
 from speech_datamodule.table.facts import VIEW_START
 from speech_datamodule.table.strings import joined, unsigned
 from speech_datamodule.table.table import Table
@@ -47,12 +48,31 @@ class Side:
         self._follows_links = follows_links and not is_remote and len(table) <= MOST_FILES_LOOKED_AT
 
     @functools.cached_property
-    def names(self) -> list[pa.ChunkedArray]:
-        """The last part of each row's location, in each way that it can be written."""
+    def _spellings(self) -> list[pa.Array]:
+        """Each row's location, in each way that it can be written."""
         columns = [self.table.columns["audio"]]
         if self._follows_links:
             columns.append(self.resolved(np.arange(len(self.table)), reads_embedded=False))
-        return [pa.chunked_array(map(self._names_in, blocks(one), blocks(self.table.columns["id"]))) for one in columns]
+        return columns
+
+    def names(self, rows: np.ndarray) -> pa.Array:
+        """Returns the distinct last parts of those rows' locations."""
+        ids = self.table.columns["id"].take(rows)
+        names = pc.unique(pa.chunked_array(self._names_in(column.take(rows), ids) for column in self._spellings))
+        return names.filter(pc.not_equal(names, ""))
+
+    def has_name(self, names: pa.Array) -> np.ndarray:
+        """Returns a mask of the rows. The names of a large table are never all in memory."""
+        mask = np.zeros(len(self.table), bool)
+        # Arrow hashes `names` at every call.
+        size = max(BLOCK_ROWS, len(names))
+        ids = self.table.columns["id"]
+        for column, start in itertools.product(self._spellings, range(0, len(mask), size)):
+            rows = slice(start, start + size)
+            mask[rows] |= pc.is_in(self._names_in(column[rows], ids[rows]), names).to_numpy(False)
+            release(column)
+            release(ids)
+        return mask
 
     def resolved(self, rows: np.ndarray, *, reads_embedded: bool = True) -> pa.Array:
         """Returns text for each row that is equal only for the same file, or the same place in an archive."""
@@ -103,12 +123,10 @@ def matches(side: Side, other: Side, other_rows: np.ndarray) -> tuple[np.ndarray
     """Like `rows_also_in`, but also returns the first such other row for each."""
     if not len(other_rows):
         return other_rows, other_rows
-    wanted = pa.concat_arrays([names.take(other_rows).combine_chunks() for names in other.names])
-    rows = np.flatnonzero(_has_any(side.names, wanted) & pc.not_equal(side.names[0], "").to_numpy())
+    rows = np.flatnonzero(side.has_name(other.names(other_rows)))
     if not len(rows):
         return rows, rows
-    found = pa.concat_arrays([pc.unique(names.take(rows)) for names in side.names])
-    other_rows = other_rows[_has_any(other.names, found)[other_rows]]
+    other_rows = other_rows[other.has_name(side.names(rows))[other_rows]]
     rows = _in_same_folders(side.table.columns["audio"], rows, other.table.columns["audio"].take(other_rows))
     if not len(rows):
         return rows, rows
@@ -120,10 +138,6 @@ def matches(side: Side, other: Side, other_rows: np.ndarray) -> tuple[np.ndarray
         return rows, rows
     twins = _first_with_same_span(side, rows, codes, other, other_rows, files.indices.to_numpy())
     return rows[twins != _NO_ROW], twins[twins != _NO_ROW]
-
-
-def _has_any(names: list[pa.ChunkedArray], wanted: pa.Array) -> np.ndarray:
-    return np.any([pc.is_in(column, wanted).to_numpy() for column in names], axis=0)
 
 
 def _tails(locations: pa.Array, parts: int) -> pa.Array:
