@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import multiprocessing
 import os
@@ -30,7 +31,7 @@ from object_stores import delaying_proxy, minio, s3_options, web_server
 
 HERE = Path(__file__).parents[1]
 DELAY_SECONDS = 0.03
-CLIPS, COPIES, SHARDS = 200, 5, 8
+CLIPS, COPIES, SHARDS, START_SHARDS = 200, 5, 8, 100
 # No client may look beyond our servers.
 os.environ.update(no_proxy="*", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -93,6 +94,7 @@ def work(connection, prepare):
     # A spawned process would spawn its workers too.
     multiprocessing.set_start_method("fork", force=True)
     run = prepare()
+    connection.send("ready")
     while connection.recv():
         connection.send(run())
 
@@ -108,12 +110,15 @@ class Contender:
         theirs.close()
         self.cpu_seconds = []
 
+    def wait_until_ready(self):
+        self.connection.recv()
+
     def __call__(self):
         before = self.used()
         self.server.take_counts()
         self.connection.send(True)
         self.rows = self.connection.recv()
-        self.requests = self.server.take_counts()[0]
+        self.requests, self.size = self.server.take_counts()
         self.cpu_seconds.append(self.used() - before)
 
     def used(self):
@@ -130,6 +135,8 @@ def compare(title, server, prepared, base, rounds):
         contenders = {
             name: stack.enter_context(contextlib.closing(Contender(one, server))) for name, one in prepared.items()
         }
+        for contender in contenders.values():
+            contender.wait_until_ready()
         seconds = race(contenders, rounds, time.perf_counter)
     print(f"\n{title}\n  {'':<34}rows a second   of {base}   workers' CPU ms a row   requests a row")
     for name, one in contenders.items():
@@ -165,6 +172,7 @@ def write_tar(path, rows, folder):
 def write_parquet(path, rows, folder):
     """As `datasets` writes it."""
     import datasets
+    import pyarrow
 
     datasets.disable_progress_bars()
     path.parent.mkdir(exist_ok=True)
@@ -174,8 +182,6 @@ def write_parquet(path, rows, folder):
         "text": [text for *_, text in rows],
     }
     features = {"id": datasets.Value("string"), "audio": datasets.Audio(), "text": datasets.Value("string")}
-    import pyarrow
-
     table = pyarrow.table(columns).cast(datasets.Features(features).arrow_schema)
     datasets.Dataset(table).to_parquet(path)
 
@@ -221,6 +227,88 @@ def measure_rows(folder, rows, stores, arguments):
         compare(f"{title}, with four workers", server, prepared, "local, two workers", arguments.rounds)
 
 
+def our_start(checkout, **options):
+    """Returns a function that starts anew with the same cache, and takes one batch of one row."""
+    sys.path.insert(0, str(checkout))
+    from speech_datamodule import SpeechToTextDataModule
+
+    logging.getLogger("speech_datamodule").setLevel(logging.ERROR)
+    shared = {"tokenizer": {"model_type": "char"}, "batching": {"max_rows": 1}, "loader": {"num_workers": 0}}
+    return lambda: len(next(iter(SpeechToTextDataModule(**shared | options).train_dataloader())))
+
+
+def peer_start(make_rows, urls, options):
+    import datasets  # noqa: F401
+    import webdataset  # noqa: F401
+
+    extractor()
+    return lambda: len([next(iter(make_rows(urls, options)))])
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+
+
+def time_start(name, prepare, server, corpus_bytes, cache=None):
+    with contextlib.closing(Contender(prepare, server)) as contender:
+        contender.wait_until_ready()
+        start = time.perf_counter()
+        contender()
+        seconds = time.perf_counter() - start
+    kept = f"{size_of(cache) / corpus_bytes:>9.1%}" if cache else ""
+    fetched = contender.size / corpus_bytes
+    print(f"  {name:<44}{contender.requests:>9,}{fetched:>10.1%}{seconds:>9.2f}{kept}", flush=True)
+
+
+def measure_starts(folder, rows, store, arguments):
+    import pyarrow.parquet
+
+    from speech_datamodule import read_manifest
+
+    title, server, root, options, publish = store
+    remote = {"storage_options": options}
+    name = f"start-{title}"
+    (folder / name).mkdir()
+    tar_names = [f"{name}/s{number:03}.tar" for number in range(START_SHARDS + 1)]
+    table_names = [f"{name}/s{number:03}.parquet" for number in range(START_SHARDS)]
+    clips = itertools.cycle(rows)
+    for tar_name, table_name in zip(tar_names, table_names, strict=False):
+        some = list(itertools.islice(clips, arguments.rows_per_shard))
+        write_tar(folder / tar_name, some, folder)
+        write_parquet(folder / table_name, some, folder)
+    publish(f"{name}/*")
+    size = sum((folder / one).stat().st_size for one in tar_names[:-1])
+    checkouts = {"ours": HERE} | {checkout.name: checkout for checkout in arguments.against}
+    caches = {}
+
+    def ours(measure, train, checkouts=checkouts, cache_name=None):
+        for who, checkout in checkouts.items():
+            cache = caches.setdefault((who, cache_name or measure), Path(tempfile.mkdtemp(dir=folder.parent)))
+            given = {"root": root, "train": f"{name}/{train}", "remote": remote, "cache_dir": cache}
+            time_start(f"{measure}: {who}", functools.partial(our_start, checkout, **given), server, size, cache)
+
+    def theirs(measure, make_rows, names):
+        urls = [f"{root}/{one}" for one in names]
+        time_start(measure, functools.partial(peer_start, make_rows, urls, options), server, size)
+
+    print(
+        f"\n{title}: to the first row of {START_SHARDS} shards of {arguments.rows_per_shard} rows, {size / 1e6:.0f} MB"
+    )
+    print(f"  {'':<44} requests   fetched  seconds    cache")
+    ours("Tars", "*.tar")
+    ours("Tars again", "*.tar", cache_name="Tars")
+    theirs("Tars: webdataset", webdataset_rows, tar_names[:-1])
+    ours("Parquet", "*.parquet")
+    theirs("Parquet: datasets, streaming", datasets_rows, table_names)
+    index = read_manifest(f"{root}/{name}/*.tar", remote=remote, cache_dir=caches["ours", "Tars"])
+    pyarrow.parquet.write_table(index, folder / name / "index.parquet")
+    publish(f"{name}/index.parquet")
+    ours("A published index", "index.parquet", {"ours": HERE})
+    write_tar(folder / tar_names[-1], rows[: arguments.rows_per_shard], folder)
+    publish(tar_names[-1])
+    ours("A tar is added", "*.tar", cache_name="Tars")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["rows", "start"])
@@ -228,6 +316,7 @@ def main():
     parser.add_argument("--against", type=Path, nargs="*", default=[])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="Leaves out the shards and the peers.")
+    parser.add_argument("--rows-per-shard", type=int, default=20, help="For the starts.")
     arguments = parser.parse_args()
     sys.path.insert(0, str(HERE))
     from long_clips import make_long_clips
@@ -250,6 +339,9 @@ def main():
             )
         if arguments.only != "start":
             measure_rows(folder, rows, stores, arguments)
+        if arguments.only != "rows":
+            for store in stores:
+                measure_starts(folder, rows, store, arguments)
 
 
 if __name__ == "__main__":
