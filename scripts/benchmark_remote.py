@@ -1,6 +1,6 @@
 """Object storage, on a local web server and on MinIO, each with 30 ms added to every request.
 
-python scripts/benchmark_remote.py [--only rows|start] [--against CHECKOUT ...]
+python scripts/benchmark_remote.py [--only rows|start] [--seconds 1 3] [--against CHECKOUT ...]
 
 Each checkout is another release of this package, which is measured in the same run. MinIO must be on the path.
 """
@@ -34,6 +34,7 @@ DELAY_SECONDS = 0.03
 CLIPS, COPIES, SHARDS, START_SHARDS = 200, 5, 8, 100
 # No client may look beyond our servers.
 os.environ.update(no_proxy="*", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["TQDM_DISABLE"] = "1"
 
 
 def our_epoch(checkout, workers, **options):
@@ -317,6 +318,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="Leaves out the shards and the peers.")
     parser.add_argument("--rows-per-shard", type=int, default=20, help="For the starts.")
+    parser.add_argument("--seconds", type=int, nargs=2, default=[8, 17], help="The shortest and the longest clip.")
     arguments = parser.parse_args()
     sys.path.insert(0, str(HERE))
     from long_clips import make_long_clips
@@ -326,7 +328,7 @@ def main():
         os.environ["HF_HOME"] = str(scratch / "hub")
         folder = scratch / "corpus"
         folder.mkdir()
-        rows = make_long_clips(REFERENCE_DATA / "prompts/train_en.tsv", folder, CLIPS)[0]["flac"]
+        rows = make_long_clips(REFERENCE_DATA / "prompts/train_en.tsv", folder, CLIPS, *arguments.seconds)[0]["flac"]
         stores = []
         if arguments.store != "s3":
             web = stack.enter_context(web_server(folder, DELAY_SECONDS))

@@ -34,6 +34,7 @@ class Connections:
         self._max_wait_seconds = max_wait_seconds
         self._secrets: dict[str, tuple[str, str]] = {}
         self._are_names: dict[tuple[str, ...], bool] = {}
+        self._named: dict[tuple[str, str], dict[str, Any]] = {}
         self._file_systems: dict[tuple[int, str], Any] = {}
         self._locks: dict[tuple[int, str], threading.Lock] = {}
         self._turns: dict[Any, asyncio.Semaphore] = {}
@@ -127,7 +128,7 @@ class Connections:
                     raise whose_credentials(f"{url} is on a server that no setting names", server_of(url))
                 yield self._file_system(url, {}), as_sent(f"{protocol}://{user}{rest}{'' if '?' in url else query}")
             else:
-                named = named_by(protocol, user + host, query or "".join(path.partition("?")[1:]))
+                named = self._named_by(protocol, user + host, query or "".join(path.partition("?")[1:]))
                 yield self._file_system(url, named), f"{protocol}://{user}{rest}{query}"
         except (SettingsError, ChangedError, RowError):
             raise
@@ -137,6 +138,14 @@ class Connections:
             if busy:
                 raise Busy(f"{busy}{route_to(server)}", busy.seconds) from None
             raise plain_error(error, self._access, server) from None
+
+    def _named_by(self, protocol: str, host: str, query: str) -> dict[str, Any]:
+        """Remembers the answer for a host, since this is asked for every row."""
+        if query:
+            return named_by(protocol, host, query)
+        if (protocol, host) not in self._named:
+            self._named[protocol, host] = named_by(protocol, host, "")
+        return self._named[protocol, host]
 
     @contextlib.contextmanager
     def _connection(self, url: str, named: Mapping[str, Any]) -> Iterator[Any]:

@@ -44,8 +44,11 @@ class Expected(NamedTuple):
     folder: int = 0
 
 
-# Yields some rows' files in those groups, or in all, each with its group.
-ExpectedFiles = Callable[[Container[Hashable] | None], Iterable[tuple[Hashable, Expected]]]
+class ExpectedFiles(NamedTuple):
+    """`of` yields a batch's files in those groups, or in all, each with its group. `name` tells batches apart."""
+
+    name: Hashable
+    of: Callable[[Container[Hashable] | None], Iterable[tuple[Hashable, Expected]]]
 
 
 class OpeningAhead:
@@ -61,7 +64,9 @@ class OpeningAhead:
         self.batches_on_threads = 2 if concurrency > 1 else 0
         self.concurrency = concurrency
         self.is_remote = False
-        # Those for the next batch, and the process that made them.
+        # The next batch's name, the groups that its files were chosen by, and those files.
+        self.following: tuple[Hashable, object, list[tuple[Hashable, Expected]]] = None, None, []
+        # Their requests, and the process that made them.
         self.requests: dict[Hashable, Future[Any]] = {}
         self.process = os.getpid()
 
@@ -140,9 +145,14 @@ class _Batch:
         self._waiting: dict[Hashable, deque[Future[Blob]]] = defaultdict(deque)
 
     def request_all(self, following: ExpectedFiles) -> None:
-        self._expected = self._chosen(self._files)
+        worker = self._worker
+        name, groups, self._expected = worker.following
+        if name != self._files.name or groups != worker.groups:
+            self._expected = self._chosen(self._files)
         _request(self._expected, self._requests)
-        _request(self._chosen(following), self._worker.requests)
+        later = self._chosen(following)
+        worker.following = following.name, worker.groups, later
+        _request(later, worker.requests)
 
     def fetch(self, key: Hashable, fetch: Callable[[Future[Any] | None], bytes]) -> bytes:
         self._asked.add(key)
@@ -187,7 +197,7 @@ class _Batch:
 
     def learn(self) -> None:
         """Finds the groups that were read. Only a batch that was slow looks at those that were not expected."""
-        expected = self._files(None) if self._was_slow else self._expected
+        expected = self._files.of(None) if self._was_slow else self._expected
         counts: Counter[tuple[Hashable, int]] = Counter()
         read: Counter[tuple[Hashable, int]] = Counter()
         for group, file in expected:
@@ -209,10 +219,12 @@ class _Batch:
     def _chosen(self, files: ExpectedFiles) -> list[tuple[Hashable, Expected]]:
         groups = self._worker.groups
         if groups is None:
-            return [(group, file) for group, file in files([MAIN_AUDIO]) if file.open]
+            return [(group, file) for group, file in files.of([MAIN_AUDIO]) if file.open]
         if not groups:
             return []
-        return [(group, file) for group, file in files({name for name, _ in groups}) if (group, file.folder) in groups]
+        return [
+            (group, file) for group, file in files.of({name for name, _ in groups}) if (group, file.folder) in groups
+        ]
 
     def _note_speed(self, key: tuple[Any, ...], is_slow: bool) -> None:
         """Each place is timed apart, since noises may be on a slow mount and speech on a quick one."""

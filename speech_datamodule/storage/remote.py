@@ -296,8 +296,10 @@ class RemoteFiles(Connections):
         return seen
 
     def _fetch(self, url: str, offset: int, size: int | None, request: Future[Response] | None) -> bytes:
-        response = None
-        if not has_responses(url):
+        response = request.result() if request and not request.exception() else None
+        if response and response.content is not None:
+            content = response.content
+        elif not has_responses(url):
             note_wait(self.options.concurrency)
             content = self.ask(url, functools.partial(_cat, url, offset, size))
         elif size is None:

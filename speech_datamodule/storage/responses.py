@@ -31,6 +31,8 @@ class Response:
     read: Callable[[], bytes]
     close: Callable[[], object]
     mark: str = ""
+    # The body, if all of it has arrived.
+    content: bytes | None = None
 
     @property
     def file_size(self) -> int:
@@ -82,7 +84,7 @@ def start(
             answer = await send(file_system, url, headers)
             body = _Body(file_system.loop, answer)
             await body.fill(most)
-        return Response(answer.status, _chosen(answer.headers), body.read, body.close)
+        return Response(answer.status, _chosen(answer.headers), body.read, body.close, content=body.content)
 
     return asyncio.run_coroutine_threadsafe(receive(), file_system.loop)
 
@@ -100,6 +102,10 @@ class _Body:
         self._block = b""
         self._is_over = False
         self._failure: Exception | None = None
+
+    @property
+    def content(self) -> bytes | None:
+        return self._block if self._is_over and not self._failure else None
 
     async def fill(self, most: int) -> None:
         pieces = []

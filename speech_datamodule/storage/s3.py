@@ -1,13 +1,16 @@
 """Gets an object from S3 in a fraction of the time that botocore spends on a call.
 
 A bucket's first request goes through botocore, which works out the endpoint, the region and the headers. Later ones
-copy that request, and use only botocore's signer, credentials and connections. Whatever is unusual goes the long way.
+copy that request, and use only botocore's credentials and connections. Whatever is unusual or fails goes the long way.
 """
 
 import base64
 import contextlib
 import functools
+import hashlib
+import hmac
 import re
+import time
 import weakref
 import zlib
 from collections.abc import Mapping
@@ -19,6 +22,7 @@ from speech_datamodule.storage.throttling import require_not_busy
 from speech_datamodule.storage.web import Answer
 
 _BLOCK_BYTES = 1 << 20
+_HASH_OF_NOTHING = hashlib.sha256().hexdigest()
 _SIGNED_FOR = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]*)/s3/aws4_request")
 # The same in every request for a bucket.
 _COPIED = (
@@ -105,27 +109,24 @@ def _pattern_of(request: Any, key: str) -> _Pattern | None:
 
 async def _copied(client: Any, pattern: _Pattern, key: str, span: str | None) -> Answer | int:
     """Returns the status instead, or 0, if botocore must try. It has the retries, the redirects and the errors."""
-    from botocore.auth import S3SigV4Auth
-    from botocore.awsrequest import AWSPreparedRequest, AWSRequest
+    from botocore.awsrequest import AWSPreparedRequest
 
-    url = pattern.start + _escaped(key)
-    headers: Any = dict(pattern.headers)
+    headers = dict(pattern.headers)
     if span:
-        headers["Range"] = span
+        headers["range"] = span
+    url = pattern.start + _escaped(key)
     try:
         if pattern.region is not None:
             # These are renewed when they expire.
             credentials = await client._request_signer._credentials.get_frozen_credentials()
-            request = AWSRequest("GET", url, headers)
-            S3SigV4Auth(credentials, "s3", pattern.region).add_auth(request)
-            headers = request.headers
+            _sign(url, headers, pattern.region, credentials)
         response = await client._endpoint.http_session.send(AWSPreparedRequest("GET", url, headers, None, True))
         raw = response.raw
-        body = _Checked(raw.content, response.headers if response.status_code == 200 else {})
+        body = _Checked(raw.content, raw.headers if raw.status == 200 else {})
     except Exception:
         return 0
     if response.status_code in (200, 206) and body.can_check:
-        return Answer(response.status_code, response.headers, body.receive, raw.close)
+        return Answer(response.status_code, raw.headers, body.receive, raw.close)
     if response.status_code == 404:
         # Reading the message keeps the connection.
         with contextlib.suppress(Exception):
@@ -136,18 +137,46 @@ async def _copied(client: Any, pattern: _Pattern, key: str, span: str | None) ->
     return response.status_code if body.can_check else 400
 
 
+def _sign(url: str, headers: dict[str, str], region: str, credentials: Any) -> None:
+    """Adds AWS's signature, version 4, for a GET with no query. botocore's signer costs as much as the request."""
+    protocol, _, host, path = url.split("/", 3)
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    scope = f"{now[:8]}/{region}/s3/aws4_request"
+    headers["x-amz-date"] = now
+    headers["x-amz-content-sha256"] = _HASH_OF_NOTHING
+    if credentials.token:
+        headers["x-amz-security-token"] = credentials.token
+    signed = {**headers, "host": host.lower().removesuffix(":443" if protocol == "https:" else ":80")}
+    names = sorted(signed.keys() - {"user-agent"})
+    lines = [f"{name}:{signed[name]}" for name in names]
+    request = "\n".join(["GET", f"/{path}", "", *lines, "", ";".join(names), _HASH_OF_NOTHING])
+    text = "\n".join(["AWS4-HMAC-SHA256", now, scope, hashlib.sha256(request.encode()).hexdigest()])
+    signature = hmac.digest(_signing_key(credentials.secret_key, scope), text.encode(), "sha256").hex()
+    headers["authorization"] = (
+        f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, SignedHeaders={';'.join(names)}, "
+        f"Signature={signature}"
+    )
+
+
+@functools.lru_cache(8)
+def _signing_key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key
+
+
 class _Checked:
     """Checks a whole object as botocore would. Of S3's other sums, it checks the CRCs only with an extra package."""
 
     def __init__(self, content: Any, headers: Mapping[str, str]) -> None:
         self._content = content
+        sums = {name: headers.get(f"x-amz-checksum-{name}", "") for name in ("crc32", "sha1", "sha256")}
         # The sum of an object that was uploaded in parts ends with their number, and cannot be checked.
-        sums = {
-            name: value for name, value in headers.items() if name.startswith("x-amz-checksum-") and "-" not in value
-        }
-        self._expected = sums.get("x-amz-checksum-crc32")
+        sums = {name: value for name, value in sums.items() if value and "-" not in value}
+        self._expected = sums.pop("crc32", None)
         self._found = 0
-        self.can_check = sums.keys().isdisjoint(["x-amz-checksum-sha1", "x-amz-checksum-sha256"])
+        self.can_check = not sums
 
     async def receive(self) -> bytes:
         piece = await self._content.readany()

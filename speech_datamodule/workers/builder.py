@@ -146,7 +146,7 @@ class BatchBuilder(torch.utils.data.Dataset, ABC, Generic[Item]):
                 with contextlib.suppress(DataError):
                     yield from self.expected_files(row, draw, groups)
 
-        return files
+        return ExpectedFiles(order and (order.epoch, order.first_draw, order.rows.tobytes()), files)
 
     def load_all(self, order: WorkOrder, result: BatchResult) -> list[Item]:
         """Returns the good rows, and adds the bad ones to the result's problems."""

@@ -4,12 +4,18 @@ import base64
 import datetime
 import json
 import sys
+import time
+import types
 import zlib
 
+import botocore.auth
+import botocore.awsrequest
+import botocore.credentials
 import pytest
 import s3fs
 
 from speech_datamodule import Remote
+from speech_datamodule.storage import s3
 from speech_datamodule.storage.remote import RemoteFiles
 from tests.storage.test_s3 import SECRET, USER, minio
 from tests.support.jobs import free_port
@@ -79,6 +85,18 @@ def test_options_that_add_headers_are_kept(tmp_path, server, calls):
     for name in first.keys() - {"authorization", "x-amz-date", "amz-sdk-invocation-id", "amz-sdk-request"}:
         assert first[name] == last[name]
     assert first["authorization"].partition("Signature=")[0] == last["authorization"].partition("Signature=")[0]
+
+
+@pytest.mark.parametrize("host", ["https://b.s3.example:443", "https://b.s3.example:8443", "http://[::1]:9000/b"])
+def test_the_signature_is_botocores(monkeypatch, host):
+    credentials = botocore.credentials.Credentials("key", "secret", "token").get_frozen_credentials()
+    headers = {"range": "bytes=3-9", "x-amz-request-payer": "requester", "user-agent": "ours"}
+    theirs = botocore.awsrequest.AWSRequest("GET", f"{host}/a%20b//c.wav", headers)
+    botocore.auth.S3SigV4Auth(credentials, "s3", "eu-west-1").add_auth(theirs)
+    now = time.strptime(theirs.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ")
+    monkeypatch.setattr(s3, "time", types.SimpleNamespace(strftime=time.strftime, gmtime=lambda: now))
+    s3._sign(theirs.url, headers, "eu-west-1", credentials)
+    assert headers == {name.lower(): value for name, value in theirs.headers.items()}
 
 
 def test_another_kind_of_signature_is_left_to_botocore(tmp_path, server, calls):
