@@ -1,4 +1,4 @@
-"""The worker path by the wall clock: one worker and two, features left to the device, and a slow server.
+"""The worker path by the wall clock: one worker and two, and features left to the device.
 
 python scripts/benchmark_workers.py
 """
@@ -7,7 +7,6 @@ from timing import REFERENCE_DATA, drain, race, report, use_one_thread
 
 use_one_thread()
 
-import multiprocessing
 import sys
 import tempfile
 import time
@@ -20,16 +19,8 @@ from long_clips import make_long_clips
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from speech_datamodule import SpeechToTextDataModule
-from tests.support.servers import serving
 
 CLIPS, COPIES, ROUNDS, UNIT = 200, 5, 3, "s of audio a second"
-
-
-def serve(folder, urls):
-    with serving(folder) as server:
-        server.delay = 0.03
-        urls.put(server.url)
-        time.sleep(3600)
 
 
 def floor(folder, rows):
@@ -44,10 +35,10 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         rows, seconds = make_long_clips(REFERENCE_DATA / "prompts/train_en.tsv", folder := Path(temporary), CLIPS)
 
-        def epoch(name, workers, root=folder, **options):
+        def epoch(name, workers, **options):
             shared = {"augment": "specaugment", "tokenizer": {"vocab_size": 300}, "cache_dir": folder / "cache"}
             data = SpeechToTextDataModule(
-                root=root, train=[name] * COPIES, loader={"num_workers": workers}, **shared, **options
+                root=folder, train=[name] * COPIES, loader={"num_workers": workers}, **shared, **options
             )
             loader = data.train_dataloader()
             return lambda: drain(loader)
@@ -57,21 +48,6 @@ def main():
             contenders["one, decoding only"] = epoch(name, 1, features_on_device=True)
             contenders["decoding and FFTs"] = lambda name=name: floor(folder, rows[name] * COPIES)
             report(name, race(contenders, ROUNDS, time.perf_counter), seconds * COPIES, UNIT, ours="two workers")
-
-        urls = multiprocessing.Queue()
-        multiprocessing.Process(target=serve, args=(folder, urls), daemon=True).start()
-        contenders = {
-            "remote": epoch("flac", None, urls.get()),
-            "local, one worker": epoch("flac", 1),
-            "local, two workers": epoch("flac", 2),
-        }
-        report(
-            "flac, with 30 ms added to each request",
-            race(contenders, ROUNDS, time.perf_counter),
-            seconds * COPIES,
-            UNIT,
-            ours="remote",
-        )
 
 
 if __name__ == "__main__":

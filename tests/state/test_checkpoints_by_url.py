@@ -52,7 +52,9 @@ def ours(data, path):
 
 @pytest.mark.parametrize("save", [one_file, fsdp, deepspeed, pieces, ours])
 @pytest.mark.parametrize(
-    "settings", [{"lists": True}, {"status_of_missing": 403, "query": "sig=1"}], ids=["listing", "signed"]
+    "settings",
+    [{"lists": True}, pytest.param({"status_of_missing": 403, "query": "sig=1"}, marks=pytest.mark.long)],
+    ids=["listing", "signed"],
 )
 def test_no_weight_is_fetched(data, tmp_path, save, settings):
     save(data, tmp_path / "bucket/last.ckpt")
@@ -64,6 +66,7 @@ def test_no_weight_is_fetched(data, tmp_path, save, settings):
             assert sum(server.sizes) < MOST_BYTES and len(server.sizes) <= 10
 
 
+@pytest.mark.long
 def test_on_s3(data, tmp_path, monkeypatch):
     one_file(data, tmp_path / "bucket/last.ckpt")
     with serving(tmp_path, marks=etag) as server:
@@ -72,6 +75,7 @@ def test_on_s3(data, tmp_path, monkeypatch):
     assert restored.tokenizer.pieces == data.tokenizer.pieces and sum(server.sizes) < MOST_BYTES
 
 
+@pytest.mark.long
 def test_an_unusual_name_is_found_by_listing_and_a_server_may_ignore_ranges(data, tmp_path):
     deepspeed(data, tmp_path / "bucket/last.ckpt", "bf16_zero_pp_rank_0_mp_rank_00")
     with serving(tmp_path, lists=True, honours_ranges=False) as server:

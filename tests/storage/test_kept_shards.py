@@ -93,6 +93,7 @@ def test_shards_that_do_not_all_fit_are_read_by_rows(server):
     assert Run(server, "abc").read("a") == content_of("a")[1000:6000] and server.sizes == [5000]
 
 
+@pytest.mark.long
 def test_shards_and_rows_share_the_budget(server):
     rows = Run(server, "abcd")
     for name in "abc":
@@ -142,6 +143,7 @@ def test_a_new_version_replaces_the_old_and_is_never_kept_as_the_old(server):
     Run(server, "c", 9).read_all("c")
 
 
+@pytest.mark.long
 def test_a_deleted_or_shortened_copy_is_fetched_again_but_not_for_ever(server):
     run = Run(server, "a")
     run.read_all("a")
@@ -174,7 +176,7 @@ def gets(server, suffix):
     return [path for method, path in server.asked if method == "GET" and path.endswith(suffix)]
 
 
-@pytest.mark.parametrize("content", ["audio", "features"])
+@pytest.mark.parametrize("content", ["features", pytest.param("audio", marks=pytest.mark.long)])
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_a_pack_is_fetched_once_by_all_workers_epochs_and_starts(tmp_path, content, start):
     def loader(root, **options):
@@ -194,6 +196,7 @@ def test_a_pack_is_fetched_once_by_all_workers_epochs_and_starts(tmp_path, conte
     assert len(zips) > 1 and sorted(gets(server, ".zip")) == zips
 
 
+@pytest.mark.long
 def test_arks_and_the_archives_of_clips_are_kept_too(tmp_path):
     write_kaldi(tmp_path / "corpus/train")
     write_pairs(tmp_path / "pairs", "train", varied_samples(6))

@@ -43,7 +43,7 @@ def ready(data, server):
     return loader
 
 
-@pytest.mark.parametrize("protocol", ["http", "s3"])
+@pytest.mark.parametrize("protocol", ["s3", pytest.param("http", marks=pytest.mark.long)])
 @pytest.mark.parametrize("gigabytes", [None, 1e-4])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_row_costs_one_get(tmp_path, monkeypatch, protocol, gigabytes, is_packed):
@@ -57,7 +57,7 @@ def test_a_row_costs_one_get(tmp_path, monkeypatch, protocol, gigabytes, is_pack
     assert [method for method, _ in server.asked] == ["GET"] * 24
 
 
-@pytest.mark.parametrize("protocol", ["http", "s3"])
+@pytest.mark.parametrize("protocol", ["s3", pytest.param("http", marks=pytest.mark.long)])
 @pytest.mark.parametrize("gigabytes", [None, 1])
 def test_a_span_costs_a_get_for_its_header_and_one_for_itself(tmp_path, monkeypatch, protocol, gigabytes):
     (tmp_path / "bucket").mkdir()
@@ -72,7 +72,7 @@ def test_a_span_costs_a_get_for_its_header_and_one_for_itself(tmp_path, monkeypa
     assert [method for method, _ in server.asked] == ["GET"] * 12
 
 
-@pytest.mark.parametrize("protocol", ["http", "s3"])
+@pytest.mark.parametrize("protocol", ["s3", pytest.param("http", marks=pytest.mark.long)])
 def test_a_later_start_checks_a_kept_row_with_one_byte(tmp_path, monkeypatch, protocol):
     with serving(tmp_path, marks=etag) as server:
         root, remote = reached(protocol, server, monkeypatch)
@@ -83,8 +83,8 @@ def test_a_later_start_checks_a_kept_row_with_one_byte(tmp_path, monkeypatch, pr
             assert [files.read(f"{root}/a", 0, None) for _ in range(2)] == [content] * 2 and server.sizes == sizes
 
 
-@pytest.mark.parametrize("protocol", ["http", "s3"])
-@pytest.mark.parametrize("concurrency", [3, 120])
+@pytest.mark.parametrize("protocol", ["s3", pytest.param("http", marks=pytest.mark.long)])
+@pytest.mark.parametrize("concurrency", [3, pytest.param(120, marks=pytest.mark.long)])
 def test_concurrency_is_the_number_of_connections(tmp_path, monkeypatch, protocol, concurrency):
     rows = write_split(tmp_path / "bucket", "train", [0.1] * (2 * concurrency + 10), same_audio=True)
     for number, row in enumerate(rows):
@@ -198,6 +198,7 @@ def test_clips_that_a_task_chooses_among_are_fetched_on_threads_and_only_once_ch
     assert len(server.asked) == 24 and server.most_at_once == 2
 
 
+@pytest.mark.long
 def test_a_further_column_of_the_audio_task_is_fetched_ahead(tmp_path):
     def loader():
         options = {"columns": ["clean"], "batching": {"max_rows": 2}, **HERE}
@@ -213,6 +214,7 @@ def test_a_further_column_of_the_audio_task_is_fetched_ahead(tmp_path):
     assert len(server.asked) == 12 and server.most_at_once == 4
 
 
+@pytest.mark.long
 def test_pack_fetches_its_rows_together(tmp_path):
     write_split(tmp_path / "corpus", "train", varied(12))
     with gathering(tmp_path / "corpus") as server:

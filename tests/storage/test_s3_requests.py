@@ -42,6 +42,7 @@ def files_at(url, tmp_path, **options):
     return RemoteFiles(Remote(storage_options=options, credentials_for=["s3://"]), tmp_path)
 
 
+@pytest.mark.long
 def test_minio_accepts_the_signature_of_any_name(tmp_path, calls):
     names = ["plain", "a b+c.wav", "é/5%25#=&.wav", "a~'(1)*!,;@$.wav"]
     with minio(port := free_port(), tmp_path):
@@ -99,11 +100,13 @@ def test_the_signature_is_botocores(monkeypatch, host):
     assert headers == {name.lower(): value for name, value in theirs.headers.items()}
 
 
+@pytest.mark.long
 def test_another_kind_of_signature_is_left_to_botocore(tmp_path, server, calls):
     read_often(files_at(server.url, tmp_path, key="k", secret="s", config_kwargs={"signature_version": "s3"}))
     assert len(calls) == 3 and all(one["Authorization"].startswith("AWS k:") for one in server.heard)
 
 
+@pytest.mark.long
 def test_credentials_that_expire_are_renewed(tmp_path, server, calls, monkeypatch):
     def issue(key):
         soon = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(minutes=2)
@@ -121,6 +124,7 @@ def test_credentials_that_expire_are_renewed(tmp_path, server, calls, monkeypatc
     assert len(calls) == 1
 
 
+@pytest.mark.long
 def test_a_server_that_refuses_the_short_way_gets_the_long_one(tmp_path, server, calls):
     class Strict(Noting):
         def do_GET(self):
@@ -136,6 +140,7 @@ def test_a_server_that_refuses_the_short_way_gets_the_long_one(tmp_path, server,
     assert len(refused) == 1 and len(calls) == 5
 
 
+@pytest.mark.long
 def test_throttling_is_waited_out_and_a_failure_is_tried_again(tmp_path, server, calls, waits):
     files = files_at(server.url, tmp_path, key="k", secret="s")
     read_often(files, 1)
