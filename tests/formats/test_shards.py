@@ -356,3 +356,9 @@ def test_a_start_that_is_killed_keeps_its_finished_shards(tmp_path):
         server.may_go_on.set()
         data = started(url)
         assert set(fetched(server)) == {"s2.tar", "s3.tar"} and served(data) == expected(range(4))
+
+
+@pytest.mark.parametrize("kind", [pa.dictionary(pa.int32(), pa.binary()), pa.binary(len(clip(1)))])
+def test_audio_in_rarer_types_of_bytes(kind):
+    pq.write_table(pa.table({"id": ["u1"], "audio": pa.array([clip(1)], kind), "text": ["t1"]}), "a.parquet")
+    assert served(started("a.parquet")) == {"u1": expected([0])["u1"]}

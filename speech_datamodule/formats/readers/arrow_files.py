@@ -41,8 +41,10 @@ class ArrowFile:
         return name_in(self.where) if is_url(self.where) else Path(self.where).name
 
     @property
-    def holds_audio(self) -> bool:
-        return any(map(holds_audio, self.schema.types))
+    def may_hold_audio(self) -> bool:
+        """Bytes may also be in a dictionary, or in a type of the user's own."""
+        stored = [getattr(kind, "storage_type", kind) for kind in self.schema.types]
+        return any(holds_audio(kind) or "binary" in str(kind) for kind in stored)
 
     def batches(self, columns: list[str], rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         try:

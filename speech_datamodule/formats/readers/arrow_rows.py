@@ -27,7 +27,8 @@ from speech_datamodule.formats.readers.embedded_audio import (
     location_of,
     with_locations,
 )
-from speech_datamodule.storage.shards import KnownClip, Shard
+from speech_datamodule.formats.shards.keeping import COPY, Keeper
+from speech_datamodule.storage.shards import Shard
 from speech_datamodule.table.array_cells import is_array_type
 from speech_datamodule.table.clip_columns import clips_cell, shards_cell
 from speech_datamodule.table.columns import extra_column
@@ -36,39 +37,12 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.reporting import name_some, progress
 from speech_datamodule.util.urls import without_signature
 
-# Stands for the path of the copy in the cache, so that an index can be sent to another cache.
-COPY = "\0copy"
 # `read_manifest` keeps the table's facts under this key of the schema's metadata.
 METADATA_KEY = b"speech_datamodule"
 # The metadata and the column in which `located` leaves its notes.
 _NOTES = "speech_datamodule notes"
 # GigaSpeech's audio_id is the recording that a segment was cut from, and VoxPopuli's is the segment.
 _NAMES = {**USUAL_NAMES, "id": ["id", "segment_id", "audio_id"]}
-
-
-class Keeper:
-    """Gives each file's bytes a location, and notes the clips of the current row. This one is for rows with none."""
-
-    def __init__(self) -> None:
-        # Whether each is a copy, and what is known of it.
-        self.clips: list[tuple[bool, KnownClip]] = []
-        # The hash of each clip's bytes, by its location.
-        self.hashes: dict[str, str] = {}
-
-    def place(self, value: bytes) -> str:
-        return self.copy(value)
-
-    def copy(self, value: bytes) -> str:
-        raise NotImplementedError
-
-    def kept(self, path: str, value: bytes, clip: KnownClip) -> str:
-        location = f"{path}:{clip.offset}:{len(value)}"
-        self.clips.append((path == COPY, clip))
-        self.hashes[location] = xxhash.xxh3_64_hexdigest(value)
-        return location
-
-    def end_batch(self) -> None:
-        pass
 
 
 def located(file: ArrowFile, options: Manifest, keeper: Keeper) -> ArrowFile:
@@ -100,15 +74,14 @@ def located(file: ArrowFile, options: Manifest, keeper: Keeper) -> ArrowFile:
             cells = {name: [row[name] for row in rows] for name in (*sounds, _NOTES)}
             cells |= {mark: [True] * len(batch) for mark in marks}
             cells |= {name: batch.column(name) for name in others}
-            keeper.end_batch()
+            keeper.release_pages()
             yield pa.record_batch([cells[name] for name in result.names], schema=result)
 
     return ArrowFile(file.where, result, batches)
 
 
 def _located_row(record: dict[str, Any], schema: pa.Schema, audio: str, keeper: Keeper) -> dict[str, str]:
-    keeper.clips.clear()
-    keeper.hashes.clear()
+    keeper.start_row()
     problem = None
     try:
         cells = {name: _placed(cell, schema.field(name).type, keeper, name == audio) for name, cell in record.items()}

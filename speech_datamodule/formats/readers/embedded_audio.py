@@ -3,23 +3,16 @@
 import functools
 import io
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import soundfile
 
+from speech_datamodule.formats.shards.keeping import Keeper
+
 # The keys of Hugging Face's Audio, as it is stored and as it is decoded.
 _AUDIO_KEYS = {"bytes", "path", "array", "sampling_rate"}
-
-
-class Embed(Protocol):
-    """Each method takes a file's bytes, and returns their location."""
-
-    def place(self, value: bytes) -> str: ...
-
-    def copy(self, value: bytes) -> str:
-        """For bytes that were made here."""
 
 
 def holds_audio(kind: pa.DataType) -> bool:
@@ -57,30 +50,30 @@ def is_sound(file: bytes | dict[str, Any]) -> bool:
         return False
 
 
-def with_locations(value: Any, kind: pa.DataType, embed: Embed) -> Any:
+def with_locations(value: Any, kind: pa.DataType, keeper: Keeper) -> Any:
     """Returns a cell with a location in the place of each audio. One with more keys, such as a span, keeps those."""
     if not holds_audio(kind) or not isinstance(value, list | dict | bytes):
         return value
     if isinstance(value, list):
-        return [with_locations(item, kind.field(0).type, embed) for item in value]
+        return [with_locations(item, kind.field(0).type, keeper) for item in value]
     if isinstance(value, bytes) or value.keys() <= _AUDIO_KEYS:
-        return location_of(value, kind, embed)
+        return location_of(value, kind, keeper)
     if is_one_audio(kind):
         others = {key: item for key, item in value.items() if key not in _AUDIO_KEYS}
-        inner = {key: with_locations(item, kind.field(key).type, embed) for key, item in others.items()}
-        return inner | {"path": location_of(value, kind, embed)}
-    return {key: with_locations(item, kind.field(key).type, embed) for key, item in value.items()}
+        inner = {key: with_locations(item, kind.field(key).type, keeper) for key, item in others.items()}
+        return inner | {"path": location_of(value, kind, keeper)}
+    return {key: with_locations(item, kind.field(key).type, keeper) for key, item in value.items()}
 
 
-def location_of(audio: Any, kind: pa.DataType, embed: Embed) -> Any:
+def location_of(audio: Any, kind: pa.DataType, keeper: Keeper) -> Any:
     """Takes a path, a file's bytes, or a struct of `bytes` and `path` or of `array` and `sampling_rate`."""
     if isinstance(audio, dict):
         if audio.get("array") is not None and not audio.get("bytes"):
             # `Dataset.map` leaves decoded samples. It may have changed them, so the path cannot stand in.
-            return embed.copy(_wav_of(audio["array"], audio.get("sampling_rate"), kind.field("array").type))
+            return keeper.copy(_wav_of(audio["array"], audio.get("sampling_rate"), kind.field("array").type))
         audio = audio.get("bytes") or audio.get("path")
     if isinstance(audio, bytes):
-        return embed.place(audio) if audio else ""
+        return keeper.place(audio) if audio else ""
     return audio
 
 

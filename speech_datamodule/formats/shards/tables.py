@@ -1,33 +1,27 @@
-"""Indexes a Parquet or Arrow file: its rows with a location in the place of each audio's bytes.
-
-Bytes that lie whole in the file are read there. Any others are copied into the cache, once.
-"""
+"""Indexes a Parquet or Arrow file: its rows with a location in the place of each audio's bytes."""
 
 import contextlib
 import mmap
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import pyarrow as pa
-import xxhash
 
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.records import parts_of
 from speech_datamodule.formats.readers.arrow_files import ArrowFile, open_arrow
-from speech_datamodule.formats.readers.arrow_rows import COPY, Keeper, is_exported, located, mixed_with_others, rows_of
+from speech_datamodule.formats.readers.arrow_rows import is_exported, located, mixed_with_others, rows_of
+from speech_datamodule.formats.shards.keeping import Keeper
 from speech_datamodule.formats.shards.store import (
     COMPRESSED,
     INDEX_VERSION,
     Entry,
     Rows,
     ShardStore,
-    known_clip,
     size_and_digest,
 )
-from speech_datamodule.storage.shards import BYTES_BEFORE, BYTES_CHECKED, Shard
+from speech_datamodule.storage.shards import Shard
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.util.textfile import reading
 from speech_datamodule.util.urls import is_url
@@ -38,75 +32,6 @@ Open = Callable[[Path, str], ArrowFile]
 # Each needs room for one remote shard while it is indexed.
 _THREADS = 8
 _DIGEST = b"speech_datamodule digest"
-# A Parquet value follows its length, and an Arrow value its neighbour.
-_GAPS = (4, 0)
-# A page's header and levels are shorter than this.
-_NEAR_BYTES = 1 << 16
-_MOST_COLUMNS = 8
-
-
-class _Finder:
-    """Finds values in their own file by their bytes, so it needs to know nothing of pages and encodings."""
-
-    def __init__(self, content: mmap.mmap) -> None:
-        self._content = content
-        # Where the latest value of each column ended.
-        self._ends: deque[int] = deque(maxlen=_MOST_COLUMNS)
-        self._seen: dict[int, int] = {}
-
-    def find(self, value: bytes) -> int | None:
-        for end in self._ends:
-            for gap in _GAPS:
-                if self._content[end + gap : end + gap + len(value)] == value:
-                    return self._found(value, end + gap, end)
-        for end in self._ends:
-            offset = self._content.find(value, end, end + _NEAR_BYTES + len(value))
-            if offset >= 0:
-                return self._found(value, offset, end)
-        # A dictionary holds a repeated value once.
-        offset = self._seen.get(xxhash.xxh3_128_intdigest(value), -1)
-        if offset >= 0:
-            return offset
-        for start in (*list(self._ends)[:1], 0):
-            offset = self._content.find(value, start)
-            if offset >= 0:
-                return self._found(value, offset, None)
-        return None
-
-    def _found(self, value: bytes, offset: int, end: int | None) -> int:
-        if end is not None:
-            self._ends.remove(end)
-        self._ends.appendleft(offset + len(value))
-        self._seen[xxhash.xxh3_128_intdigest(value)] = offset
-        return offset
-
-
-class _ShardKeeper(Keeper):
-    def __init__(self, copy: BinaryIO, where: str = "", content: mmap.mmap | None = None) -> None:
-        super().__init__()
-        self._copy = copy
-        self._where = where
-        self._content = content
-        self._finder = _Finder(content) if content else None
-
-    def place(self, value: bytes) -> str:
-        offset = self._finder.find(value) if self._finder else None
-        if offset is None:
-            # Each further search would go through the whole file.
-            self._finder = None
-            return self.copy(value)
-        assert self._content
-        start = self._content[max(0, offset - BYTES_BEFORE) : offset] + value[:BYTES_CHECKED]
-        return self.kept(self._where, value, known_clip(offset, len(value), start, value))
-
-    def copy(self, value: bytes) -> str:
-        clip = known_clip(self._copy.tell(), len(value), b"", value)
-        self._copy.write(value)
-        return self.kept(COPY, value, clip)
-
-    def end_batch(self) -> None:
-        if self._content:
-            self._content.madvise(mmap.MADV_DONTNEED)
 
 
 def indexed(store: ShardStore, shards: Sequence[Shard], open_file: Open, options: Manifest) -> list["TableShard"]:
@@ -160,7 +85,7 @@ class TableShard:
         index = stem.with_suffix(".index")
         with self._store.whole(self.shard) as path, stem.with_suffix(".audio").open("wb") as copy:
             file = self._open(path, self.shard.where)
-            if not file.holds_audio:
+            if not file.may_hold_audio:
                 index.touch()
                 if is_url(self.shard.where):
                     shutil.copyfile(path, index)
@@ -169,7 +94,7 @@ class TableShard:
                 _, digest = size_and_digest(source)
                 content = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ)
             with content:
-                keeper = _ShardKeeper(copy, self.shard.where, None if file.is_compressed else content)
+                keeper = Keeper(copy, self.shard.where, None if file.is_compressed else content)
                 _write_located(index, located(file, self._options, keeper), digest)
 
 
@@ -178,7 +103,7 @@ def in_memory(store: ShardStore, file: ArrowFile, version: str, options: Manifes
 
     def write(stem: Path) -> None:
         with stem.with_suffix(".audio").open("wb") as copy:
-            _write_located(stem.with_suffix(".index"), located(file, options, _ShardKeeper(copy)), "")
+            _write_located(stem.with_suffix(".index"), located(file, options, Keeper(copy)), "")
 
     def parts() -> Iterator[Part]:
         index, copy = store.files(entry)
