@@ -1,6 +1,6 @@
 """Object storage, on a local web server and on MinIO, each with 30 ms added to every request.
 
-python scripts/benchmark_remote.py [--only rows|start] [--seconds 1 3] [--against CHECKOUT ...]
+python scripts/benchmark_remote.py [--only rows|start|large] [--seconds 1 3] [--against CHECKOUT ...]
 
 Each checkout is another release of this package, which is measured in the same run. MinIO must be on the path.
 """
@@ -17,6 +17,7 @@ import itertools
 import logging
 import multiprocessing
 import os
+import random
 import shutil
 import statistics
 import sys
@@ -32,6 +33,7 @@ from object_stores import delaying_proxy, minio, s3_options, web_server
 HERE = Path(__file__).parents[1]
 DELAY_SECONDS = 0.03
 CLIPS, COPIES, SHARDS, START_SHARDS = 200, 5, 8, 100
+LARGE_ROWS = 4000
 # No client may look beyond our servers.
 os.environ.update(no_proxy="*", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["TQDM_DISABLE"] = "1"
@@ -310,9 +312,51 @@ def measure_starts(folder, rows, store, arguments):
     ours("A tar is added", "*.tar", cache_name="Tars")
 
 
+def measure_large(folder, rows, store):
+    """A start costs something for each byte and for each row. Long clips show the first, and tiny ones the second."""
+    import pyarrow.parquet
+    import soundfile
+
+    from speech_datamodule import read_manifest
+
+    _, server, root, options, publish = store
+    remote = {"storage_options": options}
+    soundfile.write(folder / "tiny.flac", [0.1] * 1600, 16000)
+    words = " ".join(text for *_, text in rows).split()
+    generator = random.Random(0)
+
+    def write_tiny(number):
+        texts = (" ".join(generator.choices(words, k=33)) for _ in range(LARGE_ROWS))
+        some = [(row, "tiny.flac", 0, text) for row, text in enumerate(texts)]
+        write_tar(folder / f"tiny/s{number:03}.tar", some, folder)
+
+    def ours(measure, train, cache_name):
+        publish(f"{train.partition('/')[0]}/*")
+        cache = folder.parent / cache_name
+        given = {"root": root, "train": train, "remote": remote, "cache_dir": cache}
+        size = size_of(folder / train.partition("/")[0])
+        time_start(f"{measure}, {size / 1e6:,.0f} MB", functools.partial(our_start, HERE, **given), server, size, cache)
+
+    for number in range(4):
+        write_tar(
+            folder / f"long/s{number}.tar", [(f"{n}-{one}", *rest) for n in range(10) for one, *rest in rows], folder
+        )
+    for number in range(START_SHARDS):
+        write_tiny(number)
+    print(f"  {'':<44} requests   fetched  seconds    cache")
+    ours(f"{40 * len(rows):,} long rows", "long/*.tar", "long")
+    ours(f"{START_SHARDS * LARGE_ROWS:,} tiny rows", "tiny/*.tar", "tiny")
+    index = read_manifest(f"{root}/tiny/*.tar", remote=remote, cache_dir=folder.parent / "tiny")
+    pyarrow.parquet.write_table(index, folder / "tiny/index.parquet")
+    print(f"  Their index has {(folder / 'tiny/index.parquet').stat().st_size / len(index):.0f} bytes a row.")
+    ours("The same from that index", "tiny/index.parquet", "published")
+    write_tiny(START_SHARDS)
+    ours("A tar is added", "tiny/*.tar", "tiny")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["rows", "start"])
+    parser.add_argument("--only", choices=["rows", "start", "large"])
     parser.add_argument("--store", choices=["http", "s3"])
     parser.add_argument("--against", type=Path, nargs="*", default=[])
     parser.add_argument("--rounds", type=int, default=5)
@@ -339,9 +383,11 @@ def main():
             stores.append(
                 ("MinIO", proxy, "s3://speech", s3_options(proxy.url), functools.partial(upload, folder, port))
             )
-        if arguments.only != "start":
+        if arguments.only == "large":
+            measure_large(folder, rows, stores[0])
+        if arguments.only in (None, "rows"):
             measure_rows(folder, rows, stores, arguments)
-        if arguments.only != "rows":
+        if arguments.only in (None, "start"):
             for store in stores:
                 measure_starts(folder, rows, store, arguments)
 

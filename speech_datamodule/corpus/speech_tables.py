@@ -135,6 +135,8 @@ class SpeechTables(Reader):
             _refuse_held_out_marks(table, self.sources[key])
         for note in [*table.facts.notes, *self._notes(table)] if self._is_for_use else table.facts.notes:
             self.notices.tell(f"{table.manifest} {note}")
+        if self._is_for_use:
+            self.notices.tell(self.paths.remote.advice())
         return table
 
     def whole_table(self, key: str) -> Table:

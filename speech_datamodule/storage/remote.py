@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import math
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -141,6 +142,22 @@ class RemoteFiles(Connections):
         noted = [Shard(*shard) for shard in shards]
         self._shards.update({shard.url: shard for shard in noted})
         self._cache.keep(noted)
+
+    def forget_shards(self, urls: Sequence[str]) -> None:
+        """For shards in which no row is read, since all that is needed of them is in the cache."""
+        for url in urls:
+            self._shards.pop(url, None)
+        self._cache.drop(urls)
+
+    def advice(self) -> str | None:
+        """Returns what to do if the rows of some shards would meet the Hub's limit."""
+        if not any(url.startswith("hf://") and not self._cache.keeps(url) for url in self._shards):
+            return None
+        gigabytes = math.ceil(sum(shard.size for shard in self._shards.values()) / 1e9)
+        return (
+            "Each row of a shard costs a request, and the Hub allows only a few thousand in five minutes. To fetch "
+            f"each shard once, set data.remote.cache_gigabytes to {gigabytes} or more."
+        )
 
     def is_shard(self, url: str) -> bool:
         return url in self._shards

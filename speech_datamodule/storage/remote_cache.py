@@ -72,6 +72,18 @@ class RemoteCache:
             with contextlib.suppress(OSError):
                 self._claim_space(self._kept | wanted)
 
+    def drop(self, urls: Sequence[str]) -> None:
+        """Gives up those shards and their space."""
+        names = [self._kept[url][0] for url in urls if url in self._kept]
+        if not names:
+            return
+        dropped = set(urls)
+        self._kept = {url: entry for url, entry in self._kept.items() if url not in dropped}
+        with contextlib.suppress(OSError):
+            for name in names:
+                (self._shards / name).unlink(missing_ok=True)
+            self._claim_space(self._kept)
+
     def keeps(self, url: str) -> bool:
         """Whether the shard's rows are to be read from a copy, which may still have to be fetched."""
         return url in self._kept and (self._fetches[url] < _MOST_FETCHES or self.has_shard(url))

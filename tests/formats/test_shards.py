@@ -156,13 +156,18 @@ def test_each_location_holds_its_cells_bytes(tmp_path, layout):
         assert bytes_in(tmp_path / "cache") < 0.02 * (tmp_path / "a.parquet").stat().st_size
 
 
-@pytest.mark.parametrize(("compression", "least", "most"), [("none", 0, 0.02), ("snappy", 0.98, 1.03)])
-def test_remote_parquet_is_kept_once_at_most(server, tmp_path, compression, least, most):
+@pytest.mark.parametrize("gigabytes", [None, 1])
+@pytest.mark.parametrize("compression", ["none", "snappy"])
+def test_remote_parquet_is_fetched_and_kept_once_at_most(server, tmp_path, compression, gigabytes):
     for shard in range(2):
         rows = [{"audio": {"bytes": noise(10 * shard + row, 80000)}, "text": "a"} for row in range(8)]
         pq.write_table(pa.Table.from_pylist(rows), server.folder / f"s{shard}.parquet", compression=compression)
-    assert sum(len(batch.ids) for batch in started(f"{server.url}/s{{0..1}}.parquet").test_dataloader()) == 16
-    assert least < bytes_in(tmp_path / "cache") / bytes_in(server.folder) < most
+    for _ in range(2):
+        data = started(f"{server.url}/s{{0..1}}.parquet", remote={"cache_gigabytes": gigabytes})
+        assert sum(len(batch.ids) for batch in data.test_dataloader()) == 16
+    is_kept = compression == "snappy" or bool(gigabytes)
+    assert len(fetched(server)) == (2 if is_kept else 2 + 2 * 16)
+    assert bytes_in(tmp_path / "cache") / bytes_in(server.folder) == pytest.approx(int(is_kept), abs=0.02)
 
 
 def test_a_saved_dataset_is_read_in_place_also_by_url(server, tmp_path):

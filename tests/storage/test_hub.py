@@ -14,6 +14,7 @@ from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.remote import RemoteFiles
 from speech_datamodule.util.cache import Cache
 from speech_datamodule.util.errors import ChangedError
+from tests.support import shards
 from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.remote_data import levels, opened, parquet, put, rows, shard, tar, texts, wav, write_corpus
 from tests.support.servers import Throttling, etag, serving
@@ -151,6 +152,15 @@ def test_a_large_file_is_known_by_the_hash_in_its_redirect(hub, tmp_path):
         put(hub.folder / "a", b"new")
         with pytest.raises(ChangedError), listings.whole(f"{ROOT}/a"):
             pass
+
+
+@pytest.mark.parametrize(
+    ("compression", "gigabytes", "is_advised"), [("none", None, True), ("none", 1, False), ("zstd", None, False)]
+)
+def test_rows_that_would_meet_the_rate_limit_get_advice(hub, caplog, compression, gigabytes, is_advised):
+    shards.write_parquet(hub.folder, 0, compression=compression)
+    shards.started("s0.parquet", root=ROOT, remote={**hub.access, "cache_gigabytes": gigabytes})
+    assert caplog.text.count("set data.remote.cache_gigabytes to 1 or more") == is_advised
 
 
 def test_patterns_and_folders(hub):

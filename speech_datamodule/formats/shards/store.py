@@ -127,6 +127,9 @@ class ShardStore:
             self._listings.files.note_shards(remote)
         return list(shards)
 
+    def out_of_use(self, shards: Iterable[Shard]) -> None:
+        self._listings.files.forget_shards([shard.where for shard in shards])
+
     def hashed(self, shard: Shard) -> Shard:
         """Returns the shard with its true size, and a digest of all its bytes."""
         with self.streamed(shard) as file:

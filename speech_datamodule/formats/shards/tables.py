@@ -37,6 +37,7 @@ _DIGEST = b"speech_datamodule digest"
 def indexed(store: ShardStore, shards: Sequence[Shard], open_file: Open, options: Manifest) -> list["TableShard"]:
     tables = [TableShard(store, shard._replace(kind="table"), open_file, options) for shard in shards]
     store.fill([table.entry for table in tables], threads=store.threads(_THREADS))
+    store.out_of_use(table.shard for table in tables if table.is_copied())
     return tables
 
 
@@ -50,7 +51,11 @@ class TableShard:
         self._options = options
         key = [INDEX_VERSION, shard.where, shard.version, options.mapping.get("audio")]
         self.entry = Entry("table", key, (".index", ".audio"), self._write)
-        _, self._copy = store.cache.paths(*self.entry[:3])
+        self._index, self._copy = store.cache.paths(*self.entry[:3])
+
+    def is_copied(self) -> bool:
+        """Whether the cache has its audio, or the whole of a file that has none."""
+        return self._copy.stat().st_size > 0 or self._index.stat().st_size == self.shard.size
 
     def rows(self) -> Rows:
         options = self._options
