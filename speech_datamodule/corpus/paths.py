@@ -1,9 +1,11 @@
 """Decides where each path in the settings and in a manifest is looked for. No other file does."""
 
+import contextlib
 import copy
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from speech_datamodule.config.options import PathLike, absolute, checked
@@ -22,6 +24,7 @@ class Paths:
     def __init__(self, root: PathLike | None, cache: Cache, remote: Remote, retries: int) -> None:
         self._cache, self._retries = cache, retries
         self.remote = RemoteFiles(remote, cache.folder)
+        self._look_up: RemoteManifests | None = None
         self._launch_folder = absolute(".")
         self.root_url = self.remote.hide(str(root)) if is_url(root) else None
         is_local = root is not None and not self.root_url
@@ -75,7 +78,16 @@ class Paths:
         return self.remote_manifests().exists(url)
 
     def remote_manifests(self) -> RemoteManifests:
-        return RemoteManifests(self.remote, self._cache, self._retries)
+        return self._look_up or RemoteManifests(self.remote, self._cache, self._retries)
+
+    @contextlib.contextmanager
+    def one_look_up(self) -> Iterator[None]:
+        """A source that is opened several times in the block asks the storage once."""
+        self._look_up = self.remote_manifests()
+        try:
+            yield
+        finally:
+            self._look_up = None
 
     def manifest(self, split: str) -> Path:
         """Returns the file or folder that a local split's name refers to."""

@@ -15,6 +15,7 @@ from speech_datamodule.formats.mapping import missing_audio
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.storage.remote import Remote
 from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.reporting import log
 
 
 def read_manifest(
@@ -57,6 +58,8 @@ def read_manifest(
     reader.require_found(table)
     if not table.has_audio and any(map(_is_sound, (table.value(column, 0) for column in table.columns))):
         raise missing_audio(table)
+    if table.shards.copies:
+        log.info("The audio of %s was unpacked into the cache, so its table serves only where that is.", table.manifest)
     return as_arrow(table, reader.locator(table))
 
 

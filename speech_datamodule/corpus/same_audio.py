@@ -18,7 +18,8 @@ from speech_datamodule.corpus.arrow_export import absolute_locations
 from speech_datamodule.corpus.lengths import Lengths
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import Locator, parse_location
-from speech_datamodule.table.blocks import BLOCK_ROWS, release
+from speech_datamodule.storage.shards import name_check
+from speech_datamodule.table.blocks import BLOCK_ROWS, blocks, release
 from speech_datamodule.table.facts import VIEW_START
 from speech_datamodule.table.strings import joined, unsigned
 from speech_datamodule.table.table import Table
@@ -44,13 +45,26 @@ class Side:
         self, table: Table, locator: Locator, lengths: Callable[[], Lengths], *, follows_links: bool = True
     ) -> None:
         self.table, self.locator, self.lengths = table, locator, lengths
+        self.locations = table.columns["audio"]
         is_remote = any(map(is_url, [*locator.folders, table.first_location]))
         self._follows_links = follows_links and not is_remote and len(table) <= MOST_FILES_LOOKED_AT
+
+    def by_ids(self) -> "Side":
+        """Returns the side with each member of a tar placed by its row's id, and not by its offset and size."""
+
+        def placed(locations: pa.Array, ids: pa.Array) -> pa.Array:
+            tars = pc.replace_substring_regex(locations, r"\.tar:\d+:\d+$", ".tar")
+            numbers = pa.array(map(name_check, ids.to_pylist()), pa.int64())
+            return pc.if_else(pc.equal(tars, locations), locations, joined(tars, numbers, separator=":"))
+
+        side = Side(self.table, self.locator, self.lengths, follows_links=self._follows_links)
+        side.locations = pa.concat_arrays(list(map(placed, blocks(self.locations), blocks(self.table.columns["id"]))))
+        return side
 
     @functools.cached_property
     def _spellings(self) -> list[pa.Array]:
         """Each row's location, in each way that it can be written."""
-        columns = [self.table.columns["audio"]]
+        columns = [self.locations]
         if self._follows_links:
             columns.append(self.resolved(np.arange(len(self.table)), reads_embedded=False))
         return columns
@@ -91,7 +105,7 @@ class Side:
             real = os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
             return real + location[len(path) :]
 
-        coded = pc.dictionary_encode(self.table.columns["audio"].take(rows))
+        coded = pc.dictionary_encode(self.locations.take(rows))
         locations = absolute_locations(coded.dictionary, self.locator)
         hashes: dict[str, str] = {}
         if reads_embedded:
@@ -123,11 +137,14 @@ def matches(side: Side, other: Side, other_rows: np.ndarray) -> tuple[np.ndarray
     """Like `rows_also_in`, but also returns the first such other row for each."""
     if not len(other_rows):
         return other_rows, other_rows
+    if _are_indexed_differently(side.table, other.table):
+        side = side.by_ids()
+        other = other.by_ids()
     rows = np.flatnonzero(side.has_name(other.names(other_rows)))
     if not len(rows):
         return rows, rows
     other_rows = other_rows[other.has_name(side.names(rows))[other_rows]]
-    rows = _in_same_folders(side.table.columns["audio"], rows, other.table.columns["audio"].take(other_rows))
+    rows = _in_same_folders(side.locations, rows, other.locations.take(other_rows))
     if not len(rows):
         return rows, rows
 
@@ -138,6 +155,13 @@ def matches(side: Side, other: Side, other_rows: np.ndarray) -> tuple[np.ndarray
         return rows, rows
     twins = _first_with_same_span(side, rows, codes, other, other_rows, files.indices.to_numpy())
     return rows[twins != _NO_ROW], twins[twins != _NO_ROW]
+
+
+def _are_indexed_differently(first: Table, second: Table) -> bool:
+    """Whether only one of them knows a tar by its maker's .idx, whose places cover the members' headers too."""
+    kinds = {(os.path.basename(shard.where), shard.kind) for shard in first.shards.shards}
+    other_kind = {"tar": "samples", "samples": "tar"}
+    return any((os.path.basename(one.where), other_kind.get(one.kind)) in kinds for one in second.shards.shards)
 
 
 def _tails(locations: pa.Array, parts: int) -> pa.Array:

@@ -212,7 +212,7 @@ def _read_nemo(request: Request) -> Table:
     site = request.site
     files = nemo.nemo_manifests(request.path)
     request.require(files)
-    sharded = nemo.manifests(request.path, site.store, site.folder.where, site.tars, request.options)
+    sharded = nemo.manifests(request.path, site.store, site.folder, site.tars, request.options)
     return request.table_of(sharded, files)
 
 

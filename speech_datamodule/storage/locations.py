@@ -202,7 +202,7 @@ class Locator:
         try:
             if isinstance(blob, FileBlob):
                 self.known.check_archive(path, offset, blob.file_size_and_time)
-            return blob if size is None else self._clip_in(blob, path, offset, size)
+            return blob if size is None else self._clip_in(blob, path, offset, size, partly)
         except BaseException as error:
             if isinstance(blob, KeptBlob) and isinstance(error, ChangedError):
                 blob.discard_copy()
@@ -223,10 +223,10 @@ class Locator:
             return min(BYTES_BEFORE, offset)
         return 0
 
-    def _clip_in(self, blob: Blob, path: str, offset: int, size: int) -> Blob:
+    def _clip_in(self, blob: Blob, path: str, offset: int, size: int, partly: bool) -> Blob:
         if before := self._bytes_before(path, offset, size):
             assert self._shards
-            require_unchanged(blob, before, self._shards.clip(path, offset))
+            require_unchanged(blob, before, self._shards.clip(path, offset), partly=partly)
             return narrowed(blob, before, size)
         named = self._shards.sample(path, offset) if self._shards else None
         if named or is_sample(blob):

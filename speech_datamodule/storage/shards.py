@@ -20,12 +20,13 @@ from speech_datamodule.storage.sources import Header
 from speech_datamodule.util.errors import ChangedError, RowError
 from speech_datamodule.util.urls import is_url
 
-# A check covers this much before a clip, and this much of its start. One request for a header brings both.
+# For a clip that is read in part, a check covers this much before it and of its start. One request brings both.
 BYTES_BEFORE = tarfile.BLOCKSIZE
 BYTES_CHECKED = 3584
 # A clip's place is its shard's number, and then this many bits of its offset.
 OFFSET_BITS = 43
 SIZE_BYTES = 8
+_START_BITS = (1 << 32) - 1
 
 
 class Shard(NamedTuple):
@@ -37,7 +38,8 @@ class Shard(NamedTuple):
     # It changes whenever the file does, but may also change when the file is copied.
     version: str
     # "samples" is a tar that is known only by its maker's index, and "copy" is audio that was unpacked into the cache.
-    kind: Literal["tar", "table", "samples", "copy"] = "tar"
+    # A "manifest" holds no audio, but the rest of the rows of some tars.
+    kind: Literal["tar", "table", "samples", "copy", "manifest"] = "tar"
     # A hash that stays the same when the file is copied. It is empty if the file has not been read.
     digest: str = ""
     # What the table's cells call it, if that is not `where`.
@@ -60,9 +62,9 @@ class KnownClip(NamedTuple):
         return Header(self.length, self.width, self.sample_rate)
 
 
-def check_of(content: bytes, size: int = 0) -> int:
-    """Published indexes hold the result, so it must never change."""
-    return xxhash.xxh3_64_intdigest(content, size) >> 24
+def check_of(before: bytes, start: bytes, size: int, whole: int) -> int:
+    """Joins a hash of the clip's start and `whole`, the XXH3 of all of it. Published indexes hold the result."""
+    return (whole >> 33 << 32) | (xxhash.xxh3_64_intdigest(before + start[:BYTES_CHECKED], size) & _START_BITS)
 
 
 class ShardMap:
@@ -132,9 +134,13 @@ class ShardMap:
         return self._clips[0].data
 
 
-def require_unchanged(with_before: Blob, before: int, clip: KnownClip | None) -> None:
-    content = with_before.up_to(0, before + BYTES_CHECKED)
-    if clip and check_of(content, with_before.size - before) != clip.check:
+def require_unchanged(with_before: Blob, before: int, clip: KnownClip | None, *, partly: bool) -> None:
+    if clip is None:
+        return
+    content = with_before.up_to(0, before + BYTES_CHECKED if partly else with_before.size)
+    whole = xxhash.xxh3_64_intdigest(memoryview(content)[before:])
+    found = check_of(content[:before], content[before : before + BYTES_CHECKED], with_before.size - before, whole)
+    if (found ^ clip.check) & (_START_BITS if partly else -1):
         raise ChangedError(
             "the file has changed since it was indexed, so its rows may have moved. Start again, and it will be read "
             "as it now is. If the split is a saved table of read_manifest, first save that again from the shards"
@@ -166,4 +172,4 @@ def first_member(sample: Blob, clip: KnownClip | None) -> tuple[int, int]:
 
 
 def name_check(name: str) -> int:
-    return check_of(name.encode(errors="backslashreplace"))
+    return xxhash.xxh3_64_intdigest(name.encode(errors="backslashreplace")) >> 24

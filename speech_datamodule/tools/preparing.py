@@ -71,8 +71,8 @@ def require_same_data(pipeline: Pipeline, job: Job, command: Mapping[str, Any]) 
     described = {f"data.{name}": value for name, value in describe(settings, with_files=False).items()}
     counts = {f"the number of sources in data.{role}": len(keys) for role, keys in reader.splits.items()}
     require_same(job, {**command, **counts, **described})
-    for keys in reader.splits.values():
-        for key in keys:
+    with reader.paths.one_look_up():
+        for key in itertools.chain(*reader.splits.values()):
             if pipeline.is_speech:
                 index_together(functools.partial(pipeline.speech.whole_table, key), pipeline.config.cache.folder, job)
             _require_same_source(pipeline, key, job)

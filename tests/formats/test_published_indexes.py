@@ -13,7 +13,7 @@ from speech_datamodule import DataError, Source, read_manifest
 from speech_datamodule.util.errors import ChangedError
 from tests.support.remote_data import put, tar
 from tests.support.servers import etag, serving
-from tests.support.shards import KINDS, clip, expected, served, started, write_compressed, write_webdataset
+from tests.support.shards import KINDS, clip, expected, served, started, write_compressed, write_idx, write_webdataset
 
 SAMPLE = Path(__file__).parents[1] / "samples/index-1"
 IN_PLACE = [kind for kind in KINDS if kind != "compressed"]
@@ -41,6 +41,10 @@ def downloads(server):
     return [path for path, _ in server.requests]
 
 
+def files_in_shard(kind):
+    return 1 if kind in ("webdataset", "parquet") else 2
+
+
 def marks_of_each_copy(path):
     return {"ETag": f'"{path.stat().st_ino} {path.stat().st_mtime_ns}"'}
 
@@ -49,7 +53,7 @@ def marks_of_each_copy(path):
 def test_another_machine_asks_only_for_the_index_and_the_versions(server, kind):
     publish(server, kind)
     data = started(f"{server.url}/old/index.parquet")
-    assert downloads(server) == ["/old/index.parquet"] and len(server.asked) == 2 + 3
+    assert downloads(server) == ["/old/index.parquet"] and len(server.asked) == 2 + 3 * files_in_shard(kind)
     assert served(data) == expected(range(3))
 
 
@@ -60,7 +64,7 @@ def test_the_paths_survive_a_move(server, kind, below, by_url, marks):
     publish(server, kind, below=below, by_url=by_url)
     shutil.copytree(server.folder / "old", server.folder / "new")
     data = started(f"{server.url}/new/index.parquet")
-    assert downloads(server) == ["/new/index.parquet"] and len(server.asked) < 10
+    assert downloads(server) == ["/new/index.parquet"] and len(server.asked) < 15 + 3 * files_in_shard(kind)
     # The original was still there at the start, but is not what is read.
     shutil.rmtree(server.folder / "old")
     assert served(data) == expected(range(3)) == served(started("www/new/index.parquet"))
@@ -86,7 +90,7 @@ def test_further_audio_moves_too(server):
         assert moved == json.loads(text.replace(f"{server.folder}/öld", f"{server.url}/nëw"))
 
 
-@pytest.mark.parametrize("kind", ["webdataset", "parquet"])
+@pytest.mark.parametrize("kind", ["webdataset", "parquet", "nemo", "shar"])
 @pytest.mark.parametrize("where", ["in place", "after a move", "on a disk"])
 @pytest.mark.parametrize("text", ["T", "a much longer text" * 1000], ids=["same size", "longer"])
 def test_a_shard_that_has_changed_is_named_at_the_start(server, kind, where, text):
@@ -94,7 +98,7 @@ def test_a_shard_that_has_changed_is_named_at_the_start(server, kind, where, tex
     folder = "old" if where == "in place" else "new"
     (server.folder / "old").rename(server.folder / folder)
     KINDS[kind][0](server.folder / folder, 1, text)
-    with pytest.raises(DataError, match=r"s1\.\w+' changed after .*index.parquet was made. Save the table"):
+    with pytest.raises(DataError, match=r"1\.\w+' changed after .*index.parquet was made. Save the table"):
         started(f"{'www' if where == 'on a disk' else server.url}/{folder}/index.parquet")
 
 
@@ -109,15 +113,39 @@ def test_a_shard_that_is_only_uploaded_again_is_compared_once(server, kind):
     assert served(data) == expected(range(3))
 
 
-def test_other_audio_is_never_served_where_versions_say_nothing(server):
+@pytest.mark.parametrize("kind", ["nemo", "shar"])
+def test_manifests_need_not_be_published_with_their_tars(server, kind):
+    publish(server, kind)
+    shutil.copytree(server.folder / "old", server.folder / "new", ignore=shutil.ignore_patterns("*.json*"))
+    KINDS[kind][0](server.folder / "old", 1, "another text")
+    server.asked.clear()
+    assert served(started(f"{server.url}/new/index.parquet")) == expected(range(3))
+    assert all(path.startswith("/new/") for _, path in server.asked)
+
+
+@pytest.mark.parametrize("gigabytes", [None, 1])
+def test_other_audio_is_never_served_where_versions_say_nothing(server, gigabytes):
     def write(levels):
-        put(server.folder / "s.tar", tar({f"u{row}.wav": clip(level, 8000) for row, level in enumerate(levels)}))
+        # The clips differ only in one sample, far from either end.
+        clips = [clip(0, 8000)[:9000] + bytes([level]) + bytes(7043) for level in levels]
+        put(server.folder / "s.tar", tar({f"u{row}.wav": one for row, one in enumerate(clips)}))
 
     write([1, 2])
     pq.write_table(read_manifest("www/s.tar"), server.folder / "index.parquet")
     write([2, 1])
+    data = started(f"{server.url}/index.parquet", on_error="skip", extras=[], remote={"cache_gigabytes": gigabytes})
     with pytest.raises(ChangedError, match=r"s\.tar.*has changed since it was indexed"):
-        served(started(f"{server.url}/index.parquet", on_error="skip", extras=[]))
+        list(data.test_dataloader())
+    with pytest.raises(DataError, match=r"s\.tar' changed after"):
+        started("www/index.parquet")
+
+
+def test_a_leak_is_found_between_an_index_and_its_folder_with_an_idx(server):
+    publish(server, "shar")
+    for path in server.folder.glob("old/*.tar"):
+        write_idx(path)
+    with pytest.raises(DataError, match=r"^2 of the 2 row.*as 2 row"):
+        started(Source("www/old", where="id in ['u2', 'u7']"), train="www/old/index.parquet").test_dataloader()
 
 
 def test_a_missing_shard_is_named_unless_no_row_is_in_it(server):

@@ -282,6 +282,15 @@ def test_a_resume_finds_further_audio_unchanged_after_a_move_or_unpacking(tmp_pa
     assert state("a", 2, "none") == state("b", 2, "none") == state("c", 2, "zstd") != state("d", 3, "none")
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_shar_folder_that_lacks_a_file_of_cuts_is_refused(server, is_remote):
+    for number in range(3):
+        write_indexed_shar(server.folder, number)
+    (server.folder / "cuts.000001.jsonl").unlink()
+    with pytest.raises(DataError, match=r"has recording\.000001\.tar, but no cuts\.000001"):
+        started(server.url if is_remote else "www")
+
+
 def test_a_file_of_cuts_brings_its_tar_by_url(server):
     for number in range(2):
         write_indexed_shar(server.folder, number)

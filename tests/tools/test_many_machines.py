@@ -425,6 +425,7 @@ def test_the_ranks_share_the_shards_and_every_cache_gets_them_all(tmp_path, kind
         ends, read = zip(*prepared_shards(f"{server.url}/{name}", caches), strict=True)
         assert [end.status for end in ends] == [0, 0, 0], ends[0].err
         assert list(map(len, read)) == [3, 2, 2] and len(set().union(*read)) == 7
+        assert server.asked.count(("HEAD", f"/{read[1][0]}")) <= 2 * len(caches)
         for cache in set(caches):
             server.requests.clear()
             data = shards.started(f"{server.url}/{name}", cache)

@@ -20,7 +20,8 @@ from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.formats.readers.lhotse_columns import plain_cuts
 from speech_datamodule.formats.readers.lhotse_cuts import Cut, Record, Refusal, field
 from speech_datamodule.formats.readers.lhotse_shar import SharFields, Tar, indexed_tars, shar_files
-from speech_datamodule.formats.shards.store import Rows, Sharded, ShardStore
+from speech_datamodule.formats.shards.store import Rows, Sharded, ShardStore, with_digest
+from speech_datamodule.storage.shards import Shard
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.facts import PROBLEM, Facts, Reading
 from speech_datamodule.util.cache import file_version
@@ -72,12 +73,15 @@ def manifests(path: Path, store: ShardStore, folder: Place, options: Manifest) -
     pair = _pair(path)
     files = {pair[0]: {}} if pair else shar_files(path, folder)
     tars = indexed_tars(store, files, folder)
+    whole = [file for cuts, fields in files.items() for file in (cuts, *fields.values()) if file not in tars]
+    described = dict(zip(whole, store.manifests(whole, folder), strict=True)) if tars else {}
 
     def read() -> Reading:
         recordings = {str(record.get("id")): record for _, record in json_records(pair[1])} if pair else None
-        shards = [
-            _Cuts(file, path.is_dir(), fields, store, tars, recordings, options) for file, fields in files.items()
-        ]
+        shards = []
+        for cuts, fields in files.items():
+            own = [with_digest(described[file], file) for file in (cuts, *fields.values()) if file in described]
+            shards.append(_Cuts(cuts, path.is_dir(), fields, store, tars, own, recordings, options))
         uses_features = {"features": True, "recording": False}.get(options.lhotse_source)
         if uses_features is None:
             # The first cut decides for all.
@@ -90,8 +94,8 @@ def manifests(path: Path, store: ShardStore, folder: Place, options: Manifest) -
         facts.format = "lhotse"
         return columns, facts
 
-    whole = [file for cuts, fields in files.items() for file in (cuts, *fields.values()) if file not in tars]
-    return list(pair or whole), Sharded([[tar.shard, tar.entry.key] for tar in tars.values()], read)
+    key = [[[tar.shard, tar.entry.key] for tar in tars.values()], list(described.values())]
+    return list(pair or whole), Sharded(key, read)
 
 
 def _add_summaries(path: Path, facts: Facts, summaries: list[dict[str, Any]], options: Manifest) -> None:
@@ -117,12 +121,13 @@ class _Cuts:
     fields: dict[str, Path]
     store: ShardStore
     tars: dict[Path, Tar]
+    manifests: list[Shard]
     recordings: dict[str, Record] | None
     options: Manifest
 
     def lack_recordings(self) -> Iterator[bool]:
         """Yields that for each usable cut."""
-        apart = SharFields(self.store, self.fields, self.tars)
+        apart = SharFields(self.store, self.fields, self.tars, self.manifests)
         for _, record in json_records(self.file):
             with contextlib.suppress(Refusal):
                 yield not self._cut(record, apart).has("recording")
@@ -160,7 +165,7 @@ class _Cuts:
             return part
 
         def parts() -> Iterator[Part]:
-            apart = SharFields(self.store, self.fields, self.tars)
+            apart = SharFields(self.store, self.fields, self.tars, self.manifests)
             prefix = f"{self.file.name}, " if self.is_one_of_several else ""
             return json_parts(self.file, from_block, functools.partial(rows, apart), prefix)
 
@@ -168,7 +173,11 @@ class _Cuts:
             return {"shifts": list(shifts), "makers": list(makers), "ignores_features": ignores_features}
 
         versions = [self._version(file) for file in (self.file, *self.fields.values())]
-        return Rows(["lhotse", versions, uses_features, self.options.mapping, self.options.ignore], parts, summary)
+        return Rows(
+            ["lhotse", versions, self.manifests, uses_features, self.options.mapping, self.options.ignore],
+            parts,
+            summary,
+        )
 
     def _version(self, file: Path) -> list[Any]:
         if file in self.tars:

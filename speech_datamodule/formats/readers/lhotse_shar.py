@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +78,9 @@ def shar_files(path: Path, folder: Place) -> dict[Path, dict[str, Path]]:
     shards = {local / cuts: {name: local / file for name, file in fields.items()} for cuts, fields in by_cuts.items()}
     examples = {name: file for fields in shards.values() for name, file in fields.items()}
     examples = {name: file for name, file in examples.items() if file.suffix == ".tar" or _is_field(file)}
-    if not path.is_dir():
+    if path.is_dir():
+        _require_cuts(path, folder, examples, {file.name for fields in shards.values() for file in fields.values()})
+    else:
         shards = {path: shards.get(path, {})}
     for cuts, fields in shards.items():
         if missing := sorted(examples.keys() - fields.keys()):
@@ -87,6 +89,17 @@ def shar_files(path: Path, folder: Place) -> dict[Path, dict[str, Path]]:
                 "Copy the one with its number there, or move that field's files away."
             )
     return {cuts: {name: fields[name] for name in examples} for cuts, fields in shards.items()}
+
+
+def _require_cuts(path: Path, folder: Place, fields: Container[str], used: Container[str]) -> None:
+    """An upload that stopped half way would otherwise lose a shard's rows."""
+    for name in folder.names:
+        parts = _FIELD_FILE.fullmatch(name)
+        if parts and parts[1] in fields and parts[2] and name not in used:
+            raise ManifestError(
+                f"{path} has {name}, but no cuts{parts[2]}.jsonl.gz. Copy that file there, or move that number's "
+                "other files away."
+            )
 
 
 def indexed_tars(store: ShardStore, files: Mapping[Path, Mapping[str, Path]], folder: Place) -> dict[Path, Tar]:
@@ -142,10 +155,12 @@ def _is_field(file: Path) -> bool:
 class SharFields:
     """The fields of one shard's cuts. As in Lhotse, they replace what the cut itself has."""
 
-    def __init__(self, store: ShardStore, files: dict[str, Path], tars: Mapping[Path, Tar]) -> None:
+    def __init__(
+        self, store: ShardStore, files: dict[str, Path], tars: Mapping[Path, Tar], manifests: list[Shard]
+    ) -> None:
         self.files = files
         self._indexes = {name: TarIndex(store, *tars[file]) for name, file in files.items() if file in tars}
-        self._cell = shards_cell([index.shard for index in self._indexes.values()])
+        self._cell = shards_cell([*(index.shard for index in self._indexes.values()), *manifests])
         self._values = {
             name: dict(_members(self._indexes[name]) if name in self._indexes else _values(name, file))
             for name, file in files.items()

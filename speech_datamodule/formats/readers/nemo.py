@@ -23,7 +23,7 @@ from speech_datamodule.formats.parsers.records import Records, renamed
 from speech_datamodule.formats.places import Place
 from speech_datamodule.formats.readers.columns import with_users
 from speech_datamodule.formats.readers.speechbrain import without_path_variable
-from speech_datamodule.formats.shards.store import Rows, Sharded, ShardStore
+from speech_datamodule.formats.shards.store import Rows, Sharded, ShardStore, with_digest
 from speech_datamodule.formats.shards.tars import Member, TarIndex, index_tars, tar_entry
 from speech_datamodule.formats.splits import shard_files
 from speech_datamodule.storage.shards import Shard
@@ -99,10 +99,10 @@ def _implied(file: Path) -> dict[str, int]:
     return {"shard_id": int(_number_of(file))} if file.parent.name == SHARDED and _number_of(file) else {}
 
 
-def manifests(path: Path, store: ShardStore, folder: str, tars: str | None, options: Manifest) -> Sharded:
+def manifests(path: Path, store: ShardStore, folder: Place, tars: str | None, options: Manifest) -> Sharded:
     """`folder` is the manifests' own, also if `path` is a copy. `tars` is that of their tars, if it is another."""
     files = nemo_manifests(path)
-    of_tars = tar_folder(tars or folder)
+    of_tars = tar_folder(tars or folder.where)
     # Finding the tars' names takes a pass over the rows.
     may_have_tars = is_url(of_tars) or any(Path(of_tars).glob("audio_*.tar")) or first_shard(files[0])
     named = [_shards_named(store, file) if may_have_tars else [] for file in files]
@@ -111,9 +111,13 @@ def manifests(path: Path, store: ShardStore, folder: str, tars: str | None, opti
     shards = {name: shard._replace(name=name) for name, shard in zip(names, found, strict=True)}
     index_tars(store, [tar_entry(store, shard) for shard in found])
     members = _Members(path, store, shards)
+    described = dict(zip(files, store.manifests(files, folder), strict=True)) if shards else {}
 
     def read() -> Reading:
-        rows = [_rows(file, file != path, members, own, options) for file, own in zip(files, named, strict=True)]
+        rows = []
+        for file, own in zip(files, named, strict=True):
+            manifest = with_digest(described[file], file) if own else None
+            rows.append(_rows(file, file != path, manifest, members, own, options))
         left_out: list[int] = []
         # The count of -sub names starts again in each shard.
         columns, facts = from_parts(
@@ -123,14 +127,14 @@ def manifests(path: Path, store: ShardStore, folder: str, tars: str | None, opti
             audio_is_optional=options.audio_is_optional,
         )
         if shards:
-            facts.audio_folders = ["" if of_tars == (tars or folder) else ".."]
+            facts.audio_folders = ["" if of_tars == (tars or folder.where) else ".."]
         if sum(left_out):
             facts.notes.append(f"marks {sum(left_out)} row(s) with _skipme, and they are left out.")
         columns["audio"] = without_path_variable(columns["audio"])
         facts.format = "nemo"
         return columns, facts
 
-    return Sharded([shards, path.is_dir(), list(map(_implied, files))], read)
+    return Sharded([shards, list(described.values()), path.is_dir(), list(map(_implied, files))], read)
 
 
 class _Members:
@@ -142,13 +146,13 @@ class _Members:
         self._store = store
         self._opened = functools.lru_cache(_MOST_INDEXES_OPEN)(self._open)
 
-    def cells(self, place: str, shard: str, name: str) -> dict[str, str]:
+    def cells(self, place: str, shard: str, name: str, manifest: Shard | None) -> dict[str, str]:
         if shard in self.shards:
             index, members = self._opened(shard)
             # Further spans of one member are named after it, with -sub1, -sub2 and so on.
             for key in (name, re.sub(r"-sub\d+(?=\.|$)", "", name)):
                 if member := members.get(key) or members.get(os.path.splitext(key)[0]):
-                    return {"audio": index.location(member), **index.cells([member])}
+                    return {"audio": index.location(member), **index.cells([member], manifest)}
         raise ManifestError(f"{self._path}, {place}: {shard} has no {name!r}. Use the manifest that was made with it.")
 
     def _open(self, shard: str) -> tuple[TarIndex, dict[str, Member]]:
@@ -158,7 +162,9 @@ class _Members:
         return index, {os.path.splitext(name)[0]: member for name, member in by_name.items()} | by_name
 
 
-def _rows(file: Path, is_one_of_several: bool, members: _Members, shards: list[str], options: Manifest) -> Rows:
+def _rows(
+    file: Path, is_one_of_several: bool, manifest: Shard | None, members: _Members, shards: list[str], options: Manifest
+) -> Rows:
     names = with_users(_NAMES, options)
     implied = _implied(file)
     left_out: list[int] = []
@@ -204,11 +210,11 @@ def _rows(file: Path, is_one_of_several: bool, members: _Members, shards: list[s
             # A shuffled manifest would open another index for every row.
             for shard, place, row in sorted(in_tars, key=operator.itemgetter(0)):
                 row["id"] = row.get("id") or os.path.splitext(row["audio"])[0]
-                row |= members.cells(place, shard, row["audio"])
+                row |= members.cells(place, shard, row["audio"], manifest)
             yield from made
 
     prefix = f"{file.name}, " if is_one_of_several else ""
     with reading(file):
-        key = ["nemo", prefix, implied, file_version(file), [members.shards[name] for name in shards]]
+        key = ["nemo", prefix, implied, manifest, file_version(file), [members.shards[name] for name in shards]]
     parts = functools.partial(json_parts, file, from_block, rows, prefix)
     return Rows([key, options.mapping, options.ignore], parts, lambda: sum(left_out))

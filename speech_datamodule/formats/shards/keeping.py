@@ -7,7 +7,7 @@ from typing import BinaryIO
 import xxhash
 
 from speech_datamodule.formats.shards.store import known_clip
-from speech_datamodule.storage.shards import BYTES_BEFORE, BYTES_CHECKED, KnownClip
+from speech_datamodule.storage.shards import BYTES_BEFORE, KnownClip, check_of
 
 # Stands for the path of the copy in the cache, so that an index can be sent to another cache.
 COPY = "\0copy"
@@ -37,14 +37,14 @@ class Keeper:
             self._finder = None
             return self.copy(value)
         assert self._content
-        start = self._content[max(0, offset - BYTES_BEFORE) : offset] + value[:BYTES_CHECKED]
-        return self._noted(self._where, value, known_clip(offset, len(value), start, value))
+        before = self._content[max(0, offset - BYTES_BEFORE) : offset]
+        return self._noted(self._where, offset, before, value)
 
     def copy(self, value: bytes) -> str:
         assert self._copy
-        clip = known_clip(self._copy.tell(), len(value), b"", value)
+        offset = self._copy.tell()
         self._copy.write(value)
-        return self._noted(COPY, value, clip)
+        return self._noted(COPY, offset, b"", value)
 
     def start_row(self) -> None:
         self.clips = []
@@ -54,10 +54,11 @@ class Keeper:
         if self._content:
             self._content.madvise(mmap.MADV_DONTNEED)
 
-    def _noted(self, path: str, value: bytes, clip: KnownClip) -> str:
-        location = f"{path}:{clip.offset}:{len(value)}"
-        self.clips.append((path == COPY, clip))
-        self.hashes[location] = xxhash.xxh3_64_hexdigest(value)
+    def _noted(self, path: str, offset: int, before: bytes, value: bytes) -> str:
+        location = f"{path}:{offset}:{len(value)}"
+        whole = xxhash.xxh3_64_intdigest(value)
+        self.clips.append((path == COPY, known_clip(offset, check_of(before, value, len(value), whole), value)))
+        self.hashes[location] = f"{whole:016x}"
         return location
 
 

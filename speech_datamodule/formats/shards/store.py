@@ -17,9 +17,10 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from speech_datamodule.formats.places import Place
 from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.storage.shards import KnownClip, Shard, check_of
+from speech_datamodule.storage.shards import KnownClip, Shard
 from speech_datamodule.storage.sources import Matrix, Sound, header_of
 from speech_datamodule.storage.versions import stated_size
 from speech_datamodule.table.blocks import Part
@@ -127,6 +128,11 @@ class ShardStore:
             self._listings.files.note_shards(remote)
         return list(shards)
 
+    def manifests(self, files: Sequence[Path], folder: Place) -> list[Shard]:
+        """Describes manifests, or their copies, whose own folder that is."""
+        found = self._listings.each(self._require, [folder.below(file.name) for file in files])
+        return [shard._replace(kind="manifest") for shard in found]
+
     def out_of_use(self, shards: Iterable[Shard]) -> None:
         self._listings.files.forget_shards([shard.where for shard in shards])
 
@@ -141,7 +147,6 @@ class ShardStore:
 
     @contextlib.contextmanager
     def streamed(self, shard: Shard) -> Iterator[BinaryIO]:
-        """Only a local file can seek."""
         if is_url(shard.where):
             with self._listings.streamed(shard.where) as file:
                 yield file
@@ -202,6 +207,11 @@ def _entry_of(rows: Rows) -> Entry:
     return Entry("parts", [TABLE_VERSION, INDEX_VERSION, rows.key], (".parts",), write)
 
 
+def with_digest(manifest: Shard, file: Path) -> Shard:
+    with reading(file), file.open("rb") as content:
+        return manifest._replace(digest=size_and_digest(content)[1])
+
+
 def size_and_digest(file: BinaryIO) -> tuple[int, str]:
     value = xxhash.xxh3_64()
     size = 0
@@ -211,8 +221,8 @@ def size_and_digest(file: BinaryIO) -> tuple[int, str]:
     return size, value.hexdigest()
 
 
-def known_clip(offset: int, size: int, start: bytes, source: bytes | str | None) -> KnownClip:
-    """`start` is what the check covers. `source` is the clip's bytes or its local location, if it is to be measured."""
+def known_clip(offset: int, check: int, source: bytes | str | None) -> KnownClip:
+    """`source` is the clip's bytes or its local location, if it is to be measured."""
 
     def measure(opened: Sound | Matrix) -> tuple[int, ...]:
         return *header_of(opened), opened.known_count() if isinstance(opened, Sound) else 0
@@ -224,4 +234,4 @@ def known_clip(offset: int, size: int, start: bytes, source: bytes | str | None)
             lengths = Locator([""]).read_bytes(source, measure)
         elif source:
             lengths = Locator([""]).read(source, measure)
-    return KnownClip(offset, check_of(start, size), *lengths)
+    return KnownClip(offset, check, *lengths)

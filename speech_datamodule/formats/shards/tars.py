@@ -1,6 +1,6 @@
 """Indexes a tar in one pass: where each member is, the content of those that are text, and the length of each sound."""
 
-import functools
+import contextlib
 import io
 import os
 import tarfile
@@ -14,13 +14,12 @@ import xxhash
 
 from speech_datamodule.formats.shards.store import COMPRESSED, INDEX_VERSION, Entry, ShardStore, known_clip
 from speech_datamodule.storage.locations import is_named_as_sound
-from speech_datamodule.storage.shards import BYTES_CHECKED, KnownClip, Shard
+from speech_datamodule.storage.shards import KnownClip, Shard, check_of
 from speech_datamodule.table.clip_columns import clips_cell, shards_cell
 from speech_datamodule.table.facts import CLIPS, SHARDS
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.limits import MAX_LINE_BYTES
 from speech_datamodule.util.parallel import in_batches
-from speech_datamodule.util.urls import is_url
 
 JSON_KINDS = ("json", "jsn")
 TEXT_KINDS = ("txt", "text", "transcript", "spk", "cls", "cls2", "index", "inx", "id", *JSON_KINDS)
@@ -57,17 +56,16 @@ class TarIndex:
             for name, size, content, *clip in zip(*columns, strict=True)
         ]
         self.shard = shard._replace(digest=_digest(self.members)) if shard.kind == "tar" else shard
+        self._cells: dict[Shard | None, str] = {}
 
     def location(self, member: Member) -> str:
         return f"{self.shard.name or self.shard.where}:{member.clip.offset}:{member.size}"
 
-    def cells(self, members: Iterable[Member]) -> dict[str, str]:
+    def cells(self, members: Iterable[Member], manifest: Shard | None = None) -> dict[str, str]:
         """Returns what describes a row that names those members."""
-        return {SHARDS: self._cell, CLIPS: clips_cell((0, member.clip) for member in members)}
-
-    @functools.cached_property
-    def _cell(self) -> str:
-        return shards_cell([self.shard])
+        if manifest not in self._cells:
+            self._cells[manifest] = shards_cell([self.shard, manifest] if manifest else [self.shard])
+        return {SHARDS: self._cells[manifest], CLIPS: clips_cell((0, member.clip) for member in members)}
 
 
 def _digest(members: list[Member]) -> str:
@@ -75,7 +73,6 @@ def _digest(members: list[Member]) -> str:
     value = xxhash.xxh3_64()
     for member in members:
         value.update(f"{member.clip.offset} {member.size} {member.clip.check} ".encode())
-        value.update(member.content or b"")
     return value.hexdigest()
 
 
@@ -98,9 +95,9 @@ def write_members(stem: Path, members: Iterable[Member]) -> None:
 
 
 def members_of(store: ShardStore, shard: Shard, scratch: Path) -> Iterator[Member]:
-    """Yields each file in the shard. Nothing is extracted, but a large remote sound passes through `scratch`."""
+    """Yields each file in the shard. Nothing is extracted, but a large one passes through `scratch`."""
     with store.streamed(shard) as stream:
-        file = _Forward(stream, can_seek=not is_url(shard.where))
+        file = _Forward(stream)
         try:
             with tarfile.open(fileobj=file, mode="r:") as archive:  # type: ignore[call-overload]
                 while info := archive.next():
@@ -109,7 +106,7 @@ def members_of(store: ShardStore, shard: Shard, scratch: Path) -> Iterator[Membe
                     if info.issparse():
                         raise tarfile.ReadError(f"{info.name} is stored as a sparse file")
                     if info.isfile():
-                        yield _member(shard, file, info, scratch)
+                        yield _member(file, info, scratch)
             # tarfile does not notice a tar that is cut off between two members.
             if file.last != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it has no end mark")
@@ -119,34 +116,38 @@ def members_of(store: ShardStore, shard: Shard, scratch: Path) -> Iterator[Membe
             ) from error
 
 
-def _member(shard: Shard, file: "_Forward", info: tarfile.TarInfo, scratch: Path) -> Member:
+def _member(file: "_Forward", info: tarfile.TarInfo, scratch: Path) -> Member:
     name, offset, size = info.name, info.offset_data, info.size
     header = file.last
     is_text = os.path.splitext(name)[1][1:].lower() in TEXT_KINDS and size <= MAX_LINE_BYTES
     is_measured = is_named_as_sound(name) or name.lower().endswith(".npy")
-    is_held = is_measured and is_url(shard.where) and size <= _MOST_BYTES_HELD
-    content = file.read(size if is_text or is_held else min(size, BYTES_CHECKED))
-    start = header + content[:BYTES_CHECKED]
-    if not is_measured:
-        return Member(name, size, content if is_text else None, known_clip(offset, size, start, None))
-    if is_held:
-        return Member(name, size, None, known_clip(offset, size, start, content))
-    if not is_url(shard.where):
-        return Member(name, size, None, known_clip(offset, size, start, f"{shard.where}:{offset}:{size}"))
-    with tempfile.NamedTemporaryFile(dir=scratch) as copy:
-        while content:
+    content = file.read(min(size, _MOST_BYTES_HELD))
+    whole = xxhash.xxh3_64(content)
+    source: bytes | str = content
+    with contextlib.ExitStack() as stack:
+        if size > len(content):
+            copy = stack.enter_context(
+                tempfile.NamedTemporaryFile(
+                    dir=scratch,
+                )
+            )
+            source = copy.name
             copy.write(content)
-            content = file.read(min(size - copy.tell(), _MOST_BYTES_HELD))
-        copy.flush()
-        return Member(name, size, None, known_clip(offset, size, start, copy.name))
+            while block := file.read(min(size - copy.tell(), _MOST_BYTES_HELD)):
+                whole.update(block)
+                copy.write(block)
+            copy.flush()
+        check = check_of(header, content, size, whole.intdigest())
+        return Member(
+            name, size, content if is_text else None, known_clip(offset, check, source if is_measured else None)
+        )
 
 
 class _Forward:
     """Lets tarfile seek ahead in a stream. It reads each header on its own, so `last` is then that header."""
 
-    def __init__(self, file: BinaryIO, *, can_seek: bool) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._can_seek = can_seek
         self._position = 0
         self.last = b""
 
@@ -156,8 +157,6 @@ class _Forward:
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
         if offset < self._position:
             raise tarfile.ReadError("a member has a negative size")
-        if self._can_seek:
-            self._position = self._file.seek(offset)
         while self._position < offset and self.read(min(offset - self._position, _MOST_BYTES_HELD)):
             pass
 
