@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from speech_datamodule.storage import web
+from speech_datamodule.storage.credentials import server_of
 from speech_datamodule.storage.locations import Locator
-from speech_datamodule.storage.remote import RemoteFiles, file_info
+from speech_datamodule.storage.remote import RangesIgnored, RemoteFiles, file_info
 from speech_datamodule.storage.responses import has_responses
 from speech_datamodule.storage.scratch import remove_abandoned, scratch_folder, writing_in
 from speech_datamodule.storage.streams import BlockFile, Stream
@@ -35,6 +36,7 @@ class Listings:
         self.locator = Locator(["."], retries=retries, remote=self.files)
         self._details: dict[str, Details | None] = {}
         self._entries: dict[str, dict[str, Details] | None] = {}
+        self._honours_ranges: dict[str, bool] = {}
         remove_abandoned(files.cache_folder)
 
     def each(self, work: Callable[[str], Result], urls: Iterable[str]) -> list[Result]:
@@ -69,6 +71,18 @@ class Listings:
     def version(self, url: str) -> str | None:
         """Returns None if the storage cannot show that the file is unchanged."""
         return version_of(self.details(url) or {})
+
+    def honours_ranges(self, url: str) -> bool:
+        """Not every web server that does says so, so one that is silent is tried once."""
+        if not is_http(url) or (self.details(url) or {}).get("Accept-Ranges") == "bytes":
+            return True
+        server = server_of(url)
+        if server not in self._honours_ranges:
+            try:
+                self._honours_ranges[server] = bool(self.locator.retrying(url, lambda: self.files.read(url, 1, 1)))
+            except RangesIgnored:
+                self._honours_ranges[server] = False
+        return self._honours_ranges[server]
 
     def forget(self, url: str) -> None:
         """Has a file's details asked for again."""

@@ -39,7 +39,7 @@ class _Seen(NamedTuple):
     size: int | None
 
 
-class _RangesIgnored(RowError):
+class RangesIgnored(RowError):
     pass
 
 
@@ -187,7 +187,7 @@ class RemoteFiles(Connections):
         if partly or (offset and size is None):
             try:
                 return self._ranged_blob(url, offset, size, retried)
-            except _RangesIgnored:
+            except RangesIgnored:
                 if offset:
                     raise
         require_array_size(size or 0)
@@ -244,7 +244,7 @@ class RemoteFiles(Connections):
             return self._shards[url].size
         size = self._look_at(url).size
         if size is None:
-            raise _RangesIgnored("the server does not report its size. Serve it with no Content-Encoding")
+            raise RangesIgnored("the server does not report its size. Serve it with no Content-Encoding")
         return size
 
     def read(self, url: str, offset: int, size: int | None) -> bytes:
@@ -330,7 +330,7 @@ class RemoteFiles(Connections):
         if size is None:
             return content
         if len(content) > size or (offset and response and response.status != 206):
-            raise _RangesIgnored("the server ignores ranges. Use one that honours them, or copy the file here")
+            raise RangesIgnored("the server ignores ranges. Use one that honours them, or copy the file here")
         if len(content) < size and offset + len(content) < self.size(url):
             raise OSError(errno.EIO, "the response was cut short")
         return content

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from speech_datamodule.storage.throttling import require_not_busy
 
-_MARKS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "Date", "Content-Encoding")
+_MARKS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "Date", "Content-Encoding", "Accept-Ranges")
 _FIRST_BYTE = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
 
 

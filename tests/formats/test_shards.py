@@ -170,6 +170,16 @@ def test_remote_parquet_is_fetched_and_kept_once_at_most(server, tmp_path, compr
     assert bytes_in(tmp_path / "cache") / bytes_in(server.folder) == pytest.approx(int(is_kept), abs=0.02)
 
 
+@pytest.mark.parametrize("honours_ranges", [False, True])
+def test_parquet_is_unpacked_if_its_server_ignores_ranges(server, tmp_path, honours_ranges):
+    server.offers_ranges = False
+    server.honours_ranges = honours_ranges
+    write_parquet(server.folder, 0)
+    assert served(started(f"{server.url}/s0.parquet")) == expected([0])
+    (copy,) = tmp_path.glob("cache/shards/*.audio")
+    assert (copy.stat().st_size == 0) == honours_ranges
+
+
 def test_a_saved_dataset_is_read_in_place_also_by_url(server, tmp_path):
     write_parquet(tmp_path, 0)
     table = pq.read_table("s0.parquet")

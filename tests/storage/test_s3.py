@@ -14,6 +14,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 from speech_datamodule import DataError, SpeechToTextDataModule
+from speech_datamodule.storage import s3
 from tests.state.test_checkpoints_by_url import deepspeed, fsdp, pieces
 from tests.support.corpora import assert_same_batches, module, varied, write_split
 from tests.support.jobs import TIMEOUT_SECONDS, free_port
@@ -127,6 +128,9 @@ def test_a_second_start_gets_no_object_and_sees_another_writers_change(access, m
         return [texts("s3://speech/new", name, storage_options=access) for name in ("*.tar", "s.tar", "m.tsv")]
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    # Our own copies of a request do not pass through s3fs.
+    copied = s3._copied
+    monkeypatch.setattr(s3, "_copied", lambda *arguments: calls.append("get_object") or copied(*arguments))
     for text in ("old", "new"):
         writer.pipe({"speech/new/s.tar": shard(1, text), "speech/new/m.tsv": table_of("a.wav", text=text).encode()})
         assert start() == [[text]] * 3 and "get_object" in calls

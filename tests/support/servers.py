@@ -52,6 +52,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         start, stop = (int(span[1]), min(int(span[2]) + 1, size)) if span else (0, size)
         self.send_response(206 if span else 200)
         self.send_header("Content-Length", str(stop - start))
+        if server.honours_ranges and server.offers_ranges:
+            self.send_header("Accept-Ranges", "bytes")
         if span:
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
         for name, value in server.marks(path).items():
@@ -126,6 +128,7 @@ class _Server(http.server.ThreadingHTTPServer):
     delay, drops, drops_from, query, honours_ranges = 0, False, 0, "", True
     lists, allows_head = False, True
     refusals = ()
+    offers_ranges = True
 
 
 @contextlib.contextmanager

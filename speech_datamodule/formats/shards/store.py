@@ -142,6 +142,9 @@ class ShardStore:
             size, digest = size_and_digest(file)
         return shard._replace(size=size, digest=digest)
 
+    def can_read_in_place(self, shard: Shard) -> bool:
+        return self._listings.honours_ranges(shard.where)
+
     def threads(self, most: int) -> int:
         return min(most, self._listings.files.options.concurrency)
 

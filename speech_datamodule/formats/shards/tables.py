@@ -99,7 +99,8 @@ class TableShard:
                 _, digest = size_and_digest(source)
                 content = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ)
             with content:
-                keeper = Keeper(copy, self.shard.where, None if file.is_compressed else content)
+                is_searched = not file.is_compressed and self._store.can_read_in_place(self.shard)
+                keeper = Keeper(copy, self.shard.where, content if is_searched else None)
                 _write_located(index, located(file, self._options, keeper), digest)
 
 
