@@ -1,11 +1,16 @@
 """Fetches a file from the Hugging Face Hub with no call to its API, which allows far fewer requests."""
 
 import contextlib
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 _BLOCK_BYTES = 1 << 20
+
+# By process, since a fork may copy a lock that is held.
+_resolving: dict[int, threading.Lock] = {}
 
 
 class Sent(NamedTuple):
@@ -50,7 +55,8 @@ def _address(file_system: Any, url: str) -> str:
             place.id, place.path_in_repo, repo_type=place.type, revision=place.revision, endpoint=endpoint
         )
     # This asks, once in each process, whether the repository exists.
-    old = file_system.resolve_path(url)
+    with _resolving.setdefault(os.getpid(), threading.Lock()):
+        old = file_system.resolve_path(url)
     if not hasattr(old, "repo_id"):
         return file_system.url(url)
     return hf_hub_url(old.repo_id, old.path_in_repo, repo_type=old.repo_type, revision=old.revision, endpoint=endpoint)

@@ -1,5 +1,6 @@
 """Plain loops and Fabric: shares, epochs, and states for any checkpointer."""
 
+import inspect
 import itertools
 import json
 import math
@@ -112,6 +113,8 @@ def test_set_epoch_keeps_a_loaded_position_and_refuses_to_go_back_past_it(root, 
 def test_torchs_distributed_checkpoint_holds_the_state_after_a_change_of_settings(
     root, tmp_path, holder, is_asynchronous
 ):
+    if is_asynchronous and "no_dist" not in inspect.signature(checkpoints.async_save).parameters:
+        pytest.skip("This torch saves asynchronously only with a process group.")
     first = small(root, batching={"max_rows": 2})
     list(itertools.islice(first.train_dataloader(), 3))
     data, resumed = small(root, on_change="continue"), small(root, on_change="continue")
