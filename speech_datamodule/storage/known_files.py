@@ -68,6 +68,11 @@ class Sightings:
         state.pop("_views", None)
         return state
 
+    @property
+    def is_empty(self) -> bool:
+        """A value that came from no file of its own has the place 0."""
+        return not self._places[-1:].any()
+
     def found_at(self, place: int) -> int | None:
         # The last, since a file that one row could not use may have served another.
         places, found = self._views
@@ -107,6 +112,8 @@ class KnownFiles:
         self.samples: set[Path] = set()
 
     def add(self, watch: Watch) -> None:
+        if watch.is_empty:
+            return
         # Not changed in place, since other threads may be going through it.
         self._watches = self._watches | {watch.path: watch}
 

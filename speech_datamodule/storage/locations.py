@@ -219,7 +219,7 @@ class Locator:
 
     def _bytes_before(self, path: str, offset: int, size: int | None) -> int:
         """Returns how much more than the clip is fetched, to check it."""
-        if self._shards and size is not None and self._shards.is_checked(path):
+        if self._shards and size is not None and path in self._shards.checked:
             return min(BYTES_BEFORE, offset)
         return 0
 

@@ -83,6 +83,9 @@ class ShardMap:
         self._clips = np.frombuffer(content[:end], "<i8").reshape(len(KnownClip._fields), -1)
         # Each shard's number, by every path that a cell may have for it.
         self.numbers = {path: n for n, shard in enumerate(self.shards) for path in (shard.name, shard.where) if path}
+        self._of_samples = {path for path, n in self.numbers.items() if self.shards[n].kind == "samples"}
+        # A local file's size and time are compared instead, whenever it is opened.
+        self.checked = {path for path, n in self.numbers.items() if is_url(self.shards[n].where)} - self._of_samples
         copies = [Path(shard.where) for shard in self.shards if shard.kind == "copy"]
         self.copies = {str(copy): KeptFile(copy) for copy in copies if not may_lack_copies or copy.exists()}
 
@@ -114,19 +117,9 @@ class ShardMap:
         is_found = (self._clips[0, indices] == places) & (numbers >= 0)
         return self._clips[2:5, indices].T * is_found[:, None]
 
-    def is_checked(self, path: str) -> bool:
-        """A local file's size and time are compared instead, whenever it is opened."""
-        shard = self._shard(path)
-        return shard is not None and shard.kind != "samples" and is_url(shard.where)
-
     def sample(self, path: str, offset: int) -> KnownClip | None:
         """Returns the clip if its location covers a whole sample of a tar, as its maker's index gave it."""
-        shard = self._shard(path)
-        return self.clip(path, offset) if shard and shard.kind == "samples" else None
-
-    def _shard(self, path: str) -> Shard | None:
-        number = self.numbers.get(path)
-        return None if number is None else self.shards[number]
+        return self.clip(path, offset) if path in self._of_samples else None
 
     @functools.cached_property
     def _places(self) -> memoryview:
