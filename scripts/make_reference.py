@@ -31,8 +31,8 @@ In shapes, B is the number of rows, T of frames, and F of bins. All batches have
 SECTIONS = {
     "DataModules": [*DATAMODULES, "compose_datamodule", "demo_corpus"],
     "Batches": ["SpeechToTextBatch", "ChatBatch", "ChunkBatch", "AudioBatch", "TextToSpeechBatch", "TextBatch"],
-    "Reading data": ["Source", "Manifest", "Remote", "read_manifest", "read_kaldi_matrix"],
-    "Planning and loading": ["Batching", "Filter", "Mixing", "Loader", "BadRows"],
+    "Reading data": ["Source", "Join", "Manifest", "Remote", "read_manifest", "read_kaldi_matrix"],
+    "Planning and loading": ["Batching", "Filter", "Mixing", "Partner", "Loader", "BadRows"],
     "Cutting audio": ["Windows", "Chunks", "Crop", "FrameLabels"],
     "Features": ["Fbank", "Waveform", "WhisperLogMel", "NemoLogMel", "Spectrogram", "Normalize", "Deltas"],
     "Augmentation": ["SpecAugment", "Speed", "Gain", "Noise", "Reverb", "BandLimit", "MuLaw", "OneOf", "OnWaveform"],

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from speech_datamodule.cli.compose import compose_datamodule as compose_datamodule
     from speech_datamodule.config.loading import BadRows as BadRows
     from speech_datamodule.config.loading import Loader as Loader
+    from speech_datamodule.config.source import Join as Join
     from speech_datamodule.config.source import Manifest as Manifest
     from speech_datamodule.config.source import Source as Source
     from speech_datamodule.corpus.clip import Clip as Clip
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from speech_datamodule.plan.chunks import Chunks as Chunks
     from speech_datamodule.plan.filtering import Filter as Filter
     from speech_datamodule.plan.mixing import Mixing as Mixing
+    from speech_datamodule.plan.partners import Partner as Partner
     from speech_datamodule.recipes.demo import demo_corpus as demo_corpus
     from speech_datamodule.storage.kaldi_files import read_kaldi_matrix as read_kaldi_matrix
     from speech_datamodule.storage.remote import Remote as Remote

@@ -8,7 +8,15 @@ from tests.support.jobs import CHECKOUT, run_python
 
 
 @pytest.mark.parametrize(
-    ("name", "times"), [("enhancement", 5), ("masked_prediction", 5), ("speaker_verification", 1.4)]
+    ("name", "times"),
+    [
+        ("enhancement", 5),
+        ("masked_prediction", 5),
+        ("speaker_verification", 1.4),
+        ("separation", 2),
+        ("codec_synthesis", 1.5),
+        ("self_training", 4),
+    ],
 )
 @pytest.mark.long
 def test_an_example_uses_only_public_names_and_its_error_falls(name, times):

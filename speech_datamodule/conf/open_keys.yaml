@@ -3,6 +3,7 @@ keys:
 - data.instructions
 - data.manifest.columns
 - data.mixing.weights
+- data.partners
 - data.predict
 - data.remote.storage_options
 - data.source_tokenizer

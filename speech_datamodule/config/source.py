@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, cast
 
 import pyarrow as pa
 
@@ -33,6 +33,7 @@ Format = Literal[
     "nemo",
     "paddlespeech",
     "parquet",
+    "predictions",
     "speechbrain",
     "voxpopuli",
     "wav2vec",
@@ -139,6 +140,59 @@ class _WithOptionalAudio(Manifest):
     audio_is_optional = True
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Join(Options):
+    """Names a table whose columns a `Source` adds to its rows, by id. Its path alone will do for the defaults.
+
+    Args:
+        path: A folder or a file that `PredictionWriter` wrote; Parquet, TSV, CSV or JSON lines with a column `id`; a
+            Kaldi table; or a `pyarrow.Table`. A relative path is tried under the root, and then in the launch folder.
+        columns: The columns to add, as a list, or as a mapping from new names to its own, as in
+            `{"text": "prediction"}`. The key `id` names its column of ids. None adds them all.
+        replace: Whether a column may take the place of one that the source has already.
+        on_missing: What happens to a selected row whose id it lacks. With `raise` it is a bad row, and with `drop` it
+            is left out.
+        check_audio: A line of `PredictionWriter` names its audio. While this is true, a table that was made from
+            files of other names is refused, since another corpus may have the same ids.
+
+    Example:
+        labels = Join(path="labels.jsonl", columns={"text": "prediction"}, on_missing="drop")
+        unlabelled = Source("recordings", join=labels)
+    """
+
+    key = "Source.join"
+
+    path: PathLike | int | pa.Table
+    columns: Mapping[str, str] | Sequence[str] | None = None
+    replace: bool = False
+    on_missing: Literal["raise", "drop"] = "raise"
+    check_audio: bool = True
+
+    def check(self) -> None:
+        if isinstance(self.path, int):
+            object.__setattr__(self, "path", str(self.path))
+        self.require("path", isinstance(self.path, pa.Table) or bool(self.path), "a file or a folder")
+
+    @classmethod
+    def of(cls, given: Any) -> "Join":
+        if not isinstance(given, Mapping):
+            return given if isinstance(given, cls) else cls(path=given)
+        options = {name: value for name, value in given.items() if name != "_target_" and value is not None}
+        if "path" not in options:
+            raise SettingsError(f"Source.join has the keys {list(options)}, but no path. Add the table's path.")
+        return super().of(options)
+
+    @property
+    def names(self) -> dict[str, str]:
+        """`columns` as a mapping from new names to the table's own."""
+        if isinstance(self.columns, Mapping):
+            return dict(self.columns)
+        return {name: name for name in self.columns or ()}
+
+
+OneJoin: TypeAlias = Mapping[str, Any] | Join | pa.Table | PathLike | int
+
+
 @dataclasses.dataclass(frozen=True)
 class Source(Options):
     """Selects some or all of the rows of a manifest or a folder. It is accepted wherever the name of a split is.
@@ -152,8 +206,10 @@ class Source(Options):
             audio files; a `pyarrow.Table`; or a list of manifests, which then form one set with one loader.
         name: What the logs, `mixing.weights`, `split_transforms` and `split_names` call this source. None means the
             path, and a second source with that path in the same list is `path#2`.
-        where: A condition that a row must meet, written as in Python. It can name the manifest's own columns, the
-            standard ones and `seconds`. It is parsed, and never run as code. None keeps every row.
+        join: A table whose columns are added to the rows by id, such as a model's outputs: its path, a `Join` or a
+            mapping of its options, or a list of these. None adds nothing.
+        where: A condition that a row must meet, written as in Python. It can name the manifest's own columns, joined
+            ones, the standard ones and `seconds`. It is parsed, and never run as code. None keeps every row.
         part: A range within 0 to 1, such as `(0, 0.9)`. A row is kept if the hash of its `by` value is at least the
             first number and less than the second. The hash does not depend on the seed, the order of the rows or the
             other rows. None keeps every row.
@@ -178,6 +234,7 @@ class Source(Options):
     path: PathLike | int | Sequence[PathLike] | pa.Table
     _: dataclasses.KW_ONLY
     name: str | int | None = None
+    join: Sequence[OneJoin] | OneJoin | None = None
     where: str | None = None
     part: Sequence[float] | None = None
     by: str | None = None
@@ -195,6 +252,9 @@ class Source(Options):
                 object.__setattr__(self, name, str(value))
         if self.manifest is not None:
             object.__setattr__(self, "manifest", Manifest.of(self.manifest))
+        if self.join is not None:
+            joins = self.join if isinstance(self.join, tuple) else [self.join]
+            object.__setattr__(self, "join", tuple(map(Join.of, joins)) or None)
         self.require("path", isinstance(self.path, pa.Table) or bool(self.path), "a manifest, a folder or audio files")
         is_range = self.part is None or (len(self.part) == 2 and 0 <= self.part[0] < self.part[1] <= 1)
         self.require("part", is_range, "two increasing numbers from 0 to 1, as in [0, 0.1]")
@@ -214,6 +274,10 @@ class Source(Options):
                 "'data.train=[{path: train.tsv, where: \"up_votes >= 2\"}]'."
             )
         return cls(**options)
+
+    @property
+    def joins(self) -> Sequence[Join]:
+        return cast(Sequence[Join], self.join or ())
 
     @property
     def is_only_a_name(self) -> bool:

@@ -30,7 +30,7 @@ def keep_archives(table: Table, locator: Locator, files: RemoteFiles, cache: Cac
     """Asks for their sizes and versions, until it is clear that they do not fit."""
     if not files.options.cache_gigabytes:
         return
-    named = cache.value("all archives", table.cached.name, lambda: _archives_of(table))
+    named = cache.value("all archives", table.version, lambda: _archives_of(table))
     paths = [path for path in named if path not in table.shards.numbers]
     listings = Listings(files, retries)
 

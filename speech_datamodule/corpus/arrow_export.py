@@ -72,7 +72,7 @@ def _left_out(table: Table) -> set[str]:
 
 
 def _flat(table: Table, column: str, locator: Locator) -> pa.Array:
-    cells = _with_whole_paths(table, column, table.columns[column])
+    cells = with_whole_paths(table, column, table.columns[column])
     # Its few values are long.
     if column == SHARDS:
         return cells
@@ -81,16 +81,16 @@ def _flat(table: Table, column: str, locator: Locator) -> pa.Array:
     return absolute_locations(cells, locator) if column in ("audio", "cmvn") else _typed(column, cells)
 
 
-def _with_whole_paths(table: Table, column: str, cells: pa.Array) -> pa.Array:
+def with_whole_paths(table: Table, column: str, cells: pa.Array) -> pa.Array:
     paths = {shard.name: shard.where for shard in table.shards.shards if shard.name}
     return with_paths(column, cells, paths) if paths and column in table.clip_columns else cells
 
 
 def _nested(table: Table, column: str, name: str, locator: Locator) -> dict[str, Any]:
     """Returns the column with Arrow's types, or as JSON text and its mark if those would change a cell."""
-    if table.kind(column) is Kind.ARRAY and (lists := as_lists(table.columns[column])) is not None:
+    if table.kind(column) is Kind.ARRAY and (lists := as_lists(table.array_cells(column))) is not None:
         return {name: lists}
-    cells = _with_whole_paths(table, column, table.cells(column))
+    cells = with_whole_paths(table, column, table.cells(column))
     has_single = {"audio": table.has_audio, "label": table.has("label") and not table.facts.are_labels_speakers}
     if has_single.get(name):
         single = _flat(table, name, locator)

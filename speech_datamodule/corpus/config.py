@@ -1,6 +1,6 @@
 """The settings that every DataModule has, and those of every DataModule that reads speech."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -15,12 +15,14 @@ from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.plan.batching import Batching, leaves_default
 from speech_datamodule.plan.filtering import Filter
 from speech_datamodule.plan.mixing import Mixing
+from speech_datamodule.plan.partners import Partner, partners_of
 from speech_datamodule.storage.remote import Remote, remote_of
 from speech_datamodule.util.cache import Cache
 
 OnError = Literal["raise", "skip"]
 OnChange = Literal["raise", "new_epoch", "continue"]
 OnLeak = Literal["raise", "drop", "keep"]
+Partners = Mapping[str, Partner | Group] | None
 
 ROLES = ("train", "val", "test", "predict")
 SPLIT = Mark.FREE | Mark.BY_NODE | Mark.HIDDEN
@@ -29,6 +31,12 @@ WINDOWS = setting(
     default=None,
     convert=Windows.of,
     marks=Mark.FREE,
+)
+PARTNERS = setting(
+    "Other rows for each draw, by name: a `Partner` or a mapping of its options for each, as in "
+    '`{"prompt": {"same": "speaker"}}`. None is no partners.',
+    default=None,
+    convert=partners_of,
 )
 
 
@@ -134,6 +142,8 @@ class RunConfig(Config):
         convert=as_given,
         marks=Mark.UNSAVED | Mark.PLACE | Mark.BY_NODE | Mark.HIDDEN,
     )
+
+    partners: Setting[Partners, Mapping[str, Partner]] = fixed(default={})
 
     def resolve(self) -> None:
         folder = None

@@ -7,10 +7,12 @@ from typing import Any
 
 from speech_datamodule.corpus.references import Reference, as_stored, location_in, reference_of, with_list_parsed
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.plan.partners import Pool
 from speech_datamodule.storage.locations import parse_location
 from speech_datamodule.storage.opening_ahead import MAIN_AUDIO, Expected
 from speech_datamodule.table.columns import Kind, Owner
 from speech_datamodule.util.errors import RowError
+from speech_datamodule.util.rng import Draw
 
 _FILE_NAME = re.compile(r"\.\w{1,7}(\?\S*)?$")
 
@@ -40,6 +42,19 @@ def files_of_row(rows: SpeechRows, row: int, groups: Container[Hashable] | None)
                 partly = follows_span or reference.start is not None
                 for file in rows.locators[number].expected(reference.source, partly):
                     yield column, file
+
+
+def files_of_partners(
+    rows: SpeechRows, name: str, pool: Pool, row: int, draw: Draw, groups: Container[Hashable] | None
+) -> Iterator[tuple[Hashable, Expected]]:
+    """A task may read other columns of a partner than of its row, so each name has groups of its own."""
+    own = None
+    if groups is not None:
+        columns = {column for table in rows.corpus.tables for column in table.columns_of(Owner.MANIFEST)}
+        own = {group for group in (MAIN_AUDIO, *columns) if (name, group) in groups}
+    for partner in pool.pick(row, draw) if own is None or own else ():
+        for group, file in files_of_row(rows, partner, own):
+            yield (name, group), file
 
 
 def _references_in(value: Any) -> Iterator[Reference]:

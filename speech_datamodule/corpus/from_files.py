@@ -61,7 +61,7 @@ def cell_files_key(table: Table, locator: Locator, columns: Sequence[str]) -> li
         found = paths_in_cells(table, [*columns, PACKED_FILES], _MOST_ROWS_OF_CELLS)
         return list(dict.fromkeys(path for _, path in found))
 
-    return _stamped(locator, (table.cached.name, repr(columns)), paths)
+    return _stamped(locator, (" ".join(table.version), repr(columns)), paths)
 
 
 def paths_in_cells(table: Table, columns: Sequence[str], most_rows: int) -> Iterator[tuple[int, str]]:

@@ -182,7 +182,10 @@ def _headers(table: Table, locator: Locator, cache: Cache, indices: np.ndarray, 
                 header = read_header(table, locator, index)
         except RowError as error:
             if not skips:
-                raise RowError(f"{error} To skip bad rows, set data.on_error=skip.") from error
+                remedy = "To skip bad rows, set data.on_error=skip."
+                if table.facts.joined:
+                    remedy += " If only joined columns are read, give the manifest durations or the task `lengths`."
+                raise RowError(f"{error} {remedy}") from error
             return 0, 0, 0, 0, 0
         # A length from a shard's index has no sighting.
         place, found = sightings[-1] if sightings else (0, 0)

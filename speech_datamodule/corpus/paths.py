@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from speech_datamodule.config.options import PathLike, absolute, checked
+from speech_datamodule.formats.places import LocalPlace, Place
 from speech_datamodule.formats.remote import RemoteManifests
 from speech_datamodule.formats.splits import find_manifest
 from speech_datamodule.storage.remote import Remote, RemoteFiles
@@ -104,6 +105,15 @@ class Paths:
         if url and not self.local(name).exists():
             raise ManifestError(f"There is no file at {url}. Check the URL.")
         return self.local(name)
+
+    def places_of(self, name: str) -> list[Place]:
+        """Returns where a file or a folder that an option names may be, in order."""
+        url = self.url(name)
+        places = [self.remote_manifests().place(url)] if url else []
+        if not is_url(name):
+            path = Path(name).expanduser()
+            places += map(LocalPlace, dict.fromkeys([self.root / path, self._launch_folder / path]))
+        return places
 
     def file_in(self, folder: Path | str, name: str) -> Path | None:
         """Returns the file, a local copy if the folder is remote, or None if there is no such file."""

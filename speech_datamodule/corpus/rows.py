@@ -1,5 +1,6 @@
 """Reads the rows of a speech corpus."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -50,26 +51,36 @@ class SpeechRows:
         self,
         corpus: Corpus,
         locators: Sequence[Locator],
-        declared: Sequence[Lengths],
+        measures: Sequence[Lengths | Callable[[], Lengths]],
         extractor: Extractor | Waveform,
         memo: Memo,
     ) -> None:
-        self.corpus, self.locators, self.declared, self.extractor = corpus, locators, declared, extractor
+        """A function among the `measures` is called when a length is first needed."""
+        self.corpus = corpus
+        self.locators = locators
+        self.extractor = extractor
+        self._measures = measures
         self._memo = memo
         self._lengths: np.ndarray | None = None
-        self._stored_frames = list(map(self._frames_if_stored, corpus.tables, declared))
         self._have_spans = [
             any(table.has(name) and first_where(table.columns[name], _is_positive) is not None for name in _STARTS)
             for table in corpus.tables
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        declared = [Lengths(by_reference(counts), unit) for counts, unit in self.declared]
-        return vars(self) | {"declared": declared, "_lengths": None, "_stored_frames": None}
+        measures = [one if callable(one) else Lengths(by_reference(one.counts), one.unit) for one in self._measures]
+        state = {name: value for name, value in vars(self).items() if name not in ("declared", "_stored_frames")}
+        return state | {"_measures": measures, "_lengths": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._stored_frames = list(map(self._frames_if_stored, self.corpus.tables, self.declared))
+    @functools.cached_property
+    def declared(self) -> list[Lengths]:
+        declared = [one() if callable(one) else one for one in self._measures]
+        self._measures = declared
+        return declared
+
+    @functools.cached_property
+    def _stored_frames(self) -> list[np.ndarray | None]:
+        return list(map(self._frames_if_stored, self.corpus.tables, self.declared))
 
     def lengths(self) -> np.ndarray:
         """Returns each row's declared length, in ticks. The array is read-only."""

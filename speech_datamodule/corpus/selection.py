@@ -10,24 +10,19 @@ import pyarrow.compute as pc
 import xxhash
 
 from speech_datamodule.config.source import Source
+from speech_datamodule.corpus.joins import IS_UNJOINED, Gap, Joined
 from speech_datamodule.corpus.where import Condition
-from speech_datamodule.table.blocks import Column, blocks, gathered
+from speech_datamodule.table.blocks import Column, blocks, gathered, taken
 from speech_datamodule.table.caching import derived_table, some_rows
-from speech_datamodule.table.columns import Kind, Owner, extra_column, holds_json, is_extra
-from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, TEXT_PROBLEM, Reading, plain_name
+from speech_datamodule.table.columns import SETTABLE, Kind, Owner, extra_column, holds_json, is_extra
+from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, PROBLEM, TEXT_PROBLEM, Reading, plain_name
 from speech_datamodule.table.strings import joined, unsigned
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, checksum
 from speech_datamodule.util.errors import ManifestError, SettingsError
+from speech_datamodule.util.reporting import name_some
 
 _LANGUAGES = ("source_language", "target_language")
-# The columns of ours that can be set, under each name that they go by.
-_CONSTANTS = {
-    **{name: name for name in ("text", "source_text", "speaker", "label", "source_language", "target_language")},
-    **dict.fromkeys(("language", "lang", "locale", "tgt_lang", "target_lang"), "target_language"),
-    **dict.fromkeys(("src_lang", "source_lang"), "source_language"),
-    "channel": "channel",
-}
 
 
 def needs_seconds(source: Source) -> bool:
@@ -35,34 +30,76 @@ def needs_seconds(source: Source) -> bool:
     return source.where is not None and "seconds" in Condition(source.where).names
 
 
-def selected(cache: Cache, table: Table, source: Source, seconds: np.ndarray | None, *, keeps_seconds: bool) -> Table:
-    """With `keeps_seconds`, `seconds` become the rows' durations, so that no header is read a second time."""
-    if source.where is None and source.part is None and not source.constants:
+def selected(
+    cache: Cache, whole: Joined, source: Source, seconds: np.ndarray | None, *, keeps_seconds: bool, may_skip: bool
+) -> Table:
+    """With `keeps_seconds`, `seconds` become the rows' durations, so that no header is read a second time.
+
+    With `may_skip`, a row that a join lacks is kept as a bad row, since it may yet be skipped or excluded.
+    """
+    table = whole.table
+    if source.where is None and source.part is None and not source.constants and not whole.gaps:
         return table
 
     def select() -> Reading:
-        kept = np.ones(len(table), dtype=bool) if source.where is None else Condition(source.where).rows(table, seconds)
-        rows = np.flatnonzero(kept)
-        if source.part is not None:
-            places = _places(table, source.by or "id", rows)
-            rows = rows[(places >= source.part[0]) & (places < source.part[1])]
-        if len(rows) == 0:
-            asked = {name: value for name in ("where", "part", "by") if (value := getattr(source, name)) is not None}
-            raise ManifestError(
-                f"The source {table.name} keeps none of the {len(table)} rows of {table.manifest}, with "
-                f"{', '.join(f'{name}={value!r}'[:200] for name, value in asked.items())}. Widen that selection."
-            )
+        rows = _selected_rows(whole, source, seconds)
         columns, facts = some_rows(table, rows)
+        columns.pop(IS_UNJOINED, None)
+        for gap in whole.gaps:
+            if gap.rows[rows].any():
+                columns[PROBLEM] = _with_gap_named(table, gap, rows, columns.get(PROBLEM), may_skip)
         columns[MANIFEST_ROW] = rows
         if seconds is not None and keeps_seconds:
             columns["duration"] = seconds[rows]
         return _with_constants(table, (columns, facts), source.constants, len(rows))
 
     lengths = None if seconds is None else [checksum(seconds, "<f8"), keeps_seconds]
-    options = [MANIFEST_ROW, source.where, source.part, source.by, source.constants, lengths]
+    options: list[Any] = [MANIFEST_ROW, source.where, source.part, source.by, source.constants, lengths]
+    options += [[gap.join.on_missing, may_skip] for gap in whole.gaps]
     chosen = derived_table(cache, table, options, select)
     chosen.selected_from = table
     return chosen
+
+
+def _selected_rows(whole: Joined, source: Source, seconds: np.ndarray | None) -> np.ndarray:
+    table = whole.table
+    unknown = {column: gap.rows for gap in whole.gaps for column in gap.columns}
+    kept = np.ones(len(table), dtype=bool)
+    if source.where is not None:
+        kept = Condition(source.where).rows(table, seconds, unknown)
+    asked = {name: value for name in ("where", "part", "by") if (value := getattr(source, name)) is not None}
+    for gap in whole.gaps:
+        if gap.join.on_missing == "drop":
+            kept = kept & ~gap.rows
+            asked["join"] = gap.origin
+    rows = np.flatnonzero(kept)
+    if source.part is not None:
+        column = table.require_column(source.by or "id", is_own=True)
+        # A join must not move a row to another part.
+        places = _places(whole.unjoined if column == "id" else table, column, rows)
+        is_inside = (places >= source.part[0]) & (places < source.part[1])
+        if column in unknown:
+            is_inside |= unknown[column][rows]
+        rows = rows[is_inside]
+    if len(rows) == 0:
+        raise ManifestError(
+            f"The source {table.name} keeps none of the {len(table)} rows of {table.manifest}, with "
+            f"{', '.join(f'{name}={value!r}'[:200] for name, value in asked.items())}. Widen that selection."
+        )
+    return rows
+
+
+def _with_gap_named(table: Table, gap: Gap, rows: np.ndarray, problems: Column | None, may_skip: bool) -> Column:
+    is_missing = gap.rows[rows]
+    remedy = "Add what it lacks, or leave such rows out with join={'path': ..., 'on_missing': 'drop'}"
+    if not may_skip or is_missing.all():
+        ids = [table.value("id", row) for row in rows[is_missing][:5].tolist()]
+        raise ManifestError(
+            f"{gap.origin} lacks {is_missing.sum():,} of the {len(rows):,} ids of the source {table.name}: "
+            f"{name_some(ids, int(is_missing.sum()))}. {remedy}."
+        )
+    said = joined("id ", taken(table.columns["id"], rows), f": {gap.origin} lacks it. {remedy}")
+    return pc.if_else(is_missing, said, "" if problems is None else problems)
 
 
 def identities(table: Table) -> Column:
@@ -95,9 +132,8 @@ def _content_hashes(table: Table) -> Column:
     return gathered(map(hashes, zip(*(blocks(table.columns[name]) for name in names or ["id"]), strict=True)))
 
 
-def _places(table: Table, by: str, rows: np.ndarray) -> np.ndarray:
+def _places(table: Table, column: str, rows: np.ndarray) -> np.ndarray:
     """Returns the XXH3 hash of each row's value, as a number from 0 up to 1. It must never change."""
-    column = table.require_column(by, is_own=True)
     cells = identities(table) if column == "id" else table.cells(column)
     if isinstance(cells, pa.DictionaryArray):
         return _hashed(cells.dictionary)[cells.indices.to_numpy()[rows]]
@@ -129,14 +165,14 @@ def _with_constants(table: Table, read: Reading, constants: Mapping[str, Any], c
         columns["source_language"] = pc.if_else(pc.equal(source, target), str(constants["language"]), source)
     for name, value in constants.items():
         header, found = plain_name(name), table.own_column(name)
-        column = _CONSTANTS.get(header) or facts.origins.get(header) or found
-        if header in ("start", "duration", "seconds") or (column and not is_extra(column) and column not in _CONSTANTS):
+        column = SETTABLE.get(header) or facts.origins.get(header) or found
+        if header in ("start", "duration", "seconds") or (column and not is_extra(column) and column not in SETTABLE):
             raise SettingsError(f"Source.constants sets {name}, which must come from each row itself. Remove it.")
         if column == "channel":
             if type(value) is not int or value < 0:
                 raise SettingsError(f"Source.constants.channel is {value!r}. Set it to a whole number from 0 up.")
             cell = pa.scalar(value, pa.int64())
-        elif column in _CONSTANTS:
+        elif column in SETTABLE:
             if isinstance(value, bool):
                 raise SettingsError(
                     f"Source.constants.{name} is {value}, which is how YAML reads no or yes. Put it in quotes."

@@ -91,7 +91,13 @@ def _without_credentials(source: Source, paths: Paths) -> Source:
     path: Any = source.path
     if not is_table(source):
         path = paths.without_credentials(path) if isinstance(path, str) else list(map(paths.without_credentials, path))
-    return dataclasses.replace(source, path=path, root=source.root and paths.without_credentials(str(source.root)))
+    joins = []
+    for join in source.joins:
+        if isinstance(join.path, str):
+            join = dataclasses.replace(join, path=paths.without_credentials(join.path))
+        joins.append(join)
+    root = source.root and paths.without_credentials(str(source.root))
+    return dataclasses.replace(source, path=path, join=joins, root=root)
 
 
 def open_source(

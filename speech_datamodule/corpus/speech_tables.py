@@ -5,7 +5,7 @@ import functools
 import json
 import operator
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from speech_datamodule.corpus.clip_table import ClipFinder
 from speech_datamodule.corpus.config import ROLES, SpeechConfig
 from speech_datamodule.corpus.exclude_file import Candidate
 from speech_datamodule.corpus.from_files import further_files, note_archives
+from speech_datamodule.corpus.joins import Joined, with_joins
 from speech_datamodule.corpus.lengths import (
     Lengths,
     declared_lengths,
@@ -125,7 +126,7 @@ class SpeechTables(Reader):
         keep_archives(whole, self.locator(whole), self.paths.remote, self.config.cache, self.config.bad_rows.retries)
         if whole.facts.repeated_ids and self._is_for_use and not self.is_lenient:
             raise ManifestError(whole.facts.repeated_ids)
-        table = self._selected(whole, self.sources[key])
+        table = self._selected(self._joined(whole), self.sources[key])
         if (index := table.facts.first_command) is not None and self._is_for_use and not self.config.allow_commands:
             raise SettingsError(
                 f"{table.describe(index)} is read by running a command: {table.value('audio', index)!r}. "
@@ -189,7 +190,7 @@ class SpeechTables(Reader):
     def read_lengths_together(self, key: str, job: Job) -> None:
         """Reads the source's lengths across the job, so that each rank then finds them in its cache."""
         if needs_seconds(self.sources[key]):
-            whole = self.whole_table(key)
+            whole = self._joined(self.whole_table(key)).table
             read_lengths_together(whole, self.locator(whole), self.config.cache, job, skips=True)
         table = self.table(key)
         read_lengths_together(table, self.locator(table), self.config.cache, job, skips=self._skips_bad_headers())
@@ -200,10 +201,8 @@ class SpeechTables(Reader):
 
     @stage
     def rows(self, corpus: Corpus) -> SpeechRows:
-        declared = map(self.declared_lengths, corpus.tables)
-        lengths = [Lengths(self.share(counts), unit) for counts, unit in declared]
         memo = Memo.for_rows(self.config.cache, len(corpus))
-        return SpeechRows(corpus, self.locators(corpus), lengths, self.extractor, memo)
+        return SpeechRows(corpus, self.locators(corpus), list(map(self._measure, corpus.tables)), self.extractor, memo)
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.first_location)]
@@ -275,9 +274,27 @@ class SpeechTables(Reader):
                 f"{'|'.join(names)}. Give each a header, or name the cells of both in data.manifest.columns."
             )
 
-    def _selected(self, table: Table, source: Source) -> Table:
+    def _measure(self, table: Table) -> Lengths | Callable[[], Lengths]:
+        """A task may read only joined columns. The audio is then never opened, unless its lengths are asked for."""
+        if self._audio_is_optional and table.facts.joined and not table.has("duration"):
+            settings = self.config.cache, self.extractor, self.config.n_frames_unit
+            skips = self._skips_bad_headers()
+            return functools.partial(declared_lengths, table, self.locator(table), *settings, skips=skips)
+        counts, unit = self.declared_lengths(table)
+        return Lengths(self.share(counts), unit)
+
+    def _joined(self, whole: Table) -> Joined:
+        return with_joins(whole, self.sources[whole.key], self.paths, self.config.cache)
+
+    def _selected(self, whole: Joined, source: Source) -> Table:
+        select = functools.partial(selected, self.config.cache, whole, source, may_skip=self._skips_bad_headers())
+        for gap in whole.gaps:
+            if gap.join.on_missing == "drop":
+                note = f"{gap.origin} lacks {gap.rows.sum():,} id(s) of {source.name}. Those rows are left out."
+                self.notices.tell(note, is_warning=False)
         if not needs_seconds(source):
-            return selected(self.config.cache, table, source, None, keeps_seconds=False)
+            return select(None, keeps_seconds=False)
+        table = whole.table
         # The selection may leave out an unreadable row, so that is not an error yet.
         counts, unit = self.declared_lengths(table, skips=True)
         is_unknown = table.without_audio() & (counts == 0)
@@ -287,7 +304,7 @@ class SpeechTables(Reader):
                 "seconds. Give such rows a duration, or use data.filter.min_seconds and max_seconds."
             )
         seconds = np.where(counts > 0, np.round(counts * unit, 9), np.nan)
-        return selected(self.config.cache, table, source, seconds, keeps_seconds=unit == 1)
+        return select(seconds, keeps_seconds=unit == 1)
 
     def _notes(self, table: Table) -> Iterator[str]:
         if (shift := frame_seconds(self.extractor, table)) != frame_seconds(self.extractor):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from speech_datamodule.config.source import Manifest
+from speech_datamodule.formats import pieces
 from speech_datamodule.formats.places import LocalPlace, Place
 from speech_datamodule.formats.readers import (
     columns,
@@ -24,10 +25,12 @@ from speech_datamodule.formats.readers import (
     paddle_tts,
     path_list,
     plain_audio,
+    predictions,
     speechbrain,
     tar_shards,
 )
 from speech_datamodule.formats.readers.arrow_files import open_arrow, open_parquet
+from speech_datamodule.formats.shards import linked
 from speech_datamodule.formats.shards.published import with_present_shards
 from speech_datamodule.formats.shards.store import Sharded, ShardStore
 from speech_datamodule.formats.shards.tables import Open
@@ -36,6 +39,7 @@ from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.storage.shards import Shard
 from speech_datamodule.storage.sounds.opening import starts_as_sound
 from speech_datamodule.table.caching import cached_table
+from speech_datamodule.table.columns import Kind
 from speech_datamodule.table.facts import Reading
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache
@@ -174,7 +178,19 @@ def _read_list(request: Request) -> Table:
 def _read_parquet(request: Request) -> Table:
     site = request.site
     files = site.shards or ([site.url] if site.url else shard_files(request.path, ".parquet"))
+    if files and pieces.is_piece(os.path.basename(files[0])) and site.folder.has_file(pieces.UNFINISHED):
+        raise pieces.unfinished(site.folder.where)
     return _read_tables(request, files, open_parquet)
+
+
+def _read_predictions(request: Request) -> Table:
+    if request.path.is_file():
+        return _reader(predictions.read_lines)(request)
+    found = linked.of_pieces(request.site.store, request.site.folder)
+    rows = Sharded(found.key, lambda: predictions.read_pieces(request.origin, found.rows(), request.options))
+    table = request.table_of(rows)
+    table.links = {name: found.files for name in table.columns if table.kind(name) is Kind.ARRAY}
+    return table
 
 
 def _read_saved(request: Request) -> Table:
@@ -309,6 +325,13 @@ FORMATS = {
         file_refusal=path_list.refusal_by_url,
         rival_texts=_USUAL_TEXTS,
     ),
+    "predictions": Format(
+        _read_predictions,
+        signatures=predictions.SIGNATURES,
+        has_lines=predictions.has_lines,
+        in_folder=lambda folder, _: list(filter(folder.has_file, (pieces.LIST, pieces.UNFINISHED))),
+        is_closed=True,
+    ),
     "columns": Format(
         _reader(columns.read_columns),
         signatures=[["audio"]],
@@ -380,6 +403,17 @@ FORMATS = {
     "audio": Format(_read_audio, has_name=is_named_as_sound, has_start=starts_as_sound),
 }
 # Where several formats fit a folder, a JSON record or a near miss, these come first, in this order.
-FIRST_FOR_FOLDERS = ("kaldi", "mustc", "mls", "arrow", "ljspeech", "lhotse", "parquet", "webdataset", "columns")
-FIRST_FOR_RECORDS = ("nemo", "paddlespeech", "wenet", "speechbrain", "columns", "audiofolder")
+FIRST_FOR_FOLDERS = (
+    "predictions",
+    "kaldi",
+    "mustc",
+    "mls",
+    "arrow",
+    "ljspeech",
+    "lhotse",
+    "parquet",
+    "webdataset",
+    "columns",
+)
+FIRST_FOR_RECORDS = ("nemo", "paddlespeech", "wenet", "speechbrain", "predictions", "columns", "audiofolder")
 FIRST_FOR_RESEMBLANCE = ("common_voice",)

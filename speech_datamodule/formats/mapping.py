@@ -23,8 +23,10 @@ from speech_datamodule.util.reporting import name_some
 def unused_columns(table: Table, options: Manifest) -> dict[str, str]:
     """Returns the column of each field that fills none of ours, and that the options do not name."""
     named = set(map(plain_name, [*options.mapping.values(), *options.ignore]))
-    headers = {plain_name(header): column for header, column in table.facts.headers.items()}
-    return {field: column for field, column in headers.items() if is_extra(column) and field not in named}
+    extras = {plain_name(header): column for header, column in table.facts.headers.items() if is_extra(column)}
+    return {
+        field: column for field, column in extras.items() if field not in named and column not in table.facts.joined
+    }
 
 
 def origins(table: Table, ours: str) -> Iterator[str]:
@@ -39,7 +41,7 @@ def require_one_text(table: Table, options: Manifest, *, is_for_synthesis: bool)
     used = next(origins(table, "text"), "text")
     # In WebDataset, the member `txt` is the text by convention.
     is_chosen = "text" in (*options.mapping, *options.positions) or used == "txt" or table.facts.rows_are == "packed"
-    if is_chosen or not table.has("text"):
+    if is_chosen or not table.has("text") or "text" in table.facts.joined:
         return
     names = list(FORMATS[table.facts.format].rival_texts)
     if is_for_synthesis:
@@ -103,7 +105,13 @@ def require_mapped(table: Table, options: Manifest, others: Iterable[Table], *, 
         return None
     absent = {}
     for ours, theirs in options.mapping.items():
-        if column := _column(table, theirs):
+        column = _column(table, theirs)
+        if column in table.facts.joined and column != ours:
+            raise ManifestError(
+                f"manifest.columns names {theirs!r} as the {ours} of {table.manifest}, but that column comes from a "
+                f"join. Rename it there, as in join={{'path': ..., 'columns': {{{ours!r}: {theirs!r}}}}}."
+            )
+        if column:
             _require_in_every_row(table, ours, theirs, column)
         # `audio` may name the extension of a tar's members.
         elif ours != "audio" or not table.has_audio or _has_other_audio(table):

@@ -41,6 +41,9 @@ class RemoteManifests:
         path = despite_deletion(lambda: self._copies.mirror([url])) / name_in(url)
         return path if path.is_file() else None
 
+    def place(self, url: str) -> Place:
+        return RemotePlace(self._listings, url)
+
     def exists(self, url: str) -> bool:
         """Whether the URL is that of a file, a split, or a folder that can be listed."""
         with contextlib.suppress(ManifestError, DeniedError):
@@ -114,7 +117,7 @@ class RemoteManifests:
                 table = read(local / name_in(url))
         except ManifestError as error:
             raise ManifestError(str(error).replace(str(local), folder)) from error
-        table = Table(table.name, url, table.cached)
+        table.manifest = url
         table.facts.repeated_ids = table.facts.repeated_ids and table.facts.repeated_ids.replace(str(local), folder)
         return table
 

@@ -7,6 +7,7 @@ from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.fbank import Fbank
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.table.table import Table
+from speech_datamodule.util.errors import RowError
 from speech_datamodule.util.reporting import name_some
 
 MAKER_COLUMN = "features_from"
@@ -18,7 +19,14 @@ def probed_widths(reader: SpeechReader, table: Table) -> list[int]:
     def probe() -> list[int]:
         if not table.has_audio or is_named_as_sound(table.first_location):
             return [0]
-        return [header.width for header in probe_rows(table, reader.locator(table), reader.config.cache).values()]
+        try:
+            headers = probe_rows(table, reader.locator(table), reader.config.cache)
+        except RowError:
+            # A task may read only the joined columns.
+            if table.facts.joined:
+                return [0]
+            raise
+        return [header.width for header in headers.values()]
 
     return reader.stages.once(("widths", table.cached.name), probe)
 

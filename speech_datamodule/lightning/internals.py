@@ -182,6 +182,22 @@ def call_original_sigterm_handler(trainer: Trainer) -> None:
         handler(signal.SIGTERM, sys._getframe())
 
 
+def on_failure_to_predict(trainer: Trainer, handle: Callable[[], None]) -> None:
+    """Has the next prediction call `handle` if it raises. Under ddp_spawn, no rank's `on_exception` is called."""
+    loop = trainer.predict_loop
+    run = loop.run
+
+    def guarded() -> Any:
+        vars(loop).pop("run", None)
+        try:
+            return run()
+        except BaseException:
+            handle()
+            raise
+
+    vars(loop)["run"] = guarded
+
+
 class Next(enum.Enum):
     """What a resumed Trainer does first."""
 

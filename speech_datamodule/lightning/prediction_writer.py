@@ -1,56 +1,50 @@
-"""Gathers what `predict_step` returns on every rank into one file."""
+"""Writes what `predict_step` returns on every rank, as it comes."""
 
-import csv
-import json
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+import functools
+import os
+import re
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speech_datamodule.config.options import PathLike, absolute
-from speech_datamodule.corpus.windows import source_key
-from speech_datamodule.loader.batch_loader import BatchLoader, windows_in
-from speech_datamodule.storage.outputs import Kind, explained, replacing, require_replaceable, starts_with
-from speech_datamodule.util.errors import DataError, SettingsError
-from speech_datamodule.util.urls import is_url, without_secrets
-from speech_datamodule.workers.ranks import is_distributed
+from speech_datamodule.lightning import internals
+from speech_datamodule.lightning.stopping import Stopping
+from speech_datamodule.loader.predictions.origin import weights_digest
+from speech_datamodule.loader.predictions.output import Output
+from speech_datamodule.loader.predictions.rank_writer import PredictedSet, RankWriter, sets_of
+from speech_datamodule.loader.predictions.text_file import SUFFIXES
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import is_http, is_url, without_secrets
 
-_SUFFIXES = (".jsonl", ".tsv")
-# Other columns than these could be those of a manifest, or of references.
-_ONLY_PREDICTIONS = (
-    rb"(source\t)?id\t(start_seconds\t)?prediction\r\n|"
-    rb'\{("source": "[^"]*", )?"id": "[^"]*", ("start_seconds": [^,]*, )?"prediction": '
-)
-_PREDICTIONS = Kind("a file as PredictionWriter wrote it", starts_with(_ONLY_PREDICTIONS), is_signed=True)
+Value = TypeVar("Value")
+
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
 
 
-class _Place(NamedTuple):
-    """Identifies a line. Sorting these gives the order of the input."""
-
-    loader: int
-    row: int
-    start_seconds: float
+class _Run(NamedTuple):
+    sets: list[PredictedSet]
+    output: Output
+    writer: RankWriter
+    stopping: Stopping
 
 
 class PredictionWriter(Callback):
-    """A Lightning callback that writes what `predict_step` returns on all ranks to one file, in the input's order.
+    """A Lightning callback that writes what `predict_step` returns on all ranks, and goes on after a stop.
 
     There is one line for each row or window. If `predict_step` returns a list or a tensor with one item for each row of
     the batch, the line has that item as `prediction`. If it returns a dict of those, or a list of dicts, the line has
-    the dict's keys. Each line starts with `id`, and with `start_seconds` if the batch has it. With several manifests,
-    `source` comes first. A row that `on_error="skip"` skips has no line.
+    the dict's keys. Each line starts with `id`, with `start_seconds` if the batch has it, and with the `audio`, `start`
+    and `end` of its row. With several manifests, `source` comes first. A row that `on_error="skip"` skips has no line.
 
-    With your own task, put each row's `row.number` in the batch, under `"rows"`. docs/evaluation.md has a whole
-    example.
+    The output can be a split, or the `join` of a `Source`. With your own task, put each row's `row.number` in the
+    batch, under `"rows"`. See docs/model-outputs.md.
 
     Args:
-        path: A local `.jsonl` or `.tsv` file. A TSV is quoted as a spreadsheet would quote it. Rank 0 writes the file
-            in one go when prediction ends, so the ranks need no shared disk, and a stopped run leaves no partial file.
-            Until then, all the results are held in memory. An existing file is replaced only if it is as this writer
-            left it, and any other is refused before the first batch.
+        path: A local path or a URL. With no suffix it is a folder of Parquet pieces, which all ranks must see. A
+            `.jsonl` or `.tsv` file appears when all its lines are there, in the order of the input. A TSV is quoted as
+            a spreadsheet would quote it. An existing file is replaced only if it is as this writer left it.
 
     Example:
         data = SpeechToTextDataModule.from_checkpoint("last.ckpt", predict="dev")
@@ -59,30 +53,43 @@ class PredictionWriter(Callback):
     """
 
     def __init__(self, path: PathLike) -> None:
-        if is_url(str(path)) or Path(path).suffix not in _SUFFIXES:
+        given = os.fspath(path)
+        shown = without_secrets(given) if is_url(given) else given
+        if is_http(given):
             raise SettingsError(
-                f"PredictionWriter was given {without_secrets(str(path))!r}. Name a local .jsonl or .tsv file."
+                f"PredictionWriter cannot write to the web server at {shown}. Name a folder or a bucket."
             )
-        self.path = absolute(path)
-        # Kept as JSON, which takes less memory than Python's objects and holds no tensor of a GPU.
-        self._lines: dict[_Place, str] = {}
+        if _FILE_SUFFIX.search(shown) and not shown.endswith(SUFFIXES):
+            raise SettingsError(
+                f"PredictionWriter was given {shown!r}. Name a .jsonl or .tsv file, or for Parquet a folder with no "
+                "suffix. If that is a folder, end it with a /."
+            )
+        self.path = given if is_url(given) else absolute(given)
+        self._run: _Run | None = None
 
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._lines = {}
-        # Checked now, so that a failure comes before the predictions are computed.
-        error = trainer.strategy.broadcast(self._refusal(trainer) if trainer.is_global_zero else None)
-        if error:
-            raise error
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "predict":
+            internals.on_failure_to_predict(trainer, functools.partial(self._after_exception, trainer))
 
-    def _refusal(self, trainer: Trainer) -> DataError | None:
-        corpora = [one.rank_sampler.builder().corpus for one in _loaders(trainer)]
-        try:
-            require_replaceable(self.path, _PREDICTIONS, [table.manifest for one in corpora for table in one.tables])
-            with explained(self.path):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-        except DataError as error:
-            return error
-        return None
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in on_predict_start, since the model's own may load its weights.
+        loaders = trainer.predict_dataloaders
+        sets = sets_of(loaders if isinstance(loaders, list | tuple) else [loaders])
+        were_limited = [
+            limit < one.sampler.steps() for limit, one in zip(trainer.num_predict_batches, sets, strict=True)
+        ]
+        output = Output(str(self.path), sets, _TrainerGroup(trainer))
+        weights = weights_digest(pl_module, is_sharded=internals.shards_model(trainer))
+        writer = output.begin(weights, {**pl_module.hparams, "precision": trainer.precision})
+        # Lightning has counted the batches already, and its progress bar reads this list.
+        limits = trainer.num_predict_batches
+        for number, one in enumerate(sets):
+            limits[number] = min(one.sampler.steps(), limits[number]) if were_limited[number] else one.sampler.steps()
+        self._run = _Run(sets, output, writer, Stopping(output.run, trainer.world_size, writer.flush))
+
+    def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
+        assert self._run
+        self._run.stopping.raise_if_asked()
 
     def on_predict_batch_end(
         self,
@@ -93,90 +100,53 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        loaders = _loaders(trainer)
-        corpus = loaders[dataloader_idx].rank_sampler.builder().corpus
-        rows, starts = windows_in(batch, corpus)
-        if not rows:
-            raise SettingsError(
-                "PredictionWriter cannot tell which rows the batch holds. Keep row.number in your task's load, and put "
-                'those numbers in the batch as "rows".'
-            )
-        for place, (row, result) in enumerate(zip(rows, _results(outputs, len(rows)), strict=True)):
-            ours = {}
-            if len(corpus.tables) > 1:
-                # The manifests of one set may have the same ids.
-                ours["source"] = source_key(corpus.tables[corpus.locate(row)[0]])
-            elif len(loaders) > 1:
-                ours["source"] = corpus.tables[0].name
-            ours["id"] = corpus.value("id", row)
-            start = 0.0 if starts is None else starts[place]
-            record = ours | ({} if starts is None else {"start_seconds": start})
-            if taken := sorted(record.keys() & result.keys()):
-                raise SettingsError(f"predict_step returned {taken[0]!r}, which PredictionWriter adds. Leave it out.")
-            line = json.dumps(record | result, ensure_ascii=False, default=_plain)
-            self._lines[_Place(dataloader_idx, row, start)] = line
+        assert self._run
+        sets, _, writer, stopping = self._run
+        predicted = sets[dataloader_idx]
+        lines = writer.lines_of(predicted, batch, outputs)
+        if writer.holds_other_than(predicted):
+            stopping.save()
+        if lines:
+            writer.add(predicted, lines)
+        if writer.is_due:
+            stopping.save()
+        stopping.raise_if_asked()
 
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        of_ranks: list[Any] = [self._lines] * trainer.world_size
-        if trainer.world_size > 1 and is_distributed():
-            torch.distributed.gather_object(self._lines, of_ranks if trainer.is_global_zero else None)
-        self._lines = {}
-        if trainer.is_global_zero:
-            # Ranks that share a model's layers have the same rows, which are written once.
-            lines = {place: line for of_rank in of_ranks for place, line in of_rank.items()}
-            self._write([lines[place] for place in sorted(lines)])
-        trainer.strategy.barrier()
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._run
+        self._run.stopping.wait_for_others()
+        self._run.output.finish(self._run.writer)
+        self._run.stopping.raise_if_asked()
+        self._close()
 
-    def _write(self, lines: list[str]) -> None:
-        with replacing(self.path, _PREDICTIONS) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-            if self.path.suffix == ".jsonl":
-                file.writelines(f"{line}\n" for line in lines)
-                return
-            names = dict.fromkeys(name for line in lines for name in json.loads(line))
-            table = csv.DictWriter(file, list(names), dialect="excel-tab")
-            table.writeheader()
-            table.writerows({name: _cell(value) for name, value in json.loads(line).items()} for line in lines)
+    def _after_exception(self, trainer: Trainer) -> None:
+        if self._run is None:
+            return
+        stopping = self._run.stopping
+        try:
+            stopping.after_exception()
+        finally:
+            self._close()
+        if stopping.is_signalled:
+            internals.call_original_sigterm_handler(trainer)
+
+    def _close(self) -> None:
+        assert self._run
+        self._run.stopping.close()
+        self._run.output.close()
+        self._run = None
 
 
-def _loaders(trainer: Trainer) -> list[BatchLoader]:
-    loaders: Any = trainer.predict_dataloaders
-    loaders = list(loaders) if isinstance(loaders, list | tuple) else [loaders]
-    if not all(isinstance(loader, BatchLoader) for loader in loaders):
-        raise SettingsError(
-            "PredictionWriter works only with speech_datamodule's loaders. Give predict the DataModule, or its "
-            "predict_dataloader() unwrapped."
-        )
-    return loaders
+class _TrainerGroup:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.rank = trainer.global_rank
 
+    def gather(self, value: Value) -> list[Value]:
+        values = [value] * self._trainer.world_size
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
 
-def _results(outputs: Any, count: int) -> Iterator[dict[str, Any]]:
-    """One dict for each row of the batch."""
-    columns = outputs if isinstance(outputs, Mapping) else {None: outputs}
-    for name, values in columns.items():
-        is_list = isinstance(values, list | tuple) or (isinstance(values, torch.Tensor | np.ndarray) and values.ndim)
-        # A pair of tensors must not be mistaken for the results of two rows.
-        if not is_list or len(values) != count or (name is None and isinstance(values, tuple)):
-            found = f"{'a ' if values is not None else ''}{type(values).__name__.removesuffix('Type')}"
-            raise SettingsError(
-                f"predict_step returned {found}{f' of {len(values)}' if is_list else ''}"
-                f"{f' under {name!r}' if name else ''}, for a batch of {count} row(s). PredictionWriter needs a list "
-                "or a tensor with one item for each row, or a dict of those."
-            )
-    if isinstance(outputs, Mapping):
-        listed = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in outputs.items()}
-        return ({name: values[place] for name, values in listed.items()} for place in range(count))
-    items = outputs.tolist() if hasattr(outputs, "tolist") else outputs
-    return (dict(item) if isinstance(item, Mapping) else {"prediction": item} for item in items)
-
-
-def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise SettingsError(
-            f"predict_step returned a {type(value).__name__}, which PredictionWriter cannot write. Return text, "
-            "numbers, tensors, lists or dicts."
-        )
-    return value.tolist()
-
-
-def _cell(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+    def broadcast(self, value: Value, source: int = 0) -> Value:
+        return self._trainer.strategy.broadcast(value, source)

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from speech_datamodule.lightning import internals, logged
 from speech_datamodule.lightning.internals import FitLoop, Next, Restart, ranks_of, running_stage
 from speech_datamodule.lightning.preemption import shield_worker
+from speech_datamodule.lightning.stopping import Stopping
 from speech_datamodule.loader.cursor import Cursor, Pass
 from speech_datamodule.loader.frameworks.base import require_accumulation
 from speech_datamodule.loader.loop import Loop
@@ -116,7 +117,7 @@ class Tracker(Loop):
 
     @property
     def worker_start(self) -> Callable[[], None] | None:
-        return shield_worker if self.handles_signals else None
+        return shield_worker if self.handles_signals or Stopping.is_on() else None
 
     def compare_ranks(self, trainer: Trainer, role: str, *, is_early: bool = False) -> None:
         """Every rank must call this."""

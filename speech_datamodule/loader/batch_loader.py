@@ -21,6 +21,7 @@ from speech_datamodule.loader.frameworks.fabric import FabricFramework
 from speech_datamodule.loader.run import Run
 from speech_datamodule.loader.samplers import EvaluationSampler, RankSampler, TrainingSampler
 from speech_datamodule.loader.skips import SetPass
+from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import DataError, SettingsError
@@ -40,7 +41,8 @@ class BatchLoader(DataLoader):
     ) -> None:
         # Only overfit_batches passes another sampler, and it wants the same batches every time.
         self.rank_sampler = rank_sampler if sampler is None or sampler is rank_sampler else rank_sampler.unchanging()
-        # How long the latest batch kept its caller waiting, and how much data it held.
+        # The latest batch's order, how long it kept its caller waiting, and how much data it held.
+        self.order: WorkOrder | None = None
         self.fetch_seconds = 0.0
         self.usage: Usage | None = None
         self.audio_read: Sequence[tuple[int, float]] = ()
@@ -72,7 +74,7 @@ class BatchLoader(DataLoader):
             fetched(self._get_iterator if current.is_peek else super().__iter__), current, counted_as
         )
         may_lose_steps = run.pipeline.config.on_error == "skip" and rank_sampler.num_replicas > 1
-        if may_lose_steps and isinstance(rank_sampler, EvaluationSampler):
+        if may_lose_steps and isinstance(rank_sampler, EvaluationSampler) and rank_sampler.keeps_steps_equal:
             builder = rank_sampler.builder()
             results = with_equal_steps(results, current.orders, builder, rank_sampler.report_missing_steps)
         is_trained_on = rank_sampler.is_training and not current.is_peek
@@ -87,6 +89,7 @@ class BatchLoader(DataLoader):
             current.reached(current.first_batch + step + 1)
             self.fetch_seconds, self.usage = time.perf_counter() - asked_at, built.usage
             self.audio_read = built.audio
+            self.order = built.order
             skipped_rows = [row for row, _ in built.problems]
             yield Served(built.batch, built.order, skipped_rows, is_last=step + 1 == len(current.orders))
             asked_at = time.perf_counter()
@@ -193,7 +196,7 @@ class BatchLoader(DataLoader):
             # Before the last batch rather than after it, since Lightning never asks for one more.
             if last_problem and index + 1 == len(current.orders):
                 run.ledger.log_totals()
-                if not has_batch:
+                if not has_batch and self.rank_sampler.keeps_steps_equal:
                     raise DataError(
                         f"No evaluation row could be read on rank {self.rank_sampler.rank}. Leave the bad rows out "
                         "with data.filter.exclude, so that the good ones are shared out again. "

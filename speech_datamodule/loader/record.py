@@ -118,7 +118,7 @@ class Record:
         found = (own_settings(component, f"data.{name}") for name, component in components.items())
         return {key: value for values in found for key, value in values.items()}
 
-    def _table_fingerprint(self, table: Table) -> dict[str, Any]:
+    def table_fingerprint(self, table: Table) -> dict[str, Any]:
         read = self._pipeline.columns_read(table)
         fingerprint = table_fingerprint(table, self._pipeline.reader.column_digests(table, read))
         # A task with text serves no labels, and the first release did not read NeMo's.
@@ -132,7 +132,7 @@ class Record:
         pipeline, reader = self._pipeline, self._pipeline.reader
         sets = reader.served_sets(role)
         tables = [table for corpus in sets for table in corpus.tables]
-        data = list(map(self._table_fingerprint, tables))
+        data = list(map(self.table_fingerprint, tables))
         if role != "train":
             plan = of_evaluation(pipeline.evaluation(corpus, role) for corpus in sets)
             plan |= reader.plan_facts(Corpus(tables))

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import DistributedSampler
 
+from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.loader.cursor import Pass
 from speech_datamodule.loader.frameworks.base import Framework
 from speech_datamodule.loader.run import Run
 from speech_datamodule.loader.skips import SetPass
 from speech_datamodule.plan.dealing import deal_evaluation
-from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.orders import WorkOrder, joined, with_only
 from speech_datamodule.plan.schedule import Position
 from speech_datamodule.util.errors import DataError, SettingsError
 from speech_datamodule.util.reporting import log
@@ -51,9 +53,14 @@ class RankSampler(DistributedSampler):
         return self.ranks.world_size
 
     @property
+    def keeps_steps_equal(self) -> bool:
+        """Whether the ranks may wait for each other at a step."""
+        return True
+
+    @property
     def set_name(self) -> str:
         """The name of its first source, as in `split_names`."""
-        return str(self.run.pipeline.reader.sources[self.builder().corpus.tables[0].key].name)
+        return str(self.run.pipeline.reader.sources[source_key(self.builder().corpus.tables[0])].name)
 
     def __len__(self) -> int:
         self._notice_loop()
@@ -97,6 +104,11 @@ class RankSampler(DistributedSampler):
         raise NotImplementedError
 
 
+class _Choice(NamedTuple):
+    is_wanted: np.ndarray
+    orders: Sequence[WorkOrder]
+
+
 class EvaluationSampler(RankSampler):
     """The same orders in every pass."""
 
@@ -104,17 +116,50 @@ class EvaluationSampler(RankSampler):
         self, run: Run, builder: Callable[[], BatchBuilder], role: str, name: str, orders: Sequence[WorkOrder]
     ) -> None:
         super().__init__(run, builder)
-        self._role, self._name, self._all_orders = role, name, orders
+        self._role = role
+        self._name = name
+        self.all_orders = orders
+        self._choice: _Choice | None = None
+        # Whether the latest pass came to its end.
+        self.has_served_all = False
         self._ranks_when_made, self._is_used_by_framework = run.loop.ranks(), False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_all_orders": list(self._all_orders)}
+        return super().__getstate__() | {"all_orders": list(self.all_orders)}
 
     @property
     def ranks(self) -> Ranks:
         """A loader that was made before there were ranks stays whole, unless a Trainer or a framework is given it."""
         is_sharded_now = self._is_used_by_framework and self.run.loop.is_running
         return self.run.loop.ranks() if is_sharded_now else self._ranks_when_made
+
+    @property
+    def draw_count(self) -> int:
+        last = self.all_orders[-1]
+        return last.first_draw + len(last.rows)
+
+    @property
+    def keeps_steps_equal(self) -> bool:
+        return self._choice is None or self.run.loop.shards_model
+
+    def serve_only(self, is_wanted: np.ndarray) -> None:
+        """Leaves out the batches that have none of these draws, nor any that an earlier call wants.
+
+        No batch is then split, so the number of ranks changes no result.
+        """
+        if self._choice:
+            is_wanted = is_wanted | self._choice.is_wanted
+        self._choice = _Choice(is_wanted, with_only(self.all_orders, is_wanted))
+        self.has_served_all = self.steps() == 0
+
+    def serve_all(self) -> None:
+        self._choice = None
+
+    def is_repeat(self, order: WorkOrder) -> bool:
+        """Whether it is another rank's batch, which this one takes only to keep in step."""
+        assert self._choice
+        orders = self._choice.orders
+        return order.first_draw >= orders[-1].first_draw and (len(orders) - 1) % self.num_replicas != self.rank
 
     def join(self, framework: Framework) -> None:
         super().join(framework)
@@ -132,8 +177,12 @@ class EvaluationSampler(RankSampler):
         return max(super().__len__(), int(self._is_used_by_framework))
 
     def _dealt(self) -> Sequence[WorkOrder]:
-        dealt = deal_evaluation(self._all_orders, self.num_replicas)
         is_sharded = self.run.loop.shards_model
+        if self._choice:
+            orders = self._choice.orders
+            # A sharded model needs every rank at every step, so those with no batch left repeat the last.
+            return joined(orders, list(orders[-1:]) * (-len(orders) % self.num_replicas)) if is_sharded else orders
+        dealt = deal_evaluation(self.all_orders, self.num_replicas)
         if len(dealt) >= self.num_replicas:
             if is_sharded and self._are_steps_unequal(len(dealt)):
                 raise self._unequal_steps("The model is sharded over the ranks")
@@ -145,7 +194,7 @@ class EvaluationSampler(RankSampler):
             f"The evaluation set {self._name} has {len(dealt)} row(s), fewer than the {self.num_replicas} ranks, so "
             "every rank gets all of it. Means and rates are exact. Do not add up counts over the ranks."
         )
-        return [order for order in self._all_orders for _ in range(self.num_replicas)]
+        return [order for order in self.all_orders for _ in range(self.num_replicas)]
 
     def _are_steps_unequal(self, batches: int) -> bool:
         steps, left_over = divmod(batches, self.num_replicas)
@@ -153,17 +202,17 @@ class EvaluationSampler(RankSampler):
         return left_over > 0 and (limit is None or limit > steps)
 
     def _unequal_steps(self, reason: str) -> SettingsError:
-        rows = sum(len(order.rows) for order in self._all_orders)
+        rows = sum(len(order.rows) for order in self.all_orders)
         return SettingsError(
             f"{reason}, so they must take equally many steps, or they would hang. But the evaluation set {self._name} "
-            f"has {rows} rows in {len(self._all_orders)} batches, which cannot be split evenly among "
+            f"has {rows} rows in {len(self.all_orders)} batches, which cannot be split evenly among "
             f"{self.num_replicas} ranks without repeating a row. Raise the caps in data.batching so that more rows "
             f"share a batch, or use a number of ranks that divides {rows}."
         )
 
     def _check_logging(self) -> None:
         """Every rank calls this after its first step, so all of them stop together."""
-        batches = len(deal_evaluation(self._all_orders, self.num_replicas))
+        batches = len(deal_evaluation(self.all_orders, self.num_replicas))
         if batches < self.num_replicas:
             if name := self.run.loop.summed_over_ranks():
                 raise SettingsError(
@@ -191,8 +240,15 @@ class EvaluationSampler(RankSampler):
         self._notice_loop()
         if self.num_replicas > 1 and self._role != "predict":
             self.run.loop.after_first_evaluation_step(self._check_logging)
-        orders, last = self._dealt(), self._all_orders[-1]
-        return Pass(orders), self.run.ledger.next_pass(self._name, last.first_draw + len(last.rows))
+        orders = self._dealt()
+        steps = len(orders[self.rank :: self.num_replicas])
+
+        def reached(batch_number: int) -> None:
+            self.has_served_all = batch_number >= steps
+
+        reached(0)
+        whole = Pass(orders, reached=reached, finished=lambda: reached(steps))
+        return whole, self.run.ledger.next_pass(self._name, self.draw_count)
 
 
 class TrainingSampler(RankSampler):

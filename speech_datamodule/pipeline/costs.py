@@ -14,6 +14,7 @@ from speech_datamodule.plan.dealing import evaluation_batches
 from speech_datamodule.plan.filtering import Filter, list_dropped
 from speech_datamodule.plan.orders import WorkOrder, cut
 from speech_datamodule.plan.packed import evaluation_packs
+from speech_datamodule.plan.partners import Pool, lacking_rules
 from speech_datamodule.plan.results import Evaluation
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import SettingsError
@@ -42,6 +43,9 @@ class Costs:
     audio: np.ndarray | None = None
     # The length of each row's target, where the settings need it.
     tokens: np.ndarray | None = None
+    # Each name's partners. `costs` and `tokens` count them, unless they are padded `apart` from the rows.
+    partners: Mapping[str, Pool] = dataclasses.field(default_factory=dict)
+    apart: np.ndarray | None = None
 
     @classmethod
     def in_seconds(
@@ -150,6 +154,32 @@ class Costs:
         caps = dataclasses.replace(self.caps, tokens=batching.max_tokens, joint=joint)
         return dataclasses.replace(self, tokens=tokens, too_long=too_long, caps=caps)
 
+    def capped_sizes(self) -> tuple[np.ndarray | None, int | None]:
+        """Returns the size of each row that matters most to the caps, and its cap. Both are None if none does."""
+        packed = self.for_batches()
+        if packed.caps.cost or packed.caps.joint:
+            return packed.costs, packed.caps.cost
+        return (packed.tokens, packed.caps.tokens) if packed.caps.tokens else (None, None)
+
+    def with_partners(self, pools: Mapping[str, Pool], *, are_padded_apart: bool) -> "Costs":
+        """Each row then costs as much more as its partners may."""
+
+        def most(values: np.ndarray) -> np.ndarray:
+            return np.sum([pool.most(values) for pool in pools.values()], axis=0)
+
+        extra = most(self.costs)
+        costs = self.costs + extra
+        tokens = None if self.tokens is None else self.tokens + most(self.tokens)
+        is_over = costs > (self.caps.cost or math.inf)
+        if tokens is not None:
+            is_over |= tokens > (self.caps.tokens or math.inf)
+            is_over |= costs.astype(float) * tokens > (self.caps.joint or math.inf)
+        too_long = {**self.too_long, "that with their partners do not fit the caps in data.batching": is_over}
+        with_them = dataclasses.replace(self, tokens=tokens, too_long=too_long, partners=pools)
+        if are_padded_apart and self.caps.cost and not self.is_packed:
+            return dataclasses.replace(with_them, apart=extra)
+        return dataclasses.replace(with_them, costs=costs)
+
     def shared(self, share: ShareArray) -> "Costs":
         lengths = share(self.lengths)
         costs = lengths if self.costs is self.lengths else share(self.costs)
@@ -157,7 +187,9 @@ class Costs:
         audio = None if self.audio is None else share(self.audio)
         return dataclasses.replace(self, lengths=lengths, costs=costs, tokens=tokens, audio=audio)
 
-    def default_cap_refusal(self, rules: Mapping[str, np.ndarray], whole_lengths: np.ndarray) -> str | None:
+    def default_cap_refusal(
+        self, rules: Mapping[str, np.ndarray], whole_lengths: Callable[[], np.ndarray]
+    ) -> str | None:
         """Returns a refusal if the cap on cost drops much of what the user's own limits keep."""
         cap = self.caps.cost
         if not cap or self.costs.max() <= cap:
@@ -176,7 +208,7 @@ class Costs:
             unit = TICKS_PER_SECOND
         costliest = int(rows[self.costs[rows].argmax()])
         # Padding and augmentation count against the cap, and not against the filter.
-        below_all = min(cap, int(whole_lengths[rows].min()) - 1) // unit
+        below_all = min(cap, int(whole_lengths()[rows].min()) - 1) // unit
         return (
             f"{len(rows):,} training row(s), with {share:.0%} of the data, do not fit in a batch at the default "
             f"data.batching.{name}={cap // unit}. The longest is {self.corpus.describe(costliest)}. To train on them, "
@@ -185,17 +217,27 @@ class Costs:
         )
 
     def evaluation(self, excluded: np.ndarray | None = None) -> Evaluation:
-        name, warnings = self.corpus.tables[0].name, [exclusion_note(self.corpus, excluded)]
-        rows = np.arange(len(self.costs)) if excluded is None else np.flatnonzero(~excluded)
+        name = self.corpus.tables[0].name
+        warnings = [exclusion_note(self.corpus, excluded)]
+        is_kept = np.ones(len(self.costs), dtype=bool) if excluded is None else ~excluded
+        for reason, lacking in lacking_rules(self.partners).items():
+            count = int(np.count_nonzero(is_kept & lacking))
+            is_kept &= ~lacking
+            if not is_kept.any():
+                raise SettingsError(f"{name} has only rows {reason}. Add rows to it, or change data.partners.")
+            if count:
+                warnings.append(f"{name} leaves out {count} row(s) {reason}.")
+        rows = np.flatnonzero(is_kept)
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
             warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
         if self.is_packed:
             packed = self.for_batches()
             orders = evaluation_packs(packed.costs, rows, packed.caps)
         else:
-            orders = evaluation_batches(self.costs, rows, self.caps, self.tokens if self.caps.counts_tokens else None)
+            costs = self.costs if self.apart is None else self.costs + self.apart[rows].max()
+            orders = evaluation_batches(costs, rows, self.caps, self.tokens if self.caps.counts_tokens else None)
         self.require_small_batches(lambda: orders)
-        return Evaluation(orders, " ".join(warnings).strip())
+        return Evaluation(orders, " ".join(filter(None, warnings)), self.partners)
 
     def require_small_batches(self, orders: Callable[[], Sequence[WorkOrder]]) -> None:
         """The batches are looked at only if the caps allow one that is too large."""

@@ -28,10 +28,11 @@ from speech_datamodule.plan.mixing import (
 )
 from speech_datamodule.plan.orders import Plan
 from speech_datamodule.plan.packed import PackedPlan
+from speech_datamodule.plan.partners import lacking_rules
 from speech_datamodule.plan.results import Training
 from speech_datamodule.plan.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.plan.stages import StagedPlan
-from speech_datamodule.plan.token_caps import by_class_then_length, token_classes
+from speech_datamodule.plan.token_caps import by_class_then_length, partner_classes, token_classes
 from speech_datamodule.plan.training import LengthPlan
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import SettingsError
@@ -41,7 +42,7 @@ from speech_datamodule.util.shared_arrays import narrowed
 
 def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader, version: int) -> Training:
     """`rules` marks the rows to drop, by reason."""
-    kept, dropped = apply_rules(len(costs.lengths), {**rules, **costs.too_long})
+    kept, dropped = apply_rules(len(costs.lengths), {**rules, **lacking_rules(costs.partners), **costs.too_long})
     memo = costs.memo
     rows = memo.lasting(_rows_of, kept)
     mixing = reader.config.mixing
@@ -80,6 +81,7 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
         unit=costs.unit,
         unit_of_shares=mix.unit,
         measures=mix.further_measures(),
+        partners=costs.partners,
     )
     if mix.has_strayed:
         training = dataclasses.replace(training, version=2)
@@ -117,15 +119,20 @@ class _Mix:
         if costs.tokens is not None and costs.caps.counts_tokens:
             self._classes = self._memo.lasting(token_classes, costs.costs, costs.tokens, rows, costs.caps)
             self._sort_keys = self._memo.lasting(by_class_then_length, costs.costs, self._classes)
+        self._apart = None
+        if costs.apart is not None and costs.caps.cost:
+            self._apart = self._memo.lasting(partner_classes, costs.costs, costs.apart, rows, costs.caps.cost)
+            own_keys = costs.costs if self._sort_keys is None else self._sort_keys
+            ranks = np.unique(self._apart, return_inverse=True)[1]
+            self._sort_keys = self._memo.lasting(by_class_then_length, own_keys, ranks)
 
     def stage_plan(self, number: int, scale: float) -> LengthPlan:
         costs = self._costs
         slots = self._slots(number, scale)
         config = self._config
         kind = PackedPlan if costs.is_packed else LengthPlan
-        return kind(
-            costs.costs, slots, costs.caps, config.batching, config.seed, costs.tokens, self._classes, self._memo
-        )
+        further = costs.tokens, self._classes, self._memo, self._apart
+        return kind(costs.costs, slots, costs.caps, config.batching, config.seed, *further)
 
     def report(self, scales: Sequence[float]) -> tuple[str, dict[tuple[str, str], dict[str, Share]]]:
         """Returns the text for the log, and the shares as `Training` holds them."""
@@ -144,7 +151,7 @@ class _Mix:
     def further_measures(self) -> list[np.ndarray]:
         """Returns what a resume must compare besides the lengths, since a small change in it moves every row."""
         costs = self._costs
-        measures = [costs.costs] if costs.is_packed or costs.audio is not None else []
+        measures = [costs.costs] if costs.is_packed or costs.audio is not None or costs.partners else []
         of_mix = costs.measure(self.unit)
         if of_mix is not None and self.unit not in (costs.unit, "rows"):
             measures.append(of_mix)
@@ -183,7 +190,7 @@ class _Mix:
             return slots
         self.has_strayed = True
         order = costs.lengths if self._sort_keys is None else self._sort_keys
-        if costs.is_packed or costs.unit == "tokens":
+        if costs.is_packed or costs.unit == "tokens" or (costs.partners and self._sort_keys is None):
             # These costs do not rise with the lengths.
             order = costs.costs
         shares = [(stratum.rows, ratio) for stratum, ratio in drawn]

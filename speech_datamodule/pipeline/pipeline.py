@@ -23,6 +23,7 @@ from speech_datamodule.pipeline.task_builder import GuardedBuilder, TaskBuilder
 from speech_datamodule.pipeline.task_tokens import TaskTokens
 from speech_datamodule.pipeline.tokenizers import Tokenizers
 from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.partners import Partner, Pool
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.plan.schedule import Position, Schedule
 from speech_datamodule.plan.training import PLAN_VERSION
@@ -144,7 +145,8 @@ class Pipeline:
         of_task = self.task.columns_read(self.evaluation_split(Corpus([table])))
         if self.task.is_guarded:
             self._require_columns(of_task, table)
-        return [*self.config.extras, *self.config.mixing.columns, *of_task]
+        of_partners = [name for one in self.config.partners.values() for name in one.columns if table.column_for(name)]
+        return [*self.config.extras, *self.config.mixing.columns, *of_partners, *of_task]
 
     def _require_columns(self, names: list[str], table: Table) -> None:
         """A resume would never notice a change to a column whose name was mistyped here."""
@@ -329,11 +331,16 @@ class Pipeline:
     @stage
     def training_builder(self) -> TaskBuilder:
         # The plan comes first, since it names a bad row by its place in the manifest.
-        self.training()
-        return self._builder(self.first_split())
+        return self._builder(self.first_split(), self.training().partners)
 
     def evaluation_builder(self, corpus: Corpus, role: str = "val") -> TaskBuilder:
         return self._evaluation_builder(corpus, _as_served(role))
+
+    def trial_builder(self, corpus: Corpus) -> TaskBuilder:
+        """For the commands that load every row with no plan. Each row stands in for its own partners."""
+        if not self.config.partners:
+            return self.evaluation_builder(corpus)
+        return self._builder(self.evaluation_split(corpus), dict(self.config.partners))
 
     def context(self, split: Split) -> BuildContext:
         for name in self.config.extras:
@@ -356,13 +363,13 @@ class Pipeline:
             for found in self.tokenizers.unknown_rows(corpus, "prediction" if split.is_prediction else "evaluation"):
                 for _, description in found.findings():
                     self.notices.tell(description)
-        return self._builder(split)
+        return self._builder(split, self._evaluation(corpus, role).partners if self.config.partners else {})
 
-    def _builder(self, split: Split) -> TaskBuilder:
+    def _builder(self, split: Split, partners: Mapping[str, Pool | Partner]) -> TaskBuilder:
         if self.is_speech and self.notices.is_speaker():
             warn_if_no_kernels()
         context = self.context(split)
-        source = split._row_source()
+        source = dataclasses.replace(split._row_source(), partners=partners)
         if self.front_end:
             source = dataclasses.replace(source, inputs=split.inputs)
         task = self.task.for_split(split)

@@ -10,6 +10,7 @@ from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.formats.mapping import missing_audio
 from speech_datamodule.pipeline.costs import Costs, duration_rules, exclusion_note, token_rules, window_batches
 from speech_datamodule.pipeline.mixed_plan import plan_training
+from speech_datamodule.pipeline.partner_pools import pools_of
 from speech_datamodule.pipeline.split import EarlierStages, Split
 from speech_datamodule.pipeline.task_tokens import TaskTokens
 from speech_datamodule.pipeline.unknown_tokens import MOST_SHARE_OF_ROWS, mask_of
@@ -56,6 +57,7 @@ class Planner:
         drop: Mapping[str, np.ndarray] | None = None,
         filtered_tokens: np.ndarray | None = None,
         rounds_up: bool = False,
+        pads_partners_apart: bool = False,
     ) -> Training | Evaluation:
         """Batches rows of similar length, under the caps in `data.batching`. Training is also filtered and mixed.
 
@@ -65,6 +67,8 @@ class Planner:
             drop: Masks of further rows to leave out of training. A key is the reason that the log gives.
             filtered_tokens: The numbers that `filter.max_tokens` applies to, if they are not `tokens`.
             rounds_up: Whether the features may have one frame more than fits whole in a row.
+            pads_partners_apart: Whether the cap must hold for the longest row plus the batch's longest partners, and
+                not only for each row plus its own. Batches then have partners of similar length too.
         """
         if tokens is not None:
             tokens = self._whole_numbers(tokens, "tokens")
@@ -72,11 +76,12 @@ class Planner:
             tokens = self.count_tokens()
         costs = self._costs(seconds, tokens, rounds_up)
         if not self._split.is_training:
-            return self._evaluation(costs)
+            return self._evaluation(self._with_partners(costs, {}, pads_partners_apart))
         rules = self._filter_rules(costs) | self._unknown_token_rules()
         if tokens is not None:
             rules |= token_rules(tokens if filtered_tokens is None else filtered_tokens, self._config.filter)
-        return self._training(costs, self.sparing_bad_rows(rules | self._masks({} if drop is None else drop)))
+        rules = self.sparing_bad_rows(rules | self._masks({} if drop is None else drop))
+        return self._training(self._with_partners(costs, rules, pads_partners_apart), rules)
 
     @property
     def needs_tokens(self) -> bool:
@@ -124,7 +129,7 @@ class Planner:
             )
         self._require_a_cap(costs)
         if not self._split.is_training:
-            return costs.evaluation(self._split.excluded)
+            return self._with_partners(costs, {}).evaluation(self._split.excluded)
         rules = token_rules(costs.lengths, self._config.filter) | self._unknown_token_rules()
         if isinstance(self._reader, SpeechReader):
             rules = self._reader.left_out.by_reason(self._split.corpus) | rules
@@ -132,7 +137,8 @@ class Planner:
             # A row of text alone is not too short.
             for reason, broken in duration_rules(costs.audio, self._config.filter).items():
                 rules[reason] = broken & (costs.audio > 0)
-        return self._training(costs, rules | self._masks({} if drop is None else drop))
+        rules |= self._masks({} if drop is None else drop)
+        return self._training(self._with_partners(costs, rules), rules)
 
     def in_windows(self, counts: np.ndarray, seconds: float, subject: str = "A window") -> Evaluation:
         """Serves each row of an evaluation set once for each of its windows.
@@ -145,6 +151,8 @@ class Planner:
             seconds: The length of a window.
             subject: What an error calls a window.
         """
+        if self._config.partners:
+            raise SettingsError("planner.in_windows cannot count data.partners in its batches. Use planner.by_length.")
         counts = self._whole_numbers(counts, "counts")
         excluded = self._split.excluded
         if excluded is not None and counts[excluded].any():
@@ -179,6 +187,8 @@ class Planner:
         Args:
             rules: Masks of rows to drop, by reason.
         """
+        if not any(broken.any() for broken in rules.values()):
+            return dict(rules)
         rows = self._split.audio.unmeasured()
         excluded = self._split.excluded
         if excluded is not None:
@@ -203,6 +213,8 @@ class Planner:
     def _filter_rules(self, costs: Costs | None) -> dict[str, np.ndarray]:
         corpus = self._split.corpus
         by_name = self._speech().left_out.by_reason(corpus)
+        if self._config.filter.min_seconds is None and self._config.filter.max_seconds is None:
+            return by_name
         lengths = self._split.audio.lengths()
         if not any(table.facts.lacks_audio for table in corpus.tables):
             return by_name | duration_rules(lengths, self._config.filter)
@@ -213,6 +225,17 @@ class Planner:
             is_unmeasured &= lengths == 0
         rules = duration_rules(lengths, self._config.filter)
         return by_name | {reason: broken & ~is_unmeasured for reason, broken in rules.items()}
+
+    def _with_partners(self, costs: Costs, rules: Mapping[str, np.ndarray], are_padded_apart: bool = False) -> Costs:
+        split = self._split
+        # Text that is to be spoken has no audio to be a prompt.
+        if not self._config.partners or split.corpus.tables[0].facts.is_text_only:
+            return costs
+        left_out = [*rules.values(), *costs.too_long.values()] if split.is_training else []
+        if split.excluded is not None:
+            left_out.append(split.excluded)
+        pools = pools_of(split, costs, left_out, self._reader.share, needs_text=split.needs_targets)
+        return costs.with_partners(pools, are_padded_apart=are_padded_apart)
 
     def _with_corrections(self, training: Training) -> Training:
         for fault in self._corrected:
@@ -326,7 +349,7 @@ class Planner:
         training = plan_training(costs, rules, self._reader, self._version)
         has_default_cap = self._config.has_default_cap and self._config.default_cap == _CAP_OF_UNIT[costs.unit]
         if has_default_cap and len(training.rows) < len(self._split):
-            whole_lengths = self._split.audio.lengths() if costs.unit == "hours" else costs.lengths
+            whole_lengths = self._split.audio.lengths if costs.unit == "hours" else lambda: costs.lengths
             self._split.refuse(costs.default_cap_refusal(rules, whole_lengths))
         return training
 
@@ -348,7 +371,7 @@ class Planner:
             f"the first of {len(rows):,} row(s) over data.batching.pad_to_seconds={most:g}. Whisper's encoder takes "
             f"no longer batch. {remedy}"
         )
-        return Evaluation(evaluation.orders)
+        return dataclasses.replace(evaluation, warning=None)
 
 
 def _in_ticks(seconds: np.ndarray) -> np.ndarray:

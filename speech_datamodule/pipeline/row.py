@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span, checked_channels
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.pipeline.tokenizers import required
+from speech_datamodule.plan.partners import Partner, Pool
 from speech_datamodule.storage.array_files import read_array
 from speech_datamodule.storage.clips import resampled
 from speech_datamodule.table.columns import Owner
@@ -32,6 +35,9 @@ from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.util.errors import RowError, SettingsError
 from speech_datamodule.util.rng import Draw, keyed_integer
 from speech_datamodule.workers.containers import LazyInput
+
+# As in Kaldi's tables, with or without its brackets.
+_SPACED_NUMBERS = re.compile(r" *\[? *([-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?( +|$|(?=\])))+\]? *")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,8 @@ class RowSource:
     extras: Sequence[str] = ()
     rows: SpeechRows | None = None
     inputs: SpeechInputs | None = None
+    # With a name's options in place of its pool, each row stands in for its own partners.
+    partners: Mapping[str, Pool | Partner] = dataclasses.field(default_factory=dict)
 
     def files_key(self, sample: Sequence["Row"]) -> list[Any]:
         """Returns a cache key for the files in one table's cells, if these rows of it were asked for any."""
@@ -88,11 +96,16 @@ class Trace:
     has_features: bool = False
     # The length of the longest result of `inputs`, or 0 if it was not called.
     lazy_steps: int = 0
+    partners: tuple["Trace", ...] = ()
 
     @property
     def all_seconds(self) -> float:
-        """How much was read of the main audio and of the clips."""
-        return self.seconds + sum(clip.seconds_read for clip in self.clips)
+        """How much was read of the main audio, of the clips and of the partners."""
+        return self.seconds + sum(clip.seconds_read for clip in self.clips) + self.partner_seconds
+
+    @property
+    def partner_seconds(self) -> float:
+        return sum(partner.all_seconds for partner in self.partners) if self.partners else 0.0
 
 
 class Row:
@@ -103,7 +116,7 @@ class Row:
     other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
 
     Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `tokenizer`, `extras`, `get`, `audio`, `audios`,
-    `clips`, `array`, `features`, `inputs`.
+    `clips`, `array`, `features`, `inputs`, `partner`.
 
     Attributes:
         number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
@@ -115,13 +128,14 @@ class Row:
             return row.id, first_half, row.get("speaker", "unknown")
     """
 
-    __slots__ = ("_main_parts", "_source", "number", "trace")
+    __slots__ = ("_draw", "_main_parts", "_source", "number", "trace")
 
-    def __init__(self, source: RowSource, number: int) -> None:
+    def __init__(self, source: RowSource, number: int, draw: Draw | None = None) -> None:
         # Rows are numbered through all of a split's manifests, as in `plan`.
         self.number = number
         self.trace = Trace()
         self._source = source
+        self._draw = draw
         self._main_parts: dict[Any, Part] = {}
 
     def __repr__(self) -> str:
@@ -284,8 +298,8 @@ class Row:
         JSON has no types, so its numbers become int64, or float64 if any of them has a decimal point.
 
         Args:
-            column: A column whose cells are lists of numbers, nested to any depth. Or each is the location of a `.npy`
-                file or of an entry in a Kaldi archive, in any kind of storage.
+            column: A column whose cells are lists of numbers, nested to any depth, or numbers with spaces between
+                them. Or each is the location of a `.npy` file or of an entry in a Kaldi archive, in any storage.
 
         Raises:
             RowError: The cell is empty, its lists differ in length, or its file cannot be read.
@@ -299,6 +313,8 @@ class Row:
         cell = with_list_parsed(table.value(own_column, index))
         if not isinstance(cell, str) or not cell.strip():
             return torch.from_numpy(_numbers_in(cell, column))
+        if _SPACED_NUMBERS.fullmatch(cell):
+            return torch.from_numpy(_numbers_in(list(map(_number_in, cell.strip(" []").split())), column))
         location = location_in(cell)
         self.trace.arrays += (location,)
         location = location_in_pack(Reference(location), table, index) or location
@@ -349,6 +365,35 @@ class Row:
         self.trace.lazy_steps = max(self.trace.lazy_steps, item.shape[0])
         return item
 
+    def partner(self, name: str) -> Any:
+        """Returns the `Row` that the plan has chosen for this draw, or a list of them if its `count` is over 1.
+
+        Its features have augmentation of their own. The batch was planned with what the task's `lengths` and `tokens`
+        give for it, so crop it as you would crop the row.
+
+        Args:
+            name: One of the names in the DataModule's `partners`.
+        """
+        if self._draw is None:
+            raise SettingsError(
+                "Only the row that `load` is given has partners. `tokens` counts one row, and the plan adds the "
+                "partners' counts to it."
+            )
+        pool = self._source.partners.get(name)
+        if pool is None:
+            raise SettingsError(
+                f"row.partner was given {name!r}, but data.partners has {list(self._source.partners) or 'none'}. Add "
+                f"it there, as in partners={{{name!r}: {{'same': 'speaker'}}}}."
+            )
+        if isinstance(pool, Partner):
+            return self if pool.count == 1 else [self] * pool.count
+        numbers = pool.pick(self.number, self._draw)
+        if not numbers:
+            raise RowError(f"it has no partner {name!r}, for which it needs {pool.options.in_words()}.")
+        partners = [_PartnerRow(self._source, number, name, place) for place, number in enumerate(numbers)]
+        self.trace.partners += tuple(partner.trace for partner in partners)
+        return partners[0] if pool.options.count == 1 else partners
+
     def _clips(self, references: list[Reference]) -> list[Clip]:
         number, index = self._source.corpus.locate(self.number)
         table = self._source.corpus.tables[number]
@@ -383,6 +428,46 @@ class Row:
     def _rows(self) -> SpeechRows:
         assert self._source.rows is not None
         return self._source.rows
+
+
+def _naming_the_partner(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def named(self: "_PartnerRow", *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except RowError as error:
+            raise type(error)(f"its partner {self.name!r} is {self.described}: {error}") from error
+
+    return named
+
+
+class _PartnerRow(Row):
+    """A fault in it makes the draw bad, so its errors must say which row is at fault."""
+
+    __slots__ = ("_place", "name")
+
+    def __init__(self, source: RowSource, number: int, name: str, place: int) -> None:
+        super().__init__(source, number)
+        self.name = name
+        self._place = place
+
+    @property
+    def described(self) -> str:
+        return self._source.corpus.describe(self.number)
+
+    audio = _naming_the_partner(Row.audio)
+    audios = _naming_the_partner(Row.audios)
+    array = _naming_the_partner(Row.array)
+    features = _naming_the_partner(Row.features)
+    inputs = _naming_the_partner(Row.inputs)
+
+    def _signal(self, *arguments: Any) -> tuple[np.ndarray, Draw]:
+        signal, draw = super()._signal(*arguments)
+        return signal, draw._replace(seed=keyed_integer(draw.seed, "partner", self.name, self._place))
+
+
+def _number_in(word: str) -> int | float:
+    return int(word) if word.lstrip("+-").isdecimal() else float(word)
 
 
 def _numbers_in(cell: Any, column: str) -> np.ndarray:

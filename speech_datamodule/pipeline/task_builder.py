@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from speech_datamodule.corpus.expected_files import files_of_row
+from speech_datamodule.corpus.expected_files import files_of_partners, files_of_row
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.pipeline.row import Row, RowSource, Trace
 from speech_datamodule.pipeline.task import Task
 from speech_datamodule.plan.orders import WorkOrder
+from speech_datamodule.plan.partners import Pool
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.opening_ahead import Expected
 from speech_datamodule.util.errors import DataError, RowError, SettingsError
@@ -41,13 +42,17 @@ class TaskBuilder(BatchBuilder[Loaded]):
     def load(self, row: int, draw: Draw) -> Loaded:
         if self._has_bad_rows and (problem := self.corpus.problem(row, needs_text=self.context.needs_text)):
             raise RowError(problem)
-        return (given := Row(self.source, row)), self.task.load(given, draw)
+        given = Row(self.source, row, draw)
+        return given, self.task.load(given, draw)
 
     def expected_files(
         self, row: int, draw: Draw, groups: Container[Hashable] | None
     ) -> Iterator[tuple[Hashable, Expected]]:
         if self.source.rows:
             yield from files_of_row(self.source.rows, row, groups)
+            for name, pool in self.source.partners.items():
+                if isinstance(pool, Pool):
+                    yield from files_of_partners(self.source.rows, name, pool, row, draw, groups)
         if self.source.inputs and self.source.inputs.augmenter:
             yield from self.source.inputs.augmenter.files(draw, groups)
 
@@ -90,8 +95,9 @@ class TaskBuilder(BatchBuilder[Loaded]):
         if inputs and any(row.trace.lazy_steps for row in rows):
             step = inputs.step_seconds
             padded = inputs.padded_steps(max(row.trace.lazy_steps for row in rows))
-            return Usage(numbers, [row.trace.lazy_steps * step for row in rows], padded * step, 1.0)
-        seconds = [row.trace.seconds for row in rows]
+            lengths = [row.trace.lazy_steps * step + row.trace.partner_seconds for row in rows]
+            return Usage(numbers, lengths, padded * step + max(row.trace.partner_seconds for row in rows), 1.0)
+        seconds = [row.trace.all_seconds for row in rows]
         return Usage(numbers, seconds, max(seconds, default=0), 1.0)
 
     def _usage_of_clips(self, rows: list[Row]) -> Usage:
@@ -185,13 +191,14 @@ class GuardedBuilder(TaskBuilder):
 
     def collate(self, order: WorkOrder, loaded: list[Loaded]) -> Any:
         name = type(self.task).__name__
-        self._require_settings_used(order, [row.trace for row, _ in loaded])
+        traces = [trace for row, _ in loaded for trace in (row.trace, *row.trace.partners)]
+        self._require_settings_used(order, traces)
         self._require_within_cap(loaded)
         self._require_within_padding(loaded)
         seed_globals(next(self.context.draws(order))[1].generator("global generators of the batch"))
         if (batch := super().collate(order, loaded)) is None:
             raise SettingsError(f"{name}.collate returned None. Return the batch.")
-        if any(row.trace.lazy_steps for row, _ in loaded):
+        if any(trace.lazy_steps for trace in traces):
             map_tensors(batch, self._refuse_unpadded, kind=LazyInput)
         return map_tensors(batch, in_shared_memory) if get_worker_info() else batch
 

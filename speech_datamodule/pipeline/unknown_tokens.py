@@ -119,7 +119,7 @@ def _new_texts(reader: Reader) -> set[str]:
 def in_table(table: Table, tokenizer: TokenizerLike, identity: list[str] | None, reader: Reader) -> UnknownRows:
     """`identity` stands for the tokenizer in the cache. With None, nothing is cached."""
     find = functools.partial(_find_in_rows, tokenizer, whole_words(tokenizer))
-    key = None if identity is None else ["unknown", table.cached.name, *identity]
+    key = None if identity is None else ["unknown", *table.version, *identity]
     rows = np.flatnonzero(counted(table, find, reader.config.loader, reader.config.cache, key, dtype="|b1"))
     texts = functools.partial(texts_at, table.columns["text"])
     is_restored = reader.assets.are_restored

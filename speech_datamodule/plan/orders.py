@@ -66,6 +66,26 @@ def cut(
     return Lazy(range(len(sizes if order is None else order)), batch_at)
 
 
+def with_only(orders: Sequence[WorkOrder], is_wanted: np.ndarray) -> Sequence[WorkOrder]:
+    """Cuts each order down to the part from its first wanted draw to its last, and leaves out those with none."""
+    if is_wanted.all():
+        return orders
+
+    def spans() -> Iterator[tuple[int, int, int]]:
+        for index, order in enumerate(orders):
+            places = np.flatnonzero(is_wanted[order.first_draw : order.first_draw + len(order.rows)])
+            if len(places):
+                yield index, places[0], places[-1] + 1
+
+    kept = np.fromiter(spans(), np.dtype((np.int64, 3)))
+
+    def part_at(place: int) -> WorkOrder:
+        index, start, stop = kept[place].tolist()
+        return orders[index].part(start, stop)
+
+    return Lazy(range(len(kept)), part_at)
+
+
 class Batches(Protocol):
     """Training batches, before they are dealt to ranks."""
 

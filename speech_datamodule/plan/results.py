@@ -7,6 +7,7 @@ import numpy as np
 
 from speech_datamodule.plan.mixing import Share
 from speech_datamodule.plan.orders import Plan, WorkOrder
+from speech_datamodule.plan.partners import Pool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Training:
     unit_of_shares: str = "hours"
     # Any further numbers of each row that decide the plan.
     measures: Sequence[np.ndarray] = ()
+    partners: Mapping[str, Pool] = dataclasses.field(default_factory=dict)
 
     def corrected_in(self, version: int, fault: str, planned_by: int) -> "Training":
         """Notes that plans before `version` have a fault with these settings, which a resumed run may have kept."""
@@ -45,3 +47,4 @@ class Training:
 class Evaluation:
     orders: Sequence[WorkOrder]
     warning: str | None = None
+    partners: Mapping[str, Pool] = dataclasses.field(default_factory=dict)

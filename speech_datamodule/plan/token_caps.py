@@ -1,7 +1,11 @@
-"""Caps that count target tokens. Rows are batched in classes of similar target length, each with its own caps."""
+"""Caps that count target tokens. Rows are batched in classes of similar target length, each with its own caps.
+
+Partners that are padded apart from their rows have classes in the same way.
+"""
 
 import bisect
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +15,9 @@ from speech_datamodule.plan.slots import Slots, longest_first
 
 # The largest ratio of a class's longest target to its shortest. A class's batches are sized for its longest.
 _WIDEST_RATIO = 1.15
+# The lengths of rows and of partners get about equally many classes, and each pair of those needs a few batches.
+_BATCHES_FOR_A_CLASS = 4
+_MOST_PARTNER_CLASSES = 24
 
 
 class Run(NamedTuple):
@@ -41,13 +48,28 @@ def by_class_then_length(lengths: np.ndarray, classes: np.ndarray) -> np.ndarray
     return classes * len(distinct) + ranks
 
 
-def runs_by_class(slots: Slots, lengths: np.ndarray, classes: np.ndarray, caps: Caps) -> tuple[list[Run], np.ndarray]:
+def partner_classes(lengths: np.ndarray, partners: np.ndarray, rows: np.ndarray, cap: int) -> np.ndarray:
+    """Returns, for each of the `rows`, the longest partner in its class. More batches allow more classes."""
+    batches = (lengths[rows].sum(dtype=float) + partners[rows].sum(dtype=float)) / cap
+    count = min(max(math.isqrt(int(batches / _BATCHES_FOR_A_CLASS)), 1), _MOST_PARTNER_CLASSES)
+    in_order = np.sort(partners[rows])
+    longest = np.unique(in_order[np.arange(1, count + 1) * len(rows) // count - 1])
+    return longest[np.searchsorted(longest, partners).clip(max=len(longest) - 1)]
+
+
+def runs_by_class(
+    slots: Slots, lengths: np.ndarray, classes: np.ndarray | None, partners: np.ndarray | None, caps: Caps
+) -> tuple[list[Run], np.ndarray]:
     """Returns a run for each class, and the order of the slots in those runs."""
-    bounds, longest_targets = slots.highest(lengths), slots.highest(classes)
-    order = np.lexsort((-bounds, -longest_targets))
-    bounds, longest_targets = bounds[order], longest_targets[order]
-    edges = [0, *(np.flatnonzero(np.diff(longest_targets)) + 1).tolist(), len(order)]
-    runs = [Run(bounds[a:b], caps.for_targets(int(longest_targets[a]))) for a, b in itertools.pairwise(edges)]
+    bounds = slots.highest(lengths)
+    nothing = np.broadcast_to(0, len(bounds))
+    targets = nothing if classes is None else slots.highest(classes)
+    beside = nothing if partners is None else slots.highest(partners)
+    order = np.lexsort((-bounds, -targets) if partners is None else (-bounds, -targets, -beside))
+    bounds = bounds[order] + beside[order]
+    targets = targets[order]
+    edges = [0, *(np.flatnonzero(np.diff(targets) | np.diff(beside[order])) + 1).tolist(), len(order)]
+    runs = [Run(bounds[a:b], caps.for_targets(int(targets[a]))) for a, b in itertools.pairwise(edges)]
     return runs, order
 
 

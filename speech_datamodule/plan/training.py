@@ -32,7 +32,8 @@ _MOST_THREADS = 8
 class LengthPlan:
     """Batch sizes are cut once, from the slots' bounds. An epoch only decides which row goes where.
 
-    `tokens` are the targets' lengths, and `classes` comes from `token_classes` if the caps count tokens.
+    `tokens` are the targets' lengths, and `classes` comes from `token_classes` if the caps count tokens. `partners`
+    comes from `partner_classes`, if those are padded apart from the rows.
     """
 
     batch_count: int
@@ -49,7 +50,9 @@ class LengthPlan:
         tokens: np.ndarray | None = None,
         classes: np.ndarray | None = None,
         memo: Memo = NO_MEMO,
+        partners: np.ndarray | None = None,
     ) -> None:
+        self._partners = partners
         self._lengths, self._tokens, self._classes, self._caps = lengths, tokens, classes, caps
         self._options, self._order, self._seed, self._first_draw = options, options.order, seed, 0
         self._memo = memo
@@ -99,8 +102,9 @@ class LengthPlan:
         self._slots = slots
         self._has_fixed_batches = in_fewest_batches
         least_batches = max(min(slots.most_copies, _MOST_BATCHES_FOR_COPIES), 2 * (self._options.token_groups or 0))
+        measures = self._lengths, self._classes, self._partners
         self._slot_order, buckets, self._sizes = self._memo.lasting(
-            _cut_slots, slots, self._lengths, self._classes, self._caps, self._order, least_batches, in_fewest_batches
+            _cut_slots, slots, *measures, self._caps, self._order, least_batches, in_fewest_batches
         )
         self._buckets = [Bucket(*fields) for fields in buckets.tolist()]
         self._bucket_starts = [0, *itertools.accumulate(bucket.slots for bucket in self._buckets)]
@@ -146,6 +150,8 @@ class LengthPlan:
     def _costs(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Returns each batch's cost, by each measure that a model's memory may grow with."""
         longest = np.maximum.reduceat(self._lengths[rows], self._batch_starts())
+        if self._partners is not None:
+            longest += np.maximum.reduceat(self._partners[rows], self._batch_starts())
         costs = {"length": longest * self._sizes, "rows": self._sizes, "attention": longest**2.0 * self._sizes}
         if self._tokens is not None:
             costs["tokens"] = np.maximum.reduceat(self._tokens[rows], self._batch_starts()) * self._sizes
@@ -208,6 +214,7 @@ def _cut_slots(
     slots: Slots,
     lengths: np.ndarray,
     classes: np.ndarray | None,
+    partners: np.ndarray | None,
     caps: Caps,
     order: str,
     least_batches: int,
@@ -218,10 +225,10 @@ def _cut_slots(
     With `in_fewest_batches`, a bucket is a run of batches of one size, which keep their slots.
     """
     slot_order = None
-    if classes is None:
+    if classes is None and partners is None:
         runs = [Run(slots.bounds, caps)]
     else:
-        runs, slot_order = runs_by_class(slots, lengths, classes, caps)
+        runs, slot_order = runs_by_class(slots, lengths, classes, partners, caps)
         slot_order = narrowed(slot_order)
     all_buckets: list[Bucket] = []
     sizes: list[int] = []

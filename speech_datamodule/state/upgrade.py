@@ -27,7 +27,11 @@ from speech_datamodule.util.cache import checksum
 # What a state stands for if it lacks one of these keys.
 _LATER_KEYS = {"excluded": None, "served": None, "skipped_in_epoch": 0, "has_default_cap": False, "input_version": 1}
 # The compared arguments that each DataModule has gained, with the value that earlier runs had in effect.
-_LATER_SETTINGS: dict[str, dict[str, Any]] = {"SpeechToTextDataModule": {"prompt": None}}
+_LATER_SETTINGS: dict[str, dict[str, Any]] = {
+    "SpeechToTextDataModule": {"prompt": None},
+    "TaskDataModule": {"partners": {}},
+    "TextToSpeechDataModule": {"partners": {}},
+}
 # The compared options that our groups have gained since the second release.
 _LATER_OPTIONS = {
     "Batching": ["batches_per_step", "packed", "fixed_length"],
@@ -35,6 +39,7 @@ _LATER_OPTIONS = {
     "Filter": ["unknown_tokens"],
     "Normalize": ["epsilon"],
     "Spectrogram": ["framing"],
+    "Source": ["join"],
 }
 
 
@@ -96,7 +101,8 @@ def _without_summaries(components: Mapping[str, Any]) -> dict[str, Any]:
 
 def in_form_for_digest(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A stored digest cannot be migrated, so it is always taken of the settings as the second release wrote them."""
-    return {"prompt": None} | _without_later_defaults(settings)
+    earlier = {name: value for name, value in settings.items() if (name, value) != ("partners", {})}
+    return {"prompt": None} | _without_later_defaults(earlier)
 
 
 def _without_later_defaults(described: Any) -> Any:

@@ -23,7 +23,7 @@ Details = dict[str, Any]
 Result = TypeVar("Result")
 
 # These list a whole tree in a few requests, and have no links.
-_OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://", "hf://")
+OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://", "hf://")
 # An index page does not distinguish links from folders, so only the depth can reveal a loop.
 _MOST_DEPTH = 24
 
@@ -183,7 +183,7 @@ class Listings:
 
     def files_below(self, folder: str) -> list[str]:
         """Returns the paths of the files at every depth."""
-        if folder.startswith(_OBJECT_STORES):
+        if folder.startswith(OBJECT_STORES):
             return list(self._noted(folder, self.ask(folder.rstrip("/"), _tree) or {}))
         files, level = [], self.entries(folder) or {}
         while level:

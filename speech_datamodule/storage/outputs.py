@@ -30,8 +30,8 @@ class Kind(NamedTuple):
     def is_ours(self, path: Path) -> bool:
         if not path.is_file():
             return False
-        if self.is_signed and _signature_file(path).exists():
-            return _signature_file(path).read_bytes() == _signature(path)
+        if self.is_signed and signature_file(path).exists():
+            return signature_file(path).read_bytes() == _signature(path)
         return self.recognises(path)
 
 
@@ -111,7 +111,7 @@ def move_into_place(manifest: Path, obsolete: Iterable[Path] = (), beside: Seque
     folder = staged(manifest).parent
     for path in (manifest, *obsolete):
         path.unlink(missing_ok=True)
-        _signature_file(path).unlink(missing_ok=True)
+        signature_file(path).unlink(missing_ok=True)
     write_outputs(*beside)
     for name in os.listdir(folder):
         if name != manifest.name:
@@ -134,11 +134,11 @@ def _holds(path: Path, content: bytes) -> bool:
 
 
 def _sign(path: Path) -> None:
-    with atomic(_signature_file(path)) as partial:
+    with atomic(signature_file(path)) as partial:
         partial.write_bytes(_signature(path))
 
 
-def _signature_file(path: Path) -> Path:
+def signature_file(path: Path) -> Path:
     return path.with_name(f".{path.name}.written")
 
 

@@ -7,15 +7,18 @@ Packs hold these cells, so their layout must never change.
 import contextlib
 import json
 import struct
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.table.strings import edges_and_bytes
+
 # A zero byte, whether Arrow gives the cell as one flat list, NumPy's code for the type, and the number of axes.
 _HEADER = struct.Struct("<x?3sB")
+# In place of that zero, for a cell whose numbers are in another file. See array_links.py.
+LINK_MARK = 1
 _ROWS_AT_ONCE = 1024
 
 
@@ -37,61 +40,86 @@ def is_array_type(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
-def encoded(column: pa.Array) -> list[ArrayCell]:
+class Arrays(NamedTuple):
+    """The numbers of a column's rows, end to end. Row k has `numbers[edges[k] : edges[k + 1]]`, in `shapes[k]`."""
+
+    numbers: np.ndarray
+    edges: np.ndarray
+    shapes: np.ndarray
+    # False for a row with a null, or with lists of several lengths.
+    has_shape: np.ndarray
+    # Whether Arrow gives each row as one flat list.
+    is_flat: bool
+
+
+def arrays_of(column: pa.Array) -> Arrays:
     """Takes a column that `is_array_type` accepts."""
     kind = column.type
-    if isinstance(column, pa.ExtensionArray):
-        column = column.storage
+    level = _storage(column)
+    edges = np.arange(len(level) + 1)
+    has_shape = np.ones(len(level), dtype=bool)
+    axes = []
+    while is_list(level.type):
+        sizes = pc.list_value_length(level).fill_null(-1).to_numpy()
+        counts = np.diff(edges)
+        firsts = np.append(sizes, 0)[edges[:-1]].clip(0) * (counts > 0)
+        has_shape &= ~_any_in_rows(sizes != firsts.repeat(counts), edges)
+        axes.append(firsts)
+        edges = np.concatenate([[0], sizes.clip(0).cumsum()])[edges]
+        level = level.flatten()
+    if level.null_count:
+        has_shape &= ~_any_in_rows(level.is_null().to_numpy(False), edges)
+        if not pa.types.is_floating(level.type):
+            level = level.fill_null(pa.scalar(0).cast(level.type))
+    if isinstance(kind, pa.FixedShapeTensorType) and _is_in_plain_order(kind):
+        return Arrays(level.to_numpy(False), edges, np.tile(kind.shape, (len(column), 1)), has_shape, is_flat=True)
+    return Arrays(level.to_numpy(False), edges, np.column_stack(axes), has_shape, is_flat=False)
+
+
+def _any_in_rows(marks: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.diff(np.searchsorted(np.flatnonzero(marks), edges)) > 0
+
+
+def _storage(column: pa.Array) -> pa.Array:
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def encoded(column: pa.Array) -> list[ArrayCell]:
+    """Takes a column that `is_array_type` accepts."""
+    numbers, edges, shapes, has_shape, is_flat = arrays_of(column)
     cells = []
-    for row, values in enumerate(_arrays(column)):
-        if values is None:
-            cells.append(ArrayCell(json.dumps(column[row].as_py(), default=float).encode()))
-        elif isinstance(kind, pa.FixedShapeTensorType) and _is_in_plain_order(kind):
-            cells.append(_cell(values.reshape(kind.shape), is_flat=True))
+    for row, shape in enumerate(shapes.tolist()):
+        if has_shape[row]:
+            cells.append(cell_of(numbers[edges[row] : edges[row + 1]].reshape(shape), is_flat=is_flat))
         else:
-            cells.append(_cell(values, is_flat=False))
+            cells.append(json_cell(column, row))
     return cells
+
+
+def json_cell(column: pa.Array, row: int) -> ArrayCell:
+    return ArrayCell(json.dumps(_storage(column)[row].as_py(), default=float).encode())
 
 
 def _is_in_plain_order(kind: pa.FixedShapeTensorType) -> bool:
     return not kind.permutation or list(kind.permutation) == sorted(kind.permutation)
 
 
-def _cell(values: np.ndarray, *, is_flat: bool) -> ArrayCell:
+def cell_of(values: np.ndarray, *, is_flat: bool) -> ArrayCell:
     header = _HEADER.pack(is_flat, values.dtype.str.encode(), values.ndim)
     return ArrayCell(header + struct.pack(f"<{values.ndim}I", *values.shape) + values.tobytes())
 
 
-def _arrays(column: pa.Array) -> Iterator[np.ndarray | None]:
-    """Yields each row's numbers, or None if it has a null or lists of several lengths."""
-    levels = []
-    leaves = column
-    while is_list(leaves.type):
-        sizes = pc.list_value_length(leaves).fill_null(-1).to_numpy()
-        levels.append((sizes, np.concatenate([[0], sizes.clip(0).cumsum()])))
-        leaves = leaves.flatten()
-    is_null = leaves.is_null().to_numpy(False)
-    has_nulls = leaves.null_count > 0
-    if has_nulls and not pa.types.is_floating(leaves.type):
-        leaves = leaves.fill_null(pa.scalar(0).cast(leaves.type))
-    numbers = leaves.to_numpy(False)
-
-    def array_at(row: int) -> np.ndarray | None:
-        shape = []
-        start = row
-        stop = row + 1
-        for sizes, edges in levels:
-            size = sizes[start] if stop > start else 0
-            if size < 0 or (stop > start + 1 and (sizes[start:stop] != size).any()):
-                return None
-            shape.append(size)
-            start = edges[start]
-            stop = edges[stop]
-        if has_nulls and is_null[start:stop].any():
-            return None
-        return numbers[start:stop].reshape(shape)
-
-    return map(array_at, range(len(column)))
+def first_axes(cells: pa.Array) -> np.ndarray:
+    """Returns what `len` gives for each cell, and 0 for null. A link has its shape in the same place."""
+    edges, content = edges_and_bytes(cells)
+    starts = edges[:-1]
+    has_header = content[starts] <= LINK_MARK
+    lengths = np.zeros(len(cells), np.int64)
+    lengths[has_header] = content[starts[has_header, None] + _HEADER.size + np.arange(4)].view("<u4")[:, 0]
+    for row in np.flatnonzero(~has_header).tolist():
+        value = json.loads(cells[row].as_py())
+        lengths[row] = len(value) if isinstance(value, list | dict | str) else 0
+    return lengths
 
 
 def array_in(cell: Any) -> np.ndarray | None:

@@ -23,7 +23,7 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-TABLE_VERSION = 16
+TABLE_VERSION = 17
 _THREADS = 8
 
 
@@ -65,8 +65,22 @@ def cached_table(
 def derived_table(cache: Cache, parent: Table, options: Any, derive: Callable[[], Reading]) -> Table:
     """Returns a table that replaces `parent`. `options` must cover all that `derive` uses besides the parent."""
     table = cached_table(cache, parent.name, parent.manifest, derive, [parent.version, options], [], is_derived=True)
-    table.key, table.root, table.shards = parent.key, parent.root, parent.shards
+    table.take_place_of(parent)
     return table
+
+
+def added_columns(cache: Cache, parent: Table, options: Any, make: Callable[[Facts], dict[str, Any]]) -> Table:
+    """Returns a table for `parent.with_columns_of`. `make` returns the columns, and may change the facts to suit."""
+
+    def read() -> Reading:
+        facts = copy.deepcopy(parent.facts)
+        columns = make(facts)
+        # Whether speakers stand in for labels is settled from the columns that are written.
+        kept = ["speaker"] if parent.facts.are_labels_speakers else ["label"]
+        return {name: parent.columns[name] for name in kept if parent.has(name)} | columns, facts
+
+    key = ["added", parent.version, options]
+    return cached_table(cache, parent.name, parent.manifest, read, key, [], is_derived=True)
 
 
 def some_rows(table: Table, rows: np.ndarray) -> Reading:

@@ -68,6 +68,13 @@ STANDARD = {
     "first_sample": Kind.WHOLE_NUMBER,
     "last_sample": Kind.WHOLE_NUMBER,
 }
+# The columns of ours that a source can set, under each name that they go by.
+SETTABLE = {
+    **{name: name for name in ("text", "source_text", "speaker", "label", "source_language", "target_language")},
+    **dict.fromkeys(("language", "lang", "locale", "tgt_lang", "target_lang"), "target_language"),
+    **dict.fromkeys(("src_lang", "source_lang"), "source_language"),
+    "channel": "channel",
+}
 # Any other column of ours is text.
 _KINDS = {
     **STANDARD,

@@ -68,6 +68,8 @@ class Facts:
     # The first row that has audio, and whether any has none. Such a row's cell is empty.
     first_audio: int | None = 0
     lacks_audio: bool = False
+    # The columns that a join has added. They are not the manifest's, so its options and checks do not apply to them.
+    joined: list[str] = dataclasses.field(default_factory=list)
     # Whether its shards were indexed when `read_manifest` made the table, so that they may have moved or changed.
     has_earlier_index: bool = False
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from speech_datamodule.config.options import absolute, suggestion
 from speech_datamodule.storage.locations import parse_location
 from speech_datamodule.storage.shards import ShardMap
 from speech_datamodule.table.array_cells import array_in, as_json, value_in
+from speech_datamodule.table.array_links import LinkedFiles, without_places
 from speech_datamodule.table.blocks import blocks, converted, spilling_in
 from speech_datamodule.table.clip_columns import as_sizes, names_clips
 from speech_datamodule.table.columns import Kind, Owner, holds_json, type_of
@@ -48,13 +49,12 @@ CONTENT_COLUMNS = (
 ARRAY_DIGEST = "array "
 # And of a column that names clips in shards.
 CLIP_DIGEST = "clips "
-_DECODERS: dict[Kind, Callable[[Any], Any]] = {Kind.JSON: json.loads, Kind.ARRAY: value_in}
 
 
 class Table:
     """One manifest's rows. It is pickled as its path, so every process maps the same pages.
 
-    `manifest` is a path, or a URL as text. `joined` has further columns for the same rows, from another file.
+    `manifest` is a path, or a URL as text. `joined` have further columns for the same rows, from other files.
     """
 
     # Unique among the DataModule's tables, unlike the name.
@@ -64,36 +64,46 @@ class Table:
     # The whole manifest, if a source has selected these rows from it.
     selected_from: "Table | None" = None
 
-    def __init__(self, name: str, manifest: Path | str, cached: Path, joined: "Table | None" = None) -> None:
+    def __init__(self, name: str, manifest: Path | str, cached: Path, joined: Sequence["Table"] = ()) -> None:
         self.name, self.key, self.manifest, self.cached = name, name, manifest, cached
         # The files stay mapped, so that deleting the cache does not end a run.
         self._content = mapped(cached)
         self.columns, self.facts, self._digests = read_table(self._content)
         self._own_shards = ShardMap(cached.with_suffix(".clips"), self.facts.has_earlier_index)
-        # A derived table is given its parent's.
+        # A derived table is given its parent's. `links` has the files of each column whose arrays are elsewhere.
         self.shards = self._own_shards
+        self.links: dict[str, LinkedFiles] = {}
         self._length = len(next(iter(self.columns.values())))
         self._decoded: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._joined = joined
-        if joined:
-            self.columns |= joined.columns
-        self._decoders = {name: _DECODERS[self.kind(name)] for name in self.columns if holds_json(name)}
+        for other in joined:
+            self.columns |= other.columns
+            self._digests |= other._digests
+            self.facts = other.facts
+        self._json_columns = set(filter(holds_json, self.columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
         put_back(self.cached, self._content)
         self._own_shards.put_back()
-        state = {"key": self.key, "root": self.root, "shards": self.shards}
-        return Table, (self.name, self.manifest, self.cached, self._joined), state
+        return Table, (self.name, self.manifest, self.cached, self._joined), self._surroundings()
 
     def with_columns_of(self, other: "Table") -> "Table":
-        table = Table(self.name, self.manifest, self.cached, other)
-        table.key, table.root, table.shards = self.key, self.root, self.shards
+        """`other` has the facts of the result."""
+        table = Table(self.name, self.manifest, self.cached, [*self._joined, other])
+        table.take_place_of(self)
+        table.links = {name: files for name, files in self.links.items() if not other.has(name)} | other.links
         return table
+
+    def take_place_of(self, parent: "Table") -> None:
+        vars(self).update(parent._surroundings())
+
+    def _surroundings(self) -> dict[str, Any]:
+        return {"key": self.key, "root": self.root, "shards": self.shards, "links": self.links}
 
     @property
     def version(self) -> list[str]:
         """Changes whenever any column does."""
-        return [self.cached.name, *(self._joined.version if self._joined else ())]
+        return [self.cached.name, *(other.cached.name for other in self._joined)]
 
     def __len__(self) -> int:
         return self._length
@@ -103,18 +113,34 @@ class Table:
         if column not in self.columns:
             return None
         value = self.columns[column][index].as_py()
-        return self._decoders[column](value) if column in self._decoders else value
+        return self._decoded_cell(column, value) if column in self._json_columns else value
+
+    def _decoded_cell(self, column: str, cell: Any) -> Any:
+        if isinstance(cell, str):
+            return json.loads(cell)
+        return value_in(self.links[column].followed(cell) if column in self.links else cell)
+
+    def array_cell(self, column: str, index: int) -> bytes | pa.Buffer:
+        """Returns a cell of a column of arrays, with its numbers in it."""
+        cell = self.columns[column][index]
+        return self.links[column].followed(cell.as_py()) if column in self.links else cell.as_buffer()
 
     def array(self, column: str, index: int) -> np.ndarray | None:
         """Returns a view of a cell that is stored as an array, or None for any other."""
         if self.kind(column) is not Kind.ARRAY:
             return None
-        return array_in(self.columns[column][index].as_buffer())
+        return array_in(self.array_cell(column, index))
+
+    def array_cells(self, column: str) -> pa.Array:
+        """Returns all the cells that `array_cell` would. Linked arrays are read into memory."""
+        cells = self.columns[column]
+        if column not in self.links:
+            return cells
+        return pa.array((self.links[column].followed(cell.as_py()) for cell in cells), pa.large_binary())
 
     def cells(self, column: str) -> pa.Array:
         """Returns a column for code that compares cells. Arrays become JSON text, which is slow if they are large."""
-        cells = self.columns[column]
-        return as_json(cells) if self.kind(column) is Kind.ARRAY else cells
+        return as_json(self.array_cells(column)) if self.kind(column) is Kind.ARRAY else self.columns[column]
 
     def audio(self, index: int, seconds: float) -> RowAudio:
         """Returns which audio the row is. `seconds` is its declared length, which may come from its file's header."""
@@ -173,8 +199,8 @@ class Table:
     def values(self, column: str) -> Iterator[Any]:
         """Yields a whole column, without holding a Python object for every row."""
         for block in blocks(self.columns[column]):
-            if column in self._decoders:
-                yield from map(self._decoders[column], block.to_pylist())
+            if column in self._json_columns:
+                yield from (self._decoded_cell(column, cell) for cell in block.to_pylist())
             else:
                 yield from block.to_pylist()
 
@@ -251,11 +277,14 @@ class Table:
 
     def column_digest(self, column: str, cache: Cache) -> str:
         """Like `digest`, for any column. It is computed when it is first asked for."""
-        if self._joined and self._joined.has(column):
-            return self._joined.column_digest(column, cache)
+        for other in reversed(self._joined):
+            if other.has(column):
+                return other.column_digest(column, cache)
 
         def compute() -> str:
             cells = self.columns[column]
+            if column in self.links:
+                cells = converted(pa.chunked_array([cells]), without_places)
             if self.kind(column) is Kind.ARRAY:
                 return ARRAY_DIGEST + digest_of(cells)
             if column in self.clip_columns:
@@ -263,16 +292,17 @@ class Table:
             # A URL's signature may be renewed between a checkpoint and its resume.
             return digest_of(unsigned(cells, without_signatures) if pa.types.is_large_string(cells.type) else cells)
 
-        return cache.value("digest", [self.cached.name, column], compute)
+        with spilling_in(cache.folder):
+            return cache.value("digest", [self.cached.name, column], compute)
 
     def digest_as_json(self, column: str, cache: Cache) -> str:
         """Returns the digest that a column of arrays has in a JSON manifest, and had in release 0.1.0."""
 
         def compute() -> str:
-            return digest_of(converted(pa.chunked_array([self.columns[column]]), as_json))
+            return digest_of(converted(pa.chunked_array([self.array_cells(column)]), as_json))
 
         with spilling_in(cache.folder):
-            return cache.value("digest", [self.cached.name, column, "json"], compute)
+            return cache.value("digest", [*self.version, column, "json"], compute)
 
     def content_digests(self) -> dict[str, str | None]:
         """Returns the digests of the columns that decide what is trained on.

@@ -5,7 +5,7 @@ from typing import Any
 
 from speech_datamodule.config.components import component
 from speech_datamodule.config.settings import Group, Mark, Plain, Setting, setting
-from speech_datamodule.corpus.config import WINDOWS
+from speech_datamodule.corpus.config import PARTNERS, WINDOWS, Partners
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.frontend.config import FrontEndConfig
@@ -13,6 +13,7 @@ from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.pipeline.task import Task, counts_tokens
 from speech_datamodule.pipeline.tokenizers import TranscriptTokenizer
 from speech_datamodule.pipeline.tokenizing import TokenizerArgument, TokenizerSource, tokenizer_argument
+from speech_datamodule.plan.partners import Partner
 from speech_datamodule.util.errors import SettingsError
 
 
@@ -53,6 +54,7 @@ class TaskConfig(FrontEndConfig, PipelineConfig):
     )
     extras: Plain[Sequence[str]] = setting("Manifest columns to pass on in `row.extras`.", default=(), marks=Mark.FREE)
     windows: Setting[Windows | Group, Windows] = WINDOWS
+    partners: Setting[Partners, Mapping[str, Partner]] = PARTNERS
 
     def resolve(self) -> None:
         super().resolve()

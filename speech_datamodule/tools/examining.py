@@ -148,7 +148,7 @@ class Examination:
         corpus = Corpus([table])
         self._pipeline, self._table, self._job = pipeline, table, job
         self.rows = pipeline.speech.rows(corpus) if pipeline.is_speech and not table.facts.are_records else None
-        builder = None if pipeline.config.reads_only_mono_audio(table) else pipeline.evaluation_builder(corpus)
+        builder = None if pipeline.config.reads_only_mono_audio(table) else pipeline.trial_builder(corpus)
         self._examiner = _Examiner(BuildContext.of(pipeline.reader, corpus), self.rows, builder)
         self._report = pipeline.task.make_report(pipeline.first_split())
         self._cores = job.cores()

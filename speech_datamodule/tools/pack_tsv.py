@@ -148,7 +148,7 @@ def _as_json(table: Table, column: str) -> Column:
 
 
 def _as_base64(table: Table, column: str) -> Column:
-    return lambda row: base64.b64encode(table.columns[column][row].as_py()).decode()
+    return lambda row: base64.b64encode(table.array_cell(column, row)).decode()
 
 
 def _fairseq_columns(table: Table) -> dict[str, Column]:

@@ -125,7 +125,7 @@ def _pack_table(
     settings = [content, pipeline.config.seed, describe(rows.extractor), own_settings(rows.extractor, "data.features")]
     if has_further_files:
         settings += [describe(pipeline.task), own_settings(pipeline.task, "task")]
-    source = [table.cached.name, rows.locators[0].folders, rows.declared[0].unit]
+    source = [*table.version, rows.locators[0].folders, rows.declared[0].unit]
     # Each node may have a copy of the manifest, which its cache knows by another name.
     key = job.broadcast(digest([fairseq.VERSIONS, source, settings]))
     context = pipeline.context(pipeline.evaluation_split(corpus))
@@ -141,7 +141,7 @@ def _pack_table(
         else functools.partial(signal_file, rows, content, context.needs_text, refusal)
     )
     if has_further_files:
-        files = functools.partial(with_files_of_task, pipeline.evaluation_builder(corpus), content, files)
+        files = functools.partial(with_files_of_task, pipeline.trial_builder(corpus), content, files)
     placed = ShardWriter(context, files, manifest.with_suffix(""), key).write_all(kept, sizes, pipeline.config, job)
     if job.rank > 0:
         deque(placed, maxlen=0)

@@ -79,6 +79,12 @@ def random_condition(chance, depth=0):
             f"up {among} {tuple(chance.sample(range(12), 4))}",
             f"speaker {sign} 's{chance.randrange(30)}'",
             f"'b' {among} text",
+            f"up {chance.choice('+-*')} down {sign} {number}",
+            f"(up - 3) {chance.choice(['/', '//', '%'])} (down + 1) {sign} {chance.randint(-2, 3)} / 2",
+            f"len(text) / seconds {sign} {chance.randint(1, 8) / 4}",
+            f"abs(score) * 8 {sign} -up ** 2 + 9",
+            f"len(accent) + up {sign} len(speaker)",
+            "up % 2",
             "checked",
             f"checked == {chance.random() < 0.5}",
         ]
@@ -112,6 +118,8 @@ def test_where_keeps_the_rows_that_python_does(tmp_path, form):
         "text[0] == 'a'",
         "up > 9**9**9",
         "up = 2",
+        "len(text, open('ran', 'w')) > 1",
+        "up" + " + 1" * 500 + " > 1",
         "not " * 5000 + "checked",
         "up > 1 or " * 200_000 + "checked",
     ],
@@ -121,6 +129,18 @@ def test_where_never_runs_code(tmp_path, where):
     with pytest.raises(DataError, match=r"Source\.where is .* Compare columns with numbers or quoted text"):
         kept(saved(tmp_path, random_rows(1), "csv"), where=where)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "arrow"])
+def test_len_counts_characters_and_items(tmp_path, form):
+    cells = [("żó", [1, 2, 3], [[1, 2]], 0), ("abc", [], [[1], [2, 3]], 2), ("", None, None, None)]
+    rows = [dict(zip(("text", "units", "codes", "n"), row, strict=True), id=str(n)) for n, row in enumerate(cells)]
+    path = saved(tmp_path, rows, form)
+    assert kept(path, where="len(text) == 2") == kept(path, where="len(units) == 3") == ["0"]
+    assert kept(path, where="len(codes) == 2") == ["1"]
+    assert kept(path, where="len(units) + len(codes) + len(text) == 0") == ["2"]
+    assert kept(path, where="1 / n > 100") == ["0"]
+    assert kept(path, where="n + 1 > 0 or n + 1 <= 0") == ["0", "1"]
 
 
 def test_where_takes_odd_names_and_empty_cells(tmp_path):
@@ -138,6 +158,10 @@ def test_where_takes_odd_names_and_empty_cells(tmp_path):
         ({"where": "upp > 1"}, "rows.csv.*'upp'"),
         ({"where": "accent == fr"}, "put it in quotes"),
         ({"where": "accent > 1"}, "u0.*its accent is '.*compares with a number"),
+        ({"where": "accent + 1 > 1"}, "u0.*its accent is '.*compares with a number"),
+        ({"where": "text + 'a' == 'ba'"}, "arithmetic takes only columns and numbers"),
+        ({"where": "len(seconds) > 1"}, "len takes a column of text"),
+        ({"where": "up > 1 / 0"}, "no finite number"),
         ({"where": "up > 99"}, "keeps none of the 120 rows.*up > 99"),
         ({"part": (0.5, 0.2)}, "two increasing numbers"),
         ({"where": "up >= '2'"}, "'2' is in quotes"),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import soundfile
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from speech_datamodule import SpeechToTextDataModule, demo_corpus, read_manifest
@@ -81,6 +82,17 @@ def test_the_code_on_prediction_runs():
     exec(blocks("evaluation", "python")[-1], {"model": AnyModel()})
     lines = map(json.loads, Path("transcripts.jsonl").read_text().splitlines())
     assert [(line["id"], line["start_seconds"]) for line in lines] == [("call.wav", 0), ("call.wav", 28)]
+
+
+def test_the_code_on_model_outputs_runs():
+    Path("corpus").symlink_to(demo_corpus())
+    write, join, train = blocks("model-outputs", "python")
+    exec(write + join, scope := {"__name__": __name__})
+    assert scope["codes"].dtype == torch.int16 and 1900 < scope["offsets"][-1] <= 2000
+    data = SpeechToTextDataModule(root="corpus", train="train_de", predict="dev", tokenizer={"model_type": "char"})
+    trainer(callbacks=[scope["PredictionWriter"]("transcripts.jsonl")]).predict(AnyModel(), data)
+    exec(train, scope)
+    assert len(scope["data"].split_names("train")) == 1 and len(scope["data"].batch_at()) > 1
 
 
 def test_the_code_on_synthesis_runs():

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import numpy as np
 import pytest
@@ -38,7 +39,9 @@ def root(tmp_path):
 def written(data, path, predict=None):
     trainer(callbacks=[PredictionWriter(path)]).predict(Model(predict), datamodule=data, return_predictions=False)
     with open(path, encoding="utf-8", newline="") as file:
-        return list(map(json.loads, file) if path.suffix == ".jsonl" else csv.DictReader(file, dialect="excel-tab"))
+        lines = list(map(json.loads, file) if path.suffix == ".jsonl" else csv.DictReader(file, dialect="excel-tab"))
+    assert all(os.path.isabs(line["audio"]) and os.path.isfile(line.pop("audio")) for line in lines)
+    return lines
 
 
 def transcribe(root, predict, workers=0):
@@ -48,7 +51,8 @@ def transcribe(root, predict, workers=0):
 
 def window(name, start, stop):
     first = noise(SAMPLES[name], SAMPLES[name])[start].item()
-    return {"id": name, "start_seconds": start / 16000, "first": first, "samples": stop - start}
+    times = {"start_seconds": start / 16000, "start": start / 16000, "end": stop / 16000}
+    return {"id": name, **times, "first": first, "samples": stop - start}
 
 
 WINDOWS = [
@@ -106,6 +110,7 @@ def test_a_task_that_reorders_its_batch(root, tmp_path):
         (lambda batch: (batch.inputs,) * 4, "a tuple of 4"),
         (lambda batch: {"loss": torch.ones(())}, "a Tensor under 'loss'"),
         (lambda batch: {"id": batch.ids}, "'id', which PredictionWriter adds"),
+        (lambda batch: {"Audio": batch.inputs}, "'Audio', which PredictionWriter adds"),
         (lambda batch: [object()] * 4, "cannot write"),
     ],
 )
@@ -127,8 +132,8 @@ def test_a_batch_that_does_not_say_which_rows_it_holds_is_refused(root, tmp_path
         written(data, tmp_path / "out.jsonl", lambda batch: batch)
 
 
-@pytest.mark.parametrize("path", ["out.txt", "s3://me:hidden@bucket/out.jsonl?token=hidden"])
+@pytest.mark.parametrize("path", ["out.txt", "s3://me:hidden@bucket/out.csv?token=hidden", "https://me:hidden@a/out"])
 def test_a_path_that_cannot_be_written_is_refused_without_its_credentials(path):
-    with pytest.raises(DataError, match=r"out\.\w+'\. Name a local \.jsonl or \.tsv") as caught:
+    with pytest.raises(DataError, match=r"out.*\. Name a") as caught:
         PredictionWriter(path)
     assert "hidden" not in str(caught.value)

@@ -13,10 +13,11 @@ import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
 
-from speech_datamodule import DataError, SpeechToTextDataModule
+from speech_datamodule import DataError, Source, SpeechToTextDataModule, read_manifest
 from speech_datamodule.storage import s3
 from tests.state.test_checkpoints_by_url import deepspeed, fsdp, pieces
 from tests.support.corpora import assert_same_batches, module, varied, write_split
+from tests.support.extraction import Extractor, codes_of, extract, logged
 from tests.support.jobs import TIMEOUT_SECONDS, free_port
 from tests.support.kaldi_data import chunk_module
 from tests.support.remote_data import rows, shard, table_of, texts, write_corpus
@@ -93,6 +94,24 @@ def on_s3(access, workers):
         loader={"num_workers": workers},
         **OPTIONS,
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["codes", "out.jsonl"])
+def test_predictions_are_written_to_a_bucket_and_joined_from_it(access, tmp_path, name):
+    root, url, remote = tmp_path / "corpus", f"s3://speech/out/{name}", {"storage_options": access}
+    with pytest.raises(KeyError):
+        extract(root, url, Extractor(tmp_path / "log", (0, 2, None)), remote=remote)
+    with pytest.raises(DataError, match=r"unfinished|nothing at"):
+        read_manifest(Source("train", join=url), root=root, remote=remote)
+    extract(root, url, Extractor(tmp_path / "log"), remote=remote)
+    assert len(logged(tmp_path / "log")) == 10
+    for source in (Source("train", join=url), url):
+        table = read_manifest(source, root=root, remote=remote)
+        assert table["codes"].to_pylist() == [codes_of(root / f"train_{index}.wav") for index in range(10)]
+    extract(root, url, remote=remote)
+    with pytest.raises(DataError, match="Cannot write in s3://absent/"):
+        extract(root, f"s3://absent/{name}", remote=remote)
 
 
 def test_s3_gives_the_local_batches_and_resumes_exactly(access, tmp_path):

@@ -10,6 +10,7 @@ defaults:
 - normalize: auto
 - augment: null
 _target_: speech_datamodule.TaskDataModule
+partners: {}
 transforms: null
 split_transforms: {}
 augment: null

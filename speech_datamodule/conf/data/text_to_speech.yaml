@@ -6,6 +6,7 @@ defaults:
 - shared/speech@_here_
 - _self_
 _target_: speech_datamodule.TextToSpeechDataModule
+partners: {}
 stats: null
 pitch_stats: null
 energy_stats: null

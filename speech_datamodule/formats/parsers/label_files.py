@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.table.blocks import first_true
-from speech_datamodule.table.facts import Facts, Reading
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import numbered_lines
 
@@ -34,7 +33,7 @@ def row_lines(path: Path, manifest: Path | str, row_count: int) -> pa.ChunkedArr
     return pa.chunked_array(blocks, pa.large_string())[:row_count]
 
 
-def read_label_lines(path: Path, manifest: Path | str, row_count: int) -> Reading:
+def read_label_lines(path: Path, manifest: Path | str, row_count: int) -> dict[str, pa.ChunkedArray]:
     lines = pc.replace_substring_regex(row_lines(path, manifest, row_count), r"(\d)\.0+\b", r"\1")
     if (row := first_true(pc.match_substring_regex(lines, _NOT_A_NUMBER))) is not None:
         word = next(word for word in re.split("[ \t]", lines[row].as_py()) if re.search(_NOT_A_NUMBER, word))
@@ -42,7 +41,7 @@ def read_label_lines(path: Path, manifest: Path | str, row_count: int) -> Readin
             f"{path}, line {row + 1}: {word[:20]!r} is not a whole number. Write each row's labels as numbers with "
             "spaces between them, with no header and no id in front."
         )
-    return {COLUMN: lines}, Facts()
+    return {COLUMN: lines}
 
 
 def read_name_list(path: Path) -> dict[str, int]:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -31,7 +32,7 @@ from speech_datamodule.util.errors import DataError, ManifestError
 from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.reporting import log, progress
 from speech_datamodule.util.textfile import reading
-from speech_datamodule.util.urls import is_url
+from speech_datamodule.util.urls import is_url, name_in
 
 COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 # Part of every index's key. Raise it when an index's content changes.
@@ -84,9 +85,9 @@ class ShardStore:
 
     def look_up(self, places: Iterable[str | Path]) -> list[Shard]:
         """Takes all the shards of a source."""
-        return self.in_use(self._listings.each(self._require, map(str, places)))
+        return self.in_use(self._listings.each(self.require, map(str, places)))
 
-    def _require(self, place: str) -> Shard:
+    def require(self, place: str) -> Shard:
         shard = self.find(place)
         if shard is None:
             raise ManifestError(
@@ -95,8 +96,8 @@ class ShardStore:
             )
         return shard
 
-    def find(self, place: str) -> Shard | None:
-        """A remote file may have no version yet."""
+    def find(self, place: str, *, by_content: bool = True) -> Shard | None:
+        """A remote file may have no version yet. Without `by_content`, not even a small local one is read."""
         if is_url(place):
             if not self._listings.is_file(place):
                 return None
@@ -106,7 +107,8 @@ class ShardStore:
             return None
         path = Path(os.path.abspath(place))
         with reading(path):
-            return Shard(str(path), path.stat().st_size, file_version(path))
+            status = path.stat()
+            return Shard(str(path), status.st_size, file_version(path) if by_content else str(status.st_mtime_ns))
 
     def find_each(self, places: Iterable[str]) -> list[Shard | None]:
         return self._listings.each(self.find, places)
@@ -130,7 +132,7 @@ class ShardStore:
 
     def manifests(self, files: Sequence[Path], folder: Place) -> list[Shard]:
         """Describes manifests, or their copies, whose own folder that is."""
-        found = self._listings.each(self._require, [folder.below(file.name) for file in files])
+        found = self._listings.each(self.require, [folder.below(file.name) for file in files])
         return [shard._replace(kind="manifest") for shard in found]
 
     def out_of_use(self, shards: Iterable[Shard]) -> None:
@@ -167,6 +169,20 @@ class ShardStore:
         now = self.find(shard.where)
         if now is None or now.version != shard.version:
             raise ManifestError(f"{shard.where} changed while it was being read. Start again once it is complete.")
+
+    @contextlib.contextmanager
+    def named_copy(self, shard: Shard) -> Iterator[Path]:
+        """Like `whole`, for a reader that goes by the file's name. An error then names the shard."""
+        with self.whole(shard) as path, tempfile.TemporaryDirectory() as folder:
+            if not is_url(shard.where):
+                yield path
+                return
+            named = Path(folder, name_in(shard.where))
+            named.symlink_to(path)
+            try:
+                yield named
+            except ManifestError as error:
+                raise ManifestError(str(error).replace(str(named), shard.where)) from error
 
     def fill(self, entries: Iterable[Entry], description: str = "Indexing shards", threads: int = 1) -> None:
         """Makes those that are missing. The others are not read, so that a warm start costs little for each shard."""

@@ -8,9 +8,10 @@ from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.formats.parsers.label_files import read_label_lines
 from speech_datamodule.formats.splits import short_name
 from speech_datamodule.frontend.config import FrontEndConfig
-from speech_datamodule.table.caching import cached_table
+from speech_datamodule.table.caching import added_columns
 from speech_datamodule.table.table import Table
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels
+from speech_datamodule.util.cache import file_version
 from speech_datamodule.util.errors import ManifestError, SettingsError
 
 
@@ -40,13 +41,11 @@ class AudioReader(SpeechReader):
                 f"Both {table.name} and {others[0].name} would take their frame labels from {path}. Put {{split}} in "
                 "data.frame_labels.file, as in {split}.km, or keep each file beside its manifest."
             )
-        labels = cached_table(
+        labels = added_columns(
             self.config.cache,
-            key,
-            path,
-            lambda: read_label_lines(path, table.manifest, len(table)),
-            ["frame labels", len(table)],
-            [path],
+            table,
+            ["frame labels", file_version(path)],
+            lambda _: read_label_lines(path, table.manifest, len(table)),
         )
         return table.with_columns_of(labels)
 

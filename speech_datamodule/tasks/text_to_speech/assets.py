@@ -186,7 +186,7 @@ class SynthesisAssets:
     def _cached_symbols(self) -> dict[str, Any]:
         if callable(self._config.tokens) or self.file("phones"):
             return self._survey_symbols()
-        tables = [table.cached.name for table in self.reader.asset_corpus().tables]
+        tables = [table.version for table in self.reader.asset_corpus().tables]
         return self._config.cache.value("phones", [tables, self._described_settings()], self._survey_symbols)
 
     def _described_settings(self) -> Any:

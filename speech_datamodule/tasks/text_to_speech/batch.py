@@ -36,6 +36,8 @@ class TextToSpeechBatch(Batch):
         speaker_ids: (B,) each row's speaker, numbered as in `data.speakers`.
         speaker_embeddings: (B, D) each record's `spk_emb`.
         texts: Each row's text as it was written. It is None for PaddleSpeech's metadata, which has only phones or ids.
+        prompt: With `data.partners`, a batch of this kind that has each row's voice prompt, in the rows' order. Its
+            waveforms are whole.
 
     Example:
         data = TextToSpeechDataModule(root="corpus", train="train_de", window_frames=32, loader={"num_workers": 0})
@@ -56,6 +58,7 @@ class TextToSpeechBatch(Batch):
     speaker_ids: Tensor | None = None
     speaker_embeddings: Tensor | None = None
     texts: list[str] | None = None
+    prompt: "TextToSpeechBatch | None" = None
 
     def windows(self, frames: Tensor, size: int) -> Tensor:
         """Cuts out the frames that go with each waveform window.

@@ -6,8 +6,9 @@ from typing import Any, Literal
 from speech_datamodule.config.components import function_from
 from speech_datamodule.config.options import PathLike, checked
 from speech_datamodule.config.settings import Group, Mark, Plain, Setting, setting
-from speech_datamodule.corpus.config import SpeechConfig
+from speech_datamodule.corpus.config import PARTNERS, Partners, SpeechConfig
 from speech_datamodule.features.spectrogram import Spectrogram
+from speech_datamodule.plan.partners import Partner
 from speech_datamodule.tasks.text_to_speech.records import Tokens
 from speech_datamodule.text.phones import Blank
 from speech_datamodule.util.errors import SettingsError
@@ -78,9 +79,15 @@ class SynthesisSettings(SpeechConfig):
     window_frames: Plain[int | None] = setting(
         "In training, each waveform is a random window of this many frames. None serves it whole.", default=None
     )
+    partners: Setting[Partners, Mapping[str, Partner]] = PARTNERS
 
     def resolve(self) -> None:
         super().resolve()
+        if self.partners and [(name, one.count) for name, one in self.partners.items()] != [("prompt", 1)]:
+            raise SettingsError(
+                "A batch of synthesis has room for one partner, which is called prompt. Give data.partners as in "
+                "{prompt: {same: speaker}}, with no count. For others, write a Task."
+            )
         for name in ("sample_rate", "hop_length", "window_frames"):
             value = getattr(self, name)
             if value is not None and value < 1:

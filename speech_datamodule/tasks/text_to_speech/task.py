@@ -32,6 +32,7 @@ class _Item(NamedTuple):
     waveform: np.ndarray | None
     window_start: int
     embedding: np.ndarray | None
+    prompt: "_Item | None" = None
 
 
 def _rounds_up(split: Split) -> bool:
@@ -69,8 +70,19 @@ class TextToSpeech(BuiltInTask):
         self._batching = split.config.batching
         self._waveforms = split.config.waveforms
         self._window_frames = split.config.window_frames if split.is_training else None
+        self._has_prompts = bool(split.config.partners)
 
     def load(self, row: Row, draw: Draw) -> _Item:
+        item = self._item(row, draw, self._window_frames)
+        if not self._has_prompts:
+            return item
+        prompt = row.partner("prompt")
+        try:
+            return item._replace(prompt=self._item(prompt, draw, None))
+        except RowError as error:
+            raise RowError(f"its prompt is {self.fields.corpus.describe(prompt.number)}: {error}") from error
+
+    def _item(self, row: Row, draw: Draw, window_frames: int | None) -> _Item:
         record, features, wave = self._synthesis.raw(row.number)
         maker, hop = self._synthesis.makers[self.fields.corpus.locate(row.number)[0]], self._synthesis.hop_length
         utterance, start = maker.make(record, features), 0
@@ -84,17 +96,23 @@ class TextToSpeech(BuiltInTask):
                     f"{len(wave) / len(features):.0f} a frame, but data.hop_length is {hop}. "
                     "Set it to the hop that the features were made with."
                 )
-        if wave is not None and self._window_frames:
-            start = int(draw.generator("window").integers(max(0, len(features) - self._window_frames) + 1))
-            wave = wave[start * hop : (start + self._window_frames) * hop]
+        if wave is not None and window_frames:
+            start = int(draw.generator("window").integers(max(0, len(features) - window_frames) + 1))
+            wave = wave[start * hop : (start + window_frames) * hop]
         embedding = maker.array(record["spk_emb"], "spk_emb").reshape(-1) if "spk_emb" in record else None
         return _Item(row.number, utterance, wave if self._waveforms else None, start, embedding)
 
     def collate(self, items: list[_Item]) -> TextToSpeechBatch:
         items.sort(key=lambda item: -len(item.utterance.features))
+        batch = self._batch(items, self._window_frames)
+        if self._has_prompts:
+            batch.prompt = self._batch([item.prompt for item in items if item.prompt], None)
+        return batch
+
+    def _batch(self, items: list[_Item], window_frames: int | None) -> TextToSpeechBatch:
         rows, utterances = [item.row for item in items], [item.utterance for item in items]
         hop = self._synthesis.hop_length
-        frames = self._batching.padded_steps(len(utterances[0].features), self._step_seconds)
+        frames = self._batching.padded_steps(max(len(one.features) for one in utterances), self._step_seconds)
 
         def all_or_none(name: str, values: list[Any]) -> Any:
             if 0 < (missing := sum(value is None for value in values)) < len(values):
@@ -135,9 +153,9 @@ class TextToSpeech(BuiltInTask):
             token_lengths=long_tensor(len(utterance.tokens) for utterance in utterances),
             features=pad_rows([utterance.features for utterance in utterances], frames),
             feature_lengths=long_tensor(len(utterance.features) for utterance in utterances),
-            waveforms=waves and pad_rows(waves, (self._window_frames or frames) * hop),
+            waveforms=waves and pad_rows(waves, (window_frames or frames) * hop),
             waveform_lengths=waves and long_tensor(map(len, waves)),
-            window_starts=long_tensor(item.window_start for item in items) if waves and self._window_frames else None,
+            window_starts=long_tensor(item.window_start for item in items) if waves and window_frames else None,
             durations=durations and pad_ids(durations, 0),
             pitch=contour("pitch"),
             energy=contour("energy"),
@@ -158,10 +176,12 @@ class TextToSpeech(BuiltInTask):
 
     def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
         if not planner.needs_tokens:
-            return planner.by_length()
+            return planner.by_length(pads_partners_apart=True)
         plain, with_blanks = self._assets.token_counts(split.corpus)
         tokens = with_blanks if split.config.batching.caps_tokens else plain
-        return planner.by_length(tokens=tokens, filtered_tokens=plain, rounds_up=_rounds_up(split))
+        return planner.by_length(
+            tokens=tokens, filtered_tokens=plain, rounds_up=_rounds_up(split), pads_partners_apart=True
+        )
 
     def columns_read(self, split: Split) -> list[str]:
         tokens = split.config.tokens

@@ -1,0 +1,1 @@
+"""What `PredictionWriter` does, apart from following a Trainer."""

@@ -1,0 +1,140 @@
+"""Puts pieces together as one .jsonl or .tsv file, in the order of the input, with little memory."""
+
+import contextlib
+import csv
+import json
+import posixpath
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from speech_datamodule.config.options import PathLike
+from speech_datamodule.formats.pieces import ORDER
+from speech_datamodule.loader.predictions.results import AS_JSON
+from speech_datamodule.storage.listing import Listings
+from speech_datamodule.storage.output_folders import LocalFolder, OutputFolder, RemoteFolder
+from speech_datamodule.storage.outputs import (
+    Kind,
+    explained,
+    replacing,
+    require_replaceable,
+    signature_file,
+    starts_with,
+)
+from speech_datamodule.storage.scratch import scratch_folder
+from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.urls import is_url
+
+SUFFIXES = (".jsonl", ".tsv")
+# Release 0.1.0 signed no file. Other columns than these could be those of a manifest, or of references.
+_ONLY_PREDICTIONS = (
+    rb"(source\t)?id\t(start_seconds\t)?prediction\r\n|"
+    rb'\{("source": "[^"]*", )?"id": "[^"]*", ("start_seconds": [^,]*, )?"prediction": '
+)
+_PREDICTIONS = Kind("a file as PredictionWriter wrote it", starts_with(_ONLY_PREDICTIONS), is_signed=True)
+# Lines are dealt by their row to files of about this size, and each of those is sorted in memory.
+_BUCKET_BYTES = 1 << 23
+_LINES_AT_ONCE = 1 << 10
+_encoded = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class TextFile:
+    def __init__(self, where: str, listings: Listings) -> None:
+        self._where = where
+        self._listings = listings
+        self._cache_folder = listings.files.cache_folder
+        self._folder, self._name = posixpath.split(where)
+
+    def pieces_folder(self) -> OutputFolder:
+        where = f"{self._folder}/.{self._name}.pieces"
+        return RemoteFolder(where, self._listings) if is_url(where) else LocalFolder(Path(where))
+
+    def require_replaceable(self, inputs: Iterable[PathLike]) -> None:
+        if self._where in inputs:
+            raise SettingsError(f"{self._where} is an input, and would be overwritten. Choose another output.")
+        with self._local() as path:
+            if is_url(self._where):
+                for file in (path, signature_file(path)):
+                    RemoteFolder(self._folder, self._listings).download(file)
+            try:
+                require_replaceable(path, _PREDICTIONS, inputs)
+            except SettingsError as error:
+                raise SettingsError(str(error).replace(str(path), self._where)) from None
+
+    def write(self, tables: Iterable[pa.Table], row_count: int) -> None:
+        """`row_count` is more than any line's place in the input."""
+        with scratch_folder(self._cache_folder) as scratch, self._local() as path:
+            with replacing(path, _PREDICTIONS) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+                lines = (line for table in _in_order(tables, row_count, scratch) for line in _lines(table))
+                if self._name.endswith(".jsonl"):
+                    file.writelines(lines)
+                else:
+                    _write_tsv(file, lines, scratch)
+            if is_url(self._where):
+                for written in (path, signature_file(path)):
+                    RemoteFolder(self._folder, self._listings).upload(written)
+
+    @contextlib.contextmanager
+    def _local(self) -> Iterator[Path]:
+        """Yields the file's path, or one for a copy of it."""
+        if not is_url(self._where):
+            yield Path(self._where)
+            return
+        with scratch_folder(self._cache_folder) as folder, explained(folder):
+            yield folder / self._name
+
+
+def _in_order(tables: Iterable[pa.Table], row_count: int, scratch: Path) -> Iterator[pa.Table]:
+    rows_per_bucket = 0
+    for table in tables:
+        rows_per_bucket = rows_per_bucket or max(_BUCKET_BYTES * len(table) // table.nbytes, 1)
+        table = table.sort_by(ORDER)
+        buckets, firsts, counts = np.unique(
+            table[ORDER].to_numpy() // rows_per_bucket, return_index=True, return_counts=True
+        )
+        for bucket, first, count in zip(buckets.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            with (scratch / str(bucket)).open("ab") as file, pa.ipc.new_stream(file, table.schema) as writer:
+                writer.write_table(table.slice(first, count))
+    for path in (scratch / str(bucket) for bucket in range(-(-row_count // rows_per_bucket))):
+        if not path.exists():
+            continue
+        parts = []
+        with pa.OSFile(str(path)) as file:
+            while file.tell() < file.size():
+                parts.append(pa.ipc.open_stream(file).read_all())
+        path.unlink()
+        table = pa.concat_tables(parts, promote_options="permissive")
+        yield table.sort_by([(name, "ascending") for name in (ORDER, "start_seconds") if name in table.column_names])
+
+
+def _lines(table: pa.Table) -> Iterator[str]:
+    """The columns for our own use come last, and only where they say something."""
+    shown = [name for name in table.column_names if not name.startswith("_")]
+    hidden = sorted(set(table.column_names) - {*shown, ORDER, AS_JSON})
+    for batch in table.to_batches(_LINES_AT_ONCE):
+        for line in batch.to_pylist():
+            parts = [_encoded({name: line[name] for name in shown if line[name] is not None}), line[AS_JSON]]
+            if hidden:
+                parts.append(_encoded({name: line[name] for name in hidden if line[name] is not None}))
+            yield "{" + ", ".join([part[1:-1] for part in parts if part != "{}"]) + "}\n"
+
+
+def _write_tsv(file: Any, lines: Iterable[str], scratch: Path) -> None:
+    """The header has every name, so the lines are gone through twice."""
+    names: dict[str, Any] = {}
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n", dir=scratch) as kept:
+        for line in lines:
+            names |= json.loads(line)
+            kept.write(line)
+        kept.seek(0)
+        table = csv.DictWriter(file, list(names), dialect="excel-tab")
+        table.writeheader()
+        table.writerows({name: _cell(value) for name, value in json.loads(line).items()} for line in kept)
+
+
+def _cell(value: Any) -> Any:
+    return _encoded(value) if isinstance(value, list | dict) else value
