@@ -1,4 +1,4 @@
-"""Measures PredictionWriter against prediction with no writer, its memory, and what a join adds to a start."""
+"""Measures the speed and the memory of PredictionWriter, what a join adds to a start, and how partners fill the cap."""
 
 from timing import REFERENCE_DATA, race, times_as_long, use_one_thread
 
@@ -137,13 +137,43 @@ def joins(folder):
         print(f"  {join:<16}{first:6.2f}{later:6.2f}")
 
 
+class Prompted(Numbers):
+    def load(self, row, draw):
+        return row.seconds + row.partner("prompt").seconds
+
+    def collate(self, items):
+        return sum(items)
+
+
+def partners(folder):
+    print("\nRows and prompts of 3 to 10 s, under a cap of 200 s")
+    for count, per_speaker in ((2000, 10), (2000, 20), (2000, 100), (1_000_000, 100)):
+        durations = np.random.default_rng(0).uniform(3, 10, count).round(2)
+        numbers = np.arange(count)
+        table = pa.table({"id": numbers, "duration": durations, "speaker": numbers // per_speaker})
+        options = {
+            "loader": {"num_workers": 0},
+            "cache_dir": folder / "cache",
+            "partners": {"prompt": {"same": "speaker"}},
+        }
+        shares = []
+        for is_packed in (False, True):
+            loader = TaskDataModule(
+                Prompted(), train=table, batching={"packed": is_packed}, **options
+            ).train_dataloader()
+            shares.append(statistics.mean(itertools.islice(loader, 1000)) / 200)
+        size = sum(array.nbytes for array in loader.dataset.source.partners["prompt"].classes) / count
+        shown = f"{shares[0]:.0%} audio, or {shares[1]:.0%} packed"
+        print(f"  {count:,} rows, {per_speaker} a speaker: {shown}; {size:.1f} bytes a row")
+
+
 def silence():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
 
 def main():
-    parts = {"speed": speed, "memory": memory, "joins": joins}
+    parts = {"speed": speed, "memory": memory, "joins": joins, "partners": partners}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -114,7 +114,7 @@ def test_an_input_is_kept_even_if_it_is_of_the_outputs_kind(root):
 def test_predictions_that_were_corrected_or_came_from_elsewhere_are_kept(root):
     predict(root, "a.jsonl")
     shutil.copy("a.jsonl", "references.jsonl")
-    Path("a.jsonl").write_text(Path("a.jsonl").read_text().replace(": 0}", ": 7}"))
+    Path("a.jsonl").write_text(Path("a.jsonl").read_text().replace(": 0,", ": 7,"))
     for name in ("a.jsonl", "references.jsonl"):
         with pytest.raises(DataError, match="as PredictionWriter wrote it"):
             predict(root, name)

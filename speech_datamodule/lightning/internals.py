@@ -182,7 +182,7 @@ def call_original_sigterm_handler(trainer: Trainer) -> None:
         handler(signal.SIGTERM, sys._getframe())
 
 
-def on_failure_to_predict(trainer: Trainer, handle: Callable[[], None]) -> None:
+def on_failure_to_predict(trainer: Trainer, handle: Callable[[BaseException], None]) -> None:
     """Has the next prediction call `handle` if it raises. Under ddp_spawn, no rank's `on_exception` is called."""
     loop = trainer.predict_loop
     run = loop.run
@@ -191,8 +191,8 @@ def on_failure_to_predict(trainer: Trainer, handle: Callable[[], None]) -> None:
         vars(loop).pop("run", None)
         try:
             return run()
-        except BaseException:
-            handle()
+        except BaseException as error:
+            handle(error)
             raise
 
     vars(loop)["run"] = guarded

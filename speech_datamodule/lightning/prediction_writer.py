@@ -119,12 +119,12 @@ class PredictionWriter(Callback):
         self._run.stopping.raise_if_asked()
         self._close()
 
-    def _after_exception(self, trainer: Trainer) -> None:
+    def _after_exception(self, trainer: Trainer, error: BaseException) -> None:
         if self._run is None:
             return
         stopping = self._run.stopping
         try:
-            stopping.after_exception()
+            stopping.after_exception(error)
         finally:
             self._close()
         if stopping.is_signalled:

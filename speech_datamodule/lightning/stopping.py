@@ -19,7 +19,7 @@ from speech_datamodule.workers.ranks import job_store
 _SECONDS_BETWEEN_LOOKS = 0.25
 # Schedulers usually kill after 30 s.
 _MOST_SECONDS_WAITED = 20
-_SIGNALLED, _FAILED, _SAVED = "signalled", "failed", "saved"
+_SIGNALLED, _FAILED, _ERROR, _SAVED = "signalled", "failed", "error", "saved"
 
 
 class Stopping:
@@ -52,7 +52,7 @@ class Stopping:
         if self._cause == _SIGNALLED:
             raise SIGTERMException(128 + signal.SIGTERM)
         if self._cause:
-            raise DataError("Prediction has stopped, since another rank failed. See that rank's error.")
+            raise DataError(f"Prediction has stopped, since another rank {self._failure_elsewhere()}")
 
     def save(self) -> None:
         with self._undisturbed():
@@ -71,24 +71,35 @@ class Stopping:
             self._cause = self._cause or self._cause_elsewhere()
         self.raise_if_asked()
 
-    def after_exception(self) -> None:
+    def after_exception(self, error: BaseException) -> None:
         try:
             self.save()
         finally:
             self._stop_watching()
             # The rank that holds the store may be gone.
             with contextlib.suppress(RuntimeError):
-                self._stop_the_others()
+                self._stop_the_others(error)
 
     def close(self) -> None:
         self._stop_watching()
         if self._earlier_handler is not None and self.is_on():
             signal.signal(signal.SIGTERM, self._earlier_handler)
 
-    def _stop_the_others(self) -> None:
+    def _failure_elsewhere(self) -> str:
+        """A launcher may show only the error of the rank that ends first."""
+        with contextlib.suppress(RuntimeError):
+            if self._store and self._count(_FAILED):
+                return f"failed with {self._store.get(self._key(_ERROR)).decode()}"
+        return "has gone."
+
+    def _stop_the_others(self, error: BaseException) -> None:
         if not self._store:
             return
-        self._count(self._cause or _FAILED, 1)
+        if not self._cause:
+            self._store.set(self._key(_ERROR), f"{type(error).__name__}: {error}".encode(errors="replace").decode())
+            self._count(_FAILED, 1)
+        elif self.is_signalled:
+            self._count(_SIGNALLED, 1)
         self._say_saved()
         deadline = time.monotonic() + _MOST_SECONDS_WAITED
         while self._count(_SAVED) < self._world_size and time.monotonic() < deadline:
@@ -126,7 +137,10 @@ class Stopping:
 
     def _count(self, key: str, more: int = 0) -> int:
         assert self._store
-        return self._store.add(f"predictions {self._name}/{key}", more)
+        return self._store.add(self._key(key), more)
+
+    def _key(self, name: str) -> str:
+        return f"predictions {self._name}/{name}"
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:

@@ -157,16 +157,16 @@ class Examination:
     def run(self, found: Examined | None, receipts: Receipts | None) -> None:
         """Only the first rank gives `found` and `receipts`. After an error, `found` has the rows before it."""
         earlier = receipts.recover() * self.piece_size if receipts else 0
-        for result in self._results(range(len(self._table)), receipts):
+        for result in self._piece_results(range(len(self._table)), receipts):
             if found:
                 found.add(result)
         # What an earlier run could not read may have been fixed, or have failed for the reason that ended that run.
         again = self._job.broadcast(found.failed_rows(earlier) if found else np.zeros(0))
-        for number, result in enumerate(self._results(again, None)):
+        for number, result in enumerate(self._piece_results(again, None)):
             if found:
                 found.add(result, again[number * self.piece_size : (number + 1) * self.piece_size])
 
-    def _results(self, rows: range | np.ndarray, receipts: Receipts | None) -> Iterator[bytes]:
+    def _piece_results(self, rows: range | np.ndarray, receipts: Receipts | None) -> Iterator[bytes]:
         orders_per_piece, order_count = self.piece_size // _ROWS_PER_ORDER, -(-len(rows) // _ROWS_PER_ORDER)
 
         def work(numbers: range) -> Generator[bytes, None, None]:

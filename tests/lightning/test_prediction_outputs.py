@@ -246,6 +246,7 @@ def test_when_one_rank_stops_all_save_their_batches(root, tmp_path, stop):
     results = run_ranks(2, extract_until_killed, root, tmp_path / "codes", tmp_path / "log", stop, may_fail=True)
     assert isinstance(results[stop[0]], SystemExit if stop[2] else KeyError)
     assert isinstance(results[1 - stop[0]], SystemExit if stop[2] else DataError)
+    assert stop[2] or "failed with KeyError: 'the model failed'" in str(results[0])
     assert 0 < len(logged(tmp_path / "log")) < ROWS
     extract(root, tmp_path / "codes", Extractor(tmp_path / "log"))
     assert sorted(logged(tmp_path / "log")) == sorted(IDS)

@@ -88,17 +88,16 @@ def _listed(value: Any) -> Any:
 def _column(values: Any) -> pa.Array:
     if isinstance(values, _Tensor) and _holds_numbers(values):
         numbers = _as_numpy(values)
-        shapes = np.broadcast_to(np.array(numbers.shape[1:], np.int64), (len(numbers), numbers.ndim - 1))
-        return _nested(numbers.flatten(), shapes)
+        return _nested(numbers.flatten(), [numbers.shape[1:]] * len(numbers))
     present = [value for value in values if value is not None]
     if not present or not all(isinstance(value, _Tensor | np.generic) and _holds_numbers(value) for value in present):
         return pa.array(list(map(_plain, values)))
     arrays = list(map(_as_numpy, present))
     if len({array.ndim for array in arrays}) > 1:
         raise ValueError("its tensors have different numbers of axes")
-    shapes = np.array([array.shape for array in arrays], np.int64)
     # An empty tensor is often made with no thought for its type.
-    column = _nested(np.concatenate([array.ravel() for array in arrays if array.size] or [arrays[0].ravel()]), shapes)
+    numbers = np.concatenate([array for array in arrays if array.size] or arrays[:1], axis=None)
+    column = _nested(numbers, [array.shape for array in arrays])
     if len(present) == len(values):
         return column
     is_missing = np.array([value is None for value in values])
@@ -118,14 +117,17 @@ def _as_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
-def _nested(numbers: np.ndarray, shapes: np.ndarray) -> pa.Array:
+def _nested(numbers: np.ndarray, shapes: list[tuple[int, ...]]) -> pa.Array:
     """Takes all the rows' numbers end to end."""
+    levels = []
+    counts: Any = 1
+    for sizes in np.array(shapes, np.int32).T if shapes[0] else ():
+        levels.append(np.cumsum(sizes.repeat(counts), dtype=np.int32))
+        counts = counts * sizes
     column = pa.array(numbers)
-    for axis in reversed(range(shapes.shape[1])):
-        sizes = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
-        edges = np.zeros(len(sizes) + 1, np.int32)
-        np.cumsum(sizes, out=edges[1:])
-        column = pa.ListArray.from_arrays(edges, column)
+    for ends in reversed(levels):
+        edges = pa.py_buffer(b"\0\0\0\0" + ends.tobytes())
+        column = pa.Array.from_buffers(pa.list_(column.type), len(ends), [None, edges], children=[column])
     return column
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import csv
 import json
+import pickle
 import posixpath
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +43,14 @@ _LINES_AT_ONCE = 1 << 10
 _encoded = json.JSONEncoder(ensure_ascii=False).encode
 
 
+class _Line(NamedTuple):
+    place: dict[str, Any]
+    # A JSON object.
+    results: str
+    # The columns for our own use, which come last.
+    hidden: dict[str, Any]
+
+
 class TextFile:
     def __init__(self, where: str, listings: Listings) -> None:
         self._where = where
@@ -69,11 +78,11 @@ class TextFile:
         """`row_count` is more than any line's place in the input."""
         with scratch_folder(self._cache_folder) as scratch, self._local() as path:
             with replacing(path, _PREDICTIONS) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-                lines = (line for table in _in_order(tables, row_count, scratch) for line in _lines(table))
+                batches = (batch for table in _in_order(tables, row_count, scratch) for batch in _lines(table))
                 if self._name.endswith(".jsonl"):
-                    file.writelines(lines)
+                    file.writelines(_as_json(line) for lines in batches for line in lines)
                 else:
-                    _write_tsv(file, lines, scratch)
+                    _write_tsv(file, batches, scratch)
             if is_url(self._where):
                 for written in (path, signature_file(path)):
                     RemoteFolder(self._folder, self._listings).upload(written)
@@ -111,30 +120,46 @@ def _in_order(tables: Iterable[pa.Table], row_count: int, scratch: Path) -> Iter
         yield table.sort_by([(name, "ascending") for name in (ORDER, "start_seconds") if name in table.column_names])
 
 
-def _lines(table: pa.Table) -> Iterator[str]:
-    """The columns for our own use come last, and only where they say something."""
+def _lines(table: pa.Table) -> Iterator[list[_Line]]:
     shown = [name for name in table.column_names if not name.startswith("_")]
     hidden = sorted(set(table.column_names) - {*shown, ORDER, AS_JSON})
     for batch in table.to_batches(_LINES_AT_ONCE):
-        for line in batch.to_pylist():
-            parts = [_encoded({name: line[name] for name in shown if line[name] is not None}), line[AS_JSON]]
-            if hidden:
-                parts.append(_encoded({name: line[name] for name in hidden if line[name] is not None}))
-            yield "{" + ", ".join([part[1:-1] for part in parts if part != "{}"]) + "}\n"
+        yield list(map(_Line, _records(batch, shown), batch[AS_JSON].to_pylist(), _records(batch, hidden)))
 
 
-def _write_tsv(file: Any, lines: Iterable[str], scratch: Path) -> None:
-    """The header has every name, so the lines are gone through twice."""
-    names: dict[str, Any] = {}
-    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n", dir=scratch) as kept:
-        for line in lines:
-            names |= json.loads(line)
-            kept.write(line)
+def _records(batch: pa.RecordBatch, names: list[str]) -> list[dict[str, Any]]:
+    """Leaves out the nulls."""
+    records: list[dict[str, Any]] = [{} for _ in range(len(batch))]
+    for name in names:
+        for record, value in zip(records, batch[name].to_pylist(), strict=True):
+            if value is not None:
+                record[name] = value
+    return records
+
+
+def _as_json(line: _Line) -> str:
+    parts = [_encoded(line.place), line.results, _encoded(line.hidden) if line.hidden else "{}"]
+    return "{" + ", ".join([part[1:-1] for part in parts if part != "{}"]) + "}\n"
+
+
+def _write_tsv(file: TextIO, batches: Iterable[list[_Line]], scratch: Path) -> None:
+    """The header has every name, so it is known only at the end."""
+    latest: dict[str, Any] = {}
+    with tempfile.TemporaryFile(dir=scratch) as kept:
+        count = 0
+        for lines in batches:
+            results = json.loads(f"[{','.join(line.results for line in lines)}]")
+            records = [line.place | own | line.hidden for line, own in zip(lines, results, strict=True)]
+            for record in records:
+                latest |= record
+            pickle.dump(records, kept)
+            count += 1
         kept.seek(0)
-        table = csv.DictWriter(file, list(names), dialect="excel-tab")
-        table.writeheader()
-        table.writerows({name: _cell(value) for name, value in json.loads(line).items()} for line in kept)
+        table = csv.writer(file, "excel-tab")
+        table.writerow(latest)
+        for _ in range(count):
+            table.writerows(map(_cell, map(record.get, latest)) for record in pickle.load(kept))
 
 
 def _cell(value: Any) -> Any:
-    return _encoded(value) if isinstance(value, list | dict) else value
+    return _encoded(value) if isinstance(value, (list, dict)) else value
