@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.config.options import suggestion
-from speech_datamodule.config.source import Join, Source
+from speech_datamodule.config.source import Join, Manifest, Source
 from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.formats.parsers.cells import RULES, Cells, filled
 from speech_datamodule.formats.pieces import ORDER
@@ -20,6 +20,7 @@ from speech_datamodule.formats.readers.join_tables import Field, JoinRows, JoinT
 from speech_datamodule.formats.readers.predictions import PLACE
 from speech_datamodule.formats.splits import find_split
 from speech_datamodule.storage.clips import are_as_declared
+from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import is_named_as_sound
 from speech_datamodule.table.blocks import BLOCK_ROWS, Column, are_equal, converted, first_where, gathered
 from speech_datamodule.table.caching import added_columns
@@ -57,13 +58,13 @@ class Joined(NamedTuple):
     gaps: Sequence[Gap] = ()
 
 
-def with_joins(table: Table, source: Source, paths: Paths, cache: Cache) -> Joined:
+def with_joins(table: Table, source: Source, paths: Paths, cache: Cache, options: Manifest) -> Joined:
     unjoined = table
     gaps = []
     if source.root is not None:
         paths = paths.under(str(source.root))
     for join in source.joins:
-        origin, added = despite_deletion(_Joining(table, source, join, paths, cache).added)
+        origin, added = despite_deletion(_Joining(table, source, join, paths, cache, options).added)
         if added.has(IS_UNJOINED):
             # The table's own speakers or labels are among them too, unchanged.
             columns = [name for name in added.columns if is_extra(name) or table.digest(name) != added.digest(name)]
@@ -73,7 +74,8 @@ def with_joins(table: Table, source: Source, paths: Paths, cache: Cache) -> Join
 
 
 class _Joining:
-    def __init__(self, table: Table, source: Source, join: Join, paths: Paths, cache: Cache) -> None:
+    def __init__(self, table: Table, source: Source, join: Join, paths: Paths, cache: Cache, options: Manifest) -> None:
+        self._quoting = options.quoting
         self._table = table
         self._join = join
         self._paths = paths
@@ -104,7 +106,7 @@ class _Joining:
         path = self._join.path
         if isinstance(path, pa.Table):
             return join_in_memory(remote.store, path, wanted)
-        return open_join(remote.store, self._find(str(path)), self._id_field, wanted)
+        return open_join(remote.store, self._find(str(path)), self._id_field, wanted, self._quoting)
 
     def _find(self, name: str) -> Found:
         places = self._paths.places_of(name)
@@ -192,7 +194,9 @@ class _Joining:
             other = theirs[places[row]].as_py()
             stated = table.numbers("duration", np.array([row]))[0]
             has_other_length = stated > 0 and seconds[row] > 0 and not are_as_declared(seconds[row], stated)
-            if _stem(own) != _stem(other) or has_other_length:
+            # A Kaldi folder gives its audio to one task and its features to another.
+            is_comparable = (is_named_as_sound(own), is_command(own)) == (is_named_as_sound(other), is_command(other))
+            if (is_comparable and _stem(own) != _stem(other)) or has_other_length:
                 raise rows.error(
                     int(places[row]),
                     f"it was made from {seconds[row]:g} s of {other}, but {table.describe(row)} is other audio, in "

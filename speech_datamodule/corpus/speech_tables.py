@@ -284,7 +284,7 @@ class SpeechTables(Reader):
         return Lengths(self.share(counts), unit)
 
     def _joined(self, whole: Table) -> Joined:
-        return with_joins(whole, self.sources[whole.key], self.paths, self.config.cache)
+        return with_joins(whole, self.sources[whole.key], self.paths, self.config.cache, self._options(whole.key))
 
     def _selected(self, whole: Joined, source: Source) -> Table:
         select = functools.partial(selected, self.config.cache, whole, source, may_skip=self._skips_bad_headers())

@@ -16,7 +16,7 @@ from speech_datamodule.corpus.where_cells import Cells, Mask
 from speech_datamodule.formats.parsers.cells import NUMBER
 from speech_datamodule.table.array_cells import first_axes
 from speech_datamodule.table.blocks import first_true
-from speech_datamodule.table.columns import Kind, holds_json
+from speech_datamodule.table.columns import Kind, holds_json, is_extra
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import ManifestError, SettingsError
 from speech_datamodule.util.limits import MAX_LINE_BYTES
@@ -73,7 +73,14 @@ class _Rows:
         if self._table.kind(column) is Kind.ARRAY:
             lengths = first_axes(self._table.columns[column])
         else:
-            lengths = self.cells(name).lengths()
+            cells = self.cells(name)
+            row = cells.first_array_file()
+            if row is not None:
+                raise ManifestError(
+                    f"{self._table.describe(row)}: its {name} names a file, so Source.where cannot know its len. Join "
+                    "a column of the lengths, or drop rows in your task's plan_batches."
+                )
+            lengths = cells.lengths(may_be_lists=is_extra(column))
         return Cells(pa.array(lengths, pa.float64()), is_json=False)
 
     def where_known(self, mask: Mask, names: frozenset[str]) -> Mask:

@@ -9,9 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from speech_datamodule.corpus.references import with_list_parsed
 from speech_datamodule.formats.parsers.cells import NUMBER
+from speech_datamodule.table.blocks import first_true
 
 _FALSE_CELL = r"(?i)^\s*(|false|no|[-+]?0*\.?0*|\[\]|\{\})\s*$"
+_ARRAY_FILE = r'\.(npy|ark:\d+(\[.*\])?)"?$|\.(zip|tar):\d+:\d+"?$'
+_SPACED_NUMBERS = rf"^ *\[? *({NUMBER}( +{NUMBER})*)? *\]? *$"
 
 # One answer for each row. It is null where a cell could not be compared.
 Mask: TypeAlias = pa.Array
@@ -37,13 +41,26 @@ class Cells:
         numbers = self.each(self.numbers)
         return numbers.to_numpy(zero_copy_only=False), numbers.is_null().to_numpy(zero_copy_only=False)
 
-    def lengths(self) -> np.ndarray:
-        """Returns each row's number of characters, or of items in a JSON list."""
+    def first_array_file(self) -> int | None:
+        return first_true(self.each(pc.match_substring_regex(self._cells.cast(pa.large_string()), _ARRAY_FILE)))
+
+    def lengths(self, *, may_be_lists: bool) -> np.ndarray:
+        """Returns each row's number of characters, or of items in a list.
+
+        A TSV has lists as JSON, and a Kaldi table as numbers with spaces between.
+        """
         if self._is_json:
             found = self._of_json(_length_of, pa.int64())
+        elif may_be_lists and self._are_all(_SPACED_NUMBERS) and pc.match_substring(self.texts, " ").true_count:
+            found = pc.count_substring_regex(self.texts, NUMBER)
+        elif may_be_lists and self._are_all(r"^(\[.*\])?$"):
+            found = pa.array(map(_items_in, self.texts.to_pylist()), pa.int64())
         else:
             found = pc.utf8_length(self.texts)
         return self.each(found).to_numpy()
+
+    def _are_all(self, pattern: str) -> bool:
+        return not pc.match_substring_regex(self.texts, pattern).false_count
 
     def each(self, values: pa.Array) -> pa.Array:
         """Expands one value for each distinct cell to one for each row."""
@@ -123,3 +140,8 @@ def _length_of(value: Any, cell: str) -> int:
         return len(value)
     # A number is as long as it would be in a CSV.
     return 0 if value is None else len(cell)
+
+
+def _items_in(cell: str) -> int:
+    """A tag such as [noise] is text."""
+    return len(with_list_parsed(cell))

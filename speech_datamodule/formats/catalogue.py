@@ -402,7 +402,7 @@ FORMATS = {
     ),
     "audio": Format(_read_audio, has_name=is_named_as_sound, has_start=starts_as_sound),
 }
-# Where several formats fit a folder, a JSON record or a near miss, these come first, in this order.
+# Where several formats fit a folder, a JSON record, lines or a near miss, these come first, in this order.
 FIRST_FOR_FOLDERS = (
     "predictions",
     "kaldi",
@@ -415,5 +415,6 @@ FIRST_FOR_FOLDERS = (
     "webdataset",
     "columns",
 )
-FIRST_FOR_RECORDS = ("nemo", "paddlespeech", "wenet", "speechbrain", "predictions", "columns", "audiofolder")
+FIRST_FOR_RECORDS = ("predictions", "nemo", "paddlespeech", "wenet", "speechbrain", "columns", "audiofolder")
+FIRST_FOR_LINES = ("predictions",)
 FIRST_FOR_RESEMBLANCE = ("common_voice",)

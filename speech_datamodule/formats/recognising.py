@@ -7,6 +7,7 @@ from pathlib import Path
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.catalogue import (
     FIRST_FOR_FOLDERS,
+    FIRST_FOR_LINES,
     FIRST_FOR_RECORDS,
     FIRST_FOR_RESEMBLANCE,
     FORMATS,
@@ -79,4 +80,5 @@ def _recognise_lines(path: Path, options: Manifest) -> str | None:
     if audio and (names := set(header_names(path, [audio]))):
         return _first(lambda one: one.has_mapped_audio(audio, names))
     lines = Lines(path, options, header_names(path, ["audio"]))
-    return _first(lambda one: one.has_lines(lines)) or _first(lambda one: one.resembles(lines), FIRST_FOR_RESEMBLANCE)
+    found = _first(lambda one: one.has_lines(lines), FIRST_FOR_LINES)
+    return found or _first(lambda one: one.resembles(lines), FIRST_FOR_RESEMBLANCE)

@@ -39,7 +39,8 @@ class PredictionWriter(Callback):
     and `end` of its row. With several manifests, `source` comes first. A row that `on_error="skip"` skips has no line.
 
     The output can be a split, or the `join` of a `Source`. With your own task, put each row's `row.number` in the
-    batch, under `"rows"`. See docs/model-outputs.md.
+    batch, under `"rows"`. If it serves parts of rows, add their `"start_seconds"` and `"end_seconds"`. See
+    docs/model-outputs.md.
 
     Args:
         path: A local path or a URL. With no suffix it is a folder of Parquet pieces, which all ranks must see. A

@@ -217,20 +217,20 @@ class _Indices:
         return ([assignment] for assignment in assignments(self.sampler.orders, self.workers))
 
 
+def member_of(batch: Any, name: str) -> Any:
+    return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
+
+
 def windows_in(batch: Any, corpus: Corpus, drawn: list[int] | None = None) -> tuple[list[int], list[float] | None]:
     """Returns the numbers of a batch's rows, and where their windows start if they have any.
 
     A task may sort its batch, so the batch's own "rows" come before those that were `drawn` for it.
     """
-
-    def member(name: str) -> Any:
-        return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
-
-    given = member("rows")
+    given = member_of(batch, "rows")
     rows = drawn or []
     if given is not None:
         rows = torch.as_tensor(given).tolist()
-    starts = member("start_seconds")
+    starts = member_of(batch, "start_seconds")
     if starts is None and corpus.has(WINDOW_START):
         starts = [corpus.value(WINDOW_START, row) or 0.0 for row in rows]
     return rows, None if starts is None else list(map(float, starts))

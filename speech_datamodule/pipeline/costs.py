@@ -16,6 +16,7 @@ from speech_datamodule.plan.orders import WorkOrder, cut
 from speech_datamodule.plan.packed import evaluation_packs
 from speech_datamodule.plan.partners import Pool, lacking_rules
 from speech_datamodule.plan.results import Evaluation
+from speech_datamodule.plan.token_caps import partner_classes
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.limits import MAX_BATCH_SECONDS, MAX_WINDOWS_PER_ROW
@@ -46,6 +47,7 @@ class Costs:
     # Each name's partners. `costs` and `tokens` count them, unless they are padded `apart` from the rows.
     partners: Mapping[str, Pool] = dataclasses.field(default_factory=dict)
     apart: np.ndarray | None = None
+    tokens_apart: np.ndarray | None = None
 
     @classmethod
     def in_seconds(
@@ -175,10 +177,23 @@ class Costs:
             is_over |= tokens > (self.caps.tokens or math.inf)
             is_over |= costs.astype(float) * tokens > (self.caps.joint or math.inf)
         too_long = {**self.too_long, "that with their partners do not fit the caps in data.batching": is_over}
-        with_them = dataclasses.replace(self, tokens=tokens, too_long=too_long, partners=pools)
-        if are_padded_apart and self.caps.cost and not self.is_packed:
-            return dataclasses.replace(with_them, apart=extra)
-        return dataclasses.replace(with_them, costs=costs)
+        if are_padded_apart and not self.is_packed:
+            further = None if self.tokens is None else most(self.tokens)
+            return dataclasses.replace(self, too_long=too_long, partners=pools, apart=extra, tokens_apart=further)
+        return dataclasses.replace(self, costs=costs, tokens=tokens, too_long=too_long, partners=pools)
+
+    def in_partner_classes(self, rows: np.ndarray, *, has_one_class: bool = False) -> "Costs":
+        """Rounds what is padded apart up to the longest in a class, whose rows then share batches."""
+        if self.apart is None:
+            return self
+        cap = math.inf if has_one_class else self.caps.cost or math.inf
+        apart = self.memo.lasting(partner_classes, self.costs, self.apart, rows, cap)
+        if self.tokens is None or self.tokens_apart is None:
+            return dataclasses.replace(self, apart=apart)
+        longest, classes = np.unique(apart, return_inverse=True)
+        most = np.zeros(len(longest), np.int64)
+        np.maximum.at(most, classes[rows], self.tokens_apart[rows])
+        return dataclasses.replace(self, apart=apart, tokens=self.tokens + most[classes])
 
     def shared(self, share: ShareArray) -> "Costs":
         lengths = share(self.lengths)
@@ -234,8 +249,9 @@ class Costs:
             packed = self.for_batches()
             orders = evaluation_packs(packed.costs, rows, packed.caps)
         else:
-            costs = self.costs if self.apart is None else self.costs + self.apart[rows].max()
-            orders = evaluation_batches(costs, rows, self.caps, self.tokens if self.caps.counts_tokens else None)
+            alike = self.in_partner_classes(rows, has_one_class=True)
+            costs = alike.costs if alike.apart is None else alike.costs + alike.apart
+            orders = evaluation_batches(costs, rows, self.caps, alike.tokens if self.caps.counts_tokens else None)
         self.require_small_batches(lambda: orders)
         return Evaluation(orders, " ".join(filter(None, warnings)), self.partners)
 

@@ -32,7 +32,7 @@ from speech_datamodule.plan.partners import lacking_rules
 from speech_datamodule.plan.results import Training
 from speech_datamodule.plan.slots import PooledSlots, Slots, StratumSlots
 from speech_datamodule.plan.stages import StagedPlan
-from speech_datamodule.plan.token_caps import by_class_then_length, partner_classes, token_classes
+from speech_datamodule.plan.token_caps import by_class_then_length, token_classes
 from speech_datamodule.plan.training import LengthPlan
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import SettingsError
@@ -56,7 +56,7 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
     if version >= 3 and (ambiguity := ambiguous_weight(strata, weighted)):
         reader.notices.refusals(None).append(ambiguity)
 
-    mix = _Mix(costs.for_batches(), strata, rows, reader)
+    mix = _Mix(costs.for_batches().in_partner_classes(rows), strata, rows, reader)
     warnings = [dropped_warning(dropped, len(kept))]
     plan: Plan
     if len(mix.stages) > 1:
@@ -119,11 +119,9 @@ class _Mix:
         if costs.tokens is not None and costs.caps.counts_tokens:
             self._classes = self._memo.lasting(token_classes, costs.costs, costs.tokens, rows, costs.caps)
             self._sort_keys = self._memo.lasting(by_class_then_length, costs.costs, self._classes)
-        self._apart = None
-        if costs.apart is not None and costs.caps.cost:
-            self._apart = self._memo.lasting(partner_classes, costs.costs, costs.apart, rows, costs.caps.cost)
+        if costs.apart is not None:
             own_keys = costs.costs if self._sort_keys is None else self._sort_keys
-            ranks = np.unique(self._apart, return_inverse=True)[1]
+            ranks = np.unique(costs.apart, return_inverse=True)[1]
             self._sort_keys = self._memo.lasting(by_class_then_length, own_keys, ranks)
 
     def stage_plan(self, number: int, scale: float) -> LengthPlan:
@@ -131,7 +129,7 @@ class _Mix:
         slots = self._slots(number, scale)
         config = self._config
         kind = PackedPlan if costs.is_packed else LengthPlan
-        further = costs.tokens, self._classes, self._memo, self._apart
+        further = costs.tokens, self._classes, self._memo, costs.apart
         return kind(costs.costs, slots, costs.caps, config.batching, config.seed, *further)
 
     def report(self, scales: Sequence[float]) -> tuple[str, dict[tuple[str, str], dict[str, Share]]]:

@@ -13,7 +13,7 @@ from speech_datamodule.pipeline.split import Split
 from speech_datamodule.plan.batching import ticks
 from speech_datamodule.plan.partners import Classes, Partner, Pool, choose_classes
 from speech_datamodule.table.columns import SETTABLE, holds_json
-from speech_datamodule.table.facts import MANIFEST_ROW
+from speech_datamodule.table.facts import MANIFEST_ROW, WINDOW_START
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.rng import keyed_integer
@@ -47,7 +47,7 @@ def pools_of(
         spare = 0
         if options.different:
             codes = _codes(corpus, options.different, name)
-            spare = 0 if identities is None else int(np.bincount(identities).max()) - 1
+            spare = _most_copies_apart(identities, codes)
         arguments = [groups, np.arange(len(corpus)) if codes is None else codes, is_member, sizes, rooms]
         key = keyed_integer(split.config.seed, name)
         classes = Classes(*costs.memo.lasting(choose_classes, *arguments, options.count + spare, key))
@@ -75,7 +75,7 @@ def _bad_rows(corpus: Corpus, needs_text: bool) -> np.ndarray:
 
 
 def _identities(corpus: Corpus) -> np.ndarray | None:
-    """Returns one number for all the copies of a row, or None if no two sources have selected the same one."""
+    """Returns one number for all the copies and the windows of a row, or None if no row has several."""
     firsts: dict[str, int] = {}
     size = 0
     manifests = [table.selected_from or table for table in corpus.tables]
@@ -83,14 +83,25 @@ def _identities(corpus: Corpus) -> np.ndarray | None:
         if whole.cached.name not in firsts:
             firsts[whole.cached.name] = size
             size += len(whole)
-    if len(firsts) == len(manifests):
+    if len(firsts) == len(manifests) and not corpus.has(WINDOW_START):
         return None
     parts = []
     for table, whole in zip(corpus.tables, manifests, strict=True):
         rows = np.arange(len(table)) if table is whole else table.columns[MANIFEST_ROW].to_numpy()
+        if table.has(WINDOW_START):
+            rows = np.cumsum(table.columns[WINDOW_START].to_numpy() == 0) - 1
         parts.append(firsts[whole.cached.name] + rows)
     identities = narrowed(np.concatenate(parts))
     return identities if np.bincount(identities).max() > 1 else None
+
+
+def _most_copies_apart(identities: np.ndarray | None, codes: np.ndarray) -> int:
+    """Returns at most how many copies of a row have another code than it, which constants can give them."""
+    if identities is None:
+        return 0
+    one_code = np.zeros(identities.max() + 1, codes.dtype)
+    one_code[identities] = codes
+    return 0 if (one_code[identities] == codes).all() else int(np.bincount(identities).max()) - 1
 
 
 def _codes(corpus: Corpus, name: str, partner: str) -> np.ndarray:

@@ -48,7 +48,7 @@ def by_class_then_length(lengths: np.ndarray, classes: np.ndarray) -> np.ndarray
     return classes * len(distinct) + ranks
 
 
-def partner_classes(lengths: np.ndarray, partners: np.ndarray, rows: np.ndarray, cap: int) -> np.ndarray:
+def partner_classes(lengths: np.ndarray, partners: np.ndarray, rows: np.ndarray, cap: float) -> np.ndarray:
     """Returns, for each of the `rows`, the longest partner in its class. More batches allow more classes."""
     batches = (lengths[rows].sum(dtype=float) + partners[rows].sum(dtype=float)) / cap
     count = min(max(math.isqrt(int(batches / _BATCHES_FOR_A_CLASS)), 1), _MOST_PARTNER_CLASSES)

@@ -92,11 +92,15 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
         try:
             if problem := self.corpus.problem(row, needs_text=False):
                 raise RowError(problem)
+            trace = None
+            # A task may read only joined columns, and the audio need not exist then.
+            if self._builder and self.corpus.tables[0].facts.joined:
+                trace = self._builder.load(row, draw)[0].trace
             found = _Row([])
-            if self._rows and self.corpus.value("audio", row):
+            if self._rows and self.corpus.value("audio", row) and (trace is None or trace.seconds):
                 found = self._rows.use(row, self._examine)
             if self._builder:
-                found = self._with_clips(found, row, self._builder.load(row, draw)[0].trace)
+                found = self._with_clips(found, row, trace or self._builder.load(row, draw)[0].trace)
             return row, found
         except RowError as error:
             kind = _WRONG_LENGTH if isinstance(error, LengthError) else _UNREADABLE

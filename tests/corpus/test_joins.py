@@ -18,7 +18,7 @@ from tests.support.corpora import module, varied, write_split, write_tsv
 from tests.support.extraction import codes_of, extract
 from tests.support.jobs import fit, ids_of
 from tests.support.pairs import Calling, task_module, write_jsonl
-from tests.support.tools import pack
+from tests.support.tools import check, pack
 
 IDS = [f"train{index}" for index in range(12)]
 
@@ -63,6 +63,9 @@ def test_kaldi_tables_are_named_after_their_files(root):
 
     data = task_module(root, Calling(load), train=Source("bare", join=[*files, "xvector.scp"]))
     assert served(data) == [("", "s", [1, 2, 3], [0.5]), ("two  words", "t", [4.5], [0.5])]
+    assert joined(root, "utt2units", "bare", where="len(units) == 3")["id"].to_pylist() == ["a"]
+    with pytest.raises(DataError, match="its xvector names a file"):
+        joined(root, "xvector.scp", "bare", where="len(xvector) > 1")
 
 
 def test_joined_text_and_speakers_are_trained_on(root):
@@ -92,7 +95,7 @@ def test_floats_keep_their_values(root):
         ([*scores(), scores()[2]], rf"1[67]: the id '{scores()[2]['id']}' is repeated.*Keep one row"),
         ([{"id": name, "text": "a"} for name in IDS], r"column 'text', and so has the source train.*'replace': True"),
         ([{"id": name, "duration": 1} for name in IDS], "'duration', which must come from the manifest"),
-        ([{"key": name, "score": 1} for name in IDS], r"\bid\b"),
+        ([{"key": name, "score": 1} for name in IDS], r"'columns': .'id': 'NAME'"),
         ([{"id": name} for name in IDS], "no column besides its ids"),
     ],
 )
@@ -177,6 +180,8 @@ def test_audio_that_nothing_reads_is_never_opened(root, tmp_path, manifest, join
     data = task_module(root, task, train=source, val=source, **options | {"cache_dir": tmp_path / "newer"})
     data.setup("fit")
     assert served(data) == expected and data.state_dict()
+    if join == "codes":
+        assert check(task_module(root, task, train=source, **options), tmp_path / "report")[1] == 0
 
 
 def test_lengths_are_still_read_for_a_task_that_needs_them(root):

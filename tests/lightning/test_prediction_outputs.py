@@ -16,7 +16,7 @@ import soundfile
 import torch
 from lightning.pytorch import LightningModule
 
-from speech_datamodule import DataError, PredictionWriter, Source, read_manifest
+from speech_datamodule import DataError, PredictionWriter, Source, TextDataModule, TextToSpeechDataModule, read_manifest
 from speech_datamodule.lightning import internals
 from speech_datamodule.loader.predictions import rank_writer, text_file
 from tests.support.corpora import module, noise, varied, write_split, write_tsv
@@ -370,12 +370,50 @@ def test_labelled_windows_are_trained_on_at_once(root, tmp_path, name):
         read_manifest(Source("talk.wav", join=tmp_path / name), root=root)
 
 
-def test_a_crop_has_its_own_span(root, tmp_path):
-    soundfile.write(root / "talk.wav", noise(48_000), 16000)
-    data = audio_to_predict(root, "talk.wav", crop={"seconds": 1, "evaluation": "windows"})
-    trainer(callbacks=[PredictionWriter("codes")]).predict(Returning(lambda batch: batch.rows), data)
-    table = read_manifest("codes")
-    assert (table["start"].to_pylist(), table["duration"].to_pylist()) == ([0, 1, 2], [1, 1, 1])
+@pytest.mark.parametrize("features", ["waveform", "fbank"])
+def test_a_crop_has_its_own_span(root, features):
+    data = audio_to_predict(root, crop={"seconds": 0.3, "evaluation": "windows"}, features=features)
+    model = Returning(lambda batch: {"first": batch.starts, "count": batch.sample_lengths})
+    trainer(callbacks=[PredictionWriter("codes")]).predict(model, data)
+    waves = waves_of(root, str(Path("codes").absolute()))
+    for line in read_manifest("codes").to_pylist():
+        assert waves[line["id"]] == soundfile.read(line["audio"], line["count"], line["first"])[0].tolist()
+    assert len(waves) > ROWS
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_no_result_changes_how_the_lines_are_read(root, tmp_path, name):
+    results = {"wav": "b.wav", "audio_filepath": "b.wav", "channel": 1, "duration": 9, "text": 'a "b"\tc\nd'}
+
+    def predict(batch):
+        units = [torch.arange(row, dtype=torch.int16) if row < 5 else torch.tensor([]) for row in batch.rows.tolist()]
+        return {key: [value] * len(batch) for key, value in results.items()} | {"units": units}
+
+    output = extract(root, tmp_path / name, Returning(predict))
+    assert waves_of(root, str(output)) == waves_of(root, "train")
+    join = {"path": output, "columns": ["text", "units"], "replace": True}
+    for source in (Source(output, where="len(units) == 3"), Source("train", join=join, where="len(units) == 3")):
+        task = Calling(lambda row, draw: (row.id, row["text"], row.array("units")))
+        ((row_id, text, units),) = task_module(root, task, train=source).batch_at()
+        assert (row_id, text, units.tolist(), units.is_floating_point()) == (
+            "train3",
+            results["text"],
+            [0, 1, 2],
+            False,
+        )
+
+
+def test_rows_with_no_audio_have_lines_with_none(root):
+    Path("lines.txt").write_text("red\n")
+    for name in ("a.en", "a.fr"):
+        Path(name).write_text("red\n")
+    options = {"loader": {"num_workers": 0}}
+    spoken = TextToSpeechDataModule(root=root, train="train", predict=Path("lines.txt").absolute(), **options)
+    translated = TextDataModule(train="a", predict="a", pairs=["en-fr"], tokenizer={"model_type": "char"}, **options)
+    for data in (spoken, translated):
+        trainer(callbacks=[PredictionWriter("out.jsonl")]).predict(Returning(lambda batch: ["x"]), data)
+        line = json.loads(Path("out.jsonl").read_text())
+        assert line == {"id": next(iter(data.predict_dataloader())).ids[0], "prediction": "x"}
 
 
 def test_a_folder_by_url(root, tmp_path):

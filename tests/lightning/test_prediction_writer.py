@@ -111,6 +111,7 @@ def test_a_task_that_reorders_its_batch(root, tmp_path):
         (lambda batch: {"loss": torch.ones(())}, "a Tensor under 'loss'"),
         (lambda batch: {"id": batch.ids}, "'id', which PredictionWriter adds"),
         (lambda batch: {"Audio": batch.inputs}, "'Audio', which PredictionWriter adds"),
+        (lambda batch: ["\ud800"] * 4, "UTF-8 cannot hold"),
         (lambda batch: [object()] * 4, "cannot write"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from speech_datamodule import DataError, Source, Task, TextToSpeechDataModule, assert_exact
-from tests.support.corpora import varied, write_split
+from tests.support.corpora import varied, write_split, write_tsv
 from tests.support.pairs import Calling, task_module, write_jsonl
 from tests.support.tools import pack
 
@@ -196,7 +196,7 @@ def test_a_mistake_in_partners_is_named(tmp_path, partners, message):
         data_with(tmp_path, partners).batch_at()
 
 
-@pytest.mark.parametrize("batching", [{"max_seconds": 4}, {"max_seconds": 4, "max_tokens": 150}])
+@pytest.mark.parametrize("batching", [{"max_seconds": 4}, {"max_seconds": 4, "max_tokens": 150}, {"max_tokens": 150}])
 def test_synthesis_serves_a_voice_prompt_within_the_cap(tmp_path, batching):
     rows = write_split(tmp_path, "train", [0.1 + index * 7 % 41 / 60 for index in range(90)])
     options = {"root": tmp_path, "train": "train", "val": "train", "sample_rate": 16000, "loader": {"num_workers": 0}}
@@ -210,9 +210,29 @@ def test_synthesis_serves_a_voice_prompt_within_the_cap(tmp_path, batching):
         prompt = batch.to("cpu").prompt
         longest = (batch.feature_lengths.max() + prompt.feature_lengths.max()) * 256 / 16000
         # Each file is 15 ms longer than it declares, and ends with a partial frame.
-        assert len(batch) * (longest - 2 * 0.031) <= 4
+        assert len(batch) * (longest - 2 * 0.031) <= batching.get("max_seconds", 200)
+        tokens = batch.tokens.shape[1] + prompt.tokens.shape[1]
+        assert len(batch) * tokens <= batching.get("max_tokens", np.inf)
         for place, (name, other) in enumerate(zip(batch.ids, prompt.ids, strict=True)):
             features, text = alone[other]
             assert name != other and speakers[name] == speakers[other] and prompt.texts[place] == text
             assert torch.equal(prompt.features[place, : len(features)], features)
             assert prompt.waveform_lengths[place] > 4 * 256
+
+
+def test_a_prompted_model_is_evaluated_on_new_speakers(tmp_path):
+    write_split(tmp_path, "train", varied(6))
+    write_tsv(tmp_path / "dev.tsv", [row | {"speaker": "new"} for row in write_split(tmp_path, "dev", varied(2))])
+    data = TextToSpeechDataModule(root=tmp_path, train="train", val="dev", partners=PROMPT, loader={"num_workers": 0})
+    (batch,) = data.val_dataloader()
+    assert batch.speaker_ids.tolist() == [-100, -100] and batch.prompt.ids == batch.ids[::-1]
+
+
+def test_a_window_is_never_paired_with_its_own_row(tmp_path):
+    write_split(tmp_path, "train", [3, 1])
+    task = Calling(lambda row, draw: (row.id, row.partner("other").id))
+    data = task_module(tmp_path, task, predict="train", partners={"other": {}}, windows={"seconds": 0.5})
+    assert {pair for batch in data.predict_dataloader() for pair in batch} == {
+        ("train0", "train1"),
+        ("train1", "train0"),
+    }

@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 
 from speech_datamodule.formats import pieces
 from speech_datamodule.formats.parsers.cells import RowErrorMaker
-from speech_datamodule.formats.parsers.delimited import DelimitedFile, header_names
+from speech_datamodule.formats.parsers.delimited import DelimitedFile, Quoting, header_names
+from speech_datamodule.formats.parsers.headless import first_row
 from speech_datamodule.formats.parsers.json_columns import renamed_parts
 from speech_datamodule.formats.parsers.json_records import is_json
 from speech_datamodule.formats.parsers.keyed_file import KeyedFile
 from speech_datamodule.formats.parsers.parts import IS_MADE, PLACE, from_parts
 from speech_datamodule.formats.places import Found, Place
+from speech_datamodule.formats.readers import predictions
 from speech_datamodule.formats.readers.columns import without_spaces_after_separators
 from speech_datamodule.formats.shards import linked
 from speech_datamodule.formats.shards.store import ShardStore
@@ -56,7 +58,7 @@ class JoinTable:
     links: LinkedFiles | None = None
 
 
-def open_join(store: ShardStore, found: Found, id_field: str, wanted: Sequence[str]) -> JoinTable:
+def open_join(store: ShardStore, found: Found, id_field: str, wanted: Sequence[str], quoting: Quoting) -> JoinTable:
     """`wanted` are the fields that will be used, if not all."""
     place = found.place
     files = list(found.files)
@@ -78,9 +80,9 @@ def open_join(store: ShardStore, found: Found, id_field: str, wanted: Sequence[s
     @contextlib.contextmanager
     def read() -> Iterator[JoinRows]:
         with store.named_copy(shards[0]) as path:
-            yield _read_text(path, id_field)
+            yield _read_text(path, id_field, quoting)
 
-    return JoinTable(place.where, [place.name, shards[0].version], read)
+    return JoinTable(place.where, [place.name, shards[0].version, quoting], read)
 
 
 def join_in_memory(store: ShardStore, table: pa.Table, wanted: Sequence[str]) -> JoinTable:
@@ -132,16 +134,24 @@ def _known(kind: Kind, cells: Column) -> Field:
     return Field(kind, lambda: cells)
 
 
-def _read_text(path: Path, id_field: str) -> JoinRows:
+def _read_text(path: Path, id_field: str, quoting: Quoting) -> JoinRows:
     if path.suffix in (".ark", ".npy", ".npz", ".pt"):
         raise ManifestError(f"{path} is not a table that can be joined. Name an scp file or a TSV that points to it.")
     if is_json(path):
         return _read_json(path, id_field)
-    if path.name.endswith(_DELIMITED) or len(header_names(path, [id_field])) > 1:
-        file = DelimitedFile(path, [id_field])
-        columns = without_spaces_after_separators(file)
-        return JoinRows({name: _known(Kind.TEXT, cells) for name, cells in columns.items()}, file.error)
-    return _read_kaldi(path, id_field)
+    names = header_names(path, [id_field])
+    if not path.name.endswith(_DELIMITED) and len(names) < 2:
+        return _read_kaldi(path, id_field)
+    if not names and first_row(path).line:
+        raise ManifestError(
+            f"{path} has no header with a column {id_field!r} to join by. Add one, or name the column of ids, as in "
+            "join={'path': ..., 'columns': {'id': 'NAME'}}."
+        )
+    if quoting == "auto" and set(names) >= set(predictions.PLACE):
+        quoting = "spreadsheet"
+    file = DelimitedFile(path, [id_field], quoting)
+    columns = without_spaces_after_separators(file)
+    return JoinRows({name: _known(Kind.TEXT, cells) for name, cells in columns.items()}, file.error)
 
 
 def _read_kaldi(path: Path, id_field: str) -> JoinRows:

@@ -25,6 +25,7 @@ from speech_datamodule.table.strings import earlier_uses, joined
 PLACE = ("id", "audio", "start", "end")
 # Lines with none of these are read like any other manifest.
 SIGNATURES = [[*PLACE, mark] for mark in ("start_seconds", "prediction", WHOLE, CHANNEL, SPEED, INNER_SECONDS)]
+_ABOUT_AUDIO = ("duration", "n_frames", "channel", "first_sample", "last_sample", "cmvn")
 # The spans come from manifests of any format, and Kaldi's may run this far past their file's end.
 _OVERSHOOT_SECONDS = 0.5
 
@@ -39,7 +40,9 @@ def read_lines(path: Path, options: Manifest) -> Reading:
         texts = [name for _, record in records for name, value in record.items() if isinstance(value, str)]
     else:
         texts = header_names(path, ["audio"])
-    return _as_split(path, read_columns(path, _with_text(options, texts)))
+    if options.quoting == "auto":
+        options = dataclasses.replace(options, quoting="spreadsheet")
+    return _as_split(path, read_columns(path, _for_results(options, texts)))
 
 
 def read_pieces(origin: Path | str, rows: pa.Table, options: Manifest) -> Reading:
@@ -48,15 +51,16 @@ def read_pieces(origin: Path | str, rows: pa.Table, options: Manifest) -> Readin
     rows = rows.sort_by(order).drop_columns(ORDER)
     arrays = [name for name in rows.column_names if type_of(name).kind is Kind.ARRAY]
     texts = [field.name for field in rows.schema if pa.types.is_string(field.type)]
-    columns, facts = read_cells(origin, rows.drop_columns(arrays), _with_text(options, texts))
+    columns, facts = read_cells(origin, rows.drop_columns(arrays), _for_results(options, texts))
     for name in arrays:
         columns[name] = rows[name].fill_null(b"null")
         facts.headers[type_of(name).field] = name
     return _as_split(origin, (columns, facts))
 
 
-def _with_text(options: Manifest, texts: list[str]) -> Manifest:
-    """A `predict_step` that returns only texts has transcribed its rows."""
+def _for_results(options: Manifest, texts: list[str]) -> Manifest:
+    """No result says where a row's audio is. A `predict_step` that returns only texts has transcribed its rows."""
+    options = dataclasses.replace(options, ignore=[*options.ignore, *_ABOUT_AUDIO])
     has_other = "text" in options.mapping or not set(USUAL_NAMES["text"]).isdisjoint(texts)
     if has_other or "prediction" not in texts or "prediction" in options.ignore:
         return options

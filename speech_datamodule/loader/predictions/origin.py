@@ -54,7 +54,7 @@ def _of_set(sampler: EvaluationSampler) -> dict[str, Any]:
     paths = []
     contents: list[str] = []
     for table, locator in zip(corpus.tables, pipeline.reader.locators(corpus), strict=False):
-        if table.has_audio:
+        if table.has_audio and not table.facts.is_text_only:
             cells = pc.unique(table.columns["audio"].take(np.arange(0, len(table), -(-len(table) // _FILES_SAMPLED))))
             # The lines hold absolute paths, so those must stay the same too.
             paths += [table.column_digest("audio", pipeline.config.cache)]

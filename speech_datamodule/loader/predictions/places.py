@@ -13,7 +13,6 @@ from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.formats.pieces import CHANNEL, WHOLE
 from speech_datamodule.frontend.stored import probed_widths
 from speech_datamodule.loader.samplers import EvaluationSampler
-from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.table.facts import ALTERATIONS, INNER_SECONDS, VIEW_START, WINDOW_START
 from speech_datamodule.table.strings import unsigned
 from speech_datamodule.table.table import Table
@@ -21,20 +20,21 @@ from speech_datamodule.util.parallel import map_in_order
 
 
 class Served(NamedTuple):
-    """Some lines' rows. If the batch says so, it has where each input starts in its row, and how long it is."""
+    """Some lines' rows. If the batch says so, it has where each input starts in its row, and where it ends."""
 
     rows: np.ndarray
     starts: np.ndarray | None
-    seconds: np.ndarray
+    # NaN for an input that is all of its row.
+    ends: np.ndarray
 
     @classmethod
     def joined(cls, some: Sequence["Served"]) -> "Served":
         starts = [one.starts for one in some if one.starts is not None]
         rows = np.concatenate([one.rows for one in some])
-        return cls(rows, np.concatenate(starts) if starts else None, np.concatenate([one.seconds for one in some]))
+        return cls(rows, np.concatenate(starts) if starts else None, np.concatenate([one.ends for one in some]))
 
     def take(self, places: np.ndarray | slice) -> "Served":
-        return Served(self.rows[places], None if self.starts is None else self.starts[places], self.seconds[places])
+        return Served(self.rows[places], None if self.starts is None else self.starts[places], self.ends[places])
 
 
 class Places:
@@ -43,7 +43,7 @@ class Places:
         self._pipeline = sampler.run.pipeline
         self._corpus = builder.corpus
         self._is_one_of_several = is_one_of_several
-        self._has_audio = any(table.has_audio and not table.facts.are_records for table in self._corpus.tables)
+        self._has_audio = any(_has_own_audio(table) for table in self._corpus.tables)
 
     def names(self, *, has_starts: bool) -> list[str]:
         """Those whose names start with an underscore are left out."""
@@ -71,8 +71,10 @@ class Places:
             # The manifests of one set have its name, and may have the same ids.
             name = source_key(table) if len(self._corpus.tables) > 1 else table.name
             columns["source"] = pa.repeat(name, len(indices))
-        ids = table.columns["id"].take(indices) if table.has("id") else pa.nulls(len(indices))
-        columns["id"] = ids.cast(pa.string())
+        if "id" in table.columns:
+            columns["id"] = table.columns["id"].take(indices).cast(pa.string())
+        else:
+            columns["id"] = pa.array([table.value("id", index) for index in indices.tolist()], pa.string())
         if served.starts is not None:
             columns["start_seconds"] = pa.array(served.starts)
         if self._has_audio:
@@ -89,14 +91,12 @@ class Places:
         altered = {name: table.numbers(name, indices) for name in ALTERATIONS}
         views = altered[VIEW_START]
         if served.starts is not None:
-            # A task may have served only a part of the row.
+            is_part = ~np.isnan(served.ends)
             offsets = served.starts - np.nan_to_num(table.numbers(WINDOW_START, indices))
-            is_shorter = (served.seconds < seconds) & ~are_as_declared(served.seconds, seconds)
-            is_part = ((offsets > 0) | is_shorter) & (served.seconds > 0)
             is_new = is_part & np.isnan(altered[INNER_SECONDS])
             altered[INNER_SECONDS][is_new] = seconds[is_new]
             views[is_part] = (np.nan_to_num(views) + offsets)[is_part]
-            seconds[is_part] = np.minimum(served.seconds, seconds - offsets)[is_part]
+            seconds[is_part] = (served.ends - served.starts)[is_part]
         is_cut = ~np.isnan(views)
         # A part of plain audio is a span of its file. Stored features have no spans.
         if not any(map(uncut.has, ALTERATIONS)) and not (is_cut.any() and any(probed_widths(reader, table))):
@@ -111,7 +111,9 @@ class Places:
             "end": pa.array(np.round(np.nan_to_num(starts) + seconds, 9), mask=lacks_audio),
         }
         # A length that a manifest states is often rounded, so as a span the file would lose its last samples.
-        if (uncut.has("duration") or uncut.has("n_frames")) and _may_be_whole(uncut):
+        is_rounded = (uncut.has("duration") or uncut.has("n_frames")) and _may_be_whole(uncut)
+        # A line with no `start_seconds` needs this to be known as ours.
+        if is_rounded or served.starts is None:
             columns[WHOLE] = pa.array(np.isnan(starts))
         usual = table.facts.conventions.channel
         if table.has("channel") or usual is not None:
@@ -132,6 +134,10 @@ class Places:
         headers = map_in_order(lambda index: read_header(table, locator, index), indices[counted].tolist(), threads)
         starts[counted] = firsts[counted].clip(0) / np.array([max(header.sample_rate, 1) for header in headers])
         return starts
+
+
+def _has_own_audio(table: Table) -> bool:
+    return table.has_audio and not (table.facts.are_records or table.facts.is_text_only)
 
 
 def _may_be_whole(table: Table) -> bool:

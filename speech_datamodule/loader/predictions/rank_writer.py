@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from speech_datamodule.formats import pieces
-from speech_datamodule.loader.batch_loader import BatchLoader, windows_in
+from speech_datamodule.loader.batch_loader import BatchLoader, member_of, windows_in
 from speech_datamodule.loader.predictions.ledger import Start, is_current, unified
 from speech_datamodule.loader.predictions.places import Places, Served
 from speech_datamodule.loader.predictions.results import json_results, typed_results
@@ -92,7 +92,7 @@ class RankWriter:
                 'those numbers in the batch as "rows".'
             )
         results = self._as_columns(predicted, outputs, len(rows), has_starts=starts is not None)
-        served = Served(np.array(rows), None if starts is None else np.array(starts), _seconds(predicted.loader, rows))
+        served = Served(np.array(rows), None if starts is None else np.array(starts), _ends(batch, len(rows)))
         # A row that was skipped is not finished, so the next run tries it again.
         first = predicted.draws.start + order.first_draw
         is_new = self._is_wanted[first : first + len(order.rows)] & (not predicted.sampler.is_repeat(order))
@@ -166,12 +166,9 @@ class RankWriter:
         return table.append_column(pieces.ORDER, pa.array(served.rows + self._set.first_row))
 
 
-def _seconds(loader: BatchLoader, rows: list[int]) -> np.ndarray:
-    """Returns the length of each of the batch's inputs, or NaN where that is not known."""
-    usage = loader.usage
-    if usage is None or usage.step_seconds is None or list(usage.rows) != rows:
-        return np.full(len(rows), np.nan)
-    return np.array(usage.lengths, np.float64) * usage.step_seconds
+def _ends(batch: Any, count: int) -> np.ndarray:
+    ends = member_of(batch, "end_seconds")
+    return np.full(count, np.nan) if ends is None else np.array(list(map(float, ends)))
 
 
 def _ranges(draws: list[np.ndarray]) -> list[list[int]]:

@@ -30,6 +30,8 @@ def typed_results(outputs: Any, count: int) -> dict[str, pa.Array]:
     for name, values in columns.items():
         try:
             typed[str(name)] = _column(values)
+            if "struct<>" in str(typed[str(name)].type):
+                raise ValueError("Parquet has no empty dict, so return None in its place")
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise SettingsError(
                 f"predict_step returned values under {name!r} that PredictionWriter cannot write as one Parquet column "
@@ -46,7 +48,10 @@ def json_results(outputs: Any, count: int) -> tuple[dict[str, pa.Array], set[str
         records = [{name: values[place] for name, values in listed.items()} for place in range(count)]
     else:
         records = list(map(_record, _as_list(outputs)))
-    return {AS_JSON: pa.array(map(_encoded, records), pa.large_string())}, set().union(*records)
+    try:
+        return {AS_JSON: pa.array(map(_encoded, records), pa.large_string())}, set().union(*records)
+    except UnicodeError as error:
+        raise SettingsError(f"predict_step returned text that UTF-8 cannot hold ({error}). Replace it.") from error
 
 
 def _require_one_for_each_row(outputs: Any, count: int) -> None:
@@ -93,11 +98,15 @@ def _column(values: Any) -> pa.Array:
     if not present or not all(isinstance(value, _Tensor | np.generic) and _holds_numbers(value) for value in present):
         return pa.array(list(map(_plain, values)))
     arrays = list(map(_as_numpy, present))
-    if len({array.ndim for array in arrays}) > 1:
+    # An empty tensor is often made with no thought for its type or its axes.
+    filled = [array for array in arrays if array.size]
+    if not filled:
+        return pa.array(list(map(_plain, values)))
+    axes = filled[0].ndim
+    shapes = [(0,) * axes if array.shape == (0,) else array.shape for array in arrays]
+    if set(map(len, shapes)) != {axes}:
         raise ValueError("its tensors have different numbers of axes")
-    # An empty tensor is often made with no thought for its type.
-    numbers = np.concatenate([array for array in arrays if array.size] or arrays[:1], axis=None)
-    column = _nested(numbers, [array.shape for array in arrays])
+    column = _nested(np.concatenate(filled, axis=None), shapes)
     if len(present) == len(values):
         return column
     is_missing = np.array([value is None for value in values])

@@ -19,6 +19,7 @@ class AudioBatch(SpeechBatch):
         inputs: (B, samples), (B, channels, samples), or (B, T, F) with features such as `fbank`. It is padded with 0.
         input_lengths: (B,) each row's number of samples or frames in `inputs`.
         start_seconds: Where each crop or window starts in its row, in seconds, as a list.
+        end_seconds: Where each window ends, if evaluation is in windows. Otherwise it is None.
         starts: (B,) where each crop starts in its row, in samples.
         sample_lengths: (B,) each crop's number of samples.
         audio: A tensor for each name in `data.columns`, with the same samples of that column. These are never
@@ -38,6 +39,7 @@ class AudioBatch(SpeechBatch):
 
     starts: Tensor
     sample_lengths: Tensor
+    end_seconds: list[float] | None = None
     audio: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     labels: Tensor | None = None
     frame_labels: Tensor | None = None

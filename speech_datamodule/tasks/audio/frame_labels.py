@@ -8,6 +8,7 @@ import numpy as np
 
 from speech_datamodule.config.options import Options, PathLike
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL
+from speech_datamodule.corpus.references import with_list_parsed
 from speech_datamodule.corpus.sounds import Part
 from speech_datamodule.util.errors import LengthError, RowError
 
@@ -65,6 +66,7 @@ class LabelCutter:
 
     def cut(self, cell: Any, part: Part) -> np.ndarray:
         """Returns the labels for that part of the row. If they end before its audio does, the rest are -100."""
+        cell = with_list_parsed(cell)
         labels = cell.split() if isinstance(cell, str) else cell
         if not isinstance(labels, list):
             raise RowError(

@@ -39,6 +39,8 @@ class _Item(NamedTuple):
     row: int
     draw: Draw
     start: int
+    # The samples that were read, before any repeat.
+    size: int
     sounds: list[np.ndarray]
     frame_labels: np.ndarray | None
     prepared: SpeechItem | None = None
@@ -130,7 +132,8 @@ class AudioTask(BuiltInTask):
         samples, part = reader.main(functools.partial(self._span, row.number, draw), self._channels)
         others = [reader.aligned(name, part, self._channels, allows_mono=True) for name in self._columns]
         labels = self._cutter.cut(row[self._frame_column or ""], part) if self._cutter else None
-        item, size = _Item(row.number, draw, part.span.start, [samples, *others], labels), self._cropper.size
+        item = _Item(row.number, draw, *part.span, [samples, *others], labels)
+        size = self._cropper.size
         is_cropped = draw.is_training or self._first_windows is not None
         if self._crop.short == "repeat" and is_cropped and size and part.span.start == 0 and len(samples) < size:
             item = self._repeated(item, size)
@@ -159,6 +162,8 @@ class AudioTask(BuiltInTask):
             labels = [item.frame_labels for item in items if item.frame_labels is not None]
             fields["frame_labels"] = pad_ids(labels, UNKNOWN_LABEL, max(1, self._cutter.count(samples)))
             fields["frame_label_lengths"] = long_tensor(map(len, labels))
+        if self._first_windows is not None:
+            fields["end_seconds"] = [(item.start + item.size) / self._rate for item in items]
         return AudioBatch(
             **self.fields.common(rows),
             **fields,

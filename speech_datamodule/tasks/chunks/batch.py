@@ -22,6 +22,7 @@ class ChunkBatch(SpeechBatch):
             with 0.
         input_lengths: (B,) each chunk's number of frames or samples.
         start_seconds: Where each chunk starts in its utterance, in seconds, as a list.
+        end_seconds: Where each window's frames end, if evaluation is in windows. Otherwise it is None.
         starts: (B,) each chunk's first frame in its utterance.
         labels: (B,) each chunk's class, or None if there are no labels. A label that the training data lacks is -100.
         speakers: Each chunk's speaker as the corpus names it, or None if it names none.
@@ -35,6 +36,7 @@ class ChunkBatch(SpeechBatch):
     """
 
     starts: Tensor
+    end_seconds: list[float] | None = None
     labels: Tensor | None = None
     speakers: list[str] | None = None
     channels_first: bool = False

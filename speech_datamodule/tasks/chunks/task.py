@@ -137,10 +137,21 @@ class Chunking(BuiltInTask):
             input_lengths=lengths,
             starts=long_tensor(starts),
             start_seconds=[start * self._shift_ms / 1000 for start in starts],
+            end_seconds=self._ends(rows, starts),
             labels=labels,
             speakers=self.fields.column("speaker", rows),
             channels_first=channels_first,
         )
+
+    def _ends(self, rows: list[int], starts: Sequence[int]) -> list[float] | None:
+        size = self._options.window_frames
+        if size is None or isinstance(self._spans, RandomSpans):
+            return None
+        ends = []
+        for row, start in zip(rows, starts, strict=True):
+            whole = self._inputs.rows.declared_seconds(*self.fields.corpus.locate(row))
+            ends.append(min((start + size) * self._shift_ms / 1000, whole))
+        return ends
 
     def measure_batch(self, batch: ChunkBatch) -> Usage:
         return batch.measure(self._inputs.step_seconds, time_axis=2 if batch.channels_first else 1)

@@ -148,6 +148,7 @@ class SynthesisAssets:
                 speakers=self.speakers(),
                 blank=self._blank(table),
                 allows_unknown=allows_unknown,
+                allows_new_speakers=allows_unknown and bool(self._config.partners),
             )
             for table in corpus.tables
         ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from speech_datamodule.corpus.labels import UNKNOWN_LABEL
 from speech_datamodule.storage.arrays import NpyArray, is_npy
 from speech_datamodule.storage.blob import require_array_size
 from speech_datamodule.storage.locations import Locator, parse_location
@@ -86,6 +87,8 @@ class UtteranceMaker:
     blank: Blank
     # Outside training, a phone that the map lacks is <unk>.
     allows_unknown: bool = False
+    # And with a voice prompt, a speaker may be new.
+    allows_new_speakers: bool = False
 
     def array(self, value: Any, field: str) -> np.ndarray:
         """Reads an array from a path, or from numbers that are written in the record."""
@@ -117,11 +120,11 @@ class UtteranceMaker:
             raise RowError("it has no phones. Remove the row.")
         places = np.array(with_blanks(phones, self.blank if is_raw else "none"))
         tokens = np.array(phone_ids(phones, places.tolist(), self.phones, allows_unknown=self.allows_unknown))
-        speaker = (
-            look_up(str(record["speaker"]), self.speakers, "speaker")
-            if is_raw and "speaker" in record
-            else record.get("spk_id")
-        )
+        speaker = record.get("spk_id")
+        if is_raw and "speaker" in record:
+            name = str(record["speaker"])
+            is_new = self.allows_new_speakers and name not in self.speakers
+            speaker = UNKNOWN_LABEL if is_new else look_up(name, self.speakers, "speaker")
 
         def scaled(field: str, values: np.ndarray) -> np.ndarray:
             return (
