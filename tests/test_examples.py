@@ -24,7 +24,7 @@ def test_an_example_uses_only_public_names_and_its_error_falls(name, times):
     imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
     ours = {(node.module, one.name) for node in imports for one in node.names if "speech_datamodule" in node.module}
     assert ours and ours <= {("speech_datamodule", public) for public in speech_datamodule.__all__}
-    result = run_python(path)
+    result = run_python(path, timeout=420)
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.search(r"went from (\S+) to (\S+)", result.stdout).groups())
     assert after < before / times

@@ -27,7 +27,7 @@ Partners = Mapping[str, Partner | Group] | None
 ROLES = ("train", "val", "test", "predict")
 SPLIT = Mark.FREE | Mark.BY_NODE | Mark.HIDDEN
 WINDOWS = setting(
-    "How long recordings are cut for prediction: a `Windows`, or a mapping of its options.",
+    "How long recordings are cut into windows: a `Windows`, or a mapping of its options.",
     default=None,
     convert=Windows.of,
     marks=Mark.FREE,

@@ -10,7 +10,7 @@ from speech_datamodule.corpus.config import ROLES
 from speech_datamodule.corpus.exclude_file import ExcludeFile, exclusion_line
 from speech_datamodule.corpus.leaks import Leaks
 from speech_datamodule.corpus.speech_tables import SpeechTables
-from speech_datamodule.corpus.windows import source_key
+from speech_datamodule.table.facts import PARENT, WINDOW_PLACE
 from speech_datamodule.table.table import Corpus, Table
 
 _LISTED, _LEAKED = "listed in data.filter.exclude", "also in an evaluation set"
@@ -32,14 +32,14 @@ class LeftOut:
         masks = {}
         if self._has_list(corpus.tables[0]):
             masks[_LISTED] = np.concatenate([self._listed(table) for table in corpus.tables])
-        if self.leaks.on_leak == "drop" and any(table.key in self._reader.splits["train"] for table in corpus.tables):
-            masks[_LEAKED] = np.concatenate([self.leaks.dropped(table) for table in corpus.tables])
+        if self.leaks.on_leak == "drop" and any(map(self._is_trained_on, corpus.tables)):
+            masks[_LEAKED] = np.concatenate([self._leaked(table) for table in corpus.tables])
         return masks
 
     def fix(self, corpus: Corpus, is_listed: np.ndarray) -> None:
         """Takes these rows in place of the file's, to rebuild an earlier part of a run."""
         parts = zip(corpus.tables, np.split(is_listed, corpus.starts[1:-1]), strict=True)
-        self._listed_ids = {table.key: table.columns["id"].filter(part) for table, part in parts}
+        self._listed_ids = {table.uncut.key: table.columns["id"].filter(part) for table, part in parts}
         self._listed_rows = {}
 
     def lines_for(self, corpus: Corpus, rows: np.ndarray) -> list[str]:
@@ -55,6 +55,14 @@ class LeftOut:
             exclusion_line("train", table, row_id) if len(manifests[row_id]) > 1 else row_id
             for table, row_id in zip(tables, ids, strict=True)
         ]
+
+    def _is_trained_on(self, table: Table) -> bool:
+        return (table.uncut if table.has(WINDOW_PLACE) else table).key in self._reader.splits["train"]
+
+    def _leaked(self, table: Table) -> np.ndarray:
+        if table.has(WINDOW_PLACE):
+            return self.leaks.dropped(table.uncut)[table.columns[PARENT].to_numpy()]
+        return self.leaks.dropped(table)
 
     def _has_list(self, table: Table) -> bool:
         if self.is_inherited and self._reader.is_only_predicted(table):
@@ -72,7 +80,7 @@ class LeftOut:
             knows_all = len(found) == sum(len(reader.splits[role]) for role in roles)
             knows_all &= bool(reader.splits["train"]) or not self.is_inherited
             self._listed_ids = file.ids_by_source(found, knows_all_sources=knows_all)
-        ids = self._listed_ids.get(source_key(table))
+        ids = self._listed_ids.get(table.uncut.key)
         is_listed = np.zeros(len(table), dtype=bool)
         if ids is not None:
             key = table.key, *table.version

@@ -71,7 +71,11 @@ class Reader(ABC):
     @stage
     def training_corpus(self) -> Corpus:
         self.require("train")
-        return Corpus(self.tables("train"))
+        return Corpus([self.for_training(table) for table in self.tables("train")])
+
+    def for_training(self, table: Table) -> Table:
+        """Returns the rows that the plan draws from."""
+        return table
 
     def share(self, array: np.ndarray) -> np.ndarray:
         """Shares a long-lived array with a value for each row, so that a node's ranks and workers hold it once."""
@@ -86,7 +90,7 @@ class Reader(ABC):
 
     def asset_corpus(self) -> Corpus:
         """The rows that tokenizers and labels are made from."""
-        return self.kept(self.first_corpus())
+        return self.kept(self.first_corpus().uncut)
 
     def excluded(self, corpus: Corpus) -> np.ndarray | None:
         """Returns whether each row is left out by name, or None if no setting does that."""

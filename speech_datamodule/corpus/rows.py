@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.corpus.lengths import Lengths, frame_seconds
+from speech_datamodule.corpus.window_places import shift_of
 from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.formats.mapping import missing_audio
 from speech_datamodule.formats.parsers.parts import NO_AUDIO
@@ -33,6 +34,7 @@ from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import DataError, LengthError, RowError, SettingsError
 from speech_datamodule.util.limits import MAX_CLIP_SECONDS
 from speech_datamodule.util.memo import Memo
+from speech_datamodule.util.rng import Draw
 from speech_datamodule.util.shared_arrays import by_reference
 from speech_datamodule.util.urls import without_secrets
 
@@ -110,14 +112,23 @@ class SpeechRows:
         """Whether a remote file should be fetched piece by piece."""
         return self._have_spans[number] or audio.seconds > _LONG_SECONDS
 
-    def audio(self, number: int, index: int) -> RowAudio:
-        return self.corpus.tables[number].audio(index, self.declared_seconds(number, index))
+    def audio(self, number: int, index: int, draw: Draw | None = None) -> RowAudio:
+        """A training window is where `draw` puts it."""
+        table = self.corpus.tables[number]
+        audio = table.audio(index, self.declared_seconds(number, index))
+        if audio.view_start is None:
+            return audio
+        return audio._replace(view_start=audio.view_start + shift_of(table, index, draw))
 
-    def use(self, row: int, use: Callable[[Clip], Result]) -> Result:
-        """Calls `use` while the row is open."""
+    def use(
+        self, row: int, use: Callable[[Clip], Result], draw: Draw | None = None, span: tuple[float, float] | None = None
+    ) -> Result:
+        """Calls `use` while the row is open. `span` is a start in the row's file and a length, in place of its own."""
         number, index = self.corpus.locate(row)
         table = self.corpus.tables[number]
-        audio = self.audio(number, index)
+        audio = self.audio(number, index, draw)
+        if span:
+            audio = audio.with_span(*span)
         if not audio.location:
             raise no_audio(table, index)
 
@@ -136,9 +147,9 @@ class SpeechRows:
         partly = self.is_read_in_part(number, audio)
         return self.locators[number].read(audio.location, lambda source: use(clip(source)), partly=partly)
 
-    def read(self, row: int) -> np.ndarray:
+    def read(self, row: int, draw: Draw | None = None, span: tuple[float, float] | None = None) -> np.ndarray:
         """Returns samples at the extractor's rate (1-D), or stored frames (2-D)."""
-        return self.use(row, lambda clip: clip.whole())
+        return self.use(row, lambda clip: clip.whole(), draw, span)
 
     def stored_places(self, rows: np.ndarray, width: int) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:
         """Returns the rows' files and each row's (file, offset, declared frames), or None if not stored features."""

@@ -18,6 +18,7 @@ from speech_datamodule.util.cache import Cache, checksum
 from speech_datamodule.util.errors import LengthError, RowError, SettingsError
 from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.reporting import progress
+from speech_datamodule.util.rng import Draw
 
 Result = TypeVar("Result")
 # None means the channel that the manifest names, or else the mean of all. A list or "all" keeps a channel axis.
@@ -44,11 +45,11 @@ class Part(NamedTuple):
 class RowSounds:
     """One row's audio at one rate. Samples are int16 or float32, as (samples,) or (samples, channels)."""
 
-    def __init__(self, rows: SpeechRows, row: int, sample_rate: int) -> None:
+    def __init__(self, rows: SpeechRows, row: int, sample_rate: int, draw: Draw | None = None) -> None:
         self._rows, self._row, self._rate = rows, row, sample_rate
         self._number, self._index = rows.corpus.locate(row)
         self._table = rows.corpus.tables[self._number]
-        self._audio = rows.audio(self._number, self._index)
+        self._audio = rows.audio(self._number, self._index, draw)
 
     def main(self, choose: Callable[[int], Span | None], channels: ChannelChoice = None) -> tuple[np.ndarray, Part]:
         """`choose` is given the row's true number of samples. It returns the span to decode, or None for all."""

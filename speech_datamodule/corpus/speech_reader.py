@@ -27,6 +27,9 @@ _SOUNDS = "augment"
 
 
 class SpeechReader(SpeechTables):
+    # Windows start at a multiple of this many samples.
+    window_grid = 1
+
     @functools.cached_property
     def left_out(self) -> LeftOut:
         return LeftOut(self)
@@ -34,9 +37,23 @@ class SpeechReader(SpeechTables):
     def served_sets(self, role: str) -> list[Corpus]:
         sets = [[table for key in keys for table in self.tables_of(key)] for keys in self.sets[role]]
         if role != "predict":
-            return list(map(_evaluation_set, sets))
+            sets = list(map(_with_references, sets))
+        if role == "predict" or (role != "train" and self.config.windows.train):
+            sets = [list(map(self._in_windows, tables)) for tables in sets]
+        return list(map(Corpus, sets))
 
-        return [Corpus(list(map(self._in_windows, tables))) for tables in sets]
+    @stage
+    def for_training(self, table: Table) -> Table:
+        windows = self.config.windows
+        if not windows.train:
+            return table
+        rows = self.rows(Corpus([table]))
+        return cut_into_windows(
+            rows, float(windows.seconds or 0), windows, self.config.cache, is_training=True, grid=self.window_grid
+        )
+
+    def is_only_predicted(self, table: Table) -> bool:
+        return super().is_only_predicted(table.uncut if self.config.windows.train else table)
 
     def other_sounds(self, given: Any) -> Table:
         """Reads noises or impulse responses. data.manifest is used only if they cannot be read without it."""
@@ -68,7 +85,7 @@ class SpeechReader(SpeechTables):
         return Corpus([table for table in made if table is not None] or corpus.tables)
 
     def require_no_leak(self, evaluation: Corpus | None = None) -> None:
-        self.left_out.leaks.require_none(evaluation)
+        self.left_out.leaks.require_none(evaluation and evaluation.uncut)
 
     def column_digests(self, table: Table, names: Sequence[str]) -> dict[str, str | None]:
         always_read, digests = table.content_digests(), {}
@@ -82,7 +99,10 @@ class SpeechReader(SpeechTables):
     def plan_facts(self, corpus: Corpus) -> dict[str, Any]:
         excluded = self.excluded(corpus)
         rows = np.zeros(0) if excluded is None else np.flatnonzero(excluded)
-        return {"excluded": checksum(rows), "n_frames_unit": self.config.n_frames_unit}
+        facts: dict[str, Any] = {"excluded": checksum(rows), "n_frames_unit": self.config.n_frames_unit}
+        if self.config.windows.train:
+            facts["windows"] = self.config.windows.seconds
+        return facts
 
     def _sounds(self, source: Source) -> Table:
         key = self.add(source, _SOUNDS, str(source.name))
@@ -112,10 +132,9 @@ class SpeechReader(SpeechTables):
             ):
                 self.notices.tell(f"To cut the long rows of {table.name} into windows, set data.windows.seconds.")
             return table
-        windows = cut_into_windows(
-            self.rows(Corpus([table])), size, self.config.windows.overlap_seconds, self.config.cache
-        )
-        if windows is not table:
+        rows = self.rows(Corpus([table]))
+        windows = cut_into_windows(rows, size, self.config.windows, self.config.cache, grid=self.window_grid)
+        if windows is not table and not self.config.windows.train:
             self.notices.tell(
                 f"The {len(table)} row(s) of {table.name} are predicted as {len(windows)} windows of up to {size:g} s, "
                 "which keep their row's id. data.windows.seconds sets that size, and null leaves rows whole.",
@@ -124,7 +143,7 @@ class SpeechReader(SpeechTables):
         return windows
 
 
-def _evaluation_set(tables: list[Table]) -> Corpus:
+def _with_references(tables: list[Table]) -> list[Table]:
     """Rows with no reference would be scored as if theirs were empty."""
     for column in ("text", "label"):
         lacking = [table for table in tables if not table.has(column)]
@@ -135,4 +154,4 @@ def _evaluation_set(tables: list[Table]) -> Corpus:
                 f"{lacking[0].manifest} has no {column}, but another manifest of the set {tables[0].name} has. Add "
                 "that column, or make it a set of its own."
             )
-    return Corpus(tables)
+    return tables

@@ -1,7 +1,7 @@
-"""Cuts the long rows of a prediction set into windows. Each window is a row of a derived table."""
+"""Cuts long rows into windows. Each window is a row of a derived table."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,22 @@ from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
 from speech_datamodule.plan.batching import Batching
-from speech_datamodule.plan.windows import WindowLayout
-from speech_datamodule.table.caching import derived_table, some_rows
-from speech_datamodule.table.facts import INNER_SECONDS, TEXT_PROBLEM, VIEW_START, WINDOW_START, Reading
+from speech_datamodule.plan.windows import MovingLayout, WindowLayout, places_in
+from speech_datamodule.table.caching import derived_table, repeated_rows
+from speech_datamodule.table.facts import (
+    INNER_SECONDS,
+    PARENT,
+    PARENT_SECONDS,
+    TEXT_PROBLEM,
+    VIEW_START,
+    WINDOW_PLACE,
+    WINDOW_START,
+    Reading,
+)
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, checksum
 from speech_datamodule.util.limits import MAX_WINDOWS_PER_ROW
 
-# What the key of a table of windows adds to its source's.
-_WINDOWS_KEY = " (windows)"
 _USUAL_SECONDS = 30.0
 _SHORTEST_SECONDS = 0.1
 # A shorter last window would be of no use to a model, and might not hold one frame.
@@ -27,20 +34,23 @@ _SHORTEST_LAST_SECONDS = 1.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Windows(Options):
-    """Sets how long recordings are cut into windows for prediction.
+    """Sets how long recordings are cut into windows.
 
-    `SpeechToTextDataModule` and `TaskDataModule` cut the rows of `predict`. Validation and test rows stay whole, since
-    a transcript cannot be cut. A window keeps its row's id and has no text. `batch.start_seconds` says where each one
-    starts in its row; in your own task that is `row.start_seconds`.
+    A window keeps its row's id and has no text. `batch.start_seconds` says where each one starts in its row; in your
+    own task that is `row.start_seconds`.
 
-    Only the window is decoded, and features and `utterance` normalisation are computed for it alone. The windows cover
-    the whole row. If the last would be under a second, it takes the end of the one before it. See docs/evaluation.md.
+    Only the window is decoded, and features and `utterance` normalisation are computed for it alone. Outside training,
+    the windows cover the whole row. If the last would be under a second, it takes the end of the one before it. See
+    docs/long-recordings.md.
 
     Args:
         seconds: The length of the longest window, from 0.1 up. `auto` cuts plain audio at 30 s, or at
             `batching.max_seconds` or `batching.pad_to_seconds` if that is less. It leaves the rows of a manifest whole,
-            unless an overlap is set. None leaves every row whole.
-        overlap_seconds: How much of a window the next one repeats. Merging the repeated words is left to you.
+            unless an overlap is set. None leaves every row whole, as `auto` does for `AudioDataModule`.
+        overlap_seconds: How much of a window the next one repeats, outside training.
+        train: Whether training, validation and test rows are cut too, and not only those of `predict`. In training, a
+            row then has full windows in proportion to its length, at places that change with the epoch. None is true
+            for `AudioDataModule`, and otherwise false. Speech to text has `data.long_form` instead.
 
     Example:
         windows = Windows(seconds=1, overlap_seconds=0.25)
@@ -51,11 +61,14 @@ class Windows(Options):
 
     seconds: float | Literal["auto"] | None = "auto"
     overlap_seconds: float = 0.0
+    train: bool | None = None
 
     def check(self) -> None:
         size = _USUAL_SECONDS if self.seconds == "auto" else self.seconds
         self.require("seconds", size is None or size >= _SHORTEST_SECONDS, f"{_SHORTEST_SECONDS} or more")
         self.require_overlap_within(size)
+        if self.train:
+            self.require("seconds", isinstance(self.seconds, float), "the length of a training window, such as 10")
 
     def require_overlap_within(self, size: float | None) -> None:
         if size is None:
@@ -75,20 +88,26 @@ class Windows(Options):
         return size
 
 
-def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache) -> Table:
-    """Returns the table of windows, or the original table if no row is longer than `size` seconds."""
+def cut_into_windows(
+    rows: SpeechRows, size: float, options: Windows, cache: Cache, *, is_training: bool = False, grid: int = 1
+) -> Table:
+    """Returns the table of windows, or the original table if no row is longer than `size` seconds.
+
+    Windows start at a multiple of `grid` samples, or at a whole frame of stored features.
+    """
     (table,), (declared,), rate = rows.corpus.tables, rows.declared, rows.extractor.sample_rate
     seconds = declared.counts * float(declared.unit)
     if len(long := np.flatnonzero((seconds > size + 1e-9) & ~table.without_audio())) == 0:
         return table
-    # Windows start at a whole sample, or at a whole frame of stored features.
     is_sound = any(header.sample_rate for header in probe_rows(table, rows.locators[0], cache).values())
-    step = 1 / rate if is_sound else frame_seconds(rows.extractor, table)
+    smallest = 1 / rate if is_sound else frame_seconds(rows.extractor, table)
+    step = smallest * grid
     # A manifest's lengths are often rounded, and the last window must end where the audio does.
-    lengths = np.rint(true_lengths(rows, long, cache) / rate / step).astype(np.int64)
+    exact = np.rint(true_lengths(rows, long, cache) / rate / smallest).astype(np.int64)
+    lengths = np.maximum(exact // grid, 1) if is_training else -(-exact // grid)
 
     steps = max(1, int(size / step + 1e-6))
-    shared = min(round(overlap / step), steps - 1)
+    shared = 0 if is_training else min(round(options.overlap_seconds / step), steps - 1)
     require_plannable(
         lengths.sum(dtype=float) / (steps - shared),
         len(table),
@@ -99,33 +118,58 @@ def cut_into_windows(rows: SpeechRows, size: float, overlap: float, cache: Cache
 
     def cut() -> Reading:
         shortest = min(round(_SHORTEST_LAST_SECONDS / step), steps // 2)
-        layout = WindowLayout(size=steps, hop=steps - shared, shortest_last=shortest)
+        layout: WindowLayout | MovingLayout = WindowLayout(size=steps, hop=steps - shared, shortest_last=shortest)
+        if is_training:
+            layout = MovingLayout(size=steps)
         counts = layout.counts(lengths)
-        places = np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)
+        places = places_in(counts)
         starts, sizes = layout.spans(lengths.repeat(counts), places)
-        repeats = np.ones(len(table), dtype=np.int64)
-        repeats[long] = counts
-        parents = np.arange(len(table)).repeat(repeats)
-        is_window, (columns, facts) = np.isin(parents, long), some_rows(table, parents)
-        # A row's transcript does not apply to one of its windows.
-        for name in ("text", "source_text", TEXT_PROBLEM):
-            columns.pop(name, None)
-        inner = table.numbers(INNER_SECONDS, parents)
-        view_start = table.numbers(VIEW_START, parents)
-        duration, window_start = seconds[parents], np.zeros(len(parents))
-        inner[is_window] = np.where(np.isnan(inner), duration, inner)[is_window]
-        duration[is_window], window_start[is_window] = sizes * step, np.round(starts * step, 9)
-        view_start[is_window] = np.nan_to_num(view_start[is_window]) + starts * step
-        changed = {"duration": duration, INNER_SECONDS: inner, VIEW_START: view_start, WINDOW_START: window_start}
-        return columns | changed, facts
+        sizes = np.minimum(sizes * grid, exact.repeat(counts) - starts * grid)
+        cuts = _Cuts(long, counts, exact * smallest, starts * step, sizes * smallest, places if is_training else None)
+        columns, facts = _as_rows(table, seconds, cuts)
+        facts.window_step = step
+        return columns, facts
 
-    windows = derived_table(
-        cache, table, ["windows", size, overlap, step, checksum(seconds, "<f8"), checksum(lengths)], cut
-    )
-    windows.key = table.key + _WINDOWS_KEY
+    key = ["windows", size, shared, step, is_training, checksum(seconds, "<f8"), checksum(exact)]
+    windows = derived_table(cache, table, key, cut)
+    windows.key = f"{table.key} ({'training windows' if is_training else 'windows'})"
+    windows.cut_from = table
     return windows
 
 
-def source_key(table: Table) -> str:
-    """Returns the key of the table's source, whether or not it has been cut into windows."""
-    return table.key.removesuffix(_WINDOWS_KEY)
+class _Cuts(NamedTuple):
+    """The rows that are cut, with their numbers of windows and their true lengths, and then all their windows."""
+
+    rows: np.ndarray
+    counts: np.ndarray
+    row_seconds: np.ndarray
+    starts: np.ndarray
+    seconds: np.ndarray
+    # None if they do not move.
+    places: np.ndarray | None
+
+
+def _as_rows(table: Table, seconds: np.ndarray, cuts: _Cuts) -> Reading:
+    repeats = np.ones(len(table), dtype=np.int64)
+    repeats[cuts.rows] = cuts.counts
+    parents = np.arange(len(table)).repeat(repeats)
+    is_window = np.isin(parents, cuts.rows)
+    # A row's transcript does not apply to one of its windows, and its segments are looked up in the row itself.
+    columns, facts = repeated_rows(table, parents, ("text", "source_text", TEXT_PROBLEM, table.column_for("segments")))
+
+    duration = seconds[parents]
+    inner = table.numbers(INNER_SECONDS, parents)
+    inner[is_window] = np.where(np.isnan(inner), duration, inner)[is_window]
+    view_start = table.numbers(VIEW_START, parents)
+    view_start[is_window] = np.nan_to_num(view_start[is_window]) + cuts.starts
+    window_start = np.nan_to_num(table.numbers(WINDOW_START, parents))
+    window_start[is_window] = np.round(window_start[is_window] + cuts.starts, 9)
+    parent_seconds = duration.copy()
+    parent_seconds[is_window] = cuts.row_seconds.repeat(cuts.counts)
+    duration[is_window] = cuts.seconds
+    columns |= {"duration": duration, INNER_SECONDS: inner, VIEW_START: view_start, WINDOW_START: window_start}
+    columns |= {PARENT: parents, PARENT_SECONDS: parent_seconds}
+    if cuts.places is not None:
+        columns[WINDOW_PLACE] = np.full(len(parents), -1)
+        columns[WINDOW_PLACE][is_window] = cuts.places
+    return columns, facts

@@ -64,7 +64,8 @@ def _rebuilt(
     pipeline.notices.silence()
     pipeline.assets.restore(state)
     if period["excluded"]:
-        corpus, size = pipeline.reader.training_corpus(), sum(one["rows"] for one in period["fingerprint"]["data"])
+        corpus = pipeline.reader.training_corpus().uncut
+        size = sum(one["rows"] for one in period["fingerprint"]["data"])
         is_excluded = np.zeros(len(corpus), dtype=bool)
         is_excluded[:size] = unpack_counts(period["excluded"], size)[: len(corpus)]
         pipeline.speech.left_out.fix(corpus, is_excluded)

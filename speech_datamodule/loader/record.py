@@ -106,7 +106,7 @@ class Record:
     def _excluded(self) -> list[str] | None:
         """Returns which rows are excluded. `replay` needs this, since the file that lists them may be edited."""
         reader = self._pipeline.reader
-        excluded = reader.excluded(reader.training_corpus())
+        excluded = reader.excluded(reader.training_corpus().uncut)
         return None if excluded is None else pack_counts(excluded.astype(np.int8))
 
     def compared_settings(self) -> dict[str, Any]:
@@ -119,8 +119,8 @@ class Record:
         return {key: value for values in found for key, value in values.items()}
 
     def table_fingerprint(self, table: Table) -> dict[str, Any]:
-        read = self._pipeline.columns_read(table)
-        fingerprint = table_fingerprint(table, self._pipeline.reader.column_digests(table, read))
+        read = self._pipeline.columns_read(table.uncut)
+        fingerprint = table_fingerprint(table, self._pipeline.reader.column_digests(table.uncut, read))
         # A task with text serves no labels, and the first release did not read NeMo's.
         if self._pipeline.task.needs_text and "label" not in map(table.column_for, read):
             fingerprint["columns"].pop("label", None)

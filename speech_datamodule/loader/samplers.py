@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.loader.cursor import Pass
 from speech_datamodule.loader.frameworks.base import Framework
 from speech_datamodule.loader.run import Run
@@ -60,7 +59,7 @@ class RankSampler(DistributedSampler):
     @property
     def set_name(self) -> str:
         """The name of its first source, as in `split_names`."""
-        return str(self.run.pipeline.reader.sources[source_key(self.builder().corpus.tables[0])].name)
+        return str(self.run.pipeline.reader.sources[self.builder().corpus.tables[0].uncut.key].name)
 
     def __len__(self) -> int:
         self._notice_loop()

@@ -13,7 +13,7 @@ from speech_datamodule.pipeline.split import Split
 from speech_datamodule.plan.batching import ticks
 from speech_datamodule.plan.partners import Classes, Partner, Pool, choose_classes
 from speech_datamodule.table.columns import SETTABLE, holds_json
-from speech_datamodule.table.facts import MANIFEST_ROW, WINDOW_START
+from speech_datamodule.table.facts import MANIFEST_ROW, PARENT
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.rng import keyed_integer
@@ -78,18 +78,18 @@ def _identities(corpus: Corpus) -> np.ndarray | None:
     """Returns one number for all the copies and the windows of a row, or None if no row has several."""
     firsts: dict[str, int] = {}
     size = 0
-    manifests = [table.selected_from or table for table in corpus.tables]
+    manifests = [table.selected_from or table for table in corpus.uncut.tables]
     for whole in manifests:
         if whole.cached.name not in firsts:
             firsts[whole.cached.name] = size
             size += len(whole)
-    if len(firsts) == len(manifests) and not corpus.has(WINDOW_START):
+    if len(firsts) == len(manifests) and not corpus.has(PARENT):
         return None
     parts = []
     for table, whole in zip(corpus.tables, manifests, strict=True):
-        rows = np.arange(len(table)) if table is whole else table.columns[MANIFEST_ROW].to_numpy()
-        if table.has(WINDOW_START):
-            rows = np.cumsum(table.columns[WINDOW_START].to_numpy() == 0) - 1
+        rows = np.arange(len(whole)) if table.uncut is whole else table.uncut.columns[MANIFEST_ROW].to_numpy()
+        if table.has(PARENT):
+            rows = rows[table.columns[PARENT].to_numpy()]
         parts.append(firsts[whole.cached.name] + rows)
     identities = narrowed(np.concatenate(parts))
     return identities if np.bincount(identities).max() > 1 else None

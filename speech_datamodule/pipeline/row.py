@@ -23,13 +23,13 @@ from speech_datamodule.corpus.references import (
 )
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span, checked_channels
+from speech_datamodule.corpus.window_places import window_place
 from speech_datamodule.frontend.inputs import SpeechInputs
 from speech_datamodule.pipeline.tokenizers import required
 from speech_datamodule.plan.partners import Partner, Pool
 from speech_datamodule.storage.array_files import read_array
 from speech_datamodule.storage.clips import resampled
 from speech_datamodule.table.columns import Owner
-from speech_datamodule.table.facts import WINDOW_START
 from speech_datamodule.table.table import Corpus
 from speech_datamodule.text.protocol import TokenizerLike
 from speech_datamodule.util.errors import RowError, SettingsError
@@ -173,8 +173,9 @@ class Row:
 
     @property
     def start_seconds(self) -> float:
-        """For a window in prediction, where it starts in the row that it was cut from. Otherwise it is 0."""
-        return self._source.corpus.value(WINDOW_START, self.number) or 0.0
+        """For a window, where it starts in the row that it was cut from. Otherwise it is 0."""
+        number, index = self._source.corpus.locate(self.number)
+        return window_place(self._source.corpus.tables[number], index, self._draw).start_seconds
 
     @property
     def assets(self) -> Mapping[str, Any]:
@@ -240,7 +241,7 @@ class Row:
             count = length if seconds is None else max(1, round(seconds * sample_rate))
             return None if first == 0 and count >= length else Span(first, min(count, length - first))
 
-        sounds, chosen = RowSounds(self._rows, self.number, sample_rate), checked_channels(channels)
+        sounds, chosen = RowSounds(self._rows, self.number, sample_rate, self._draw), checked_channels(channels)
         key, corpus = (start or 0, seconds, sample_rate), self._source.corpus
         own_column = column
         if column != "audio":
@@ -411,7 +412,7 @@ class Row:
         if view:
             draw = draw._replace(seed=keyed_integer(draw.seed, "view", view))
         if waveform is None:
-            return self._rows.read(self.number), draw
+            return self._rows.read(self.number, self._draw), draw
         samples = torch.as_tensor(waveform).detach()
         if samples.ndim != 1 or not samples.is_floating_point():
             raise SettingsError(

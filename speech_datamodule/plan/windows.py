@@ -34,3 +34,26 @@ class WindowLayout:
         ends = np.minimum(starts + self.size, lengths) - taken * (places == last - 1)
         starts = starts - taken * (places == last)
         return starts, ends - starts
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MovingLayout:
+    """A row has the whole number of windows of `size` that is nearest to its length. All are full, and evenly spaced.
+
+    A phase from 0 to 1 moves a row's windows together, so they cover nearly all of it wherever they are.
+    """
+
+    size: int
+
+    def counts(self, lengths: Any) -> Any:
+        return np.maximum((2 * lengths + self.size) // (2 * self.size), 1)
+
+    def spans(self, lengths: Any, places: Any, phase: float = 0.5) -> tuple[Any, Any]:
+        middles = (places + phase) * lengths / self.counts(lengths)
+        sizes = np.minimum(lengths, self.size)
+        return np.rint(middles - sizes / 2).clip(0, lengths - sizes).astype(np.int64), sizes
+
+
+def places_in(counts: np.ndarray) -> np.ndarray:
+    """Returns 0, 1, 2 and so on up to each count in turn."""
+    return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)

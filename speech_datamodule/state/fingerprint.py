@@ -87,7 +87,9 @@ def _differ(first: Mapping[str, Any], second: Mapping[str, Any], name: str) -> b
 
 def _of_plans(first: Mapping[str, Any], second: Mapping[str, Any], wording: Wording) -> Iterator[str]:
     before, now = first["plan"], second["plan"]
-    if _differ(before, now, "n_frames_unit") and _differ(before, now, "lengths"):
+    if before.get("windows") != now.get("windows"):
+        yield from _of_values(before.get("windows"), now.get("windows"), "data.windows.seconds in training", wording)
+    elif _differ(before, now, "n_frames_unit") and _differ(before, now, "lengths"):
         yield from _of_values(before["n_frames_unit"], now["n_frames_unit"], "data.n_frames_unit", wording)
     elif _differ(before, now, "lengths"):
         yield (

@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import xxhash
 
 from speech_datamodule.table.blocks import Column, first_where, spilling_in, taken
 from speech_datamodule.table.clip_columns import write_shard_map
-from speech_datamodule.table.columns import Kind, type_of
+from speech_datamodule.table.columns import Kind, is_extra, type_of
 from speech_datamodule.table.facts import Facts, Reading
 from speech_datamodule.table.table import CONTENT_COLUMNS, Table
 from speech_datamodule.table.table_file import Coded, TableWriter, digest_of
@@ -23,7 +23,7 @@ from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
 
 # Part of every table's key. Raise it when a reader's result changes.
-TABLE_VERSION = 17
+TABLE_VERSION = 18
 _THREADS = 8
 
 
@@ -87,6 +87,19 @@ def some_rows(table: Table, rows: np.ndarray) -> Reading:
     """Returns the columns of those rows and a copy of the facts, as a starting point for `derive`."""
     names = [name for name in table.columns if name != "label" or not table.facts.are_labels_speakers]
     return {name: taken(table.columns[name], rows) for name in names}, copy.deepcopy(table.facts)
+
+
+def repeated_rows(table: Table, rows: np.ndarray, without: Container[str | None]) -> Reading:
+    """Like `some_rows`, where a row may come many times. The manifest's own cells may be large, and are stored once."""
+    columns = {}
+    for name, cells in table.columns.items():
+        if name in without or (name == "label" and table.facts.are_labels_speakers):
+            continue
+        if is_extra(name) and not isinstance(cells, pa.DictionaryArray):
+            columns[name] = pa.DictionaryArray.from_arrays(rows.astype(np.int32), cells)
+        else:
+            columns[name] = taken(cells, rows)
+    return columns, copy.deepcopy(table.facts)
 
 
 def table_hash(table: pa.Table) -> str:

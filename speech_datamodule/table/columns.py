@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from speech_datamodule.table.facts import ALTERATIONS, FILE_SECONDS, MANIFEST_ROW, SHARDS, WINDOW_START
+from speech_datamodule.table.facts import (
+    ALTERATIONS,
+    FILE_SECONDS,
+    MANIFEST_ROW,
+    PARENT,
+    PARENT_SECONDS,
+    SHARDS,
+    WINDOW_PLACE,
+    WINDOW_START,
+)
 
 
 class Kind(enum.Enum):
@@ -79,8 +88,8 @@ SETTABLE = {
 _KINDS = {
     **STANDARD,
     **dict.fromkeys(("archive", "cmvn", SHARDS), Kind.CATEGORY),
-    **dict.fromkeys(("offset", MANIFEST_ROW), Kind.WHOLE_NUMBER),
-    **dict.fromkeys((*ALTERATIONS, FILE_SECONDS, WINDOW_START), Kind.NUMBER),
+    **dict.fromkeys(("offset", MANIFEST_ROW, PARENT, WINDOW_PLACE), Kind.WHOLE_NUMBER),
+    **dict.fromkeys((*ALTERATIONS, FILE_SECONDS, WINDOW_START, PARENT_SECONDS), Kind.NUMBER),
 }
 _PREFIXES = {Kind.TEXT: "extra:", Kind.JSON: "json:", Kind.ARRAY: "array:"}
 

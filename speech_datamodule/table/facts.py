@@ -16,8 +16,12 @@ SPEED, GAIN, LOWEST_RATE = "_speed", "_gain", "_lowest_rate"
 INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
 # How long the manifest says that the row's whole file is.
 FILE_SECONDS = "_file_seconds"
-# Where a window for prediction starts in the row that it was cut from.
+# Where a window, a region or a segment starts in the row that it was cut from.
 WINDOW_START = "_window_start"
+# For a window, that row's index and its true length.
+PARENT, PARENT_SECONDS = "_parent", "_parent_seconds"
+# Which of its row's windows a training window is, or -1 for a row that is whole. Such windows move with the epoch.
+WINDOW_PLACE = "_window_place"
 # A selected row's index in its manifest.
 MANIFEST_ROW = "_manifest_row"
 # In a pack, JSON that says where the row's clips and arrays are stored. The cells that name them stay as they were.
@@ -72,6 +76,9 @@ class Facts:
     joined: list[str] = dataclasses.field(default_factory=list)
     # Whether its shards were indexed when `read_manifest` made the table, so that they may have moved or changed.
     has_earlier_index: bool = False
+
+    # In a table of windows, the seconds that their starts are a multiple of.
+    window_step: float | None = None
 
     # Whether n_frames is known to count frames, and not samples.
     counts_frames: bool = False

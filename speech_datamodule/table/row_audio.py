@@ -47,6 +47,10 @@ class RowAudio(NamedTuple):
         """The declared length before any padding or window."""
         return self.inner_seconds or self.seconds
 
+    def with_span(self, start: float, seconds: float) -> "RowAudio":
+        """Returns another part of the same recording."""
+        return self._replace(start=start, seconds=seconds, first_sample=None, inner_seconds=None, view_start=None)
+
 
 # The column that holds each field.
 _COLUMNS = {

@@ -63,6 +63,8 @@ class Table:
     root: Path | str | None = None
     # The whole manifest, if a source has selected these rows from it.
     selected_from: "Table | None" = None
+    # The source's own rows, if these are windows of them.
+    cut_from: "Table | None" = None
 
     def __init__(self, name: str, manifest: Path | str, cached: Path, joined: Sequence["Table"] = ()) -> None:
         self.name, self.key, self.manifest, self.cached = name, name, manifest, cached
@@ -98,7 +100,18 @@ class Table:
         vars(self).update(parent._surroundings())
 
     def _surroundings(self) -> dict[str, Any]:
-        return {"key": self.key, "root": self.root, "shards": self.shards, "links": self.links}
+        return {
+            "key": self.key,
+            "root": self.root,
+            "shards": self.shards,
+            "links": self.links,
+            "cut_from": self.cut_from,
+        }
+
+    @property
+    def uncut(self) -> "Table":
+        """The rows that these are windows of, or else the table itself."""
+        return self.cut_from or self
 
     @property
     def version(self) -> list[str]:
@@ -123,6 +136,8 @@ class Table:
     def array_cell(self, column: str, index: int) -> bytes | pa.Buffer:
         """Returns a cell of a column of arrays, with its numbers in it."""
         cell = self.columns[column][index]
+        if isinstance(cell, pa.DictionaryScalar):
+            cell = cell.value
         return self.links[column].followed(cell.as_py()) if column in self.links else cell.as_buffer()
 
     def array(self, column: str, index: int) -> np.ndarray | None:
@@ -134,6 +149,8 @@ class Table:
     def array_cells(self, column: str) -> pa.Array:
         """Returns all the cells that `array_cell` would. Linked arrays are read into memory."""
         cells = self.columns[column]
+        if isinstance(cells, pa.DictionaryArray):
+            cells = cells.dictionary_decode()
         if column not in self.links:
             return cells
         return pa.array((self.links[column].followed(cell.as_py()) for cell in cells), pa.large_binary())
@@ -332,6 +349,10 @@ class Corpus:
     @property
     def key(self) -> str:
         return " + ".join(table.key for table in self.tables)
+
+    @property
+    def uncut(self) -> "Corpus":
+        return Corpus([table.uncut for table in self.tables])
 
     def locate(self, row: int) -> tuple[int, int]:
         """Returns the number of the table that holds the row, and the row's index in it."""

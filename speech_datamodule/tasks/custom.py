@@ -59,6 +59,8 @@ class TaskConfig(FrontEndConfig, PipelineConfig):
     def resolve(self) -> None:
         super().resolve()
         name = type(self.task).__name__
+        has_text = self.task.needs_text and self.windows.train
+        self.windows.require("train", not has_text, f"null; {name} needs text, and a window has only row.segments")
         self.filter.require_unset(f"only {name} knows how many outputs a row needs", "ctc_subsampling")
         if not self._counts_tokens:
             reason = f"or give {name} a method tokens(row) that returns a row's number of tokens"

@@ -131,10 +131,10 @@ def run_ranks(world_size, function, *arguments, may_fail=False):
     return results
 
 
-def run_python(*arguments, **options):
+def run_python(*arguments, timeout=TIMEOUT_SECONDS, **options):
     environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, **options)
 
 
 def command(*arguments):

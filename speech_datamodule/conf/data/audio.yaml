@@ -4,11 +4,14 @@ defaults:
 - shared/by_seconds@_here_
 - shared/mixing@_here_
 - shared/speech@_here_
+- shared/windows@_here_
 - _self_
 - features: waveform
 - normalize: auto
 - augment: null
 _target_: speech_datamodule.AudioDataModule
+windows:
+  seconds: null
 transforms: null
 split_transforms: {}
 augment: null

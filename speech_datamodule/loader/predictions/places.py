@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from speech_datamodule.corpus.arrow_export import absolute_locations, with_whole_paths
 from speech_datamodule.corpus.lengths import read_header
-from speech_datamodule.corpus.windows import source_key
 from speech_datamodule.formats.pieces import CHANNEL, WHOLE
 from speech_datamodule.frontend.stored import probed_widths
 from speech_datamodule.loader.samplers import EvaluationSampler
@@ -69,7 +68,7 @@ class Places:
         columns = {}
         if "source" in self.names(has_starts=False):
             # The manifests of one set have its name, and may have the same ids.
-            name = source_key(table) if len(self._corpus.tables) > 1 else table.name
+            name = table.uncut.key if len(self._corpus.tables) > 1 else table.name
             columns["source"] = pa.repeat(name, len(indices))
         if "id" in table.columns:
             columns["id"] = table.columns["id"].take(indices).cast(pa.string())
@@ -84,7 +83,7 @@ class Places:
     def _audio(self, number: int, indices: np.ndarray, served: Served) -> dict[str, pa.Array]:
         reader = self._pipeline.speech
         table = self._corpus.tables[number]
-        uncut = reader.table(source_key(table))
+        uncut = table.uncut
         counts, unit = reader.rows(self._corpus).declared[number]
         seconds = counts[indices] * float(unit)
         starts = self._starts(table, indices)

@@ -19,7 +19,7 @@ class AudioBatch(SpeechBatch):
         inputs: (B, samples), (B, channels, samples), or (B, T, F) with features such as `fbank`. It is padded with 0.
         input_lengths: (B,) each row's number of samples or frames in `inputs`.
         start_seconds: Where each crop or window starts in its row, in seconds, as a list.
-        end_seconds: Where each window ends, if evaluation is in windows. Otherwise it is None.
+        end_seconds: Where each window ends. It is None if the rows are not cut into windows.
         starts: (B,) where each crop starts in its row, in samples.
         sample_lengths: (B,) each crop's number of samples.
         audio: A tensor for each name in `data.columns`, with the same samples of that column. These are never

@@ -1,11 +1,14 @@
 """The settings of `AudioDataModule`, and its pipeline."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from speech_datamodule.config.options import checked
 from speech_datamodule.config.settings import Group, Mark, Plain, Setting, setting
+from speech_datamodule.corpus.config import WINDOWS
 from speech_datamodule.corpus.sounds import ChannelChoice, checked_channels
+from speech_datamodule.corpus.windows import Windows
 from speech_datamodule.features.components import extractor_from
 from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.frontend.config import FrontEndConfig
@@ -22,6 +25,13 @@ def _extractor(given: Any) -> Extractor | Waveform:
     return extractor_from("waveform" if given is None else given)
 
 
+def _windows(given: Any) -> Windows:
+    windows = Windows.of(given)
+    if windows.seconds in ("auto", None):
+        return dataclasses.replace(windows, seconds=None)
+    return dataclasses.replace(windows, train=windows.train is not False)
+
+
 def _column_names(given: Any) -> Sequence[str]:
     if isinstance(given, str):
         given = [name.strip() for name in given.split(",")]
@@ -36,6 +46,7 @@ class AudioConfig(FrontEndConfig, PipelineConfig):
         default=None,
         convert=Crop.of,
     )
+    windows: Setting[Windows | Group, Windows] = dataclasses.replace(WINDOWS, convert=_windows)
     columns: Plain[Sequence[str]] = setting(
         "Further columns of audio, which are cropped in the same place. Each must last as long as the row's audio, "
         "within 0.1 s, and is cut or padded to the same number of samples. `audio` is the main column itself.",
@@ -73,6 +84,8 @@ class AudioConfig(FrontEndConfig, PipelineConfig):
         self.filter.require_unset("these rows have no text", "max_tokens", "ctc_subsampling")
         self.batching.require_no_tokens("these rows have no text")
         self.mixing.require("unit", self.mixing.unit != "tokens", "hours or rows; these rows have no text")
+        if self.windows.seconds and self.crop.is_set:
+            raise SettingsError("data.crop and data.windows would both cut the rows. Set only one of them.")
         is_plain = isinstance(self.features, Waveform) and self.normalize.mode == "none" and not self.has_transforms
         if isinstance(self.channels, list | str) and not is_plain:
             raise SettingsError(

@@ -10,7 +10,7 @@ from speech_datamodule.formats.splits import short_name
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.table.caching import added_columns
 from speech_datamodule.table.table import Table
-from speech_datamodule.tasks.audio.frame_labels import FrameLabels
+from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
 from speech_datamodule.util.cache import file_version
 from speech_datamodule.util.errors import ManifestError, SettingsError
 
@@ -18,6 +18,8 @@ from speech_datamodule.util.errors import ManifestError, SettingsError
 class AudioReader(SpeechReader):
     def __init__(self, config: FrontEndConfig, frame_labels: FrameLabels) -> None:
         super().__init__(config, config.features, needs_audio=True)
+        if frame_labels.rate:
+            self.window_grid = LabelCutter(frame_labels.rate, config.features.sample_rate).period
         self._pattern = frame_labels.file and os.fspath(frame_labels.file)
 
     def whole_table(self, key: str) -> Table:

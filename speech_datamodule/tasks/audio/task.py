@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL, column_of_label_lists, number_labels, numbers_of
-from speech_datamodule.corpus.sounds import ChannelChoice, RowSounds, Span
+from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span
+from speech_datamodule.corpus.window_places import window_place
 from speech_datamodule.formats.parsers import label_files
 from speech_datamodule.frontend.inputs import SpeechItem
 from speech_datamodule.pipeline.planner import Planner
@@ -18,6 +19,7 @@ from speech_datamodule.pipeline.split import Split
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.sources import as_float
+from speech_datamodule.table.facts import PARENT_SECONDS, WINDOW_START
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
@@ -67,6 +69,7 @@ class AudioTask(BuiltInTask):
     def prepare(self, split: Split) -> None:
         self._inputs = split.inputs
         corpus = split.corpus
+        self._has_windows = corpus.has(WINDOW_START)
         self._first_windows = None
         if not split.is_training and self._crop.evaluation == "windows":
             counts = self._window_counts(split)
@@ -128,11 +131,14 @@ class AudioTask(BuiltInTask):
         # No loss ignores a row of a multi-hot target, and zeros would say that it has no class.
         if self._labels and self._needs_labels and self._labels.of(row.number) == "":
             raise RowError("it has no labels, though other rows have lists. Write [] if it has none of the classes.")
-        reader = RowSounds(self._inputs.rows, row.number, self._rate)
+        reader = RowSounds(self._inputs.rows, row.number, self._rate, draw)
         samples, part = reader.main(functools.partial(self._span, row.number, draw), self._channels)
         others = [reader.aligned(name, part, self._channels, allows_mono=True) for name in self._columns]
-        labels = self._cutter.cut(row[self._frame_column or ""], part) if self._cutter else None
-        item = _Item(row.number, draw, *part.span, [samples, *others], labels)
+        labels = (
+            self._cutter.cut(row[self._frame_column or ""], self._in_row(row, draw, part)) if self._cutter else None
+        )
+        start = part.span.start + (round(row.start_seconds * self._rate) if self._has_windows else 0)
+        item = _Item(row.number, draw, start, part.span.size, [samples, *others], labels)
         size = self._cropper.size
         is_cropped = draw.is_training or self._first_windows is not None
         if self._crop.short == "repeat" and is_cropped and size and part.span.start == 0 and len(samples) < size:
@@ -143,6 +149,15 @@ class AudioTask(BuiltInTask):
             chain.require_steps(chain.extracted_shape(item.sounds[0])[0])
             return item
         return self._prepared(item)
+
+    def _in_row(self, row: Row, draw: Draw, part: Part) -> Part:
+        """Takes a part of a window, and returns it as a part of the row that the window was cut from."""
+        number, index = self.fields.corpus.locate(row.number)
+        table = self.fields.corpus.tables[number]
+        if not table.has(PARENT_SECONDS):
+            return part
+        start = round(window_place(table, index, draw).start * self._rate)
+        return Part(Span(start + part.span.start, part.span.size), table.value(PARENT_SECONDS, index))
 
     def collate(self, items: list[_Item]) -> AudioBatch:
         if self._crop.to_shortest and items[0].draw.is_training:
@@ -162,7 +177,7 @@ class AudioTask(BuiltInTask):
             labels = [item.frame_labels for item in items if item.frame_labels is not None]
             fields["frame_labels"] = pad_ids(labels, UNKNOWN_LABEL, max(1, self._cutter.count(samples)))
             fields["frame_label_lengths"] = long_tensor(map(len, labels))
-        if self._first_windows is not None:
+        if self._first_windows is not None or self._has_windows:
             fields["end_seconds"] = [(item.start + item.size) / self._rate for item in items]
         return AudioBatch(
             **self.fields.common(rows),

@@ -62,6 +62,7 @@ class SpeechToTextConfig(FrontEndConfig, PipelineConfig):
 
     def resolve(self) -> None:
         super().resolve()
+        self.windows.require("train", not self.windows.train, "null; a transcript cannot be cut. See data.long_form")
         if not self.batching.packed:
             return
         self.batching.require_unset("packed rows are not padded. For one length, set fixed_length", "pad_to_seconds")

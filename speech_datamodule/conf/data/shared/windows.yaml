@@ -2,3 +2,4 @@
 windows:
   seconds: auto
   overlap_seconds: 0.0
+  train: null
