@@ -21,7 +21,7 @@ except ModuleNotFoundError:
     except ModuleNotFoundError:
         sys.exit("This needs Python 3.11 or later, or tomli. The Python that `make install` sets up will do.")
 
-RUNTIME_EXTRAS = ("remote", "moses", "ffmpeg", "pretrained")
+RUNTIME_EXTRAS = ("remote", "moses", "ffmpeg", "pretrained", "segments")
 # aiobotocore takes few releases of botocore. Without this, pip tries hundreds of releases of moto's boto3 to find one.
 MATCHING_BOTO3 = "aiobotocore[boto3]"
 

@@ -95,6 +95,7 @@ EXTRAS = {
     "remote": ["aiohttp", "s3fs"],
     "lilcom": ["lilcom"],
     "moses": ["sacremoses"],
+    "segments": ["srt", "webvtt-py"],
 }
 
 

@@ -1,0 +1,1 @@
+"""Reads files of timed annotations, which say who spoke when, and what was said."""
