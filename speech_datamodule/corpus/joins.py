@@ -36,7 +36,7 @@ from speech_datamodule.util.urls import without_signature
 # 1 for a row whose id the join lacks. A table has this column only if there is such a row.
 IS_UNJOINED = "_is_unjoined"
 # These only say which row a line of PredictionWriter is for.
-_OF_THE_ROW = (*PLACE, "start_seconds", "source")
+_OF_THE_ROW = (*PLACE, "start_seconds", "end_seconds", "source")
 _ROWS_COMPARED = 1000
 _BLANKS: dict[Kind, str | bytes] = {Kind.TEXT: "", Kind.JSON: "null", Kind.ARRAY: b"null"}
 

@@ -14,6 +14,7 @@ from speech_datamodule.lightning.stopping import Stopping
 from speech_datamodule.loader.predictions.origin import weights_digest
 from speech_datamodule.loader.predictions.output import Output
 from speech_datamodule.loader.predictions.rank_writer import PredictedSet, RankWriter, sets_of
+from speech_datamodule.loader.predictions.subtitles import SUBTITLE_SUFFIXES, require_known_fields
 from speech_datamodule.loader.predictions.text_file import SUFFIXES
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.urls import is_http, is_url, without_secrets
@@ -35,8 +36,9 @@ class PredictionWriter(Callback):
 
     There is one line for each row or window. If `predict_step` returns a list or a tensor with one item for each row of
     the batch, the line has that item as `prediction`. If it returns a dict of those, or a list of dicts, the line has
-    the dict's keys. Each line starts with `id`, with `start_seconds` if the batch has it, and with the `audio`, `start`
-    and `end` of its row. With several manifests, `source` comes first. A row that `on_error="skip"` skips has no line.
+    the dict's keys. Each line starts with `id`, with `start_seconds` and `end_seconds` if the batch has the first, and
+    with the `audio`, `start` and `end` of its row. With several manifests, `source` comes first. A row that
+    `on_error="skip"` skips has no line.
 
     The output can be a split, or the `join` of a `Source`. With your own task, put each row's `row.number` in the
     batch, under `"rows"`. If it serves parts of rows, add their `"start_seconds"` and `"end_seconds"`. See
@@ -45,7 +47,14 @@ class PredictionWriter(Callback):
     Args:
         path: A local path or a URL. With no suffix it is a folder of Parquet pieces, which all ranks must see. A
             `.jsonl` or `.tsv` file appears when all its lines are there, in the order of the input. A TSV is quoted as
-            a spreadsheet would quote it. An existing file is replaced only if it is as this writer left it.
+            a spreadsheet would quote it. An existing file is replaced only if it is as this writer left it. A
+            path such as `subtitles/{id}.srt` or `subtitles/{source}/{id}.vtt` gives each recording a file of SRT or
+            WebVTT. If there is only one recording, it needs no `{id}`.
+        whole: Gives a `.jsonl` or `.tsv` file one line for each recording, with its windows' text joined, the words
+            that an overlap repeats kept once, and timed `segments`. Subtitles are always made in this way. The text is
+            the column `text`, or else `prediction`. Its times come from Whisper's timestamps in it, or from a list of
+            `start`, `end` and `text` in its place or under `segments`, counted from the window's start. Other columns
+            go in the list `windows`. Audio that was skipped is listed in `missing`, and marked in the text.
 
     Example:
         data = SpeechToTextDataModule.from_checkpoint("last.ckpt", predict="dev")
@@ -53,18 +62,26 @@ class PredictionWriter(Callback):
         Trainer(callbacks=[PredictionWriter("results.jsonl")]).predict(model, data, return_predictions=False)
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, *, whole: bool = False) -> None:
         given = os.fspath(path)
         shown = without_secrets(given) if is_url(given) else given
         if is_http(given):
             raise SettingsError(
                 f"PredictionWriter cannot write to the web server at {shown}. Name a folder or a bucket."
             )
-        if _FILE_SUFFIX.search(shown) and not shown.endswith(SUFFIXES):
+        if shown.endswith(SUBTITLE_SUFFIXES):
+            require_known_fields(shown)
+        elif _FILE_SUFFIX.search(shown) and not shown.endswith(SUFFIXES):
             raise SettingsError(
-                f"PredictionWriter was given {shown!r}. Name a .jsonl or .tsv file, or for Parquet a folder with no "
-                "suffix. If that is a folder, end it with a /."
+                f"PredictionWriter was given {shown!r}. Name a .jsonl, .tsv, .srt or .vtt file, or for Parquet a "
+                "folder with no suffix. If that is a folder, end it with a /."
             )
+        elif whole and not shown.endswith(SUFFIXES):
+            raise SettingsError(
+                f"PredictionWriter cannot write whole transcripts in the folder {shown!r}. Name a .jsonl or .tsv file, "
+                "or subtitles such as 'subtitles/{id}.srt'."
+            )
+        self.whole = whole
         self.path = given if is_url(given) else absolute(given)
         self._run: _Run | None = None
 
@@ -79,7 +96,7 @@ class PredictionWriter(Callback):
         were_limited = [
             limit < one.sampler.steps() for limit, one in zip(trainer.num_predict_batches, sets, strict=True)
         ]
-        output = Output(str(self.path), sets, _TrainerGroup(trainer))
+        output = Output(str(self.path), sets, _TrainerGroup(trainer), whole=self.whole)
         weights = weights_digest(pl_module, is_sharded=internals.shards_model(trainer))
         writer = output.begin(weights, {**pl_module.hparams, "precision": trainer.precision})
         # Lightning has counted the batches already, and its progress bar reads this list.

@@ -51,7 +51,7 @@ def transcribe(root, predict, workers=0):
 
 def window(name, start, stop):
     first = noise(SAMPLES[name], SAMPLES[name])[start].item()
-    times = {"start_seconds": start / 16000, "start": start / 16000, "end": stop / 16000}
+    times = {"start_seconds": start / 16000, "end_seconds": stop / 16000, "start": start / 16000, "end": stop / 16000}
     return {"id": name, **times, "first": first, "samples": stop - start}
 
 

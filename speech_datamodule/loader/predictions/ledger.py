@@ -100,12 +100,13 @@ class Ledger:
     def table_of(self, piece: pieces.Piece) -> pa.Table:
         content = pa.BufferReader(self._folder.read(piece.name) or b"")
         try:
-            return pyarrow.parquet.ParquetFile(content, page_checksum_verification=True).read(use_threads=False)
+            table = pyarrow.parquet.ParquetFile(content, page_checksum_verification=True).read(use_threads=False)
         except (OSError, pa.ArrowException) as error:
             self._folder.remove(piece.name)
             raise DataError(
                 f"A piece in {self._folder.where} was damaged. Run this again to write its rows."
             ) from error
+        return _with_ends(table)
 
     def finish(self, held: list[_Held]) -> None:
         """Other tools take a folder's types from its first file, so all must have the same."""
@@ -148,6 +149,16 @@ class Ledger:
         for name in sizes.keys() - kept:
             if pieces.is_piece(name) or (name.startswith(".") and name.endswith(".partial")):
                 self._folder.remove(name)
+
+
+def _with_ends(table: pa.Table) -> pa.Table:
+    """A piece of format 1 need not have `end_seconds`."""
+    names = table.column_names
+    if "end_seconds" in names or not {"start_seconds", "start", "end"} <= set(names):
+        return table
+    ends = table["start_seconds"].to_numpy() + table["end"].to_numpy() - table["start"].to_numpy()
+    column = pa.array(np.round(ends, 9), from_pandas=True)
+    return table.add_column(names.index("start_seconds") + 1, "end_seconds", column)
 
 
 def is_current(folder: OutputFolder, run: str) -> bool:

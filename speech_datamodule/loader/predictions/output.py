@@ -1,17 +1,20 @@
 """One run's work on an output, on all ranks: what is left to do, and making it whole at the end."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from speech_datamodule.formats.pieces import Piece
+from speech_datamodule.formats.pieces import UNFINISHED, Piece
 from speech_datamodule.loader.predictions.ledger import Ledger, Start, is_current
 from speech_datamodule.loader.predictions.origin import origin_of
 from speech_datamodule.loader.predictions.rank_writer import PredictedSet, RankWriter
-from speech_datamodule.loader.predictions.text_file import SUFFIXES, TextFile
+from speech_datamodule.loader.predictions.subtitles import SUBTITLE_SUFFIXES, Subtitles
+from speech_datamodule.loader.predictions.text_file import SUFFIXES, TextFile, lines_in_order
+from speech_datamodule.loader.predictions.transcripts import Transcripts
 from speech_datamodule.storage.listing import Listings
 from speech_datamodule.storage.output_folders import LocalFolder, OutputFolder, RemoteFolder
 from speech_datamodule.storage.scratch import scratch_folder
@@ -33,7 +36,7 @@ class Group(Protocol):
 
 
 class Output:
-    def __init__(self, where: str, sets: Sequence[PredictedSet], group: Group) -> None:
+    def __init__(self, where: str, sets: Sequence[PredictedSet], group: Group, *, whole: bool) -> None:
         config = sets[0].sampler.run.pipeline.config
         remote = config.paths.remote
         self.where = remote.hide(where) if is_url(where) else where
@@ -41,16 +44,21 @@ class Output:
         self._group = group
         self._cache_folder = config.cache.folder
         self._scratch = contextlib.ExitStack()
-        self._text_file = None
-        self._folder: OutputFolder
         listings = Listings(remote, config.bad_rows.retries)
-        if self.where.endswith(SUFFIXES):
-            self._text_file = TextFile(self.where, listings)
-            self._folder = self._text_file.pieces_folder()
-        elif is_url(self.where):
-            self._folder = RemoteFolder(self.where, listings)
-        else:
-            self._folder = LocalFolder(Path(self.where))
+        # What is made of the pieces, unless they are the output themselves.
+        self._files: TextFile | Subtitles | None = None
+        self._check: Callable[[Mapping[str, Any]], None] | None = None
+        if self.where.endswith(SUBTITLE_SUFFIXES):
+            self._files = Subtitles(self.where, listings, Transcripts(sets))
+            self._check = self._files.check
+        elif whole:
+            transcripts = Transcripts(sets)
+            self._files = TextFile(self.where, listings, transcripts.lines)
+            self._check = transcripts.check
+        elif self.where.endswith(SUFFIXES):
+            self._files = TextFile(self.where, listings, functools.partial(lines_in_order, sets[-1].end_row))
+        folder = self._files.pieces_at if self._files else self.where
+        self._folder: OutputFolder = RemoteFolder(folder, listings) if is_url(folder) else LocalFolder(Path(folder))
         self._ledger = Ledger(self._folder, sets[-1].draws.stop)
         # The ranks that cannot see the first one's folder.
         self._apart: list[int] = []
@@ -73,8 +81,8 @@ class Output:
         # Ranks that share a model's layers have the same batches, which the first of them writes.
         if shares.index(shares[self._group.rank]) != self._group.rank:
             is_wanted = np.broadcast_to(False, len(done))
-        options = {"as_json": self._text_file is not None, "is_shared": folder is self._folder}
-        return RankWriter(folder, start, self._group.rank, is_wanted, **options)
+        options = {"as_json": self._files is not None, "is_shared": folder is self._folder}
+        return RankWriter(folder, start, self._group.rank, is_wanted, self._check, **options)
 
     def finish(self, writer: RankWriter) -> None:
         is_through = all(one.sampler.has_served_all for one in self._sets)
@@ -100,17 +108,17 @@ class Output:
 
     def _start(self, weights: Sequence[str], settings: Mapping[str, Any]) -> Start:
         samplers = [one.sampler for one in self._sets]
-        self._require_replaceable()
-        return self._ledger.begin(origin_of(samplers, weights, settings), is_scratch=self._text_file is not None)
+        if self._files:
+            self._files.require_replaceable(self._inputs(), is_begun=self._folder.read(UNFINISHED) is not None)
+        return self._ledger.begin(origin_of(samplers, weights, settings), is_scratch=self._files is not None)
 
-    def _require_replaceable(self) -> None:
-        if self._text_file:
-            inputs: list[str | Path] = []
-            for one in self._sets:
-                sources = one.sampler.run.pipeline.reader.sources.values()
-                inputs += [join.path for source in sources for join in source.joins if isinstance(join.path, str)]
-                inputs += [table.manifest for table in one.sampler.builder().corpus.tables]
-            self._text_file.require_replaceable(inputs)
+    def _inputs(self) -> list[str | Path]:
+        inputs: list[str | Path] = []
+        for one in self._sets:
+            sources = one.sampler.run.pipeline.reader.sources.values()
+            inputs += [join.path for source in sources for join in source.joins if isinstance(join.path, str)]
+            inputs += [table.manifest for table in one.sampler.builder().corpus.tables]
+        return inputs
 
     def _folder_to_write_in(self) -> OutputFolder:
         seen = self._group.gather(is_current(self._folder, self.run))
@@ -118,7 +126,7 @@ class Output:
         if not self._apart:
             return self._folder
         problem = f"Rank {name_some(self._apart)} cannot see what rank 0 writes in {self._folder.where}"
-        if not self._text_file:
+        if not self._files:
             raise SettingsError(f"{problem}. Give PredictionWriter a folder that all machines share, or a URL.")
         if self._group.rank == 0:
             log.warning("%s, so its lines are sent at the end, and a stop would lose them.", problem)
@@ -134,14 +142,10 @@ class Output:
         if not is_current(self._folder, self.run):
             raise DataError(f"Another run has taken over {self.where}, or it was removed. Run one job at a time there.")
         held = self._ledger.all_pieces(written)
-        if not self._text_file:
+        if not self._files:
             self._ledger.finish(held)
             return
-        # Someone may have put a file there meanwhile.
-        self._require_replaceable()
-        last = self._sets[-1]
-        row_count = last.first_row + len(last.sampler.builder().corpus)
-        self._text_file.write((self._ledger.table_of(one.piece) for one in held), row_count)
+        self._files.write((self._ledger.table_of(one.piece) for one in held), self._inputs())
         self._folder.remove_all()
 
     def _on_first_rank(self, work: Callable[[], Any]) -> Any:

@@ -50,7 +50,7 @@ class Places:
         if self._is_one_of_several or len(self._corpus.tables) > 1:
             names.insert(0, "source")
         if has_starts:
-            names.append("start_seconds")
+            names += ["start_seconds", "end_seconds"]
         if self._has_audio:
             names += ["audio", "start", "end"]
         return names
@@ -63,19 +63,33 @@ class Places:
             order.append(np.arange(len(served.rows))[places])
         return pa.concat_tables(parts, promote_options="default").take(np.argsort(np.concatenate(order)))
 
+    def source(self, number: int) -> str:
+        # The manifests of one set have its name, and may have the same ids.
+        table = self._corpus.tables[number]
+        return table.uncut.key if len(self._corpus.tables) > 1 else table.name
+
+    def spans(self, number: int, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where a table's rows start and end in those that they were cut from. With no audio, none ends."""
+        table = self._corpus.tables[number]
+        starts = np.nan_to_num(table.numbers(WINDOW_START, indices))
+        if not _has_own_audio(table):
+            return starts, np.full(len(indices), np.nan)
+        counts, unit = self._pipeline.speech.rows(self._corpus).declared[number]
+        return starts, starts + counts[indices] * float(unit)
+
     def _of_table(self, number: int, indices: np.ndarray, served: Served) -> pa.Table:
         table = self._corpus.tables[number]
         columns = {}
         if "source" in self.names(has_starts=False):
-            # The manifests of one set have its name, and may have the same ids.
-            name = table.uncut.key if len(self._corpus.tables) > 1 else table.name
-            columns["source"] = pa.repeat(name, len(indices))
+            columns["source"] = pa.repeat(self.source(number), len(indices))
         if "id" in table.columns:
             columns["id"] = table.columns["id"].take(indices).cast(pa.string())
         else:
             columns["id"] = pa.array([table.value("id", index) for index in indices.tolist()], pa.string())
         if served.starts is not None:
             columns["start_seconds"] = pa.array(served.starts)
+            ends = np.where(np.isnan(served.ends), self.spans(number, indices)[1], served.ends)
+            columns["end_seconds"] = pa.array(np.round(ends, 9), from_pandas=True)
         if self._has_audio:
             columns |= self._audio(number, indices, served)
         return pa.table(columns)

@@ -1,8 +1,9 @@
 """Collects one rank's lines, and writes them as pieces."""
 
 import dataclasses
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from speech_datamodule.formats import pieces
 from speech_datamodule.loader.batch_loader import BatchLoader, member_of, windows_in
 from speech_datamodule.loader.predictions.ledger import Start, is_current, unified
 from speech_datamodule.loader.predictions.places import Places, Served
-from speech_datamodule.loader.predictions.results import json_results, typed_results
+from speech_datamodule.loader.predictions.results import AS_JSON, json_results, typed_results
 from speech_datamodule.loader.samplers import EvaluationSampler
 from speech_datamodule.storage.output_folders import OutputFolder
 from speech_datamodule.table.facts import plain_name
@@ -34,6 +35,10 @@ class PredictedSet:
     draws: slice
     first_row: int
 
+    @property
+    def end_row(self) -> int:
+        return self.first_row + len(self.sampler.builder().corpus)
+
 
 def sets_of(loaders: Sequence[Any]) -> list[PredictedSet]:
     sets = []
@@ -51,7 +56,7 @@ def sets_of(loaders: Sequence[Any]) -> list[PredictedSet]:
             PredictedSet(loader, sampler, Places(sampler, is_one_of_several=len(loaders) > 1), draws, first_row)
         )
         first_draw = draws.stop
-        first_row += len(sampler.builder().corpus)
+        first_row = sets[-1].end_row
     return sets
 
 
@@ -64,13 +69,23 @@ class _Lines:
 
 class RankWriter:
     def __init__(
-        self, folder: OutputFolder, start: Start, rank: int, is_wanted: np.ndarray, *, as_json: bool, is_shared: bool
+        self,
+        folder: OutputFolder,
+        start: Start,
+        rank: int,
+        is_wanted: np.ndarray,
+        check: Callable[[Mapping[str, Any]], None] | None,
+        *,
+        as_json: bool,
+        is_shared: bool,
     ) -> None:
+        """`check` is given each row's results as JSON holds them, so that what is of no use is refused at once."""
         self.folder = folder
         self.written: list[pieces.Piece] = []
         self._start = start
         self._rank = rank
         self._is_wanted = is_wanted
+        self._check = check
         self._as_json = as_json
         self._is_shared = is_shared
         self._schema = start.schema
@@ -138,6 +153,9 @@ class RankWriter:
     def _as_columns(self, predicted: PredictedSet, outputs: Any, count: int, *, has_starts: bool) -> pa.RecordBatch:
         if self._as_json:
             columns, names = json_results(outputs, count)
+            if self._check:
+                for cell in columns[AS_JSON].to_pylist():
+                    self._check(json.loads(cell))
         else:
             columns = typed_results(outputs, count)
             names = set(columns)

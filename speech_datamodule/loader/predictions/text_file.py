@@ -6,7 +6,7 @@ import json
 import pickle
 import posixpath
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -17,7 +17,7 @@ from speech_datamodule.config.options import PathLike
 from speech_datamodule.formats.pieces import ORDER
 from speech_datamodule.loader.predictions.results import AS_JSON
 from speech_datamodule.storage.listing import Listings
-from speech_datamodule.storage.output_folders import LocalFolder, OutputFolder, RemoteFolder
+from speech_datamodule.storage.output_folders import RemoteFolder
 from speech_datamodule.storage.outputs import (
     Kind,
     explained,
@@ -28,6 +28,7 @@ from speech_datamodule.storage.outputs import (
 )
 from speech_datamodule.storage.scratch import scratch_folder
 from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.util.parallel import in_batches
 from speech_datamodule.util.urls import is_url
 
 SUFFIXES = (".jsonl", ".tsv")
@@ -43,7 +44,7 @@ _LINES_AT_ONCE = 1 << 10
 _encoded = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     place: dict[str, Any]
     # A JSON object.
     results: str
@@ -51,18 +52,16 @@ class _Line(NamedTuple):
     hidden: dict[str, Any]
 
 
-class TextFile:
-    def __init__(self, where: str, listings: Listings) -> None:
+class OutputFile:
+    """A file on a disk or by URL, which takes the place only of one of its kind."""
+
+    def __init__(self, where: str, kind: Kind, listings: Listings) -> None:
         self._where = where
+        self._kind = kind
         self._listings = listings
-        self._cache_folder = listings.files.cache_folder
         self._folder, self._name = posixpath.split(where)
 
-    def pieces_folder(self) -> OutputFolder:
-        where = f"{self._folder}/.{self._name}.pieces"
-        return RemoteFolder(where, self._listings) if is_url(where) else LocalFolder(Path(where))
-
-    def require_replaceable(self, inputs: Iterable[PathLike]) -> None:
+    def require_replaceable(self, inputs: Iterable[PathLike], content: bytes | None = None) -> None:
         if self._where in inputs:
             raise SettingsError(f"{self._where} is an input, and would be overwritten. Choose another output.")
         with self._local() as path:
@@ -70,19 +69,15 @@ class TextFile:
                 for file in (path, signature_file(path)):
                     RemoteFolder(self._folder, self._listings).download(file)
             try:
-                require_replaceable(path, _PREDICTIONS, inputs)
+                require_replaceable(path, self._kind, inputs, content)
             except SettingsError as error:
                 raise SettingsError(str(error).replace(str(path), self._where)) from None
 
-    def write(self, tables: Iterable[pa.Table], row_count: int) -> None:
-        """`row_count` is more than any line's place in the input."""
-        with scratch_folder(self._cache_folder) as scratch, self._local() as path:
-            with replacing(path, _PREDICTIONS) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-                batches = (batch for table in _in_order(tables, row_count, scratch) for batch in _lines(table))
-                if self._name.endswith(".jsonl"):
-                    file.writelines(_as_json(line) for lines in batches for line in lines)
-                else:
-                    _write_tsv(file, batches, scratch)
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[TextIO]:
+        with self._local() as path:
+            with replacing(path, self._kind) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+                yield file
             if is_url(self._where):
                 for written in (path, signature_file(path)):
                     RemoteFolder(self._folder, self._listings).upload(written)
@@ -93,8 +88,43 @@ class TextFile:
         if not is_url(self._where):
             yield Path(self._where)
             return
-        with scratch_folder(self._cache_folder) as folder, explained(folder):
+        with scratch_folder(self._listings.files.cache_folder) as folder, explained(folder):
             yield folder / self._name
+
+
+class TextFile:
+    """`lines` turns the pieces into the file's lines. It is given a scratch folder."""
+
+    def __init__(
+        self, where: str, listings: Listings, lines: Callable[[Iterable[pa.Table], Path], Iterable[Line]]
+    ) -> None:
+        self._file = OutputFile(where, _PREDICTIONS, listings)
+        self._cache_folder = listings.files.cache_folder
+        self._lines = lines
+        folder, self._name = posixpath.split(where)
+        self.pieces_at = f"{folder}/.{self._name}.pieces"
+
+    def require_replaceable(self, inputs: Sequence[PathLike], *, is_begun: bool) -> None:
+        self._file.require_replaceable(inputs)
+
+    def write(self, tables: Iterable[pa.Table], inputs: Sequence[PathLike]) -> None:
+        # Someone may have put a file there meanwhile.
+        self._file.require_replaceable(inputs)
+        with scratch_folder(self._cache_folder) as scratch, self._file.writing() as file:
+            lines = self._lines(tables, scratch)
+            if self._name.endswith(".jsonl"):
+                file.writelines(map(_as_json, lines))
+            else:
+                _write_tsv(file, in_batches(lines, _LINES_AT_ONCE), scratch)
+
+
+def lines_in_order(row_count: int, tables: Iterable[pa.Table], scratch: Path) -> Iterator[Line]:
+    """`row_count` is more than any line's place in the input."""
+    for table in _in_order(tables, row_count, scratch):
+        shown = [name for name in table.column_names if not name.startswith("_")]
+        hidden = sorted(set(table.column_names) - {*shown, ORDER, AS_JSON})
+        for batch in table.to_batches(_LINES_AT_ONCE):
+            yield from map(Line, _records(batch, shown), batch[AS_JSON].to_pylist(), _records(batch, hidden))
 
 
 def _in_order(tables: Iterable[pa.Table], row_count: int, scratch: Path) -> Iterator[pa.Table]:
@@ -120,13 +150,6 @@ def _in_order(tables: Iterable[pa.Table], row_count: int, scratch: Path) -> Iter
         yield table.sort_by([(name, "ascending") for name in (ORDER, "start_seconds") if name in table.column_names])
 
 
-def _lines(table: pa.Table) -> Iterator[list[_Line]]:
-    shown = [name for name in table.column_names if not name.startswith("_")]
-    hidden = sorted(set(table.column_names) - {*shown, ORDER, AS_JSON})
-    for batch in table.to_batches(_LINES_AT_ONCE):
-        yield list(map(_Line, _records(batch, shown), batch[AS_JSON].to_pylist(), _records(batch, hidden)))
-
-
 def _records(batch: pa.RecordBatch, names: list[str]) -> list[dict[str, Any]]:
     """Leaves out the nulls."""
     records: list[dict[str, Any]] = [{} for _ in range(len(batch))]
@@ -137,12 +160,12 @@ def _records(batch: pa.RecordBatch, names: list[str]) -> list[dict[str, Any]]:
     return records
 
 
-def _as_json(line: _Line) -> str:
+def _as_json(line: Line) -> str:
     parts = [_encoded(line.place), line.results, _encoded(line.hidden) if line.hidden else "{}"]
     return "{" + ", ".join([part[1:-1] for part in parts if part != "{}"]) + "}\n"
 
 
-def _write_tsv(file: TextIO, batches: Iterable[list[_Line]], scratch: Path) -> None:
+def _write_tsv(file: TextIO, batches: Iterable[list[Line]], scratch: Path) -> None:
     """The header has every name, so it is known only at the end."""
     latest: dict[str, Any] = {}
     with tempfile.TemporaryFile(dir=scratch) as kept:
