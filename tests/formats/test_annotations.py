@@ -294,13 +294,15 @@ FAULTS = [
     ("stm", "m 1 a 0 1 <o,f0,ma", 1, "does not end"),
     ("uem", "m 1 0 1,500\n", 1, "decimals or thousands"),
     ("uem", "m 0 1\n", 1, "3 field"),
+    ("uem", "m\xa01 0 1\n", 1, "no-break spaces"),
+    ("uem", "m 1 0 1\n\x1b[32mm 1 2 3\n", 2, "colour codes"),
     ("srt", "A title\n\n" + CUE, 1, "in no cue"),
     ("srt", CUE + "2\n00:00:03,000 -> 00:00:04,000\nho\n", 6, "not a cue's times"),
     ("srt", CUE + "2\n00:00:03,5 --> 00:00:04,5\nho\n", 6, "not a cue's times"),
     ("srt", CUE + "2\n-00:00:03,000 --> 00:00:04,000\nho\n", 6, "not a cue's times"),
     ("srt", CUE + "2\n00:00:05,000 --> 00:00:04,000\nho\n", 6, "end at 4 s"),
     ("srt", CUE + "2\n00:00:03,000 --> 00:00:04,000\n", 6, "stops before"),
-    ("srt", CUE + "2\n00:00:0", 5, "no times follow"),
+    ("srt", CUE + "2\n00:00:0", 5, "in no cue"),
     ("srt", CUE + "two\n00:00:03,000 --> 00:00:04,000\nho\n", 5, "not a cue's number"),
     ("srt", CUE + "00:00:03 to 00:00:04\nho\n", 5, "in no cue"),
     ("vtt", "", 1, "begins with"),
@@ -330,6 +332,8 @@ def test_a_fault_is_refused_with_its_line(read, suffix, text, line, words):
 def test_srt_needs_neither_numbers_nor_blank_lines(read):
     text = "00:00:01,000 --> 00:00:02,000\na\n\nb\n2\n00:00:03,000 --> 00:00:04,000\n7\n\n0:00:05,000-->0:00:06,000\nc"
     assert [row[2:6] for row in read("srt", text)] == [(1, 2, "", "a b"), (3, 4, "", "7"), (5, 6, "", "c")]
+    after_an_empty_cue = "00:00:01,000 --> 00:00:02,000\n\n00:00:03,000 --> 00:00:04,000\nd\n"
+    assert [row[2:6] for row in read("srt", after_an_empty_cue)] == [(3, 4, "", "d")]
 
 
 def test_rolling_captions_are_refused_and_a_chorus_is_not(read):

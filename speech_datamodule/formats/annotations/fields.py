@@ -48,7 +48,10 @@ class Fields:
         if is_wrong.any():
             row = is_wrong.argmax()
             word = self.words[self.firsts[row] + place].as_py()[:60]
-            raise error_at(self.path, self.lines[row], problem.format(count=self.counts[row], word=repr(word)))
+            problem = problem.format(count=self.counts[row], word=repr(word))
+            if "\xa0" in "".join(self.words.slice(self.firsts[row], self.counts[row]).to_pylist()):
+                problem += " The line has no-break spaces, which do not separate fields."
+            raise error_at(self.path, self.lines[row], problem)
 
     def refuse_cut_after(self, count: int) -> None:
         """Refuses a file that stops in field number `count`, though all the lines before go on after it."""
@@ -159,6 +162,9 @@ def _split_lines(path: Path, content: bytes, first: int) -> pa.Array:
         # Reading the lines one by one raises the error that names the one at fault.
         for _ in lines_in(path, io.BytesIO(content), first):
             pass
+    if b"\x1b[" in content:
+        line = first + content.count(b"\n", 0, content.index(b"\x1b["))
+        raise error_at(path, line, "it has a terminal's colour codes. Write the file again without them.")
     is_long = edges[1:] - edges[:-1] > MAX_LINE_BYTES
     if is_long.any():
         raise too_long(path, first + int(is_long.argmax()))

@@ -24,6 +24,7 @@ _WEBVTT_TIME = r"(?:[0-9]{1,4}:)?[0-5]?[0-9]:[0-5]?[0-9]\.[0-9]{3}"
 _LIKE_TIMES = re.compile(
     r"-?\d+[:.,：．，。]\d+[:.,：．，。]\S*\s*([-–— ]+>|→)|.*-->\s*-?\d+:\d|\d+:\d+:\d+[,.]\d+\s*([-–—]|$)"
 )
+_SRT_CUE_START = re.compile(r"\d+$|\d+:\d+:")
 _NO_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 # YouTube shows each finished line again for 10 ms.
 _FLASH_SECONDS = 0.02
@@ -40,20 +41,22 @@ def read_srt(path: Path) -> Iterator[Part]:
     srt = _imported("srt", path)
     lines = [line.strip() for line in _lines(path)]
     places = _find_times(path, lines, _SRT_TIME, "00:01:02,500 --> 00:01:04,000")
-    for place in places:
-        if place and lines[place - 1] and not _is_number(lines[place - 1]):
-            raise error_at(path, place, f"{lines[place - 1][:60]!r} is not a cue's number. Put one before the times.")
-    following = set(places)
-    for index, line in enumerate(lines):
-        if _is_number(line) and not (index and lines[index - 1]) and index + 1 not in following:
-            raise error_at(path, index + 1, "no times follow this cue's number. Add them, or copy the file again.")
-    text = "\n".join(lines) + "\n"
-    try:
-        found = list(srt.parse(text))
-    except srt.SRTParseError as error:
-        raise _in_no_cue(path, lines, text.count("\n", 0, error.expected_start)) from None
+    firsts = [_first_of_srt_cue(path, lines, place) for place in places]
+    edges = [*firsts, len(lines)]
+    if any(lines[: edges[0]]):
+        raise _in_no_cue(path, lines, 0)
     cues = []
-    for place, cue in zip(places, found, strict=True):
+    for place, stop in zip(places, edges[1:], strict=True):
+        for index in range(place + 2, stop):
+            if not lines[index - 1] and _SRT_CUE_START.match(lines[index]):
+                raise _in_no_cue(path, lines, index)
+        # Given the whole file, the library may take the cue after an empty one for its text.
+        try:
+            [cue] = srt.parse("\n".join(filter(None, lines[place:stop])))
+        except (srt.SRTParseError, ValueError):
+            raise error_at(
+                path, place + 1, "this cue's text has another cue's times. Correct or remove them."
+            ) from None
         cues.append(_Cue(place + 1, cue.start.total_seconds(), cue.end.total_seconds(), cue.content.split("\n")))
     yield _segments(path, cues, srt_voices)
 
@@ -85,8 +88,13 @@ def _lines(path: Path) -> list[str]:
     return [line.removeprefix("\ufeff") for _, line in numbered_lines(path)]
 
 
-def _is_number(line: str) -> bool:
-    return line.isascii() and line.isdecimal()
+def _first_of_srt_cue(path: Path, lines: list[str], place: int) -> int:
+    """A cue begins with its number, or with its times if it has none."""
+    if place == 0 or not lines[place - 1]:
+        return place
+    if not lines[place - 1].isdecimal():
+        raise error_at(path, place, f"{lines[place - 1][:60]!r} is not a cue's number. Put one before the times.")
+    return place - 1
 
 
 def _in_no_cue(path: Path, lines: list[str], index: int) -> ManifestError:
