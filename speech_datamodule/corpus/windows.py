@@ -7,6 +7,7 @@ import numpy as np
 
 from speech_datamodule.config.options import Options, require_plannable
 from speech_datamodule.corpus.lengths import frame_seconds, probe_rows
+from speech_datamodule.corpus.quiet_cuts import QuietLayout, quiet_layout
 from speech_datamodule.corpus.rows import SpeechRows
 from speech_datamodule.corpus.sounds import true_lengths
 from speech_datamodule.plan.batching import Batching
@@ -24,6 +25,7 @@ from speech_datamodule.table.facts import (
 )
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, checksum
+from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.limits import MAX_WINDOWS_PER_ROW
 
 _USUAL_SECONDS = 30.0
@@ -46,8 +48,12 @@ class Windows(Options):
     Args:
         seconds: The length of the longest window, from 0.1 up. `auto` cuts plain audio at 30 s, or at
             `batching.max_seconds` or `batching.pad_to_seconds` if that is less. It leaves the rows of a manifest whole,
-            unless an overlap is set. None leaves every row whole, as `auto` does for `AudioDataModule`.
-        overlap_seconds: How much of a window the next one repeats, outside training.
+            unless an overlap or a search is set. None leaves every row whole, as `auto` does for `AudioDataModule`.
+        overlap_seconds: How much of a window the next one repeats, outside training. `PredictionWriter` can merge
+            the repeated words.
+        search_seconds: Outside training, each window ends at the quietest point in this many seconds before its
+            latest end, so that no word is cut. 5 suits windows of 30 s, and 0 cuts at fixed times. It can be up to half
+            of `seconds` less the overlap. Stored features cannot be searched.
         train: Whether training, validation and test rows are cut too, and not only those of `predict`. In training, a
             row then has full windows in proportion to its length, at places that change with the epoch. None is true
             for `AudioDataModule`, and otherwise false. Speech to text has `data.long_form` instead.
@@ -61,30 +67,35 @@ class Windows(Options):
 
     seconds: float | Literal["auto"] | None = "auto"
     overlap_seconds: float = 0.0
+    search_seconds: float = 0.0
     train: bool | None = None
 
     def check(self) -> None:
         size = _USUAL_SECONDS if self.seconds == "auto" else self.seconds
         self.require("seconds", size is None or size >= _SHORTEST_SECONDS, f"{_SHORTEST_SECONDS} or more")
-        self.require_overlap_within(size)
+        self.require_within(size)
         if self.train:
             self.require("seconds", isinstance(self.seconds, float), "the length of a training window, such as 10")
 
-    def require_overlap_within(self, size: float | None) -> None:
+    def require_within(self, size: float | None) -> None:
         if size is None:
             self.require("overlap_seconds", not self.overlap_seconds, "0, or set data.windows.seconds")
+            self.require("search_seconds", not self.search_seconds, "0, or set data.windows.seconds")
         else:
             most = size - _SHORTEST_SECONDS / 2
             self.require("overlap_seconds", 0 <= self.overlap_seconds <= most, f"a number from 0 to {most:g}")
+            # With more, one long pause could be cut again and again.
+            most = (size - self.overlap_seconds) / 2
+            self.require("search_seconds", 0 <= self.search_seconds <= most + 1e-9, f"a number from 0 to {most:g}")
 
     def size_for(self, table: Table, batching: Batching) -> float | None:
         if self.seconds != "auto":
             return self.seconds
-        # An overlap shows that windows are wanted.
-        if not (table.facts.rows_are == "files" or self.overlap_seconds):
+        # An overlap or a search shows that windows are wanted.
+        if not (table.facts.rows_are == "files" or self.overlap_seconds or self.search_seconds):
             return None
         size = min(filter(None, [_USUAL_SECONDS, batching.seconds_cap, batching.pad_to_seconds]))
-        self.require_overlap_within(size)
+        self.require_within(size)
         return size
 
 
@@ -116,11 +127,24 @@ def cut_into_windows(
         f"Raise data.windows.seconds, or check the length of {table.describe(int(long[lengths.argmax()]))}.",
     )
 
+    fixed = WindowLayout(
+        size=steps, hop=steps - shared, shortest_last=min(round(_SHORTEST_LAST_SECONDS / step), steps // 2)
+    )
+    layout: WindowLayout | MovingLayout | QuietLayout = fixed
+    key = ["windows", size, shared, step, is_training, checksum(seconds, "<f8"), checksum(exact)]
+    if is_training:
+        layout = MovingLayout(size=steps)
+    elif options.search_seconds:
+        if not is_sound:
+            raise SettingsError(
+                f"{table.name} is stored features, whose loudness is not known, so it cannot be cut at pauses. Set "
+                "data.windows.search_seconds to 0, or use a manifest of audio."
+            )
+        search = min(round(options.search_seconds / step), fixed.hop // 2)
+        layout = quiet_layout(rows, long, lengths, fixed, search, grid, cache)
+        key.append(checksum(layout.ends))
+
     def cut() -> Reading:
-        shortest = min(round(_SHORTEST_LAST_SECONDS / step), steps // 2)
-        layout: WindowLayout | MovingLayout = WindowLayout(size=steps, hop=steps - shared, shortest_last=shortest)
-        if is_training:
-            layout = MovingLayout(size=steps)
         counts = layout.counts(lengths)
         places = places_in(counts)
         starts, sizes = layout.spans(lengths.repeat(counts), places)
@@ -130,7 +154,6 @@ def cut_into_windows(
         facts.window_step = step
         return columns, facts
 
-    key = ["windows", size, shared, step, is_training, checksum(seconds, "<f8"), checksum(exact)]
     windows = derived_table(cache, table, key, cut)
     windows.key = f"{table.key} ({'training windows' if is_training else 'windows'})"
     windows.cut_from = table

@@ -70,14 +70,14 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fingerprint(saved: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    settings = _LATER_SETTINGS.get(kind, {}) | _with_later_options(saved["settings"])
+    settings = _LATER_SETTINGS.get(kind, {}) | with_later_options(saved["settings"])
     return {"components": {}, "sounds": {}, **saved, "settings": settings, "plan": {"version": 1} | saved["plan"]}
 
 
-def _with_later_options(described: Any) -> Any:
+def with_later_options(described: Any) -> Any:
     """Adds the options that our groups have gained since the checkpoint. Their defaults are the old behaviour."""
     if isinstance(described, list):
-        return list(map(_with_later_options, described))
+        return list(map(with_later_options, described))
     if not isinstance(described, dict):
         return described
     defaults = {}
@@ -85,7 +85,7 @@ def _with_later_options(described: Any) -> Any:
     if group:
         fields = [field for field in dataclasses.fields(group) if field.name not in group.files]
         defaults = {field.name: describe(field.default) for field in fields if field.default is not dataclasses.MISSING}
-    return defaults | {name: _with_later_options(item) for name, item in described.items()}
+    return defaults | {name: with_later_options(item) for name, item in described.items()}
 
 
 def _without_summaries(components: Mapping[str, Any]) -> dict[str, Any]:

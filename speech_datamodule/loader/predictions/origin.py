@@ -18,6 +18,7 @@ from speech_datamodule.state.agreement import summarize_assets
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.state.fingerprint import SINCE_CHECKPOINT, setting_differences
 from speech_datamodule.state.own_settings import own_settings
+from speech_datamodule.state.upgrade import with_later_options
 from speech_datamodule.storage.commands import is_command
 from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.table.strings import unsigned
@@ -132,7 +133,7 @@ def differences(before: Any, now: Any) -> list[str]:
 
 def _of_sets(before: Any, now: Any) -> Iterator[str]:
     name = now["name"]
-    settings = setting_differences(before["settings"], now["settings"])
+    settings = setting_differences(with_later_options(before["settings"]), now["settings"])
     yield from settings
     for asset in sorted(before["assets"].keys() & now["assets"].keys()):
         first, second = before["assets"][asset], now["assets"][asset]

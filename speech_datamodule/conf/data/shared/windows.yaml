@@ -2,4 +2,5 @@
 windows:
   seconds: auto
   overlap_seconds: 0.0
+  search_seconds: 0.0
   train: null
