@@ -114,6 +114,20 @@ def test_predictions_are_written_to_a_bucket_and_joined_from_it(access, tmp_path
         extract(root, f"s3://absent/{name}", remote=remote)
 
 
+@pytest.mark.long
+def test_subtitles_are_written_to_a_bucket(access, tmp_path):
+    model = Extractor()
+    model.predict_step = lambda batch, batch_idx: batch.ids
+    bucket = s3fs.S3FileSystem(**access, use_listings_cache=False)
+    for _ in range(2):
+        extract(tmp_path / "corpus", "s3://speech/out/{id}.srt", model, remote={"storage_options": access})
+    assert len(bucket.find("speech/out")) == 2 * 10
+    assert bucket.cat_file("speech/out/train0.srt") == b"1\n00:00:00,000 --> 00:00:00,200\ntrain0\n\n"
+    bucket.pipe_file("speech/out/train3.srt", b"corrected")
+    with pytest.raises(DataError, match=r"s3://speech/out/train3\.srt would be overwritten"):
+        extract(tmp_path / "corpus", "s3://speech/out/{id}.srt", model, remote={"storage_options": access})
+
+
 def test_s3_gives_the_local_batches_and_resumes_exactly(access, tmp_path):
     loader = on_s3(access, 1).train_dataloader()
     assert_same_batches(loader, batches(tmp_path / "corpus"))
