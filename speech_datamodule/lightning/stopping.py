@@ -19,7 +19,7 @@ from speech_datamodule.workers.ranks import job_store
 _SECONDS_BETWEEN_LOOKS = 0.25
 # Schedulers usually kill after 30 s.
 _MOST_SECONDS_WAITED = 20
-_SIGNALLED, _FAILED, _ERROR, _SAVED = "signalled", "failed", "error", "saved"
+_SIGNALLED, _FAILED, _ERROR, _SAVED, _STOPPED = "signalled", "failed", "error", "saved", "stopped"
 
 
 class Stopping:
@@ -101,8 +101,10 @@ class Stopping:
         elif self.is_signalled:
             self._count(_SIGNALLED, 1)
         self._say_saved()
+        # A rank that had saved all its batches must still learn why, before the store goes with the first rank.
+        self._count(_STOPPED, 1)
         deadline = time.monotonic() + _MOST_SECONDS_WAITED
-        while self._count(_SAVED) < self._world_size and time.monotonic() < deadline:
+        while self._count(_STOPPED) < self._world_size and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_LOOKS / 5)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
