@@ -31,9 +31,9 @@ In shapes, B is the number of rows, T of frames, and F of bins. All batches have
 SECTIONS = {
     "DataModules": [*DATAMODULES, "compose_datamodule", "demo_corpus"],
     "Batches": ["SpeechToTextBatch", "ChatBatch", "ChunkBatch", "AudioBatch", "TextToSpeechBatch", "TextBatch"],
-    "Reading data": ["Source", "Join", "Manifest", "Remote", "read_manifest", "read_kaldi_matrix"],
+    "Reading data": ["Source", "Join", "Segments", "Manifest", "Remote", "read_manifest", "read_kaldi_matrix"],
     "Planning and loading": ["Batching", "Filter", "Mixing", "Partner", "Loader", "BadRows"],
-    "Cutting audio": ["Windows", "Chunks", "Crop", "FrameLabels"],
+    "Cutting audio": ["Windows", "LongForm", "Chunks", "Crop", "FrameLabels", "Activity"],
     "Features": ["Fbank", "Waveform", "WhisperLogMel", "NemoLogMel", "Spectrogram", "Normalize", "Deltas"],
     "Augmentation": ["SpecAugment", "Speed", "Gain", "Noise", "Reverb", "BandLimit", "MuLaw", "OneOf", "OnWaveform"],
     "Text": ["TokenizerOptions", "AudioTokens", "Tokenizer", "train_tokenizer", "Dictionary", "binarize"],
@@ -41,6 +41,7 @@ SECTIONS = {
         "Task",
         "Row",
         "Clip",
+        "Segment",
         "Draw",
         "Split",
         "Planner",
@@ -65,7 +66,7 @@ HEADINGS = {
     "OnWaveform": "OnWaveform",
 }
 # Users are handed these, and never construct them.
-HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Clip", "Draw", "Split", "Planner"}
+HANDED_OUT = {*SECTIONS["Batches"], *SECTIONS["Errors"], "Task", "Row", "Clip", "Segment", "Draw", "Split", "Planner"}
 
 SHARED = {name: one.description for name, one in (FrontEndConfig.settings | {"windows": WINDOWS}).items()}
 COMMON = [name for name in RunConfig.settings if name != "mixing"]

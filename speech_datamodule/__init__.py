@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from speech_datamodule.cli.compose import compose_datamodule as compose_datamodule
     from speech_datamodule.config.loading import BadRows as BadRows
     from speech_datamodule.config.loading import Loader as Loader
+    from speech_datamodule.config.segments import Segments as Segments
     from speech_datamodule.config.source import Join as Join
     from speech_datamodule.config.source import Manifest as Manifest
     from speech_datamodule.config.source import Source as Source
     from speech_datamodule.corpus.clip import Clip as Clip
     from speech_datamodule.corpus.read_manifest import read_manifest as read_manifest
+    from speech_datamodule.corpus.segments.timeline import Segment as Segment
     from speech_datamodule.corpus.windows import Windows as Windows
     from speech_datamodule.features.contracts import Waveform as Waveform
     from speech_datamodule.features.deltas import Deltas as Deltas
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from speech_datamodule.recipes.demo import demo_corpus as demo_corpus
     from speech_datamodule.storage.kaldi_files import read_kaldi_matrix as read_kaldi_matrix
     from speech_datamodule.storage.remote import Remote as Remote
+    from speech_datamodule.tasks.audio.activity import Activity as Activity
     from speech_datamodule.tasks.audio.batch import AudioBatch as AudioBatch
     from speech_datamodule.tasks.audio.crops import Crop as Crop
     from speech_datamodule.tasks.audio.frame_labels import FrameLabels as FrameLabels
@@ -61,6 +64,7 @@ if TYPE_CHECKING:
     from speech_datamodule.tasks.chat.batch import ChatBatch as ChatBatch
     from speech_datamodule.tasks.chunks.batch import ChunkBatch as ChunkBatch
     from speech_datamodule.tasks.speech_to_text.batch import SpeechToTextBatch as SpeechToTextBatch
+    from speech_datamodule.tasks.speech_to_text.long_form import LongForm as LongForm
     from speech_datamodule.tasks.text.batch import TextBatch as TextBatch
     from speech_datamodule.tasks.text_to_speech.batch import TextToSpeechBatch as TextToSpeechBatch
     from speech_datamodule.text.binarizing import binarize as binarize

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from speech_datamodule.config.components import function_from
 from speech_datamodule.config.options import Options, PathLike, refuse_unknown
+from speech_datamodule.config.segments import GivenSegments, Segments
 from speech_datamodule.util.errors import SettingsError
 
 Format = Literal[
@@ -208,6 +209,9 @@ class Source(Options):
             path, and a second source with that path in the same list is `path#2`.
         join: A table whose columns are added to the rows by id, such as a model's outputs: its path, a `Join` or a
             mapping of its options, or a list of these. None adds nothing.
+        segments: The rows' timed segments: a file, a folder or a pattern, a suffix such as `.srt` for the file beside
+            each recording, `rows`, a list of these, or a `Segments` or a mapping of its options. For speech to text,
+            each segment is then a row. None uses the manifest's own. See docs/long-recordings.md.
         where: A condition that a row must meet, written as in Python. It can name the manifest's own columns, joined
             ones, the standard ones and `seconds`. It is parsed, and never run as code. None keeps every row.
         part: A range within 0 to 1, such as `(0, 0.9)`. A row is kept if the hash of its `by` value is at least the
@@ -235,6 +239,7 @@ class Source(Options):
     _: dataclasses.KW_ONLY
     name: str | int | None = None
     join: Sequence[OneJoin] | OneJoin | None = None
+    segments: GivenSegments = None
     where: str | None = None
     part: Sequence[float] | None = None
     by: str | None = None
@@ -255,6 +260,8 @@ class Source(Options):
         if self.join is not None:
             joins = self.join if isinstance(self.join, tuple) else [self.join]
             object.__setattr__(self, "join", tuple(map(Join.of, joins)) or None)
+        if self.segments is not None:
+            object.__setattr__(self, "segments", Segments.of(self.segments))
         self.require("path", isinstance(self.path, pa.Table) or bool(self.path), "a manifest, a folder or audio files")
         is_range = self.part is None or (len(self.part) == 2 and 0 <= self.part[0] < self.part[1] <= 1)
         self.require("part", is_range, "two increasing numbers from 0 to 1, as in [0, 0.1]")
@@ -278,6 +285,10 @@ class Source(Options):
     @property
     def joins(self) -> Sequence[Join]:
         return cast(Sequence[Join], self.join or ())
+
+    @property
+    def segment_options(self) -> Segments | None:
+        return cast(Segments | None, self.segments)
 
     @property
     def is_only_a_name(self) -> bool:

@@ -20,15 +20,15 @@ from speech_datamodule.storage.locations import Locator, parse_location
 from speech_datamodule.table.array_cells import as_lists
 from speech_datamodule.table.clip_columns import with_paths
 from speech_datamodule.table.columns import Kind, holds_json, is_extra, type_of
-from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, SHARDS, TEXT_PROBLEM
+from speech_datamodule.table.facts import IDENTITY, MANIFEST_ROW, PARENT, SHARDS, TEXT_PROBLEM, WINDOW_START
 from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.errors import DeniedError
 from speech_datamodule.util.limits import MAX_TYPED_KEYS
 from speech_datamodule.util.urls import is_http, is_url
 
-# These only repeat the audio column, to save time.
-_NOT_SHOWN = ("archive", "offset", MANIFEST_ROW)
+# The first two only repeat the audio column, to save time. The others say which row a row came from.
+_NOT_SHOWN = ("archive", "offset", MANIFEST_ROW, PARENT, WINDOW_START)
 _NOT_RELATIVE = r"^$|^/|^[\w+.:-]+://|\|$"
 
 

@@ -50,7 +50,7 @@ def read_manifest(
         data = SpeechToTextDataModule(train=Source(short, name="short"))
     """
     config = SpeechConfig(train=path, root=root, cache_dir=cache_dir, remote=remote)
-    reader = SpeechTables(config, Fbank(), is_for_use=False, audio_is_optional=True)
+    reader = SpeechTables(config, Fbank(), is_for_use=False, audio_is_optional=True, segments_as_rows="none")
     if len(reader.splits["train"]) != 1:
         raise SettingsError(f"read_manifest was given {len(reader.splits['train'])} splits. Give it one.")
     # Repeated ids and commands are refused when the rows are used, so that they can be looked at and fixed here.

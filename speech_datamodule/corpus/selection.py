@@ -22,6 +22,8 @@ from speech_datamodule.util.cache import Cache, checksum
 from speech_datamodule.util.errors import ManifestError, SettingsError
 from speech_datamodule.util.reporting import name_some
 
+# 1 for a row that no source selects. It stays in the whole table, since its audio is speech all the same.
+IS_UNUSABLE = "_is_unusable"
 _LANGUAGES = ("source_language", "target_language")
 
 
@@ -38,13 +40,15 @@ def selected(
     With `may_skip`, a row that a join lacks is kept as a bad row, since it may yet be skipped or excluded.
     """
     table = whole.table
-    if source.where is None and source.part is None and not source.constants and not whole.gaps:
+    chooses = source.where is not None or source.part is not None or whole.gaps or table.has(IS_UNUSABLE)
+    if not chooses and not source.constants:
         return table
 
     def select() -> Reading:
         rows = _selected_rows(whole, source, seconds)
         columns, facts = some_rows(table, rows)
         columns.pop(IS_UNJOINED, None)
+        columns.pop(IS_UNUSABLE, None)
         for gap in whole.gaps:
             if gap.rows[rows].any():
                 columns[PROBLEM] = _with_gap_named(table, gap, rows, columns.get(PROBLEM), may_skip)
@@ -67,6 +71,8 @@ def _selected_rows(whole: Joined, source: Source, seconds: np.ndarray | None) ->
     kept = np.ones(len(table), dtype=bool)
     if source.where is not None:
         kept = Condition(source.where).rows(table, seconds, unknown)
+    if table.has(IS_UNUSABLE):
+        kept = kept & (table.columns[IS_UNUSABLE].to_numpy() == 0)
     asked = {name: value for name in ("where", "part", "by") if (value := getattr(source, name)) is not None}
     for gap in whole.gaps:
         if gap.join.on_missing == "drop":

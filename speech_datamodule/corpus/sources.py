@@ -96,8 +96,11 @@ def _without_credentials(source: Source, paths: Paths) -> Source:
         if isinstance(join.path, str):
             join = dataclasses.replace(join, path=paths.without_credentials(join.path))
         joins.append(join)
+    segments = source.segment_options
+    if segments:
+        segments = dataclasses.replace(segments, path=list(map(paths.without_credentials, segments.paths)))
     root = source.root and paths.without_credentials(str(source.root))
-    return dataclasses.replace(source, path=path, join=joins, root=root)
+    return dataclasses.replace(source, path=path, join=joins, segments=segments, root=root)
 
 
 def open_source(

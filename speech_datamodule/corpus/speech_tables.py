@@ -28,8 +28,11 @@ from speech_datamodule.corpus.lengths import (
 )
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.segments.applying import AsRows, Segmenting
+from speech_datamodule.corpus.segments.timeline import Timeline
 from speech_datamodule.corpus.selection import needs_seconds, selected
 from speech_datamodule.corpus.sources import open_source
+from speech_datamodule.corpus.spans import Spans, spans_of
 from speech_datamodule.corpus.stages import stage
 from speech_datamodule.corpus.two_places import require_one_place
 from speech_datamodule.corpus.where import Condition
@@ -41,6 +44,7 @@ from speech_datamodule.formats.unused_fields import require_fields_used
 from speech_datamodule.storage.known_files import KnownFiles
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.table.columns import holds_json
+from speech_datamodule.table.facts import PARENT
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.util.cache import despite_deletion
 from speech_datamodule.util.errors import ManifestError, RowError, SettingsError
@@ -75,6 +79,7 @@ class SpeechTables(Reader):
         is_for_use: bool = True,
         audio_is_optional: bool = False,
         clip_finder: ClipFinder | None = None,
+        segments_as_rows: AsRows = "named",
     ) -> None:
         """Without `is_for_use`, tables are only looked at, so repeated ids and commands are no error.
 
@@ -85,6 +90,7 @@ class SpeechTables(Reader):
         self.clip_finder = clip_finder or ClipFinder()
         self._needs_audio = needs_audio or isinstance(extractor, Waveform)
         self._needs_text = needs_text
+        self._segments_as_rows = segments_as_rows
         self._is_for_use = is_for_use
         self._audio_is_optional = audio_is_optional
         self._known: dict[tuple[Path | str, ...], KnownFiles] = {}
@@ -99,7 +105,11 @@ class SpeechTables(Reader):
             arguments: dict[str, Any] = {**own, **unused, **sources, "allow_commands": False, "on_leak": "keep"}
             config = SpeechConfig(**arguments)
             reader = SpeechTables(
-                config, self.extractor, needs_audio=self._needs_audio, audio_is_optional=self._audio_is_optional
+                config,
+                self.extractor,
+                needs_audio=self._needs_audio,
+                audio_is_optional=self._audio_is_optional,
+                segments_as_rows=self._segments_as_rows,
             )
             reader.notices.silence()
             reader.assets.input_version = self.assets.input_version
@@ -126,7 +136,7 @@ class SpeechTables(Reader):
         keep_archives(whole, self.locator(whole), self.paths.remote, self.config.cache, self.config.bad_rows.retries)
         if whole.facts.repeated_ids and self._is_for_use and not self.is_lenient:
             raise ManifestError(whole.facts.repeated_ids)
-        table = self._selected(self._joined(whole), self.sources[key])
+        table = self._selected(self._segmented(self._joined(whole)), self.sources[key])
         if (index := table.facts.first_command) is not None and self._is_for_use and not self.config.allow_commands:
             raise SettingsError(
                 f"{table.describe(index)} is read by running a command: {table.value('audio', index)!r}. "
@@ -144,7 +154,8 @@ class SpeechTables(Reader):
         """Returns all the rows of the source's manifest, before any selection."""
         source, is_sound = self.sources[key], not any(key in keys for keys in self.splits.values())
         label_file = (lambda _: None) if is_sound else self.label_file
-        settings = self.paths, self.config.cache, self._options(key), self._wants_audio() or is_sound
+        wants_audio = self._wants_audio() or is_sound or source.segments is not None
+        settings = self.paths, self.config.cache, self._options(key), wants_audio
         table = despite_deletion(lambda: open_source(source, *settings, label_file, self.config.audio_root))
         table.key = key
         return table
@@ -189,7 +200,7 @@ class SpeechTables(Reader):
 
     def read_lengths_together(self, key: str, job: Job) -> None:
         """Reads the source's lengths across the job, so that each rank then finds them in its cache."""
-        if needs_seconds(self.sources[key]):
+        if needs_seconds(self.sources[key]) or self.sources[key].segments:
             whole = self._joined(self.whole_table(key)).table
             read_lengths_together(whole, self.locator(whole), self.config.cache, job, skips=True)
         table = self.table(key)
@@ -203,6 +214,14 @@ class SpeechTables(Reader):
     def rows(self, corpus: Corpus) -> SpeechRows:
         memo = Memo.for_rows(self.config.cache, len(corpus))
         return SpeechRows(corpus, self.locators(corpus), list(map(self._measure, corpus.tables)), self.extractor, memo)
+
+    @stage
+    def timeline(self, table: Table) -> Timeline:
+        """Takes a table that is not cut into windows."""
+        return Timeline(table, self._lengths_later(table), self.locator(table), self.config.cache)
+
+    def spans(self, table: Table) -> Spans:
+        return spans_of(table, self.declared_lengths(table, skips=True), self.locator(table))
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.first_location)]
@@ -231,6 +250,9 @@ class SpeechTables(Reader):
     def _doubt_about(self, table: Table) -> str | None:
         """Returns why the table's audio or text may not be the ones that its manifest means."""
         options = self._options(table.key)
+        # Its own columns no longer say how its manifest was read.
+        if self.sources[table.key].segments or table.has(PARENT):
+            table = self._joined(self.whole_table(table.key)).table
         try:
             self.require_found(table)
             require_fields_used(table, options, self.locator(table))
@@ -277,11 +299,33 @@ class SpeechTables(Reader):
     def _measure(self, table: Table) -> Lengths | Callable[[], Lengths]:
         """A task may read only joined columns. The audio is then never opened, unless its lengths are asked for."""
         if self._audio_is_optional and table.facts.joined and not table.has("duration"):
-            settings = self.config.cache, self.extractor, self.config.n_frames_unit
-            skips = self._skips_bad_headers()
-            return functools.partial(declared_lengths, table, self.locator(table), *settings, skips=skips)
+            return self._lengths_later(table)
         counts, unit = self.declared_lengths(table)
         return Lengths(self.share(counts), unit)
+
+    def _lengths_later(self, table: Table) -> Callable[[], Lengths]:
+        """Returns a function that can be sent to a worker."""
+        settings = self.config.cache, self.extractor, self.config.n_frames_unit
+        return functools.partial(
+            declared_lengths, table, self.locator(table), *settings, skips=self._skips_bad_headers()
+        )
+
+    def _segmented(self, whole: Joined) -> Joined:
+        table = whole.table
+        source = self.sources[table.key]
+        as_rows = self._segments_as_rows
+        # What is to be predicted must not be cut by its references, unless its source says so.
+        if as_rows == "all" and self.is_only_predicted(table):
+            as_rows = "named"
+        segmenting = Segmenting(
+            options=source.segment_options,
+            paths=self.paths if source.root is None else self.paths.under(str(source.root)),
+            cache=self.config.cache,
+            locator=self.locator(table),
+            lengths=functools.cache(functools.partial(self.declared_lengths, skips=True)),
+            notices=self.notices,
+        )
+        return segmenting.applied(whole, as_rows)
 
     def _joined(self, whole: Table) -> Joined:
         return with_joins(whole, self.sources[whole.key], self.paths, self.config.cache, self._options(whole.key))

@@ -20,7 +20,7 @@ class WindowPlace(NamedTuple):
 
 def window_place(table: Table, index: int, draw: Draw | None) -> WindowPlace:
     stated = table.value(WINDOW_START, index) or 0.0
-    if not table.has(PARENT):
+    if table.cut_from is None:
         return WindowPlace(index, 0.0, stated)
     parent = table.value(PARENT, index)
     start_seconds = round(stated + shift_of(table, index, draw), 9)

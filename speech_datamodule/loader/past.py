@@ -41,7 +41,10 @@ def past_pipeline(
     none does, it takes the first that works at all.
     """
     found, errors = list[tuple[Pipeline, str]](), list[DataError]()
-    for overrides in choices:
+    # Evaluation's spans can end the windows of data.long_form. Otherwise those sets need not be there.
+    without_evaluation = [{**overrides, "val": None, "test": None} for overrides in choices]
+    has_windows = "joined" in period["fingerprint"]["plan"]
+    for overrides in [*without_evaluation, *(choices if has_windows else ())]:
         try:
             found.append(_rebuilt(cls, period, state, overrides))
         except DataError as error:
@@ -57,8 +60,7 @@ def past_pipeline(
 def _rebuilt(
     cls: type[PipelineConfig], period: Mapping[str, Any], state: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[Pipeline, str]:
-    unused = dict.fromkeys(("val", "test", "predict"))
-    pipeline = cls(**saved_arguments(cls, {**state, **period}, {**overrides, **unused})).make_pipeline()
+    pipeline = cls(**saved_arguments(cls, {**state, **period}, {**overrides, "predict": None})).make_pipeline()
     record = Record(pipeline)
     # Its messages were logged when that period ran.
     pipeline.notices.silence()

@@ -48,6 +48,8 @@ class Costs:
     partners: Mapping[str, Pool] = dataclasses.field(default_factory=dict)
     apart: np.ndarray | None = None
     tokens_apart: np.ndarray | None = None
+    # The rows that are drawn, if some are served with others.
+    is_drawn: np.ndarray | None = None
 
     @classmethod
     def in_seconds(
@@ -242,7 +244,7 @@ class Costs:
                 raise SettingsError(f"{name} has only rows {reason}. Add rows to it, or change data.partners.")
             if count:
                 warnings.append(f"{name} leaves out {count} row(s) {reason}.")
-        rows = np.flatnonzero(is_kept)
+        rows = np.flatnonzero(is_kept if self.is_drawn is None else is_kept & self.is_drawn)
         if counts := {reason: count for reason, broken in self.too_long.items() if (count := int(broken[rows].sum()))}:
             warnings.append(f"{name} has rows that are too long, but are still served whole: {list_dropped(counts)}.")
         if self.is_packed:

@@ -44,7 +44,7 @@ def plan_training(costs: Costs, rules: Mapping[str, np.ndarray], reader: Reader,
     """`rules` marks the rows to drop, by reason."""
     kept, dropped = apply_rules(len(costs.lengths), {**rules, **lacking_rules(costs.partners), **costs.too_long})
     memo = costs.memo
-    rows = memo.lasting(_rows_of, kept)
+    rows = memo.lasting(_rows_of, kept if costs.is_drawn is None else kept & costs.is_drawn)
     mixing = reader.config.mixing
     weighted = {name for mix in mixing.stages().values() for name in mix.weights}
     strata, earlier = _strata(costs.corpus, rows, mixing.levels[0], memo)

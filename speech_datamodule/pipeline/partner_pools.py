@@ -83,12 +83,12 @@ def _identities(corpus: Corpus) -> np.ndarray | None:
         if whole.cached.name not in firsts:
             firsts[whole.cached.name] = size
             size += len(whole)
-    if len(firsts) == len(manifests) and not corpus.has(PARENT):
+    if len(firsts) == len(manifests) and not any(table.cut_from for table in corpus.tables):
         return None
     parts = []
     for table, whole in zip(corpus.tables, manifests, strict=True):
         rows = np.arange(len(whole)) if table.uncut is whole else table.uncut.columns[MANIFEST_ROW].to_numpy()
-        if table.has(PARENT):
+        if table.cut_from:
             rows = rows[table.columns[PARENT].to_numpy()]
         parts.append(firsts[whole.cached.name] + rows)
     identities = narrowed(np.concatenate(parts))

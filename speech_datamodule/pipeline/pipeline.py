@@ -58,6 +58,11 @@ class PipelineConfig(RunConfig):
         """For `find_max_batch`: options, by group, under which the plan's costliest batches are the true worst."""
         return {}
 
+    @property
+    def joins_rows(self) -> bool:
+        """Whether neighbouring spans of a recording are served as one."""
+        return False
+
     def reads_only_mono_audio(self, table: Table) -> bool | None:
         """Whether a row's main audio is the only file that is read, as one channel. None if only `load` can show."""
         return None
@@ -224,7 +229,8 @@ class Pipeline:
 
     @stage
     def served_rows(self) -> ServedRows:
-        return ServedRows(self.reader.training_corpus())
+        joined = self._training().joined if self.config.joins_rows else ()
+        return ServedRows(self.reader.training_corpus(), [one.digest() for one in joined])
 
     def evaluation(self, corpus: Corpus, role: str) -> Evaluation:
         evaluation = self._evaluation(corpus, _as_served(role))

@@ -15,6 +15,7 @@ from speech_datamodule.pipeline.split import EarlierStages, Split
 from speech_datamodule.pipeline.task_tokens import TaskTokens
 from speech_datamodule.pipeline.unknown_tokens import MOST_SHARE_OF_ROWS, mask_of
 from speech_datamodule.plan.batching import TICKS_PER_SECOND, Caps, ticks
+from speech_datamodule.plan.filtering import apply_rules
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.memo import Memo
@@ -29,7 +30,7 @@ class Planner:
     """Plans the batches of one split. `Task.plan_batches` is given one, and returns what one of its methods gives.
 
     Members: `by_length`, `needs_tokens`, `count_tokens`, `by_tokens`, `in_windows`, `rows_per_batch`, `filter_rules`,
-    `sparing_bad_rows`, `corrects`.
+    `kept_rows`, `sparing_bad_rows`, `corrects`.
 
     Example:
         def plan_batches(self, split, planner):
@@ -58,6 +59,7 @@ class Planner:
         filtered_tokens: np.ndarray | None = None,
         rounds_up: bool = False,
         pads_partners_apart: bool = False,
+        drawn: np.ndarray | None = None,
     ) -> Training | Evaluation:
         """Batches rows of similar length, under the caps in `data.batching`. Training is also filtered and mixed.
 
@@ -69,19 +71,37 @@ class Planner:
             rounds_up: Whether the features may have one frame more than fits whole in a row.
             pads_partners_apart: Whether the cap must hold for the longest row plus the batch's longest partners, and
                 not only for each row plus its own. Batches then have partners of similar length too.
+            drawn: A mask of the rows to draw, if `load` serves others with them. They must fit the caps. None is all.
         """
         if tokens is not None:
             tokens = self._whole_numbers(tokens, "tokens")
         elif self.needs_tokens and (self._task_tokens or self._split.is_training):
             tokens = self.count_tokens()
-        costs = self._costs(seconds, tokens, rounds_up)
+        costs = dataclasses.replace(self._costs(seconds, tokens, rounds_up), is_drawn=drawn)
         if not self._split.is_training:
             return self._evaluation(self._with_partners(costs, {}, pads_partners_apart))
-        rules = self._filter_rules(costs) | self._unknown_token_rules()
-        if tokens is not None:
-            rules |= token_rules(tokens if filtered_tokens is None else filtered_tokens, self._config.filter)
-        rules = self.sparing_bad_rows(rules | self._masks({} if drop is None else drop))
+        for reason, is_too_long in costs.too_long.items():
+            if drawn is not None and (is_too_long & drawn).any():
+                row = self._split.corpus.describe(int(np.argmax(is_too_long & drawn)))
+                raise SettingsError(f"{row} is joined into a window {reason}. Raise that, or make the windows shorter.")
+        rules = self._rules(costs, tokens if filtered_tokens is None else filtered_tokens, drop)
         return self._training(self._with_partners(costs, rules, pads_partners_apart), rules)
+
+    def kept_rows(
+        self, *, tokens: np.ndarray | None = None, drop: Mapping[str, np.ndarray] | None = None, rounds_up: bool = False
+    ) -> np.ndarray:
+        """Returns a mask of the rows that `by_length` would serve, if each were whole and had no partners.
+
+        Args:
+            tokens: As for `by_length`.
+            drop: As for `by_length`.
+            rounds_up: As for `by_length`.
+        """
+        excluded = self._split.excluded
+        if not self._split.is_training:
+            return np.ones(len(self._split), bool) if excluded is None else ~excluded
+        costs = self._costs(None, tokens, rounds_up)
+        return apply_rules(len(self._split), {**self._rules(costs, tokens, drop), **costs.too_long})[0]
 
     @property
     def needs_tokens(self) -> bool:
@@ -209,6 +229,14 @@ class Planner:
         """
         self._corrected.append(fault)
         return self._version >= 3 or not self._split.is_training
+
+    def _rules(
+        self, costs: Costs, tokens: np.ndarray | None, drop: Mapping[str, np.ndarray] | None
+    ) -> dict[str, np.ndarray]:
+        rules = self._filter_rules(costs) | self._unknown_token_rules()
+        if tokens is not None:
+            rules |= token_rules(tokens, self._config.filter)
+        return self.sparing_bad_rows(rules | self._masks({} if drop is None else drop))
 
     def _filter_rules(self, costs: Costs | None) -> dict[str, np.ndarray]:
         corpus = self._split.corpus

@@ -22,6 +22,7 @@ from speech_datamodule.corpus.references import (
     with_list_parsed,
 )
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.segments.timeline import Segment, Timeline
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span, checked_channels
 from speech_datamodule.corpus.window_places import window_place
 from speech_datamodule.frontend.inputs import SpeechInputs
@@ -49,6 +50,8 @@ class RowSource:
     tokenizer: TokenizerLike | None = None
     extras: Sequence[str] = ()
     rows: SpeechRows | None = None
+    # One for each table, of the rows that its windows were cut from.
+    timelines: Sequence[Timeline] = ()
     inputs: SpeechInputs | None = None
     # With a name's options in place of its pool, each row stands in for its own partners.
     partners: Mapping[str, Pool | Partner] = dataclasses.field(default_factory=dict)
@@ -115,8 +118,8 @@ class Row:
     `id`, `speaker`, `label` and the languages are always text, and so are a CSV's other cells. In JSON and Parquet,
     other cells keep their types. `"room" in row` is true if the row has that column and the cell is not empty.
 
-    Members: `id`, `seconds`, `number`, `start_seconds`, `assets`, `tokenizer`, `extras`, `get`, `audio`, `audios`,
-    `clips`, `array`, `features`, `inputs`, `partner`.
+    Members: `id`, `seconds`, `number`, `start_seconds`, `segments`, `assets`, `tokenizer`, `extras`, `get`, `audio`,
+    `audios`, `clips`, `array`, `features`, `inputs`, `partner`.
 
     Attributes:
         number: The row's place in its split, counted through the split's manifests in order. `PredictionWriter` needs
@@ -176,6 +179,13 @@ class Row:
         """For a window, where it starts in the row that it was cut from. Otherwise it is 0."""
         number, index = self._source.corpus.locate(self.number)
         return window_place(self._source.corpus.tables[number], index, self._draw).start_seconds
+
+    @property
+    def segments(self) -> list[Segment]:
+        """A list of each `Segment` that overlaps the row or the window, in order of their starts."""
+        number, index = self._source.corpus.locate(self.number)
+        place = window_place(self._source.corpus.tables[number], index, self._draw)
+        return self._source.timelines[number].between(place.parent, place.start, self.seconds)
 
     @property
     def assets(self) -> Mapping[str, Any]:

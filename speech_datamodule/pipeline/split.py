@@ -11,6 +11,7 @@ import numpy as np
 from speech_datamodule.config.options import PathLike
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.segments.joined_spans import JoinedSpans, JoinRules, joined_spans
 from speech_datamodule.corpus.sounds import true_lengths
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.frontend.front_end import FrontEnd
@@ -46,7 +47,8 @@ class Split:
 
     Members: `seconds`, `column`, `is_training`, `assets`, `tokenizer`, `clip_seconds`, `source_tokenizer`, `config`,
     `is_prediction`, `needs_targets`, `has_checkpoint`, `kept`, `excluded`, `asset`, `file`, `count`, `count_rows`,
-    `warn`, `refuse`, `refuse_training`, `corpus`, `audio`, `exact_lengths`, `inputs`, `training_plan`.
+    `warn`, `refuse`, `refuse_training`, `corpus`, `audio`, `exact_lengths`, `joined_spans`, `inputs`,
+    `training_plan`.
 
     Attributes:
         is_training: Whether this is the training data.
@@ -244,6 +246,33 @@ class Split:
         """
         return true_lengths(self.audio, rows, self.config.cache)
 
+    def joined_spans(
+        self,
+        *,
+        seconds: float,
+        max_pause_seconds: float,
+        columns: Sequence[str],
+        is_kept: np.ndarray,
+        tokens: np.ndarray,
+        most_tokens: np.ndarray,
+    ) -> list[JoinedSpans]:
+        """Returns each table's rows joined into windows, as for `data.long_form`. Plan with each one's `is_drawn`.
+
+        Args:
+            seconds: The length of the longest window.
+            max_pause_seconds: The longest gap between two rows of a window.
+            columns: The columns in which the rows of a window must agree.
+            is_kept: A mask of the rows that are served. No window covers any other.
+            tokens: Each row's number of tokens.
+            most_tokens: The most that a window which starts with each row may have.
+        """
+        assert isinstance(self._reader, SpeechReader)
+        joined = []
+        for table, start in zip(self.corpus.tables, self.corpus.starts, strict=False):
+            own = (values[start : start + len(table)] for values in (is_kept, tokens, most_tokens))
+            joined.append(joined_spans(self._reader, table, JoinRules(seconds, max_pause_seconds, columns, *own)))
+        return joined
+
     @functools.cached_property
     def inputs(self) -> SpeechInputs:
         """Makes the model's inputs from any signal, or reads stored ones into a batch. `Row.inputs` is built on it.
@@ -260,13 +289,16 @@ class Split:
     def _row_source(self) -> RowSource:
         """Its rows have no features, since those need the plan."""
         tokenizers = self._stages.tokenizers
-        return RowSource(
+        source = RowSource(
             corpus=self.corpus,
             assets=self.assets,
             tokenizer=tokenizers.for_rows() if tokenizers else None,
             extras=self.config.extras,
-            rows=self.audio if isinstance(self._reader, SpeechReader) else None,
         )
+        if not isinstance(self._reader, SpeechReader):
+            return source
+        timelines = list(map(self._reader.timeline, self.corpus.uncut.tables))
+        return dataclasses.replace(source, rows=self.audio, timelines=timelines)
 
     def _row_counts(self, count: Count, key: Any, *, width: int, stops: bool, needs_text: bool) -> RowCounts:
         tokenizers = self._stages.tokenizers

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Training:
     # Any further numbers of each row that decide the plan.
     measures: Sequence[np.ndarray] = ()
     partners: Mapping[str, Pool] = dataclasses.field(default_factory=dict)
+    # Each table's `JoinedSpans`, if a row that is drawn stands for a window of several.
+    joined: Sequence[Any] = ()
 
     def corrected_in(self, version: int, fault: str, planned_by: int) -> "Training":
         """Notes that plans before `version` have a fault with these settings, which a resumed run may have kept."""

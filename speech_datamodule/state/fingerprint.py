@@ -31,7 +31,9 @@ def table_fingerprint(table: Table, further_columns: Mapping[str, str | None]) -
 
 def of_training(training: Training, memo: Memo) -> dict[str, Any]:
     lengths, kept, *further = memo.lasting(_checksums, [training.lengths, training.rows, *training.measures])
-    measures = {"measures": further} if further else {}
+    measures: dict[str, Any] = {"measures": further} if further else {}
+    if training.joined:
+        measures["joined"] = [one.digest() for one in training.joined]
     return measures | {
         "version": training.version,
         "draws": training.plan.draw_count,
@@ -89,6 +91,8 @@ def _of_plans(first: Mapping[str, Any], second: Mapping[str, Any], wording: Word
     before, now = first["plan"], second["plan"]
     if before.get("windows") != now.get("windows"):
         yield from _of_values(before.get("windows"), now.get("windows"), "data.windows.seconds in training", wording)
+    elif _differ(before, now, "joined"):
+        yield "data.long_form makes other windows, which happens when data.val or data.test has other spans"
     elif _differ(before, now, "n_frames_unit") and _differ(before, now, "lengths"):
         yield from _of_values(before["n_frames_unit"], now["n_frames_unit"], "data.n_frames_unit", wording)
     elif _differ(before, now, "lengths"):

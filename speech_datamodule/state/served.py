@@ -59,7 +59,9 @@ class Matched(NamedTuple):
 class ServedRows:
     """The state is a list of entries. Each has the counts of one manifest, for sources that share no row."""
 
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(self, corpus: Corpus, joins: Sequence[str] = ()) -> None:
+        """If a row stands for a window of several, `joins` has a digest of each table's windows."""
+        self._joins = list(joins) or [""] * len(corpus.tables)
         self._corpus, self._origins = corpus, list(map(_Origin.of, corpus.tables))
         self._matched: tuple[object, Matched] | None = None
         self._counted: tuple[Position, int, np.ndarray] | None = None
@@ -82,13 +84,18 @@ class ServedRows:
 
     def require_same_manifests(self, state: dict[str, Any]) -> None:
         """Refuses an edited manifest, under any name. Its rows would be mistaken for new ones and served again."""
+        for entry in state["entries"]:
+            self._require_same_windows(entry)
         for entry in self._match(state).absent:
             if any(self._can_take(number, entry) for number in range(len(self._origins))):
                 continue
             for table, origin in zip(self._corpus.tables, self._origins, strict=True):
                 name = entry["sources"][0]
                 remedy = _RESTORE
-                if table.name in entry["sources"]:
+                if table.name in entry["sources"] and table.cut_from:
+                    problem = "has other windows than"
+                    remedy = "Restore its rows and data.windows; you can drop rows with data.filter.exclude."
+                elif table.name in entry["sources"]:
                     problem = "has other rows or lengths than"
                 elif any(table.name in other["sources"] for other in state["entries"]):
                     continue
@@ -103,6 +110,16 @@ class ServedRows:
                     f"Training cannot continue in the saved epoch, because {table.manifest} {problem} the "
                     f"checkpoint's {name}, and rows that were already served would come again. {remedy} "
                     "Otherwise, set data.on_change=new_epoch to start a new epoch."
+                )
+
+    def _require_same_windows(self, entry: dict[str, Any]) -> None:
+        """A count stands for the rows that were joined to its own."""
+        for number, table in enumerate(self._corpus.tables):
+            if self._can_take(number, entry) and self._joins[number] not in entry.get("joins", [""]):
+                raise CheckpointError(
+                    f"Training cannot continue in the saved epoch, because data.long_form now joins the rows of "
+                    f"{table.name} in another way, so some would be served twice and others not at all. Set "
+                    "data.on_change=new_epoch to start a new epoch."
                 )
 
     def replacements(self, state: dict[str, Any]) -> list[str]:
@@ -171,7 +188,8 @@ class ServedRows:
         for number in numbers:
             own[self._origins[number].rows] = counts[self._span(number)]
         sampled = _sampled(table)
-        return {
+        joins = {"joins": [self._joins[number] for number in numbers]} if any(self._joins) else {}
+        return joins | {
             "sources": [self._corpus.tables[number].name for number in numbers],
             "size": origin.size,
             "content": origin.content,

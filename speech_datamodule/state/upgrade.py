@@ -28,7 +28,8 @@ from speech_datamodule.util.cache import checksum
 _LATER_KEYS = {"excluded": None, "served": None, "skipped_in_epoch": 0, "has_default_cap": False, "input_version": 1}
 # The compared arguments that each DataModule has gained, with the value that earlier runs had in effect.
 _LATER_SETTINGS: dict[str, dict[str, Any]] = {
-    "SpeechToTextDataModule": {"prompt": None},
+    "SpeechToTextDataModule": {"prompt": None, "long_form": {"_group": "LongForm"}},
+    "AudioDataModule": {"activity": {"_group": "Activity"}},
     "TaskDataModule": {"partners": {}},
     "TextToSpeechDataModule": {"partners": {}},
 }
@@ -39,7 +40,7 @@ _LATER_OPTIONS = {
     "Filter": ["unknown_tokens"],
     "Normalize": ["epsilon"],
     "Spectrogram": ["framing"],
-    "Source": ["join"],
+    "Source": ["join", "segments"],
 }
 
 
@@ -70,7 +71,7 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fingerprint(saved: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    settings = _LATER_SETTINGS.get(kind, {}) | with_later_options(saved["settings"])
+    settings = with_later_options(_LATER_SETTINGS.get(kind, {}) | saved["settings"])
     return {"components": {}, "sounds": {}, **saved, "settings": settings, "plan": {"version": 1} | saved["plan"]}
 
 
@@ -101,7 +102,8 @@ def _without_summaries(components: Mapping[str, Any]) -> dict[str, Any]:
 
 def in_form_for_digest(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A stored digest cannot be migrated, so it is always taken of the settings as the second release wrote them."""
-    earlier = {name: value for name, value in settings.items() if (name, value) != ("partners", {})}
+    later = [pair for defaults in _LATER_SETTINGS.values() for pair in with_later_options(defaults).items()]
+    earlier = {name: value for name, value in settings.items() if (name, value) not in later}
     return {"prompt": None} | _without_later_defaults(earlier)
 
 

@@ -18,7 +18,7 @@ INNER_SECONDS, VIEW_START, FILL = "_inner_seconds", "_view_start", "_fill"
 FILE_SECONDS = "_file_seconds"
 # Where a window, a region or a segment starts in the row that it was cut from.
 WINDOW_START = "_window_start"
-# For a window, that row's index and its true length.
+# That row's index, and for a window its true length.
 PARENT, PARENT_SECONDS = "_parent", "_parent_seconds"
 # Which of its row's windows a training window is, or -1 for a row that is whole. Such windows move with the epoch.
 WINDOW_PLACE = "_window_place"

@@ -30,6 +30,8 @@ class Coded:
 
     @classmethod
     def of(cls, column: Column) -> "Coded":
+        if not len(column):
+            return cls(pa.array([], pa.int32()), pa.array([], pa.large_string()))
         if pa.types.is_dictionary(column.type):
             # The speakers and labels of rows that were left out must not be counted.
             whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

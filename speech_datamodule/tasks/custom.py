@@ -74,7 +74,14 @@ class TaskConfig(FrontEndConfig, PipelineConfig):
 
     def make_pipeline(self) -> Pipeline:
         needs_text = self.task.needs_text or self.tokenizer is not None
-        reader = SpeechReader(self, self.features, needs_audio=True, needs_text=needs_text, audio_is_optional=True)
+        reader = SpeechReader(
+            self,
+            self.features,
+            needs_audio=True,
+            needs_text=needs_text,
+            audio_is_optional=True,
+            segments_as_rows="none",
+        )
         tokenizer = None
         if self.tokenizer is not None:
             tokenizer = TranscriptTokenizer(self.tokenizer, reader, is_for_rows=True)

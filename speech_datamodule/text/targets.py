@@ -1,7 +1,7 @@
 """Turns a transcript into the ids that a model is trained to predict."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from speech_datamodule.text.pretrained import adds_language
 from speech_datamodule.text.protocol import TokenizerLike
@@ -11,6 +11,14 @@ from speech_datamodule.util.rng import Draw
 
 TargetKind = Literal["seq2seq", "ctc"]
 TagPlace = Literal["auto", "prepend", "append", "none"]
+
+
+class Target(NamedTuple):
+    """A row's ids, how many of them are its prompt if there is one, and the token that its decoder starts from."""
+
+    ids: list[int]
+    prompt_length: int | None
+    start: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +49,9 @@ class Targets:
             return [tokenizer.unk_id, *ids] if tokenizer._tags else ids
         return [tokenizer.tag_id(language), *ids]
 
-    def decoder_start(self, target: list[int]) -> int:
+    def decoder_start(self, target: list[int]) -> int | None:
+        if self.kind == "ctc":
+            return None
         if self.tag == "append" or (adds_language(self.tokenizer) and self.tokenizer.is_language_last):
             return target[-1]
         return self.tokenizer.decoder_start_id

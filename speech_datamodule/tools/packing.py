@@ -21,6 +21,8 @@ from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.state.checkpoint import describe
 from speech_datamodule.state.own_settings import own_settings
 from speech_datamodule.storage.outputs import explained, move_into_place, staged
+from speech_datamodule.table.facts import PARENT
+from speech_datamodule.table.strings import earlier_uses
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tasks.text_to_speech.records import record_of
 from speech_datamodule.tools.earlier_pack import files_beside, replaced_files
@@ -64,6 +66,11 @@ def pack(
         for table in pipeline.reader.tables_of(key)
     }
     for table in tables.values():
+        if pipeline.config.joins_rows or (table.has(PARENT) and earlier_uses(table.columns["id"]) is not None):
+            raise SettingsError(
+                f"A pack would hold the parts of {table.name}'s recordings as unrelated clips. Pack whole recordings "
+                "with data=audio data.extras=[segments] and no UEM, and give the pack these settings."
+            )
         if not table.facts.are_records and pipeline.config.reads_only_mono_audio(table) is False:
             raise SettingsError(
                 "A pack holds one channel of each row's main audio, and this DataModule may read more than that. "

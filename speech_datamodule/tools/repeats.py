@@ -7,6 +7,7 @@ import numpy as np
 
 from speech_datamodule.pipeline.pipeline import Pipeline
 from speech_datamodule.pipeline.report import Problem
+from speech_datamodule.table.facts import PARENT
 from speech_datamodule.tools.examining import Examined
 
 _LOOKED_UP_AT_ONCE = 1 << 20
@@ -27,7 +28,8 @@ def _repeated_ids(tables: Sequence[Examined]) -> Iterator[tuple[int, int, Proble
         table, seen = examined.table, set[str]()
         for row in _rows_with(examined, "id", repeated):
             name = table.value("id", row)
-            if name in seen:
+            # The parts of a row share its id.
+            if name in seen and not table.has(PARENT):
                 yield number, row, Problem("error", "repeated id", "An earlier row has this id.")
             elif split_of_id.setdefault(name, table.name) != table.name:
                 yield number, row, Problem("warning", "repeated id", f"{split_of_id[name]} has this id too.")

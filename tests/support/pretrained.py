@@ -108,3 +108,17 @@ def rows_of(batch):
     """The targets of each id, without padding."""
     rows = zip(batch.ids, batch.targets.tolist(), batch.target_lengths, strict=True)
     return {name: row[:length] for name, row, length in rows}
+
+
+def save_timed_whisper(folder):
+    """A small vocabulary with Whisper's control tokens in their own order, and all its timestamps."""
+    inner = Tokenizer(models.BPE())
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    inner.train_from_iterator(WORDS, trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet))
+    control = ["endoftext", "startoftranscript", "en", "fr", "zh", "transcribe", "startofprev", "notimestamps"]
+    inner.add_special_tokens([f"<|{name}|>" for name in control])
+    inner.add_tokens([f"<|{step / 50:.2f}|>" for step in range(1501)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|endoftext|>", bos_token="<|endoftext|>")
+    tokenizer.save_pretrained(folder)
+    return tokenizer

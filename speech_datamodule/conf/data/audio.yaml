@@ -31,3 +31,6 @@ frame_labels:
   column: null
   file: null
   rate: null
+activity:
+  rate: null
+  max_speakers: null

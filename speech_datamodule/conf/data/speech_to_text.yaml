@@ -20,3 +20,8 @@ targets: seq2seq
 language_tag: auto
 prompt: null
 speakers: true
+long_form:
+  seconds: null
+  timestamps: 0.0
+  previous_text: 0.0
+  max_pause_seconds: 2.0

@@ -32,11 +32,6 @@ def format_of(name: str) -> str | None:
     return None
 
 
-def place_word(name: str) -> str:
-    """What the `line` column counts. Every reader knows the lines of its segments."""
-    return "line"
-
-
 def read_annotations(path: Path, tiers: Sequence[str] = ()) -> pa.Table:
     """Returns the file's segments in its own order, with the columns of `SCHEMA`. `tiers` applies to a TextGrid."""
     suffix = format_of(path.name)

@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 from speech_datamodule.formats.parsers.cells import counts, numbers, require_unique_ids
 from speech_datamodule.formats.parsers.keyed_file import KeyedFile, looked_up
 from speech_datamodule.table.blocks import Column, converted, first_true, first_where
+from speech_datamodule.table.columns import extra_column
 from speech_datamodule.table.facts import Conventions, Facts, Reading
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import filled_lines
 
+RECORDING_ID = extra_column("recording_id")
 _LABEL_FILES = ("utt2spk", "spk2utt", "label2utt", "utt2lang")
 # For each scp, the files that Kaldi's recipes apply to it and that we cannot.
 _UNAPPLIED = {"feats.scp": ("vad.scp",), "wav.scp": ("spk2warp", "utt2warp")}
@@ -86,6 +88,8 @@ class KaldiData:
                 columns["cmvn"] = by_utterance.fill_null("")
         name = label_file.name if label_file else None
         facts = Facts(counts_frames=True, label_file=name, has_numbered_labels=has_numbered_labels)
+        if RECORDING_ID in columns:
+            facts.headers["recording_id"] = RECORDING_ID
         facts.conventions = Conventions(channel=0, overshoot_seconds=_OVERSHOOT_SECONDS if "start" in columns else 0)
         facts.frame_seconds = None if is_audio else self._frame_shift()
         facts.unapplied_files = [name for name in _UNAPPLIED.get(self._name, ()) if self._first_of((name,))]
@@ -153,6 +157,7 @@ class KaldiData:
         columns = {
             "id": segments.unique_keys(),
             "audio": looked_up(fields[0], recordings.unique_keys(), recordings.values, self.scp),
+            RECORDING_ID: fields[0],
             "start": start,
             "duration": np.where(end == -1, np.nan, end - start),
         }

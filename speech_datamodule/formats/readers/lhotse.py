@@ -7,6 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from speech_datamodule.config.source import Manifest
 from speech_datamodule.formats.parsers.cells import (
     require,
@@ -22,8 +26,9 @@ from speech_datamodule.formats.readers.lhotse_cuts import Cut, Record, Refusal, 
 from speech_datamodule.formats.readers.lhotse_shar import SharFields, Tar, indexed_tars, shar_files
 from speech_datamodule.formats.shards.store import Rows, Sharded, ShardStore, with_digest
 from speech_datamodule.storage.shards import Shard
-from speech_datamodule.table.blocks import Part
-from speech_datamodule.table.facts import PROBLEM, Facts, Reading
+from speech_datamodule.table import segment_cells
+from speech_datamodule.table.blocks import Part, first_where
+from speech_datamodule.table.facts import PROBLEM, TEXT_PROBLEM, Facts, Reading
 from speech_datamodule.util.cache import file_version
 from speech_datamodule.util.errors import ManifestError
 from speech_datamodule.util.textfile import reading
@@ -90,12 +95,36 @@ def manifests(path: Path, store: ShardStore, folder: Place, options: Manifest) -
         parts = store.parts([shard.rows(uses_features) for shard in shards], summaries)
         columns, facts = from_parts(pair[0] if pair else path, parts)
         _add_summaries(path, facts, summaries, options)
+        _complete_segments(columns, facts)
         facts.audio_folders = [""] if tars else []
         facts.format = "lhotse"
         return columns, facts
 
     key = [[[tar.shard, tar.entry.key] for tar in tars.values()], list(described.values())]
     return list(pair or whole), Sharded(key, read)
+
+
+def _complete_segments(columns: dict[str, Any], facts: Facts) -> None:
+    """A cut that is all one supervision lists no segments, which is enough unless other cuts do."""
+    cells = columns.get(segment_cells.COLUMN)
+    if cells is None:
+        return
+    if first_where(cells, lambda some: pc.not_equal(some, "[]")) is None:
+        del columns[segment_cells.COLUMN], facts.headers[segment_cells.FIELD]
+        return
+    rows = np.flatnonzero(pc.equal(cells, "null"))
+    if not len(rows):
+        return
+    if "duration" in columns:
+        seconds = columns["duration"].take(rows).to_numpy()
+    else:
+        seconds = columns["n_frames"].take(rows).to_numpy() * (facts.frame_seconds or 0)
+    words = [columns[name].take(rows) if name in columns else pa.repeat("", len(rows)) for name in ("speaker", "text")]
+    fields = [rows, np.zeros(len(rows)), np.nan_to_num(seconds).clip(0), *words, np.full(len(rows), -1)]
+    own = pa.table(fields, segment_cells.SCHEMA.names).cast(segment_cells.SCHEMA)
+    columns[segment_cells.COLUMN] = pc.if_else(
+        pc.equal(cells, "null"), segment_cells.as_cells(own, np.ones(len(cells), bool)), cells
+    )
 
 
 def _add_summaries(path: Path, facts: Facts, summaries: list[dict[str, Any]], options: Manifest) -> None:
@@ -138,7 +167,7 @@ class _Cuts:
         ignores_features = False
         names = with_users(_NAMES, self.options)
 
-        def row(record: Mapping[str, Any], apart: SharFields) -> dict[str, Any]:
+        def row(place: str, record: Mapping[str, Any], apart: SharFields) -> dict[str, Any]:
             nonlocal ignores_features
             cut = self._cut(record, apart)
             if cut.has("features") and not uses_features:
@@ -147,12 +176,15 @@ class _Cuts:
             if uses_features:
                 shifts.add(cut.frame_shift)
                 makers.add(cut.features_from)
-            return renamed(cut.annotations(), names) | signal | apart.cells(record)
+            cells = renamed(cut.annotations(), names) | signal | apart.cells(record)
+            if cut.text_problem:
+                cells[TEXT_PROBLEM] = f"{place}, id {record.get('id')!r}: {cut.text_problem}"
+            return cells
 
         def rows(apart: SharFields, records: Records) -> Records:
             for place, record in records:
                 try:
-                    yield place, row(record, apart) | {"id": field(record, "id", str | int)}
+                    yield place, row(place, record, apart) | {"id": field(record, "id", str | int)}
                 except Refusal as refusal:
                     yield f"{place}, id {record.get('id')!r}", {"id": record.get("id"), PROBLEM: str(refusal)}
 

@@ -1,6 +1,6 @@
 """Does to a whole block what lhotse_cuts.py does to each cut, for the most common kind of cut.
 
-That is a cut with one supervision, whose recording is one file with one channel and no transforms.
+That is a cut with one supervision of all of it, whose recording is one file with one channel and no transforms.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,10 @@ from speech_datamodule.formats.parsers.cells import (
 )
 from speech_datamodule.formats.parsers.json_blocks import Block
 from speech_datamodule.formats.parsers.json_columns import Field, finished, renamed_columns
-from speech_datamodule.formats.readers.lhotse_cuts import TOLERANCE_SECONDS, on_sample
+from speech_datamodule.formats.readers.lhotse_cuts import on_sample
 from speech_datamodule.table.blocks import Part
 from speech_datamodule.table.facts import FILE_SECONDS
+from speech_datamodule.table.segment_cells import TOLERANCE_SECONDS
 
 Fields = Mapping[str, pa.Array]
 
@@ -34,18 +35,18 @@ def plain_cuts(block: Block, names: Mapping[str, Sequence[str]]) -> Part:
     start, duration, rate = _numbers(cut, "start"), _numbers(cut, "duration"), _numbers(recording, "sampling_rate")
     begins = _numbers(supervision, "start")
     overrun = begins + _numbers(supervision, "duration") - duration
-    require((rate > 0).all() and (np.maximum(-begins, overrun) <= TOLERANCE_SECONDS).all())
+    require((rate > 0).all() and (np.maximum(abs(begins), abs(overrun)) <= TOLERANCE_SECONDS).all())
     require(_whole(source, "source").type == pa.string())
     signal = {"id": _whole(cut, "id"), "audio": source["source"]}
     signal |= {"start": _on_samples(start, rate), "duration": _on_samples(duration, rate)}
-    part = renamed_columns(block, _annotations(cut, supervision), names)
+    part = renamed_columns(block, _annotations(cut, supervision, recording), names)
     if not _is_unused(recording, "duration"):
         require(_is_unused(source, "video"))
         part[FILE_SECONDS] = pa.array(_numbers(recording, "duration"))
     return finished(block, part | {name: RULES[name].of_parsed(cells) for name, cells in signal.items()})
 
 
-def _annotations(cut: Fields, supervision: Fields) -> dict[str, Field]:
+def _annotations(cut: Fields, supervision: Fields, recording: Fields) -> dict[str, Field]:
     found: list[tuple[str, Field]] = []
     for holder, path in ((supervision, ("supervisions", 0)), (cut, ())):
         if not _is_unused(holder, "custom"):
@@ -55,6 +56,9 @@ def _annotations(cut: Fields, supervision: Fields) -> dict[str, Field]:
             require(supervision[name].type in ((pa.string(),) if name == "text" else (pa.string(), pa.int64())))
             found.append((name, (supervision[name], ("supervisions", 0, name))))
     require(len(fields := dict(found)) == len(found))
+    if "id" in recording and recording["id"].type == pa.string():
+        require("recording_id" not in fields)
+        fields["recording_id"] = recording["id"], ("recording", "id")
     return fields
 
 

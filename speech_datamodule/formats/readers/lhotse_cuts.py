@@ -7,10 +7,10 @@ from typing import Any
 
 from speech_datamodule.formats.parsers.cells import decimal_problem
 from speech_datamodule.table.facts import FILE_SECONDS, FILL, GAIN, INNER_SECONDS, LOWEST_RATE, SPEED, VIEW_START
+from speech_datamodule.table.segment_cells import TOLERANCE_SECONDS
 
 Record = dict[str, Any]
 
-TOLERANCE_SECONDS = 0.02
 # Neighbouring words whose times were marked loosely may overlap by this much.
 _LOOSE_SECONDS = 0.2
 _CHUNK_FRAMES = 500
@@ -59,6 +59,8 @@ class Cut:
 
     def __init__(self, record: Record) -> None:
         self._paddings: list[Record] = []
+        # Set by `annotations`.
+        self.text_problem: str | None = None
         self._custom = field(record, "custom", dict, {})
         self._cut, self._before, self._seconds = self._without_padding(record, record.get("type"))
 
@@ -89,12 +91,6 @@ class Cut:
 
     def annotations(self) -> Record:
         supervisions = sorted(field(self._cut, "supervisions", list, []), key=lambda one: field(one, "start", float))
-        for supervision in supervisions:
-            overrun = supervision["start"] + field(supervision, "duration", float) - self._cut["duration"]
-            if max(-supervision["start"], overrun) > TOLERANCE_SECONDS:
-                raise _unsupported(
-                    "a supervision that runs outside the cut", "Cut with trim_to_supervisions(keep_overlapping=False)"
-                )
         customs, fields = [field(one, "custom", dict, {}) for one in supervisions], {}
         # A field on which the supervisions differ is a list, with a value for each.
         for name in {name for custom in customs for name in custom}:
@@ -105,10 +101,45 @@ class Cut:
             stated = {field(one, name, str | int) for one in supervisions if one.get(name) is not None}
             if len(stated) == 1:
                 fields[name] = stated.pop()
-        _require_one_text_at_a_time([one for one in supervisions if one.get("text")])
+        if isinstance(recording := self._cut.get("recording"), dict) and isinstance(recording.get("id"), str):
+            fields.setdefault("recording_id", recording["id"])
+        if not self._is_one_segment(supervisions):
+            fields.setdefault("segments", list(map(self._as_segment, supervisions)))
+        self.text_problem = self._problem_of_joining([one for one in supervisions if one.get("text")])
         if texts := [field(one, "text", str) for one in supervisions if one.get("text") is not None]:
-            fields["text"] = " ".join(filter(None, texts))
+            fields["text"] = "" if self.text_problem else " ".join(filter(None, texts))
         return fields
+
+    def _is_one_segment(self, supervisions: list[Record]) -> bool:
+        if len(supervisions) != 1:
+            return False
+        start = self._before + supervisions[0]["start"]
+        end = start + field(supervisions[0], "duration", float)
+        return max(abs(start), abs(end - self._seconds)) <= TOLERANCE_SECONDS
+
+    def _as_segment(self, supervision: Record) -> Record:
+        start = round(self._before + supervision["start"], 8)
+        segment = {"start": start, "end": round(start + field(supervision, "duration", float), 8)}
+        if supervision.get("speaker") is not None:
+            segment["speaker"] = str(field(supervision, "speaker", str | int))
+        if supervision.get("text") is not None:
+            segment["text"] = field(supervision, "text", str)
+        channels = _channels(self._cut, [0])
+        own = _channels(supervision, channels)
+        if len(channels) > 1 and len(own) == 1 and own[0] in channels:
+            segment["channel"] = sorted(channels, key=lambda name: (len(name), name)).index(own[0])
+        return segment
+
+    def _problem_of_joining(self, supervisions: list[Record]) -> str | None:
+        """Says why these texts are not the transcript of the whole cut. Its timed segments are good all the same."""
+        for supervision in supervisions:
+            overrun = supervision["start"] + field(supervision, "duration", float) - self._cut["duration"]
+            if max(-supervision["start"], overrun) > TOLERANCE_SECONDS:
+                return (
+                    "it has a supervision that runs outside the cut, so its text does not match its audio. Set "
+                    "data.long_form.seconds=30, or cut with trim_to_supervisions(keep_overlapping=False)"
+                )
+        return _two_texts_at_a_time(supervisions)
 
     # Audio
 
@@ -222,7 +253,7 @@ def _channels(record: Record, default: list[Any]) -> list[str]:
     return sorted(set(map(str, channel if isinstance(channel, list) else [channel])))
 
 
-def _require_one_text_at_a_time(supervisions: list[Record]) -> None:
+def _two_texts_at_a_time(supervisions: list[Record]) -> str | None:
     """Texts of the same speech, such as a transcript and its translation, must not be joined. Takes them in order."""
     for place, first in enumerate(supervisions):
         end = first["start"] + first["duration"]
@@ -236,10 +267,11 @@ def _require_one_text_at_a_time(supervisions: list[Record]) -> None:
             if shared > longer - TOLERANCE_SECONDS or (
                 shared > max(shorter / 2, _LOOSE_SECONDS) and not are_two_voices
             ):
-                raise Refusal(
+                return (
                     f"its supervisions {first.get('id')!r} and {second.get('id')!r} give two texts for the same time. "
                     "Keep one with CutSet.filter_supervisions, and put a translation in its custom fields"
                 )
+    return None
 
 
 def _samples(seconds: float, rate: float) -> int:

@@ -30,6 +30,10 @@ class AudioBatch(SpeechBatch):
         frame_labels: (B, frames) the labels that go with each crop, or None without `data.frame_labels`. It is padded
             with -100, which torch's losses ignore.
         frame_label_lengths: (B,) each crop's number of frame labels, or None.
+        activity: (B, frames, speakers) of float32, with 1 where a speaker is active, or None without `data.activity`.
+            It is padded with 0 on both axes.
+        activity_lengths: (B,) each row's number of frames in `activity`, or None.
+        speakers: For each row, the names of its speakers in `activity`, which are sorted. It is None without that.
 
     Example:
         data = AudioDataModule(root="corpus", train="train_de", crop=Crop(seconds=0.5), loader={"num_workers": 0})
@@ -44,3 +48,6 @@ class AudioBatch(SpeechBatch):
     labels: Tensor | None = None
     frame_labels: Tensor | None = None
     frame_label_lengths: Tensor | None = None
+    activity: Tensor | None = None
+    activity_lengths: Tensor | None = None
+    speakers: list[list[str | None]] | None = None

@@ -14,6 +14,7 @@ from speech_datamodule.features.contracts import Extractor, Waveform
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.table.table import Table
+from speech_datamodule.tasks.audio.activity import Activity
 from speech_datamodule.tasks.audio.crops import Crop
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels
 from speech_datamodule.tasks.audio.reader import AudioReader
@@ -72,6 +73,11 @@ class AudioConfig(FrontEndConfig, PipelineConfig):
         default=None,
         convert=FrameLabels.of,
     )
+    activity: Setting[Activity | Group, Activity] = setting(
+        "Who speaks in each frame, for diarization: an `Activity`, or a mapping of its options.",
+        default=None,
+        convert=Activity.of,
+    )
     features: Setting[Any, Extractor | Waveform] = setting(
         "As for the other DataModules, but None is the waveform at 16 kHz.",
         default=None,
@@ -92,15 +98,20 @@ class AudioConfig(FrontEndConfig, PipelineConfig):
                 "Features, normalising and augmentation take one channel, but data.channels asks for several. "
                 "Choose one channel, or serve the plain waveform."
             )
-        if self.stretches() != (1, 1) and (self.crop.is_set or self.columns or self.frame_labels.is_set):
+        if self.activity.rate:
+            reason = "since data.activity cannot follow it"
+            self.crop.require("short", self.crop.short != "repeat", f"whole or drop, {reason}")
+            self.crop.require("to_shortest", not self.crop.to_shortest, f"false, {reason}")
+        is_lined_up = self.columns or self.frame_labels.is_set or self.activity.rate
+        if self.stretches() != (1, 1) and (self.crop.is_set or is_lined_up):
             raise SettingsError(
                 "Speed perturbation, or another stretch, would change a crop's length and shift it against other "
-                "columns and frame labels. Remove it from data/augment."
+                "columns, frame labels and activity. Remove it from data/augment."
             )
 
     def make_pipeline(self) -> Pipeline:
         rate = self.features.sample_rate
-        task = AudioTask(self.crop, rate, self.columns, self.channels, self.label, self.frame_labels)
+        task = AudioTask(self.crop, rate, self.columns, self.channels, self.label, self.frame_labels, self.activity)
         return Pipeline(self, AudioReader(self, self.frame_labels), task)
 
     def reads_only_mono_audio(self, table: Table) -> bool:

@@ -17,7 +17,7 @@ from speech_datamodule.util.errors import ManifestError, SettingsError
 
 class AudioReader(SpeechReader):
     def __init__(self, config: FrontEndConfig, frame_labels: FrameLabels) -> None:
-        super().__init__(config, config.features, needs_audio=True)
+        super().__init__(config, config.features, needs_audio=True, segments_as_rows="none")
         if frame_labels.rate:
             self.window_grid = LabelCutter(frame_labels.rate, config.features.sample_rate).period
         self._pattern = frame_labels.file and os.fspath(frame_labels.file)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from speech_datamodule.corpus.labels import UNKNOWN_LABEL, column_of_label_lists, number_labels, numbers_of
+from speech_datamodule.corpus.segments.timeline import column_of_segments
 from speech_datamodule.corpus.sounds import ChannelChoice, Part, RowSounds, Span
 from speech_datamodule.corpus.window_places import window_place
 from speech_datamodule.formats.parsers import label_files
@@ -20,6 +21,7 @@ from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.sources import as_float
 from speech_datamodule.table.facts import PARENT_SECONDS, WINDOW_START
+from speech_datamodule.tasks.audio.activity import Activity, Speaking, activity_fields, require_annotated, speaking_in
 from speech_datamodule.tasks.audio.batch import AudioBatch
 from speech_datamodule.tasks.audio.crops import Crop, Cropper
 from speech_datamodule.tasks.audio.frame_labels import FrameLabels, LabelCutter
@@ -45,6 +47,7 @@ class _Item(NamedTuple):
     size: int
     sounds: list[np.ndarray]
     frame_labels: np.ndarray | None
+    speaking: Speaking | None
     prepared: SpeechItem | None = None
 
 
@@ -57,7 +60,9 @@ class AudioTask(BuiltInTask):
         channels: ChannelChoice,
         label: str | None,
         frame_labels: FrameLabels,
+        activity: Activity,
     ) -> None:
+        self._activity = activity if activity.rate else None
         self._crop, self._rate, self._columns, self._channels = crop, sample_rate, columns, channels
         self._label, self._frame_column = label, label_files.COLUMN if frame_labels.file else frame_labels.column
         self._cutter = LabelCutter(frame_labels.rate, sample_rate) if frame_labels.rate else None
@@ -78,6 +83,10 @@ class AudioTask(BuiltInTask):
         if not split.needs_targets:
             self._columns = [name for name in self._columns if corpus.tables[0].column_for(name)]
             self._cutter = self._cutter if corpus.tables[0].column_for(self._frame_column or "") else None
+            if not all(map(column_of_segments, corpus.uncut.tables)):
+                self._activity = None
+        elif self._activity:
+            require_annotated(split)
         for table in corpus.tables:
             for name in (*self._columns, *([self._frame_column] if self._cutter and self._frame_column else [])):
                 table.require_column(name)
@@ -138,7 +147,9 @@ class AudioTask(BuiltInTask):
             self._cutter.cut(row[self._frame_column or ""], self._in_row(row, draw, part)) if self._cutter else None
         )
         start = part.span.start + (round(row.start_seconds * self._rate) if self._has_windows else 0)
-        item = _Item(row.number, draw, start, part.span.size, [samples, *others], labels)
+        item = _Item(
+            row.number, draw, start, part.span.size, [samples, *others], labels, self._speaking(row, part.span)
+        )
         size = self._cropper.size
         is_cropped = draw.is_training or self._first_windows is not None
         if self._crop.short == "repeat" and is_cropped and size and part.span.start == 0 and len(samples) < size:
@@ -149,6 +160,15 @@ class AudioTask(BuiltInTask):
             chain.require_steps(chain.extracted_shape(item.sounds[0])[0])
             return item
         return self._prepared(item)
+
+    def _speaking(self, row: Row, span: Span) -> Speaking | None:
+        if not self._activity:
+            return None
+        chosen = self._channels
+        if chosen is None:
+            chosen = self._inputs.rows.audio(*self.fields.corpus.locate(row.number)).channel
+        channels = None if chosen is None or isinstance(chosen, str) else np.atleast_1d(chosen).tolist()
+        return speaking_in(row.segments, span.start / self._rate, span.size / self._rate, channels, self._activity)
 
     def _in_row(self, row: Row, draw: Draw, part: Part) -> Part:
         """Takes a part of a window, and returns it as a part of the row that the window was cut from."""
@@ -177,6 +197,10 @@ class AudioTask(BuiltInTask):
             labels = [item.frame_labels for item in items if item.frame_labels is not None]
             fields["frame_labels"] = pad_ids(labels, UNKNOWN_LABEL, max(1, self._cutter.count(samples)))
             fields["frame_label_lengths"] = long_tensor(map(len, labels))
+        if self._activity:
+            fields |= activity_fields(
+                [item.speaking for item in items if item.speaking], samples / self._rate, self._activity
+            )
         if self._first_windows is not None or self._has_windows:
             fields["end_seconds"] = [(item.start + item.size) / self._rate for item in items]
         return AudioBatch(
@@ -289,6 +313,8 @@ class AudioTask(BuiltInTask):
         names = [name for name in self._columns if table.column_for(name) in movable]
         if self._label == "auto" and self._lists_in(split) is None and column_of_label_lists(table):
             names.append("label")
+        if self._activity and column_of_segments(table):
+            names.append("segments")
         return [*names, *(name for name in (self._label, self._frame_column) if name and name != "auto")]
 
     # Assets and tools

@@ -25,7 +25,8 @@ class SpeechToTextBatch(SpeechBatch):
         inputs: (B, T, F) features, or (B, samples) for waveforms. It is padded with 0. With `data.batching.packed`, the
             rows are end to end, as (total, F) or (total,).
         input_lengths: (B,) each row's number of frames or samples.
-        start_seconds: Where each window starts in its row, in seconds, as a list. It is 0 for a whole row.
+        start_seconds: Where each window starts in its row, in seconds, as a list. It is 0 for a whole row. With
+            `data.long_form`, it is counted from the start of the recording.
         targets: (B, U) token ids, padded with the tokenizer's `pad_id`. With `data.targets=seq2seq` they include the
             end token, and any language tag or prompt. In prediction with a prompt, they are the prompt alone.
         target_lengths: (B,) each row's number of tokens in `targets`.
@@ -38,7 +39,8 @@ class SpeechToTextBatch(SpeechBatch):
         target_languages: The language of each row's target text.
         speaker_ids: (B,) each row's speaker, numbered as in `data.speakers`. A speaker that the training data lacks
             is -100.
-        prompt_lengths: (B,) how many of each row's `targets` are its prompt, or None without `data.prompt`.
+        prompt_lengths: (B,) how many of each row's `targets` are its prompt, or None without `data.prompt`. The
+            previous text and `<|notimestamps|>` of `data.long_form` are a prompt too.
         offsets: (B + 1,) where each row starts in packed `inputs`, and where the last one ends, as int32. It is None
             without `data.batching.packed`.
 

@@ -1,17 +1,21 @@
 """The settings of speech to text, and its pipeline."""
 
+import math
 from typing import Any
 
 from speech_datamodule.config.options import PathLike
 from speech_datamodule.config.settings import Group, Mark, Plain, Setting, as_given, setting
 from speech_datamodule.corpus.config import WINDOWS
+from speech_datamodule.corpus.segments.applying import AsRows
 from speech_datamodule.corpus.speech_reader import SpeechReader
 from speech_datamodule.corpus.windows import Windows
+from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.frontend.config import FrontEndConfig
 from speech_datamodule.pipeline.pipeline import Pipeline, PipelineConfig
 from speech_datamodule.pipeline.tokenizers import TranscriptTokenizer
 from speech_datamodule.pipeline.tokenizing import TokenizerArgument, TokenizerSource, tokenizer_argument
 from speech_datamodule.table.table import Table
+from speech_datamodule.tasks.speech_to_text.long_form import LongForm, LongFormSpeechToText
 from speech_datamodule.tasks.speech_to_text.task import SpeechToText, speaker_numbers
 from speech_datamodule.text.prompts import Prompt
 from speech_datamodule.text.targets import TagPlace, TargetKind
@@ -59,10 +63,17 @@ class SpeechToTextConfig(FrontEndConfig, PipelineConfig):
         marks=Mark.SIGNAL,
     )
     windows: Setting[Windows | Group, Windows] = WINDOWS
+    long_form: Setting[LongForm | Group, LongForm] = setting(
+        "Joins a recording's segments into windows: a `LongForm`, or a mapping of its options.",
+        default=None,
+        convert=LongForm.of,
+    )
 
     def resolve(self) -> None:
         super().resolve()
         self.windows.require("train", not self.windows.train, "null; a transcript cannot be cut. See data.long_form")
+        if self.joins_rows:
+            self._check_long_form()
         if not self.batching.packed:
             return
         self.batching.require_unset("packed rows are not padded. For one length, set fixed_length", "pad_to_seconds")
@@ -71,9 +82,15 @@ class SpeechToTextConfig(FrontEndConfig, PipelineConfig):
 
     def make_pipeline(self) -> Pipeline:
         prompt = self._checked_prompt()
-        reader = SpeechReader(self, self.features, needs_text=True)
+        as_rows: AsRows = "all" if self.joins_rows else "named"
+        reader = SpeechReader(
+            self, self.features, needs_audio=self.joins_rows, needs_text=True, segments_as_rows=as_rows
+        )
         tokenizer = TranscriptTokenizer(self.tokenizer, reader, prompt=prompt, is_for_ctc=self.targets == "ctc")
-        task = SpeechToText(self.targets, "none" if prompt else self.language_tag, prompt)
+        tag = "none" if prompt else self.language_tag
+        task = SpeechToText(self.targets, tag, prompt)
+        if self.joins_rows:
+            task = LongFormSpeechToText(self.targets, tag, prompt, self.long_form)
         return Pipeline(self, reader, task, tokenizer)
 
     def make_assets(self, pipeline: Pipeline) -> None:
@@ -84,6 +101,23 @@ class SpeechToTextConfig(FrontEndConfig, PipelineConfig):
 
     def reads_only_mono_audio(self, table: Table) -> bool:
         return True
+
+    @property
+    def joins_rows(self) -> bool:
+        return self.long_form.seconds is not None
+
+    def _check_long_form(self) -> None:
+        options = self.long_form
+        for name in ("pad_to_seconds", "seconds_cap"):
+            most = getattr(self.batching, name) or math.inf
+            options.require("seconds", (options.seconds or 0) <= most, f"{most:g} or less, to fit data.batching")
+        if options.timestamps and self.stretches() != (1, 1):
+            raise SettingsError(
+                "Speed perturbation, or another stretch, would shift the audio against the timestamps of "
+                "data.long_form. Remove it from data/augment."
+            )
+        if any(isinstance(step, Normalize) and step.mode == "speaker" for step in self.shared_steps):
+            raise SettingsError("A window of data.long_form may have several speakers. Choose another data/normalize.")
 
     def _checked_prompt(self) -> Prompt | None:
         if self.prompt is None or self.prompt == "":

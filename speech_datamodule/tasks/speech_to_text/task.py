@@ -27,7 +27,7 @@ from speech_datamodule.tasks.speech_to_text.whisper import whisper_refusal
 from speech_datamodule.text.options import TokenizerOptions
 from speech_datamodule.text.prompts import Prompt, PromptEncoder, values_of
 from speech_datamodule.text.sentences import require_text
-from speech_datamodule.text.targets import TagPlace, TargetKind, Targets
+from speech_datamodule.text.targets import TagPlace, Target, TargetKind, Targets
 from speech_datamodule.text.tokenizer import Tokenizer
 from speech_datamodule.text.unicode_steps import in_language
 from speech_datamodule.util.errors import DataError, ManifestError, SettingsError
@@ -98,49 +98,56 @@ class SpeechToText(BuiltInTask):
         return None if inputs is None else self._batch(drawn, inputs, long_tensor(lengths))
 
     def _batch(self, drawn: list[tuple[int, Draw]], inputs: Any, lengths: torch.Tensor) -> SpeechToTextBatch:
-        rows, draws = [row for row, _ in drawn], [draw for _, draw in drawn]
-        texts, languages = self.fields.column("text", rows), self.fields.column("target_language", rows)
+        fields = self._row_fields(drawn)
+        if self._targets:
+            fields |= self._target_fields(self._targets, drawn, self._encoded(self._targets, drawn, fields))
+        return SpeechToTextBatch(**fields, inputs=inputs, input_lengths=lengths)
+
+    def _row_fields(self, drawn: list[tuple[int, Draw]]) -> dict[str, Any]:
+        rows = [row for row, _ in drawn]
         speaker_ids = None
         if self._speakers is not None:
             speaker_ids = long_tensor(numbers_of(self.fields.column("speaker", rows), self._speakers))
-        return SpeechToTextBatch(
-            **self.fields.common(rows),
-            **(self._target_fields(self._targets, rows, texts, languages, draws) if self._targets else {}),
-            inputs=inputs,
-            input_lengths=lengths,
-            start_seconds=self.fields.window_starts(rows),
-            texts=texts,
-            source_texts=self.fields.column("source_text", rows),
-            source_languages=self.fields.column("source_language", rows),
-            target_languages=languages,
-            speaker_ids=speaker_ids,
-        )
+        return self.fields.common(rows) | {
+            "start_seconds": self.fields.window_starts(rows),
+            "texts": self.fields.column("text", rows),
+            "source_texts": self.fields.column("source_text", rows),
+            "source_languages": self.fields.column("source_language", rows),
+            "target_languages": self.fields.column("target_language", rows),
+            "speaker_ids": speaker_ids,
+        }
 
-    def _target_fields(
-        self, targets: Targets, rows: list[int], texts: list[str], languages: list[str] | None, draws: list[Draw]
-    ) -> dict[str, Any]:
-        languages = languages or [""] * len(rows)
-        fields, corpus = {}, self.fields.corpus
-        if self._prompts:
-            prompted = list(map(self._prompted, rows, texts or [""] * len(rows), languages, draws))
-            encoded = [ids for ids, _ in prompted]
-            fields["prompt_lengths"] = long_tensor(length for _, length in prompted)
-        else:
-            encoded = list(map(targets.encode, texts, languages, draws))
+    def _encoded(self, targets: Targets, drawn: list[tuple[int, Draw]], fields: dict[str, Any]) -> list[Target]:
+        blanks = [""] * len(drawn)
+        start = self._prompts.decoder_start_id if self._prompts else None
+        encoded = []
+        for (row, draw), text, language in zip(
+            drawn, fields["texts"] or blanks, fields["target_languages"] or blanks, strict=True
+        ):
+            if self._prompts:
+                ids, prompt_length = self._prompted(row, text, language, draw)
+            else:
+                ids, prompt_length = targets.encode(text, language, draw), None
+            encoded.append(Target(ids, prompt_length, targets.decoder_start(ids) if start is None else start))
+        return encoded
+
+    def _target_fields(self, targets: Targets, drawn: list[tuple[int, Draw]], encoded: list[Target]) -> dict[str, Any]:
+        ids, prompt_lengths, starts = map(list, zip(*encoded, strict=True))
         pad_id = targets.tokenizer.pad_id
-        padded, lengths = pad_ids(encoded, pad_id), long_tensor(map(len, encoded))
+        padded, lengths = pad_ids(ids, pad_id), long_tensor(map(len, ids))
         if self._planned_tokens is not None:
+            rows = [row for row, _ in drawn]
             is_longer = lengths.numpy() > self._planned_tokens[rows]
             if is_longer.any():
+                row = self.fields.corpus.describe(rows[is_longer.argmax()])
                 raise SettingsError(
-                    f"{corpus.describe(rows[is_longer.argmax()])} has more tokens than when it was counted, so the "
+                    f"{row} has more tokens than when it was counted, so the "
                     "caps cannot hold. Turn off the tokenizer's own dropout, or use data.tokenizer.sampling."
                 )
-        fields |= {"targets": padded, "target_lengths": lengths}
+        fields = {"targets": padded, "target_lengths": lengths}
+        if prompt_lengths[0] is not None:
+            fields["prompt_lengths"] = long_tensor(prompt_lengths)
         if targets.kind == "seq2seq":
-            starts = list(map(targets.decoder_start, encoded))
-            if self._prompts and self._prompts.decoder_start_id is not None:
-                starts = [self._prompts.decoder_start_id] * len(rows)
             fields["prev_output_tokens"] = decoder_inputs(padded, lengths, starts, pad_id)
         return fields
 
@@ -160,14 +167,9 @@ class SpeechToText(BuiltInTask):
     # Planning
 
     def plan_batches(self, split: Split, planner: Planner) -> Training | Evaluation:
-        plan: Training | Evaluation
         if split.is_training:
-            plan = self._plan_training(split, planner)
-        else:
-            plan = self._plan_evaluation(split, planner)
-        served = plan.rows if isinstance(plan, Training) else None
-        split.refuse(whisper_refusal(split, self._target_kind, lambda: self._prompts_of(split), served))
-        return plan
+            return self._plan_training(split, planner)
+        return self._plan_evaluation(split, planner)
 
     def columns_read(self, split: Split) -> list[str]:
         return self._prompt.columns if self._prompt else []
@@ -183,7 +185,7 @@ class SpeechToText(BuiltInTask):
         split.refuse(self._slip_in_prompt(split))
         subsampling = config.filter.ctc_subsampling
         if not (planner.needs_tokens or subsampling):
-            return planner.by_length()
+            return self._by_length(split, planner, None, {}, rounds_up=False)
         samples = False
         if _sampling(split) is not None and (config.filter.max_tokens or subsampling or config.batching.caps_tokens):
             samples = planner.corrects("limits on tokens do not count what data.tokenizer.sampling adds")
@@ -193,7 +195,7 @@ class SpeechToText(BuiltInTask):
             least_stretch = config.stretches()[0]
             outputs = split.audio.lengths() // ticks(config.step_seconds * subsampling / least_stretch)
             drop[f"too short for CTC at data.filter.ctc_subsampling={subsampling}"] = outputs < ctc_steps
-        return planner.by_length(tokens=tokens, drop=drop, rounds_up=_rounds_up(split))
+        return self._by_length(split, planner, tokens, drop, rounds_up=_rounds_up(split))
 
     def _plan_evaluation(self, split: Split, planner: Planner) -> Training | Evaluation:
         has_own_model = split.config.train or split.has_checkpoint
@@ -202,7 +204,17 @@ class SpeechToText(BuiltInTask):
         tokens = None
         if planner.needs_tokens and (split.corpus.has("text") or self._prompt):
             tokens = self._token_counts(split)[0]
-        return planner.by_length(tokens=tokens, rounds_up=_rounds_up(split))
+        return self._by_length(split, planner, tokens, {}, rounds_up=_rounds_up(split))
+
+    def _by_length(
+        self, split: Split, planner: Planner, tokens: np.ndarray | None, drop: dict[str, np.ndarray], *, rounds_up: bool
+    ) -> Training | Evaluation:
+        plan = planner.by_length(tokens=tokens, drop=drop, rounds_up=rounds_up)
+        self._refuse_for_whisper(split, plan.rows if isinstance(plan, Training) else None)
+        return plan
+
+    def _refuse_for_whisper(self, split: Split, served: np.ndarray | None) -> None:
+        split.refuse(whisper_refusal(split, self._target_kind, lambda: self._prompts_of(split), served))
 
     def _slip_in_prompt(self, split: Split) -> str | None:
         if self._prompt is None:

@@ -1,0 +1,56 @@
+"""Works on many intervals of time at once. Each lies on a numbered line, such as a recording."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from speech_datamodule.plan.windows import places_in
+
+STEPS_PER_SECOND = 10_000
+# A line is 119 hours long, with its 0 in the middle.
+_LINE_BITS = 32
+_FARTHEST = 1 << _LINE_BITS - 1
+
+
+class Intervals(NamedTuple):
+    """The lines are laid end to end, so that one sort or search serves them all."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of(cls, lines: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> "Intervals":
+        """Takes seconds. An instant is given one step, so that it can overlap something."""
+        zeros = (lines.astype(np.int64) << _LINE_BITS) + _FARTHEST
+        first = zeros + _steps(starts)
+        return cls(first, np.maximum(zeros + _steps(ends), first + 1))
+
+    def take(self, places: np.ndarray) -> "Intervals":
+        return Intervals(self.starts[places], self.ends[places])
+
+    def order(self) -> np.ndarray:
+        """Sorts by line and start. Of two that start together, the longer comes first."""
+        return np.lexsort((-self.ends, self.starts))
+
+    def are_on_line_of_previous(self) -> np.ndarray:
+        return np.diff(self.starts >> _LINE_BITS, prepend=-1) == 0
+
+    def count_overlapping(self, asked: "Intervals") -> np.ndarray:
+        """Returns how many of these overlap each of the `asked` ones."""
+        begun = np.searchsorted(np.sort(self.starts), asked.ends)
+        return begun - np.searchsorted(np.sort(self.ends), asked.starts, side="right")
+
+    def overlapping(self, asked: "Intervals") -> tuple[np.ndarray, np.ndarray]:
+        """Returns each pair that overlaps, as a place in `asked` and a place in these. They are in order of both."""
+        order = self.order()
+        own = self.take(order)
+        first = np.searchsorted(np.maximum.accumulate(own.ends), asked.starts, side="right")
+        counts = np.maximum(np.searchsorted(own.starts, asked.ends) - first, 0)
+        askers = np.arange(len(counts)).repeat(counts)
+        places = first[askers] + places_in(counts)
+        meets = own.ends[places] > asked.starts[askers]
+        return askers[meets], order[places[meets]]
+
+
+def _steps(seconds: np.ndarray) -> np.ndarray:
+    return np.rint(seconds * STEPS_PER_SECOND).clip(1 - _FARTHEST, _FARTHEST - 2).astype(np.int64)
