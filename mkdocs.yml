@@ -38,6 +38,7 @@ nav:
       - text.md
       - tasks.md
       - evaluation.md
+      - long-recordings.md
       - model-outputs.md
       - examples/index.md
   - Shape the data:

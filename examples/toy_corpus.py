@@ -70,3 +70,23 @@ def write_toy_speakers(folder: Path) -> Path:
     trials = (f"{one.parts[0] == other.parts[0]:d} {one} {other}\n" for one, other in itertools.combinations(clips, 2))
     (folder / "trials.txt").write_text("".join(trials))
     return folder
+
+
+def write_toy_meetings(folder: Path) -> Path:
+    """train/ and dev/ have a minute of two voices in each file, who often overlap. train.rttm and dev.rttm say when."""
+    generator, times = np.random.default_rng(0), np.arange(60 * RATE) / RATE
+    for split, count in (("train", 24), ("dev", 4)):
+        (folder / split).mkdir()
+        lines = []
+        for number in range(count):
+            sound = generator.normal(0, 0.003, len(times))
+            pitches = generator.permutation(generator.uniform([90, 190], [150, 300]))
+            for speaker, pitch in zip("AB", pitches, strict=True):
+                voice = sum(np.sin(2 * np.pi * pitch * partial * times) / partial for partial in range(1, 9))
+                edges = generator.uniform(0.5, 4, 60).cumsum().round(2)
+                for start, end in edges.reshape(-1, 2)[edges[1::2] < 60]:
+                    sound[int(start * RATE) : int(end * RATE)] += 0.1 * voice[int(start * RATE) : int(end * RATE)]
+                    lines.append(f"SPEAKER m{number} 1 {start} {end - start:.2f} <NA> <NA> {speaker} <NA> <NA>\n")
+            soundfile.write(folder / split / f"m{number}.wav", sound, RATE)
+        (folder / f"{split}.rttm").write_text("".join(lines))
+    return folder

@@ -14,6 +14,7 @@ from tests.support.jobs import CHECKOUT, run_python
         ("masked_prediction", 5),
         ("speaker_verification", 1.4),
         ("separation", 2),
+        ("diarization", 4),
         ("codec_synthesis", 1.5),
         ("self_training", 4),
     ],

@@ -10,11 +10,11 @@ from tests.support import changes
 from tests.support.corpora import assert_same_batches
 from tests.support.expected_runs import ExpectedRun
 from tests.support.jobs import run_ranks
-from tests.support.setups import Launch, draw_setup, make_module, run_launch, write_corpus
+from tests.support.setups import FIRST_WITH_WINDOWS, Launch, draw_setup, make_module, run_launch, write_corpus
 
 # 417 resumes a finished run whose loaders are reloaded.
-SHORT = [*range(8), 417]
-LONG = [seed for seed in range(520) if seed not in SHORT]
+SHORT = [*range(8), 417, FIRST_WITH_WINDOWS, FIRST_WITH_WINDOWS + 1]
+LONG = [seed for seed in range(FIRST_WITH_WINDOWS + 60) if seed not in SHORT]
 
 
 @pytest.mark.parametrize("seed", [*SHORT, *(pytest.param(seed, marks=pytest.mark.long) for seed in LONG)])
@@ -22,7 +22,9 @@ def test_a_random_setup_gives_the_expected_steps_rows_and_validations(tmp_path, 
     print(setup := draw_setup(seed))
     write_corpus(root := tmp_path / "corpus", setup)
     data, source = make_module(root, setup), None
-    expected = ExpectedRun(setup, [np.concatenate(list(data.plan(epoch))).tolist() for epoch in range(40)])
+    expected = ExpectedRun(
+        setup, [setup.numbers(np.concatenate(list(data.plan(epoch)))).tolist() for epoch in range(40)]
+    )
     for number, launch in enumerate(setup.launches):
         path = tmp_path / str(number) / "last.ckpt"
         events, hooks, skipped, weights = zip(

@@ -14,9 +14,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tests.support.corpora import module, write_tsv
 from tests.support.jobs import trainer
+from tests.support.pairs import audio_module, write_jsonl
+from tests.support.recordings import write_recording
 
 VALIDATION_ROWS, BAD_VALIDATION_ROWS = 24, {4, 5, 6, 7}
 LONGER_LOADER = 13
+# From this seed on, the rows are windows: of data.long_form, and of data.windows, by turns.
+FIRST_WITH_WINDOWS = 520
 WAYS = (
     "datamodule",
     "loaders",
@@ -57,9 +61,22 @@ class Setup:
     launches: tuple
     plateau: dict
     has_default_settings: bool = False
+    windows: str | None = None
+
+    def numbers(self, rows):
+        """Takes training rows. With long_form, rows 3k to 3k + 2 are joined into windows 2k and 2k + 1."""
+        return rows // 3 * 2 + (rows % 3 > 0) if self.windows == "long_form" else rows
 
 
 def draw_setup(seed):
+    setup = _draw_plain_setup(seed)
+    if seed < FIRST_WITH_WINDOWS:
+        return setup
+    changes = {"rows": setup.rows // 2 * 2, "bad_rows": frozenset(), "has_default_settings": False}
+    return dataclasses.replace(setup, windows=["long_form", "windows"][seed % 2], **changes)
+
+
+def _draw_plain_setup(seed):
     rng = random.Random(seed)
     max_rows, way = rng.randint(2, 4), rng.choice(WAYS[:2] + WAYS)
     rows = rng.randint(7 * max_rows, 12 * max_rows)
@@ -109,6 +126,9 @@ def draw_setup(seed):
 def write_corpus(root, setup):
     """The rows have one length, so a batch keeps the order of the plan."""
     root.mkdir()
+    if setup.windows:
+        _write_recordings(root, setup)
+        return
     frames = 2500 if setup.has_default_settings else 10
     bad_validation = BAD_VALIDATION_ROWS if setup.bad_rows else ()
     for name, count, bad in (("train", setup.rows, setup.bad_rows), ("dev", VALIDATION_ROWS, bad_validation)):
@@ -118,26 +138,46 @@ def write_corpus(root, setup):
         write_tsv(root / f"{name}.tsv", rows)
 
 
+def _write_recordings(root, setup):
+    """Each recording gives two windows. With long_form, its middle segment goes with either of the others."""
+    for name in ("train", "dev"):
+        write_recording(root / f"{name}.wav", 0.2 if name == "dev" else 3 * setup.rows)
+    spans = [(0, 0.2), (0.2, 0.002), (0.202, 0.2)] if setup.windows == "long_form" else [(0, 0.5)]
+    rows = [
+        {"audio": "train.wav", "start": 5 * number + start, "duration": seconds, "text": "a"}
+        for number in range(setup.rows // 2)
+        for start, seconds in spans
+    ]
+    write_jsonl(root / "train.jsonl", rows)
+    write_jsonl(root / "dev.jsonl", [{"id": row, "audio": "dev.wav", "text": "a"} for row in range(VALIDATION_ROWS)])
+
+
 def make_module(root, setup, workers=0):
     if setup.has_default_settings:
         return module(root, val="dev", loader=None)
     options = {"batching": {"max_rows": setup.max_rows}, "loader": {"num_workers": workers}, "normalize": "none"}
+    if setup.windows == "long_form":
+        return module(root, val="dev", long_form={"seconds": 0.25}, **options)
+    if setup.windows:
+        return audio_module(root, val="dev", windows={"seconds": 0.22}, **options)
     return module(root, val="dev", on_error="skip" if setup.bad_rows else "raise", **options)
 
 
 class Model(LightningModule):
-    """Its weight depends on every row, every mask of its dropout and every step of its plateau scheduler."""
+    """Its weight depends on every row and its place, every mask of its dropout and every step of its scheduler."""
 
     def __init__(self, setup):
         super().__init__()
         self.weight, self.reads_estimated_steps = torch.nn.Parameter(torch.ones(())), setup.reads_estimated_steps
         self.events, self.validated, self.plateau = [], [], setup.plateau
+        self.numbers = setup.numbers
 
     def training_step(self, batch, batch_index):
         batch = batch["ours"] if isinstance(batch, dict) else batch
-        self.events.append(("step", self.current_epoch, (batch.rows.tolist(), sorted(map(int, batch.skipped)))))
+        rows = self.numbers(batch.rows).tolist()
+        self.events.append(("step", self.current_epoch, (rows, sorted(map(int, batch.skipped)))))
         kept = torch.nn.functional.dropout(batch.rows.repeat(8) / 10 + 1, 0.5)
-        loss = (self.weight - kept.mean()) ** 2
+        loss = (self.weight - kept.mean() - sum(batch.start_seconds) / 100) ** 2
         self.log("loss", loss, on_step=False, on_epoch=True, batch_size=len(batch), sync_dist=True)
         return loss
 
