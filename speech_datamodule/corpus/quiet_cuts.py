@@ -20,14 +20,14 @@ from speech_datamodule.util.parallel import map_in_order
 from speech_datamodule.util.reporting import log, progress
 
 # Raise it if `quietest` changes, so that cached cuts are found again.
-_VERSION = 1
+_VERSION = 2
 _HOP_SECONDS = 0.01
 # Below the first are an offset, hum and rumble. Each band has its own noise floor, so that an s shows above a drone,
 # and a vowel above a hiss.
 _BAND_EDGES_HZ = (120, 500, 1500, 3500, 8000)
 _FLOOR_QUANTILE = 0.03
-# Anything this far below the loudest frame is silent, so that a dropout is no better than a longer pause.
-_RANGE_DB = 55
+# Anything this far below the loudest frame is silent. A room is louder, so a splice beats a pause in a sentence.
+_RANGE_DB = 90
 # A point is as loud as what lies this far around it. The wide reach prefers a long pause, and the others find a short
 # one's middle.
 _REACHES_SECONDS = (0.05, 0.15, 0.4)

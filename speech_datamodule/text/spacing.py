@@ -3,19 +3,21 @@
 import re
 from collections.abc import Iterable
 
-# Thai and Lao put a space between sentences, so they are not among these.
-_UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]")
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, with their punctuation.
+UNSPACED = (
+    "\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"
+)
+_IS_UNSPACED = re.compile(f"[{UNSPACED}]")
 
 
 def needs_space_before(text: str) -> bool:
-    """False for text that starts in Chinese or Japanese."""
-    return not _UNSPACED.match(text)
+    return not _IS_UNSPACED.match(text)
 
 
 def joined_texts(texts: Iterable[str]) -> str:
-    whole = ""
+    parts: list[str] = []
     for text in filter(None, map(str.strip, texts)):
-        if whole and (needs_space_before(text) or needs_space_before(whole[-1])):
-            whole += " "
-        whole += text
-    return whole
+        if parts and (needs_space_before(text) or needs_space_before(parts[-1][-1])):
+            parts.append(" ")
+        parts.append(text)
+    return "".join(parts)

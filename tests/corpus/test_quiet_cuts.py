@@ -67,7 +67,7 @@ def test_windows_cover_the_row_and_keep_their_limits(root, seed):
             assert np.array_equal(inputs * 32768, sounds[name][start : start + len(inputs)])
 
 
-@pytest.mark.parametrize("spoil", ["nothing", "offset", "hum", "hiss", "dropout", "quiet"])
+@pytest.mark.parametrize("spoil", ["nothing", "offset", "hum", "hiss", "quiet"])
 def test_a_long_pause_wins_over_deeper_dips(spoil):
     sound = with_pauses(5, [(1, 1.5)]) / 32768
     for start in (0.4, 2.5, 4):
@@ -78,11 +78,15 @@ def test_a_long_pause_wins_over_deeper_dips(spoil):
         sound += 0.5 * np.sin(np.arange(len(sound)) * 2 * np.pi * 50 / RATE)
     elif spoil == "hiss":
         sound += noise(len(sound), 1) / 32768
-    elif spoil == "dropout":
-        sound[3 * RATE : int(3.2 * RATE)] = 0
     elif spoil == "quiet":
         sound /= 1000
     assert 1.1 < quietest(sound.astype(np.float32), RATE, 0, len(sound)) / RATE < 1.4
+
+
+def test_the_silence_of_a_splice_wins_over_a_longer_pause_in_a_room():
+    sound = with_pauses(5, [(1, 1.5)]) / 32768
+    sound[3 * RATE : int(3.2 * RATE)] = 0
+    assert 3.05 < quietest(sound.astype(np.float32), RATE, 0, len(sound)) / RATE < 3.15
 
 
 def test_with_no_pause_windows_stay_full(root):

@@ -10,10 +10,11 @@ from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, Supervis
 from pyannote.core import Annotation
 from pyannote.core import Segment as Turn
 
-from speech_datamodule import Source, read_manifest
+from speech_datamodule import PredictionWriter, Source, read_manifest
 from speech_datamodule.util.errors import CheckpointError, ManifestError, RowError
 from tests.support.corpora import module
-from tests.support.jobs import fit
+from tests.support.jobs import fit, trainer
+from tests.support.pages import AnyModel
 from tests.support.pairs import Calling, audio_module, loaded, task_module, write_jsonl
 from tests.support.recordings import epoch_of, time_of, write_recording, write_recordings
 from tests.support.resuming import SaveAt
@@ -232,6 +233,17 @@ def test_for_speech_to_text_each_segment_is_a_row(root):
     assert data.speakers == {"P": 0, "Q": 1, "R": 2} and not check(data, root / "found")[1]
     chosen = module(root, train=Source("audio", segments="all.stm", where="speaker == 'P' and seconds > 3"))
     assert chosen.batch_at(index=0).texts == ["three"]
+
+
+def test_a_diarizers_turns_give_a_whole_transcript_that_can_be_trained_on(root):
+    model = AnyModel()
+    model.predict_step = lambda batch, batch_idx=0: [f"yes at {start:g} yes" for start in batch.start_seconds]
+    data = module(root, train=Source("audio", segments="all.stm"), predict=Source("audio", segments="all.rttm"))
+    trainer(callbacks=[PredictionWriter(root / "whole.jsonl", whole=True)]).predict(model, data)
+    said = {name: [(a, b, who, f"yes at {a:g} yes") for _, a, b, who, _ in of(name)] for name in "ab"}
+    assert segments_of(root, "whole.jsonl") == said
+    batch = module(root, train="whole.jsonl", long_form={"seconds": 30}).batch_at()
+    assert "yes at 1 yes" in batch.texts
 
 
 def test_a_part_keeps_a_recordings_segments_together(root):

@@ -24,6 +24,8 @@ from tests.support.corpora import module, noise, write_split, write_tsv
 from tests.support.jobs import CHECKOUT, ids_of, run_python, trainer
 from tests.support.pages import AnyModel, blocks
 from tests.support.pairs import write_jsonl, write_pairs
+from tests.support.pretrained import save_timed_whisper
+from tests.support.recordings import write_recording
 
 ON_THE_DEMO_CORPUS = ["concepts", "speech-to-text", "features", "formats"]
 
@@ -82,6 +84,27 @@ def test_the_code_on_prediction_runs():
     exec(blocks("evaluation", "python")[-1], {"model": AnyModel()})
     lines = map(json.loads, Path("transcripts.jsonl").read_text().splitlines())
     assert [(line["id"], line["start_seconds"]) for line in lines] == [("call.wav", 0), ("call.wav", 28)]
+
+
+def test_the_code_on_long_recordings_runs(tmp_path):
+    write_recording(Path("talks/call.wav"), 40)
+    Path("talks/call.srt").write_text(
+        "1\n00:00:01,000 --> 00:00:03,500\nHello.\n\n2\n00:00:04,000 --> 00:00:05,000\nYes?\n"
+    )
+    Path("talks.rttm").write_text("SPEAKER call 1 1 38 <NA> <NA> A <NA> <NA>\n")
+    task, diarization, whisper, transcripts = blocks("long-recordings", "python")
+    exec(task, scope := {"__name__": __name__, "model": AnyModel()})
+    audio, _, turns = scope["data"].batch_at()
+    assert audio.shape == (4, 160_000) and [(0, 10, "A")] in turns
+    exec(diarization, scope)
+    assert scope["batch"].activity.shape == (4, 500, 1)
+    save_timed_whisper(tmp_path / "whisper")
+    exec(whisper.replace("openai/whisper-tiny", str(tmp_path / "whisper")), scope)
+    assert scope["data"].batch_at().texts == ["Hello. Yes?"]
+    save_checkpoint(scope["data"])
+    exec(transcripts, scope)
+    assert json.loads(Path("whole.jsonl").read_text())["prediction"] == "call.wav call.wav"
+    assert Path("subtitles/call.wav.srt").read_text().count("-->") == 2
 
 
 def test_the_code_on_model_outputs_runs():

@@ -5,7 +5,8 @@ import pytest
 
 from speech_datamodule import DataError
 from speech_datamodule.loader.predictions.cues import heard_in
-from speech_datamodule.loader.predictions.overlaps import joined_text, merge
+from speech_datamodule.loader.predictions.overlaps import merge
+from speech_datamodule.text.spacing import joined_texts
 
 
 def cues_of(results, start=100, end=130):
@@ -96,7 +97,7 @@ def merged(windows):
     ],
 )
 def test_repeated_words_are_kept_once(first, second, whole):
-    assert joined_text(cue.text for cue in merged([(0, 30, first), (28, 58, second)])) == whole
+    assert joined_texts(cue.text for cue in merged([(0, 30, first), (28, 58, second)])) == whole
 
 
 def test_times_tell_words_that_were_said_twice_from_those_that_were_heard_twice():

@@ -3,18 +3,14 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from speech_datamodule.loader.predictions.cues import SHORTEST_SECONDS, Cue
+from speech_datamodule.text.spacing import UNSPACED
 
-# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, with their punctuation.
-_UNSPACED = (
-    "\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"
-)
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
 # One window may write "call-forward" where the other has "call forward".
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}\-—]+")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}\-—]+")
 
 # Nobody speaks faster, so no more of a window's text can be in the overlap.
 _MOST_LETTERS_PER_SECOND = 25
@@ -38,15 +34,6 @@ class _Word(NamedTuple):
     # A guess at its middle, which is as vague as its cue is long.
     time: float
     cue_seconds: float
-
-
-def joined_text(texts: Iterable[str]) -> str:
-    parts: list[str] = []
-    for text in texts:
-        if parts and not (_IS_UNSPACED.match(parts[-1][-1]) and _IS_UNSPACED.match(text)):
-            parts.append(" ")
-        parts.append(text)
-    return "".join(parts)
 
 
 def merge(earlier: list[Cue], later: list[Cue], start: float, end: float) -> None:

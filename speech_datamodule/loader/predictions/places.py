@@ -8,14 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.corpus.arrow_export import absolute_locations, with_whole_paths
-from speech_datamodule.corpus.lengths import read_header
+from speech_datamodule.corpus.spans import starts_in_files
 from speech_datamodule.formats.pieces import CHANNEL, WHOLE
 from speech_datamodule.frontend.stored import probed_widths
 from speech_datamodule.loader.samplers import EvaluationSampler
 from speech_datamodule.table.facts import ALTERATIONS, INNER_SECONDS, VIEW_START, WINDOW_START
 from speech_datamodule.table.strings import unsigned
 from speech_datamodule.table.table import Table
-from speech_datamodule.util.parallel import map_in_order
 
 
 class Served(NamedTuple):
@@ -100,7 +99,7 @@ class Places:
         uncut = table.uncut
         counts, unit = reader.rows(self._corpus).declared[number]
         seconds = counts[indices] * float(unit)
-        starts = self._starts(table, indices)
+        starts = starts_in_files(table, indices, reader.locator(table), seconds)
         altered = {name: table.numbers(name, indices) for name in ALTERATIONS}
         views = altered[VIEW_START]
         if served.starts is not None:
@@ -136,17 +135,6 @@ class Places:
             if table.has(name) or name in (INNER_SECONDS, VIEW_START):
                 columns[name] = pa.array(values, from_pandas=True)
         return columns
-
-    def _starts(self, table: Table, indices: np.ndarray) -> np.ndarray:
-        """Returns where each row starts in its file, or NaN if it is all of it."""
-        starts = table.numbers("start", indices)
-        firsts = table.numbers("first_sample", indices)
-        counted = np.flatnonzero((firsts > 0) | (table.numbers("last_sample", indices) > 0))
-        locator = self._pipeline.speech.locator(table)
-        threads = self._pipeline.reader.concurrent_reads(self._corpus) if len(counted) else 1
-        headers = map_in_order(lambda index: read_header(table, locator, index), indices[counted].tolist(), threads)
-        starts[counted] = firsts[counted].clip(0) / np.array([max(header.sample_rate, 1) for header in headers])
-        return starts
 
 
 def _has_own_audio(table: Table) -> bool:

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 
 from speech_datamodule.formats.pieces import ORDER, WHOLE
 from speech_datamodule.loader.predictions.cues import Cue, heard_in
-from speech_datamodule.loader.predictions.overlaps import joined_text, merge
+from speech_datamodule.loader.predictions.overlaps import merge
 from speech_datamodule.loader.predictions.rank_writer import PredictedSet
 from speech_datamodule.loader.predictions.text_file import Line, lines_in_order
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.table.facts import PARENT, VIEW_START, WINDOW_START
 from speech_datamodule.table.table import Table
+from speech_datamodule.text.spacing import joined_texts
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.reporting import log
 
@@ -247,7 +248,7 @@ def _times(start: float, end: float) -> dict[str, Any]:
 def _as_line(transcript: Transcript) -> Line:
     cues = transcript.cues
     results: dict[str, Any] = {
-        transcript.name: joined_text(cue.text or MISSING for cue in cues),
+        transcript.name: joined_texts(cue.text or MISSING for cue in cues),
         "segments": [_times(cue.start, cue.end) | {"text": cue.text} | cue.others for cue in cues],
     }
     missing = [_times(cue.start, cue.end) for cue in cues if cue.text is None]
