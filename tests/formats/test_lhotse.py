@@ -487,8 +487,9 @@ def test_two_texts_of_the_same_speech_are_not_joined(tmp_path, second, text):
     cut.supervisions = [first, SupervisionSegment("t", cut.recording_id, **{"text": "two"} | second)]
     save(tmp_path, [cut])
     if text is None:
+        assert read_manifest(tmp_path / "cuts.jsonl.gz")["text"].to_pylist() == [None]
         with pytest.raises(DataError, match="id 'c0': its supervisions 's' and 't'"):
-            read_manifest(tmp_path / "cuts.jsonl.gz")
+            SpeechToTextDataModule(train=tmp_path / "cuts.jsonl.gz").train_dataloader()
     else:
         assert read_manifest(tmp_path / "cuts.jsonl.gz")["text"].to_pylist() == [text]
 

@@ -83,7 +83,7 @@ def as_rank(folder, commands, variables, killer):
 
     header, use = lengths.read_header, SpeechRows.use
     lengths.read_header = lambda table, *rest: note("headers", table.value("id", rest[1])) or header(table, *rest)
-    SpeechRows.use = lambda self, row, how: note("rows", self.corpus.value("id", row)) or use(self, row, how)
+    SpeechRows.use = lambda self, row, *rest: note("rows", self.corpus.value("id", row)) or use(self, row, *rest)
     sys.argv, status = ["speech-datamodule", *commands[rank]], 0
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         try:

@@ -85,14 +85,14 @@ def speaking_in(
 def activity_fields(rows: Sequence[Speaking], seconds: float, options: Activity) -> dict[str, Any]:
     """Returns a batch's fields. `seconds` is the length that its audio is padded to."""
     assert options.rate
-    width = options.max_speakers or max(1, *(len(row.speakers) for row in rows))
+    width = options.max_speakers or max(1, *(len(one.speakers) for one in rows))
     activity = np.zeros((len(rows), frame_count(seconds, options.rate), width), np.float32)
-    for padded, row in zip(activity, rows, strict=True):
-        padded[: len(row.frames), : len(row.speakers)] = row.frames
+    for padded, one in zip(activity, rows, strict=True):
+        padded[: len(one.frames), : len(one.speakers)] = one.frames
     return {
         "activity": torch.from_numpy(activity),
-        "activity_lengths": long_tensor(len(row.frames) for row in rows),
-        "speakers": [row.speakers for row in rows],
+        "activity_lengths": long_tensor(len(one.frames) for one in rows),
+        "speakers": [one.speakers for one in rows],
     }
 
 
