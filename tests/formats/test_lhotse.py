@@ -11,7 +11,7 @@ import torch
 from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 from lhotse.shar import SharWriter
 
-from speech_datamodule import DataError, Waveform, read_manifest
+from speech_datamodule import DataError, SpeechToTextDataModule, Waveform, read_manifest
 from tests.support.corpora import assert_same_batches, module
 from tests.support.pairs import audio_module
 from tests.support.tools import pack
