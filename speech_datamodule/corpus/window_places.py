@@ -1,5 +1,6 @@
 """Says where a window is in the row that it was cut from. In training, that depends on the epoch."""
 
+import functools
 from typing import NamedTuple
 
 from speech_datamodule.plan.windows import MovingLayout
@@ -31,6 +32,12 @@ def shift_of(table: Table, index: int, draw: Draw | None) -> float:
     """Returns how many seconds later than its table says a window starts in this draw's epoch."""
     if draw is None or not draw.is_training or not table.has(WINDOW_PLACE):
         return 0.0
+    return _shift(table, index, draw.seed, draw.epoch)
+
+
+# One draw asks several times: for its audio, its start and its segments.
+@functools.lru_cache(maxsize=1)
+def _shift(table: Table, index: int, seed: int, epoch: int) -> float:
     place = table.value(WINDOW_PLACE, index)
     step = table.facts.window_step
     if place < 0 or not step:
@@ -38,5 +45,5 @@ def shift_of(table: Table, index: int, draw: Draw | None) -> float:
     layout = MovingLayout(size=round(table.value("duration", index) / step))
     length = max(int(table.value(PARENT_SECONDS, index) / step + 1e-6), 1)
     # Keyed by the row's id, so that the rest of an epoch has the same windows after a change of settings.
-    phase = keyed_integer(draw.seed, draw.epoch, "windows", table.value("id", index)) / 2**64
-    return int(layout.spans(length, place, phase)[0] - layout.spans(length, place)[0]) * step
+    phase = keyed_integer(seed, epoch, "windows", table.value("id", index)) / 2**64
+    return layout.shift(length, place, phase) * step

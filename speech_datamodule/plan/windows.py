@@ -46,12 +46,21 @@ class MovingLayout:
     size: int
 
     def counts(self, lengths: Any) -> Any:
-        return np.maximum((2 * lengths + self.size) // (2 * self.size), 1)
+        return (2 * lengths + self.size) // (2 * self.size) + (2 * lengths < self.size)
 
-    def spans(self, lengths: Any, places: Any, phase: float = 0.5) -> tuple[Any, Any]:
-        middles = (places + phase) * lengths / self.counts(lengths)
+    def spans(self, lengths: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the starts and the sizes at the middle phase."""
         sizes = np.minimum(lengths, self.size)
-        return np.rint(middles - sizes / 2).clip(0, lengths - sizes).astype(np.int64), sizes
+        return np.rint(self._start(lengths, places, 0.5)).clip(0, lengths - sizes).astype(np.int64), sizes
+
+    def shift(self, length: int, place: int, phase: float) -> int:
+        """Returns how much later one window starts at this phase than at the middle one."""
+        latest = max(length - self.size, 0)
+        moved, middle = (min(max(round(self._start(length, place, one)), 0), latest) for one in (phase, 0.5))
+        return moved - middle
+
+    def _start(self, lengths: Any, places: Any, phase: float) -> Any:
+        return (places + phase) * lengths / self.counts(lengths) - self.size / 2
 
 
 def places_in(counts: np.ndarray) -> np.ndarray:

@@ -78,6 +78,8 @@ def speaking_in(
         # From the frame whose middle is nearest to its start, to the one whose middle is nearest to its end.
         first, last = (round((time - start - step / 2) / step) for time in (one.start, one.end))
         frames[max(first, 0) : last + 1, speakers.index(one.speaker)] = 1
+    if len(speakers) <= (options.max_speakers or len(speakers)):
+        return Speaking(frames, speakers)
     kept = np.sort(np.argsort(-frames.sum(axis=0), kind="stable")[: options.max_speakers]).tolist()
     return Speaking(frames[:, kept], [speakers[place] for place in kept])
 

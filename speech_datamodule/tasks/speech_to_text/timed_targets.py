@@ -72,7 +72,7 @@ class TimedTargets:
         if self.prompts and self.prompts.decoder_start_id is not None:
             start = self.prompts.decoder_start_id
         room = min(self.most_previous, self.limit - 1 - len(head) - len(body)) - 1
-        earlier = [token for text in previous for token in self._encoded(text)]
+        earlier = self._encoded(*previous) if previous else []
         if earlier and room > 0:
             head = [*earlier[-room:], start, *head]
             start = self._previous
@@ -94,11 +94,14 @@ class TimedTargets:
     def _has_timestamps(self, text: str) -> bool:
         return "<|" in text and bool(TIMESTAMP_SHAPE.search(self.tokenizer.prepared(text)))
 
-    def _encoded(self, text: str) -> list[int]:
-        prepared = self.tokenizer.prepared(text).strip()
-        if prepared and needs_space_before(prepared):
-            prepared = f" {prepared}"
-        return self.tokenizer.encode_as_written(prepared)
+    def _encoded(self, *texts: str) -> list[int]:
+        written = ""
+        for text in texts:
+            prepared = self.tokenizer.prepared(text).strip()
+            if prepared and needs_space_before(prepared):
+                written += " "
+            written += prepared
+        return self.tokenizer.encode_as_written(written)
 
     def _with_timestamps(self, pieces: list[list[int]], starts: Sequence[float], ends: Sequence[float]) -> list[int]:
         """Timestamps never go back, so segments that overlap share one pair."""
