@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from speech_datamodule.corpus.derived import READING_THREADS
 from speech_datamodule.corpus.lengths import Lengths, read_header
 from speech_datamodule.storage.locations import Locator
+from speech_datamodule.table.blocks import Column
 from speech_datamodule.table.facts import GAIN, INNER_SECONDS, LOWEST_RATE, SPEED, VIEW_START
 from speech_datamodule.table.segment_cells import TOLERANCE_SECONDS
 from speech_datamodule.table.table import Table
@@ -58,11 +59,12 @@ def recordings_of(table: Table) -> np.ndarray:
     return codes
 
 
-def codes_of(cells: pa.Array) -> np.ndarray:
+def codes_of(cells: Column) -> np.ndarray:
     """Numbers the distinct values in the order in which they first come."""
     if isinstance(cells, pa.DictionaryArray):
         cells = cells.indices
-    return pc.dictionary_encode(cells).indices.to_numpy()
+    coded = pc.dictionary_encode(cells)
+    return (coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded).indices.to_numpy()
 
 
 def combined(first: np.ndarray, second: np.ndarray) -> np.ndarray:

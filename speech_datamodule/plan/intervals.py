@@ -1,5 +1,6 @@
 """Works on many intervals of time at once. Each lies on a numbered line, such as a recording."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ STEPS_PER_SECOND = 10_000
 # A line is 119 hours long, with its 0 in the middle.
 _LINE_BITS = 32
 _FARTHEST = 1 << _LINE_BITS - 1
+_PAIRS_AT_ONCE = 1 << 20
 
 
 class Intervals(NamedTuple):
@@ -21,9 +23,13 @@ class Intervals(NamedTuple):
     @classmethod
     def of(cls, lines: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> "Intervals":
         """Takes seconds. An instant is given one step, so that it can overlap something."""
+        first = _steps(starts)
+        last = _steps(ends)
+        np.maximum(last, first + 1, out=last)
         zeros = (lines.astype(np.int64) << _LINE_BITS) + _FARTHEST
-        first = zeros + _steps(starts)
-        return cls(first, np.maximum(zeros + _steps(ends), first + 1))
+        first += zeros
+        last += zeros
+        return cls(first, last)
 
     def take(self, places: np.ndarray) -> "Intervals":
         return Intervals(self.starts[places], self.ends[places])
@@ -40,16 +46,17 @@ class Intervals(NamedTuple):
         begun = np.searchsorted(np.sort(self.starts), asked.ends)
         return begun - np.searchsorted(np.sort(self.ends), asked.starts, side="right")
 
-    def overlapping(self, asked: "Intervals") -> tuple[np.ndarray, np.ndarray]:
-        """Returns each pair that overlaps, as a place in `asked` and a place in these. They are in order of both."""
+    def overlapping(self, asked: "Intervals") -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the pairs that overlap, some at a time, as places in `asked` and in these. They are in order of both."""
         order = self.order()
-        own = self.take(order)
-        first = np.searchsorted(np.maximum.accumulate(own.ends), asked.starts, side="right")
-        counts = np.maximum(np.searchsorted(own.starts, asked.ends) - first, 0)
-        askers = np.arange(len(counts)).repeat(counts)
-        places = first[askers] + places_in(counts)
-        meets = own.ends[places] > asked.starts[askers]
-        return askers[meets], order[places[meets]]
+        first = np.searchsorted(np.maximum.accumulate(self.ends[order]), asked.starts, side="right")
+        counts = np.maximum(np.searchsorted(self.starts[order], asked.ends) - first, 0)
+        edges = np.flatnonzero(np.diff(np.cumsum(counts) // _PAIRS_AT_ONCE)) + 1
+        for some in np.split(np.arange(len(counts)), edges):
+            askers = some.repeat(counts[some])
+            places = order[first[askers] + places_in(counts[some])]
+            meets = self.ends[places] > asked.starts[askers]
+            yield askers[meets], places[meets]
 
 
 def _steps(seconds: np.ndarray) -> np.ndarray:

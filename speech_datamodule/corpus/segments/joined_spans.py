@@ -120,11 +120,11 @@ class _Joining:
         self._seed = reader.config.seed
         whole = table.selected_from or table
         spans, lines, self._speech = _all_speech(reader, whole, others)
-        own = table.columns[MANIFEST_ROW].to_numpy() if table.selected_from else np.arange(len(table))
+        own = table.columns[MANIFEST_ROW].to_numpy() if table.selected_from else slice(None)
         self._spans = Spans(*(values[own] for values in spans))
         self._in_files = Intervals.of(lines[own], self._spans.starts, self._spans.ends)
         is_left_out = ~spans.is_whole_file
-        is_left_out[own[rules.is_kept]] = False
+        is_left_out[own] &= ~rules.is_kept
         self._left_out = Intervals.of(lines[is_left_out], spans.starts[is_left_out], spans.ends[is_left_out])
 
     def columns(self) -> dict[str, Any]:
@@ -177,6 +177,8 @@ class _Joining:
         may_join &= pc.not_equal(table.columns["text"], "").to_numpy(False)
         for name in table.problem_columns(needs_text=True):
             may_join &= pc.equal(table.columns[name], "").to_numpy(False)
+        if not len(self._left_out.starts):
+            return may_join
         # A row that is left out adds no speech if a kept one has just its span, as a second translation does.
         kept = self._in_files.take(np.flatnonzero(rules.is_kept))
         unheard = self._left_out.take(np.flatnonzero(~np.isin(_hashes(self._left_out), _hashes(kept))))
@@ -233,7 +235,7 @@ def _all_speech(reader: SpeechTables, whole: Table, others: list[Table]) -> tupl
     # A row that names no channel may hear all of them.
     channels[np.isin(files, files[channels < 0])] = -1
     lines = combined(files, channels + 1) if channels.max() >= 0 else files
-    every = Spans(*map(np.concatenate, zip(*spans, strict=True)))
+    every = Spans(*map(np.concatenate, zip(*spans, strict=True))) if others else spans[0]
     is_span = ~every.is_whole_file
     return spans[0], lines[: len(whole)], Intervals.of(lines[is_span], every.starts[is_span], every.ends[is_span])
 

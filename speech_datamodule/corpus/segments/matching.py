@@ -20,6 +20,7 @@ from speech_datamodule.table.table import Table
 RECORDING_COLUMNS = ("recording_id", "recording")
 _UNKNOWN, _AMBIGUOUS = -1, -2
 _MOST_SUGGESTED = 1000
+_MONO_LABELS = {"", "0", "1", "A"}
 
 
 class Matched(NamedTuple):
@@ -51,21 +52,11 @@ def matched(found: Annotations, table: Table, spans: Spans, file_seconds: np.nda
     """`file_seconds` is the length of each recording, or 0 if that cannot be read."""
     count = len(file_seconds)
     lines, of_empty_files = _lines_of(found, table, spans, ignores_unknown)
-    starts, ends = (found.lines[name].to_numpy() for name in ("start", "end"))
-    limits = np.concatenate([file_seconds, spans.seconds, [0]])[lines]
-    is_outside = (limits > 0) & ((ends > limits + OVERSHOOT_SECONDS) | (starts > limits))
-    if is_outside.any():
-        place = int(is_outside.argmax())
-        line = int(lines[place])
-        row = line - count if line >= count else int(np.argmax(spans.recordings == line))
-        raise found.error(
-            place,
-            f"it runs from {starts[place]:g} to {ends[place]:g} s, but its audio ends at {limits[place]:g} s "
-            f"({table.describe(row)}). Fix its times, or check that it was made for this audio.",
-        )
-    columns = [lines, starts, np.where(limits > 0, np.minimum(ends, limits), ends)]
-    columns += [found.lines["speaker"], found.lines["text"], _channels(found)]
-    segments = pa.table(columns, SCHEMA.names).cast(SCHEMA).filter(lines >= 0)
+    channels = _channels(found)
+    ends = _checked_ends(found, lines, table, spans, file_seconds)
+    columns = [lines, found.lines["start"], ends, found.lines["speaker"], found.lines["text"], channels]
+    # The lines that are ignored are negative, so no row is on them.
+    segments = pa.table(columns, SCHEMA)
 
     own_lines = count + np.arange(len(table))
     in_files = Intervals.of(spans.recordings, spans.starts, spans.starts + spans.most_seconds)
@@ -78,6 +69,26 @@ def matched(found: Annotations, table: Table, spans: Spans, file_seconds: np.nda
     for some in (lines, of_empty_files):
         is_named[some[some >= 0]] = True
     return Matched(on_own_channels(placed, table), is_named[spans.recordings] | is_named[own_lines])
+
+
+def _checked_ends(
+    found: Annotations, lines: np.ndarray, table: Table, spans: Spans, file_seconds: np.ndarray
+) -> np.ndarray:
+    """Returns the segments' ends, cut to fit their audio."""
+    limits = np.concatenate([file_seconds, spans.seconds, [0]])
+    limits = np.where(limits > 0, limits, np.inf)[lines]
+    starts, ends = (found.lines[name].to_numpy() for name in ("start", "end"))
+    is_outside = (ends > limits + OVERSHOOT_SECONDS) | (starts > limits)
+    if is_outside.any():
+        place = int(is_outside.argmax())
+        line = int(lines[place])
+        row = line - len(file_seconds) if line >= len(file_seconds) else int(np.argmax(spans.recordings == line))
+        raise found.error(
+            place,
+            f"it runs from {starts[place]:g} to {ends[place]:g} s, but its audio ends at {limits[place]:g} s "
+            f"({table.describe(row)}). Fix its times, or check that it was made for this audio.",
+        )
+    return np.minimum(ends, limits)
 
 
 def _lines_of(found: Annotations, table: Table, spans: Spans, ignores_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -168,8 +179,10 @@ def _channels(found: Annotations) -> np.ndarray:
     """Files write 1 or A for a mono recording too, so a channel counts only if some recording has another."""
     written = pc.dictionary_encode(found.lines["channel"]).combine_chunks()
     labels = written.dictionary.to_pylist()
-    if set(labels) <= {"", "0", "1", "A"}:
-        recordings = combined(found.numbers, codes_of(found.lines["recording"].combine_chunks()))
+    if len(labels) == 1 and labels[0] in _MONO_LABELS:
+        return np.full(len(written), -1)
+    if set(labels) <= _MONO_LABELS:
+        recordings = combined(found.numbers, codes_of(found.lines["recording"]))
         if combined(recordings, written.indices.to_numpy()).max(initial=0) == recordings.max(initial=0):
             return np.full(len(written), -1)
     numbers = []

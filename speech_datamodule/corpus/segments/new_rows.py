@@ -143,7 +143,7 @@ def _each_once(segments: pa.Table, spans: Spans) -> tuple[np.ndarray, np.ndarray
     times = [np.round(spans.starts[rows] + column, 6) for column in (starts, ends)]
     kinds = [
         spans.recordings[rows],
-        *(codes_of(segments[name].combine_chunks()) for name in ("speaker", "text", "channel")),
+        *(codes_of(segments[name]) for name in ("speaker", "text", "channel")),
     ]
     order = np.lexsort((*times[::-1], *kinds))
     differs = [np.diff(codes[order]) != 0 for codes in kinds] + [

@@ -1,7 +1,7 @@
 """Looks up the timed segments of any part of a row. They are cached as columns, so no Python object holds them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from speech_datamodule.corpus.spans import Spans, spans_of
 from speech_datamodule.plan.intervals import Intervals
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.table import segment_cells
+from speech_datamodule.table.blocks import Part, spilled
 from speech_datamodule.table.caching import cached_table
 from speech_datamodule.table.facts import FILE_SECONDS, SPEED, Facts, Reading
 from speech_datamodule.table.segment_cells import SCHEMA, TOLERANCE_SECONDS
@@ -150,10 +151,17 @@ def placed_in_rows(segments: pa.Table, rows: Intervals, starts: np.ndarray, tabl
         f"The segments of all the rows of {table.name}",
         "Its rows overlap each other too much. Give each recording one row.",
     )
-    owners, places = intervals.overlapping(rows)
-    found = segments.take(places)
-    times = [found[name].to_numpy() - starts[owners] for name in ("start", "end")]
-    return pa.table([owners, *times, *found.columns[3:]], SCHEMA)
+
+    def parts() -> Iterator[Part]:
+        for owners, places in intervals.overlapping(rows):
+            # Arrow would first join all the chunks.
+            first = int(places.min(initial=len(segments)))
+            found = segments[first : int(places.max(initial=0)) + 1].take(places - first).combine_chunks()
+            part = {name: found[name].combine_chunks() for name in SCHEMA.names}
+            times = {name: pa.array(found[name].to_numpy() - starts[owners]) for name in ("start", "end")}
+            yield part | times | {"row": pa.array(owners)}
+
+    return pa.concat_tables(pa.table(part, SCHEMA) for part in spilled(parts()))
 
 
 def on_own_channels(segments: pa.Table, table: Table) -> pa.Table:
