@@ -167,6 +167,22 @@ class Options:
         return cls(**(given or {}))
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptionsOfPath(Options):
+    """A group with a `path`, which may be given alone."""
+
+    @classmethod
+    def of(cls: type[AnyGroup], given: Any) -> AnyGroup:
+        if isinstance(given, cls):
+            return given
+        options = {"path": given}
+        if isinstance(given, Mapping):
+            options = {name: value for name, value in given.items() if name != "_target_" and value is not None}
+        if "path" not in options:
+            raise SettingsError(f"{cls.key} has the keys {list(options)}, but no path. Add that.")
+        return cls(**options)
+
+
 def refuse_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:

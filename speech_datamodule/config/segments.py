@@ -4,15 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from speech_datamodule.config.options import Options, PathLike
-from speech_datamodule.util.errors import SettingsError
+from speech_datamodule.config.options import OptionsOfPath, PathLike
 
 # In place of a path, it says that the source's own rows are the segments.
 OWN_ROWS = "rows"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Segments(Options):
+class Segments(OptionsOfPath):
     """Names the files that give a `Source` its timed segments. Their path alone will do for the defaults.
 
     The formats are RTTM, CTM, STM, SRT, WebVTT and TextGrid. A UEM among them limits the rows to its regions. See
@@ -39,15 +38,6 @@ class Segments(Options):
 
     def check(self) -> None:
         self.require("path", bool(self.paths) and all(self.paths), "a file, a folder or a suffix")
-
-    @classmethod
-    def of(cls, given: Any) -> "Segments":
-        if not isinstance(given, Mapping):
-            return given if isinstance(given, cls) else cls(path=given)
-        options = {name: value for name, value in given.items() if name != "_target_" and value is not None}
-        if "path" not in options:
-            raise SettingsError(f"Source.segments has the keys {list(options)}, but no path. Add the files' path.")
-        return super().of(options)
 
     @property
     def paths(self) -> list[str]:

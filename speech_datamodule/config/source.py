@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, cast
 import pyarrow as pa
 
 from speech_datamodule.config.components import function_from
-from speech_datamodule.config.options import Options, PathLike, refuse_unknown
+from speech_datamodule.config.options import Options, OptionsOfPath, PathLike, refuse_unknown
 from speech_datamodule.config.segments import GivenSegments, Segments
 from speech_datamodule.util.errors import SettingsError
 
@@ -142,7 +142,7 @@ class _WithOptionalAudio(Manifest):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Join(Options):
+class Join(OptionsOfPath):
     """Names a table whose columns a `Source` adds to its rows, by id. Its path alone will do for the defaults.
 
     Args:
@@ -173,15 +173,6 @@ class Join(Options):
         if isinstance(self.path, int):
             object.__setattr__(self, "path", str(self.path))
         self.require("path", isinstance(self.path, pa.Table) or bool(self.path), "a file or a folder")
-
-    @classmethod
-    def of(cls, given: Any) -> "Join":
-        if not isinstance(given, Mapping):
-            return given if isinstance(given, cls) else cls(path=given)
-        options = {name: value for name, value in given.items() if name != "_target_" and value is not None}
-        if "path" not in options:
-            raise SettingsError(f"Source.join has the keys {list(options)}, but no path. Add the table's path.")
-        return super().of(options)
 
     @property
     def names(self) -> dict[str, str]:

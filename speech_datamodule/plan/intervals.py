@@ -47,7 +47,7 @@ class Intervals(NamedTuple):
         return begun - np.searchsorted(np.sort(self.ends), asked.starts, side="right")
 
     def overlapping(self, asked: "Intervals") -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the pairs that overlap, some at a time, as places in `asked` and in these. They are in order of both."""
+        """Yields the pairs that overlap, some at a time and in order, as places in `asked` and in these."""
         order = self.order()
         first = np.searchsorted(np.maximum.accumulate(self.ends[order]), asked.starts, side="right")
         counts = np.maximum(np.searchsorted(self.starts[order], asked.ends) - first, 0)

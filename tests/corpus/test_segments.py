@@ -240,7 +240,10 @@ def test_a_diarizers_turns_give_a_whole_transcript_that_can_be_trained_on(root):
     model.predict_step = lambda batch, batch_idx=0: [f"yes at {start:g} yes" for start in batch.start_seconds]
     data = module(root, train=Source("audio", segments="all.stm"), predict=Source("audio", segments="all.rttm"))
     trainer(callbacks=[PredictionWriter(root / "whole.jsonl", whole=True)]).predict(model, data)
-    said = {name: [(a, b, who, f"yes at {a:g} yes") for _, a, b, who, _ in of(name)] for name in "ab"}
+    said = {
+        name: [(a, b, who if name == "a" else None, f"yes at {a:g} yes") for _, a, b, who, _ in of(name)]
+        for name in "ab"
+    }
     assert segments_of(root, "whole.jsonl") == said
     batch = module(root, train="whole.jsonl", long_form={"seconds": 30}).batch_at()
     assert "yes at 1 yes" in batch.texts

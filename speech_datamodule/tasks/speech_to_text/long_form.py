@@ -17,6 +17,7 @@ from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.tasks.speech_to_text.task import SpeechToText
 from speech_datamodule.tasks.speech_to_text.timed_targets import WHISPER_SECONDS, WHISPER_TOKENS, Counts, TimedTargets
+from speech_datamodule.tasks.speech_to_text.window_tokens import NO_LIMIT, WindowTokens
 from speech_datamodule.text.pretrained import PretrainedTokenizer
 from speech_datamodule.text.prompts import Prompt, values_of
 from speech_datamodule.text.sentences import require_text
@@ -25,8 +26,6 @@ from speech_datamodule.text.targets import TagPlace, Target, TargetKind, Targets
 from speech_datamodule.text.unicode_steps import in_language
 from speech_datamodule.util.rng import Draw
 from speech_datamodule.workers.containers import LazyInput
-
-_NO_LIMIT = 2**40
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -177,7 +176,7 @@ class LongFormSpeechToText(SpeechToText):
             )
         return dataclasses.replace(plan, joined=joined) if isinstance(plan, Training) else plan
 
-    def _join(self, split: Split, sizes: "_Sizes", is_kept: np.ndarray) -> Sequence[JoinedSpans]:
+    def _join(self, split: Split, sizes: WindowTokens, is_kept: np.ndarray) -> Sequence[JoinedSpans]:
         config = split.config
         seconds = self._options.seconds or 0
         columns = ["source_language", "target_language", *(self._prompt.columns if self._prompt else ())]
@@ -207,54 +206,18 @@ class LongFormSpeechToText(SpeechToText):
             )
         return None
 
-    def _sizes(self, split: Split) -> "_Sizes":
+    def _sizes(self, split: Split) -> WindowTokens:
         timed = self._timed_targets(split)
         if timed:
             key = ["long form", self._prompt and self._prompt.template]
-            return _Sizes.for_whisper(Counts(*split.count(timed.count, key, width=3)), timed, self._options)
+            counts = Counts(*split.count(timed.count, key, width=len(Counts._fields)))
+            has_timestamps, has_previous = self._options.timestamps > 0, self._options.previous_text > 0
+            return WindowTokens.for_whisper(counts, timed, has_timestamps=has_timestamps, has_previous=has_previous)
         own = np.zeros(len(split), np.int32)
         if split.config.batching.needs_tokens or split.config.mixing.unit == "tokens":
             # The space between two texts may be a token.
             own = self._token_counts(split, samples=split.is_training)[0] + 1
-        return _Sizes(own, np.broadcast_to(_NO_LIMIT, len(split)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sizes:
-    """The most tokens that each row takes in a window, and how many a window that starts with it has room for."""
-
-    own: np.ndarray
-    room: np.ndarray
-    # What a target adds to its rows' own, at most, and the limit that it is cut to.
-    added: np.ndarray | int = 0
-    limit: int = _NO_LIMIT
-    counts: Counts | None = None
-
-    @classmethod
-    def for_whisper(cls, counts: Counts, timed: TimedTargets, options: LongForm) -> "_Sizes":
-        own = counts.text + 2 * bool(options.timestamps)
-        added = counts.added + timed.most_previous * bool(options.previous_text)
-        return cls(own, timed.limit - 1 - counts.added, added, timed.limit, counts)
-
-    def of_windows(self, joined: Sequence[JoinedSpans]) -> np.ndarray:
-        return np.minimum(np.concatenate([one.tokens for one in joined]) + self.added, self.limit)
-
-    def refusal(self, split: Split, is_kept: np.ndarray) -> str | None:
-        if self.counts is None:
-            return None
-        for is_wrong, problem in (
-            (
-                self.counts.has_timestamps > 0,
-                "has timestamps in its text, and data.long_form writes its own. Remove them, or unset data.long_form.",
-            ),
-            (
-                self.counts.text + self.counts.added > self.limit,
-                f"has over the {self.limit} tokens that Whisper's decoder takes. Cut it, or leave it out.",
-            ),
-        ):
-            if (is_wrong & is_kept).any():
-                return f"{split.corpus.describe(int(np.argmax(is_wrong & is_kept)))} {problem}"
-        return None
+        return WindowTokens(own, np.broadcast_to(NO_LIMIT, len(split)))
 
 
 def _happens(probability: float, draw: Draw, purpose: str) -> bool:
