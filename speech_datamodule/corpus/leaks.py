@@ -8,8 +8,9 @@ import numpy as np
 
 from speech_datamodule.corpus.clip_table import clip_table
 from speech_datamodule.corpus.from_files import files_key
-from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT, Side
+from speech_datamodule.corpus.same_audio import MOST_FILES_LOOKED_AT
 from speech_datamodule.corpus.same_clips import Sides, rows_with_same_audio
+from speech_datamodule.corpus.shared_speech import rows_sharing_speech
 from speech_datamodule.corpus.speech_tables import SpeechTables
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.table.table import Corpus, Table
@@ -94,11 +95,9 @@ class Leaks:
                 return none
             evaluated = np.flatnonzero(~self._listed(held_out))
 
-            @functools.cache
-            def compare() -> np.ndarray:
-                return rows_with_same_audio(ours, theirs, evaluated)
-
-            key = _versions(ours), _versions(theirs), checksum(evaluated)
+            are_long = trainer.serves_recordings(trained) or self._reader.serves_recordings(held_out)
+            compare = functools.cache(lambda: _shared(ours, theirs, evaluated, are_long=are_long))
+            key = _versions(ours), _versions(theirs), checksum(evaluated), are_long
             # Only the absence of a leak is cached, since a leak can be mended by moving files.
             return compare() if trainer.config.cache.value("leak", key, lambda: len(compare()) > 0) else none
 
@@ -111,8 +110,9 @@ class Leaks:
         def make() -> Sides:
             peers = reader.tables("train") if is_trained else [table]
             follows_links = sum(map(len, peers)) <= MOST_FILES_LOOKED_AT
+            side = functools.partial(reader.side, follows_links=follows_links)
             clips = reader.stages.once(("clips", table.key), find_clips)
-            return Sides(_side(reader, table, follows_links), _side(reader, clips, follows_links) if clips else None)
+            return Sides(side(table), side(clips) if clips else None)
 
         # A training table is compared with few sets, and its names are too large to keep.
         is_trained = table.key in reader.splits["train"]
@@ -141,14 +141,18 @@ class Leaks:
         return np.concatenate(masks)
 
     def _leak_error(self, training: _Training, trained: Table, rows: np.ndarray, held_out: Table) -> DataError:
-        own = rows_with_same_audio(self._sides(self._reader, held_out), self._sides(training.reader, trained), rows)
+        are_long = training.reader.serves_recordings(trained) or self._reader.serves_recordings(held_out)
+        own = _shared(
+            self._sides(self._reader, held_out), self._sides(training.reader, trained), rows, are_long=are_long
+        )
+        relation = "have the same audio and span as, or overlap," if are_long else "have the same audio and span as"
         own = own[~self._listed(held_out)[own]]
         remedy = "Set data.on_leak=drop to leave them out of training, or data.on_leak=keep to train on them."
         if training.is_past:
             remedy = "The checkpoint was trained on them. Evaluate other rows, or set data.on_leak=keep."
         return ManifestError(
-            f"{len(own)} of the {len(held_out)} row(s) of the evaluation set {held_out.name} have the same audio and "
-            f"span as {len(rows)} row(s) of the training source {trained.name}, such as "
+            f"{len(own)} of the {len(held_out)} row(s) of the evaluation set {held_out.name} {relation} "
+            f"{len(rows)} row(s) of the training source {trained.name}, such as "
             f"{trained.describe(int(rows[0]))}. {remedy}"
         )
 
@@ -158,6 +162,14 @@ class Leaks:
             for held_out in self._reader.tables(role):
                 is_shared[self.shared_rows(table, held_out)] = True
         return is_shared
+
+
+def _shared(sides: Sides, other: Sides, other_rows: np.ndarray, *, are_long: bool) -> np.ndarray:
+    """A long recording that is trained on holds any span of it. Utterances may overlap their neighbours."""
+    rows = rows_with_same_audio(sides, other, other_rows)
+    if are_long and sides.main.table.has_audio and other.main.table.has_audio:
+        rows = np.union1d(rows, rows_sharing_speech(sides.main, other.main, other_rows))
+    return rows
 
 
 def _readable_training(reader: SpeechTables) -> Corpus | None:
@@ -189,8 +201,3 @@ def _version(table: Table, locator: Locator) -> object:
         return table.version, locator.folders
     # Its links are followed, and one may have been pointed at another file.
     return table.version, files_key(table, locator, np.arange(len(table)))
-
-
-def _side(reader: SpeechTables, table: Table, follows_links: bool) -> Side:
-    lengths = functools.cache(functools.partial(reader.declared_lengths, table, skips=True))
-    return Side(table, reader.locator(table), lengths, follows_links=follows_links)

@@ -28,11 +28,11 @@ from speech_datamodule.corpus.lengths import (
 )
 from speech_datamodule.corpus.reader import Reader
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.same_audio import Side
 from speech_datamodule.corpus.segments.applying import AsRows, Segmenting
 from speech_datamodule.corpus.segments.timeline import Timeline
 from speech_datamodule.corpus.selection import needs_seconds, selected
 from speech_datamodule.corpus.sources import open_source
-from speech_datamodule.corpus.spans import Spans, spans_of
 from speech_datamodule.corpus.stages import stage
 from speech_datamodule.corpus.two_places import require_one_place
 from speech_datamodule.corpus.where import Condition
@@ -220,8 +220,15 @@ class SpeechTables(Reader):
         """Takes a table that is not cut into windows."""
         return Timeline(table, self._lengths_later(table), self.locator(table), self.config.cache)
 
-    def spans(self, table: Table) -> Spans:
-        return spans_of(table, self.declared_lengths(table, skips=True), self.locator(table))
+    def side(self, table: Table, *, follows_links: bool = True) -> Side:
+        """Returns the table as it is compared with others."""
+        lengths = functools.cache(functools.partial(self.declared_lengths, table, skips=True))
+        return Side(table, self.locator(table), lengths, follows_links=follows_links)
+
+    def serves_recordings(self, table: Table) -> bool:
+        """Whether a source's rows are long recordings or regions of them, and not utterances."""
+        has_segments = self.sources[table.key].segments is not None
+        return self._segments_as_rows == "none" and bool(has_segments or self.config.windows.train)
 
     def concurrent_reads(self, corpus: Corpus) -> int:
         places = [place for table in corpus.tables for place in (*self.locator(table).folders, table.first_location)]
@@ -314,6 +321,9 @@ class SpeechTables(Reader):
         table = whole.table
         source = self.sources[table.key]
         as_rows = self._segments_as_rows
+        # Its only text may be in its segments.
+        if as_rows == "named" and self._needs_text and not table.has("text"):
+            as_rows = "all"
         # What is to be predicted must not be cut by its references, unless its source says so.
         if as_rows == "all" and self.is_only_predicted(table):
             as_rows = "named"

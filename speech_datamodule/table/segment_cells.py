@@ -35,7 +35,7 @@ _NAMES = {
     "start": ("start", "start_time", "begin", "begin_time", "offset"),
     "end": ("end", "end_time", "stop"),
     "duration": ("duration",),
-    "speaker": ("speaker", "speaker_id", "spk"),
+    "speaker": ("speaker", "speaker_id", "spk", "label"),
     "text": ("text", "transcript", "word"),
     "channel": ("channel",),
 }

@@ -18,7 +18,7 @@ from speech_datamodule.pipeline.task_builder import TaskBuilder
 from speech_datamodule.plan.orders import Lazy, WorkOrder
 from speech_datamodule.storage.clips import AlteredSound, Clip, ResampledSound
 from speech_datamodule.storage.sources import as_float
-from speech_datamodule.table.facts import TEXT_PROBLEM
+from speech_datamodule.table.facts import PARENT, TEXT_PROBLEM
 from speech_datamodule.table.table import Corpus, Table
 from speech_datamodule.tools.row_clips import clips_used, other_clips
 from speech_datamodule.util.errors import LengthError, RowError
@@ -89,6 +89,15 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
         self._rows, self._builder = rows, builder
 
     def load(self, row: int, draw: Draw) -> tuple[int, _Row]:
+        found = self._found_in(row, draw)
+        if not self.corpus.has(PARENT):
+            return row, found
+        # It has the id of its whole recording.
+        place = f"At {self.corpus.value('start', row):g} s"
+        problems = [problem._replace(message=f"{place}: {problem.message}") for problem in found.problems]
+        return row, found._replace(problems=problems)
+
+    def _found_in(self, row: int, draw: Draw) -> _Row:
         try:
             if problem := self.corpus.problem(row, needs_text=False):
                 raise RowError(problem)
@@ -101,10 +110,10 @@ class _Examiner(BatchBuilder[tuple[int, _Row]]):
                 found = self._rows.use(row, self._examine)
             if self._builder:
                 found = self._with_clips(found, row, trace or self._builder.load(row, draw)[0].trace)
-            return row, found
+            return found
         except RowError as error:
             kind = _WRONG_LENGTH if isinstance(error, LengthError) else _UNREADABLE
-            return row, _Row([Problem("error", kind, str(error))])
+            return _Row([Problem("error", kind, str(error))])
 
     def _with_clips(self, found: _Row, row: int, trace: Trace) -> _Row:
         """A row with no audio of its own is known by its clips' samples."""

@@ -152,6 +152,34 @@ def test_segments_go_with_an_exported_table_and_into_a_pack(root, tmp_path):
     assert segments_of(root, read_manifest(source, root=root)) == expected()
     pack(audio_module(root, train=source, extras=["segments"]), tmp_path / "pack")
     assert segments_of(tmp_path / "pack", "talks") == expected()
+    assert segments_of(tmp_path / "pack", Source("talks", segments=root / "all.rttm")) == expected(texts=False)
+
+
+def test_a_folder_of_subtitles_may_mirror_that_of_the_audio(root):
+    for name in "ab":
+        write_recording(root / f"nested/{name}/talk.wav", 10)
+        (root / f"subs/{name}").mkdir(parents=True)
+        (root / f"subs/{name}/talk.srt").write_text(srt(of(name)), encoding="utf-8")
+    found = segments_of(root, Source("nested", segments="subs"))
+    assert found == {f"{name}/talk": some for name, some in expected(speakers=False).items()}
+
+
+def test_a_recording_that_holds_a_span_of_evaluation_is_a_leak(root):
+    (root / "dev.uem").write_text("a 1 8 10\n")
+    (root / "train.uem").write_text("a 1 0 8\nb 1 0 3\n")
+    options = {"val": Source("audio", name="dev", segments="dev.uem"), "windows": {"seconds": 2}}
+    with pytest.raises(ManifestError, match=r"or overlap, 1 row.*a\.wav"):
+        audio_module(root, train="audio", **options).train_dataloader()
+    assert set(audio_module(root, train="audio", on_leak="drop", **options).batch_at().ids) == {"b.wav"}
+    assert len(audio_module(root, train=Source("audio", segments="train.uem"), **options).train_dataloader()) == 2
+
+
+def test_text_that_is_in_segments_or_in_spans_within_a_uem_is_used(root):
+    (root / "all.uem").write_text("rec-a 1 0 5\nrec-b 1 0 3\n")
+    texts = module(root, train=Source(write_kaldi(root), segments="all.uem")).batch_at().texts
+    assert sorted(texts) == ["four", "one", 'two "é"']
+    write_jsonl(root / "b.jsonl", [{"audio": "audio/b.wav", "segments": [{"start": 1, "end": 2, "text": "four"}]}])
+    assert module(root, train="b.jsonl").batch_at().texts == ["four"]
 
 
 def test_spans_are_their_own_segments_or_those_of_their_recording(root):
@@ -189,6 +217,11 @@ def test_lhotses_windows_have_their_supervisions_and_long_form_serves_each_once(
         cut.id: [(max(s.start, 0), min(s.end, cut.duration), s.speaker, s.text) for s in cut.supervisions]
         for cut in cuts
     }
+    assert segments_of(root, Source("cuts.jsonl", segments="rows")) == expected()
+    (root / "shar").mkdir()
+    cuts.to_shar(root / "shar", fields={"recording": "wav"})
+    pack(audio_module(root, train="cuts.jsonl", extras=["segments"]), root / "pack")
+    assert segments_of(root, "shar") == segments_of(root / "pack", "cuts") == segments_of(root, "cuts.jsonl")
     with pytest.raises(ManifestError, match=r"runs outside the cut.*long_form"):
         module(root, train="cuts.jsonl").train_dataloader()
     batch = module(root, train="cuts.jsonl", long_form={"seconds": 30}, features="waveform").batch_at(index=0)

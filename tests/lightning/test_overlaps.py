@@ -86,6 +86,7 @@ def merged(windows):
         ("take the next train too. Thanks", "Uh, next train to Paris", "take the next train to Paris"),
         ("and then tomorr", "tomorrow we go", "and then tomorrow we go"),
         ("set call-forward on busy", "call forward on busy now", "set call-forward on busy now"),
+        ("so we said well-known", "well-known and went on", "so we said well-known and went on"),
         ("that was all of it", "a new day began", "that was all of it a new day began"),
         ("we saw the old house", "in the morning it rained", "we saw the old house in the morning it rained"),
         ("he said no, no, never", "no no never again", "he said no, no, never again"),
@@ -98,6 +99,11 @@ def merged(windows):
 )
 def test_repeated_words_are_kept_once(first, second, whole):
     assert joined_texts(cue.text for cue in merged([(0, 30, first), (28, 58, second)])) == whole
+
+
+def test_a_phrase_that_is_too_long_for_the_overlap_was_said_twice():
+    phrase = "to increase the audio volume from other participants"
+    assert [cue.text for cue in merged([(0, 30, phrase), (29, 59, phrase)])] == [phrase, phrase]
 
 
 def test_times_tell_words_that_were_said_twice_from_those_that_were_heard_twice():

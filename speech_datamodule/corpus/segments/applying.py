@@ -14,7 +14,12 @@ from speech_datamodule.corpus.paths import Paths
 from speech_datamodule.corpus.segments import new_rows
 from speech_datamodule.corpus.segments.files import AnnotationFile, Annotations, find_files, versions_of
 from speech_datamodule.corpus.segments.matching import Matched, matched
-from speech_datamodule.corpus.segments.timeline import column_of_segments, listed_segments, own_segments, placed_in_rows
+from speech_datamodule.corpus.segments.timeline import (
+    column_of_segments,
+    listed_segments,
+    placed_in_rows,
+    segments_or_own,
+)
 from speech_datamodule.corpus.selection import IS_UNUSABLE
 from speech_datamodule.corpus.spans import Spans, recordings_of, spans_of
 from speech_datamodule.corpus.stages import Notices
@@ -61,8 +66,8 @@ class Segmenting:
 
         def make() -> Reading:
             spans = self._spans(table)
-            recordings, starts = spans.recordings, spans.starts
-            segments = own_segments(table, spans, recordings).take(np.lexsort((starts, recordings)))
+            recordings = spans.recordings
+            segments = new_rows.in_recordings(segments_or_own(table, spans), spans)
             read = new_rows.recordings_as_rows(table, recordings)
             return new_rows.with_segments_column(read, segments, np.ones(recordings.max() + 1, bool))
 
@@ -94,9 +99,9 @@ class Segmenting:
                 raise ManifestError(f"{files[0].name} has no region in the audio of {table.manifest}. Check its names.")
             parents, starts, ends = new_rows.merged_regions(new_rows.with_bad_rows(regions, table, spans), spans)
             read = new_rows.parts_as_rows(table, spans, parents, starts, ends)
-            if not column_of_segments(table):
+            if not column_of_segments(table) and not table.has("text"):
                 return read
-            segments = placed_in_rows(listed_segments(table, spans), Intervals.of(parents, starts, ends), starts, table)
+            segments = placed_in_rows(segments_or_own(table, spans), Intervals.of(parents, starts, ends), starts, table)
             # A UEM says that its regions were annotated, so one with no segment is silent.
             return new_rows.with_segments_column(read, segments, np.ones(len(parents), bool))
 

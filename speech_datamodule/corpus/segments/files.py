@@ -32,15 +32,21 @@ class AnnotationFile(NamedTuple):
     path: Path
     # A row of the audio that it is beside, or -1.
     beside: int = -1
+    # The folder that was named, if it was found in one.
+    folder: str = ""
 
     @property
     def stem(self) -> str:
-        name = posixpath.basename(self.name)
+        return posixpath.basename(self.stem_in_folder)
+
+    @property
+    def stem_in_folder(self) -> str:
+        name = os.path.relpath(self.name, self.folder) if self.folder else posixpath.basename(self.name)
         return name[: name.lower().rindex(format_of(name) or "")]
 
     def version(self) -> list[object]:
         with reading(self.path):
-            return [posixpath.basename(self.name), self.beside, file_version(self.path)]
+            return [self.stem_in_folder, format_of(self.name), self.beside, file_version(self.path)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,4 +128,4 @@ def _named(given: str, paths: Paths) -> Iterator[AnnotationFile]:
     if len(kinds) > 1:
         pattern = os.path.join(given, f"**/*{kinds[0]}") if not is_pattern else f"*{kinds[0]}"
         raise ManifestError(f"{given} has {' and '.join(kinds)} files. Choose one kind, as in segments={pattern!r}.")
-    yield from (AnnotationFile(name, Path(name)) for name in names)
+    yield from (AnnotationFile(name, Path(name), folder="" if is_pattern else str(local)) for name in names)

@@ -5,19 +5,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.corpus.config import ROLES
-from speech_datamodule.corpus.same_audio import Side
-from speech_datamodule.corpus.spans import Spans, codes_of, combined, firsts_of
+from speech_datamodule.corpus.shared_speech import on_lines
+from speech_datamodule.corpus.spans import Spans, codes_of, combined
 from speech_datamodule.corpus.speech_tables import SpeechTables
 from speech_datamodule.plan.intervals import STEPS_PER_SECOND, Intervals
 from speech_datamodule.plan.joining import CUT_SETS, EVERY_SET, Limits, cuts_between
 from speech_datamodule.table.caching import cached_table
-from speech_datamodule.table.facts import MANIFEST_ROW, SPEED, Facts, Reading
+from speech_datamodule.table.facts import MANIFEST_ROW, Facts, Reading
 from speech_datamodule.table.segment_cells import TOLERANCE_SECONDS
-from speech_datamodule.table.strings import joined
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import checksum
 from speech_datamodule.util.rng import Draw
@@ -119,7 +117,11 @@ class _Joining:
         self._rules = rules
         self._seed = reader.config.seed
         whole = table.selected_from or table
-        spans, lines, self._speech = _all_speech(reader, whole, others)
+        every, lines = on_lines([reader.side(one) for one in (whole, *others)])
+        is_span = ~every.is_whole_file
+        self._speech = Intervals.of(lines[is_span], every.starts[is_span], every.ends[is_span])
+        spans = Spans(*(values[: len(whole)] for values in every))
+        lines = lines[: len(whole)]
         own = table.columns[MANIFEST_ROW].to_numpy() if table.selected_from else slice(None)
         self._spans = Spans(*(values[own] for values in spans))
         self._in_files = Intervals.of(lines[own], self._spans.starts, self._spans.ends)
@@ -220,32 +222,6 @@ def _most_held(
 
     most = functools.reduce(np.maximum, map(held, range(CUT_SETS)))
     return most[0].round(9), most[1]
-
-
-def _all_speech(reader: SpeechTables, whole: Table, others: list[Table]) -> tuple[Spans, np.ndarray, Intervals]:
-    """Returns a manifest's spans, the line that each is on, and all the manifests' spans on those lines."""
-    tables = [whole, *others]
-    spans = list(map(reader.spans, tables))
-    files = spans[0].recordings
-    if others:
-        names = [_recording_names(reader, *pair) for pair in zip(tables, spans, strict=True)]
-        codes = np.split(codes_of(pa.concat_arrays(names)), np.cumsum(list(map(len, names))))
-        files = np.concatenate([own[one.recordings] for own, one in zip(codes, spans, strict=False)])
-    channels = np.concatenate([table.numbers("channel", np.arange(len(table))) for table in tables])
-    # A row that names no channel may hear all of them.
-    channels[np.isin(files, files[channels < 0])] = -1
-    lines = combined(files, channels + 1) if channels.max() >= 0 else files
-    every = Spans(*map(np.concatenate, zip(*spans, strict=True))) if others else spans[0]
-    is_span = ~every.is_whole_file
-    return spans[0], lines[: len(whole)], Intervals.of(lines[is_span], every.starts[is_span], every.ends[is_span])
-
-
-def _recording_names(reader: SpeechTables, table: Table, spans: Spans) -> pa.Array:
-    """Returns text for each recording that is the same in every manifest, however that writes its path."""
-    firsts = firsts_of(spans.recordings)
-    side = Side(table, reader.locator(table), functools.partial(reader.declared_lengths, table))
-    speeds = pa.array(np.nan_to_num(table.numbers(SPEED, firsts), nan=1))
-    return joined(side.resolved(firsts, reads_embedded=False), speeds, separator=" ")
 
 
 def _hashes(intervals: Intervals) -> np.ndarray:

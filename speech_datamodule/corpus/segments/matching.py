@@ -1,5 +1,6 @@
 """Finds the recording that each line of annotation files names, and gives its segments to the rows of that."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -102,16 +103,20 @@ def _lines_of(found: Annotations, table: Table, spans: Spans, ignores_unknown: b
     given = [*written.take(places).to_pylist(), *[""] * len(empty)]
     names = pa.array([name or file.stem for name, file in zip(given, files, strict=True)], pa.large_string())
 
+    # Folders of annotations may mirror those of the audio.
+    paths = pa.array([name or file.stem_in_folder for name, file in zip(given, files, strict=True)], pa.large_string())
     lines = np.full(len(names), _UNKNOWN)
-    for known in _names_in(table, spans):
-        unknown = np.flatnonzero(lines == _UNKNOWN)
-        if len(unknown):
-            lines[unknown] = _looked_up(names.take(unknown), known)
+    for written_names in (paths, names):
+        for known in _names_in(table, spans):
+            unknown = np.flatnonzero(lines == _UNKNOWN)
+            if not len(unknown):
+                break
+            lines[unknown] = _looked_up(written_names.take(unknown), known)
     # A file that is about one recording is about the one that it is beside, whatever it calls that.
     beside = np.array([file.beside for file in files], np.int64)
     is_beside = (beside >= 0) & (np.bincount(numbers)[numbers] == 1)
     lines[is_beside] = spans.recordings[beside[is_beside]]
-    if given == [""] and lines[0] == _UNKNOWN and spans.recordings.max() == 0:
+    if given == [""] and len(places) and lines[0] == _UNKNOWN and spans.recordings.max() == 0:
         lines[0] = 0
 
     for group in np.flatnonzero(lines[: len(places)] < 0).tolist():
@@ -123,10 +128,15 @@ def _lines_of(found: Annotations, table: Table, spans: Spans, ignores_unknown: b
                 "recording's file beside it and give their suffix as the segments.",
             )
         if not ignores_unknown:
-            some = recording_names(table, firsts_of(spans.recordings)[:_MOST_SUGGESTED]).to_pylist()
+            rows = firsts_of(spans.recordings)[:_MOST_SUGGESTED]
+            some = table.texts("id", rows) if spans.is_whole_file.all() else recording_names(table, rows).to_pylist()
+            hint = suggestion(name, some)
+            if not given[group] and "." in name:
+                suffix = f".{name.partition('.')[2]}{posixpath.splitext(files[group].name)[1]}"
+                hint = f"For files beside the audio, give their whole suffix: segments={suffix!r}. "
             raise found.error(
                 int(places[group]),
-                f"{table.manifest} has no recording {name!r}. {suggestion(name, some)}Use a row's id or its file's "
+                f"{table.manifest} has no recording {name!r}. {hint}Use a row's id or its file's "
                 f"name without the suffix, such as {some[0]!r}. If the segments cover other splits too, use "
                 "segments={'path': ..., 'on_unknown': 'ignore'}.",
             )
@@ -146,6 +156,10 @@ def _names_in(table: Table, spans: Spans) -> Iterator[_Names]:
     audio = unsigned(table.columns["audio"].take(firsts[is_as_recorded]))
     for names in (_stems(audio), pc.replace_substring_regex(audio, "^.*/", ""), _without_suffix(audio)):
         yield _Names(names, recordings[is_as_recorded])
+    # A pack has the names of plain audio only in its ids.
+    whole_ids = ids.filter(spans.is_whole_file)
+    for names in (_without_suffix(whole_ids), _stems(whole_ids)):
+        yield _Names(names, spans.recordings[spans.is_whole_file])
     # Kaldi's aligners count from the start of each utterance.
     yield _Names(ids, len(firsts) + np.arange(len(table)))
 

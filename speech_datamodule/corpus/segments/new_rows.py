@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from speech_datamodule.corpus.segments.matching import recording_names
-from speech_datamodule.corpus.segments.timeline import column_of_segments, intervals_of, own_segments
+from speech_datamodule.corpus.segments.timeline import column_of_segments, intervals_of, whole_rows
 from speech_datamodule.corpus.selection import IS_UNUSABLE, identities
 from speech_datamodule.corpus.spans import Spans, codes_of, firsts_of
 from speech_datamodule.table import segment_cells
@@ -61,6 +61,15 @@ def recordings_as_rows(table: Table, recordings: np.ndarray) -> Reading:
     return columns, facts
 
 
+def in_recordings(segments: pa.Table, spans: Spans) -> pa.Table:
+    """Takes the segments of rows, and returns them as those of the rows' recordings."""
+    segments = segments.take(_each_once(segments, spans)[0])
+    rows = segments["row"].to_numpy()
+    starts, ends = (np.round(spans.starts[rows] + segments[name].to_numpy(), 9) for name in ("start", "end"))
+    moved = pa.table([spans.recordings[rows].astype(np.int64), starts, ends, *segments.columns[3:]], segments.schema)
+    return moved.take(np.lexsort((starts, spans.recordings[rows])))
+
+
 def with_segments_column(read: Reading, segments: pa.Table, is_known: np.ndarray) -> Reading:
     columns, facts = read
     facts.headers[segment_cells.FIELD] = segment_cells.COLUMN
@@ -78,10 +87,7 @@ def with_bad_rows(parts: pa.Table, table: Table, spans: Spans, *, keeps_texts: b
     is_kept[parts["row"].to_numpy()] = False
     if not is_kept.any():
         return parts
-    from_start = spans._replace(starts=np.zeros(len(table)), seconds=np.where(spans.seconds > 0, spans.seconds, 1))
-    return pa.concat_tables([parts, own_segments(table, from_start, np.arange(len(table))).filter(is_kept)]).sort_by(
-        "row"
-    )
+    return pa.concat_tables([parts, whole_rows(table, spans).filter(is_kept)]).sort_by("row")
 
 
 def merged_regions(regions: pa.Table, spans: Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -137,7 +143,7 @@ def _each_once(segments: pa.Table, spans: Spans) -> tuple[np.ndarray, np.ndarray
     rows, starts, ends = (segments[name].to_numpy() for name in ("row", "start", "end"))
     lacks_start = (-starts).clip(0)
     lacks_end = (ends - spans.most_seconds[rows]).clip(0)
-    if spans.recordings.max() + 1 == len(spans.recordings):
+    if spans.recordings.max() + 1 == len(spans.recordings) or not len(rows):
         return np.arange(len(rows)), np.maximum(lacks_start, lacks_end) <= TOLERANCE_SECONDS
 
     times = [np.round(spans.starts[rows] + column, 6) for column in (starts, ends)]

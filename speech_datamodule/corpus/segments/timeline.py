@@ -173,6 +173,16 @@ def on_own_channels(segments: pa.Table, table: Table) -> pa.Table:
     return segments.filter((named < 0) | (channels < 0) | (named == channels))
 
 
+def whole_rows(table: Table, spans: Spans) -> pa.Table:
+    """Returns each row as its own only segment. One that cannot be read is given a second."""
+    from_start = spans._replace(starts=np.zeros(len(table)), seconds=np.where(spans.seconds > 0, spans.seconds, 1))
+    return own_segments(table, from_start, np.arange(len(table)))
+
+
+def segments_or_own(table: Table, spans: Spans) -> pa.Table:
+    return listed_segments(table, spans) if column_of_segments(table) else whole_rows(table, spans)
+
+
 def listed_segments(table: Table, spans: Spans) -> pa.Table:
     """Returns the segments in the rows' cells, checked, and in order of row and start."""
 
@@ -184,9 +194,13 @@ def listed_segments(table: Table, spans: Spans) -> pa.Table:
     every = np.arange(len(table))
     file_seconds = table.numbers(FILE_SECONDS, every) / np.nan_to_num(table.numbers(SPEED, every), nan=1)
     # A segment may run on outside a span, but not outside the file.
+    earliest = -spans.starts.clip(0)[rows]
     latest = np.where(spans.is_whole_file, spans.seconds, file_seconds - spans.starts)[rows]
+    # The file of a pack or of Shar is itself cut from the recording.
+    if table.facts.rows_are == "packed" or (table.facts.format == "lhotse" and table.shards.shards):
+        earliest[:] = latest[:] = np.nan
     seconds = spans.seconds[rows]
-    is_outside = (starts < -spans.starts.clip(0)[rows] - TOLERANCE_SECONDS) | (ends > latest + OVERSHOOT_SECONDS)
+    is_outside = (starts < earliest - TOLERANCE_SECONDS) | (ends > latest + OVERSHOOT_SECONDS)
     is_outside |= (starts > seconds) | (ends < 0)
     for is_wrong, problem in (
         (~(ends >= starts), "does not end after it starts. Fix its times."),

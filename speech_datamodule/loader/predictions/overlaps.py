@@ -12,8 +12,8 @@ from speech_datamodule.text.spacing import UNSPACED
 # One window may write "call-forward" where the other has "call forward".
 _WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}\-—]+")
 
-# Nobody speaks faster, so no more of a window's text can be in the overlap.
-_MOST_LETTERS_PER_SECOND = 25
+# Hardly anybody speaks faster, so no more of a window's text can be in the overlap.
+_MOST_LETTERS_PER_SECOND = 20
 # How far a model's times may be out.
 _SLACK_SECONDS = 0.5
 # An alignment gains up to 1 for each pair of equal words, and pays these for the rest.
@@ -151,8 +151,14 @@ def _spliced(
     tail: list[Cue], last: int, stop: int, later: list[Cue], first: int, start: int
 ) -> tuple[list[Cue], list[Cue]]:
     """Keeps `tail` up to a place in the text of its cue `last`, and `later` from a place in that of `first`."""
-    tail[last].text = (tail[last].text or "")[:stop].strip()
-    later[first].text = (later[first].text or "")[start:].strip()
+    kept = (tail[last].text or "")[:stop]
+    rest = (later[first].text or "")[start:]
+    # A word with a hyphen stays in one cue.
+    if kept.endswith(("-", "—")):
+        word, _, rest = rest.partition(" ")
+        kept += word
+    tail[last].text = kept.strip()
+    later[first].text = rest.strip()
     return [cue for cue in tail[: last + 1] if cue.text], [cue for cue in later[first:] if cue.text]
 
 

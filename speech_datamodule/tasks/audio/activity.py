@@ -70,7 +70,10 @@ def speaking_in(
     ]
     names = {one.speaker for one in heard}
     if None in names and len(names) > 1:
-        raise RowError("some of its segments name their speaker, and some do not. Name them all, or leave those out.")
+        raise RowError(
+            "it has speech of an unknown speaker beside named ones, such as an STM's ignore_time_segment_in_scoring. "
+            "Name that speaker, or leave that time out with a UEM."
+        )
     speakers = sorted(names, key=str)
     step = 1 / options.rate
     frames = np.zeros((frame_count(seconds, options.rate), len(speakers)), np.float32)
