@@ -148,6 +148,16 @@ def stored_calls(file):
     file.flush()
 
 
+def wav_calls(folder):
+    samples, out = speech_like(1003), np.zeros(900, "<i2")
+    soundfile.write(folder / "a.wav", samples, 16000)
+    texts = (np.frombuffer(text, np.uint8) for text in (bytes(folder) + b"\0\0", b"a.wav"))
+    wavs = np.array([0, 5, 7, len(out), 0, 0, 0, 0], "<i8")
+    yield Call("read_wavs").of(*texts, wavs, 1, 16000, 60.0, np.zeros(512, np.uint8), out, out=out)
+    widened = np.ones((2, 701), "<f4")
+    yield Call("widen_rows").of(samples, np.array([1, 701, 300, 33], "<i8"), 2, 701, widened, out=widened)
+
+
 def compiled(compiler, system, machine, library):
     subprocess.run([*compiler, *build.flags(system, machine), *build.sources(), "-o", library, "-lm"], check=True)
     return library
@@ -166,6 +176,7 @@ def answers(calls, file, library, compiler, runner=()):
 def check_arm(name, compiler, folder):
     with tempfile.TemporaryFile() as file:
         calls = [*fbank_calls(), *flac_calls(), *matrix_calls(), *stored_calls(file)]
+        calls += wav_calls(folder)
         expected = answers(calls, file, build.compile_to(folder / "x86.so"), build.compiler())
         library = compiled(compiler, "Linux", "aarch64", folder / f"{name}.so")
         found = answers(calls, file, library, [ARM_GCC], [QEMU, "-L", ARM_LIBRARIES])

@@ -17,6 +17,8 @@ int find_flac_frame(const void *, Int, Int, Int, void *);
 void fill_columns(float *, Int, Int, Int, Int, double);
 void normalize(const float *, float *, Int, Int, double, double);
 int read_stored(const void *, Int, Int, Int, double, const void *, Int, Int, double, float *);
+void read_wavs(const char *, const char *, void *, Int, Int, double, void *, void *);
+void widen_rows(const void *, const void *, Int, Int, float *);
 
 typedef struct {
     char name[16];
@@ -46,6 +48,8 @@ static Int run(const Call *call, char *memory) {
     if (IS("read_stored")) return read_stored(P(0), I(1), I(2), I(3), D(4), P(5), I(6), I(7), D(8), P(9));
     if (IS("fill_columns")) fill_columns(P(0), I(1), I(2), I(3), I(4), D(5));
     else if (IS("normalize")) normalize(P(0), P(1), I(2), I(3), D(4), D(5));
+    else if (IS("read_wavs")) read_wavs(P(0), P(1), P(2), I(3), I(4), D(5), P(6), P(7));
+    else if (IS("widen_rows")) widen_rows(P(0), P(1), I(2), I(3), P(4));
     else exit(2);
     return 1;
 }

@@ -1,8 +1,9 @@
 """A batch's `inputs`, allocated once and filled in place."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ import torch
 from speech_datamodule import native
 from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.corpus.wav_batch import WavReader
 from speech_datamodule.features.chain import FeatureChain
+from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.frontend.augmenting import Augmenter
@@ -54,6 +57,15 @@ class SpeechItem(LazyInput):
 
     def concatenated(self, items: Sequence[Any]) -> torch.Tensor:
         return self.inputs.concatenated(items)
+
+
+class WholeRows(NamedTuple):
+    """A padded batch, with each row's steps in it, and the samples that were read of it."""
+
+    drawn: list[tuple[int, Draw]]
+    inputs: Any
+    lengths: np.ndarray
+    samples: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -198,6 +210,43 @@ class SpeechInputs:
                 item.chain.fill(out, item.values, item.draw, item.speaker)
         values[total:] = 0
         return inputs
+
+    @functools.cached_property
+    def _wav_reader(self) -> WavReader:
+        return WavReader(self.rows)
+
+    def whole_wavs(
+        self, rows: np.ndarray, draws: Iterable[tuple[int, Draw]], *, longest_first: bool
+    ) -> WholeRows | None:
+        """Reads a batch of whole rows at once, if they are plain WAV files. A bad row raises `RowError`."""
+        wavs = self._wav_reader.read(rows)
+        if wavs is None:
+            return None
+        drawn = list(draws)
+        if self._is_plain_waveform and wavs.counts.all():
+            order = np.argsort(-wavs.counts, kind="stable") if longest_first else np.arange(len(rows))
+            inputs = allocate((len(rows), self.padded_steps(int(wavs.counts.max()))))
+            wavs.widen(order, inputs.numpy())
+            lengths = wavs.counts[order]
+            return WholeRows([drawn[place] for place in order.tolist()], inputs, lengths, lengths.copy())
+        items = []
+        for (row, draw), signal in zip(drawn, wavs.signals(), strict=True):
+            if signal is None:
+                signal = self.rows.read(row, draw)
+            items.append((self.item(row, signal, draw), len(signal)))
+        if longest_first:
+            items.sort(key=lambda pair: -len(pair[0]))
+        sizes = np.array([(len(item), samples) for item, samples in items], np.int64).T.copy()
+        return WholeRows([(item.row, item.draw) for item, _ in items], self.padded([item for item, _ in items]), *sizes)
+
+    @functools.cached_property
+    def _is_plain_waveform(self) -> bool:
+        """Whether a row's input is just its samples."""
+        is_changed = self.augmenter or self.audio_refusal or self.most_seconds
+        is_chain_empty = all(
+            type(chain.extractor) is Waveform and chain.stack == 1 and not chain.steps for chain in self.chains
+        )
+        return type(self) is SpeechInputs and is_chain_empty and not is_changed
 
     def stored_places(self, rows: np.ndarray) -> tuple[list[tuple[Locator, str]], np.ndarray] | None:
         return self.rows.stored_places(rows, self.width) if self.width and self.reads_into_batch else None

@@ -18,6 +18,8 @@ _SIGNATURES = {
     "find_flac_frame": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _POINTER]),
     "fill_columns": (None, [_POINTER, _INT, _INT, _INT, _INT, _FLOAT]),
     "read_stored": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _FLOAT, _POINTER, _INT, _INT, _FLOAT, _POINTER]),
+    "read_wavs": (None, [ctypes.c_char_p, _POINTER, _POINTER, _INT, _INT, _FLOAT, _POINTER, _POINTER]),
+    "widen_rows": (None, [_POINTER, _POINTER, _INT, _INT, _POINTER]),
     "normalize": (None, [_POINTER, _POINTER, _INT, _INT, _FLOAT, _FLOAT]),
 }
 # Set once the warning is logged. It is in the environment so that workers and spawned ranks inherit it.

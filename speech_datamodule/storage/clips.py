@@ -22,9 +22,9 @@ def are_as_declared(actual: Any, declared: Any) -> Any:
     return (gap <= _TOLERANCE_SECONDS) | (gap <= _TOLERANCE_SHARE * declared)
 
 
-def longest_as_declared(declared: float) -> float:
+def longest_as_declared(declared: Any) -> Any:
     """Returns the most seconds that a row of this declared length may turn out to have."""
-    return declared + max(_TOLERANCE_SECONDS, _TOLERANCE_SHARE * declared)
+    return declared + np.maximum(_TOLERANCE_SECONDS, _TOLERANCE_SHARE * declared)
 
 
 def require_length(actual: float, declared: float) -> None:

@@ -21,7 +21,8 @@ from speech_datamodule.util.errors import RowError
 # A key that identifies a file or a slice of one and starts with its path, and a function that opens it.
 Opening = tuple[tuple[Any, ...], Callable[[], Blob]]
 
-_SLOW_SECONDS, _SLOW_OPENS_IN_A_ROW = 0.001, 2
+SLOW_SECONDS = 0.001
+_SLOW_OPENS_IN_A_ROW = 2
 # After this many batches, opens are timed again.
 _BATCHES_AHEAD = 32
 _THREADS, _MOST_OPEN = 16, 32
@@ -100,6 +101,12 @@ def opened(opening: Opening) -> Blob:
     return batch.take(*opening) if batch else opening[1]()
 
 
+def are_opens_quick() -> bool:
+    """Whether this batch's files may be opened one after another, without `opened`."""
+    batch = _current.get()
+    return batch is None or batch.is_unhurried
+
+
 def fetched(key: Hashable, fetch: Callable[[Future[Any] | None], bytes]) -> bytes:
     """Returns the remote bytes that a row reads. `fetch` is given their request, if that was started ahead."""
     batch = _current.get()
@@ -143,6 +150,10 @@ class _Batch:
         self._pool: ThreadPoolExecutor | None = None
         self._to_open: Iterator[Expected] = iter(())
         self._waiting: dict[Hashable, deque[Future[Blob]]] = defaultdict(deque)
+
+    @property
+    def is_unhurried(self) -> bool:
+        return not (self._worker.batches_ahead or self._worker.is_remote or self._worker.threads > 1)
 
     def request_all(self, following: ExpectedFiles) -> None:
         worker = self._worker
@@ -190,7 +201,7 @@ class _Batch:
         remote_reads = self._remote_reads
         start = time.perf_counter()
         blob = open_now()
-        is_slow = time.perf_counter() - start > _SLOW_SECONDS and remote_reads == self._remote_reads
+        is_slow = time.perf_counter() - start > SLOW_SECONDS and remote_reads == self._remote_reads
         if is_slow or worker.slow_opens:
             self._note_speed(key, is_slow)
         return blob

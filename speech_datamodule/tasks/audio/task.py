@@ -1,7 +1,7 @@
 """The task that serves crops of audio, with the other columns, class label and frame labels that go with them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from speech_datamodule.pipeline.planner import Planner
 from speech_datamodule.pipeline.report import Report
 from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
+from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
 from speech_datamodule.storage.sources import as_float
@@ -212,6 +213,25 @@ class AudioTask(BuiltInTask):
             start_seconds=[item.start / self._rate for item in items],
             sample_lengths=long_tensor(sample_lengths),
             audio={name: self._padded(items, place, samples) for place, name in enumerate(self._columns, start=1)},
+            labels=self._labels_of(rows),
+        )
+
+    def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> AudioBatch | None:
+        """Reads WAV files all at once, if each row is served whole and has nothing that lines up with it."""
+        has_more = self._columns or self._cutter or self._activity or (self._labels and self._needs_labels)
+        if has_more or self._crop.is_set or self._has_windows or self._channels is not None:
+            return None
+        whole = self._inputs.whole_wavs(order.rows, draws, longest_first=False)
+        if whole is None:
+            return None
+        rows = order.rows.tolist()
+        return AudioBatch(
+            **self.fields.common(rows),
+            inputs=whole.inputs,
+            input_lengths=torch.from_numpy(whole.lengths),
+            starts=torch.zeros(len(rows), dtype=torch.int64),
+            start_seconds=[0.0] * len(rows),
+            sample_lengths=torch.from_numpy(whole.samples),
             labels=self._labels_of(rows),
         )
 

@@ -87,9 +87,13 @@ class SpeechToText(BuiltInTask):
         return batch.measure(self._inputs.step_seconds)
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> SpeechToTextBatch | None:
-        """Reads stored features straight into the batch. Returns None if the rows must go through `load`."""
-        if self._is_packed or not (stored := self._inputs.stored_places(order.rows)):
+        """Reads stored features or WAV files all at once. Returns None if the rows must go through `load`."""
+        if self._is_packed:
             return None
+        stored = self._inputs.stored_places(order.rows)
+        if not stored:
+            whole = self._inputs.whole_wavs(order.rows, draws, longest_first=True)
+            return whole and self._batch(whole.drawn, whole.inputs, torch.from_numpy(whole.lengths))
         (files, places), drawn = stored, list(draws)
         longest_first = np.argsort(-places[:, 2], kind="stable")
         places, drawn = places[longest_first], [drawn[place] for place in longest_first.tolist()]
