@@ -40,6 +40,14 @@ def make_long_clips(manifest, folder, count, shortest=8, longest=17):
             for name, place in places.items():
                 rows[name].append([f"clip{index}", place, str(len(features)), " ".join(texts)])
     for name, listed in rows.items():
-        lines = ["id\taudio\tn_frames\ttgt_text", *map("\t".join, listed)]
-        (folder / f"{name}.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write_rows(folder / f"{name}.tsv", listed)
     return rows, seconds
+
+
+def write_rows(path, rows):
+    lines = ["id\taudio\tn_frames\ttgt_text", *map("\t".join, rows)]
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def read_rows(path):
+    return [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines()[1:]]

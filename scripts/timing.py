@@ -1,6 +1,7 @@
 """What the benchmarks share: contenders timed in turn, so that a busy machine slows them all alike."""
 
 import os
+import random
 import statistics
 import time
 from pathlib import Path
@@ -13,16 +14,20 @@ def use_one_thread():
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
-def race(contenders, rounds, clock=time.process_time, before=lambda: None):
-    """The seconds that each contender took in each round, after one round to warm up."""
+def race(contenders, rounds, clock=time.process_time, before=lambda: None, warm_up=1):
+    """The seconds that each contender took in each round, after the rounds to warm up.
+
+    Each round has another order, since a contender pays for the caches that the one before it left cold.
+    """
     seconds = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, run in contenders.items():
+    rng = random.Random(0)
+    for _ in range(warm_up + rounds):
+        for name in rng.sample(list(contenders), len(contenders)):
             before()
             start = clock()
-            run()
+            contenders[name]()
             seconds[name].append(clock() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+    return {name: times[warm_up:] for name, times in seconds.items()}
 
 
 def times_as_long(seconds, name, base):
