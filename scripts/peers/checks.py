@@ -31,7 +31,7 @@ def check_epoch(work, epoch):
             shape += (BINS,)
         require(values.dtype == torch.float32 and values.shape == shape, f"a batch is {values.dtype}, {values.shape}")
         for row, padded, length in zip(plan[-1], values.numpy(), lengths.tolist(), strict=True):
-            require(np.all(padded[length:] == padded[length:].ravel()[:1]), f"row {row} is not padded with one value")
+            require(len(np.unique(padded[length:])) <= 1, f"row {row} is not padded with one value")
             least = min(least, check_row(work, row, padded[:length]))
     served = sorted(row for rows in plan for row in rows)
     require(served == list(range(len(work.corpus.paths))), "the epoch does not hold each row once")

@@ -6,6 +6,7 @@ for work that it cannot do. Each imports its library itself, since it runs in a 
 
 import dataclasses
 import functools
+import importlib.util
 import io
 import logging
 import mmap
@@ -140,6 +141,16 @@ def lhotse(work):
     """Its input strategies alone, without the sampler and the dataset's supervisions."""
     import lhotse
     import lhotse.dataset
+
+    form = work.corpus.format
+    # Its default is libsndfile, which cannot read M4A and is slower than torchcodec on Opus at 48 kHz.
+    backend = "default"
+    if form.suffix == "m4a" or (form.suffix == "opus" and form.rate != SAMPLE_RATE):
+        if importlib.util.find_spec("torchcodec"):
+            backend = "TorchcodecBackend"
+        elif form.suffix == "m4a":
+            return None
+    lhotse.set_current_audio_backend(backend)
 
     def recordings(paths):
         return [lhotse.Recording.from_file(path) for path in paths]
