@@ -32,6 +32,7 @@ ARM_GCC, QEMU, ARM_LIBRARIES = "aarch64-linux-gnu-gcc", "qemu-aarch64", "/usr/aa
 MACHO_CPU_TYPES = {"arm64": 0x0100000C, "x86_64": 0x01000007}
 # Compilers fuse multiplications and additions in different places. The values are log energies and z-scores.
 ROUNDING = 1e-3
+SAMPLE_ROUNDING = 1e-6
 RANDOM = np.random.default_rng(0)
 
 
@@ -125,6 +126,32 @@ def matrix_calls():
         yield Call("all_finite").of(np.append(values, np.float32("nan")), values.size + 1, succeeds=False)
 
 
+def augmentation_calls():
+    for count in (1, 700, 20_011):
+        whole = speech_like(count)
+        signal = whole / np.float32(32768)
+        out = np.zeros(count, "<f4")
+        total = np.zeros(1, "<f8")
+        yield Call("from_int16").of(whole, count, out, out=out)
+        yield Call("energy", tolerance=SAMPLE_ROUNDING * count).of(signal, count, total, out=total)
+        yield Call("add_scaled", tolerance=SAMPLE_ROUNDING).of(signal, signal[::-1], 0.3, count, out, out=out)
+        for length in (1, 641, 9000):
+            response = RANDOM.normal(0, length**-0.5, length).astype("<f4")
+            call = Call("convolve", tolerance=SAMPLE_ROUNDING)
+            yield call.of(signal, count, response, length, length // 2, out, out=out)
+        # Any weights will do to compare the arithmetic.
+        weights = RANDOM.normal(0, 0.1, (257, 16)).astype("<f4")
+        gains = RANDOM.normal(0, 0.002, (128, 2, 11, 5, 2)).astype("<f4")
+        call = Call("polyphase", tolerance=SAMPLE_ROUNDING)
+        yield call.of(signal, count, gains, 11, 9, 20, -100, out, count, out=out)
+        call = Call("interpolate", tolerance=SAMPLE_ROUNDING)
+        yield call.of(np.resize(signal, 2 * count + 16), 1.87654321, weights, out, count, out=out)
+    out = np.zeros(1_000_000, "<f4")
+    yield Call("normal_numbers", tolerance=SAMPLE_ROUNDING).of(
+        np.array([1, 2, 3, 4, 1, 5], "<u8"), len(out), out, out=out
+    )
+
+
 def stored_calls(file):
     """Writes a matrix to the file in each of Kaldi's encodings, and as .npy."""
     for rows, width in ((50, 23), (5000, 80)):
@@ -177,6 +204,7 @@ def check_arm(name, compiler, folder):
     with tempfile.TemporaryFile() as file:
         calls = [*fbank_calls(), *flac_calls(), *matrix_calls(), *stored_calls(file)]
         calls += wav_calls(folder)
+        calls += augmentation_calls()
         expected = answers(calls, file, build.compile_to(folder / "x86.so"), build.compiler())
         library = compiled(compiler, "Linux", "aarch64", folder / f"{name}.so")
         found = answers(calls, file, library, [ARM_GCC], [QEMU, "-L", ARM_LIBRARIES])

@@ -1,26 +1,22 @@
-"""Augmentation of the samples, before features are made."""
+"""The options and random choices of augmentation that changes the samples, before features are made."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import soxr
 import torch
 
 from speech_datamodule.config.options import Options, PathLike
 from speech_datamodule.config.source import Source
+from speech_datamodule.features import signals
 from speech_datamodule.features.contracts import RandomTransform
+from speech_datamodule.features.resampling import at_speed
 from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.global_random import seeded_globals
-from speech_datamodule.util.memory import recycled
 
 # Returns samples of a random noise or impulse response, given a generator and how many are wanted (None for all).
 OtherSound = Callable[[np.random.Generator, int | None], np.ndarray]
-
-_SMALLEST_BLOCK = 1 << 12
-# torch plans its FFT again in each call, which takes as long as ten blocks do, so each call gets many blocks.
-_SAMPLES_AT_ONCE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +50,7 @@ class Speed(Options):
         self, samples: np.ndarray, rate: int, generator: np.random.Generator, other: OtherSound | None
     ) -> np.ndarray:
         factor = self.factor(generator)
-        return samples if factor == 1 else soxr.resample(samples, rate * factor, rate)
+        return samples if factor == 1 else at_speed(samples, factor, rate)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,14 +124,11 @@ class Noise(Options):
         if generator.random() >= self.probability:
             return samples
         count, spread = self.min_count, self.max_count - self.min_count
-        noisy, energy = samples, _energy(samples)
+        noisy, energy = samples, signals.energy(samples)
         for _ in range(count + int(generator.integers(spread + 1)) if spread else count):
             snr = generator.uniform(self.min_snr, self.max_snr)
-            noise = other(generator, len(samples)) if other else generator.standard_normal(len(samples), np.float32)
-            noise = noise if len(noise) == len(samples) else np.resize(noise, len(samples))
-            scale = np.float32(_level_ratio(energy, noise) * 10 ** (-snr / 20))
-            scaled = np.multiply(noise, scale, out=recycled(noise.shape, np.float32))
-            noisy = np.add(noisy, scaled, out=scaled)
+            noise = other(generator, len(samples)) if other else signals.white_noise(generator, len(samples))
+            noisy = signals.with_noise(noisy, noise, energy * 10 ** (-snr / 10))
         return noisy
 
 
@@ -177,13 +170,9 @@ class Reverb(Options):
         if other:
             response = other(generator, None)
         else:
-            decay = 10 ** np.linspace(
-                0, -3, round(generator.uniform(self.min_rt60, self.max_rt60) * rate), dtype=np.float32
-            )
-            response = generator.standard_normal(len(decay), np.float32) * decay
-            response[0] = np.linalg.norm(response)
-        wet = convolved(samples, response, int(np.abs(response).argmax()))
-        return np.multiply(wet, np.float32(_level_ratio(_energy(samples), wet)), out=wet)
+            rt60 = generator.uniform(self.min_rt60, self.max_rt60)
+            response = signals.decaying_response(generator, round(rt60 * rate))
+        return signals.reverberated(samples, response)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -218,8 +207,8 @@ class BandLimit(Options):
         self.require("low_hz", self.low_hz < rate / 2, f"less than half of the sample rate, which is {rate}")
         if generator.random() >= self.probability:
             return samples
-        response = band_pass(self.low_hz, self.high_hz, rate)
-        return convolved(samples, response, len(response) // 2)
+        response = signals.band_pass(self.low_hz, self.high_hz, rate)
+        return signals.convolved(samples, response, len(response) // 2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -250,10 +239,7 @@ class MuLaw(Options):
     ) -> np.ndarray:
         if generator.random() >= self.probability:
             return samples
-        # One bit is the sign, so silence stays silent.
-        mu, step = np.float32(2**self.bits - 1), np.float32(self.bits * np.log(2) / (2 ** (self.bits - 1) - 1))
-        levels = np.rint(np.log1p(mu * np.minimum(np.abs(samples), 1)) / step)
-        return np.copysign(np.expm1(levels * step) / mu, samples)
+        return signals.mu_law(samples, self.bits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -352,35 +338,3 @@ class OneOf(Options):
 
 WaveformStep = Speed | Gain | Noise | Reverb | BandLimit | MuLaw | OnWaveform
 WaveformAugment = WaveformStep | OneOf
-
-
-def _energy(signal: np.ndarray) -> float:
-    return float(np.square(signal, out=recycled(signal.shape, signal.dtype)).sum())
-
-
-def _level_ratio(energy: float, signal: np.ndarray) -> float:
-    """Returns the factor that gives the signal that energy, or 0 if the signal is silent."""
-    return (energy / found) ** 0.5 if (found := _energy(signal)) else 0.0
-
-
-def convolved(samples: np.ndarray, response: np.ndarray, delay: int) -> np.ndarray:
-    """Returns `len(samples)` values of the convolution, from `delay` on. It uses overlap-save in cache-sized blocks."""
-    count, overlap = len(samples), len(response) - 1
-    size = max(_SMALLEST_BLOCK, 1 << min(2 * overlap, count + overlap).bit_length())
-    step = size - overlap
-    blocks = -(-count // step)
-    padded = recycled([blocks * step + overlap + delay], np.float32)
-    padded[:overlap], padded[overlap : overlap + count], padded[overlap + count :] = 0, samples, 0
-    spectrum, out = torch.fft.rfft(torch.from_numpy(response), size), recycled((blocks, step), np.float32)
-    windows, at_once = torch.from_numpy(padded[delay:]).unfold(0, size, step), max(_SAMPLES_AT_ONCE // size, 1)
-    for start in range(0, blocks, at_once):
-        spectra = torch.fft.rfft(windows[start : start + at_once]).mul_(spectrum)
-        out[start : start + at_once] = torch.fft.irfft(spectra, size).numpy()[:, overlap:]
-    return out.reshape(-1)[:count]
-
-
-def band_pass(low: float, high: float, rate: int) -> np.ndarray:
-    """Returns a windowed sinc of 40 ms, whose edges are about 140 Hz wide. Its delay is half of its length."""
-    times = np.arange(-(rate // 50), rate // 50 + 1)
-    upper, lower = (2 * edge * np.sinc(2 * edge * times) for edge in (min(high / rate, 0.5), min(low / rate, 0.5)))
-    return ((upper - lower) * np.blackman(len(times))).astype(np.float32)

@@ -9,10 +9,10 @@ import numpy as np
 
 from speech_datamodule.corpus.expected_files import main_files
 from speech_datamodule.corpus.rows import SpeechRows
+from speech_datamodule.features.signals import as_signal
 from speech_datamodule.features.waveform_augment import Noise, OneOf, Reverb, Speed, WaveformAugment
 from speech_datamodule.storage.clips import Clip
 from speech_datamodule.storage.opening_ahead import Expected
-from speech_datamodule.storage.sources import as_float
 from speech_datamodule.util.errors import DataError, RowError, SettingsError
 from speech_datamodule.util.rng import Draw
 
@@ -41,7 +41,7 @@ class OtherSounds:
             )
 
         try:
-            return as_float(self.rows.use(row, read))
+            return as_signal(self.rows.use(row, read))
         except RowError as error:
             # The row that is being augmented is not at fault, so on_error=skip must not skip it.
             raise DataError(f"{self.rows.corpus.describe(row)}: {error}") from error
@@ -70,7 +70,7 @@ class Augmenter:
     def __call__(self, signal: np.ndarray, draw: Draw) -> np.ndarray:
         if signal.ndim != 1:
             raise SettingsError(f"{self.steps[0].key} changes audio, but the corpus is stored features. Remove it.")
-        signal = as_float(signal)
+        signal = as_signal(signal)
         for index, step, generator in self._chosen_steps(draw):
             signal = step.perturb(signal, self.sample_rate, generator, self.sounds.get(index))
         return signal

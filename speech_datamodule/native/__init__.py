@@ -20,6 +20,13 @@ _SIGNATURES = {
     "read_stored": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _FLOAT, _POINTER, _INT, _INT, _FLOAT, _POINTER]),
     "read_wavs": (None, [ctypes.c_char_p, _POINTER, _POINTER, _INT, _INT, _FLOAT, _POINTER, _POINTER]),
     "widen_rows": (None, [_POINTER, _POINTER, _INT, _INT, _POINTER]),
+    "convolve": (ctypes.c_int, [_POINTER, _INT, _POINTER, _INT, _INT, _POINTER]),
+    "polyphase": (ctypes.c_int, [_POINTER, _INT, _POINTER, _INT, _INT, _INT, _INT, _POINTER, _INT]),
+    "interpolate": (None, [_POINTER, _FLOAT, _POINTER, _POINTER, _INT]),
+    "from_int16": (None, [_POINTER, _INT, _POINTER]),
+    "energy": (_FLOAT, [_POINTER, _INT]),
+    "add_scaled": (None, [_POINTER, _POINTER, _FLOAT, _INT, _POINTER]),
+    "normal_numbers": (None, [_POINTER, _INT, _POINTER]),
     "normalize": (None, [_POINTER, _POINTER, _INT, _INT, _FLOAT, _FLOAT]),
 }
 # Set once the warning is logged. It is in the environment so that workers and spawned ranks inherit it.

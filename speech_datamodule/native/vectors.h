@@ -27,7 +27,21 @@ static inline floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
+/* Lane k of the result is the sum of the lanes of `rows[k]`. */
+static inline floats totals(const floats *rows) {
+    floats halves[4], quarters[2];
+    for (int k = 0; k < 4; k++)
+        halves[k] = PICK(rows[2 * k], rows[2 * k + 1], 0, 2, 8, 10, 4, 6, 12, 14) +
+                    PICK(rows[2 * k], rows[2 * k + 1], 1, 3, 9, 11, 5, 7, 13, 15);
+    for (int k = 0; k < 2; k++)
+        quarters[k] = PICK(halves[2 * k], halves[2 * k + 1], 0, 2, 8, 10, 4, 6, 12, 14) +
+                      PICK(halves[2 * k], halves[2 * k + 1], 1, 3, 9, 11, 5, 7, 13, 15);
+    return PICK(quarters[0], quarters[1], 0, 1, 2, 3, 8, 9, 10, 11) +
+           PICK(quarters[0], quarters[1], 4, 5, 6, 7, 12, 13, 14, 15);
+}
+
 /* Copies an 8 by 8 block with its rows and columns exchanged. Strides count floats. */
+__attribute__((always_inline))
 static inline void transpose(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
     floats pairs[LANES], quads[LANES];
     for (int row = 0; row < LANES; row += 2) {

@@ -16,7 +16,6 @@ from speech_datamodule import (
     Speed,
     compose_datamodule,
 )
-from speech_datamodule.features.waveform_augment import convolved
 from tests.support.corpora import assert_same_batches, module, noise, only_batch, write_split, write_tsv
 from tests.support.jobs import fit
 from tests.support.resuming import SaveAt, assert_resumes_from_every_step
@@ -85,19 +84,12 @@ def test_stored_features_cannot_be_given_noise(tmp_path):
         list(module(tmp_path, augment="noise", cache_dir="cache").train_dataloader())
 
 
-@pytest.mark.parametrize("count", [1, 700, 4096, 50_000])
-@pytest.mark.parametrize("length", [1, 90, 2049, 9000])
-def test_convolution_in_blocks_equals_the_plain_sum(count, length):
-    rng = np.random.default_rng(0)
-    samples, response = (rng.standard_normal(size, np.float32) for size in (count, length))
-    for delay in (0, length // 3, length - 1):
-        expected = np.convolve(samples.astype(float), response.astype(float))[delay : delay + count]
-        np.testing.assert_allclose(convolved(samples, response, delay), expected, atol=1e-5 * length**0.5)
-
-
-def test_convolution_of_minutes_has_no_seams():
-    samples, response = np.random.default_rng(0).standard_normal(2_500_000, np.float32), np.float32([0.5, 1, -0.25])
-    np.testing.assert_allclose(convolved(samples, response, 1), np.convolve(samples, response, "same"), atol=1e-5)
+def test_augmented_rows_are_the_same_for_any_number_of_workers(tmp_path, either_arithmetic):
+    write_split(root := tmp_path / "corpus", "train", [0.3, 0.5, 1.3, 2] * 3)
+    steps = [Speed(factors=(0.9, 1.1, 0.953)), Reverb(), BandLimit(), Noise(max_count=2), Noise(manifest="train")]
+    options = {"features": "waveform", "augment": steps, "batching": {"max_rows": 3}}
+    alone, shared = (list(module(root, loader={"num_workers": n}, **options).train_dataloader()) for n in (0, 2))
+    assert_same_batches(shared, alone)
 
 
 def test_a_band_limit_keeps_a_tone_inside_it_and_removes_one_outside(augmented):
