@@ -1,6 +1,6 @@
 """The signal processing of waveform augmentation, through the C kernels or in NumPy and torch.
 
-A signal is a 1-D array of float32. No function here changes one that it is given.
+A signal is a 1-D array of float32. A noise or a response may also be int16. Nothing here changes its arguments.
 """
 
 import functools
@@ -17,12 +17,14 @@ _SAMPLES_AT_ONCE = 1 << 20
 
 
 def as_signal(samples: np.ndarray) -> np.ndarray:
-    """Takes int16, or floats from -1 to 1."""
+    """Takes int16, or floats from -1 to 1. Returns an array that the kernels can read, which may be the same one."""
+    if not (samples.flags.c_contiguous and samples.flags.aligned):
+        samples = samples.copy()
     if samples.dtype != np.int16:
-        return np.require(samples, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+        return samples.astype(np.float32, copy=False)
     out = recycled(samples.shape, np.float32)
     library = native.kernels()
-    if library and samples.flags.c_contiguous and samples.flags.aligned:
+    if library:
         library.from_int16(samples.ctypes.data, samples.size, out.ctypes.data)
         return out
     return np.multiply(samples, np.float32(1 / 32768), out=out)
@@ -46,14 +48,16 @@ def with_noise(signal: np.ndarray, noise: np.ndarray, noise_energy: float) -> np
     """Adds the noise, looped or cut to the signal's length and scaled to that energy."""
     if len(noise) != len(signal):
         noise = np.resize(noise, len(signal))
-    signal, noise = as_signal(signal), as_signal(noise)
-    scale = level_ratio(noise_energy, noise)
-    out = recycled(signal.shape, np.float32)
+    signal = as_signal(signal)
+    floats = as_signal(noise)
+    scale = level_ratio(noise_energy, floats)
+    # A noise that was just converted is in the cache, and nobody else holds it.
+    out = recycled(signal.shape, np.float32) if floats is noise else floats
     library = native.kernels()
     if library:
-        library.add_scaled(signal.ctypes.data, noise.ctypes.data, scale, len(signal), out.ctypes.data)
+        library.add_scaled(signal.ctypes.data, floats.ctypes.data, scale, len(signal), out.ctypes.data)
         return out
-    np.multiply(noise, np.float32(scale), out=out)
+    np.multiply(floats, np.float32(scale), out=out)
     return np.add(signal, out, out=out)
 
 
@@ -84,6 +88,7 @@ def decaying_response(generator: np.random.Generator, count: int) -> np.ndarray:
 
 def reverberated(signal: np.ndarray, response: np.ndarray) -> np.ndarray:
     """The result has the signal's length and energy, and the response's peak adds no delay."""
+    response = as_signal(response)
     wet = convolved(signal, response, int(np.abs(response).argmax()))
     return np.multiply(wet, np.float32(level_ratio(energy(signal), wet)), out=wet)
 
@@ -94,7 +99,8 @@ def convolved(signal: np.ndarray, response: np.ndarray, delay: int) -> np.ndarra
         raise ValueError(f"A response of {len(response)} samples cannot have a delay of {delay}.")
     if len(signal) == 0:
         return np.zeros(0, np.float32)
-    signal, response = as_signal(signal), as_signal(response)
+    signal = as_signal(signal)
+    response = as_signal(response)
     library = native.kernels()
     if not library:
         return _convolved_in_torch(signal, response, delay)

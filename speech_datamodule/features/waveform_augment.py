@@ -16,6 +16,7 @@ from speech_datamodule.util.errors import SettingsError
 from speech_datamodule.util.global_random import seeded_globals
 
 # Returns samples of a random noise or impulse response, given a generator and how many are wanted (None for all).
+# They are int16, or floats from -1 to 1.
 OtherSound = Callable[[np.random.Generator, int | None], np.ndarray]
 
 

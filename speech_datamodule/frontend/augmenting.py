@@ -41,7 +41,7 @@ class OtherSounds:
             )
 
         try:
-            return as_signal(self.rows.use(row, read))
+            return self.rows.use(row, read)
         except RowError as error:
             # The row that is being augmented is not at fault, so on_error=skip must not skip it.
             raise DataError(f"{self.rows.corpus.describe(row)}: {error}") from error

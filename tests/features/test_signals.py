@@ -44,6 +44,7 @@ def test_speed_has_a_flat_passband_and_no_delay_and_aliases_under_90_db(factor):
         assert np.abs(tone_at_speed(frequency, factor)[0]).max() < 10 ** (-90 / 20)
 
 
+@pytest.mark.long
 @both_ways
 @pytest.mark.parametrize("factor", [1.1, 0.9371234567])
 def test_speed_does_not_drift_in_minutes(factor):
@@ -59,6 +60,19 @@ def test_speed_takes_the_signal_to_be_silent_beyond_its_ends(factor, count):
     found = at_speed(signal, factor, 16000)
     followed = at_speed(np.append(signal, np.zeros(5000)), factor, 16000)
     np.testing.assert_allclose(found, followed[: len(found)], atol=2e-6)
+
+
+@pytest.mark.long
+def test_speed_fills_every_size_of_period_and_block(kernels, monkeypatch):
+    """Under the sanitizers, this finds a read or a write past the end of an array."""
+    random = np.random.default_rng(0)
+    factors = [top / bottom for bottom in range(1, 27) for top in range(-(-bottom // 2), 2 * bottom + 1)]
+    factors += random.uniform(0.5, 2, 60).tolist()
+    cases = [(random_signal(int(2 ** random.uniform(0, 17))), factor) for factor in set(factors)]
+    found = [at_speed(signal, factor, 16000) for signal, factor in cases]
+    monkeypatch.setattr(native, "kernels", lambda: None)
+    for (signal, factor), samples in zip(cases, found, strict=True):
+        np.testing.assert_allclose(samples, at_speed(signal, factor, 16000), atol=1e-5)
 
 
 @both_ways
@@ -128,6 +142,17 @@ def test_levels_equal_those_in_float64(count):
     looped = noise[np.arange(count) % len(noise)].astype(float)
     expected = signal + looped * 3 * count**0.5 / np.linalg.norm(looped)
     assert relative_error(signals.with_noise(signal, noise, 9 * count), expected) < 1e-6
+
+
+@both_ways
+def test_noises_and_responses_may_be_int16_and_no_argument_is_changed():
+    signal, whole = random_signal(900), (random_signal(900, 1) * 3000).astype(np.int16)
+    # Its peak is the one value whose absolute value int16 cannot hold.
+    whole[40] = -32768
+    floats = whole / np.float32(32768)
+    assert np.array_equal(signals.with_noise(signal, whole, 2), signals.with_noise(signal, floats, 2))
+    assert np.array_equal(signals.reverberated(signal, whole), signals.reverberated(signal, floats))
+    assert np.array_equal(signal, random_signal(900)) and np.array_equal(floats * 32768, whole)
 
 
 @both_ways
