@@ -1,5 +1,6 @@
-"""Runs the feature pipeline on a whole batch at once, on any device."""
+"""Runs the feature pipeline on a whole batch at once, on any device. Nothing here may read a value back from it."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,12 @@ from speech_datamodule.features.normalize import Normalize
 from speech_datamodule.features.specaugment import SpecAugment
 from speech_datamodule.features.whisper import WhisperLogMel
 
+# cuFFT makes a plan for each number of frames that it has not seen, so that number is rounded up to a multiple of this.
+_FFT_FRAMES = 1024
+
 
 def runs_on_device(step: Any) -> bool:
-    return type(step) in (Normalize, Deltas) or (type(step) is SpecAugment and not step.time_warp)
+    return type(step) in (Normalize, Deltas, SpecAugment)
 
 
 class BatchSteps(NamedTuple):
@@ -31,7 +35,8 @@ class DeviceWork:
     """A batch's samples and random choices. It is not a dataclass, so that Lightning's casts do not reach inside.
 
     `tensors` holds `samples`, each row's own number of `frames`, and the number that are `computed`, which includes the
-    start of any padded silence. For step k of the pipeline it holds `bins k` and `frames k`, or `mean k` and `std k`.
+    start of any padded silence. For step k of the pipeline it holds `bins k`, `frames k` and perhaps `warp k`, or
+    `mean k` and `std k`.
     """
 
     def __init__(self, work: BatchSteps, tensors: dict[str, Tensor]) -> None:
@@ -43,7 +48,7 @@ class DeviceWork:
     def run(self) -> Tensor:
         samples, frames = self.tensors["samples"], self.tensors["frames"]
         fbank, steps, stack, padded_steps, pads_with_silence = self.work
-        with torch.autocast(samples.device.type, enabled=False):
+        with _without_autocast(samples.device):
             values = _fbank(spec_of(fbank), samples)
             places = torch.arange(values.shape[1], device=samples.device)
             inside, counts = (places < frames[:, None])[..., None], frames[:, None, None]
@@ -56,6 +61,8 @@ class DeviceWork:
                     values = torch.cat([values, first, _slope(first, frames, step.win_length)], dim=2)
                 elif isinstance(step, SpecAugment):
                     mean = (values * inside).sum(dim=(1, 2), keepdim=True) / (counts * values.shape[2])
+                    if step.time_warp:
+                        values = _warped(values, frames, self.tensors[f"warp {place}"])
                     masked = _within(self.tensors[f"frames {place}"], values.shape[1])[:, :, None]
                     masked = masked | _within(self.tensors[f"bins {place}"], values.shape[2])[:, None]
                     values = torch.where(masked, mean if step.mask_value is None else step.mask_value, values)
@@ -72,6 +79,12 @@ class DeviceWork:
         return values.reshape(len(values), padded_steps, -1)
 
 
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
 @functools.lru_cache(maxsize=16)
 def _tables(spec: FbankSpec, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(spec.window).to(device), torch.from_numpy(spec.filters).to(device)
@@ -84,7 +97,7 @@ def _fbank(spec: FbankSpec, samples: Tensor) -> Tensor:
     if spec.preemphasis:
         before = torch.cat([centred[..., :1], centred[..., :-1]], dim=2)
         emphasised = (centred - before).add_(before, alpha=1 - spec.preemphasis)
-    spectrum = torch.fft.rfft(emphasised * window, spec.fft_size)
+    spectrum = _spectrum(emphasised, window, spec.fft_size)
     power = spectrum.real.square() + spectrum.imag.square() if spec.use_power else spectrum.abs()
     # A trainer may lower the precision of float32 products to speed up its model. That must not affect features.
     energies = (power.double() @ filters.double()).float() if _is_lowered(power.device) else power @ filters
@@ -93,6 +106,14 @@ def _fbank(spec: FbankSpec, samples: Tensor) -> Tensor:
         return features
     energy = centred.square().sum(dim=2, keepdim=True).clamp_min_(spec.energy_floor).log_()
     return torch.cat([energy, features], dim=2)
+
+
+def _spectrum(frames: Tensor, window: Tensor, fft_size: int) -> Tensor:
+    rows, length, size = frames.shape
+    count = rows * length
+    padded = frames.new_zeros(count + -count % _FFT_FRAMES, fft_size)
+    torch.mul(frames, window, out=padded[:count].view(rows, length, fft_size)[..., :size])
+    return torch.fft.rfft(padded)[:count].view(rows, length, -1)
 
 
 def _is_lowered(device: torch.device) -> bool:
@@ -115,6 +136,24 @@ def _by_utterance(values: Tensor, inside: Tensor, counts: Tensor, options: Norma
 def _within(spans: Tensor, size: int) -> Tensor:
     places = torch.arange(size, device=spans.device)
     return ((places >= spans[..., :1]) & (places < spans[..., 1:])).any(dim=1)
+
+
+def _warped(values: Tensor, frames: Tensor, warps: Tensor) -> Tensor:
+    """Stretches each row's two parts as torch's linear `interpolate` does. A warp of (0, 0) changes nothing."""
+    moved, landing = warps[:, :1], warps[:, 1:]
+    places = torch.arange(values.shape[1], device=values.device)
+    is_after = places >= landing
+    old_size = torch.where(is_after, frames[:, None] - moved, moved)
+    new_size = torch.where(is_after, frames[:, None] - landing, landing)
+    in_part = (places - landing * is_after).float()
+    source = (old_size.float() / new_size.float() * (in_part + 0.5) - 0.5).clamp_min(0)
+    whole = source.long()
+
+    def neighbour(offset: int) -> Tensor:
+        index = torch.minimum(whole + offset, old_size - 1) + moved * is_after
+        return values.take_along_dim(index[..., None], dim=1)
+
+    return torch.lerp(neighbour(0), neighbour(1), (source - whole)[..., None])
 
 
 def _slope(values: Tensor, frames: Tensor, win_length: int) -> Tensor:

@@ -64,7 +64,7 @@ class SpecAugment(Options):
         time_width: The limit on a time mask's width, in frames.
         time_share: A further limit on each time mask, as a share of the row's frames.
         time_warp: The limit on how far a time warp moves a frame, in frames. If it is left out or None, it takes the
-            preset's value. Passing 0 turns warping off, which `data.features_on_device` requires.
+            preset's value. Passing 0 turns warping off.
         mask_value: The value that masks are filled with. None is the mean of the utterance.
         total_time_share: A limit on all of the time masks together, as a share of the row's frames.
         probability: The share of rows that are changed at all.
@@ -132,13 +132,18 @@ class SpecAugment(Options):
         is_used = np.arange(sum(self.mask_counts)) < policy.freq_masks + used
         return np.minimum(widest, total // np.maximum(used, 1)) * is_used
 
+    def warp(self, numbers: np.ndarray, frames: int) -> tuple[int, int] | None:
+        """Returns the frame that one row's time warp moves and where it lands, or None if the row is not warped."""
+        reach = self.time_warp
+        if not (0 < 2 * reach < frames and numbers[0] < self._policy.probability):
+            return None
+        moved = reach + int(numbers[-2] * (frames - 2 * reach))
+        return moved, moved + int(numbers[-1] * (2 * reach - 1)) - reach + 1
+
     def masks(self, numbers: np.ndarray, shape: tuple[int, ...]) -> Masks:
-        (frames, bins), reach, warp = shape, self.time_warp, None
+        frames, bins = shape
         spans = self.spans(numbers[None], np.array([frames]), bins)[0].tolist()
-        if 0 < 2 * reach < frames and numbers[0] < self._policy.probability:
-            moved = reach + int(numbers[-2] * (frames - 2 * reach))
-            warp = moved, moved + int(numbers[-1] * (2 * reach - 1)) - reach + 1
-        return Masks(spans[: self._policy.freq_masks], spans[self._policy.freq_masks :], warp)
+        return Masks(spans[: self._policy.freq_masks], spans[self._policy.freq_masks :], self.warp(numbers, frames))
 
     def draw(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Masks:
         return self.masks(generator.random(self.numbers_needed), shape)

@@ -1,4 +1,4 @@
-"""Inputs whose features are made on the model's device. The worker only decodes and makes random choices."""
+"""Inputs whose features are made on the model's device. The worker makes the waveform and the random choices."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class DeviceInputs(SpeechInputs):
         if not is_built_in_filterbank(first.extractor) or getattr(first.extractor, "dither", False):
             raise _refuse("waveforms, your own extractor or dither")
         if not all(map(runs_on_device, first.steps)):
-            raise _refuse("your own transforms, or time warping (SpecAugment's time_warp=0 turns that off)")
+            raise _refuse("your own transforms")
         if any(chain.steps != first.steps for chain in self.chains):
             raise _refuse("transforms that differ between training splits")
 
@@ -70,9 +70,13 @@ class DeviceInputs(SpeechInputs):
             if isinstance(step, Deltas):
                 width *= 3
             elif isinstance(step, SpecAugment):
-                spans = step.spans(chain.numbers(place, [item.draw for item in items]), np.array(frames), width)
+                numbers = chain.numbers(place, [item.draw for item in items])
+                spans = step.spans(numbers, np.array(frames), width)
                 for axis, part in zip(("bins", "frames"), np.split(spans, step.mask_counts[:1], axis=1), strict=True):
                     tensors[f"{axis} {place}"] = torch.from_numpy(part.copy())
+                if step.time_warp:
+                    warps = [step.warp(own, count) or (0, 0) for own, count in zip(numbers, frames, strict=True)]
+                    tensors[f"warp {place}"] = torch.from_numpy(np.array(warps, dtype=np.int64))
             elif step.mode != "utterance":
                 statistics = [chain.statistics_for(step, item.speaker, width) for item in items]
                 for name in ("mean", "std"):

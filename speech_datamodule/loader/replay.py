@@ -71,6 +71,9 @@ class Replay:
     def _make_pipeline(self, number: int) -> Pipeline:
         period, given = self._periods[number], self._given
         own = {name: value for name, value in given.items() if _is_users_own(period["settings"].get(name))}
+        # It is not saved, and it changes the rounding.
+        if "features_on_device" in given:
+            own["features_on_device"] = given["features_on_device"]
         places = [
             places_of(self._cls, given),
             places_of(self._cls, self._state["settings"]) | places_of(self._cls, given),

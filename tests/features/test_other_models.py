@@ -139,7 +139,7 @@ def test_nemos_log_mel(tmp_path, real_clips, either_arithmetic, bins, window):
 )
 def test_the_device_gives_the_workers_batch(tmp_path, features, batching, device):
     write_clips(root := tmp_path / "corpus", [noise(4000 + 3001 * number, number) for number in range(6)])
-    options = {"features": features, "batching": batching, "augment": SpecAugment(preset="icefall", time_warp=0)}
+    options = {"features": features, "batching": batching, "augment": SpecAugment(preset="icefall", time_warp=20)}
     on_device = fit(module(root, features_on_device=True, **options), max_epochs=1, accelerator=device).batches()
     assert_close(on_device, module(root, **options).train_dataloader())
 
