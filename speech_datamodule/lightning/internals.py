@@ -9,10 +9,11 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import lightning
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from speech_datamodule.loader.frameworks.base import is_sharding
@@ -50,6 +51,7 @@ _USED_FETCHER_NAMES = ("_data_fetcher.fetched", "_data_fetcher.done", "_combined
 def require_internals(trainer: Trainer) -> None:
     wanted: list[tuple[Any, str]] = [(trainer, name) for name in _USED_NAMES]
     wanted += [(saver, name) for saver in model_checkpoints(trainer) for name in _USED_SAVER_NAMES]
+    wanted.append((trainer.lightning_module or LightningModule, "_call_batch_hook"))
     if getattr(trainer.fit_loop, "_data_fetcher", None) is not None and trainer.train_dataloader is not None:
         wanted += [(trainer.fit_loop, name) for name in _USED_FETCHER_NAMES]
     for owner, name in wanted:
@@ -87,6 +89,15 @@ def current_request() -> Request | None:
         if trainer := getattr(frame.f_locals.get("self"), "trainer", None):
             return Request(trainer, is_setting_up)
     return None
+
+
+def is_in_loop(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(_LOOP_MODULES)
+
+
+def call_batch_hook(trainer: Trainer, name: str, *arguments: Any) -> Any:
+    """Calls one of the hooks that move a batch: the DataModule's, or else the model's."""
+    return trainer.lightning_module._call_batch_hook(name, *arguments)
 
 
 def ranks_of(trainer: Trainer) -> Ranks:
@@ -180,6 +191,19 @@ def requeue(trainer: Trainer) -> None:
 def call_original_sigterm_handler(trainer: Trainer) -> None:
     if callable(handler := trainer._signal_connector._original_handlers.get(signal.SIGTERM)):
         handler(signal.SIGTERM, sys._getframe())
+
+
+def set_sigterm_broadcast(trainer: Trainer, *, is_on: bool) -> None:
+    """On several ranks, Lightning asks before each fetch whether its handler got SIGTERM, and waits for the device."""
+    replaced = vars(trainer.fit_loop.epoch_loop)
+    if is_on:
+        replaced.pop("_broadcast_sigterm_tensor", None)
+    else:
+        replaced["_broadcast_sigterm_tensor"] = _do_nothing
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def on_failure_to_predict(trainer: Trainer, handle: Callable[[BaseException], None]) -> None:

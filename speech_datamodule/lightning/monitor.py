@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from speech_datamodule.lightning.internals import settled_metrics
 from speech_datamodule.loader.batch_loader import BatchLoader
 from speech_datamodule.loader.run import Run
 from speech_datamodule.util.reporting import log
@@ -28,6 +29,10 @@ class _Moment:
         if device.type == "cuda":
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(device))
+
+    @property
+    def has_passed(self) -> bool:
+        return self._event is None or self._event.query()
 
     def __sub__(self, earlier: "_Moment") -> float:
         if self._event is None or earlier._event is None:
@@ -106,8 +111,12 @@ class DataMonitor(Callback):
         moments = self._previous_end or self._start, self._start, end
         self._steps.append(_Step(loader.usage, loader.audio_read, loader.fetch_seconds, *moments))
         self._previous_end = end
-        if len(self._steps) >= self._every:
+        # The device may be a few steps behind. The report is put off until it has caught up, so that no step waits.
+        if len(self._steps) >= self._every and self._steps[self._every - 1].end.has_passed:
+            later = self._steps[self._every :]
+            del self._steps[self._every :]
             self._report(trainer)
+            self._steps = later
             self._restart_clock(pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -125,7 +134,7 @@ class DataMonitor(Callback):
             return
         figures = {f"data/{name}": float(value) for name, value in self._figures(self._run).items()}
         # `self.log` would reach the loggers only on the steps that log_every_n_steps picks.
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
+        settled_metrics(trainer).update({name: torch.tensor(value) for name, value in figures.items()})
         for logger in trainer.loggers:
             logger.log_metrics(figures, step=trainer.global_step)
         if figures["data/wait_share"] > self._most_wait and len(self._steps) >= min(self._every, _LEAST_STEPS_TO_WARN):
@@ -136,8 +145,7 @@ class DataMonitor(Callback):
         usages = [step.usage for step in self._steps]
         served = sum(sum(usage.lengths) for usage in usages)
         padded = sum(len(usage.lengths) * usage.padded_length for usage in usages)
-        # Moments are read only now, so that other steps need not wait for the device. The gap between steps also
-        # includes other callbacks' work, such as saving a checkpoint.
+        # The gap between steps also includes other callbacks' work, such as saving a checkpoint.
         waited = sum(min(step.start - step.previous_end, step.fetch_seconds) for step in self._steps)
         elapsed = max(sum(step.end - step.previous_end for step in self._steps), 1e-9)
         figures = {

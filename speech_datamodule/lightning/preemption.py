@@ -17,6 +17,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speech_datamodule.lightning import internals
+from speech_datamodule.lightning.voting import Voting
 from speech_datamodule.util.reporting import log
 
 # After a signal, a fetch that lasts from one look to the next is given up. Schedulers usually kill after 30 s.
@@ -29,6 +30,7 @@ class Preemption(Callback):
         self._received: set[int] = set()
         # Only while training.
         self._trainer: Trainer | None = None
+        self._voting: Voting | None = None
         self._next_look: threading.Timer | None = None
         self._time_of_next_look = 0.0
         # Whether the loop was fetching at the latest look, and has had no batch since.
@@ -51,15 +53,25 @@ class Preemption(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._was_fetching = False
         self._meet(trainer, is_stuck=False)
+        # Lightning's handler is no longer called. Its first broadcast has dealt with any signal from before ours.
+        if self._trainer:
+            internals.set_sigterm_broadcast(trainer, is_on=False)
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         self._was_fetching = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop_looking()
+        self._end(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._voting:
+            self._voting.leave(exception)
+        self._end(trainer)
+
+    def _end(self, trainer: Trainer) -> None:
         self._stop_looking()
+        self._voting = None
+        internals.set_sigterm_broadcast(trainer, is_on=True)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._received.add(number)
@@ -90,11 +102,13 @@ class Preemption(Callback):
         # At a boundary the previous step is wholly done, with its validation, and no gradients are half accumulated.
         # `batch_idx` is the previous step's when `training_step` takes the iterator.
         is_boundary = internals.FitLoop(trainer).steps_in_epoch % trainer.accumulate_grad_batches == 0
-        if not self._on_any_rank(trainer, is_stuck or (is_boundary and bool(self._received))):
+        self._voting = self._voting or Voting(trainer)
+        if not self._voting.on_any_rank(is_stuck or (is_boundary and bool(self._received))):
             return
         self._stop_looking()
-        must_stop = self._on_any_rank(trainer, is_stuck or signal.SIGTERM in self._received)
-        must_requeue = self._on_any_rank(trainer, self._requeue_signal in self._received)
+        decide = trainer.strategy.reduce_boolean_decision
+        must_stop = decide(is_stuck or signal.SIGTERM in self._received, all=False)
+        must_requeue = decide(self._requeue_signal in self._received, all=False)
         self._received.discard(self._requeue_signal or 0)
         save_last(trainer)
         if must_requeue:
@@ -103,10 +117,6 @@ class Preemption(Callback):
             internals.call_original_sigterm_handler(trainer)
             raise SIGTERMException
         self._trainer = trainer
-
-    @staticmethod
-    def _on_any_rank(trainer: Trainer, holds: bool) -> bool:
-        return trainer.strategy.reduce_boolean_decision(holds, all=False)
 
 
 def _can_save_in_fetch(trainer: Trainer) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from speech_datamodule.lightning import internals
+from speech_datamodule.lightning.casting import LateCast
 from speech_datamodule.lightning.follower import Follower
 from speech_datamodule.lightning.internals import FitLoop, Restart
 from speech_datamodule.lightning.preemption import Preemption
@@ -52,6 +53,7 @@ class TrainerLoop(Tracker):
         self._asking_trainer = trainer
         self._trainers_thread = threading.get_ident()
         follower = Follower.of(trainer)
+        LateCast.attach_to(trainer)
         if is_for_training and self.handles_signals:
             Preemption.attach_to(trainer)
         return follower

@@ -42,10 +42,9 @@ class Batch:
 
         Args:
             device: Where to move its tensors.
-            non_blocking: As in torch. None is true for CUDA, where that is safe, since Lightning does not pass it.
+            non_blocking: As in torch. None is true except for the CPU and MPS, since Lightning does not pass it.
         """
-        device = torch.device(device)
-        with copying_to(device, device.type == "cuda" if non_blocking is None else non_blocking) as copy:
+        with copying_to(torch.device(device), non_blocking) as copy:
             moved = self.with_tensors(copy)
         moved.finish_on_device()
         return moved

@@ -63,15 +63,16 @@ def on_device(
 ) -> Any:
     """Moves a batch of any shape, and computes the features that were left to the device."""
     device = torch.device(device)
-    if non_blocking is None:
-        non_blocking = device.type == "cuda"
     with copying_to(device, non_blocking) as copy:
         moved = map_tensors(batch, copy, move_other)
     return map_tensors(moved, DeviceFeatures.computed, kind=DeviceFeatures)
 
 
 def map_tensors(
-    value: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] | None = None, kind: type = torch.Tensor
+    value: Any,
+    change: Callable[[Any], Any],
+    other: Callable[[Any], Any] | None = None,
+    kind: type | tuple[type, ...] = torch.Tensor,
 ) -> Any:
     """Returns a copy with `change` applied to each tensor in dicts, lists, tuples and dataclasses.
 
@@ -114,14 +115,28 @@ def pinned(batch: Any) -> Any:
     return pin(batch) if hasattr(batch, "pin_memory") else map_tensors(batch, pin, pin)
 
 
+def has_pinned_tensor(batch: Any) -> bool:
+    found: list[bool] = []
+
+    def look(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor.is_pinned())
+        return tensor
+
+    map_tensors(batch, look)
+    return any(found)
+
+
 @functools.cache
 def _copy_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
 @contextlib.contextmanager
-def copying_to(device: torch.device, non_blocking: bool) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+def copying_to(device: torch.device, non_blocking: bool | None) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     """Yields a function that moves a tensor. Only work that is queued after the block waits for the copies."""
+    if non_blocking is None:
+        # As in Lightning. A copy to one of these could be read before it has arrived.
+        non_blocking = device.type not in ("cpu", "mps")
     copies: list[torch.Tensor] = []
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
