@@ -80,7 +80,7 @@ def _ranges(edges: np.ndarray, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _as_objects(segments: pa.Table) -> pa.Array:
-    fields = {name: segments[name].combine_chunks() for name in _ITEM.names}
+    fields = {name: segments[name].combine_chunks() for name in SCHEMA.names[1:]}
     parts = ['{"start": ', fields["start"], ', "end": ', fields["end"]]
     for name, blank in _BLANKS.items():
         written = fields[name] if name == "channel" else _quoted(fields[name])
@@ -104,7 +104,7 @@ def _parsed(cells: pa.Array, first_row: int, error_at: ErrorAt) -> Part:
             except ValueError as error:
                 raise error_at(row, str(error)) from None
         lists = pa.array(values, pa.list_(_ITEM))
-    fields = dict(zip(_ITEM.names, lists.flatten().flatten(), strict=True))
+    fields = dict(zip(SCHEMA.names[1:], lists.flatten().flatten(), strict=True))
     fields |= {name: fields[name].fill_null(blank) for name, blank in _BLANKS.items()}
     return {"row": pc.add(pc.list_parent_indices(lists), first_row), **fields}
 
