@@ -116,6 +116,15 @@ def flac_calls():
         yield Call("decode_flac").of(damaged, len(frames), 0, 0, out, count, count, succeeds=False)
 
 
+def opus_calls():
+    content = np.array([3, 1, 4, 1, 5, 0, 2, 6], "u1")
+    out = np.zeros((8, 2), "<f4")
+    # After a good packet come an empty one, a bad one, one past the end, and one that there is no room for.
+    for bounds, room in (([0, 2, 2, 8], 8), ([0, 5, 8], 8), ([0, 3, 9], 8), ([0, 3, 8], 7)):
+        yield Call("decode_opus").of(content, 8, np.array(bounds, "<i8"), len(bounds) - 1, out, room, out=out)
+    yield Call("decode_opus").of(content, 8, np.array([-1, 4], "<i8"), 1, out, 8, succeeds=False)
+
+
 def matrix_calls():
     for rows, width in ((1, 1), (37, 23), (300, 80), (65, 257)):
         values, out = RANDOM.normal(5, 3, (rows, width)).astype("<f4"), np.zeros((rows, width), "<f4")
@@ -202,7 +211,7 @@ def answers(calls, file, library, compiler, runner=()):
 
 def check_arm(name, compiler, folder):
     with tempfile.TemporaryFile() as file:
-        calls = [*fbank_calls(), *flac_calls(), *matrix_calls(), *stored_calls(file)]
+        calls = [*fbank_calls(), *flac_calls(), *opus_calls(), *matrix_calls(), *stored_calls(file)]
         calls += wav_calls(folder)
         calls += augmentation_calls()
         expected = answers(calls, file, build.compile_to(folder / "x86.so"), build.compiler())

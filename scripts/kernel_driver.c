@@ -13,6 +13,7 @@ typedef int64_t Int;
 int fbank(const void *, const void *, Int, Int, float *);
 int all_finite(const void *, Int);
 Int decode_flac(const void *, Int, Int, Int, void *, Int, Int);
+Int decode_opus(void *, void *, const void *, Int, const void *, Int, float *, Int, Int);
 int find_flac_frame(const void *, Int, Int, Int, void *);
 int convolve(const float *, Int, const float *, Int, Int, float *);
 int polyphase(const float *, Int, const float *, Int, Int, Int, Int, float *, Int);
@@ -41,6 +42,13 @@ typedef struct {
 #define P(n) (void *)(memory + I(n))
 #define IS(kernel) !strcmp(call->name, kernel)
 
+/* Stands in for libopus. Each byte becomes a sample of both channels, and a packet that starts with 0 is bad. */
+static int copy_packet(void *decoder, const uint8_t *packet, int32_t size, float *out, int room, int conceals) {
+    if (size > room || !packet[0]) return -1;
+    for (int n = 0; n < 2 * size; n++) out[n] = packet[n / 2];
+    return size;
+}
+
 static Int run(const Call *call, char *memory) {
     if (IS("fbank")) {
         /* A Filterbank is eight numbers and then five pointers. */
@@ -51,6 +59,7 @@ static Int run(const Call *call, char *memory) {
     }
     if (IS("all_finite")) return all_finite(P(0), I(1));
     if (IS("decode_flac")) return decode_flac(P(0), I(1), I(2), I(3), P(4), I(5), I(6));
+    if (IS("decode_opus")) return decode_opus(copy_packet, NULL, P(0), I(1), P(2), I(3), P(4), I(5), 2);
     if (IS("find_flac_frame")) return find_flac_frame(P(0), I(1), I(2), I(3), P(4));
     if (IS("read_stored")) return read_stored(P(0), I(1), I(2), I(3), D(4), P(5), I(6), I(7), D(8), P(9));
     if (IS("convolve")) return convolve(P(0), I(1), P(2), I(3), I(4), P(5));

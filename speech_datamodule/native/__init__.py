@@ -15,6 +15,7 @@ _SIGNATURES = {
     "fbank": (ctypes.c_int, [_POINTER, _POINTER, _INT, _INT, _POINTER]),
     "all_finite": (ctypes.c_int, [_POINTER, _INT]),
     "decode_flac": (_INT, [_POINTER, _INT, _INT, _INT, _POINTER, _INT, _INT]),
+    "decode_opus": (_INT, [_POINTER, _POINTER, _POINTER, _INT, _POINTER, _INT, _POINTER, _INT, _INT]),
     "find_flac_frame": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _POINTER]),
     "fill_columns": (None, [_POINTER, _INT, _INT, _INT, _INT, _FLOAT]),
     "read_stored": (ctypes.c_int, [_POINTER, _INT, _INT, _INT, _FLOAT, _POINTER, _INT, _INT, _FLOAT, _POINTER]),

@@ -80,6 +80,8 @@ class SoundClip:
 
     def whole(self) -> np.ndarray:
         rate = self.sound.sample_rate
+        if self._rate in self.sound.lower_rates:
+            return self.part(0, self.whole_length)
         # The length is checked before decoding, so that a wrong header allocates nothing, and again afterwards,
         # because a header may be an estimate.
         if self._count / rate > min(2 * self._seconds + 1, MAX_CLIP_SECONDS):
@@ -94,6 +96,11 @@ class SoundClip:
         self.require_declared_length()
         if rate == self._rate:
             return self.sound.read(self._first + start, self._first + start + count)
+        if self._rate in self.sound.lower_rates:
+            # A span that starts between two samples at this rate starts at the nearer one.
+            first = resampled_count(self._first, rate, self._rate)
+            stop = min(start + count, self.whole_length)
+            return self.sound.read_at(self._rate, first + min(start, stop), first + stop)
         # Start at an instant where both rates have a sample, so that the part equals that slice of the whole.
         margin, period = int(_RESAMPLING_MARGIN_SECONDS * self._rate), self._rate // math.gcd(rate, self._rate)
         before = max(0, start - margin) // period * period

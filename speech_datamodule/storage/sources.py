@@ -29,10 +29,16 @@ class Sound(Opened, ABC):
     channel_count: int
     # None is the mean of all channels. A list gives (samples, channels), and anything else gives (samples,).
     channels: Channels = None
+    # The rates that its decoder can give directly, in less time than resampling takes.
+    lower_rates: tuple[int, ...] = ()
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
         """Returns int16, or float32 from -1 to 1. A lossy format may return a few samples fewer than were asked for."""
+
+    def read_at(self, rate: int, start: int, stop: int) -> np.ndarray:
+        """Returns exactly these samples, counted at one of `lower_rates`."""
+        raise NotImplementedError
 
     def stated_count(self) -> int:
         """Returns the number of samples to plan with. It may come from the header, if counting would need decoding."""

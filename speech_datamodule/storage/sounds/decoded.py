@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import io
+import os
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -30,9 +32,9 @@ class _Decoder(soundfile.SoundFile):
 class DecodedSound(Sound):
     """Decoding starts `lead_in_seconds` before a span, and never within the file's last `unsought` samples."""
 
-    def __init__(self, file: bytes | BinaryIO, lead_in_seconds: float = 0, unsought: int = 0) -> None:
+    def __init__(self, file: bytes | int | BinaryIO, lead_in_seconds: float = 0, unsought: int = 0) -> None:
         try:
-            self._decoder = _Decoder(file)
+            self._decoder = _Decoder(file, closefd=False)
         except (soundfile.SoundFileError, TypeError) as error:
             _raise_if_system_error(error)
             raise RowError(
@@ -89,14 +91,28 @@ class DecodedSound(Sound):
         return np.concatenate(blocks)
 
 
-def decoded(content: bytes, count: int) -> np.ndarray:
+def decoded(file: int | BinaryIO, count: int) -> np.ndarray:
     """Returns the first `count` samples of a stream that was put together in memory, as (samples, channels)."""
-    with contextlib.closing(DecodedSound(io.BytesIO(content))) as sound:
+    with contextlib.closing(DecodedSound(file)) as sound:
         require_array_size(4 * count * sound.channel_count)
         samples = sound.decode(0, count)
     if len(samples) < count:
         raise RowError("it is cut short or damaged: some of its frames cannot be decoded. Copy it again")
     return samples
+
+
+@contextlib.contextmanager
+def in_memory(content: bytes) -> Iterator[int | BinaryIO]:
+    """Yields a descriptor if the system has files in memory. That spares many small reads a call into Python."""
+    with contextlib.ExitStack() as stack:
+        file: int | BinaryIO = io.BytesIO(content)
+        if hasattr(os, "memfd_create"):
+            with contextlib.suppress(OSError):
+                descriptor = os.memfd_create("audio")
+                stack.callback(os.close, descriptor)
+                if os.pwrite(descriptor, content, 0) == len(content):
+                    file = descriptor
+        yield file
 
 
 def _cause(error: Exception) -> str:

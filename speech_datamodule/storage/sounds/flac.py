@@ -1,6 +1,7 @@
 """FLAC, whole or in part. Mono 16-bit files go through native/flac.c, at over twice libsndfile's speed."""
 
 import ctypes
+import io
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -114,7 +115,7 @@ class FlacSound(Sound):
         head = bytearray(b"fLaC\x80" + self._blob.head[5:_STREAM_INFO_END])
         head[21:26] = (head[21] >> 4 << 36 | self.sample_count % 2**36).to_bytes(5, "big")
         # libFLAC 1.4.3 refuses a few valid streams unless it can read past their last frame.
-        samples = decoded(bytes(head) + content + bytes(LONGEST_HEADER_BYTES), stop - frame.sample)
+        samples = decoded(io.BytesIO(bytes(head) + content + bytes(LONGEST_HEADER_BYTES)), stop - frame.sample)
         return select_channels(samples[start - frame.sample :], self.channels)
 
     def decode_in_kernel(self, start: int, stop: int) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""MP3, and the other layers of MPEG audio. We count and choose the frames, and libsndfile decodes them.
+"""MP3, and the other layers of MPEG audio. We count and choose the frames, and libmpg123 or libsndfile decodes them.
 
 Left to itself, libsndfile guesses the length from the first frame's bit rate, goes through the whole file to seek,
 and starts a span without the bytes that a frame borrows from earlier ones.
@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from speech_datamodule.storage.blob import Blob
-from speech_datamodule.storage.sounds.decoded import DecodedSound, decoded
+from speech_datamodule.storage.sounds import mpg123
+from speech_datamodule.storage.sounds.decoded import DecodedSound, decoded, in_memory
 from speech_datamodule.storage.sounds.seek_index import SeekIndex, SeekIndexes
 from speech_datamodule.storage.sources import Sound, select_channels
 from speech_datamodule.util.errors import RowError
@@ -105,27 +106,52 @@ def tag_size(content: bytes, at: int) -> int:
     return 128 if head.startswith(b"TAG") else 0
 
 
-def all_frames(stream: Stream, content: bytes) -> tuple[list[int], int | None]:
-    """Returns the offset of each whole frame, and that of the first stray bytes between frames, not counting tags."""
-    sizes, starts, at, stray = _frame_sizes(stream), [], 0, None
+class Frames(NamedTuple):
+    """`starts` has the offset of each whole frame. `gaps` are the tags and stray bytes that come between frames."""
+
+    content: bytes
+    starts: list[int]
+    gaps: list[range]
+    first_stray: int | None
+
+    def joined(self, start: int, stop: int) -> bytes:
+        """Returns the frames from one offset to another, end to end."""
+        parts = []
+        for gap in self.gaps:
+            if start <= gap.start < stop:
+                parts.append(self.content[start : gap.start])
+                start = gap.stop
+        return b"".join([*parts, self.content[start:stop]])
+
+
+def all_frames(stream: Stream, content: bytes) -> Frames:
+    sizes = _frame_sizes(stream)
+    starts = []
+    gaps = list[range]()
+    at = 0
+    first_stray = None
     while True:
         while size := sizes.get(content[at : at + 4]):
             starts.append(at)
             at += size
         if at > len(content):
-            return starts[:-1], stray
+            return Frames(content, starts[:-1], gaps, first_stray)
+        end = at
         while size := tag_size(content, at):
             at += size
-        if content[at : at + 4] in sizes:
-            continue
-        if (following := find_frames(content, at)) is None:
-            return starts, stray
-        if Stream.of(content[following : following + 4]) != stream:
-            raise RowError(
-                f"its rate or its number of channels changes at byte {following:,}, as when files are joined. "
-                "Convert it to WAV or FLAC"
-            )
-        at, stray = following, at if stray is None else stray
+        if content[at : at + 4] not in sizes:
+            following = find_frames(content, at)
+            if following is None:
+                return Frames(content, starts, gaps, first_stray)
+            if Stream.of(content[following : following + 4]) != stream:
+                raise RowError(
+                    f"its rate or its number of channels changes at byte {following:,}, as when files are joined. "
+                    "Convert it to WAV or FLAC"
+                )
+            if first_stray is None:
+                first_stray = at
+            at = following
+        gaps.append(range(end, at))
 
 
 class Mp3Sound(Sound):
@@ -139,8 +165,8 @@ class Mp3Sound(Sound):
         assert stream
         self._blob, self._stream, self._file = blob, stream, file
         self.sample_rate, self.channel_count = stream.sample_rate, stream.channel_count
-        # All of the file and its frames, if they have just been read.
-        self._at_hand: tuple[bytes, list[int]] | None = None
+        # All of the file's frames, if they have just been read.
+        self._at_hand: Frames | None = None
         if (index := indexes.find(blob)) is None:
             index = self._make_index()
             indexes.keep(blob, index, index.facts["samples"] / self.sample_rate)
@@ -161,19 +187,24 @@ class Mp3Sound(Sound):
     def read(self, start: int, stop: int) -> np.ndarray:
         size, stop = self._stream.frame_samples, min(stop, self.sample_count)
         first = max((self._delay + start) // size - _SETTLING_FRAMES, 0)
-        content, starts, place = self._frames(first, -(-(self._delay + stop) // size))
-        frames = [content[at : at + frame_size(self._stream, content, at)] for at in starts]
-        silence = self._silent_frame(frames[place][:4])
-        lent = self._lent_bytes(frames[:place])[-(len(silence) - 4 - self._stream.side_bytes) :]
-        wanted = b"".join(frames[place:])
+        frames, place = self._frames(first, -(-(self._delay + stop) // size))
+        content, starts = frames.content, frames.starts
+        silence = self._silent_frame(content[starts[place] : starts[place] + 4])
+        lent = self._lent_bytes(content, starts[:place])[-(len(silence) - 4 - self._stream.side_bytes) :]
+        wanted = frames.joined(starts[place], starts[-1] + frame_size(self._stream, content, starts[-1]))
         # libsndfile takes every frame to be as large as the first, and stops at the length that follows from that.
-        filling = silence * (len(frames) - place - len(wanted) // len(silence) + 2)
+        filling = silence * (len(starts) - place - len(wanted) // len(silence) + 2)
         skipped = size + self._delay + start - first * size
-        samples = decoded(silence[: len(silence) - len(lent)] + lent + wanted + filling, skipped + stop - start)
+        fed = b"".join([silence[: len(silence) - len(lent)], lent, wanted, filling])
+        count = skipped + stop - start
+        samples = mpg123.decoded(fed, count, self.sample_rate, self.channel_count)
+        if samples is None:
+            with in_memory(fed) as file:
+                samples = decoded(file, count)
         return select_channels(samples[skipped:], self.channels)
 
-    def _frames(self, first: int, stop: int) -> tuple[bytes, list[int], int]:
-        """Returns bytes, the offsets of their frames, and the index of `first`, which may borrow from earlier ones."""
+    def _frames(self, first: int, stop: int) -> tuple[Frames, int]:
+        """Returns frames up to `stop`, and the place in them of `first`, which may borrow from earlier ones."""
         high = min(-(-stop // _FRAMES_PER_ENTRY), len(self._entries) - 1)
         low, least = first // _FRAMES_PER_ENTRY, max(first - _MOST_LENDING_FRAMES, 0) // _FRAMES_PER_ENTRY
         end, overhead = self._entries[low], _FRAMES_PER_ENTRY * (6 + self._stream.side_bytes)
@@ -181,28 +212,32 @@ class Mp3Sound(Sound):
             low, end = low - 1, end - overhead
         before = low * _FRAMES_PER_ENTRY
         if self._at_hand:
-            content, starts = self._at_hand[0], self._at_hand[1][before:stop]
+            frames = self._at_hand
+            starts = frames.starts[before:stop]
         else:
             content = self._blob.bytes_at(int(self._entries[low]), int(self._entries[high] - self._entries[low]))
-            starts = all_frames(self._stream, content)[0][: stop - before]
+            frames = all_frames(self._stream, content)
+            starts = frames.starts[: stop - before]
         if len(starts) < stop - before:
             raise RowError("it has changed while it was being read. Check that nothing else is writing it")
-        return content, starts, first - before
+        return frames._replace(starts=starts), first - before
 
     def _silent_frame(self, header: bytes) -> bytes:
         """Makes a silent frame with no checksum, at the highest bit rate so that it can hold all the borrowed bytes."""
         header = bytes([0xFF, header[1] | 1, 0xE0 | header[2] & 0x0C, header[3]])
         return header.ljust(frame_size(self._stream, header, 0), b"\0")
 
-    def _lent_bytes(self, frames: list[bytes]) -> bytes:
+    def _lent_bytes(self, content: bytes, starts: list[int]) -> bytes:
         if self._stream.layer != 3:
             return b""
+        frames = (content[at : at + frame_size(self._stream, content, at)] for at in starts)
         data = b"".join(frame[(4 if frame[1] & 1 else 6) + self._stream.side_bytes :] for frame in frames)
         return data[-_MOST_BORROWED_BYTES:]
 
     def _make_index(self) -> SeekIndex:
         content, size = self._blob.bytes_at(0, self._blob.size), self._stream.frame_samples
-        starts, stray = all_frames(self._stream, content)
+        frames = all_frames(self._stream, content)
+        starts, stray = frames.starts, frames.first_stray
         stated, delay, padding = 0, 0, 0
         if (xing := _xing_fields(self._stream, content)) is not None:
             starts, (stated, delay, padding) = starts[1:], xing
@@ -217,7 +252,7 @@ class Mp3Sound(Sound):
         # With more frames than stated, others were appended, and the padding is not at the end.
         padding = max(padding - _DECODER_DELAY, 0) if len(starts) == stated else 0
         delay = delay + _DECODER_DELAY if stated else 0
-        self._at_hand = content, starts
+        self._at_hand = frames._replace(starts=starts)
         end = starts[-1] + frame_size(self._stream, content, starts[-1]) if starts else 0
         facts = {"delay": delay, "samples": max(len(starts) * size - delay - padding, 0)}
         return SeekIndex(facts, np.array([*starts[::_FRAMES_PER_ENTRY], end]))

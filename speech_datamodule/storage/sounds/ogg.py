@@ -22,17 +22,20 @@ def open_ogg(blob: Blob, indexes: SeekIndexes) -> Sound:
     if not blob.has_own_end:
         blob = PartBlob(blob, 0, stream_size(blob))
     if index := indexes.find(blob):
-        return _open(blob, index)
+        return _open(blob, index, {})
     content = blob.bytes_at(0, blob.size)
-    sound = _open(MemoryBlob(content), index := _make_index(links(content)))
+    index, at_hand = _make_index(links(content))
+    sound = _open(MemoryBlob(content), index, at_hand)
     indexes.keep(blob, index, sound.sample_count / sound.sample_rate)
     return sound
 
 
-def _make_index(found: list[list[Page]]) -> SeekIndex:
+def _make_index(found: list[list[Page]]) -> tuple[SeekIndex, dict[int, opus.Packets]]:
+    """Also returns the packets of each link that is Opus, by its offset, to save a second pass."""
     if len(found) > _MOST_LINKS:
         raise RowError(f"it is over {_MOST_LINKS:,} Ogg files joined together. Convert it to WAV or FLAC")
     facts, rows = [], list[list[int]]()
+    at_hand = {}
     for pages in found:
         link: dict[str, Any] = {"start": pages[0].start, "stop": pages[-1].stop}
         stream = _audio_stream(pages)
@@ -41,7 +44,7 @@ def _make_index(found: list[list[Page]]) -> SeekIndex:
         link["unsought"] = granules[-1] - granules[-3]
         entries: list[Any] = []
         if stream[0].body.startswith(_OPUS_MARK):
-            link["opus"], entries = opus.describe(stream)
+            link["opus"], entries, at_hand[link["start"]] = opus.describe(stream)
         elif stream[0].body.startswith(ogg_flac.MARK):
             link["flac"], entries = ogg_flac.describe(stream)
         elif len(stream) < len(pages) or vorbis.shared_page(stream):
@@ -49,7 +52,7 @@ def _make_index(found: list[list[Page]]) -> SeekIndex:
         link["rows"] = [len(rows), len(rows) + len(entries)]
         rows += entries
         facts.append(link)
-    return SeekIndex({"links": facts}, np.array(rows, np.int64).reshape(-1, 2))
+    return SeekIndex({"links": facts}, np.array(rows, np.int64).reshape(-1, 2)), at_hand
 
 
 def _audio_stream(pages: list[Page]) -> list[Page]:
@@ -64,11 +67,11 @@ def _audio_stream(pages: list[Page]) -> list[Page]:
     return [page for page in pages if page.serial == serials[0]]
 
 
-def _open(blob: Blob, index: SeekIndex) -> Sound:
+def _open(blob: Blob, index: SeekIndex, at_hand: dict[int, opus.Packets]) -> Sound:
     def open_link(link: dict[str, Any]) -> Sound:
         rows = index.rows[slice(*link["rows"])]
         if "opus" in link and opus.library():
-            return opus.OpusSound(blob, link["opus"], rows)
+            return opus.OpusSound(blob, link["opus"], rows, at_hand.get(link["start"]))
         if "flac" in link:
             return ogg_flac.open_flac(blob, link["flac"], rows)
         size = link["stop"] - link["start"]

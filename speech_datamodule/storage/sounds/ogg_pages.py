@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from speech_datamodule.storage.blob import Blob
 from speech_datamodule.util.errors import RowError
 
@@ -35,6 +37,10 @@ class Page(NamedTuple):
     @property
     def starts_packet(self) -> bool:
         return not self.flags & CONTINUES
+
+    @property
+    def packets_ended(self) -> int:
+        return len(self.lacing) - self.lacing.count(255)
 
 
 def pages(content: bytes) -> Iterator[Page]:
@@ -103,18 +109,11 @@ def _may_be_last(page: Page, file_size: int) -> bool:
     return bool(page.flags & _ENDS_STREAM) or (page.stop == file_size and not ends_inside_packet)
 
 
-def packets(of_stream: Iterable[Page]) -> Iterator[list[bytes]]:
-    """Yields, for each page, the packets that end on it."""
-    begun = b""
-    for page in of_stream:
-        ended, start, stop = [], 0, 0
-        for size in page.lacing:
-            stop += size
-            if size < 255:
-                ended.append(begun + page.body[start:stop])
-                begun, start = b"", stop
-        begun += page.body[start:]
-        yield ended
+def packets(of_stream: list[Page]) -> tuple[bytes, np.ndarray]:
+    """Returns the packets end to end, and the offset of each whole one and of their end."""
+    # The segment of no bytes at the front gives the first offset.
+    lacing = np.frombuffer(b"".join([b"\0", *(page.lacing for page in of_stream)]), np.uint8)
+    return b"".join(page.body for page in of_stream), lacing.cumsum(dtype=np.int64)[lacing < 255]
 
 
 def stream_size(blob: Blob) -> int:
