@@ -22,8 +22,10 @@ from pathlib import Path
 import psutil
 from peers.contender import Contender
 from peers.corpora import FORMATS, SAMPLE_RATE, make_corpus
+from peers.loaders import Work
 
 HERE = Path(__file__).resolve().parents[1]
+KINDS = ["waveform", "features"]
 OURS = "ours"
 UNAUGMENTED = "Unaugmented"
 # For each loader of peers/loaders.py, its title and the modules that it needs.
@@ -99,17 +101,17 @@ def print_row(cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def print_table(contenders, corpora, scratch, arguments):
-    from peers.loaders import Work
-
+def print_table(contenders, scratch, arguments):
     others = [title for title in contenders if title != OURS]
     print_row(["Files", "Batches", "Speed", *others])
     print("|---" * (3 + len(others)) + "|")
     batching = {"max_rows": arguments.max_rows} if arguments.max_rows else {}
     for kind in arguments.batches:
-        for corpus in corpora:
-            if corpus.format.suffix == "zip" and kind == "waveform":
+        for name in arguments.formats:
+            clips = FORMATS[name].clips[KINDS.index(kind)]
+            if clips == 0:
                 continue
+            corpus = make_corpus((arguments.folder or scratch).resolve(), name, arguments.clips or clips)
             work = Work(corpus, kind == "features", corpus.format.augmented, batching, scratch)
             seconds, matches = measure(contenders, work, arguments.rounds)
             audio = sum(len(corpus.reference(row)) for row in range(len(corpus.paths))) / SAMPLE_RATE
@@ -125,7 +127,7 @@ def print_table(contenders, corpora, scratch, arguments):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--batches", nargs="+", choices=["waveform", "features"], default=["waveform", "features"])
+    parser.add_argument("--batches", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="With no name, there are none.")
     parser.add_argument("--against", type=Path, nargs="+", default=[], help="Other checkouts of this package.")
     parser.add_argument("--no-kernels", action="store_true", help="Adds this checkout without its C kernels.")
@@ -144,9 +146,7 @@ def main():
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
         os.environ["HF_HOME"] = str(scratch / "hub")
-        folder = (arguments.folder or scratch).resolve()
-        corpora = [make_corpus(folder, name, arguments.clips) for name in arguments.formats]
-        print_table(start_contenders(stack, arguments), corpora, scratch, arguments)
+        print_table(start_contenders(stack, arguments), scratch, arguments)
 
 
 if __name__ == "__main__":

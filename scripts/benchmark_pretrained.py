@@ -13,10 +13,12 @@ import tempfile
 from pathlib import Path
 
 import soundfile
+import torch
 from long_clips import make_long_clips
+from torchaudio.compliance import kaldi
 from transformers import WhisperFeatureExtractor
 
-from speech_datamodule import SpeechToTextDataModule, WhisperLogMel
+from speech_datamodule import Fbank, SpeechToTextDataModule, WhisperLogMel
 
 UNIT = "s of audio per CPU second"
 
@@ -46,6 +48,16 @@ def compare_whisper(folder, clips, seconds, bins, rounds):
     report(f"Whisper, {bins} bins, padded to 30 s", race(contenders, rounds), seconds, UNIT)
 
 
+def compare_fbank(clips, seconds, rounds):
+    fbank = Fbank()
+    tensors = [torch.from_numpy(clip) for clip in clips]
+    contenders = {
+        "ours": lambda: drain(map(fbank, tensors)),
+        "torchaudio": lambda: drain(kaldi.fbank(clip[None] * 32768, num_mel_bins=80) for clip in tensors),
+    }
+    report("Fbank alone", race(contenders, rounds), seconds, UNIT)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--manifest", type=Path, default=REFERENCE_DATA / "prompts" / "train_en.tsv")
@@ -62,6 +74,7 @@ def main():
             compare_whisper(folder, clips, seconds, bins, arguments.rounds)
         kinds = {name: our_batches(folder, features=name) for name in ("fbank", "lhotse", "nemo")}
         report("Other features, against fbank", race(kinds, arguments.rounds), seconds, UNIT, ours="fbank")
+        compare_fbank(clips, seconds, arguments.rounds)
 
 
 if __name__ == "__main__":

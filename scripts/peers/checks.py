@@ -31,7 +31,7 @@ def check_epoch(work, epoch):
             shape += (BINS,)
         require(values.dtype == torch.float32 and values.shape == shape, f"a batch is {values.dtype}, {values.shape}")
         for row, padded, length in zip(plan[-1], values.numpy(), lengths.tolist(), strict=True):
-            require(len(np.unique(padded[length:])) <= 1, f"row {row} is not padded with one value")
+            require(length == len(padded) or np.ptp(padded[length:]) == 0, f"row {row} is not padded with one value")
             least = min(least, check_row(work, row, padded[:length]))
     served = sorted(row for rows in plan for row in rows)
     require(served == list(range(len(work.corpus.paths))), "the epoch does not hold each row once")
@@ -54,9 +54,9 @@ def check_row(work, row, values):
         return 1.0
     require(abs(length - len(reference)) <= slack, f"row {row} has {length} samples for {len(reference)}")
     if work.features:
-        # The extractors differ in their windows and filters, and ours masks bands and frames.
-        match = correlation(normalized(values), normalized(log_mel(reference)), slack // HOP)
-        require(match > 0.5, f"the features of row {row} have a correlation of {match:.2f} with the reference")
+        # The extractors differ in their windows, filters and floors.
+        match = feature_correlation(values, log_mel(reference), slack // HOP)
+        require(match > 0.7, f"the features of row {row} have a correlation of {match:.2f} with the reference")
         return match
     if not is_lossy:
         require(np.allclose(values, reference, rtol=0, atol=1e-4), f"row {row} has other samples than its file")
@@ -65,6 +65,14 @@ def check_row(work, row, values):
     require(match > 0.95, f"row {row} has a correlation of {match:.2f} with the reference")
     require(0.95 < np.linalg.norm(values) / np.linalg.norm(reference) < 1.05, f"row {row} has another level")
     return match
+
+
+def feature_correlation(values, reference, most_shift):
+    """Leaves out the bands and frames that SpecAugment made flat."""
+    bands = np.ptp(values, axis=0) > 0
+    frames = np.flatnonzero(np.ptp(values[: len(reference)], axis=1) > 0)
+    require(bands.any() and len(frames) > 0, "a row's features are flat")
+    return correlation(normalized(values[frames][:, bands]), normalized(reference[frames][:, bands]), most_shift)
 
 
 def correlation(one, other, most_shift):

@@ -15,7 +15,7 @@ SAMPLE_RATE = 16000
 class Format:
     title: str
     suffix: str
-    clips: int  # Fewer where decoding is slow, so that every format takes about as long.
+    clips: tuple[int, int]  # For waveforms and for features. There are fewer where the work is slow.
     seconds: tuple[int, int] = (8, 17)
     encoding: str = ""  # Options of the ffmpeg program, for a lossy format.
     rate: int = SAMPLE_RATE
@@ -23,17 +23,17 @@ class Format:
 
 
 FORMATS = {
-    "flac": Format("FLAC", "flac", 120),
-    "wav": Format("WAV", "wav", 240),
-    "short": Format("WAV of 2 to 4 s", "wav", 800, seconds=(2, 4)),
-    "mp3-48k": Format("MP3, 48 kHz", "mp3", 24, encoding="-b:a 64k", rate=48000),
-    "mp3-16k": Format("MP3, 16 kHz", "mp3", 48, encoding="-b:a 32k"),
-    "opus-16k": Format("Opus, 16 kHz", "opus", 24, encoding="-b:a 32k"),
-    "opus-48k": Format("Opus, tagged 48 kHz", "opus", 24, encoding="-b:a 32k", rate=48000),
-    "m4a": Format("M4A, 16 kHz", "m4a", 24, encoding="-b:a 64k"),
-    "flac-augmented": Format("FLAC, augmented", "flac", 48, augmented=True),
-    "wav-augmented": Format("WAV, augmented", "wav", 48, augmented=True),
-    "zip": Format("Features in a zip", "zip", 240),
+    "flac": Format("FLAC", "flac", (120, 48)),
+    "wav": Format("WAV", "wav", (240, 48)),
+    "short": Format("WAV of 2 to 4 s", "wav", (800, 240), seconds=(2, 4)),
+    "mp3-48k": Format("MP3, 48 kHz", "mp3", (24, 24), encoding="-b:a 64k", rate=48000),
+    "mp3-16k": Format("MP3, 16 kHz", "mp3", (48, 24), encoding="-b:a 32k"),
+    "opus-16k": Format("Opus, 16 kHz", "opus", (16, 16), encoding="-b:a 32k"),
+    "opus-48k": Format("Opus, tagged 48 kHz", "opus", (16, 16), encoding="-b:a 32k", rate=48000),
+    "m4a": Format("M4A, 16 kHz", "m4a", (24, 24), encoding="-b:a 64k"),
+    "flac-augmented": Format("FLAC, augmented", "flac", (48, 48), augmented=True),
+    "wav-augmented": Format("WAV, augmented", "wav", (48, 48), augmented=True),
+    "zip": Format("Features in a zip", "zip", (0, 240)),
 }
 
 
@@ -52,13 +52,12 @@ class Corpus:
         return soundfile.read(self.folder / f"{row}.wav", dtype="float32")[0]
 
 
-def make_corpus(root, name, clips=None):
+def make_corpus(root, name, clips):
     """Writes what `root` does not hold yet."""
     # Not at the top: a contender's process imports this module before it chooses its checkout of the package.
     from long_clips import make_long_clips, read_rows, write_rows
 
     form = FORMATS[name]
-    clips = clips or form.clips
     folder = root / "{}-clips-of-{}-to-{}".format(clips, *form.seconds)
     if not (folder / "zip.tsv").exists():
         folder.mkdir(parents=True, exist_ok=True)

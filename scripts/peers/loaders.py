@@ -70,7 +70,8 @@ def dali(work):
     serial = {"exec_async": False, "exec_pipelined": False, "exec_dynamic": False, "prefetch_queue_depth": 1}
     pipeline = Pipeline(batch_size=max(map(len, work.plan)), num_threads=1, device_id=None, **serial)
     with pipeline:
-        values, _ = fn.decoders.audio(fn.external_source(name="files"), sample_rate=SAMPLE_RATE, downmix=True)
+        files = fn.external_source(name="files", no_copy=True)
+        values, _ = fn.decoders.audio(files, sample_rate=SAMPLE_RATE, downmix=True)
         if work.features:
             values = fn.spectrogram(values, nfft=512, window_length=400, window_step=160, layout="tf")
             values = fn.mel_filter_bank(values, nfilter=BINS, sample_rate=SAMPLE_RATE, mel_formula="htk")
@@ -80,7 +81,8 @@ def dali(work):
 
     def epoch():
         for rows in work.plan:
-            pipeline.feed_input("files", [np.fromfile(work.corpus.paths[row], np.uint8) for row in rows])
+            contents = [np.fromfile(work.corpus.paths[row], np.uint8) for row in rows]
+            pipeline.feed_input("files", contents)
             padded, lengths = pipeline.run()
             yield rows, torch.from_dlpack(padded.as_tensor()), torch.from_numpy(lengths.as_array())
 
@@ -92,13 +94,16 @@ def spdl(work):
     import spdl.io
 
     form = work.corpus.format
-    filters = spdl.io.get_audio_filter_desc(sample_rate=SAMPLE_RATE)
+    # A filter graph costs time, so there is one only to resample. FFmpeg decodes all Opus at 48 kHz.
+    filters = None
+    if form.rate != SAMPLE_RATE or form.suffix == "opus":
+        filters = spdl.io.get_audio_filter_desc(sample_rate=SAMPLE_RATE)
 
     def decode(path):
         if form.suffix == "wav":
             with open(path, "rb", buffering=0) as file:
                 return np.asarray(spdl.io.load_wav(file.read()))[:, 0]
-        return spdl.io.to_numpy(spdl.io.load_audio(path, filter_desc=filters))[0]
+        return spdl.io.to_numpy(spdl.io.load_audio(path, filter_desc=filters)).reshape(-1)
 
     return lambda: batches(work, (decode(work.corpus.paths[row]) for rows in work.plan for row in rows))
 
@@ -189,10 +194,10 @@ def plain_loop(work):
     def load(path):
         if suffix == "zip":
             return normalized(stored_features(path))
-        samples = as_float(with_pyav(path) if suffix == "m4a" else with_soundfile(path, suffix))
+        samples = with_pyav(path) if suffix == "m4a" else with_soundfile(path, suffix)
         if not work.features:
             return samples
-        scaled = torch.from_numpy(samples)[None] * 32768
+        scaled = torch.from_numpy(as_float(samples))[None] * 32768
         return normalized(torchaudio.compliance.kaldi.fbank(scaled, num_mel_bins=BINS).numpy())
 
     return lambda: ((rows, *pad([load(work.corpus.paths[row]) for row in rows])) for rows in work.plan)
@@ -251,13 +256,12 @@ def batches(work, clips):
 
 
 def pad(arrays):
-    """Writes each value of the batch once. 16-bit samples become floats on the way."""
+    """Zeroes only the padding. 16-bit samples become floats in their place in the batch."""
     lengths = [len(array) for array in arrays]
     padded = np.empty((len(arrays), max(lengths), *arrays[0].shape[1:]), np.float32)
     for row, array, length in zip(padded, arrays, lengths, strict=True):
+        row[:length] = array
         if array.dtype == np.int16:
-            np.multiply(array, np.float32(1 / 32768), out=row[:length])
-        else:
-            row[:length] = array
+            row[:length] *= np.float32(1 / 32768)
         row[length:] = 0
     return torch.from_numpy(padded), torch.tensor(lengths)
