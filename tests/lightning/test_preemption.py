@@ -166,17 +166,17 @@ def stuck_job(root, folder, stuck_row, workers):
     """The process that reads `stuck_row` signals its rank, and never returns."""
     preemption._SECONDS_BETWEEN_LOOKS = 0.1
     torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
-    rank_process, load = os.getpid(), TaskBuilder.load
+    rank_process, build = os.getpid(), TaskBuilder.build
 
-    def hanging(builder, row, draw):
-        if builder.corpus.value("id", row) == stuck_row:
+    def hanging(builder, order, result):
+        if stuck_row in builder.corpus.texts("id", order.rows):
             # A worker runs ahead, so the trainer is given time to come to this batch.
             time.sleep(workers)
             os.kill(rank_process, signal.SIGTERM)
             time.sleep(600)
-        return load(builder, row, draw)
+        return build(builder, order, result)
 
-    TaskBuilder.load = hanging
+    TaskBuilder.build = hanging
     callbacks = [ModelCheckpoint(folder, save_top_k=0)]
     runner = trainer(max_epochs=2, accumulate_grad_batches=2, callbacks=callbacks, enable_checkpointing=True)
     model, data = Recorder(), module(root, val="dev", batching={"max_rows": 4}, loader={"num_workers": workers})
