@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from speech_datamodule import AudioDataModule, DataError, KaldiChunkDataModule
+from speech_datamodule.corpus.wav_batch import WavReader
 from tests.support.corpora import assert_same_batches, module, only_batch, varied, write_split, write_tsv
 from tests.support.jobs import Recorder, fit, ids_of, run_ranks, trainer
 from tests.support.kaldi_data import write_table
@@ -198,6 +199,8 @@ def test_a_passing_read_error_is_retried(root, monkeypatch, failures, recovers):
         return real_read(*arguments)
 
     monkeypatch.setattr(os, "preadv", flaky_read)
+    # Reads in C cannot be made to fail. The kernel leaves such a row to the code that is tested here.
+    monkeypatch.setattr(WavReader, "read", lambda *_: None)
     loader = module(root, bad_rows={"retries": 2}).train_dataloader()
     if recovers:
         assert_same_batches(loader, [expected])
