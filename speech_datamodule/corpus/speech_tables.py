@@ -182,6 +182,7 @@ class SpeechTables(Reader):
             remote=self.paths.remote,
             cache_folder=self.config.cache.folder,
             known=self._known.setdefault((table.manifest, *folders), KnownFiles(folders)),
+            always_resamples=self.assets.input_version == 1,
         )
 
     def locators(self, corpus: Corpus) -> list[Locator]:

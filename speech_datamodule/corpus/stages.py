@@ -10,7 +10,8 @@ Value = TypeVar("Value")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Raised when a correction changes what a model is given. A model keeps the version that its training began with.
-# 2: waveforms are normalised as in transformers, and only Kaldi's fbank is taken from feats.scp in place of wav.scp.
+# 2: waveforms are normalised as in transformers, only Kaldi's fbank is taken from feats.scp in place of wav.scp, and
+# Opus is decoded straight to a lower rate.
 INPUT_VERSION = 2
 
 

@@ -155,7 +155,7 @@ def cached_moments(
             raise RowError(f"No row could be read to compute statistics. The last error was: {problem}")
         return Derived({name: summarize(total) for name, total in totals.items()}, seen, failed)
 
-    key = [key, by, reader.config.on_error]
+    key = [key, by, reader.config.on_error, reader.assets.input_version]
     locators = reader.locators(corpus)
     return cached_from_files(reader.config.cache, "statistics", key, corpus, locators, rows, compute, of_content=True)
 

@@ -112,13 +112,16 @@ class Locator:
         remote: RemoteFiles | None = None,
         cache_folder: Path | None = None,
         known: KnownFiles | None = None,
+        always_resamples: bool = False,
     ) -> None:
+        """With `always_resamples`, a sound is decoded at its own rate, even if its decoder offers the wanted one."""
         self.folders = list(dict.fromkeys(map(str, folders)))
         self._retries, self._allow_commands = retries, allow_commands
         self._shards = shards if shards and shards.shards else None
         self._remote = remote
         self._indexes = SeekIndexes(cache_folder)
         self.known = known or KnownFiles()
+        self._always_resamples = always_resamples
 
     def read(self, location: str, use: Callable[[Sound | Matrix], Result], *, partly: bool = False) -> Result:
         """Calls `use` on the open source. A transient read error is retried. Every error names the location.
@@ -127,7 +130,7 @@ class Locator:
         """
 
         def used(blob: Blob, ranges: str | None) -> Result:
-            source = _recognise(blob, ranges, self._indexes)
+            source = self._source(blob, ranges)
             try:
                 return self.checked(location, blob, use, source)
             finally:
@@ -153,10 +156,16 @@ class Locator:
         """Like `read`, for a file that is in memory."""
 
         def attempt() -> Result:
-            with MemoryBlob(content) as blob, contextlib.closing(_recognise(blob, None, self._indexes)) as source:
+            with MemoryBlob(content) as blob, contextlib.closing(self._source(blob, None)) as source:
                 return use(source)
 
         return self.retrying(f"a file of {len(content):,} bytes", attempt)
+
+    def _source(self, blob: Blob, ranges: str | None) -> Sound | Matrix:
+        source = _recognise(blob, ranges, self._indexes)
+        if self._always_resamples and isinstance(source, Sound):
+            source.lower_rates = ()
+        return source
 
     def checked(self, location: str, blob: Blob, use: Callable[[Opened], Result], opened: Opened) -> Result:
         """Returns `use(opened)`, if the file is the one that cached values came from. A damaged one is only bad."""

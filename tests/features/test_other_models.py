@@ -6,6 +6,7 @@ import lhotse
 import numpy as np
 import pytest
 import soundfile
+import soxr
 import torch
 import torchaudio
 from lhotse.dataset import SpecAugment as TheirSpecAugment
@@ -21,8 +22,10 @@ from speech_datamodule import (
     WhisperLogMel,
     compose_datamodule,
 )
+from speech_datamodule.storage.sounds import opus
 from tests.frontend.test_device_features import DEVICES, assert_close
 from tests.support.corpora import module, noise, only_batch, open_state, write_split, write_tsv
+from tests.support.encoding import voice
 from tests.support.jobs import fit
 
 PADDED = {"pad_to_seconds": 30, "max_seconds": 600}
@@ -195,6 +198,25 @@ def as_released(state):
     for settings in (state["settings"], state["fingerprint"]["settings"]):
         del settings["normalize"]["epsilon"], settings["filter"]["unknown_tokens"]
     return state
+
+
+@pytest.mark.skipif(not opus.library(), reason="There is no libopus.")
+def test_a_released_run_keeps_resampling_its_opus(tmp_path):
+    soundfile.write(path := tmp_path / "a.ogg", voice(1), 48000, "OPUS")
+    (tmp_path / "train.jsonl").write_text('{"audio": "a.ogg", "text": "hello"}\n')
+    resampled = soxr.resample(soundfile.read(path, dtype="float32")[0], 48000, 16000)
+
+    def make():
+        data = module(tmp_path, features="waveform", normalize="none")
+        data.setup("fit")
+        return data
+
+    new = make()
+    assert np.abs(new.batch_at(0, 0).inputs[0].numpy() - resampled).max() > 1e-3
+    state = as_released(open_state(new))
+    resumed = make()
+    resumed.load_state_dict(state)
+    np.testing.assert_allclose(resumed.batch_at(0, 0).inputs[0], resampled, atol=1e-4)
 
 
 @pytest.mark.parametrize("is_fairseq", [False, True])
