@@ -21,9 +21,13 @@ static float step_widths[2 * LAYERS]; /* of each layer, and then the same with a
 static float heights[LAYERS];         /* of the bell curve at each layer's edge */
 static uint32_t sure_steps[LAYERS];   /* fewer steps than this are under the curve at any height in the layer */
 
+/* Calling exp or log would make a wheel need glibc 2.29. */
+static double bell(double x) { return 1 + expm1(-0.5 * x * x); }
+static double edge_at(double height) { return sqrt(-2 * log1p(height - 1)); }
+
 /* Layer 0 is the base with the tail, and the others count down from the top. All have the same area. */
 __attribute__((constructor)) static void make_layers(void) {
-    double edge = TAIL_START, height = exp(-edge * edge / 2);
+    double edge = TAIL_START, height = bell(edge);
     const double area = edge * height + sqrt(M_PI / 2) * erfc(edge * M_SQRT1_2);
     step_widths[0] = area / height / STEPS;
     heights[0] = 1;
@@ -32,7 +36,7 @@ __attribute__((constructor)) static void make_layers(void) {
         step_widths[layer] = edge / STEPS;
         heights[layer] = height;
         height += area / edge;
-        const double next_edge = layer > 1 ? sqrt(-2 * log(height)) : 0;
+        const double next_edge = layer > 1 ? edge_at(height) : 0;
         sure_steps[layer] = lround(next_edge / edge * STEPS);
         edge = next_edge;
     }
@@ -63,7 +67,7 @@ static inline float next_normal(Generator *generator) {
                 return (steps & 256 ? -1 : 1) * ((float)TAIL_START + beyond);
         }
         volatile float rise = (heights[layer - 1] - heights[layer]) * next_uniform(generator);
-        if (heights[layer] + rise < exp(-0.5 * value * value)) return value;
+        if (heights[layer] + rise < bell(value)) return value;
     }
 }
 
