@@ -10,10 +10,11 @@ import numpy as np
 from speech_datamodule.storage.blob import Blob, require_array_size
 from speech_datamodule.storage.sources import require_audible
 from speech_datamodule.util.errors import RowError, SettingsError
-from speech_datamodule.util.limits import MAX_CLIP_SECONDS
+from speech_datamodule.util.limits import MAX_ARRAY_BYTES, MAX_CLIP_SECONDS
 
 # Times are rounded, codecs have delays, and a recorder's two clocks drift apart.
 _TOLERATED_SECONDS, _TOLERATED_DRIFT = 0.25, 0.001
+_CHANGES = "its rate or its channels change part of the way through. Convert it to WAV or FLAC"
 
 
 class Decoded(NamedTuple):
@@ -57,34 +58,49 @@ def audio_stream(blob: Blob, demuxer: str) -> Any:
 
 
 def decode_stream(stream: Any, most_kept_seconds: float = MAX_CLIP_SECONDS) -> Decoded:
-    av, rate, width = pyav(), stream.rate, 4 * stream.layout.nb_channels
-    queue, packets, ends, count = av.AudioFifo(), list[Any](), list[int](), 0
+    av = pyav()
+    rate = stream.rate
+    channels = stream.layout.nb_channels
+    # A short packet takes only 10 microseconds to decode, so nothing is looked up again for each.
+    decode = stream.codec_context.decode
+    is_opus = stream.codec_context.name == "opus"
+    most_kept = most_kept_seconds * rate
+    most_unchecked = min(most_kept, MAX_CLIP_SECONDS * rate, MAX_ARRAY_BYTES // (4 * channels))
+    queue = av.AudioFifo()
+    packets: list[Any] = []
+    ends: list[int] = []
+    count = 0
     with explaining():
         for packet in stream.container.demux(stream):
             if packet.is_corrupt:
                 raise RowError(f"it is cut short or damaged, {count / rate:.1f} s from its start. Copy it again")
             # A container can misstate how much of Opus to skip. Given only the bytes, the decoder knows it itself.
-            is_bare = not packets and stream.codec_context.name == "opus" and packet.size and not packet.is_discard
-            for frame in stream.decode(av.Packet(bytes(packet)) if is_bare else packet):
+            is_bare = is_opus and not packets and packet.size and not packet.is_discard
+            for frame in decode(av.Packet(bytes(packet)) if is_bare else packet):
                 count += frame.samples
-                if count > MAX_CLIP_SECONDS * rate:
-                    raise RowError(f"it is longer than the limit of {MAX_CLIP_SECONDS:,} s. Cut it into shorter rows")
-                if count <= most_kept_seconds * rate:
-                    require_array_size(count * width)
-                    enqueue(queue, frame, rate)
+                if count > most_unchecked:
+                    if count > MAX_CLIP_SECONDS * rate:
+                        raise RowError(
+                            f"it is longer than the limit of {MAX_CLIP_SECONDS:,} s. Cut it into shorter rows"
+                        )
+                    if count > most_kept:
+                        continue
+                    require_array_size(4 * count * channels)
+                enqueue(queue, frame, rate)
             packets.append(packet)
             ends.append(count)
     _require_no_gaps(stream, packets, ends)
-    channels = stream.layout.nb_channels
-    return Decoded(packets, ends, count, dequeued(queue, channels) if count <= most_kept_seconds * rate else None)
+    return Decoded(packets, ends, count, dequeued(queue, channels) if count <= most_kept else None)
 
 
 def enqueue(queue: Any, frame: Any, rate: int) -> None:
     frame.pts = None
-    with contextlib.suppress(ValueError):
-        if frame.sample_rate == rate:
-            return queue.write(frame)
-    raise RowError("its rate or its channels change part of the way through. Convert it to WAV or FLAC")
+    if frame.sample_rate != rate:
+        raise RowError(_CHANGES)
+    try:
+        queue.write(frame)
+    except ValueError:
+        raise RowError(_CHANGES) from None
 
 
 def dequeued(queue: Any, channels: int) -> np.ndarray:
