@@ -291,8 +291,10 @@ class Locator:
 
     def _find(self, path: str, offset: int, size: int | None, partly: bool) -> Blob:
         for folder in self.folders[:-1]:
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 return self._open(folder, path, offset, size, partly)
+            except FileNotFoundError:
+                continue
         return self._open(self.folders[-1], path, offset, size, partly)
 
     def _watched(self, location: str, attempt: Callable[[], Result]) -> Result:

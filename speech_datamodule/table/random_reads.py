@@ -5,6 +5,7 @@ needs just that, so the advice lasts only as long as the batch.
 """
 
 import contextlib
+import functools
 import mmap
 import resource
 import weakref
@@ -31,8 +32,15 @@ class RandomReads:
         self._corpus = corpus
         self._left_to_fetch = 0
 
+    def batch(self, rows: np.ndarray) -> contextlib.AbstractContextManager[None]:
+        return self._advised(rows) if self._has_large_table else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _has_large_table(self) -> bool:
+        return any(map(_spans_of, self._corpus.tables))
+
     @contextlib.contextmanager
-    def batch(self, rows: np.ndarray) -> Iterator[None]:
+    def _advised(self, rows: np.ndarray) -> Iterator[None]:
         spans = []
         for number, _, indices in self._corpus.by_table(rows):
             table = self._corpus.tables[number]

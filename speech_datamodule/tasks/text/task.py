@@ -62,18 +62,22 @@ class TextTask(BuiltInTask):
 
     def prepare(self, split: Split) -> None:
         self._tokenizers = _tokenizers_of(split)
+        self._vocab_sizes = {side: tokenizer.vocab_size for side, tokenizer in self._tokenizers.items()}
         self._tags = self._tags_of(split)
         self._multiple = split.config.batching.pad_to_multiple or 1
 
     def load(self, row: Row, draw: Draw) -> TextItem:
-        number, index = self.fields.corpus.locate(row.number)
-        table = self.fields.corpus.tables[number]
+        corpus = self.fields.corpus
+        number, index = corpus.locate(row.number)
+        table = corpus.tables[number]
         assert isinstance(table, TextTable)
-        ids = {side: sequences[index].astype(np.int64) for side, sequences in table.sides.items()}
-        for side, tokenizer in self._tokenizers.items():
-            if side in ids and _has_id_outside(ids[side], tokenizer.vocab_size):
+        ids = {}
+        for side, sequences in table.sides.items():
+            ids[side] = sequences[index].astype(np.int64)
+            vocab_size = self._vocab_sizes.get(side)
+            if vocab_size is not None and _has_id_outside(ids[side], vocab_size):
                 raise RowError(
-                    f"{table.origins[side]} has an id outside the vocabulary of {tokenizer.vocab_size}. "
+                    f"{table.origins[side]} has an id outside the vocabulary of {vocab_size}. "
                     "Use the dictionary that it was binarized with."
                 )
         tags, pairs = self._tags[number], ids.get("alignments")
