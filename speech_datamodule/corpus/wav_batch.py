@@ -43,6 +43,9 @@ class WavBatch:
         spans = zip(self.places.tolist(), self.counts.tolist(), strict=True)
         return [self.samples[place : place + count] if count else None for place, count in spans]
 
+    def cut(self, starts: np.ndarray, sizes: np.ndarray) -> "WavBatch":
+        return WavBatch(self.samples, self.places + starts, sizes)
+
     def widen(self, order: np.ndarray, out: np.ndarray) -> None:
         """Fills a padded batch of floats with the rows in that order."""
         library = native.kernels_for(out)

@@ -11,7 +11,7 @@ import torch
 from speech_datamodule import native
 from speech_datamodule.corpus.lengths import step_seconds
 from speech_datamodule.corpus.rows import SpeechRows
-from speech_datamodule.corpus.wav_batch import WavReader
+from speech_datamodule.corpus.wav_batch import WavBatch, WavReader
 from speech_datamodule.features.chain import FeatureChain
 from speech_datamodule.features.contracts import Waveform
 from speech_datamodule.features.normalize import FEATURE_VARIANCE_FLOOR, Normalize, Statistics
@@ -59,7 +59,7 @@ class SpeechItem(LazyInput):
         return self.inputs.concatenated(items)
 
 
-class WholeRows(NamedTuple):
+class PaddedRows(NamedTuple):
     """A padded batch, with each row's steps in it, and the samples that were read of it."""
 
     drawn: list[tuple[int, Draw]]
@@ -212,23 +212,17 @@ class SpeechInputs:
         return inputs
 
     @functools.cached_property
-    def _wav_reader(self) -> WavReader:
+    def wav_reader(self) -> WavReader:
         return WavReader(self.rows)
 
-    def whole_wavs(
-        self, rows: np.ndarray, draws: Iterable[tuple[int, Draw]], *, longest_first: bool
-    ) -> WholeRows | None:
-        """Reads a batch of whole rows at once, if they are plain WAV files. A bad row raises `RowError`."""
-        wavs = self._wav_reader.read(rows)
-        if wavs is None:
-            return None
-        drawn = list(draws)
+    def from_wavs(self, wavs: WavBatch, drawn: list[tuple[int, Draw]], *, longest_first: bool) -> PaddedRows:
+        """Any row that `wavs` lacks is read whole, in the usual way. A bad row raises `RowError`."""
         if self._is_plain_waveform and wavs.counts.all():
-            order = np.argsort(-wavs.counts, kind="stable") if longest_first else np.arange(len(rows))
-            inputs = allocate((len(rows), self.padded_steps(int(wavs.counts.max()))))
+            order = np.argsort(-wavs.counts, kind="stable") if longest_first else np.arange(len(drawn))
+            inputs = allocate((len(drawn), self.padded_steps(int(wavs.counts.max()))))
             wavs.widen(order, inputs.numpy())
             lengths = wavs.counts[order]
-            return WholeRows([drawn[place] for place in order.tolist()], inputs, lengths, lengths.copy())
+            return PaddedRows([drawn[place] for place in order.tolist()], inputs, lengths, lengths.copy())
         items = []
         for (row, draw), signal in zip(drawn, wavs.signals(), strict=True):
             if signal is None:
@@ -237,7 +231,9 @@ class SpeechInputs:
         if longest_first:
             items.sort(key=lambda pair: -len(pair[0]))
         sizes = np.array([(len(item), samples) for item, samples in items], np.int64).T.copy()
-        return WholeRows([(item.row, item.draw) for item, _ in items], self.padded([item for item, _ in items]), *sizes)
+        return PaddedRows(
+            [(item.row, item.draw) for item, _ in items], self.padded([item for item, _ in items]), *sizes
+        )
 
     @functools.cached_property
     def _is_plain_waveform(self) -> bool:

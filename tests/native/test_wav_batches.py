@@ -81,6 +81,24 @@ def test_plain_files_are_read_in_c_to_the_same_batches(tmp_path, monkeypatch, re
     assert read_in_python == []
 
 
+@pytest.mark.parametrize("features", ["waveform", "fbank"])
+@pytest.mark.parametrize(
+    ("crop", "is_all_in_c"),
+    [
+        ({"samples": 1500, "grid": 7, "short": "repeat"}, True),
+        ({"samples": 2500}, True),
+        ({"samples": 2500, "short": "repeat"}, False),
+        ({"samples": 401}, False),
+    ],
+)
+def test_crops_are_the_same(tmp_path, monkeypatch, read_in_python, features, crop, is_all_in_c):
+    write_rows(tmp_path)
+    options = {"features": features, "crop": crop}
+    batches = assert_as_in_python(lambda: audio_module(tmp_path, **options), monkeypatch, read_in_python)
+    assert any(batch.starts.any() for batch in batches)
+    assert (read_in_python == []) == is_all_in_c
+
+
 def test_the_samples_are_the_files(tmp_path):
     rows = write_rows(tmp_path, start=0.05)
     write_jsonl(tmp_path / "train.jsonl", [row | {"duration": 0.05} for row in rows])
@@ -121,7 +139,8 @@ def test_it_stops_at_a_slow_file_and_python_reads_the_rest(tmp_path, monkeypatch
     assert len(read_in_python) == 8
 
 
-def test_damaged_files_give_the_same_rows_and_the_same_skips(tmp_path, monkeypatch):
+@pytest.mark.parametrize("crop", [{}, {"samples": 1400, "short": "repeat"}])
+def test_damaged_files_give_the_same_rows_and_the_same_skips(tmp_path, monkeypatch, crop):
     rng = random.Random(0)
     rows = write_rows(tmp_path, TRIALS)
     for row in rows:
@@ -144,7 +163,7 @@ def test_damaged_files_give_the_same_rows_and_the_same_skips(tmp_path, monkeypat
             row |= rng.choice([{"start": rng.choice([0, 0.01, 0.15, 9e8])}, {"channel": 1}, {"audio": "audio"}])
         path.write_bytes(content)
     write_jsonl(tmp_path / "train.jsonl", rows)
-    options = {"on_error": "skip", "bad_rows": {"max_share": 1}, "batching": {"max_rows": 2}}
+    options = {"on_error": "skip", "bad_rows": {"max_share": 1}, "batching": {"max_rows": 2}, "crop": crop}
     options["manifest"] = {"columns": {"channel": "channel"}}
     batches = assert_as_in_python(lambda: audio_module(tmp_path, **options), monkeypatch)
     assert 0.25 < sum(len(batch.skipped) for batch in batches) / TRIALS < 0.75

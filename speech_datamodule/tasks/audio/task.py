@@ -17,6 +17,7 @@ from speech_datamodule.pipeline.planner import Planner
 from speech_datamodule.pipeline.report import Report
 from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
+from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
@@ -36,6 +37,8 @@ from speech_datamodule.workers.padding import long_tensor, pad, pad_ids
 
 # The asset that says that the training rows have lists of classes.
 _LISTS = "has lists of labels"
+# Rows that are up to this many times as long as a crop may be read whole.
+_MOST_READ_FOR_CROP = 4
 
 
 class _Item(NamedTuple):
@@ -74,6 +77,7 @@ class AudioTask(BuiltInTask):
 
     def prepare(self, split: Split) -> None:
         self._inputs = split.inputs
+        self._is_training = split.is_training
         corpus = split.corpus
         self._has_windows = corpus.has(WINDOW_START)
         self._first_windows = None
@@ -217,23 +221,41 @@ class AudioTask(BuiltInTask):
         )
 
     def build_batch(self, order: WorkOrder, draws: Iterable[tuple[int, Draw]]) -> AudioBatch | None:
-        """Reads WAV files all at once, if each row is served whole and has nothing that lines up with it."""
+        """Reads WAV files all at once, if nothing lines up with them."""
         has_more = self._columns or self._cutter or self._activity or (self._labels and self._needs_labels)
-        if has_more or self._crop.is_set or self._has_windows or self._channels is not None:
+        has_windows = self._has_windows or self._first_windows is not None
+        if has_more or has_windows or self._crop.to_shortest or self._channels is not None:
             return None
-        whole = self._inputs.whole_wavs(order.rows, draws, longest_first=False)
-        if whole is None:
+        size = self._cropper.size if self._is_training else None
+        if size and not self._suits_crops(self._inputs.rows.lengths()[order.rows] * (self._rate / TICKS_PER_SECOND)):
             return None
+        wavs = self._inputs.wav_reader.read(order.rows)
+        if wavs is None or (size and not self._suits_crops(wavs.counts)):
+            return None
+        drawn = list(draws)
+        starts = np.zeros(len(drawn), np.int64)
+        if size:
+            lengths = zip(drawn, wavs.counts.tolist(), strict=True)
+            spans = [self._span(row, draw, length) or Span(0, length) for (row, draw), length in lengths]
+            starts, sizes = np.array(spans, np.int64).T.copy()
+            wavs = wavs.cut(starts, sizes)
+        padded = self._inputs.from_wavs(wavs, drawn, longest_first=False)
         rows = order.rows.tolist()
         return AudioBatch(
             **self.fields.common(rows),
-            inputs=whole.inputs,
-            input_lengths=torch.from_numpy(whole.lengths),
-            starts=torch.zeros(len(rows), dtype=torch.int64),
-            start_seconds=[0.0] * len(rows),
-            sample_lengths=torch.from_numpy(whole.samples),
+            inputs=padded.inputs,
+            input_lengths=torch.from_numpy(padded.lengths),
+            starts=torch.from_numpy(starts),
+            start_seconds=(starts / self._rate).tolist(),
+            sample_lengths=torch.from_numpy(padded.samples),
             labels=self._labels_of(rows),
         )
+
+    def _suits_crops(self, lengths: np.ndarray) -> bool:
+        """Whether rows of these numbers of samples are best read whole and then cut, with none to repeat."""
+        size = self._cropper.size or 0
+        fewest = size if self._crop.short == "repeat" else 1
+        return bool(lengths.min() >= fewest and lengths.mean() <= _MOST_READ_FOR_CROP * size)
 
     def _labels_of(self, rows: list[int]) -> torch.Tensor | None:
         if self._labels is None:

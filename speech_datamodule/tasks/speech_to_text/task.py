@@ -92,8 +92,11 @@ class SpeechToText(BuiltInTask):
             return None
         stored = self._inputs.stored_places(order.rows)
         if not stored:
-            whole = self._inputs.whole_wavs(order.rows, draws, longest_first=True)
-            return whole and self._batch(whole.drawn, whole.inputs, torch.from_numpy(whole.lengths))
+            wavs = self._inputs.wav_reader.read(order.rows)
+            if wavs is None:
+                return None
+            padded = self._inputs.from_wavs(wavs, list(draws), longest_first=True)
+            return self._batch(padded.drawn, padded.inputs, torch.from_numpy(padded.lengths))
         (files, places), drawn = stored, list(draws)
         longest_first = np.argsort(-places[:, 2], kind="stable")
         places, drawn = places[longest_first], [drawn[place] for place in longest_first.tolist()]
