@@ -42,6 +42,7 @@ class Setup:
     launches: tuple
     is_killed: bool
     has_default_settings: bool = False
+    windows: str | None = None
 
     def accumulation_on(self, ranks):
         return self.batches_per_step // ranks if self.batches_per_step else self.accumulation
