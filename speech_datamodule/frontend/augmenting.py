@@ -34,11 +34,13 @@ class OtherSounds:
         row, place = self.choose(generator)
 
         def read(clip: Clip) -> np.ndarray:
-            return (
-                clip.whole()
-                if count is None or clip.length <= count
-                else clip.part(int(place * (clip.length - count)), count)
-            )
+            if count is not None and clip.length > count:
+                return clip.part(int(place * (clip.length - count)), count)
+            samples = clip.whole()
+            # Only a response is asked for whole.
+            if count is None and not samples.any():
+                raise RowError("this impulse response is all zeros, so it would silence the speech. Remove it")
+            return samples
 
         try:
             return self.rows.use(row, read)

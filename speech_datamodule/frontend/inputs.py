@@ -223,11 +223,12 @@ class SpeechInputs:
             wavs.widen(order, inputs.numpy())
             lengths = wavs.counts[order]
             return PaddedRows([drawn[place] for place in order.tolist()], inputs, lengths, lengths.copy())
-        items = []
-        for (row, draw), signal in zip(drawn, wavs.signals(), strict=True):
-            if signal is None:
-                signal = self.rows.read(row, draw)
-            items.append((self.item(row, signal, draw), len(signal)))
+        # All are read first, so that a bad row is found before any is worked on.
+        pairs = zip(drawn, wavs.signals(), strict=True)
+        signals = [self.rows.read(*one) if signal is None else signal for one, signal in pairs]
+        items = [
+            (self.item(row, signal, draw), len(signal)) for (row, draw), signal in zip(drawn, signals, strict=True)
+        ]
         if longest_first:
             items.sort(key=lambda pair: -len(pair[0]))
         sizes = np.array([(len(item), samples) for item, samples in items], np.int64).T.copy()

@@ -64,6 +64,14 @@ def test_gain_and_reverberation(augmented):
     assert len({row.tobytes() for row in rows}) == 8 and np.allclose(decibels(rows), decibels(TONE), atol=1e-3)
 
 
+def test_a_silent_response_is_refused_even_if_bad_rows_are_skipped(tmp_path):
+    write_split(tmp_path, "train", [0.3])
+    (tmp_path / "rooms").mkdir()
+    soundfile.write(tmp_path / "rooms/dead.wav", np.zeros(100), 16000)
+    with pytest.raises(DataError, match=r"dead\.wav: this impulse response is all zeros"):
+        list(module(tmp_path, augment=[Reverb(manifest="rooms")], on_error="skip").train_dataloader())
+
+
 def test_a_slowed_row_still_respects_the_cap_and_evaluation_is_untouched(tmp_path):
     write_split(tmp_path, "a", [1] * 40)
     overrides = ["data.train=a", "data.val=a", "data.tokenizer.model_type=char", "data.batching.max_seconds=10"]

@@ -160,7 +160,8 @@ class BaseDataModule(ConfiguredDataModule):
     def skipped(self) -> dict[str, int]:
         """The numbers of rows skipped in `training` and in `evaluation`, over all ranks and resumes.
 
-        `substitutes` counts the rows that stood in for a training batch with no good row.
+        A row counts each time that it is drawn, and so once for each of its windows. `substitutes` counts the rows that
+        stood in for a training batch with no good row.
         """
         return self._run.ledger.totals()
 
