@@ -1,4 +1,4 @@
-"""Every DataModule against another checkout of this package, in turn on one core, to find what has become slower.
+"""The DataModules against another checkout of this package, in turn on one core, to find what has become slower.
 
 python scripts/benchmark_checkouts.py CHECKOUT [--only NAME ...] [--rounds 15]
 
