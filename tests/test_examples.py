@@ -20,6 +20,7 @@ from tests.support.jobs import CHECKOUT, run_python
     ],
 )
 @pytest.mark.long
+@pytest.mark.timeout(450)
 def test_an_example_uses_only_public_names_and_its_error_falls(name, times):
     path = CHECKOUT / "examples" / f"{name}.py"
     imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]

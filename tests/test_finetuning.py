@@ -67,9 +67,10 @@ def test_whisper_starts_at_the_word_error_rate_of_its_own_processor(rows, tmp_pa
 
 
 @needs_trainer
+@pytest.mark.timeout(600)
 def test_seq2seq_trainer_starts_at_the_word_error_rate_under_lightning_and_lowers_it(rows):
     corpus = ["data.root=corpus", "data.train=asr", "data.val=asr"]
-    result = run_python(CHECKOUT / "examples/whisper_seq2seq_trainer.py", *corpus)
+    result = run_python(CHECKOUT / "examples/whisper_seq2seq_trainer.py", *corpus, timeout=420)
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.search(r"went from (\S+) to (\S+) in", result.stdout).groups())
     source = "{path: asr, constants: {task: transcribe}}"

@@ -127,9 +127,8 @@ def test_cells_are_asked_for_ahead_only_after_a_batch_has_waited(tmp_path, monke
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-def test_ten_million_rows_keep_to_their_memory(reference, tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.jobs.TIMEOUT_SECONDS", 850)
-    result = run_python(CHECKOUT / "scripts/benchmark_large_run.py", "--rows=10000000")
+def test_ten_million_rows_keep_to_their_memory(reference, tmp_path):
+    result = run_python(CHECKOUT / "scripts/benchmark_large_run.py", "--rows=10000000", timeout=850)
     assert result.returncode == 0, result.stderr
     assert int(re.search(r"A cold start.* (\d+) bytes a row", result.stdout)[1]) < 100
     assert int(re.search(r"A warm start.* (\d+) MB of private", result.stdout)[1]) < 100

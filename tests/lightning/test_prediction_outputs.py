@@ -273,14 +273,19 @@ def test_extraction_that_is_killed_five_times_equals_an_unbroken_one(tmp_path, n
 def test_lightnings_own_processes_stop_together_and_go_on(root, tmp_path, strategy):
     """Lightning kills the first rank when another has failed, so it must have saved by then."""
     program = f"""
-        import sys, time
+        import pathlib, sys, time
         from speech_datamodule import PredictionWriter
         from tests.support.extraction import Extractor, audio_to_predict
         from tests.support.jobs import trainer
 
         class Slow(Extractor):
             def predict_step(self, batch, batch_idx):
-                time.sleep(2 if self.stop and self.global_rank == 0 else 0)
+                begun = pathlib.Path("begun")
+                if self.stop and self.global_rank == 0:
+                    begun.touch()
+                    time.sleep(2)
+                while not begun.exists():
+                    time.sleep(0.01)
                 return super().predict_step(batch, batch_idx)
 
         if __name__ == "__main__":

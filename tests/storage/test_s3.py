@@ -120,12 +120,12 @@ def test_subtitles_are_written_to_a_bucket(access, tmp_path):
     model.predict_step = lambda batch, batch_idx: batch.ids
     bucket = s3fs.S3FileSystem(**access, use_listings_cache=False)
     for _ in range(2):
-        extract(tmp_path / "corpus", "s3://speech/out/{id}.srt", model, remote={"storage_options": access})
-    assert len(bucket.find("speech/out")) == 2 * 10
-    assert bucket.cat_file("speech/out/train0.srt") == b"1\n00:00:00,000 --> 00:00:00,200\ntrain0\n\n"
-    bucket.pipe_file("speech/out/train3.srt", b"corrected")
-    with pytest.raises(DataError, match=r"s3://speech/out/train3\.srt would be overwritten"):
-        extract(tmp_path / "corpus", "s3://speech/out/{id}.srt", model, remote={"storage_options": access})
+        extract(tmp_path / "corpus", "s3://speech/srt/{id}.srt", model, remote={"storage_options": access})
+    assert len(bucket.find("speech/srt")) == 2 * 10
+    assert bucket.cat_file("speech/srt/train0.srt") == b"1\n00:00:00,000 --> 00:00:00,200\ntrain0\n\n"
+    bucket.pipe_file("speech/srt/train3.srt", b"corrected")
+    with pytest.raises(DataError, match=r"s3://speech/srt/train3\.srt would be overwritten"):
+        extract(tmp_path / "corpus", "s3://speech/srt/{id}.srt", model, remote={"storage_options": access})
 
 
 def test_s3_gives_the_local_batches_and_resumes_exactly(access, tmp_path):

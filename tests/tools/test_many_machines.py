@@ -372,12 +372,12 @@ import os, signal
 from speech_datamodule.cli.main import main
 from speech_datamodule.corpus.rows import SpeechRows
 
-def use(self, row, how, real=SpeechRows.use):
+def use(self, row, *rest, real=SpeechRows.use):
     if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
         assert row >= 200
     elif row == 235:
         os.kill(os.getpid(), signal.SIGKILL)
-    return real(self, row, how)
+    return real(self, row, *rest)
 
 SpeechRows.use = use
 main()
