@@ -52,10 +52,11 @@ def _shapes(pipeline: Pipeline) -> Iterator[page.Html]:
         # These are the planned lengths, after any crop.
         lengths = training.lengths.astype(float)
         real, area = np.array([(lengths[rows].sum(), lengths[rows].max() * len(rows)) for rows in plan]).T
-        overall = page.tag("p", f"{1 - real.sum() / area.sum():.1%} in all, over {len(plan)} batches")
-        yield page.section(
-            "Padding of a batch, in percent", page.histogram(100 - 100 * real / area.clip(1e-9)), overall
-        )
+        padding = area - real
+        # Rows with no audio have no length.
+        area = area.clip(1e-9)
+        overall = page.tag("p", f"{padding.sum() / area.sum():.1%} in all, over {len(plan)} batches")
+        yield page.section("Padding of a batch, in percent", page.histogram(100 * padding / area), overall)
 
 
 def _coverage(pipeline: Pipeline) -> Iterator[page.Html]:

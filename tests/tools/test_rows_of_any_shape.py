@@ -161,6 +161,7 @@ def test_inspect_plays_the_clips_and_shows_the_cells(tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert page.count("<audio") == 2
     assert "codes: int16 of shape (2,)" in page
+    assert ">0.0% in all" in page
 
 
 def test_the_commands_work_on_conversations(tmp_path):
