@@ -108,6 +108,14 @@ class SpeechRows:
         counts, unit = self.declared[number]
         return float(counts[index]) * unit
 
+    def seconds_of(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the declared lengths of a few rows, with no pass over the others."""
+        seconds = np.empty(len(rows))
+        for number, which, indices in self.corpus.by_table(rows):
+            counts, unit = self.declared[number]
+            seconds[which] = counts[indices] * unit
+        return seconds
+
     def is_read_in_part(self, number: int, audio: RowAudio) -> bool:
         """Whether a remote file should be fetched piece by piece."""
         return self._have_spans[number] or audio.seconds > _LONG_SECONDS

@@ -6,9 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from speech_datamodule.corpus.same_audio import Side
-from speech_datamodule.corpus.spans import Spans, codes_of, combined, firsts_of, spans_of
+from speech_datamodule.corpus.spans import Spans, codes_of, combined, firsts_of, spans_of, speeds_of
 from speech_datamodule.plan.intervals import Intervals
-from speech_datamodule.table.facts import SPEED
 from speech_datamodule.table.strings import joined
 
 
@@ -49,5 +48,5 @@ def rows_sharing_speech(side: Side, other: Side, other_rows: np.ndarray) -> np.n
 def _recording_names(side: Side, spans: Spans) -> pa.Array:
     """Returns text for each recording that is the same in every manifest, however that writes its path."""
     firsts = firsts_of(spans.recordings)
-    speeds = pa.array(np.nan_to_num(side.table.numbers(SPEED, firsts), nan=1))
+    speeds = pa.array(speeds_of(side.table, firsts))
     return joined(side.resolved(firsts, reads_embedded=False), speeds, separator=" ")

@@ -59,6 +59,11 @@ def recordings_of(table: Table) -> np.ndarray:
     return codes
 
 
+def speeds_of(table: Table, indices: np.ndarray) -> np.ndarray:
+    """Returns how much faster than their files those rows are heard."""
+    return np.nan_to_num(table.numbers(SPEED, indices), nan=1)
+
+
 def codes_of(cells: Column) -> np.ndarray:
     """Numbers the distinct values in the order in which they first come."""
     if isinstance(cells, pa.DictionaryArray):

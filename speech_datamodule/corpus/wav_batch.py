@@ -65,10 +65,7 @@ class WavReader:
         if not (any(self._folders) and native.kernels() and are_opens_quick()):
             return None
         parts = [part for part in self._rows.corpus.by_table(rows) if self._folders[part[0]]]
-        seconds = np.zeros(len(rows))
-        for number, which, indices in parts:
-            counts, unit = self._rows.declared[number]
-            seconds[which] = counts[indices] * unit
+        seconds = self._rows.seconds_of(rows)
         seconds[~(seconds <= _LONGEST_SECONDS)] = 0
         # One more than fits shows that a file is longer than it may be.
         room = np.where(seconds > 0, longest_as_declared(seconds) * self._rate + 2, 0).astype(np.int64)

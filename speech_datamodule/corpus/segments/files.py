@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -98,8 +99,8 @@ def _beside_audio(suffix: str, table: Table, locator: Locator, paths: Paths) -> 
             f"Source.segments is {suffix!r}, but no audio of {table.name} has such a file beside it, like {names[0]}. "
             "Check the suffix and its case, or name the files' folder."
         )
-    if len({file.name for file in found}) < len(found):
-        twice = max(names, key=names.count)
+    ((twice, count),) = Counter(file.name for file in found).most_common(1)
+    if count > 1:
         raise ManifestError(f"{twice} is beside two audio files of {table.name}. Keep one of them in the source.")
     return found
 

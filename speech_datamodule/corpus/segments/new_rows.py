@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from speech_datamodule.corpus.segments.matching import recording_names
 from speech_datamodule.corpus.segments.timeline import column_of_segments, intervals_of, whole_rows
 from speech_datamodule.corpus.selection import IS_UNUSABLE, identities
-from speech_datamodule.corpus.spans import Spans, codes_of, firsts_of
+from speech_datamodule.corpus.spans import Spans, codes_of, firsts_of, speeds_of
 from speech_datamodule.table import segment_cells
 from speech_datamodule.table.caching import repeated_rows
 from speech_datamodule.table.facts import (
@@ -20,7 +20,6 @@ from speech_datamodule.table.facts import (
     INNER_SECONDS,
     PARENT,
     PROBLEM,
-    SPEED,
     TEXT_PROBLEM,
     VIEW_START,
     WINDOW_START,
@@ -54,7 +53,7 @@ def recordings_as_rows(table: Table, recordings: np.ndarray) -> Reading:
     uses = earlier_uses(names)
     columns["id"] = names if uses is None else pc.if_else(uses > 0, joined(names, "#", pa.array(uses + 1)), names)
     if table.has(FILE_SECONDS):
-        speeds = np.nan_to_num(table.numbers(SPEED, firsts), nan=1)
+        speeds = speeds_of(table, firsts)
         columns["duration"] = table.numbers(FILE_SECONDS, firsts) / speeds
     facts = _without_lost_headers(table.facts, columns)
     facts.ids = "given"

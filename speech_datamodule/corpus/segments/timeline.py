@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from speech_datamodule.config.options import require_plannable
 from speech_datamodule.corpus.lengths import Lengths
-from speech_datamodule.corpus.spans import Spans, spans_of
+from speech_datamodule.corpus.spans import Spans, spans_of, speeds_of
 from speech_datamodule.plan.intervals import Intervals
 from speech_datamodule.storage.locations import Locator
 from speech_datamodule.table import segment_cells
 from speech_datamodule.table.blocks import Part, spilled
 from speech_datamodule.table.caching import cached_table
-from speech_datamodule.table.facts import FILE_SECONDS, SPEED, Facts, Reading
+from speech_datamodule.table.facts import FILE_SECONDS, Facts, Reading
 from speech_datamodule.table.segment_cells import SCHEMA, TOLERANCE_SECONDS
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, checksum
@@ -24,7 +24,7 @@ from speech_datamodule.util.limits import MAX_SEGMENTS_PER_ROW
 
 # As in Kaldi. A segment that runs this far past its recording is cut to fit.
 OVERSHOOT_SECONDS = 0.5
-_INSTANT_SECONDS = 1e-6
+INSTANT_SECONDS = 1e-6
 
 
 class Segment(NamedTuple):
@@ -94,9 +94,9 @@ class Timeline:
         """Returns the segments in that part of the row, with times counted from its start."""
         rows, starts, ends, reach, channels = self._numbers
         first, stop = rows.searchsorted([row, row + 1]).tolist()
-        stop = first + starts[first:stop].searchsorted(start + seconds - _INSTANT_SECONDS)
+        stop = first + starts[first:stop].searchsorted(start + seconds - INSTANT_SECONDS)
         places = np.arange(first + reach[first:stop].searchsorted(start - TOLERANCE_SECONDS), stop)
-        places = places[(ends[places] > start + _INSTANT_SECONDS) | (starts[places] >= start)]
+        places = places[(ends[places] > start + INSTANT_SECONDS) | (starts[places] >= start)]
         times = ((column[places] - start).tolist() for column in (starts, ends))
         words = (self.index.texts(name, places) for name in ("speaker", "text"))
         return [
@@ -192,7 +192,7 @@ def listed_segments(table: Table, spans: Spans) -> pa.Table:
     segments = segment_cells.of_cells(table.cells(column_of_segments(table) or ""), error_at)
     rows, starts, ends = (segments[name].to_numpy() for name in ("row", "start", "end"))
     every = np.arange(len(table))
-    file_seconds = table.numbers(FILE_SECONDS, every) / np.nan_to_num(table.numbers(SPEED, every), nan=1)
+    file_seconds = table.numbers(FILE_SECONDS, every) / speeds_of(table, every)
     # A segment may run on outside a span, but not outside the file.
     earliest = -spans.starts.clip(0)[rows]
     latest = np.where(spans.is_whole_file, spans.seconds, file_seconds - spans.starts)[rows]

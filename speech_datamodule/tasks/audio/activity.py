@@ -10,13 +10,11 @@ import pyarrow.compute as pc
 import torch
 
 from speech_datamodule.config.options import Options
-from speech_datamodule.corpus.segments.timeline import Segment, column_of_segments
+from speech_datamodule.corpus.segments.timeline import INSTANT_SECONDS, Segment, column_of_segments
 from speech_datamodule.pipeline.split import Split
 from speech_datamodule.table.facts import PARENT, PROBLEM
 from speech_datamodule.util.errors import ManifestError, RowError
 from speech_datamodule.workers.padding import long_tensor
-
-_INSTANT_SECONDS = 1e-6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +63,7 @@ def speaking_in(
     heard = [
         one
         for one in segments
-        if min(one.end - start, seconds) - max(one.start - start, 0) > _INSTANT_SECONDS
+        if min(one.end - start, seconds) - max(one.start - start, 0) > INSTANT_SECONDS
         and (channels is None or one.channel is None or one.channel in channels)
     ]
     names = {one.speaker for one in heard}

@@ -17,7 +17,6 @@ from speech_datamodule.pipeline.planner import Planner
 from speech_datamodule.pipeline.report import Report
 from speech_datamodule.pipeline.row import Row
 from speech_datamodule.pipeline.split import Split
-from speech_datamodule.plan.batching import TICKS_PER_SECOND
 from speech_datamodule.plan.orders import WorkOrder
 from speech_datamodule.plan.results import Evaluation, Training
 from speech_datamodule.storage.clips import are_as_declared
@@ -227,7 +226,7 @@ class AudioTask(BuiltInTask):
         if has_more or has_windows or self._crop.to_shortest or self._channels is not None:
             return None
         size = self._cropper.size if self._is_training else None
-        if size and not self._suits_crops(self._inputs.rows.lengths()[order.rows] * (self._rate / TICKS_PER_SECOND)):
+        if size and not self._suits_crops(self._inputs.rows.seconds_of(order.rows) * self._rate):
             return None
         wavs = self._inputs.wav_reader.read(order.rows)
         if wavs is None or (size and not self._suits_crops(wavs.counts)):
