@@ -423,3 +423,13 @@ def test_a_recording_that_nobody_annotated_is_not_taken_for_silence(root):
     assert silent.batch_at(index=0).activity.tolist() == [[[0]] * 30]
     unlabelled = audio_module(root, train=None, predict="audio", activity={"rate": 10}, windows={"seconds": 4})
     assert [batch.activity for batch in unlabelled.predict_dataloader()] == [None, None]
+    partly = audio_module(root, train=None, predict=Source("audio", segments="all.rttm"), activity={"rate": 10})
+    assert {batch.activity for batch in partly.predict_dataloader()} == {None}
+
+
+def test_your_own_task_is_not_told_that_such_a_recording_is_silent(root):
+    (root / "all.rttm").write_text(rttm(of("a")))
+    with pytest.raises(RowError, match=r"b.wav'.*it has no segments"):
+        segments_of(root, Source("audio", segments="all.rttm"))
+    (root / "all.uem").write_text("b 1 0 3\n")
+    assert segments_of(root, Source("audio", segments=["all.rttm", "all.uem"])) == {"b": []}

@@ -19,7 +19,7 @@ from speech_datamodule.table.facts import FILE_SECONDS, Facts, Reading
 from speech_datamodule.table.segment_cells import SCHEMA, TOLERANCE_SECONDS
 from speech_datamodule.table.table import Table
 from speech_datamodule.util.cache import Cache, checksum
-from speech_datamodule.util.errors import ManifestError
+from speech_datamodule.util.errors import ManifestError, RowError
 from speech_datamodule.util.limits import MAX_SEGMENTS_PER_ROW
 
 # As in Kaldi. A segment that runs this far past its recording is cut to fit.
@@ -94,6 +94,8 @@ class Timeline:
         """Returns the segments in that part of the row, with times counted from its start."""
         rows, starts, ends, reach, channels = self._numbers
         first, stop = rows.searchsorted([row, row + 1]).tolist()
+        if first == stop:
+            self._require_annotated(row)
         stop = first + starts[first:stop].searchsorted(start + seconds - INSTANT_SECONDS)
         places = np.arange(first + reach[first:stop].searchsorted(start - TOLERANCE_SECONDS), stop)
         places = places[(ends[places] > start + INSTANT_SECONDS) | (starts[places] >= start)]
@@ -110,6 +112,14 @@ class Timeline:
             )
             for begins, stops, speaker, text, channel in zip(*times, *words, channels[places].tolist(), strict=True)
         ]
+
+    def _require_annotated(self, row: int) -> None:
+        column = column_of_segments(self._table)
+        if column and self._table.value(column, row) in (None, ""):
+            raise RowError(
+                "it has no segments, so it is not known what is said in it. If it is silent, list it in a UEM or give "
+                "it []. Otherwise, add its id to the file of data.filter.exclude."
+            )
 
     def _of_neighbours(self, spans: Spans) -> pa.Table:
         table = self._table

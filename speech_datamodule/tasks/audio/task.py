@@ -87,10 +87,13 @@ class AudioTask(BuiltInTask):
         if not split.needs_targets:
             self._columns = [name for name in self._columns if corpus.tables[0].column_for(name)]
             self._cutter = self._cutter if corpus.tables[0].column_for(self._frame_column or "") else None
-            if not all(map(column_of_segments, corpus.uncut.tables)):
+        if self._activity:
+            try:
+                require_annotated(split)
+            except ManifestError:
+                if split.needs_targets:
+                    raise
                 self._activity = None
-        elif self._activity:
-            require_annotated(split)
         for table in corpus.tables:
             for name in (*self._columns, *([self._frame_column] if self._cutter and self._frame_column else [])):
                 table.require_column(name)
